@@ -1,0 +1,63 @@
+"""From a huge corpus of long documents to a tokenizer and to training-ready token blocks.
+
+The names in `__all__` are the whole public surface. Each is imported at first use, so that importing is instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tokenmill.errors import TokenmillError
+from tokenmill.version import __version__ as __version__
+
+_HOMES = {
+    "Blocks": "tokens.blocks",
+    "Corpus": "corpus.corpus",
+    "Counts": "counts.counts",
+    "Tokenizer": "tokenizer.tokenizer",
+    "Tokens": "tokens.store",
+    "compare": "jobs.compare",
+    "count": "jobs.count",
+    "extend": "jobs.extend",
+    "tokenize": "jobs.tokenize",
+    "train": "jobs.train",
+    "train_from_iterator": "dropins",
+    "train_new_from_iterator": "dropins",
+}
+
+__all__ = [
+    "Blocks",
+    "Corpus",
+    "Counts",
+    "Tokenizer",
+    "TokenmillError",
+    "Tokens",
+    "compare",
+    "count",
+    "extend",
+    "tokenize",
+    "train",
+    "train_from_iterator",
+    "train_new_from_iterator",
+]
+
+if TYPE_CHECKING:
+    from tokenmill.corpus.corpus import Corpus
+    from tokenmill.counts.counts import Counts
+    from tokenmill.dropins import train_from_iterator, train_new_from_iterator
+    from tokenmill.jobs.compare import compare
+    from tokenmill.jobs.count import count
+    from tokenmill.jobs.extend import extend
+    from tokenmill.jobs.tokenize import tokenize
+    from tokenmill.jobs.train import train
+    from tokenmill.tokenizer.tokenizer import Tokenizer
+    from tokenmill.tokens.blocks import Blocks
+    from tokenmill.tokens.store import Tokens
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
+        return getattr(import_module(f"tokenmill.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

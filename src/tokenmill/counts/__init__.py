@@ -1,0 +1,1 @@
+"""Counts distinct words exactly, in bounded memory."""

@@ -1,0 +1,27 @@
+"""The errors that users are meant to read."""
+
+
+class TokenmillError(Exception):
+    """A problem that the user can fix. Its one line names the place, the cause and the way out."""
+
+
+class UsageError(TokenmillError, ValueError):
+    """A bad option or argument. The command exits with status 2."""
+
+
+def require_integer(name: str, value: object, *, minimum: int = 1, maximum: int | None = None) -> int:
+    """The value of the option `name`, which must be a whole number in the given range."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise UsageError(f"{name} must be a whole number, not {value!r}")
+    number: int = value.__index__()
+    if number < minimum or (maximum is not None and number > maximum):
+        allowed = f"at least {minimum:,}" if maximum is None else f"between {minimum:,} and {maximum:,}"
+        raise UsageError(f"{name} must be {allowed}, not {number:,}")
+    return number
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
+    """The value of the option `name`, which must be one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return value

@@ -1,0 +1,19 @@
+"""The one door to the `tokenizers` library: the reference for exactness, and the way to run unknown pipelines."""
+
+from typing import Any
+
+import orjson
+import tokenizers
+
+from tokenmill.errors import TokenmillError
+from tokenmill.runtime.types import Json
+
+VERSION: str = tokenizers.__version__
+
+
+def load(spec: Json) -> Any:
+    """The `tokenizers.Tokenizer` that a tokenizer.json describes."""
+    try:
+        return tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
+    except Exception as error:
+        raise TokenmillError(f"the tokenizers library cannot load this tokenizer: {error}") from error

@@ -1,0 +1,1 @@
+"""The algorithms. Each trains from counted words and encodes distinct words."""

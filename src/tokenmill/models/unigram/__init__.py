@@ -1,0 +1,1 @@
+"""The Unigram language model."""

@@ -1,0 +1,1 @@
+"""Normalises text and splits it into words, for training and encoding alike."""

@@ -1,0 +1,1 @@
+"""What every stage stands on: compiling, threads, the memory budget, progress and files."""

@@ -1,0 +1,151 @@
+"""Everything tokenmill says while it works: a bar on a terminal or in a notebook, plain lines in a log."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+BYTES = "B"
+FIRST_REPORT_SECONDS = 0.5  # A shorter phase passes in silence.
+REDRAW_SECONDS = 0.2
+LOG_SECONDS = 5.0
+BAR_WIDTH = 20
+
+_quiet = ContextVar("quiet", default=False)
+_screen = threading.Lock()
+_open_phases: list["Phase"] = []
+_drawn_width = 0
+
+
+@contextmanager
+def quietly(quiet: bool) -> Iterator[None]:
+    """Silences this block, and the workers it starts, if `quiet`."""
+    token = _quiet.set(quiet or _quiet.get())
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+def note(message: str) -> None:
+    """Tells the user one line."""
+    if not _quiet.get():
+        _show(f"tokenmill: {message}", lasting=True)
+
+
+class Phase:
+    """A stretch of work. Any thread may advance it, and `total` may be set once it is known."""
+
+    def __init__(self, name: str, total: int | None, unit: str, done: int) -> None:
+        self.name, self.total, self.unit, self.done = name, total, unit, done
+        self._done_before = done
+        self._started = time.monotonic()
+        self._lock = threading.Lock()
+
+    def advance(self, amount: int = 1) -> None:
+        with self._lock:
+            self.done += amount
+
+    def status(self, *, bar: bool) -> str:
+        elapsed, rate = self._elapsed_and_rate()
+        head, parts = f"{self.name}:", []
+        if self.total:
+            share = min(self.done / self.total, 1.0)
+            filled = int(share * BAR_WIDTH)
+            head += f" [{'#' * filled:-<{BAR_WIDTH}}]" if bar else ""
+            parts += [f"{share:.0%} of {self._amount(self.total)}"]
+        elif self.done:
+            parts += [self._amount(self.done)]
+        if rate:
+            parts += [f"{self._amount(rate)}/s"]
+        if rate and self.total:
+            parts += [f"{format_time(max(self.total - self.done, 0) / rate)} left"]
+        else:
+            parts += [f"{format_time(elapsed)} so far"]
+        return f"{head} {', '.join(parts)}"
+
+    def result(self) -> str:
+        elapsed, rate = self._elapsed_and_rate()
+        if not rate:
+            return f"{self.name}: done in {format_time(elapsed)}"
+        return f"{self.name}: {self._amount(self.done)} in {format_time(elapsed)}, {self._amount(rate)}/s"
+
+    def _elapsed_and_rate(self) -> tuple[float, float]:
+        elapsed = time.monotonic() - self._started
+        return elapsed, (self.done - self._done_before) / elapsed
+
+    def _amount(self, amount: float) -> str:
+        if self.unit == BYTES:
+            return format_size(amount)
+        return f"{amount:,.0f} {self.unit}" if amount >= 10 else f"{amount:.2g} {self.unit}"
+
+
+@contextmanager
+def phase(name: str, total: int | None = None, unit: str = BYTES, done: int = 0) -> Iterator[Phase]:
+    """Reports on the block from a thread of its own, so that even one long kernel call never looks stuck.
+
+    `done` is the work that an earlier run finished. Of nested phases, the innermost is shown.
+    """
+    current = Phase(name, total, unit, done)
+    if _quiet.get():
+        yield current
+        return
+    ended, shown = threading.Event(), threading.Event()
+    reporter = threading.Thread(target=_report, args=(current, ended, shown), daemon=True)
+    _open_phases.append(current)
+    reporter.start()
+    last_line = ""
+    try:
+        yield current
+        last_line = current.result()
+    finally:
+        ended.set()
+        reporter.join()
+        _open_phases.remove(current)
+        if shown.is_set():
+            _show(last_line, lasting=bool(last_line))
+
+
+def clear_line() -> None:
+    """Wipes a half-drawn bar."""
+    _show("", lasting=False)
+
+
+def format_size(size: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:,.{2 if size < 10 * scale else 0}f} {unit}"
+    return f"{size:.0f} B"
+
+
+def format_time(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def _report(current: Phase, ended: threading.Event, shown: threading.Event) -> None:
+    live = _can_redraw()
+    pause = FIRST_REPORT_SECONDS
+    while not ended.wait(pause):
+        if _open_phases[-1] is current:
+            _show(current.status(bar=live), lasting=not live)
+            shown.set()
+        pause = REDRAW_SECONDS if live else LOG_SECONDS
+
+
+def _can_redraw() -> bool:
+    """Terminals and notebooks both honour a carriage return."""
+    return sys.stderr is not None and (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"))
+
+
+def _show(line: str, *, lasting: bool) -> None:
+    global _drawn_width
+    with _screen:
+        if _drawn_width:
+            line = f"\r{' ' * _drawn_width}\r{line}"
+        _drawn_width = 0 if lasting else len(line.rpartition("\r")[2])
+        print(line, end="\n" if lasting else "", file=sys.stderr, flush=True)

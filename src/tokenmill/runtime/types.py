@@ -1,0 +1,16 @@
+"""One array type per concept."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Ids = NDArray[np.uint32]
+Int32s = NDArray[np.int32]
+Int64s = NDArray[np.int64]  # Offsets, counts and hashes.
+Floats = NDArray[np.float64]
+Bits = NDArray[np.int64]  # Bit `i % 64` of item `i // 64` speaks of byte `i`.
+Array = NDArray[Any]
+
+Json = dict[str, Any]

@@ -1,0 +1,1 @@
+"""Loads, assembles, checks, runs, saves and exports tokenizers."""

@@ -1,0 +1,1 @@
+"""The token store, and the blocks and exports made from it."""
