@@ -1,0 +1,142 @@
+"""Unigram encoding: the split of a word whose pieces have the highest total score."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.models.recipe import BYTE_TOKENS
+from tokenmill.models.trie import NONE, ROOT, Trie, advance, build_trie, last_piece, longest_prefix
+from tokenmill.models.unigram.scores import read_scores
+from tokenmill.runtime.intrinsics import load8
+from tokenmill.runtime.jit import inline, kernel, subroutine
+from tokenmill.runtime.strings import Strings
+from tokenmill.runtime.types import Bytes, Floats, Ids, Int32s, Int64s, Json
+from tokenmill.runtime.utf8 import character_start, character_width
+
+UNKNOWN_PENALTY = 10.0  # An unknown character scores this much less than the worst piece.
+
+
+class _Rules(NamedTuple):
+    scores: Floats
+    byte_ids: Int32s  # NONE for a byte that has no token, and for all without byte fallback.
+    unknown: int
+    unknown_score: float
+
+
+class _Paths(NamedTuple):
+    """The best split of each prefix of a word, by the prefix's length in bytes."""
+
+    scores: Floats
+    pieces: Int32s  # The last piece, or NONE for an unknown character.
+
+
+class WordEncoder:
+    """Gives the ids of the `tokenizers` library, except that no text matches a piece in `hidden`."""
+
+    def __init__(self, model: Json, hidden: frozenset[int]) -> None:
+        pieces = [piece for piece, _ in model["vocab"]]
+        scores = read_scores([score for _, score in model["vocab"]])
+        byte_ids = np.full(256, NONE, np.int32)
+        if model.get("byte_fallback"):
+            found = {piece: id_ for id_, piece in enumerate(pieces) if piece.startswith("<0x")}
+            byte_ids[:] = [found.get(token, NONE) for token in BYTE_TOKENS]
+        for id_ in hidden:
+            if id_ < len(pieces):
+                pieces[id_] = ""
+        unknown = NONE if model.get("unk_id") is None else model["unk_id"]
+        self._trie = build_trie(Strings.of(pieces))
+        self._rules = _Rules(scores, byte_ids, unknown, float(scores.min(initial=np.inf)) - UNKNOWN_PENALTY)
+
+    def encode(self, words: Strings) -> tuple[Ids, Int64s]:
+        """The ids of all words, and the offsets of each word's."""
+        ids, ends = np.empty(words.size, np.uint32), np.zeros(len(words) + 1, np.int64)
+        room = int(words.lengths.max(initial=0)) + 1
+        paths = _Paths(np.zeros(room), np.empty(room, np.int32))
+        done = _encode(self._trie, self._rules, paths, words.text, words.offsets, ids, ends)
+        if done < len(words):
+            raise TokenmillError(
+                f"cannot encode {words[done].decode()[:40]!r}: it has a character that the Unigram vocabulary lacks, "
+                "and the model has no unknown token; set the model's unk_id"
+            )
+        return ids[: ends[-1]], ends
+
+
+@kernel
+def _encode(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, offsets: Int64s, ids: Ids, ends: Int64s) -> int:
+    """Returns the number of words done: it stops at one that needs a missing unknown token."""
+    for word in range(len(offsets) - 1):
+        begin, end = offsets[word], offsets[word + 1]
+        if not _find_paths(trie, rules, paths, text, begin, end):
+            return word
+        # Ids come out last first. A word has no more ids than bytes, so they fit in the word's own range.
+        first = _trace(trie, rules, paths, text, begin, end, ids)
+        count = ends[word]
+        for index in range(first, end):
+            ids[np.uint64(count)] = ids[np.uint64(index)]
+            count += 1
+        ends[word + 1] = count
+    return len(offsets) - 1
+
+
+@inline
+def _find_paths(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: int, end: int) -> bool:
+    """The library tries starts from left to right and keeps the first of a tie: here that is the longest piece."""
+    node, position = ROOT, begin
+    while position < end:
+        width = character_width(load8(text, position))
+        for _ in range(width):
+            node = advance(trie.nodes, node, load8(text, position))
+            position += 1
+        size, length = position - begin, 0
+        piece = best = last_piece(trie.nodes, node)
+        best_score = -np.inf
+        while piece != NONE:
+            length = trie.lengths[np.uint64(piece)]
+            score = paths.scores[np.uint64(size - length)] + rules.scores[np.uint64(piece)]
+            if score > best_score:
+                best, best_score = piece, score
+            piece = trie.shorter[np.uint64(piece)]
+        if length != width:
+            score = paths.scores[size - width] + rules.unknown_score
+            if score > best_score or best == NONE:
+                if rules.unknown == NONE:
+                    return False
+                best, best_score = NONE, score
+        paths.scores[np.uint64(size)], paths.pieces[np.uint64(size)] = best_score, best
+    return True
+
+
+@inline
+def _trace(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: int, end: int, ids: Ids) -> int:
+    """Writes the ids of the best path so that they stop at `ids[end]`, and returns where they start."""
+    first = position = end
+    while position > begin:
+        stop = position
+        piece = paths.pieces[np.uint64(position - begin)]
+        while position > begin and (piece == NONE or piece == rules.unknown):
+            position = character_start(text, position - 1) if piece == NONE else position - trie.lengths[piece]
+            piece = paths.pieces[position - begin]
+        if position < stop:
+            first = _spell_unknown(trie, rules, text, position, stop, ids, first)
+        else:
+            first -= 1
+            ids[np.uint64(first)] = piece
+            position -= trie.lengths[np.uint64(piece)]
+    return first
+
+
+@subroutine
+def _spell_unknown(trie: Trie, rules: _Rules, text: Bytes, begin: int, end: int, ids: Ids, first: int) -> int:
+    """A run of unknowns is one token if it spells a piece, else bytes if all have tokens, else the unknown token."""
+    piece, stop = longest_prefix(trie, ROOT, 0, text, begin, end)
+    if stop < end:
+        piece = rules.unknown
+        position = end
+        while position > begin and rules.byte_ids[text[position - 1]] != NONE:
+            position -= 1
+            ids[first - end + position] = rules.byte_ids[text[position]]
+        if position == begin:
+            return first - (end - begin)
+    ids[first - 1] = piece
+    return first - 1

@@ -1,0 +1,32 @@
+"""Random words and vocabularies over a few letters, and the ids that encoders give them."""
+
+from itertools import pairwise
+
+from tokenmill import library
+from tokenmill.runtime.strings import Strings
+
+LETTERS = "ab\x00#é▁中😀"
+
+
+def random_words(rng, letters, count, longest):
+    return ["".join(rng.choices(letters, k=rng.randint(1, longest))) for _ in range(count)]
+
+
+def word_ids(encoder, words):
+    ids, offsets = encoder.encode(Strings.of(words))
+    assert len(offsets) == len(words) + 1
+    assert offsets[-1] == len(ids)
+    return [ids[begin:end].tolist() for begin, end in pairwise(offsets)]
+
+
+def library_word_ids(model, words):
+    """None stands for a word that the library refuses."""
+    tokenize = library.load({"version": "1.0", "model": model}).model.tokenize
+
+    def ids(word):
+        try:
+            return [token.id for token in tokenize(word)]
+        except Exception:
+            return None
+
+    return [ids(word) for word in words]
