@@ -1,0 +1,54 @@
+# Each target sets up what it needs, in virtual environments inside this folder. Python 3.11 or later is enough.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+DEMO := build/demo
+STDLIB = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
+
+.PHONY: demo test lint bench clean
+
+demo: .venv/.package
+	$(BIN)/tokenmill train "$(STDLIB)/*.py" --like mistral --vocab-size 8192 -o $(DEMO)/tokenizer --overwrite
+	$(BIN)/tokenmill tokenize "$(STDLIB)/*.py" --tokenizer $(DEMO)/tokenizer -o $(DEMO)/tokens --overwrite
+	$(BIN)/python examples/show_blocks.py $(DEMO)/tokenizer $(DEMO)/tokens
+
+test: .venv/.dev .venv-v1/.ready
+	$(BIN)/pytest -n 2
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 -m kernels
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# For example: make bench BENCH="--scale 0.02 tokenize"
+bench: .venv/.dev .venv-peers/.ready
+	$(BIN)/python -m benchmarks $(BENCH)
+
+clean:
+	rm -rf .venv .venv-v1 .venv-peers build
+
+.venv/.package: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+# An older pip cannot read dependency groups, so the list is taken out for it. torch goes first, so that nothing else
+# picks its build. Of mistral-common, the tests need only a data file.
+.venv/.dev: .venv/.package
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["dependency-groups"]["dev"], sep="\n")' > .venv/dev.txt
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --requirement .venv/dev.txt
+	$(INSTALL) --no-deps mistral-common
+	touch $@
+
+# tokenizers 1.0 cannot be installed beside transformers.
+.venv-v1/.ready:
+	$(PYTHON) -m venv .venv-v1
+	.venv-v1/bin/python -m pip install --quiet --no-deps tokenizers==1.0.0
+	touch $@
+
+.venv-peers/.ready: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	touch $@
