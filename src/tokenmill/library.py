@@ -17,3 +17,14 @@ def load(spec: Json) -> Any:
         return tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
     except Exception as error:
         raise TokenmillError(f"the tokenizers library cannot load this tokenizer: {error}") from error
+
+
+def describe(tokenizer: Any) -> Json:
+    """The tokenizer.json of a `tokenizers.Tokenizer`."""
+    try:
+        spec: Json = orjson.loads(tokenizer.to_str())
+    except Exception as error:
+        raise TokenmillError(
+            f"this tokenizer cannot be saved ({error}); only tokenmill.train_from_iterator takes custom components"
+        ) from error
+    return spec
