@@ -1,0 +1,172 @@
+"""Python iterables: of strings, of rows, or of batches of either."""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tokenmill.corpus.batch import Batch
+from tokenmill.corpus.chunks import LONG_BATCHES, ROW_BYTES, first_invalid, fragments, undecodable_value
+from tokenmill.corpus.columns import ColumnPath, choose_column, columns_of, value_at
+from tokenmill.corpus.options import BadRow, Options, encode_text
+from tokenmill.corpus.sources import already_read
+from tokenmill.errors import TokenmillError
+from tokenmill.runtime.resources import BATCH_BYTES
+from tokenmill.runtime.strings import Strings
+
+ARRAY_ROWS = 1024  # The rows of an array that become Python objects at a time.
+
+
+def is_instance(value: object, module: str, *names: str) -> bool:
+    """`isinstance` without the import: if nobody has loaded the module, the value is not from it."""
+    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
+
+
+def batches_of(rows: Iterable[bytes | None], batch_bytes: int) -> Iterator[Batch]:
+    """Gathers valid documents, and None for each skipped one."""
+    waiting: list[bytes] = []
+    size = skipped = 0
+    for row in rows:
+        if row is None:
+            row, skipped = b"", skipped + 1
+        is_long = len(row) > LONG_BATCHES * batch_bytes
+        if not is_long:
+            waiting.append(row)
+            size += len(row) + ROW_BYTES
+        if waiting and (is_long or size >= batch_bytes):
+            yield _batch(waiting, skipped)
+            waiting, size, skipped = [], 0, 0
+        if is_long:
+            for part in fragments(memoryview(row), batch_bytes):
+                yield Batch(part.documents, part.documents.size, continued=part.continued, continues=part.continues)
+    if waiting:
+        yield _batch(waiting, skipped)
+
+
+def _batch(rows: list[bytes], skipped: int) -> Batch:
+    documents = Strings.of(rows)
+    return Batch(documents, documents.size, skipped)
+
+
+class Items:
+    """An iterable, which is both a source and its one shard. With `batched`, a row's value may be a whole batch."""
+
+    size = None
+    portable = False
+
+    def __init__(self, items: Iterable[Any], options: Options, name: str, *, batched: bool = True) -> None:
+        self.name, self._items, self._options, self._batched = name, items, options, batched
+        self._started: Iterator[Any] | None = None
+        self._path: ColumnPath | None = None
+        self._is_read = inspect.isgenerator(items) and inspect.getgeneratorstate(items) == inspect.GEN_CLOSED
+
+    def shards(self, shard_bytes: int) -> list["Items"]:
+        """Starts the iterator now: a DataLoader forks its workers at this point, which is safe only before threads."""
+        self._started = self._started or self._start()
+        return [self]
+
+    def identity(self) -> object | None:
+        if not _is_stored(self._items):
+            return None
+        digest = hashlib.sha256()
+        for batch in batches_of(self._rows(iter(_elements(self._items))), BATCH_BYTES):
+            digest.update(b"%d %d %d " % (len(batch.documents), batch.skipped, batch.continues))
+            digest.update(batch.documents.offsets.data)
+            digest.update(batch.documents.text[: batch.documents.size].data)
+        return astuple(self._options), digest.hexdigest()
+
+    def chunks(self, batch_bytes: int) -> Iterator[Batch]:
+        iterator, self._started = self._started or self._start(), None
+        self._is_read = isinstance(self._items, Iterator)
+        return batches_of(self._rows(iterator), batch_bytes)
+
+    def _start(self) -> Iterator[Any]:
+        if self._is_read:
+            raise already_read(self.name)
+        return chain(_elements(self._items))
+
+    def _rows(self, items: Iterator[Any]) -> Iterator[bytes | None]:
+        count = 0
+        for item in items:
+            for value in (item,) if type(item) is str else self._values(item):
+                count += 1
+                try:
+                    yield encode_text(value) if isinstance(value, str) else _other_value(value)
+                except BadRow as bad:
+                    if not self._options.skips:
+                        raise bad.at(f"{self.name}, row {count:,}") from None
+                    yield None
+
+    def _values(self, item: Any) -> Iterable[Any]:
+        """The documents in a row or in a batch."""
+        if is_instance(item, "pandas", "DataFrame"):
+            item = item.to_dict("list")
+        elif is_instance(item, "pyarrow", "Table", "RecordBatch"):
+            item = item.to_pydict()
+        if isinstance(item, Mapping):
+            value = self._field(item)
+            return _elements(value) if self._batched and _is_batch(value) else (value,)
+        if not _is_batch(item):
+            return (item,)
+        return (
+            value if type(value) is str or not isinstance(value, Mapping) else self._field(value)
+            for value in _elements(item)
+        )
+
+    def _field(self, row: Mapping[Any, Any]) -> Any:
+        if self._path is None:
+            first = {
+                name: next(iter(_elements(value)), "") if _is_stored(value, 0) else value for name, value in row.items()
+            }
+            self._path = choose_column(columns_of([first]), self._options.column, self.name)
+        return value_at(row, self._path, self._options.column)
+
+
+def _is_batch(item: object) -> bool:
+    return (
+        isinstance(item, Iterable)
+        and not isinstance(item, str | bytes | bytearray | Mapping)
+        and getattr(item, "ndim", 1) > 0
+    )
+
+
+def _is_stored(items: Any, levels: int = 2) -> bool:
+    """Whether going through `items`, and through so many levels of batches in it, uses nothing up."""
+    if not (isinstance(items, list | tuple | np.ndarray) or is_instance(items, "pandas", "Series", "Index")):
+        return False
+    if not _is_batch(items) or not levels:
+        return _is_batch(items)
+    for item in _elements(items):
+        if type(item) is not str:
+            values = item.values() if isinstance(item, Mapping) else [item]
+            if any(_is_batch(value) and not _is_stored(value, levels - 1) for value in values):
+                return False
+    return True
+
+
+def _elements(batch: Any) -> Iterable[Any]:
+    if isinstance(batch, np.ndarray):
+        return chain.from_iterable(batch[at : at + ARRAY_ROWS].tolist() for at in range(0, len(batch), ARRAY_ROWS))
+    elements: Sequence[Any] = batch.to_pylist() if is_instance(batch, "pyarrow", "Array", "ChunkedArray") else batch
+    return elements
+
+
+def _other_value(value: object) -> bytes:
+    if is_instance(value, "pyarrow", "Scalar"):
+        value = value.as_py()  # type: ignore[attr-defined]
+    if isinstance(value, str):
+        return value.encode()
+    if value is None or (isinstance(value, float) and value != value) or type(value).__name__ == "NAType":
+        return b""
+    if isinstance(value, bytes | bytearray):
+        if first_invalid(value) < len(value):
+            raise undecodable_value(bytes(value))
+        return bytes(value)
+    if hasattr(value, "__fspath__"):
+        raise TokenmillError(f"{value} is a path among strings of text; to read files, pass Corpus(*paths)")
+    raise BadRow.not_text(f"of type {type(value).__name__}")

@@ -1,0 +1,268 @@
+"""Kernels that check JSON and copy out one column. They word no errors: what they doubt, Python decides.
+
+Their input is padded and ends with a newline. No JSON token can hold one, so it stops every loop here.
+"""
+
+import numpy as np
+
+from tokenmill.corpus.scanning import holds_at, is_utf8
+from tokenmill.runtime.intrinsics import (
+    BLOCK,
+    bytes_between,
+    bytes_equal,
+    copy64,
+    load8,
+    load64,
+    low_bits,
+    lowest_bit,
+    store64,
+)
+from tokenmill.runtime.jit import inline, kernel, subroutine
+from tokenmill.runtime.types import Bytes, Int64s
+
+DOUBT = -1
+MISSING = -1
+MAX_DEPTH = 62  # The open brackets are the bits of one number.
+
+TAB, NEWLINE, RETURN, SPACE, QUOTE, BACKSLASH, COMMA, COLON = b'\t\n\r "\\,:'
+OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT = b"[]{}"
+PLUS, MINUS, POINT, ZERO, NINE, LETTER_E, LETTER_N, LETTER_U = b"+-.09enu"
+LOWER_CASE = 0x20
+UNICODE_ESCAPE = BACKSLASH | LETTER_U << 8
+NULL, TRUE, FALSE, NAN, INFINITY = (int.from_bytes(word, "little") for word in b"null true false NaN Infinity".split())
+
+_ESCAPED = np.zeros(256, np.uint8)
+_ESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
+_HEX = np.full(256, -1, np.int64)
+_HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
+
+
+@kernel
+def read_rows(
+    raw: Bytes, position: int, size: int, names: Bytes, name_offsets: Int64s, text: Bytes, offsets: Int64s, count: int
+) -> tuple[int, int]:
+    """Appends the value under the nested `names` of each line to the `count` strings in `text` and `offsets`.
+
+    Returns where it stopped, at `size` or at a line in doubt, and the new count. `text` needs as much room as `raw`.
+    """
+    # After a doubt, checking all the rest again could take quadratic time.
+    checked = position == 0 and is_utf8(raw, position, size)
+    while position < size:
+        first = _skip_spaces(raw, position)
+        if load8(raw, first) == NEWLINE:
+            position = first + 1
+            continue
+        stop, end = _read_row(raw, first, names, name_offsets, text, offsets[count])
+        if stop == DOUBT or end == MISSING or not (checked or is_utf8(raw, position, stop)):
+            break
+        count += 1
+        offsets[count] = end
+        position = stop
+    return position, count
+
+
+@inline
+def _read_row(
+    raw: Bytes, position: int, names: Bytes, name_offsets: Int64s, text: Bytes, start: int
+) -> tuple[int, int]:
+    """Writes the wanted string at `text[start]`. Returns the next line's position and the string's end."""
+    levels = len(name_offsets) - 1
+    depth = objects = matched = 0  # `objects` has a bit per open bracket. `matched` of the open keys are in `names`.
+    end = MISSING
+    at_key = False
+    while True:
+        position = _skip_spaces(raw, position)
+        byte = load8(raw, position)
+        wanted = not at_key and depth == levels and matched == levels
+        if byte == QUOTE:
+            at = start if wanted else max(start, end)  # Other strings are checked by unescaping them into spare room.
+            position, stop = _unescape(raw, position + 1, text, at, wanted)
+            if position == DOUBT:
+                return DOUBT, end
+            if at_key:
+                matched = min(matched, depth - 1)
+                if matched == depth - 1 < levels and _is_name(text, at, stop, names, name_offsets, matched):
+                    matched, end = depth, MISSING  # Of two equal keys, the last counts.
+                position = _skip_spaces(raw, position)
+                if load8(raw, position) != COLON:
+                    return DOUBT, end
+                position, at_key = position + 1, False
+                continue
+            end = stop if wanted else end
+        elif at_key or (wanted and byte != LETTER_N) or depth == MAX_DEPTH:
+            return DOUBT, end
+        elif byte | LOWER_CASE == OPEN_OBJECT:  # Or OPEN_ARRAY.
+            position = _skip_spaces(raw, position + 1)
+            if load8(raw, position) != byte + CLOSE_OBJECT - OPEN_OBJECT:
+                at_key = byte == OPEN_OBJECT
+                depth, objects = depth + 1, objects << 1 | at_key
+                continue
+            position += 1
+        else:
+            position = _skip_literal(raw, position)
+            if position == DOUBT:
+                return DOUBT, end
+            end = start if wanted else end
+        position = _skip_spaces(raw, position)
+        while depth and load8(raw, position) == (CLOSE_OBJECT if objects & 1 else CLOSE_ARRAY):
+            position, depth, objects = _skip_spaces(raw, position + 1), depth - 1, objects >> 1
+        if load8(raw, position) != (COMMA if depth else NEWLINE):
+            return DOUBT, end
+        if depth == 0:
+            return position + 1, end
+        position, at_key = position + 1, objects & 1 == 1
+
+
+@inline
+def _is_name(text: Bytes, begin: int, end: int, names: Bytes, name_offsets: Int64s, level: int) -> bool:
+    first, last = name_offsets[level], name_offsets[level + 1]
+    return end - begin == last - first and holds_at(text, begin, names, first, last)
+
+
+@inline
+def _skip_spaces(raw: Bytes, position: int) -> int:
+    byte = load8(raw, position)
+    while byte <= SPACE and (1 << SPACE | 1 << TAB | 1 << RETURN) >> byte & 1:
+        position += 1
+        byte = load8(raw, position)
+    return position
+
+
+@inline
+def _unescape(raw: Bytes, position: int, text: Bytes, at: int, wanted: bool) -> tuple[int, int]:
+    """Copies the rest of a string to `text[at]`. Returns the position after its closing quote, and the copy's end."""
+    while True:
+        block = position
+        marks = bytes_equal(raw, block, BACKSLASH) | bytes_equal(raw, block, QUOTE) | bytes_between(raw, block, 0, 0x1F)
+        while marks:
+            mark = block + lowest_bit(marks)
+            copy64(text, at, raw, position)  # What it copies from the mark on is overwritten next.
+            at += mark - position
+            if load8(raw, mark) != BACKSLASH:
+                return (mark + 1 if load8(raw, mark) == QUOTE else DOUBT), at
+            plain = load8(_ESCAPED, load8(raw, mark + 1))
+            if plain:
+                store64(text, at, plain)
+                position, at = mark + 2, at + 1
+            else:
+                position, at = _unescape_characters(raw, mark, text, at, wanted)
+                if position == mark:
+                    return DOUBT, at
+            marks &= ~low_bits(position - block)
+        if position < block + BLOCK:
+            copy64(text, at, raw, position)
+            at += block + BLOCK - position
+            position = block + BLOCK
+
+
+@inline
+def _unescape_characters(raw: Bytes, position: int, text: Bytes, at: int, wanted: bool) -> tuple[int, int]:
+    """Converts a run of Unicode escapes. A lone surrogate stops it only in the string that is wanted."""
+    code = _escaped_unit(raw, position)
+    while code >= 0:
+        following = _escaped_unit(raw, position + 6)
+        if code >> 10 == 0xD800 >> 10 and following >> 10 == 0xDC00 >> 10:
+            code = 0x10000 + ((code & 0x3FF) << 10 | following & 0x3FF)
+            position += 6
+            following = _escaped_unit(raw, position + 6)
+        elif wanted and code >> 11 == 0xD800 >> 11:
+            break
+        at += _write_character(text, at, code)
+        position, code = position + 6, following
+    return position, at
+
+
+@inline
+def _escaped_unit(raw: Bytes, position: int) -> int:
+    """The value of the Unicode escape at `position`; negative if there is none."""
+    six = load64(raw, position)
+    if six & 0xFFFF != UNICODE_ESCAPE:
+        return DOUBT
+    unit: int = _HEX[six >> 16 & 0xFF] << 12 | _HEX[six >> 24 & 0xFF] << 8 | _HEX[six >> 32 & 0xFF] << 4
+    unit |= _HEX[six >> 40 & 0xFF]
+    return unit
+
+
+@inline
+def _write_character(text: Bytes, at: int, code: int) -> int:
+    if code < 0x80:
+        store64(text, at, code)
+        return 1
+    if code < 0x800:
+        store64(text, at, 0x80C0 | code >> 6 | (code & 0x3F) << 8)
+        return 2
+    last_two = code >> 6 & 0x3F | (code & 0x3F) << 8
+    if code < 0x10000:
+        store64(text, at, 0x8080E0 | code >> 12 | last_two << 8)
+        return 3
+    store64(text, at, 0x808080F0 | code >> 18 | (code >> 12 & 0x3F) << 8 | last_two << 16)
+    return 4
+
+
+@subroutine
+def _skip_literal(raw: Bytes, position: int) -> int:
+    """Passes a number or a word. Python writes NaN and Infinity, so they are words too."""
+    word = load64(raw, position)
+    if word & low_bits(32) == NULL or word & low_bits(32) == TRUE:
+        return position + 4
+    if word & low_bits(40) == FALSE:
+        return position + 5
+    if word & low_bits(24) == NAN:
+        return position + 3
+    position += load8(raw, position) == MINUS
+    if load64(raw, position) == INFINITY:
+        return position + 8
+    position = position + 1 if load8(raw, position) == ZERO else _skip_digits(raw, position)
+    if position != DOUBT and load8(raw, position) == POINT:
+        position = _skip_digits(raw, position + 1)
+    if position != DOUBT and load8(raw, position) | LOWER_CASE == LETTER_E:
+        signed = load8(raw, position + 1) == PLUS or load8(raw, position + 1) == MINUS
+        position = _skip_digits(raw, position + 1 + signed)
+    return position
+
+
+@inline
+def _skip_digits(raw: Bytes, position: int) -> int:
+    """Passes one digit or more."""
+    end = position
+    while ZERO <= load8(raw, end) <= NINE:
+        end += 1
+    return end if end > position else DOUBT
+
+
+@kernel
+def one_value_a_line(
+    raw: Bytes, size: int, floor: int, depth: int, quoted: int, lines: Bytes
+) -> tuple[int, int, int, int]:
+    """Rewrites a piece of an array (`floor` 1), or of a run of objects (`floor` 0), as JSON Lines in `lines`.
+
+    `depth` counts the open brackets; `quoted` is 1 inside a string and 2 after a backslash there. Stops after the
+    array's end. Returns the bytes read and written, and the new `depth` and `quoted`. Any bytes may end this input.
+    """
+    position = at = 0
+    while position < size and depth >= floor:
+        if quoted == 1:
+            marks = bytes_equal(raw, position, BACKSLASH) | bytes_equal(raw, position, QUOTE)
+            run = min(lowest_bit(marks | bytes_equal(raw, position, NEWLINE)), size - position - 1)
+            copy64(lines, at, raw, position)
+            position, at = position + run, at + run
+        byte = load8(raw, position)
+        if quoted:
+            quoted = 1 if quoted == 2 else 2 if byte == BACKSLASH else 0 if byte == QUOTE else 1
+            byte = RETURN if byte == NEWLINE else byte  # Just as illegal in a string, but it ends no row.
+        elif byte == QUOTE:
+            quoted = 1
+        elif byte | LOWER_CASE == OPEN_OBJECT:
+            depth += 1
+        elif byte | LOWER_CASE == CLOSE_OBJECT and (depth > floor or (floor and byte == CLOSE_ARRAY)):
+            depth -= 1
+            if depth == 0:
+                lines[at] = SPACE if floor else byte
+                at, byte = at + 1, NEWLINE
+        elif byte == COMMA and depth == floor:
+            byte = NEWLINE if floor else SPACE
+        elif byte == NEWLINE:
+            byte = SPACE
+        lines[at] = byte
+        position, at = position + 1, at + 1
+    return position, at, depth, quoted

@@ -1,0 +1,83 @@
+"""The options that say how a corpus is read."""
+
+import codecs
+from dataclasses import dataclass
+from typing import TypedDict
+
+from tokenmill.errors import TokenmillError, UsageError, require_choice
+
+SKIP_HINT = "pass --on-error skip to leave it out"
+
+
+class Reading(TypedDict, total=False):
+    column: str | None
+    documents: str | None
+    separator: str | None
+    encoding: str | None
+    on_error: str
+
+
+@dataclass(frozen=True)
+class Options:
+    """`Reading`, checked."""
+
+    column: str | None = None
+    documents: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    on_error: str = "fail"
+
+    def __post_init__(self) -> None:
+        require_choice("on_error", self.on_error, ("fail", "skip"))
+        if self.documents is not None:
+            require_choice("documents", self.documents, ("file", "line"))
+        if self.documents is not None and self.separator is not None:
+            raise UsageError("documents and separator both say how to cut a text file; give only one")
+        for name in ("column", "separator", "encoding"):
+            _require_text(name, getattr(self, name))
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+                object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
+            except (LookupError, ValueError):
+                raise UsageError(f"encoding {self.encoding!r} is unknown; try utf-8, utf-16 or cp1252") from None
+
+    @property
+    def skips(self) -> bool:
+        return self.on_error == "skip"
+
+    @property
+    def cuts_text(self) -> bool:
+        """Whether a plain text file holds many documents."""
+        return self.documents == "line" or self.separator is not None
+
+
+def _require_text(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, str) and value and value.encode(errors="ignore").decode() == value):
+        raise UsageError(f"{name} must be a non-empty string of valid Unicode, not {value!r}")
+
+
+class BadRow(Exception):
+    """Why one row cannot be read. Whoever catches it knows where the row is, and whether to skip it."""
+
+    def __init__(self, cause: str, remedy: str = "fix it") -> None:
+        self.cause, self.remedy = cause, remedy
+
+    def at(self, place: str) -> TokenmillError:
+        return TokenmillError(f"{place}: {self.cause}; {self.remedy}, or {SKIP_HINT}")
+
+    @classmethod
+    def not_text(cls, kind: str) -> "BadRow":
+        return cls(f"the value is not text but {kind}", "name another column with --column")
+
+    @classmethod
+    def undecodable(cls, byte: int, encoding: str) -> "BadRow":
+        cause = f"invalid UTF-8 (byte 0x{byte:02X})" if encoding == "utf-8" else f"invalid {encoding}"
+        return cls(cause, "name the file's encoding with --encoding (such as cp1252)")
+
+
+def encode_text(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRow(f"the text holds a lone surrogate (U+{ord(text[error.start]):04X})") from None

@@ -1,0 +1,155 @@
+"""Cutting a stream into blocks of whole records, and knowing which line each block is at."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import BinaryIO
+
+import numpy as np
+
+from tokenmill.corpus.chunks import LONG_BATCHES, first_invalid
+from tokenmill.corpus.files import File
+from tokenmill.corpus.options import BadRow
+from tokenmill.corpus.scanning import count_byte
+from tokenmill.corpus.streams import HEAD_BYTES, Stream, open_file
+from tokenmill.errors import TokenmillError
+from tokenmill.runtime.strings import PADDING
+from tokenmill.runtime.types import Bytes
+
+
+@dataclass(frozen=True)
+class Place:
+    """A point in a file. If it has an `offset`, the lines before it are counted only when an error asks for them."""
+
+    file: File
+    encoding: str
+    offset: int | None
+    lines: int = 0
+    newline: bytes = b"\n"
+    unit: str = "line"
+
+    def after(self, raw: bytes | bytearray, size: int) -> "Place":
+        if self.offset is not None:
+            return replace(self, offset=self.offset + size)
+        return replace(self, lines=self.lines + raw.count(self.newline, 0, size))
+
+    def __str__(self) -> str:
+        lines = self.lines
+        if self.offset:
+            with open_file(self.file) as source:
+                lines = sum(piece.count(self.newline) for piece in Stream(source, self.offset).pieces())
+        return f"{self.file.name}, {self.unit} {lines + 1:,}"
+
+    def undecodable(self, raw: bytes | bytearray) -> TokenmillError:
+        """The error for `raw`, which starts here and is not UTF-8."""
+        position = first_invalid(raw)
+        return BadRow.undecodable(raw[position], self.encoding).at(str(self.after(raw, position)))
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Whole records, each with its separator unless the stream ends there. `raw` is padded."""
+
+    raw: bytearray
+    size: int
+    place: Place
+
+    @property
+    def array(self) -> Bytes:
+        return np.frombuffer(self.raw, np.uint8)
+
+    def count(self, byte: int) -> int:
+        return count_byte(self.array, self.size, byte)
+
+
+@dataclass(frozen=True, eq=False)
+class LongRecord:
+    """One record, too long for a block, and without its separator. Its pieces must be read before the next block."""
+
+    pieces: Iterator[bytes]
+    place: Place
+
+
+class Records:
+    """Cuts where `bytes.split` would. With no separator, the stream is one record."""
+
+    def __init__(self, stream: Stream, separator: bytes | None, place: Place, batch_bytes: int) -> None:
+        self._stream, self._separator, self._place, self._batch_bytes = stream, separator, place, batch_bytes
+        self._rest = bytearray()
+        self.at_end = False  # Whether the last long record ended with the stream, not with a separator.
+
+    def __iter__(self) -> Iterator[Block | LongRecord]:
+        while True:
+            wanted = self._batch_bytes
+            if len(head := self._stream.peek(min(wanted, HEAD_BYTES))) < min(wanted, HEAD_BYTES):
+                wanted = len(head) + 1  # A small file gets a small buffer.
+            held = len(self._rest)
+            raw = bytearray(held + wanted + PADDING)
+            raw[:held] = self._rest
+            size = held + self._stream.readinto(memoryview(raw)[held : held + wanted])
+            ended = size < held + wanted
+            cut = size if ended else self._last_cut(raw, size)
+            self._rest = raw[cut:size]
+            if cut:
+                yield Block(raw, cut, self._pass(raw, cut))
+            elif size >= LONG_BATCHES * self._batch_bytes:
+                yield LongRecord(self._long_record(), self._place)
+            if ended:
+                return
+
+    def _pass(self, raw: bytes | bytearray, size: int) -> Place:
+        place, self._place = self._place, self._place.after(raw, size)
+        return place
+
+    def _last_cut(self, raw: bytearray, size: int) -> int:
+        separator = self._separator
+        if separator is None or (found := raw.rfind(separator, 0, size)) < 0:
+            return 0
+        # Occurrences may overlap, as in three newlines. The first of such a run is a true one; go on from there.
+        while (earlier := _overlapping(raw, separator, found)) >= 0:
+            found = earlier
+        while (later := raw.find(separator, found + len(separator), size)) >= 0:
+            found = later
+        return found + len(separator)
+
+    def _long_record(self) -> Iterator[bytes]:
+        width = len(self._separator or b"")
+        self.at_end = False
+        while True:
+            found = self._rest.find(self._separator) if self._separator else -1
+            more = self._stream.read(self._batch_bytes) if found < 0 else b""
+            self.at_end = found < 0 and not more
+            # The last bytes wait, as they may be the start of a separator.
+            size = found if found >= 0 else max(len(self._rest) - (width if more else 0), 0)
+            piece, taken = bytes(self._rest[:size]), size + (width if found >= 0 else 0)
+            self._pass(self._rest, taken)
+            self._rest = self._rest[taken:] + more
+            yield from (piece[at : at + self._batch_bytes] for at in range(0, size, self._batch_bytes))
+            if not more:
+                return
+
+
+def _overlapping(raw: bytes | bytearray, separator: bytes, found: int) -> int:
+    """An earlier occurrence that overlaps the one at `found`, or -1."""
+    return raw.find(separator, max(found - len(separator) + 1, 0), found + len(separator) - 1)
+
+
+def record_start(source: BinaryIO, separator: bytes, position: int, limit: int) -> int:
+    """The first sure start of a record in `position..limit`, else `limit`. Shards that meet there agree on it."""
+    width = len(separator)
+    while position < limit:
+        begin = max(position - 2 * width, 0)
+        stop = min(position + HEAD_BYTES, limit)
+        source.seek(begin)
+        window = source.read(stop - begin)
+        found = window.find(separator, max(position - width - begin, 0))
+        while found >= 0 and _overlapping(window, separator, found) >= 0:
+            found = window.find(separator, found + 1)
+        if found >= 0:
+            return begin + found + width
+        position = stop
+    return limit
+
+
+def line_end(head: bytes) -> bytes:
+    """Old Macs ended lines with a carriage return alone. In any other file that is ordinary text."""
+    return b"\r" if b"\n" not in head and b"\r" in head[: HEAD_BYTES - 1] else b"\n"

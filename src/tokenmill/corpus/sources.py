@@ -1,0 +1,102 @@
+"""What every kind of source offers, and the source that is made of files."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, field
+from itertools import chain
+from typing import Protocol
+
+from tokenmill.corpus.batch import Chunk, Shard
+from tokenmill.corpus.chunks import joined
+from tokenmill.corpus.files import File
+from tokenmill.corpus.formats import Part, parts_of_file, read_part
+from tokenmill.corpus.options import Options
+from tokenmill.errors import TokenmillError
+from tokenmill.runtime.workers import ordered_map
+
+MAX_SHARD_FILES = 10_000
+REMOTE_LOOKS = 16  # Large remote files that are looked into at once.
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int | None: ...
+
+    def shards(self, shard_bytes: int) -> Sequence[Shard]: ...
+
+    def identity(self) -> object | None:
+        """Plain data whose `repr` changes when the documents do; None if that cannot be known."""
+
+
+def already_read(name: str) -> TokenmillError:
+    return TokenmillError(f"{name} can be read only once, and has been; make it anew, or save its text to a file")
+
+
+@dataclass(frozen=True)
+class FileShard:
+    parts: tuple[Part, ...]
+    options: Options
+    drained: set[str] = field(compare=False, repr=False)  # The pipes that have been read.
+
+    @property
+    def name(self) -> str:
+        first = self.parts[0]
+        if len(self.parts) > 1:
+            return f"{first.file.name} and {len(self.parts) - 1:,} more"
+        return first.file.name if first.span is None else f"{first.file.name} [{first.span[0]}:{first.span[1]}]"
+
+    @property
+    def size(self) -> int | None:
+        return None if self.parts[0].size is None else sum(part.size or 0 for part in self.parts)
+
+    @property
+    def portable(self) -> bool:
+        file = self.parts[0].file
+        return not (file.is_pipe or file.path.startswith("memory://"))
+
+    def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
+        file = self.parts[0].file
+        if file.is_pipe:
+            if file.path in self.drained:
+                raise already_read(file.name)
+            self.drained.add(file.path)
+        return joined(
+            chain.from_iterable(read_part(part, self.options, batch_bytes) for part in self.parts), batch_bytes
+        )
+
+
+@dataclass(frozen=True)
+class Files:
+    files: list[File]
+    options: Options
+    drained: set[str]
+
+    @property
+    def name(self) -> str:
+        return os.path.commonprefix([file.name for file in self.files])
+
+    @property
+    def size(self) -> int:
+        return sum(file.size or 0 for file in self.files)
+
+    def shards(self, shard_bytes: int) -> list[FileShard]:
+        threads = REMOTE_LOOKS if any(file.is_remote and (file.size or 0) > shard_bytes for file in self.files) else 1
+        parts = ordered_map(lambda file: parts_of_file(file, self.options, shard_bytes), self.files, threads)
+        runs: list[list[Part]] = []
+        room = -1
+        for part in chain.from_iterable(parts):
+            alone = part.size is None or part.span is not None or part.file.path.startswith("memory://")
+            if alone or (part.size or 0) > room or len(runs[-1]) == MAX_SHARD_FILES:
+                runs.append([])
+                room = shard_bytes
+            runs[-1].append(part)
+            room = -1 if alone else room - (part.size or 0)
+        return [FileShard(tuple(run), self.options, self.drained) for run in runs]
+
+    def identity(self) -> object | None:
+        if any(file.version is None for file in self.files):
+            return None
+        return astuple(self.options), [(file.path, file.size, file.version) for file in self.files]
