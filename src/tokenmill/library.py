@@ -28,3 +28,8 @@ def describe(tokenizer: Any) -> Json:
             f"this tokenizer cannot be saved ({error}); only tokenmill.train_from_iterator takes custom components"
         ) from error
     return spec
+
+
+def new_trainer(model_type: str, options: Json) -> Any:
+    """The library's trainer for a type of model, which checks `options` and fills in its defaults."""
+    return getattr(tokenizers.trainers, f"{'Bpe' if model_type == 'BPE' else model_type}Trainer")(**options)
