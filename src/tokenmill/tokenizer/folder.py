@@ -1,0 +1,130 @@
+"""The folder that tokenmill saves a tokenizer in.
+
+tokenmill.json is written first and lists the other files, so `overwrite` knows what is tokenmill's. tokenizer.json is
+written last, so a folder without it is unfinished.
+"""
+
+import hashlib
+import json
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.runtime.files import atomic_file, writing
+from tokenmill.runtime.types import Json
+from tokenmill.tokenizer.base import Base
+from tokenmill.tokenizer.config import portable_config
+
+VERSION = 1
+RECORD = "tokenmill.json"
+SPEC = "tokenizer.json"
+CONFIG = "tokenizer_config.json"
+NEW_TOKENS = "new_tokens.json"
+ROLES = "special_tokens_map.json"
+TEMPLATE = "chat_template.jinja"
+MORE_TEMPLATES = "additional_chat_templates"
+
+# transformers would read any of these as part of the tokenizer.
+_TOKENIZER_FILES = (SPEC, CONFIG, NEW_TOKENS, ROLES, TEMPLATE, MORE_TEMPLATES, "added_tokens.json")
+
+
+def full_spec(base: Base) -> Json:
+    """tokenizer.json with the truncation, padding and dropout that the base came with."""
+    spec = {**base.spec, "truncation": base.unapplied.get("truncation"), "padding": base.unapplied.get("padding")}
+    if base.unapplied.get("dropout") is not None:
+        spec["model"] = {**spec["model"], "dropout": base.unapplied["dropout"]}
+    return spec
+
+
+def folder_files(base: Base) -> dict[str, bytes]:
+    """The folder's files, in the order of writing."""
+    # Not orjson: transformers spells "no length limit" as an integer of 100 bits.
+    files = {CONFIG: f"{json.dumps(portable_config(base), indent=2, sort_keys=True, ensure_ascii=False)}\n".encode()}
+    if base.new_tokens:
+        files[NEW_TOKENS] = _dumps({"version": VERSION, "tokens": base.new_tokens})
+    files[SPEC] = _dumps(full_spec(base))
+    record = {"version": VERSION, "files": list(files), "sha256": digest(files[SPEC]), "history": base.history}
+    return {RECORD: _dumps(record), **files}
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_record(folder: Path) -> Json:
+    """What tokenmill noted when it wrote `folder`, or nothing if it did not."""
+    record = read_settings(folder / RECORD)
+    if record and record.get("version") != VERSION:
+        raise TokenmillError(
+            f"{folder / RECORD} has format version {record.get('version')}, and this tokenmill reads version "
+            f"{VERSION}; upgrade tokenmill"
+        )
+    return record
+
+
+def read_settings(path: Path) -> Json:
+    """The object in a small JSON file, or nothing if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        settings = json.loads(read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise TokenmillError(f"{path} is not valid JSON ({error}); repair or remove it") from error
+    if not isinstance(settings, dict):
+        raise TokenmillError(f"{path} does not hold a JSON object; repair or remove it")
+    return settings
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise TokenmillError(f"cannot read {path}: {error.strerror}; fix that and rerun") from error
+
+
+def local_path(name: str, value: object) -> Path:
+    """The value of the option `name`, which must be a place on this machine."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise UsageError(f"{name} must be a path, not {value!r}")
+    if "://" in os.fspath(value):
+        raise UsageError(f"{name} must be a local path, not {value}; save locally and upload the result")
+    return Path(value).expanduser()
+
+
+def check_output(folder: Path, *, overwrite: bool) -> None:
+    """Fails unless a tokenizer may be saved in `folder`. Leaves nothing behind."""
+    with writing(folder):
+        nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+        if not nearest.is_dir():
+            raise TokenmillError(f"cannot save in {folder}: {nearest} is not a folder; choose another place")
+        with tempfile.TemporaryFile(dir=nearest):
+            pass
+    own = read_record(folder).get("files", [])
+    if foreign := [name for name in _TOKENIZER_FILES if name not in own and (folder / name).exists()]:
+        raise TokenmillError(
+            f"{folder} holds a {foreign[0]} that tokenmill did not write and will not replace; choose another folder"
+        )
+    if (folder / SPEC).exists() and not overwrite:
+        raise TokenmillError(f"{folder} already holds a tokenizer; choose another folder, or pass --overwrite")
+
+
+def write_folder(folder: Path, files: dict[str, bytes], *, overwrite: bool) -> None:
+    check_output(folder, overwrite=overwrite)
+    with writing(folder), ExitStack() as renames:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Every new file is on disk before an old one goes, so a full disk costs nothing. They are renamed in order.
+        for name, content in reversed(files.items()):
+            file = renames.enter_context(atomic_file(folder / name))
+            file.write(content)
+            file.flush()
+        for name in (SPEC, NEW_TOKENS):
+            (folder / name).unlink(missing_ok=True)
+
+
+def _dumps(value: Any) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
