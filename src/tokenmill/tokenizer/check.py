@@ -35,7 +35,7 @@ def check(base: Base, sample: list[str]) -> None:
         raise TokenmillError(f"the new tokenizer failed its own check: {fault}; please report this fault in tokenmill")
 
 
-def library_encodings(reference: Any, texts: list[str]) -> dict[str, list[int]]:
+def _library_encodings(reference: Any, texts: list[str]) -> dict[str, list[int]]:
     """The library's ids for each text, but for those that it refuses because its model has no unknown token."""
     encodings = {}
     for text in texts:
@@ -59,7 +59,7 @@ def _wrong_ids(base: Base, reference: Any) -> Iterator[str]:
 
 def _wrong_encodings(base: Base, reference: Any, texts: list[str]) -> Iterator[str]:
     spec = base.spec
-    expected = library_encodings(reference, texts)
+    expected = _library_encodings(reference, texts)
     actual = Tokenizer(base).encode_batch(expected, parse_special=True)
     # With byte tokens alone, the ids of a text are the bytes that the pipeline hands to the model.
     speller = parts.bpe(vocab={token: byte for byte, token in enumerate(BYTE_TOKENS)}, byte_fallback=True)

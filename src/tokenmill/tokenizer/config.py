@@ -62,6 +62,12 @@ def named_tokens(config: Json) -> Iterator[Json]:
             yield added_token(value["content"], **{flag: bool(value[flag]) for flag in FLAGS if flag in value})
 
 
+def role_token(config: Json, role: str) -> str:
+    """The token that plays a role such as "eos", or the empty string."""
+    key = f"{role}_token"
+    return next((token["content"] for token in named_tokens({key: config.get(key)})), "")
+
+
 def with_extra_specials(config: Json, tokens: list[str]) -> Json:
     """`config` with `tokens` among those that transformers lists as special."""
     key = "extra_special_tokens" if isinstance(config.get("extra_special_tokens"), list) else TOKEN_LISTS[0]

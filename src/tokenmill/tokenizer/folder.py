@@ -96,14 +96,19 @@ def local_path(name: str, value: object) -> Path:
     return Path(value).expanduser()
 
 
-def check_output(folder: Path, *, overwrite: bool) -> None:
-    """Fails unless a tokenizer may be saved in `folder`. Leaves nothing behind."""
+def check_writable(folder: Path) -> None:
+    """Fails unless `folder` can be made and written in. Leaves nothing behind."""
     with writing(folder):
         nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
         if not nearest.is_dir():
             raise TokenmillError(f"cannot save in {folder}: {nearest} is not a folder; choose another place")
         with tempfile.TemporaryFile(dir=nearest):
             pass
+
+
+def check_output(folder: Path, *, overwrite: bool) -> None:
+    """Fails unless a tokenizer may be saved in `folder`."""
+    check_writable(folder)
     own = read_record(folder).get("files", [])
     if foreign := [name for name in _TOKENIZER_FILES if name not in own and (folder / name).exists()]:
         raise TokenmillError(

@@ -9,11 +9,12 @@ from tokenmill.runtime import progress
 from tokenmill.runtime.types import Json
 from tokenmill.tokenizer import parts
 from tokenmill.tokenizer.base import added_token, token_ids, with_added_tokens
-from tokenmill.tokenizer.config import named_tokens
+from tokenmill.tokenizer.config import named_tokens, role_token
 from tokenmill.tokenizer.parts import SPACE
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 UNIGRAM, BPE = 1, 2
+TRIM_SPACES = parts.replace(r"\A +| +\z| +(?= )", "", regex=True)  # What `remove_extra_whitespaces` does.
 
 
 def new_model() -> Any:
@@ -45,8 +46,8 @@ def convert(content: bytes, config: Json, path: Path) -> tuple[Json, Json]:
 
     def ends(role: str, default: bool) -> list[str]:
         """Where the configuration is silent, BPE models follow Llama and Unigram models T5."""
-        token = next(named_tokens({f"{role}_token": config.get(f"{role}_token")}), None)
-        return [token["content"]] if token and config.get(f"add_{role}_token", default) else []
+        token = role_token(config, role)
+        return [token] if token and config.get(f"add_{role}_token", default) else []
 
     before, after = ends("bos", trainer.model_type == BPE), ends("eos", trainer.model_type == UNIGRAM)
     return {**spec, "post_processor": parts.surround(before, after, ids) if before or after else None}, config
@@ -106,7 +107,7 @@ def _pipeline(proto: Any, path: Path) -> dict[str, Json | None]:
         splitters = [{"type": "WhitespaceSplit"}, parts.metaspace("always", splits=True)]
     else:
         if rules.remove_extra_whitespaces:
-            steps.append(parts.replace(r"\A +| +\z| +(?= )", "", regex=True))
+            steps.append(TRIM_SPACES)
         if rules.add_dummy_prefix and any(piece.type == USER_DEFINED for piece in proto.pieces):
             splitters = [parts.metaspace("first", splits=False)]  # Prepend would mark the text after each of them.
         else:
