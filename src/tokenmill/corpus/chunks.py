@@ -30,8 +30,8 @@ class Deferred:
 AnyChunk = Batch | Deferred
 
 
-def skipped_row() -> Batch:
-    return Batch(Strings.of([b""]), skipped=1)
+def skipped_row(source_bytes: int = 0) -> Batch:
+    return Batch(Strings.of([b""]), source_bytes, skipped=1)
 
 
 def invalid_rows(documents: Strings) -> list[int]:
@@ -84,9 +84,9 @@ def linked(parts: Iterator[Strings]) -> Iterator[Batch]:
     """One document, from its valid and non-empty parts."""
     current, continued = next(parts, Strings.of([b""])), False
     for following in parts:
-        yield Batch(current, continued=continued, continues=True)
+        yield Batch(current, current.size, continued=continued, continues=True)
         current, continued = following, True
-    yield Batch(current, continued=continued)
+    yield Batch(current, current.size, continued=continued)
 
 
 def fragments(document: memoryview, batch_bytes: int) -> Iterator[Batch]:

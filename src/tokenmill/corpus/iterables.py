@@ -42,8 +42,7 @@ def batches_of(rows: Iterable[bytes | None], batch_bytes: int) -> Iterator[Batch
             yield _batch(waiting, skipped)
             waiting, size, skipped = [], 0, 0
         if is_long:
-            for part in fragments(memoryview(row), batch_bytes):
-                yield Batch(part.documents, part.documents.size, continued=part.continued, continues=part.continues)
+            yield from fragments(memoryview(row), batch_bytes)
     if waiting:
         yield _batch(waiting, skipped)
 

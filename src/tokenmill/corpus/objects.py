@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tokenmill.corpus.columns import choose_column, columns_of, value_at
@@ -22,6 +23,11 @@ def source_of(thing: Any, options: Options) -> Source:
         return Items(thing, options, name, batched=False)
     if is_instance(thing, "datasets", "Dataset") and thing.format["type"] == "custom":
         return Items(thing, options, name, batched=False)  # A transform makes each row as it is asked for.
+    if is_instance(thing, "datasets.arrow_dataset", "Column"):  # What `dataset["text"]` is.
+        names: list[str] = []
+        while is_instance(thing, "datasets.arrow_dataset", "Column"):
+            thing, names = thing.source, [thing.column_name, *names]
+        return source_of(thing, replace(options, column=".".join(names)))
     if is_instance(thing, "pandas", "DataFrame"):
         return _frame_source(thing, options, name)
     if _is_arrow(thing):

@@ -1,0 +1,186 @@
+"""Columns of strings in Arrow's memory, read with no Python object per row."""
+
+import ctypes
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokenmill.corpus.batch import Batch
+from tokenmill.corpus.chunks import (
+    LONG_BATCHES,
+    ROW_BYTES,
+    AnyChunk,
+    Deferred,
+    checked,
+    fragments,
+    invalid_rows,
+    skipped_row,
+    undecodable_value,
+    whole_characters,
+)
+from tokenmill.corpus.columns import ColumnPath, Columns, choose_column, list_columns
+from tokenmill.corpus.options import Options
+from tokenmill.errors import TokenmillError
+from tokenmill.runtime.strings import Strings, offsets_of, padded
+from tokenmill.runtime.types import Array, Bytes, Int64s
+
+WINDOW_ROWS = 1 << 18  # The rows whose places are worked out at a time.
+
+_NARROW = (pa.string(), pa.binary())
+_WIDE = (pa.large_string(), pa.large_binary())
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view())
+
+
+def text_path(schema: Any, options: Options, place: str) -> ColumnPath:
+    kinds = dict(_fields(schema, ()))
+    columns: Columns = {path: _plain(kind) in _STRINGS for path, kind in kinds.items()}
+    path = choose_column(columns, options.column, place)
+    if not is_text(kinds[path]):
+        others = list_columns(path for path, is_string in columns.items() if is_string)
+        raise TokenmillError(
+            f"{place}: the column {'.'.join(path)!r} is not text but {kinds[path]}; "
+            f"pass --column with one of its string columns: {others}"
+        )
+    return path
+
+
+def is_text(kind: Any) -> bool:
+    return _plain(kind) in (*_STRINGS, *_NARROW, *_WIDE, pa.binary_view(), pa.null())
+
+
+def _plain(kind: Any) -> Any:
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _fields(fields: Any, parent: ColumnPath) -> Iterator[tuple[ColumnPath, Any]]:
+    for field in fields:
+        yield (*parent, field.name), field.type
+        if pa.types.is_struct(field.type):
+            yield from _fields(field.type, (*parent, field.name))
+
+
+def column_at(table: Any, path: ColumnPath) -> Any:
+    """A column of a table or record batch. A null struct makes its fields null."""
+    column = table.column(table.schema.names.index(path[0]))
+    for name in path[1:]:
+        column = column.flatten()[[field.name for field in column.type].index(name)]
+    return column
+
+
+def _flat(array: Any) -> Any:
+    """The array as offsets into one buffer, in which a null has no bytes."""
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary.cast(pa.large_binary()).take(array.indices)
+    elif array.type not in (*_NARROW, *_WIDE):
+        array = array.cast(pa.large_binary())
+    if array.null_count and np.diff(_offsets(array))[array.is_null().to_numpy(zero_copy_only=False)].any():
+        array = array.cast(pa.large_binary()).fill_null(b"")
+    return array
+
+
+def _offsets(array: Any) -> Array:
+    offsets: Array = np.frombuffer(
+        array.buffers()[1], np.int32 if array.type in _NARROW else np.int64, array.offset + len(array) + 1
+    )
+    return offsets[array.offset :]
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """Where some rows lie in `memory`, which `owner` keeps alive. `first_row` of them came before."""
+
+    memory: Bytes
+    begins: Int64s
+    lengths: Int64s
+    first_row: int
+    owner: object
+
+    def chunks(self, place: str, options: Options, batch_bytes: int) -> Iterator[AnyChunk]:
+        """Each chunk's `source_bytes` are those of its text."""
+        weights = offsets_of(self.lengths + ROW_BYTES)
+        start = 0
+        while start < len(self.lengths):
+            stop = max(int(weights.searchsorted(weights[start] + batch_bytes, "right")) - 1, start + 1)
+            size = int(weights[stop] - weights[start]) - ROW_BYTES * (stop - start)
+            if size > LONG_BATCHES * batch_bytes:
+                yield from self._long_row(start, place, options, batch_bytes)
+            else:
+                yield Deferred(
+                    partial(self._parse, start, stop, place, options), size + ROW_BYTES * (stop - start), size
+                )
+            start = stop
+
+    def _parse(self, start: int, stop: int, place: str, options: Options) -> Batch:
+        begins, lengths = self.begins[start:stop], self.lengths[start:stop]
+        offsets = offsets_of(lengths)
+        if np.array_equal(begins - begins[0], offsets[:-1]):
+            documents = Strings(padded(int(offsets[-1])), offsets)
+            documents.text[: documents.size] = self.memory[begins[0] : begins[0] + documents.size]
+        else:
+            documents = Strings.gather(self.memory, begins, lengths)
+        return checked(documents, options, lambda row: self._invalid(documents[row], start + row, place))
+
+    def _long_row(self, row: int, place: str, options: Options, batch_bytes: int) -> Iterator[Batch]:
+        document = self.memory[self.begins[row] : self.begins[row] + self.lengths[row]].data
+        pieces = (bytes(document[at : at + batch_bytes]) for at in range(0, len(document), batch_bytes))
+        invalid = next((part[0] for part in whole_characters(pieces) if invalid_rows(part)), None)
+        if invalid is None:
+            yield from fragments(document, batch_bytes)
+        elif options.skips:
+            yield skipped_row(len(document))
+        else:
+            raise self._invalid(invalid, row, place)
+
+    def _invalid(self, value: bytes, row: int, place: str) -> TokenmillError:
+        return undecodable_value(value).at(f"{place}, row {self.first_row + row + 1:,}")
+
+
+def spans_in_order(column: Any, first_row: int) -> Iterator[Spans]:
+    for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
+        for start in range(0, len(chunk), WINDOW_ROWS):
+            array = _flat(chunk.slice(start, WINDOW_ROWS))
+            offsets, data = _offsets(array).astype(np.int64), array.buffers()[2] or pa.py_buffer(b"")
+            lengths = np.diff(offsets)
+            if offsets[0] < 0 or offsets[-1] > data.size or lengths.min() < 0:
+                raise pa.ArrowInvalid("the offsets of its strings are out of order")
+            yield Spans(_memory(data.address, data.size), offsets[:-1], lengths, first_row, array)
+            first_row += len(array)
+
+
+class Scattered:
+    """A column whose rows are wanted in any order. Arrow's own `take` would first copy all its chunks into one.
+
+    Rows are found by address instead, in a view that spans all the chunks. Only their own bytes are ever touched.
+    """
+
+    def __init__(self, column: Any) -> None:
+        self._arrays = [_flat(chunk) for chunk in column.chunks if len(chunk)]
+        offsets = [_offsets(array) for array in self._arrays]
+        data = [array.buffers()[2] or array.buffers()[1] for array in self._arrays]
+        buffers = [*data, *(array.buffers()[1] for array in self._arrays)]
+        lowest = min(buffer.address for buffer in buffers)
+        self._memory = _memory(lowest, max(buffer.address + buffer.size for buffer in buffers) - lowest)
+        self._first_rows = offsets_of(np.array([len(array) for array in self._arrays]))
+        self._offsets_at = np.array([own.ctypes.data - lowest for own in offsets], np.int64)
+        self._widths = np.array([own.itemsize for own in offsets], np.int64)
+        self._data_at = np.array([buffer.address - lowest for buffer in data], np.int64)
+
+    def spans(self, rows: Int64s, first_row: int) -> Spans:
+        chunk = self._first_rows.searchsorted(rows, "right") - 1
+        widths = self._widths[chunk]
+        entries = self._offsets_at[chunk] + (rows - self._first_rows[chunk]) * widths
+        bounds = np.empty((len(rows), 2), np.int64)
+        for width, kind in ((4, np.int32), (8, np.int64)):
+            alike = widths == width
+            pairs = Strings.gather(self._memory, entries[alike], 2 * widths[alike])
+            bounds[alike] = pairs.text[: pairs.size].view(kind).reshape(-1, 2)
+        return Spans(self._memory, self._data_at[chunk] + bounds[:, 0], bounds[:, 1] - bounds[:, 0], first_row, self)
+
+
+def _memory(address: int, size: int) -> Bytes:
+    """A view that claims to be writable, as kernels demand. Nothing writes to it."""
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8) if size else padded(0)

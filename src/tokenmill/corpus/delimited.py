@@ -1,0 +1,170 @@
+"""CSV and TSV, as spreadsheets and scripts write them."""
+
+import csv
+import io
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from tokenmill.corpus.batch import Batch
+from tokenmill.corpus.columns import choose_column, named_column
+from tokenmill.corpus.iterables import batches_of
+from tokenmill.corpus.options import BadRow, Options
+from tokenmill.corpus.records import Place
+from tokenmill.corpus.streams import Stream, file_of
+from tokenmill.errors import TokenmillError
+from tokenmill.runtime import progress
+
+DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}  # The likeliest first.
+MAX_FIELD = 2**31 - 1
+HEADER_ROWS = 30  # The header is among so many first rows.
+SAMPLE_ROWS = 100
+
+_NUMBER = re.compile(r"\s*([-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?|true|false|nan|)\s*", re.IGNORECASE)
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[\r\n]')
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    spaced: bool  # A space follows each delimiter.
+    header: list[str]
+    header_line: int  # From 0.
+    first_line: int  # Of the data.
+    column: int
+
+
+def delimited_chunks(stream: Stream, place: Place, options: Options, batch_bytes: int) -> Iterator[Batch]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD))
+    head = stream.peek().decode(errors="surrogateescape")
+    if not head.strip():
+        return iter(())
+    layout = _find_layout(head, place, options)
+    if layout.header_line and not _SEPARATOR_LINE.match(head):
+        progress.note(
+            f"{place.file.name}: the header is on line {layout.header_line + 1}; what is above it is left out"
+        )
+    lines = io.TextIOWrapper(file_of(stream.pieces()), "utf-8", "surrogateescape", newline="")
+    return batches_of(_texts(islice(lines, layout.first_line, None), layout, place, options), batch_bytes)
+
+
+def _find_layout(head: str, place: Place, options: Options) -> _Layout:
+    declared = _SEPARATOR_LINE.match(head)
+    delimiters = declared[1] if declared else DELIMITERS.get(place.file.extension, DELIMITERS["csv"])
+    samples = {delimiter: _sample(head, delimiter, int(bool(declared))) for delimiter in delimiters}
+    # The header is the first row that names the text column. Without one, it is the first of the commonest width.
+    named = [
+        (index, -len(row), rank, delimiter)
+        for rank, (delimiter, sample) in enumerate(samples.items())
+        for index, (row, _, _) in enumerate(sample[:HEADER_ROWS])
+        if named_column([(name,) for name in row], options.column) and (index == 0 or _is_below_title(sample, index))
+    ]
+    if named:
+        index, _, _, delimiter = min(named)
+    else:
+        delimiter = max(delimiters, key=lambda delimiter: len(samples[delimiter][0][0]) if samples[delimiter] else 0)
+        index = 0
+    if not samples[delimiter]:
+        raise TokenmillError(f"{place.file.name}: there is no header row; add one that names the columns")
+    (header, header_line, first_line), *data = samples[delimiter][index:]
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    if spaced:
+        header = next(csv.reader(_lines(head)[header_line:first_line], delimiter=delimiter, skipinitialspace=True))
+    names = [(name.strip(),) for name in header]
+    columns = {
+        name: any(not _NUMBER.fullmatch(row[at]) for row, _, _ in data if at < len(row)) or not data
+        for at, name in enumerate(names)
+        if name[0]
+    }
+    column = names.index(choose_column(columns, options.column, place.file.name))
+    if not named and not _looks_like_header(header):
+        raise TokenmillError(
+            f"{place.file.name}, line {header_line + 1}: cannot tell whether this is a header or data; "
+            f"pass --column {names[column][0][:60]!r} if it is a header, or else add one"
+        )
+    return _Layout(delimiter, spaced, header, header_line, first_line, column)
+
+
+def _lines(head: str) -> list[str]:
+    return io.StringIO(head, newline="").readlines()
+
+
+def _sample(head: str, delimiter: str, skipped: int) -> list[tuple[list[str], int, int]]:
+    """The first rows that are not blank, each with the line that it starts on and the one after it."""
+    reader = csv.reader(_lines(head)[skipped:], delimiter=delimiter)
+    sample, start = [], skipped
+    for row in islice(reader, SAMPLE_ROWS):
+        if "".join(row).strip():
+            sample.append((row, start, skipped + reader.line_num))
+        start = skipped + reader.line_num
+    return sample
+
+
+def _is_below_title(sample: list[tuple[list[str], int, int]], index: int) -> bool:
+    """Whether the row is a header, and not data that happens to say `text` under a header of the same shape."""
+    filled = [sum(bool(cell.strip()) for cell in row) for row, _, _ in sample[: index + 1]]
+    follows_gap = sample[index][1] > sample[index - 1][2]
+    return follows_gap or filled[index] not in filled[:index] or len(sample[index][0]) > len(sample[0][0])
+
+
+def _looks_like_header(row: list[str]) -> bool:
+    return all(len(name.split()) <= 1 and not (name.strip() and _NUMBER.fullmatch(name)) for name in row)
+
+
+def _texts(lines: Iterator[str], layout: _Layout, place: Place, options: Options) -> Iterator[bytes | None]:
+    """The text of each row, or None for a skipped one."""
+    taken: list[str] = []  # The lines of the current row.
+    returned: deque[str] = deque()
+
+    def feed() -> Iterator[str]:
+        while line := returned.popleft() if returned else next(lines, ""):
+            taken.append(line)
+            yield line
+
+    def new_reader() -> Iterator[list[str]]:
+        return csv.reader(feed(), delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True)
+
+    reader, number = new_reader(), layout.first_line + 1
+    while True:
+        try:
+            try:
+                row = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:  # A stray quote may have swallowed good rows: read those again.
+                returned.extendleft(reversed(taken[1:]))
+                del taken[1:]
+                reader, row = new_reader(), _without_quoting(taken[0], layout, error)
+            if row and (len(taken) > 1 or taken[0].replace(layout.delimiter, "").strip()):
+                yield _text(row, layout, place)
+        except BadRow as bad:
+            if not options.skips:
+                raise bad.at(f"{place.file.name}, line {number:,}") from None
+            yield None
+        number += len(taken)
+        taken.clear()
+
+
+def _without_quoting(line: str, layout: _Layout, error: csv.Error) -> list[str]:
+    """Many TSV files are just fields joined by tabs, whatever quotes the fields hold."""
+    row = line.rstrip("\r\n").split(layout.delimiter)
+    if layout.delimiter == "\t" and len(row) == len(layout.header):
+        return row
+    if "end of data" in str(error):
+        raise BadRow("a quoted field is never closed, so the file may be cut off")
+    raise BadRow("a quoted field has a stray quote in it or text after it", 'write a quote inside quotes as ""')
+
+
+def _text(row: list[str], layout: _Layout, place: Place) -> bytes:
+    width = len(layout.header)
+    if len(row) != width and ("".join(row[width:]) or "".join(layout.header[len(row) :]).strip()):
+        if row[0].startswith("```"):
+            raise BadRow("this is a code fence, not a row", "remove it")
+        remedy = f"put quotes round fields that hold {layout.delimiter!r} or a line end"
+        raise BadRow(f"the row has {len(row):,} fields where the header has {width:,}", remedy)
+    try:
+        return row[layout.column].encode()
+    except UnicodeEncodeError as error:
+        raise BadRow.undecodable(ord(error.object[error.start]) & 0xFF, place.encoding) from None

@@ -1,0 +1,39 @@
+"""Reading a whole corpus into a list, while checking all that batches and shards promise."""
+
+import pickle
+
+from tokenmill.corpus.batch import Ledger
+from tokenmill.corpus.corpus import as_corpus, shards_of
+from tokenmill.runtime.strings import PADDING
+
+
+def read_with_ledger(source, batch_bytes=4096, **reading):
+    documents, ledger = [], Ledger()
+    for shard in shards_of(as_corpus(source, **reading)):
+        shard = pickle.loads(pickle.dumps(shard)) if shard.portable else shard
+        source_bytes, is_open = 0, False
+        for chunk in shard.chunks(batch_bytes):
+            batch = chunk.parse()
+            strings, texts = batch.documents, batch.documents.to_list()
+            assert len(strings.text) >= strings.size + PADDING and strings.offsets[0] == 0
+            assert all(array.flags.writeable and array.flags.c_contiguous for array in (strings.text, strings.offsets))
+            assert strings.size <= 6 * batch_bytes + 8
+            assert batch.continued == is_open
+            if batch.continued or batch.continues:
+                assert batch is chunk and len(texts) == 1 and texts[0]
+            if batch.continued:
+                documents[-1] += texts[0]
+            else:
+                documents += texts
+            source_bytes, is_open, ledger = (
+                source_bytes + batch.source_bytes,
+                batch.continues,
+                ledger + Ledger.of(batch),
+            )
+        assert not is_open and shard.size in (None, source_bytes)
+    assert ledger.documents == len(documents)
+    return documents, ledger
+
+
+def read(source, batch_bytes=4096, **reading):
+    return read_with_ledger(source, batch_bytes, **reading)[0]
