@@ -1,0 +1,110 @@
+"""Shards in, parts out. A local run sends all its shards through here, and a cluster's worker one at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.corpus.batch import Batch, Chunk, Ledger, Shard
+from tokenmill.models.encoder import Encoded, Encoder
+from tokenmill.runtime.resources import MIB, Resources
+from tokenmill.runtime.types import Json
+from tokenmill.runtime.workers import ordered_map
+from tokenmill.tokens.manifest import Settings
+from tokenmill.tokens.writer import Stored, Writer
+
+MAX_CACHE_BYTES = 192 * MIB  # For each thread.
+CACHE_SHARE = 0.6  # Of the spare memory. The rest is for the vocabulary's tables, the readers and the index.
+
+
+class Task(NamedTuple):
+    number: int
+    shard: Shard
+    stored: Stored
+
+
+class _Passed(NamedTuple):
+    """Documents that an earlier run stored. They are read again, for the ledger, but not encoded."""
+
+    ledger: Ledger
+    source_bytes: int
+
+
+class _Done(NamedTuple):
+    batch: Batch
+    ledger: Ledger
+    encoded: Encoded
+
+
+class _End:
+    pass
+
+
+def encoder_for(spec: Json, settings: Settings, resources: Resources) -> Encoder:
+    return Encoder(
+        spec,
+        parse_special=settings.parse_special,
+        prefix=tuple(settings.bos),
+        suffix=tuple(settings.eos),
+        dtype=np.dtype(settings.dtype).type,
+        cache_bytes=min(int(resources.spare * CACHE_SHARE) // resources.threads, MAX_CACHE_BYTES),
+    )
+
+
+def encode_shards(
+    tasks: Iterable[Task], encoder: Encoder, writer: Writer, resources: Resources, advance: Callable[[int], None]
+) -> None:
+    """One stream of chunks runs through the threads, so that they do not drain between shards."""
+
+    def steps() -> Iterator[Task | Chunk | _Passed | _End]:
+        for task in tasks:
+            yield task
+            chunks = encoder.chunks(task.shard, resources.batch_bytes)
+            yield from _after(chunks, sum(part.documents for part in task.stored.parts))
+            yield _End()
+
+    def work(step: Task | Chunk | _Passed | _End) -> Task | _Done | _Passed | _End:
+        if isinstance(step, Task | _Passed | _End):
+            return step
+        batch = step.parse()
+        return _Done(batch, Ledger.of(batch), encoder.encode(batch))
+
+    def spellings_before(batch: Batch, stop: int) -> int:
+        return encoder.encode(Batch(batch.documents.slice(0, stop))).special_spellings
+
+    read = Ledger()
+    with closing(ordered_map(work, steps(), resources.threads)) as results:
+        for result in results:
+            match result:
+                case _Done(batch, ledger, encoded):
+                    recount = partial(spellings_before, batch)
+                    writer.add(encoded.ids, encoded.lengths, encoded.special_spellings, batch.continues, recount)
+                    read += ledger
+                    advance(batch.source_bytes)
+                case _Passed(ledger, source_bytes):
+                    read += ledger
+                    advance(source_bytes)
+                case Task(number, _, stored):
+                    writer.begin(number, stored)
+                    read = Ledger()
+                case _End():
+                    writer.end(asdict(read))
+
+
+def _after(chunks: Iterator[Chunk], documents: int) -> Iterator[Chunk | _Passed]:
+    """The chunks, with the first so many documents passed over. This needs no seeking, so any input can resume."""
+    while documents and (chunk := next(chunks, None)) is not None:
+        batch = chunk.parse()
+        ledger = Ledger.of(batch)
+        if ledger.documents <= documents:
+            documents -= ledger.documents
+            yield _Passed(ledger, batch.source_bytes)
+        else:
+            # Which empty rows were skipped ones is known only for the whole batch, so the rest carries that count.
+            yield _Passed(Ledger.of(Batch(batch.documents.slice(0, documents))), 0)
+            yield Batch(batch.documents.slice(documents, len(batch.documents)), batch.source_bytes, batch.skipped)
+            documents = 0
+    yield from chunks

@@ -1,0 +1,113 @@
+"""From a corpus to a token store."""
+
+from typing import Any, Unpack
+
+import orjson
+
+from tokenmill.corpus.batch import Shard
+from tokenmill.corpus.corpus import Corpus, Reading, as_corpus, fingerprint_of, shards_of
+from tokenmill.errors import UsageError
+from tokenmill.jobs.encoding import Task, encode_shards, encoder_for
+from tokenmill.runtime import progress
+from tokenmill.runtime.folders import Location, folder_at
+from tokenmill.runtime.resources import Resources
+from tokenmill.runtime.types import Json
+from tokenmill.tokenizer.tokenizer import as_tokenizer, config_of, files_of, spec_of
+from tokenmill.tokens import writer
+from tokenmill.tokens.building import Site
+from tokenmill.tokens.manifest import JOB, Settings, digest
+from tokenmill.tokens.marks import Mark, Marks
+from tokenmill.tokens.store import Tokens
+from tokenmill.tokens.writer import Stored, Writer
+from tokenmill.version import __version__
+
+
+def tokenize(
+    corpus: Any,
+    tokenizer: Any,
+    out: Location,
+    *,
+    bos: Mark = None,
+    eos: Mark = None,
+    parse_special: bool = False,
+    fingerprint: str | None = None,
+    overwrite: bool = False,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    cluster: Any = None,
+    quiet: bool = False,
+    **reading: Unpack[Reading],
+) -> Tokens:
+    """Encodes every document of `corpus` into the folder or URL `out`, and opens the result.
+
+    Calling it again is safe, from any number of processes at once: a finished store of the same corpus, tokenizer and
+    options is reused, and an unfinished one is completed. Any other store is replaced only with `overwrite`.
+
+    `bos` and `eos` are None (the tokenizer's habit), a bool, or a token. With `parse_special`, a special token's
+    spelling in the text becomes that token. `fingerprint` names a corpus that can be read only once, such as a
+    generator, so that it can be recognised.
+    """
+    with progress.quietly(quiet):
+        resources, folder = Resources.of(threads, memory), folder_at(out)
+        source, loaded = as_corpus(corpus, **reading), as_tokenizer(tokenizer)
+        spec, files = spec_of(loaded), files_of(loaded)
+        marks = Marks(spec, config_of(loaded))
+        settings = Settings(
+            corpus=_identify(source, fingerprint, reading),
+            tokenizer={name: digest(files[name]) for name in sorted(files)},
+            bos=marks.bos(bos),
+            eos=marks.eos(eos),
+            parse_special=bool(parse_special),
+            vocab_size=marks.vocab_size,
+            pad_id=marks.pad(marks.eos(eos)),
+        )
+        shards = shards_of(source)
+        layout = orjson.dumps([__version__, list(writer.PART_LIMITS), [shard.size for shard in shards]])
+        site = Site(folder, settings, digest(layout))
+
+        # Looking before locking lets a read-only store be reused.
+        if folder.size(JOB) is None and (reader := site.finished(overwrite)):
+            return _report("reusing", Tokens(reader))
+        with site.locked():
+            if reader := site.finished(overwrite):
+                site.tidy()
+                return _report("reusing", Tokens(reader))
+            stored = site.prepare(len(shards), files, overwrite, verify=cluster is None)
+            _encode(site, spec, shards, stored, resources)
+            return _report("wrote", Tokens(site.finish(stored)))
+
+
+def _identify(corpus: Corpus, fingerprint: str | None, reading: Reading) -> str | None:
+    """The user's word adds to what can be seen of a corpus. It never hides a change."""
+    seen = fingerprint_of(corpus)
+    if fingerprint is None:
+        return seen
+    if not isinstance(fingerprint, str) or not fingerprint:
+        raise UsageError(f"fingerprint must be a string that names this version of the corpus, not {fingerprint!r}")
+    return digest(repr((fingerprint, seen or sorted(reading.items()))).encode())
+
+
+def _encode(site: Site, spec: Json, shards: list[Shard], stored: list[Stored], resources: Resources) -> None:
+    tasks = [Task(number, shard, stored[number]) for number, shard in enumerate(shards) if not stored[number].ledger]
+    if kept := sum(part.documents for each in stored for part in each.parts):
+        progress.note(f"resuming: {kept:,} documents are already stored")
+    sizes = [shard.size for shard in shards]
+    total = None if None in sizes else sum(size or 0 for size in sizes)
+    done = sum(size or 0 for size, each in zip(sizes, stored, strict=True) if each.ledger)
+    with progress.phase("tokenizing", total, done=done) as phase:
+        encoder = encoder_for(spec, site.settings, resources)
+        with Writer(site.folder, site.job, site.settings.dtype, writer.PART_LIMITS) as output:
+            encode_shards(tasks, encoder, output, resources, phase.advance)
+
+
+def _report(verb: str, tokens: Tokens) -> Tokens:
+    summary = tokens.summary
+    remarks = [f"{progress.format_size(summary['bytes'])} of text"]
+    remarks += [f"{summary[kind]:,} {kind}" for kind in ("empty", "skipped") if summary[kind]]
+    if summary["special_spellings"] and not summary["parse_special"]:
+        remarks += [f"{summary['special_spellings']:,} spellings of special tokens kept as text: see --parse-special"]
+    progress.note(
+        f"{verb} {summary['tokens']:,} tokens of {summary['documents']:,} documents in {summary['path']} "
+        f"({', '.join(remarks)})"
+    )
+    return tokens
