@@ -18,6 +18,7 @@ from tokenmill.terminal import describe, printable
 Summary = dict[str, Any]
 
 FAILURE, USAGE = 1, 2
+_READING = ("column", "documents", "separator", "encoding", "on_error")
 _ESCAPE = re.compile(r"\\([\\nrtfv0]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})")
 
 app = typer.Typer(
@@ -41,13 +42,11 @@ Sources = Annotated[list[str], Argument(metavar="CORPUS", help="Files, folders, 
 TokenizerName = Annotated[str, _valued("T", "A tokenizer's folder, its tokenizer.json, or a Hub id.")]
 TokenizerFolder = Annotated[str, _output("DIR", "The folder to save the tokenizer in.")]
 Like = Annotated[
-    str,
-    _valued(
-        "BASE", "The pipeline: llama3, gpt2, o200k, qwen2, llama2, mistral, gemma, bert, unigram, a path or a Hub id."
-    ),
+    str | None,
+    _valued("BASE", "llama3 (default), gpt2, o200k, qwen2, llama2, mistral, gemma, bert, unigram, a path or a Hub id."),
 ]
 Special = Annotated[list[str] | None, _valued("TOKEN", "A further special token. May be repeated.")]
-Split = Annotated[str, _valued("auto|pipeline", "auto adds word rules where the base has none; pipeline never does.")]
+Split = Annotated[str | None, _valued("auto|pipeline", "auto (default) adds word rules where the base has none.")]
 WorkDir = Annotated[str | None, _valued("DIR", "Where to keep work in progress. Default: the user's cache.")]
 
 Column = Annotated[str | None, _valued("NAME", "The text column; a.b reaches inside. Default: found.")]
@@ -80,10 +79,10 @@ def _without_command(
 def train(
     corpus: Sources,
     output: TokenizerFolder,
-    like: Like = "llama3",
+    like: Like = None,
     vocab_size: Annotated[int, _valued("N", "The number of tokens, special ones included.")] = 32_768,
     special: Special = None,
-    split: Split = "auto",
+    split: Split = None,
     min_frequency: Annotated[int, _valued("N", "Merge no pair that is rarer than this.")] = 0,
     max_token_length: Annotated[int | None, _valued("N", "The longest token to learn.")] = None,
     max_words: Annotated[int | None, _valued("N", "Past this many distinct words, sample the rare ones.")] = None,
@@ -101,7 +100,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train a tokenizer on a corpus, or on counts saved by `count`."""
-    options = _library_options(locals(), special=special or ())
+    options = _library_options(locals())
     _run(lambda: tokenmill.train(**_with_corpus(options)).summary, quiet, as_json)
 
 
@@ -109,9 +108,9 @@ def train(
 def count(
     corpus: Sources,
     output: Annotated[str, _output("FILE.parquet", "The file to save the counts in.")],
-    like: Like = "llama3",
+    like: Like = None,
     special: Special = None,
-    split: Split = "auto",
+    split: Split = None,
     work_dir: WorkDir = None,
     column: Column = None,
     documents: Documents = None,
@@ -126,7 +125,7 @@ def count(
     as_json: AsJson = False,
 ) -> None:
     """Count a corpus's words once, to train any size from them."""
-    options = _library_options(locals(), special=special or ())
+    options = _library_options(locals())
     _run(lambda: tokenmill.count(**_with_corpus(options)).summary, quiet, as_json)
 
 
@@ -178,8 +177,9 @@ def tokenize(
     as_json: AsJson = False,
 ) -> None:
     """Encode a corpus into a store that yields blocks of any size."""
-    options = _library_options(locals(), bos=_marker("bos", bos, bos_token), eos=_marker("eos", eos, eos_token))
-    del options["bos_token"], options["eos_token"]
+    options = _library_options(
+        locals(), bos=_marker("bos", bos, bos_token), eos=_marker("eos", eos, eos_token), bos_token=None, eos_token=None
+    )
     _run(lambda: tokenmill.tokenize(**_with_corpus(options)).summary, quiet, as_json)
 
 
@@ -293,23 +293,25 @@ def _complain(message: str, status: int) -> int:
 
 
 def _library_options(flags: dict[str, Any], **changed: Any) -> dict[str, Any]:
-    """A subcommand's parameters are named as the library's, so its `locals()` are the call's keywords."""
-    return {name: value for name, value in (flags | changed).items() if name != "as_json"}
+    """A subcommand's parameters are named as the library's, so its `locals()` are the call's keywords.
+
+    A flag that was not given is left out, so that the library's default holds.
+    """
+    return {name: value for name, value in (flags | changed).items() if value is not None and name != "as_json"}
 
 
 def _with_corpus(options: dict[str, Any]) -> dict[str, Any]:
     """Several locations make a `Corpus`. A lone one stays a location, since it may be a counts file."""
-    options = dict(options)
-    if options["separator"] is not None:
-        options["separator"] = _ESCAPE.sub(
-            lambda found: found[0].encode().decode("unicode_escape"), options["separator"]
+    reading = {name: value for name, value in options.items() if name in _READING}
+    others = {name: value for name, value in options.items() if name not in _READING}
+    if "separator" in reading:
+        reading["separator"] = _ESCAPE.sub(
+            lambda found: found[0].encode().decode("unicode_escape"), reading["separator"]
         )
-    flags = {name: options.pop(name) for name in ("column", "documents", "separator", "encoding", "on_error")}
-    reading = {name: value for name, value in flags.items() if value is not None}
     sources = options["corpus"]
     if len(sources) == 1:
-        return options | reading | {"corpus": sources[0]}
-    return options | {"corpus": tokenmill.Corpus(*sources, **reading)}
+        return others | reading | {"corpus": sources[0]}
+    return others | {"corpus": tokenmill.Corpus(*sources, **reading)}
 
 
 def _marker(name: str, wanted: bool | None, token: str | None) -> bool | str | None:
