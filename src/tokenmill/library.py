@@ -33,3 +33,13 @@ def describe(tokenizer: Any) -> Json:
 def new_trainer(model_type: str, options: Json) -> Any:
     """The library's trainer for a type of model, which checks `options` and fills in its defaults."""
     return getattr(tokenizers.trainers, f"{'Bpe' if model_type == 'BPE' else model_type}Trainer")(**options)
+
+
+NormalizedString = tokenizers.NormalizedString
+PreTokenizedString = tokenizers.PreTokenizedString
+
+
+def components(spec: Json) -> Any:
+    """A tokenizer with only the `normalizer` and `pre_tokenizer` of `spec`, which is quick to make."""
+    empty_model = {"type": "BPE", "vocab": {}, "merges": []}
+    return load({"model": empty_model, "normalizer": spec.get("normalizer"), "pre_tokenizer": spec.get("pre_tokenizer")})
