@@ -53,7 +53,8 @@ class Folder(ABC):
 def folder_at(location: Location) -> Folder:
     """The folder at a path or URL. It need not exist."""
     text = _spelled(location).removeprefix("file://")
-    return RemoteFolder(text.rstrip("/")) if "://" in text else LocalFolder(Path(text).expanduser().absolute())
+    scheme, is_url, rest = text.partition("://")
+    return RemoteFolder(f"{scheme}://{rest.rstrip('/')}") if is_url else LocalFolder(Path(text).expanduser().absolute())
 
 
 def file_at(location: Location) -> tuple[Folder, str]:

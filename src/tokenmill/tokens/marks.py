@@ -44,8 +44,8 @@ class Marks:
         if len(self._specials) == 1:
             return [self._ids[self._specials[0]]]
         raise UsageError(
-            f"the tokenizer does not say which token is its {role.upper()}; name one with --{role}-token ({role}=TOKEN) "
-            f"or do without with --no-{role} ({role}=False); {self._candidates()}"
+            f"the tokenizer does not say which token is its {role.upper()}; name one with --{role}-token "
+            f"({role}=TOKEN) or do without with --no-{role} ({role}=False); {self._candidates()}"
         )
 
     def _configured(self, role: str) -> list[int]:

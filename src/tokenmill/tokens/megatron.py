@@ -71,4 +71,5 @@ class Index:
         sequences = self._lengths[bounds[0] : bounds[-1]].astype(np.int64)
         if len(sequences) == stop - first and sequences.max(initial=0) < MAX_SEQUENCE:
             return sequences  # No document is split, so as many sequences as documents means that none is empty.
-        return np.diff(np.concatenate([[0], sequences.cumsum()])[bounds - bounds[0]])
+        starts: Int64s = np.concatenate([[0], sequences.cumsum()])[bounds - bounds[0]]
+        return starts[1:] - starts[:-1]
