@@ -1,0 +1,191 @@
+"""Streams a corpus once through all the tokenizers, and works out the figures."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import groupby, tee, zip_longest
+from operator import itemgetter
+
+import numpy as np
+
+from tokenmill.comparison.counting import count_ids, count_words
+from tokenmill.comparison.sample import Sample
+from tokenmill.corpus.batch import Batch, Chunk, Ledger, Shard
+from tokenmill.models.encoder import Encoder
+from tokenmill.models.recipe import BYTE_TOKENS
+from tokenmill.runtime import progress
+from tokenmill.runtime.resources import MIB, Resources
+from tokenmill.runtime.strings import Strings
+from tokenmill.runtime.types import Int64s, Json
+from tokenmill.runtime.workers import ordered_map
+from tokenmill.tokenizer.base import model_ids, unknown_token
+from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
+
+SAMPLED_PASSAGES = 1000  # Over all sources, though each gets at least one.
+CACHE_BYTES = 64 * MIB
+
+
+class Contender:
+    """A tokenizer under comparison."""
+
+    def __init__(self, name: str, tokenizer: Tokenizer, cache_bytes: int) -> None:
+        self.name, self.tokenizer, self.vocab_size = name, tokenizer, tokenizer.vocab_size
+        self.encoder = Encoder(spec_of(tokenizer), cache_bytes=cache_bytes)
+        model = spec_of(tokenizer)["model"]
+        ids = model_ids(model)
+        self.unknown_ids = [ids[token] for token in [unknown_token(model)] if token in ids]
+        self.byte_ids = [ids[token] for token in BYTE_TOKENS if token in ids and model.get("byte_fallback")]
+
+    def round_trip_failures(self, passages: list[str]) -> int:
+        encoded = self.encoder.encode(Batch(Strings.of(passages)))
+        each = np.split(encoded.ids, encoded.lengths.cumsum()[:-1])
+        return sum(self.tokenizer.decode(ids) != passage for ids, passage in zip(each, passages, strict=False))
+
+
+@dataclass
+class Tally:
+    """What adds up over batches and sources. `uses` and `failures` go by the number of the contender."""
+
+    ledger: Ledger = field(default_factory=Ledger)
+    words: int = 0
+    sampled: int = 0
+    uses: dict[int, Int64s] = field(default_factory=dict)  # How often each id occurs.
+    failures: dict[int, int] = field(default_factory=dict)
+
+    def add(self, other: "Tally") -> None:
+        self.ledger += other.ledger
+        self.words += other.words
+        self.sampled += other.sampled
+        self.uses |= {number: self.uses.get(number, 0) + uses for number, uses in other.uses.items()}
+        self.failures |= {number: self.failures.get(number, 0) + count for number, count in other.failures.items()}
+
+
+@dataclass(frozen=True)
+class _Task:
+    source: int
+    chunk: Chunk
+    contenders: Sequence[int]  # Those that encode it.
+    original: bool  # Whether it counts as text read, and is not a piece cut anew for one contender.
+    joined: bool = False  # Whether its first word began in the fragment before.
+
+
+@dataclass(frozen=True)
+class _Fragments:
+    """Part of a shard as a shard of its own, for an `Encoder` to cut anew."""
+
+    name: str
+    fragments: Iterator[Chunk]
+    size: None = None
+    portable: bool = False
+
+    def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
+        return self.fragments
+
+
+class Comparison:
+    """After `run`, `passages` holds sampled text, by the name of its source."""
+
+    def __init__(self, tokenizers: list[tuple[str, Tokenizer]], resources: Resources) -> None:
+        self._resources = resources
+        cache_bytes = min(CACHE_BYTES, max(resources.spare // (2 * resources.threads * len(tokenizers)), MIB))
+        with progress.phase("preparing the tokenizers"):
+            self.contenders = [Contender(name, tokenizer, cache_bytes) for name, tokenizer in tokenizers]
+        self.passages: dict[str, list[str]] = {}
+
+    def run(self, sources: list[tuple[str, list[Shard]]]) -> Json:
+        sizes = [shard.size for _, shards in sources for shard in shards]
+        size = None if None in sizes else sum(filter(None, sizes))
+        total, figures = Tally(), []
+        with progress.phase("comparing", size) as phase:
+            done = ordered_map(self._measure, self._tasks(sources), self._resources.threads)
+            for source, results in groupby(done, itemgetter(0)):
+                tally, sample = Tally(), Sample(max(SAMPLED_PASSAGES // len(sources), 1))
+                for _, batch, measured in results:
+                    if batch:
+                        sample.offer(batch, tally.ledger.documents)
+                        phase.advance(batch.source_bytes if size else batch.documents.size)
+                    tally.add(measured)
+                tally.add(self._try_round_trips(sample.passages))
+                total.add(tally)
+                name = sources[source][0]
+                figures.append(self._figures(name, tally))
+                if sample.passages and len(self.passages) < SAMPLED_PASSAGES:
+                    self.passages[name] = sample.passages
+        return {"kind": "comparison", "total": self._figures("all sources", total), "sources": figures}
+
+    def _tasks(self, sources: list[tuple[str, list[Shard]]]) -> Iterator[_Task]:
+        everyone = range(len(self.contenders))
+        for source, (_, shards) in enumerate(sources):
+            yield _Task(source, Batch(Strings.of([])), (), original=True)  # An empty source is listed too.
+            for shard in shards:
+                chunks = shard.chunks(self._resources.batch_bytes)
+                for chunk in chunks:
+                    if _continues(chunk):
+                        yield from self._fragment_tasks(source, shard.name, _one_document(chunk, chunks))
+                    else:
+                        yield _Task(source, chunk, everyone, original=True)
+
+    def _fragment_tasks(self, source: int, name: str, fragments: Iterator[Chunk]) -> Iterator[_Task]:
+        """Each tokenizer has its own safe places to cut a long document. They keep in step, so that little is held."""
+        originals, *copies = tee(fragments, 1 + len(self.contenders))
+        recut = [
+            contender.encoder.chunks(_Fragments(name, copy), self._resources.batch_bytes)
+            for contender, copy in zip(self.contenders, copies, strict=True)
+        ]
+        in_word = False
+        for original, *pieces in zip_longest(originals, *recut):
+            if original:
+                batch = original.parse()
+                text = batch.documents[0]
+                yield _Task(source, batch, (), True, joined=in_word and not text[:1].isspace())
+                in_word = not text[-1:].isspace()
+            yield from (_Task(source, piece, [number], False) for number, piece in enumerate(pieces) if piece)
+
+    def _measure(self, task: _Task) -> tuple[int, Batch | None, Tally]:
+        batch = task.chunk.parse()
+        tally = Tally(Ledger.of(batch), count_words(batch.documents) - task.joined) if task.original else Tally()
+        for number in task.contenders:
+            contender = self.contenders[number]
+            tally.uses[number] = count_ids(contender.encoder.encode(batch).ids, contender.vocab_size)
+        return task.source, batch if task.original else None, tally
+
+    def _try_round_trips(self, passages: list[str]) -> Tally:
+        failures = (contender.round_trip_failures(passages) for contender in self.contenders)
+        return Tally(sampled=len(passages), failures=dict(enumerate(failures)))
+
+    def _figures(self, name: str, tally: Tally) -> Json:
+        rows: list[Json] = []
+        for number, contender in enumerate(self.contenders):
+            uses = tally.uses.get(number, np.zeros(contender.vocab_size, np.int64))
+            tokens = int(uses.sum())
+            baseline = rows[0]["tokens"] if rows else tokens
+            rows.append(
+                {
+                    "name": contender.name,
+                    "vocab_size": contender.vocab_size,
+                    "tokens": tokens,
+                    "tokens_saved": _ratio(baseline - tokens, baseline),
+                    "bytes_per_token": _ratio(tally.ledger.bytes, tokens),
+                    "tokens_per_word": _ratio(tokens, tally.words),
+                    "unknown_rate": _ratio(int(uses[contender.unknown_ids].sum()), tokens),
+                    "byte_fallback_rate": _ratio(int(uses[contender.byte_ids].sum()), tokens),
+                    "vocabulary_used": _ratio(int(np.count_nonzero(uses)), contender.vocab_size),
+                    "round_trip_failures": tally.failures.get(number, 0),
+                }
+            )
+        counts = {**asdict(tally.ledger), "words": tally.words, "sampled_passages": tally.sampled}
+        return {"name": name, **counts, "tokenizers": rows}
+
+
+def _continues(chunk: Chunk) -> bool:
+    return isinstance(chunk, Batch) and chunk.continues
+
+
+def _one_document(fragment: Chunk, following: Iterator[Chunk]) -> Iterator[Chunk]:
+    while _continues(fragment):
+        yield fragment
+        fragment = next(following)
+    yield fragment
+
+
+def _ratio(part: int, whole: int) -> float | None:
+    return part / whole if whole else None

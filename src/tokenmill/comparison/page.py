@@ -1,0 +1,143 @@
+"""A comparison as one HTML page, with no script and nothing to fetch."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from html import escape
+from importlib import resources
+from itertools import islice, zip_longest
+
+from tokenmill.comparison.passages import Cutter, Span
+from tokenmill.comparison.table import COLUMNS, caption, cells, footnotes, shown_sources
+from tokenmill.runtime.types import Json
+from tokenmill.terminal import printable
+
+SHOWN_PASSAGES = 6
+PASSAGE_CHARACTERS = 480
+PASSAGE_LINES = 12
+SERIES_COLOURS = 6
+TOKEN_COLOURS = 5
+
+SIGNATURE = '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="generator" content="tokenmill">\n'
+
+_CHARTS = (
+    ("bytes_per_token", "Bytes per token", "more is better", ".2f"),
+    ("tokens_per_word", "Tokens per word", "fewer is better", ".2f"),
+    ("vocabulary_used", "Vocabulary used", "ids that occur", ".0%"),
+)
+
+
+def render_page(summary: Json, specs: Sequence[Json], passages: dict[str, list[str]]) -> str:
+    """`specs` are the tokenizers in order, and `passages` some text of each source."""
+    sources = shown_sources(summary)
+    names = [row["name"] for row in summary["total"]["tokenizers"]]
+    cutters = [Cutter(spec) for spec in specs]
+    return f"""{SIGNATURE}<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Tokenizer comparison</title>
+<style>
+{resources.files("tokenmill.comparison").joinpath("page.css").read_text()}</style>
+<main>
+<h1>Tokenizer comparison</h1>
+<p class="muted">{caption(summary["total"])}. {_verdict(summary["total"])}</p>
+<div class="grid">{"".join(_card(number, row) for number, row in enumerate(summary["total"]["tokenizers"]))}</div>
+<h2>By source</h2>
+<div class="grid">{"".join(_chart(sources, *chart) for chart in _CHARTS)}</div>
+<h2>All figures</h2>
+<div class="panel wide">{_table(sources)}</div>
+<p class="muted">{escape(" ".join(footnotes(summary)))} A word is a run of text between white space.</p>
+<h2>Sample passages</h2>
+<p class="muted key">Each colour is <span class="t0">one</span><span class="t1"> token</span>; point at it for its id.
+Marked are <span class="t2 split">several tokens that share a character</span>,
+<span class="unknown">unknown text</span> and <span class="dropped">text with no token</span>.</p>
+{"".join(_side_by_side(source, text, names, cutters) for source, text in _chosen(sources, passages))}
+</main>
+</html>
+"""
+
+
+def _name(name: str) -> str:
+    return f"<bdi>{escape(printable(name))}</bdi>"
+
+
+def _series(number: int, name: str) -> str:
+    return f'<i class="dot s{number % SERIES_COLOURS}"></i>{_name(name)}'
+
+
+def _verdict(total: Json) -> str:
+    best = min(total["tokenizers"], key=lambda row: row["tokens"])
+    tied = sum(row["tokens"] == best["tokens"] for row in total["tokenizers"]) > 1
+    if tied or len(total["tokenizers"]) == 1:
+        return ""
+    lossy = best["unknown_rate"] or best["round_trip_failures"]
+    return f"<b>{_name(best['name'])}</b> needs the fewest tokens{', but loses some of the text' if lossy else ''}."
+
+
+def _card(number: int, row: Json) -> str:
+    saved = row["tokens_saved"] or 0
+    change = f"{abs(saved):.1%} {'more' if saved < 0 else 'fewer'} than the first" if number else "the baseline"
+    return (
+        f'<div class="panel"><h3>{_series(number, row["name"])}</h3><p class="big">{row["tokens"]:,} <small>tokens'
+        f'</small></p><p class="muted">{change} · vocabulary of {row["vocab_size"]:,}</p></div>'
+    )
+
+
+def _chart(sources: list[Json], key: str, title: str, hint: str, form: str) -> str:
+    longest = max(row[key] or 0 for source in sources for row in source["tokenizers"]) or 1
+    parts = [f'<figure class="panel"><h3>{title} <small>{hint}</small></h3>']
+    for source in sources:
+        parts.append(f"<h4>{_name(source['name'])}</h4>")
+        for number, row in enumerate(source["tokenizers"]):
+            value = row[key] or 0
+            parts.append(
+                f'<div class="bar" title="{escape(printable(row["name"]))}">'
+                f'<i class="s{number % SERIES_COLOURS}" style="width:{85 * value / longest:.1f}%"></i>'
+                f"{value:{form}}</div>"
+            )
+    return "".join(parts) + "</figure>"
+
+
+def _table(sources: list[Json]) -> str:
+    headings = "".join(f"<th>{heading.strip()}</th>" for _, heading, _ in COLUMNS)
+    parts = [f"<table><thead><tr><th>tokenizer</th>{headings}</tr></thead>"]
+    for source in sources:
+        title = f"{_name(source['name'])} <small>{caption(source)}</small>"
+        parts.append(f'<tbody><tr><th colspan="{len(COLUMNS) + 1}">{title}</th></tr>')
+        for number, row in enumerate(source["tokenizers"]):
+            figures = "".join(f"<td>{escape(cell)}</td>" for cell in cells(source, row))
+            parts.append(f"<tr><td>{_series(number, row['name'])}</td>{figures}</tr>")
+        parts.append("</tbody>")
+    return "".join(parts) + "</table>"
+
+
+def _chosen(sources: list[Json], passages: dict[str, list[str]]) -> Iterator[tuple[str, str]]:
+    """The start of a passage from each source in turn."""
+    names = [source["name"] for source in sources if source["name"] in passages] or list(passages)
+    rounds = zip_longest(*([(name, text) for text in passages[name]] for name in names))
+    for name, text in islice((pair for pairs in rounds for pair in pairs if pair), SHOWN_PASSAGES):
+        yield name, "\n".join(text[:PASSAGE_CHARACTERS].split("\n")[:PASSAGE_LINES])
+
+
+def _side_by_side(source: str, text: str, names: list[str], cutters: list[Cutter]) -> str:
+    panels = []
+    for number, (name, cutter) in enumerate(zip(names, cutters, strict=True)):
+        spans = cutter.cut(text)
+        heading = f"{_series(number, name)} <small>{sum(len(span.tokens) for span in spans):,} tokens</small>"
+        coloured = "".join(_span(place, span) for place, span in enumerate(spans))
+        panels.append(f'<div class="panel"><h3>{heading}</h3><div class="passage" dir="auto">{coloured}</div></div>')
+    return f'<h4>{_name(source)}</h4><div class="grid">{"".join(panels)}</div>\n'
+
+
+def _span(place: int, span: Span) -> str:
+    kind = f"t{place % TOKEN_COLOURS}" + " split" * (len(span.tokens) > 1)
+    kind = "unknown" if span.unknown else kind if span.tokens else "dropped"
+    tokens = "\n".join(f"{token}: {printable(piece)}" for token, piece in span.tokens)
+    return f'<span class="{kind}" title="{escape(tokens)}">{"".join(map(_visible, span.text))}</span>'
+
+
+def _visible(character: str) -> str:
+    """Controls are spelled out, so that they can neither hide nor reorder the text round them."""
+    if character == "\n":
+        return '<i class="newline"></i>\n'
+    if character != "\t" and unicodedata.category(character) in ("Cc", "Cf", "Zl", "Zp"):
+        return f"<small>{ascii(character)[1:-1]}</small>"
+    return escape(character)

@@ -1,0 +1,42 @@
+"""Where a tokenizer cuts a passage."""
+
+from dataclasses import dataclass
+
+from tokenmill import library
+from tokenmill.runtime.types import Json
+from tokenmill.tokenizer.base import model_ids, unknown_token
+
+
+@dataclass
+class Span:
+    """A stretch of text and its tokens: several if a character was split, and none if the text was dropped."""
+
+    text: str
+    tokens: list[tuple[int, str]]
+    unknown: bool = False
+
+
+class Cutter:
+    """Asks the library, since tokenmill's encoders do not track offsets."""
+
+    def __init__(self, spec: Json) -> None:
+        self._library = library.load({**spec, "post_processor": None})  # It would trim spaces off the offsets.
+        self._library.encode_special_tokens = True
+        self._unknown = model_ids(spec["model"]).get(unknown_token(spec["model"]) or "")
+
+    def cut(self, passage: str) -> list[Span]:
+        """Spans that spell `passage` exactly."""
+        encoding = self._library.encode(passage, add_special_tokens=False)
+        spans: list[Span] = []
+        covered = 0
+        for token, piece, (start, end) in zip(encoding.ids, encoding.tokens, encoding.offsets, strict=True):
+            if start > covered:
+                spans.append(Span(passage[covered:start], []))
+                covered = start
+            if start == covered or not spans:
+                spans.append(Span("", []))
+            spans[-1].text += passage[covered:end]
+            spans[-1].tokens.append((token, piece))
+            spans[-1].unknown |= token == self._unknown
+            covered = max(covered, end)
+        return spans + [Span(passage[covered:], [])] * (covered < len(passage))
