@@ -31,8 +31,8 @@ def settings_of(trainer: Any, model_type: str) -> Json:
     wanted = type(library.new_trainer(model_type, {})).__name__
     if kind != wanted:
         raise UsageError(f"this tokenizer's model is {model_type}, so its trainer must be a {wanted}, not {kind}")
-    settings: Json = orjson.loads(trainer.__getstate__())[kind]
-    settings = settings.get("bpe_trainer", settings)
+    state = orjson.loads(trainer.__getstate__())[kind]
+    settings: Json = state.get("bpe_trainer", state)
     require_integer("vocab_size", settings["vocab_size"], maximum=MAX_VOCAB_SIZE)
     return settings
 

@@ -32,7 +32,7 @@ def special_tokens(special: Iterable[Any]) -> list[Json]:
         content = getattr(token, "content", token)
         if not isinstance(content, str) or not content or any("\ud800" <= letter <= "\udfff" for letter in content):
             raise UsageError(f"a special token must be valid, non-empty text, not {token!r}")
-        flags = {flag: getattr(token, flag) for flag in FLAGS if flag != "special" and hasattr(token, flag)}
+        flags = {} if isinstance(token, str) else {flag: getattr(token, flag) for flag in FLAGS if flag != "special"}
         tokens.append(added_token(content, **flags))
     return tokens
 

@@ -30,11 +30,16 @@ def read_document(raw: Any, place: object) -> Base:
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise TokenmillError(f"{place} is damaged ({cause}); save or download the tokenizer again") from error
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # How the library meets some damage. It cannot be imported.
+            raise
+        raise TokenmillError(f"{place}: the tokenizers library cannot load this tokenizer: {error}") from error
 
 
 def _canonical(raw: Json) -> Base:
     model = _model(raw["model"])
-    outline = library.describe(library.load({**raw, "model": parts.bpe()}))
+    hollow = {**model, "vocab": {}, "merges": []} if model["type"] == "BPE" else parts.bpe()
+    outline = library.describe(library.load({**raw, "model": hollow}))
     unapplied = {"truncation": outline["truncation"], "padding": outline["padding"], "dropout": model.get("dropout")}
     if "dropout" in model:
         model["dropout"] = None

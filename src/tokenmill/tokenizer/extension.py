@@ -67,7 +67,8 @@ def _wordpiece_speller(old: Json) -> Speller:
 
     def spell(token: str) -> list[int]:
         lead = prefix if token.startswith(prefix) and token != prefix else ""
-        rest, pieces = token.removeprefix(lead), []
+        rest = token.removeprefix(lead)
+        pieces: list[int] = []
         while rest:
             length = next((n for n in range(len(rest), 0, -1) if lead + rest[:n] in known), 0)
             pieces += [known[lead + rest[:length]]] if length else _unknown_ids(old)

@@ -77,11 +77,12 @@ def _model(proto: Any) -> Json:
     if proto.trainer_spec.model_type == UNIGRAM:
         vocab = [[piece.piece, piece.score] for piece in proto.pieces]
         return {"type": "Unigram", "unk_id": unknown, "vocab": vocab, "byte_fallback": byte_fallback}
-    # SentencePiece joins any two neighbours that spell a piece, the best-scored piece first.
+    # SentencePiece joins any two neighbours that spell a piece, the best-scored piece first. Of equal scores it
+    # takes the leftmost, so that a run of spaces grows from its start: hence longer pieces first.
     scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == NORMAL}
     merges = [
         [piece[:cut], piece[cut:]]
-        for piece in sorted(scores, key=lambda piece: (-scores[piece], len(piece)))
+        for piece in sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in scores and piece[cut:] in scores
     ]

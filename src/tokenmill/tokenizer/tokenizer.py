@@ -1,6 +1,7 @@
 """A finished tokenizer."""
 
 import copy
+import operator
 import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -94,10 +95,10 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, special tokens included."""
-        array = np.asarray(ids if hasattr(ids, "__array__") or not isinstance(ids, Iterable) else list(ids))
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise UsageError(f"decode takes one sequence of whole numbers, not {array.ndim}-D {array.dtype} data")
-        numbers = array.tolist()
+        try:
+            numbers = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
+        except TypeError as error:
+            raise UsageError(f"decode takes one sequence of whole numbers ({error})") from error
         if unknown := set(numbers) - self._known_ids:
             raise TokenmillError(f"this tokenizer has no id {min(unknown)}; were the ids made by another one?")
         text: str = self._library.decode(numbers, skip_special_tokens=False)
