@@ -2,6 +2,8 @@
 
 from itertools import pairwise
 
+import numpy as np
+
 from tokenmill import library
 from tokenmill.runtime.strings import Strings
 
@@ -10,6 +12,10 @@ LETTERS = "ab\x00#é▁中😀"
 
 def random_words(rng, letters, count, longest):
     return ["".join(rng.choices(letters, k=rng.randint(1, longest))) for _ in range(count)]
+
+
+def as_arrays(counted):
+    return Strings.of(counted), np.array([*counted.values()], np.int64)
 
 
 def word_ids(encoder, words):

@@ -6,6 +6,8 @@ import orjson
 from tokenmill import library
 from tokenmill.runtime.types import Floats
 
+SCORE_STEP = 1 / 1024
+
 
 def read_scores(scores: list[float]) -> Floats:
     """The values that the library reads: its parser is one bit off for a quarter of T5's scores."""
@@ -13,3 +15,8 @@ def read_scores(scores: list[float]) -> Floats:
     model = {"type": "Unigram", "vocab": [("", score) for score in distinct.tolist()]}
     vocab = orjson.loads(library.load({"model": model}).to_str())["model"]["vocab"]
     return np.array([score for _, score in vocab], np.float64)[places]
+
+
+def round_scores(scores: Floats) -> Floats:
+    """Multiples of `SCORE_STEP`. Every parser reads them exactly, and they add up exactly even in 32-bit floats."""
+    return np.round(scores / SCORE_STEP) * SCORE_STEP

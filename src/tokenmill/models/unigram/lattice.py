@@ -1,0 +1,224 @@
+"""Every way to split the training text into pieces, in four bytes a character.
+
+Each character names the longest piece that ends with it. The other pieces that end there are suffixes of that one, and
+are reached by following `shorter`. So the text is matched once, and pruning only renumbers.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.models.trie import NONE, ROOT, advance, build_trie, last_piece
+from tokenmill.models.unigram.stretches import Stretches, tasks
+from tokenmill.runtime.intrinsics import load8
+from tokenmill.runtime.jit import inline, kernel
+from tokenmill.runtime.strings import Strings, offsets_of
+from tokenmill.runtime.types import Array, Floats, Int32s, Int64s
+from tokenmill.runtime.utf8 import character_width
+from tokenmill.runtime.workers import Lender, ordered_map
+
+# A sum of path probabilities that leaves this range moves its binary exponent into an integer.
+_SMALL, _LARGE = 2.0**-400, 2.0**400
+_FIXED_POINT_RANGE = 2.0**62
+
+
+class _Matches(NamedTuple):
+    longest: Int32s  # For each character.
+    starts: Int64s  # Of each stretch in `longest`.
+
+
+class _Pieces(NamedTuple):
+    lengths: Int32s  # In characters.
+    shorter: Int32s
+
+
+class _Sums(NamedTuple):
+    """A thread's running totals, and its scratch space for one stretch."""
+
+    totals: Int64s  # Expected counts in fixed point: integers add up the same in any order.
+    mantissas: Floats  # With `exponents`, the probability of each prefix.
+    exponents: Int64s
+    flows: Floats  # The expected number of splits that have a boundary after each prefix.
+    edge_pieces: Int32s
+    edge_ends: Int32s
+
+
+class Lattice:
+    """The pieces are distinct, and every character of the text and of the pieces is one of them."""
+
+    def __init__(self, stretches: Stretches, pieces: list[str], threads: int) -> None:
+        self._threads = threads
+        spelled = Strings.of(pieces)
+        trie = build_trie(spelled)
+        lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
+        self._pieces = _Pieces(lengths, trie.shorter)
+        self._text = self._match(trie.nodes, stretches)
+        self._insides = self._match(
+            trie.nodes, Stretches(spelled.text, spelled.offsets, offsets_of(lengths), stretches.counts)
+        )
+        self._counts = stretches.counts.astype(np.float64)
+        sizes = np.diff(stretches.starts)
+        self._widest = int(sizes.max(initial=0))
+        characters = max(float((self._counts * sizes).sum()), 1.0)
+        self._unit = 2.0 ** math.floor(math.log2(_FIXED_POINT_RANGE / characters))
+
+    def expect(self, probabilities: Floats) -> tuple[Floats, float]:
+        """How often each piece is expected in the text, and the text's log-likelihood."""
+        prefixes, edges = self._widest + 1, self._widest * np.count_nonzero(np.bincount(self._pieces.lengths))
+        sums = Lender(
+            lambda: _Sums(
+                totals=np.zeros(len(probabilities), np.int64),
+                mantissas=np.ones(prefixes),
+                exponents=np.zeros(prefixes, np.int64),
+                flows=np.empty(prefixes),
+                edge_pieces=np.empty(edges, np.int32),
+                edge_ends=np.empty(edges, np.int32),
+            )
+        )
+
+        def add_up(task: tuple[int, int]) -> float:
+            with sums.borrow() as own:
+                return _expect(self._text, self._pieces, probabilities, self._counts, self._unit, *task, own)
+
+        likelihood = sum(ordered_map(add_up, tasks(self._text.starts), self._threads))
+        totals = sum((own.totals for own in sums.recall()), np.zeros(len(probabilities), np.int64))
+        return totals / self._unit, likelihood
+
+    def alternatives(self, scores: Floats) -> tuple[Floats, Int64s]:
+        """The score and the size of each piece's best split into other pieces. A character has -inf and 0."""
+        totals, sizes = np.empty(len(scores)), np.empty(len(scores), np.int64)
+        room = int(self._pieces.lengths.max(initial=0)) + 1
+
+        def split(task: tuple[int, int]) -> None:
+            _split_pieces(
+                self._insides, self._pieces, scores, *task, np.zeros(room), np.zeros(room, np.int64), totals, sizes
+            )
+
+        list(ordered_map(split, tasks(self._insides.starts), self._threads))
+        return totals, sizes
+
+    def keep(self, kept: Array) -> None:
+        """Drops the pieces where `kept` is false, and renumbers the rest in order."""
+        lengths, shorter = self._pieces
+        heirs = np.arange(len(kept))
+        while len(lost := np.flatnonzero(~kept[heirs])):
+            heirs[lost] = shorter[heirs[lost]]
+        numbers = np.append((np.cumsum(kept) - 1)[heirs], NONE).astype(np.int32)
+        self._pieces = _Pieces(lengths[kept], numbers[shorter[kept]])
+        self._insides = _Matches(self._insides.longest[np.repeat(kept, lengths)], offsets_of(lengths[kept]))
+        parts = [*np.array_split(self._text.longest, self._threads), self._insides.longest]
+        list(ordered_map(lambda part: _renumber(part, numbers), parts, self._threads))
+
+    def _match(self, nodes: Int32s, stretches: Stretches) -> _Matches:
+        longest = np.empty(stretches.starts[-1], np.int32)
+        list(ordered_map(lambda task: _match(nodes, stretches, *task, longest), tasks(stretches.starts), self._threads))
+        return _Matches(longest, stretches.starts)
+
+
+@kernel
+def _match(nodes: Int32s, stretches: Stretches, first: int, last: int, longest: Int32s) -> None:
+    for stretch in range(first, last):
+        node, position = ROOT, stretches.offsets[stretch]
+        for character in range(stretches.starts[stretch], stretches.starts[stretch + 1]):
+            for _ in range(character_width(load8(stretches.text, position))):
+                node = advance(nodes, node, load8(stretches.text, position))
+                position += 1
+            longest[np.uint64(character)] = last_piece(nodes, node)
+
+
+@kernel
+def _renumber(longest: Int32s, numbers: Int32s) -> None:
+    for index in range(len(longest)):
+        longest[index] = numbers[np.uint64(longest[index])]
+
+
+@kernel
+def _expect(
+    text: _Matches,
+    pieces: _Pieces,
+    probabilities: Floats,
+    counts: Floats,
+    unit: float,
+    first: int,
+    last: int,
+    sums: _Sums,
+) -> float:
+    likelihood = 0.0
+    for stretch in range(first, last):
+        start = text.starts[stretch]
+        size = text.starts[stretch + 1] - start
+        edges = _sum_forward(text.longest, start, size, pieces, probabilities, sums)
+        likelihood += counts[stretch] * (math.log(sums.mantissas[size]) + sums.exponents[size] * math.log(2.0))
+        sums.flows[0], sums.flows[size] = 0.0, counts[stretch] * unit
+        _share_backward(edges, pieces, probabilities, sums)
+    return likelihood
+
+
+@inline
+def _sum_forward(longest: Int32s, start: int, size: int, pieces: _Pieces, probabilities: Floats, sums: _Sums) -> int:
+    """Finds the probability of each prefix, and lists the edges of the lattice. Returns their number."""
+    edges = exponent = 0
+    for end in range(1, size + 1):
+        piece, total = longest[np.uint64(start + end - 1)], 0.0
+        while piece != NONE:
+            begin = np.uint64(end - pieces.lengths[np.uint64(piece)])
+            term = sums.mantissas[begin] * probabilities[np.uint64(piece)]
+            if sums.exponents[begin] == exponent:
+                total += term
+            elif sums.exponents[begin] > exponent or total == 0.0:
+                total, exponent = math.ldexp(total, exponent - sums.exponents[begin]) + term, sums.exponents[begin]
+            else:
+                total += math.ldexp(term, sums.exponents[begin] - exponent)
+            sums.edge_pieces[np.uint64(edges)], sums.edge_ends[np.uint64(edges)] = piece, end
+            edges += 1
+            piece = pieces.shorter[np.uint64(piece)]
+        if not _SMALL < total < _LARGE:
+            total, shift = math.frexp(total)
+            exponent += shift
+        sums.mantissas[np.uint64(end)], sums.exponents[np.uint64(end)] = total, exponent
+        sums.flows[np.uint64(end)] = 0.0
+    return edges
+
+
+@inline
+def _share_backward(edges: int, pieces: _Pieces, probabilities: Floats, sums: _Sums) -> None:
+    """Divides the flow through each boundary among the pieces that end there, by their part in its probability."""
+    for edge in range(edges - 1, -1, -1):
+        piece, end = np.uint64(sums.edge_pieces[np.uint64(edge)]), sums.edge_ends[np.uint64(edge)]
+        begin = np.uint64(end - pieces.lengths[piece])
+        share = sums.mantissas[begin] * probabilities[piece] / sums.mantissas[np.uint64(end)]
+        if sums.exponents[begin] != sums.exponents[np.uint64(end)]:
+            share = math.ldexp(share, sums.exponents[begin] - sums.exponents[end])
+        flow = share * sums.flows[np.uint64(end)]
+        sums.flows[begin] += flow
+        sums.totals[piece] += np.int64(flow)
+
+
+@kernel
+def _split_pieces(
+    insides: _Matches,
+    pieces: _Pieces,
+    scores: Floats,
+    first: int,
+    last: int,
+    best: Floats,
+    steps: Int64s,
+    totals: Floats,
+    sizes: Int64s,
+) -> None:
+    for whole in range(first, last):
+        size = pieces.lengths[whole]
+        for end in range(1, size + 1):
+            piece = insides.longest[np.uint64(insides.starts[whole] + end - 1)]
+            if end == size:
+                piece = pieces.shorter[whole]
+            top, top_steps = -np.inf, 0
+            while piece != NONE:
+                begin = np.uint64(end - pieces.lengths[np.uint64(piece)])
+                score = best[begin] + scores[np.uint64(piece)]
+                if score > top:
+                    top, top_steps = score, steps[begin] + 1
+                piece = pieces.shorter[np.uint64(piece)]
+            best[end], steps[end] = top, top_steps
+        totals[whole], sizes[whole] = best[size], steps[size]
