@@ -10,7 +10,6 @@ from tokenmill.jobs.making import Plan, make, optional_integer
 from tokenmill.models.recipe import Recipe
 from tokenmill.runtime import progress
 from tokenmill.tokenizer.assemble import MAX_VOCAB_SIZE
-from tokenmill.tokenizer.base import id_count
 from tokenmill.tokenizer.bases import with_named_tokens
 from tokenmill.tokenizer.extension import extensible
 from tokenmill.tokenizer.tokenizer import Tokenizer, as_tokenizer, base_of
@@ -46,7 +45,7 @@ def extend(
         source = as_source(corpus, **reading)
         base = extensible(with_named_tokens(base_of(as_tokenizer(tokenizer))))
         recipe = Recipe(
-            id_count(base.spec) + add,
+            len(base.spec["model"]["vocab"]) + add,
             reserved=tuple(token["content"] for token in base.spec["added_tokens"]),
             min_frequency=min_frequency,
             max_token_length=max_token_length,

@@ -78,9 +78,7 @@ def with_settings(base: Base, settings: Json) -> Base:
     if model["type"] == "BPE":
         model |= {name: settings[name] for name in AFFIXES}
     elif model["type"] == "WordPiece":
-        if settings["end_of_word_suffix"]:
-            raise UsageError("WordPiece cannot encode with an end_of_word_suffix; leave it out, or train a BPE model")
-        model["continuing_subword_prefix"] = settings["continuing_subword_prefix"] or ""
+        model |= {name: settings[name] or "" for name in AFFIXES}  # Only training uses the suffix.
     elif settings.get("unk_token") not in (None, unknown_token(model)):
         model |= {"unk_id": len(model["vocab"]), "vocab": [*model["vocab"], [settings["unk_token"], 0.0]]}
     return replace(base, spec={**base.spec, "model": model})

@@ -1,0 +1,111 @@
+"""Hub ids, against a small Hub of our own on 127.0.0.1."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tokenmill.tokenizer.bases import load_base
+from tokenmill.tokenizer.presets import matching_preset
+
+CLIENT = """
+import json, sys, tokenmill
+from tokenmill.tokenizer.bases import load_base
+
+def attempt(load, name):
+    try:
+        return load(name)
+    except tokenmill.TokenmillError as error:
+        return str(error)
+
+loaders = (lambda name: load_base(name).config, lambda name: tokenmill.Tokenizer.load(name).vocab_size)
+print(json.dumps({name: [attempt(load, name) for load in loaders] for name in sys.argv[1:]}))
+"""
+FILES = {
+    "tokenizer.json": json.dumps(load_base("qwen2").spec).encode(),
+    "tokenizer_config.json": b'{"eos_token": "<|im_end|>"}',
+    "chat_template.jinja": b"{{ messages }}",
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        repository, _, name = self.path[1:].partition("/resolve/main/")
+        content = FILES.get(name, b"") if repository == "open/model" else b""
+        if content:
+            status, problem = 200, ""
+        elif repository.startswith("open/"):
+            status, problem = 404, "EntryNotFound"
+        else:
+            status, problem = (401, "GatedRepo") if repository.startswith("gated/") else (404, "RepoNotFound")
+        self.send_response(status)
+        self.send_header("X-Error-Code", problem)
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def ask(tmp_path_factory):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        kept = {key: value for key, value in os.environ.items() if "HF_" not in key and "PROXY" not in key.upper()}
+        kept |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path_factory.mktemp("hf"))}
+        kept |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+
+        def run(*names, **env):
+            done = subprocess.run([sys.executable, "-c", CLIENT, *names], env=kept | env, capture_output=True)
+            assert done.returncode == 0, done.stderr.decode()
+            return json.loads(done.stdout)
+
+        yield run
+        server.shutdown()
+
+
+def test_a_model_loads_with_its_configuration_and_then_offline(ask):
+    config, size = online = ask("open/model")["open/model"]
+    assert (config["eos_token"], config["chat_template"], size) == ("<|im_end|>", "{{ messages }}", 3)
+    offline = ask("open/model", "open/uncached", HF_HUB_OFFLINE="1")
+    assert offline["open/model"] == online
+    assert "connection" in offline["open/uncached"][0]
+
+
+def test_a_gated_or_missing_model_names_the_way_out(ask):
+    answers = ask("gated/Llama-2-7b-hf", "gone/gemma-7b", "lama3", "mistral", "open/empty")
+    gated, as_tokenizer = answers["gated/Llama-2-7b-hf"]
+    assert "is gated" in gated and "--like llama2" in gated and "\n" not in gated
+    assert "is gated" in as_tokenizer and "no vocabulary" in as_tokenizer
+    assert "neither a local path nor" in answers["gone/gemma-7b"][0] and "--like gemma" in answers["gone/gemma-7b"][0]
+    assert "llama3, gpt2" in answers["lama3"][0]
+    assert "the preset mistral has no vocabulary" in answers["mistral"][1]
+    assert "has no tokenizer.json" in answers["open/empty"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [
+        ("org/Meta-Llama-3.1-8B", "llama3"),
+        ("org/llama-30b", None),
+        ("org/Mixtral-8x7B-v0.1", "mistral"),
+        ("org/Mistral-Nemo-Base", None),
+        ("org/Qwen2.5-7B", "qwen2"),
+        ("org/phi-2", "gpt2"),
+        ("bert-large-uncased", "bert"),
+        ("bert-large-cased", None),
+    ],
+)
+def test_matching_preset(name, preset):
+    assert matching_preset(name) == preset

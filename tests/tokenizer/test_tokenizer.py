@@ -1,0 +1,90 @@
+import json
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.real import GPT2, hub_file, mistral_folder
+from support.retraining import TEXTS, library_ids, library_tokenizer, own_ids
+from support.text import messy_documents, stdlib_documents
+
+from tokenmill import Tokenizer, TokenmillError
+from tokenmill.tokenizer import tokenizer as module
+from tokenmill.tokenizer.bases import load_base
+from tokenmill.tokenizer.check import check
+
+pytestmark = pytest.mark.kernels
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return Tokenizer.load(hub_file(GPT2))
+
+
+def test_encode_and_decode(gpt2):
+    ids = gpt2.encode("Hello world")
+    assert (ids.tolist(), ids.dtype) == ([15496, 995], np.int32)
+    assert [gpt2.decode(gpt2.encode(text)) for text in TEXTS] == TEXTS
+    assert gpt2.decode(iter([50256])) == "<|endoftext|>"
+    assert gpt2.encode_batch([]) == []
+
+
+def test_a_special_spelling_stays_text_unless_asked(gpt2):
+    assert 50256 not in gpt2.encode("a<|endoftext|>")
+    assert gpt2.encode("a<|endoftext|>", parse_special=True).tolist() == [64, 50256]
+
+
+@pytest.mark.parametrize("source", [lambda: hub_file(GPT2), mistral_folder])
+def test_a_large_batch_with_documents_of_any_size(source, monkeypatch):
+    monkeypatch.setattr(module, "BATCH_BYTES", 1024)
+    texts = [*messy_documents(3, 100), *stdlib_documents(60_000), "", "é" * 5000, "end"]
+    assert own_ids(Tokenizer.load(source()), iter(texts)) == library_ids(library_tokenizer(source()), texts)
+
+
+def test_it_pickles_after_use_and_cannot_be_changed(gpt2):
+    ids = gpt2.encode(TEXTS[0])
+    assert pickle.loads(pickle.dumps(gpt2)).encode(TEXTS[0]).tolist() == ids.tolist()
+    gpt2.summary["special_tokens"].clear()
+    assert json.loads(json.dumps(gpt2.summary))["special_tokens"] == {"<|endoftext|>": 50256}
+    with pytest.raises(AttributeError):
+        gpt2.vocab_size = 1
+    public = [name for name in dir(gpt2) if not name.startswith("_")]
+    assert public == ["decode", "encode", "encode_batch", "load", "save", "summary", "vocab_size"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda tokenizer: tokenizer.encode(["a"]), "encode_batch"),
+        (lambda tokenizer: tokenizer.encode_batch("abc"), "use encode"),
+        (lambda tokenizer: tokenizer.encode_batch(["a", None]), "text 1 is NoneType"),
+        (lambda tokenizer: tokenizer.encode_batch(["a", "b\ud800"]), "text 1, character 1"),
+        (lambda tokenizer: tokenizer.decode([1, 50257]), "no id 50257"),
+        (lambda tokenizer: tokenizer.decode([-100]), "no id -100"),
+        (lambda tokenizer: tokenizer.decode([[1], [2]]), "one sequence"),
+        (lambda tokenizer: tokenizer.decode([[1], [2, 3]]), "one sequence"),
+        (lambda tokenizer: tokenizer.decode([1.5]), "whole numbers"),
+        (lambda tokenizer: Tokenizer("tok/"), "Tokenizer.load"),
+    ],
+)
+def test_misuse_gets_a_clear_error(gpt2, call, message):
+    with pytest.raises(TokenmillError, match=message):
+        call(gpt2)
+
+
+def test_the_self_check_passes_a_real_tokenizer_and_finds_planted_faults(monkeypatch):
+    base = load_base(mistral_folder())
+    check(base, messy_documents(4, 50))
+
+    stale = json.loads(json.dumps(base.spec["post_processor"]).replace("[1]", "[50256]"))
+    with pytest.raises(TokenmillError, match="'<s>' is said to have the id 50256"):
+        check(replace(base, spec={**base.spec, "post_processor": stale}), [])
+
+    letters = ["<unk>", "<s>", "</s>", *"▁Thequick"]
+    model = {**base.spec["model"], "vocab": {token: index for index, token in enumerate(letters)}, "merges": []}
+    with pytest.raises(TokenmillError, match="does not come back"):  # Byte fallback without its tokens.
+        check(replace(base, spec={**base.spec, "model": model}), [])
+
+    monkeypatch.setattr(Tokenizer, "encode_batch", lambda self, texts, parse_special: [np.zeros(1) for _ in texts])
+    with pytest.raises(TokenmillError, match="differently"):
+        check(base, [])
