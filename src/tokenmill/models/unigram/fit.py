@@ -11,6 +11,7 @@ from tokenmill.runtime.types import Floats
 
 TOKEN_COST = 4.0  # Taken from each score during training, so that likelihood leans to splits with fewer tokens.
 MIN_COUNT = 0.5  # A piece that is expected less often than this is not in use.
+SETTLED = 0.1  # After a pass that changes the counts by less than this share, another changes next to nothing.
 SCORE_LIMIT = 100.0  # Frozen scores are clipped to this size, to keep their products in the range of a float.
 
 _COUNT_FLOOR = 1e-3  # Keeps every probability above zero.
@@ -41,12 +42,15 @@ def fit(
         return np.concatenate([frozen_scores, np.log(raised / (raised.sum() + counts[: len(frozen)].sum()))])
 
     sizes = _schedule(len(candidates), wanted, recipe.shrinking_factor)
-    with progress.phase("training Unigram", (len(sizes) + 1) * recipe.n_sub_iterations, "passes") as phase:
+    with progress.phase("training Unigram", len(sizes) + 1, "rounds") as phase:
         lattice = Lattice(stretches, pieces, threads)
         for size in [*sizes, None]:
             for _ in range(recipe.n_sub_iterations):
-                counts, _ = lattice.expect(np.exp(scores_of(counts, _COUNT_FLOOR) - TOKEN_COST))
-                phase.advance()
+                before = counts
+                counts, _ = lattice.expect(np.exp(scores_of(before, _COUNT_FLOOR) - TOKEN_COST))
+                if np.abs(counts - before).sum() <= SETTLED * counts.sum():
+                    break
+            phase.advance()
             if size is not None:
                 losses = _losses(lattice, counts, scores_of(counts, _COUNT_FLOOR) - TOKEN_COST)
                 kept = np.arange(len(alive)) < staying
