@@ -1,0 +1,118 @@
+"""The rows on tokenizing."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.checks import require_exact, same_ids
+from benchmarks.harness import GB, Bench, Result, Run, row, speedup
+from benchmarks.inputs import MB
+from benchmarks.peers import documents_of
+
+ENCODERS = {"gigatoken": "encode_gigatoken", "tokenizers 1.0": "encode_tokenizers", "tokie": "encode_tokie"}
+AS_PEERS_DO = ("--parse-special", "--no-bos", "--no-eos")
+
+
+def tokenize(bench: Bench, corpus: Path, model: str, *flags: object, keep: bool = True) -> Run:
+    folder = bench.inputs.tokenizer(model)
+    return bench.tokenmill("tokenize", corpus, "--tokenizer", folder, *AS_PEERS_DO, *flags, keep=keep)
+
+
+def _entrants(bench: Bench, corpus: Path, model: str) -> dict[str, tuple[object, ...]]:
+    arguments = bench.inputs.separated(corpus), bench.inputs.tokenizer(model) / "tokenizer.json"
+    return {who: (job, *arguments) for who, job in ENCODERS.items()}
+
+
+def _race(bench: Bench, corpus: Path, model: str, form: Path | None = None) -> tuple[Run, list[Run], list[str]]:
+    """tokenmill's run, the peers' with the fastest first, and notes. Only gigatoken can read another `form`."""
+    folder = bench.inputs.tokenizer(model)
+    ours = tokenize(bench, form or corpus, model)
+    if form:
+        peers, notes = bench.race({"gigatoken": (ENCODERS["gigatoken"], form, folder / "tokenizer.json")})
+    else:
+        peers, notes = bench.race(_entrants(bench, corpus, model), limit=120)
+    return ours, peers, notes + [same_ids(ours, peer, folder, corpus) for peer in peers if not peer.stopped]
+
+
+def _code(bench: Bench, model: str) -> Iterator[Result]:
+    ours, peers, notes = _race(bench, bench.inputs.whole("code"), model)
+    if model in ("T5", "BERT"):
+        yield speedup(f"tokenize code, {model}", ours, peers[0], 2, [*notes, "the lesser target is 1.5×"])
+    else:
+        yield speedup(f"tokenize code, {model}", ours, peers[0], 2, notes)
+        gigatoken = next(peer for peer in peers if peer.who == "gigatoken")
+        yield speedup("the same, against gigatoken", ours, gigatoken, 1.5, [], under=GB)
+
+
+@row
+def tokenize_code_gpt2(bench: Bench) -> Iterator[Result]:
+    return _code(bench, "GPT-2")
+
+
+@row
+def tokenize_code_mistral(bench: Bench) -> Iterator[Result]:
+    return _code(bench, "Mistral")
+
+
+@row
+def tokenize_code_t5(bench: Bench) -> Iterator[Result]:
+    return _code(bench, "T5")
+
+
+@row
+def tokenize_code_bert(bench: Bench) -> Iterator[Result]:
+    return _code(bench, "BERT")
+
+
+def _steady(bench: Bench, name: str) -> Iterator[Result]:
+    """The steady rate leaves out the time of the same job on one short document. Word caches still start empty."""
+    corpus, crumb = bench.inputs.whole(name), bench.inputs.crumb(name)
+
+    def rate(run: Run, start_up: Run) -> float:
+        return corpus.stat().st_size / MB / max(run.seconds - start_up.seconds, 0.001)
+
+    for model in ("GPT-2", "Mistral"):
+        ours, peers, notes = _race(bench, corpus, model)
+        yield speedup(f"tokenize {name}, {model}: whole process", ours, peers[0], None, notes)
+        idle = _entrants(bench, crumb, model)
+        rates = {peer.who: rate(peer, bench.peer(peer.who, *idle[peer.who])) for peer in peers}
+        own, best = rate(ours, tokenize(bench, crumb, model)), max(rates, key=rates.__getitem__)
+        notes = [f"{peer.who} {'under ' * peer.stopped}{rates[peer.who]:.0f} MB/s" for peer in peers]
+        figure = f"{own:.0f} MB/s, {own / rates[best]:.2f}× {best}"
+        yield Result("the same, steady rate", figure, "ahead", own > rates[best], notes=notes)
+
+
+@row
+def tokenize_cjk(bench: Bench) -> Iterator[Result]:
+    return _steady(bench, "cjk")
+
+
+@row
+def tokenize_multi(bench: Bench) -> Iterator[Result]:
+    return _steady(bench, "multi")
+
+
+@row
+def tokenize_hard(bench: Bench) -> Iterator[Result]:
+    """The inputs that encoders do worst on."""
+    inputs = bench.inputs
+    prose = inputs.whole("prose")
+    cases = {
+        "20 MB of DNA": (inputs.dna(20), None),
+        "each line of 60 MB of prose as a document": (inputs.by_line(inputs.head("prose", 60)), None),
+        "prose in gzip": (prose, inputs.gzipped(prose)),
+        "prose in Parquet": (prose, inputs.parquet(prose)),
+        "one short document (start-up)": (inputs.crumb("prose"), None),
+    }
+    for name, (corpus, form) in cases.items():
+        ours, peers, notes = _race(bench, corpus, "GPT-2", form)
+        yield speedup(f"tokenize {name}, GPT-2", ours, peers[0], None, notes)
+
+
+@row
+def tokenize_exactly(bench: Bench) -> Iterator[Result]:
+    for model in ("T5", "XLM-R", "BERT"):
+        for name in ("multi", "cjk"):
+            corpus = bench.inputs.whole(name)
+            ours = tokenize(bench, corpus, model)
+            require_exact(ours, bench.inputs.tokenizer(model), enumerate(documents_of(corpus)))
+            yield Result(f"every id of {name}, {model}, against tokenizers", "equal", "equal", True, ours)

@@ -1,0 +1,62 @@
+"""tokenmill's jobs that the command cannot run. Usage: python -m benchmarks.library_jobs JOB ARGUMENT..."""
+
+import time
+from timeit import timeit
+from types import SimpleNamespace
+
+import tokenmill
+from benchmarks.peers import OUT, batches_of, run_job
+
+
+def retrain(corpus: str, base: str, size: str) -> None:
+    """Prints the time of the call alone."""
+    from transformers import PreTrainedTokenizerFast
+
+    old = PreTrainedTokenizerFast.from_pretrained(base)
+    started = time.perf_counter()
+    new = tokenmill.train_new_from_iterator(old, batches_of(corpus), int(size))
+    print(time.perf_counter() - started)
+    new.save_pretrained(OUT)
+
+
+def blocks(dataset: str, tokenizer: str, block_size: str) -> None:
+    import datasets
+
+    tokens = tokenmill.tokenize(datasets.load_from_disk(dataset), tokenizer, OUT, column="content", parse_special=True)
+    made = tokens.blocks(int(block_size))
+    print(len(made), made[len(made) - 1]["input_ids"][-1])
+
+
+def plan(store: str, documents: str, block_size: str) -> None:
+    """Prints the seconds to plan and save best-fit blocks for lengths drawn from a store's, and to argsort them."""
+    import numpy as np
+
+    from tokenmill.tokens.plan import _write
+    from tokenmill.tokens.store import reader_of
+
+    reader = reader_of(tokenmill.Tokens.open(store))
+    lengths = np.random.default_rng(0).choice(next(reader.lengths(reader.documents)), int(documents))
+    drawn = SimpleNamespace(
+        documents=len(lengths),
+        lengths=lambda run: (lengths[at : at + run].copy() for at in range(0, len(lengths), run)),
+    )
+    with (OUT / "plan").open("wb") as file:
+        planning = timeit(lambda: _write(file, drawn, int(block_size), "best-fit"), number=1)
+    print(planning, timeit(lengths.argsort, number=1))
+
+
+def count(corpus: str, interval: str) -> None:
+    """Counts with the first checkpoint after so many seconds. Prints how many there were."""
+    from unittest import mock
+
+    from tokenmill.counts import counter
+
+    counter.CHECKPOINT_SECONDS = float(interval)
+    checkpoint = counter.Counter.checkpoint
+    with mock.patch.object(counter.Counter, "checkpoint", autospec=True, side_effect=checkpoint) as watched:
+        tokenmill.count(corpus, like="gpt2", output="out.parquet", work_dir="work")
+    print(watched.call_count)
+
+
+if __name__ == "__main__":
+    run_job(globals())

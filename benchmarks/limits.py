@@ -1,0 +1,209 @@
+"""The rows on memory, scaling, blocks and start-up."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import tokenmill
+from benchmarks.encoding import tokenize
+from benchmarks.harness import COMPILE_NOTICE, GB, Bench, Failure, Result, Run, row
+from benchmarks.inputs import MB
+from benchmarks.training import train
+from tokenmill.counts.counter import CHECKPOINT_SECONDS
+from tokenmill.runtime.progress import format_size
+
+BLOCK_SIZE = 8192
+BUDGET = ("--memory", "1G")
+BUDGET_BYTES = 1 << 30
+
+
+def _count(bench: Bench, corpus: Path, *flags: object) -> Run:
+    return bench.tokenmill("count", corpus, "--like", "gpt2", *flags)
+
+
+def _tokenize(bench: Bench, corpus: Path, *flags: object) -> Run:
+    return tokenize(bench, corpus, "GPT-2", *flags)
+
+
+_SHARDED_JOBS = {"count": _count, "tokenize": _tokenize}
+
+
+def _tenth_of_code(bench: Bench) -> Path:
+    return bench.inputs.head("code", 125)
+
+
+def _require_same_output(one: Run, other: Run) -> None:
+    """A manifest has the checksum of every file of its store."""
+    name = "out/manifest.json" if one.out.is_dir() else "out.parquet"
+    if (one.folder / name).read_bytes() != (other.folder / name).read_bytes():
+        raise Failure("the outputs of the two runs differ")
+
+
+@row
+def blocks_from_dataset(bench: Bench) -> Iterator[Result]:
+    """tokenmill's rate is that of its whole process. The recipe is timed on a slice, so its imports are left out."""
+    inputs, gpt2 = bench.inputs, bench.inputs.tokenizer("GPT-2")
+    whole, part = inputs.whole("code"), inputs.head("code", 20)
+    ours = bench.library("blocks", inputs.dataset(whole), gpt2, BLOCK_SIZE)
+    peer = bench.peer("datasets.map", "map_datasets", inputs.dataset(part), gpt2, BLOCK_SIZE)
+    recipe = json.loads(peer.printed())
+    if tokenmill.Tokens.open(ours.out).blocks(BLOCK_SIZE)[recipe["blocks"] - 1]["input_ids"].tolist() != recipe["last"]:
+        raise Failure("the last block of datasets.map is not tokenmill's block of that number")
+    own, theirs = whole.stat().st_size / MB / ours.seconds, part.stat().st_size / MB / recipe["seconds"]
+    yield Result(
+        "code from a `datasets.Dataset` to blocks; the peer on 20 MB",
+        f"{own / theirs:.1f}× the rate, {format_size(ours.anonymous)} besides mapped files",
+        "50×, under 1 GB",
+        own >= 50 * theirs and ours.anonymous < GB,
+        ours,
+        peer,
+        [f"{own:.0f} against {theirs:.1f} MB/s", "the blocks agree"],
+    )
+
+
+@row
+def blocks_best_fit(bench: Bench) -> Iterator[Result]:
+    code = tokenize(bench, bench.inputs.whole("code"), "GPT-2")
+    run = bench.library("plan", code.out, bench.inputs.number(10_000_000), BLOCK_SIZE)
+    plan, sort = map(float, run.printed().split())
+    job = "best-fit plan for 10 million documents with the lengths of code, against NumPy's argsort"
+    yield Result(
+        job, f"{plan / sort:.2f} of its time", "under 3", plan < 3 * sort, notes=[f"{plan:.2f} s, {sort:.2f} s"]
+    )
+    for name in ("prose", "code"):
+        tokens = tokenmill.Tokens.open(tokenize(bench, bench.inputs.whole(name), "GPT-2").out)
+        padding = 1 - tokens.summary["tokens"] / (len(tokens.blocks(BLOCK_SIZE, packing="best-fit")) * BLOCK_SIZE)
+        yield Result(f"best-fit padding, {name}", f"{padding:.3%}", "under 1%", padding < 0.01)
+
+
+def _within_budget(job: str, run: Callable[[Path], Run], tenth: Path, whole: Path) -> Iterator[Result]:
+    small, large = run(tenth), run(whole)
+    peak = max(small.peak, large.peak)
+    yield Result(f"`--memory 1G`: {job}", f"{peak / (1 << 20):.0f} MiB", "1,024 at most", peak <= BUDGET_BYTES, large)
+    growth = large.seconds / small.seconds
+    yield Result("its time, against a tenth of the input", f"{growth:.1f}-fold", "12 at most", growth <= 12, small)
+
+
+@row
+def memory_bpe(bench: Bench) -> Iterator[Result]:
+    corpora = _tenth_of_code(bench), bench.inputs.whole("code")
+    return _within_budget("train GPT-2-style BPE, code", lambda path: train(bench, path, "gpt2", *BUDGET), *corpora)
+
+
+@row
+def memory_unigram(bench: Bench) -> Iterator[Result]:
+    corpora = _tenth_of_code(bench), bench.inputs.whole("code")
+    return _within_budget("train Unigram, code", lambda path: train(bench, path, "unigram", *BUDGET), *corpora)
+
+
+@row
+def memory_words(bench: Bench) -> Iterator[Result]:
+    corpora = map(bench.inputs.distinct_words, (5, 50))
+    return _within_budget("count 50 million distinct words", lambda path: _count(bench, path, *BUDGET), *corpora)
+
+
+@row
+def memory_documents(bench: Bench) -> Iterator[Result]:
+    def run(path: Path) -> Run:
+        return tokenize(bench, path, "GPT-2", "--documents", "line", *BUDGET, keep=False)
+
+    return _within_budget("tokenize 50 million one-line documents", run, *map(bench.inputs.one_line_documents, (5, 50)))
+
+
+@row
+def memory_one_document(bench: Bench) -> Iterator[Result]:
+    """With Mistral's pipeline, which never splits."""
+    corpora = [bench.inputs.one_document(megabytes) for megabytes in (20, 200)]
+    job = "one document of 200 MB, Mistral"
+    yield from _within_budget(f"train on {job}", lambda path: train(bench, path, "mistral", *BUDGET), *corpora)
+    yield from _within_budget(f"tokenize {job}", lambda path: tokenize(bench, path, "Mistral", *BUDGET), *corpora)
+
+
+@row
+def checkpoints(bench: Bench) -> Iterator[Result]:
+    """These counts end before their first checkpoint is due, so it is brought forward. A token store needs none."""
+    code = bench.inputs.whole("code")
+    without = bench.library("count", code, CHECKPOINT_SECONDS)
+    forced = bench.library("count", code, f"{without.seconds / 5:.2f}")
+    if int(without.printed()) or not (made := int(forced.printed())):
+        raise Failure("one count was to have checkpoints, and the other none")
+    each = (forced.seconds - without.seconds) / made
+    share = each / CHECKPOINT_SECONDS
+    job = f"a checkpoint when counting code, as a share of the {CHECKPOINT_SECONDS:.0f} s between two"
+    notes = [f"{made} brought forward, {each:.2f} s each", f"with none: {without.cost()}"]
+    yield Result(job, f"{share:.1%}", "under 5%", share < 0.05, forced, notes=notes)
+
+
+@row
+def threads(bench: Bench) -> Iterator[Result]:
+    code, crumb = bench.inputs.whole("code"), bench.inputs.crumb("code")
+    for name, job in _SHARDED_JOBS.items():
+        one, two, idle = job(bench, code, "--threads", 1), job(bench, code, "--threads", 2), job(bench, crumb)
+        _require_same_output(one, two)
+        ratio = one.seconds / two.seconds
+        notes = [f"one thread: {one.cost()}", f"start-up: {idle.seconds:.2f} s", "the same output"]
+        yield Result(f"{name} code, two threads against one", f"{ratio:.2f}×", "1.7×", ratio >= 1.7, two, notes=notes)
+
+
+@row
+def cluster(bench: Bench) -> Iterator[Result]:
+    """The cluster is up, and has run the job on a tenth, before the clock starts. Memory is the driver's."""
+    from distributed import LocalCluster
+
+    code, loopback = bench.inputs.whole("code"), {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, scheduler_kwargs=loopback
+    ) as workers:
+        for name, job in _SHARDED_JOBS.items():
+            flags = "--cluster", workers.scheduler_address
+            small, large = job(bench, _tenth_of_code(bench), *flags), job(bench, code, *flags)
+            local = job(bench, code, "--threads", 2)
+            _require_same_output(large, local)
+            share = local.seconds / large.seconds
+            notes = [f"two local threads: {local.cost()}", "the same output"]
+            yield Result(
+                f"{name} code on two Dask workers",
+                f"{share:.0%} of the local rate",
+                "75%",
+                share >= 0.75,
+                large,
+                notes=notes,
+            )
+    growth = large.peak / small.peak - 1
+    yield Result(
+        "the driver's memory when tokenizing, against a tenth",
+        f"{growth:+.1%}",
+        "flat (within 5%)",
+        growth < 0.05,
+        small,
+    )
+
+
+@row
+def first_use(bench: Bench) -> Iterator[Result]:
+    """Each job starts with an empty cache of its own, on so little text that nearly all its time is compiling."""
+    corpus = bench.inputs.head("multi", 0.5)
+    jobs = {
+        **{f"train like {like}": ("train", "--like", like, "--vocab-size", 4000) for like in ("mistral", "unigram")},
+        **{f"tokenize, {name}": ("tokenize", "--tokenizer", bench.inputs.tokenizer(name)) for name in ("GPT-2", "T5")},
+    }
+    for name, job in jobs.items():
+        run = bench.run_once(
+            "tokenmill", sys.executable, "-m", "tokenmill", *job, corpus, "-o", "out", TOKENMILL_CACHE="cache"
+        )
+        if COMPILE_NOTICE not in run.printed("stderr"):
+            raise Failure("nothing was compiled")
+        yield Result(f"first use: {name}", f"{run.seconds:.1f} s", "under 30 s", run.seconds < 30, run)
+
+
+@row
+def imports(bench: Bench) -> Iterator[Result]:
+    for name, arguments in {
+        "tokenmill --help": ("-m", "tokenmill", "--help"),
+        "import tokenmill": ("-c", "import tokenmill"),
+    }.items():
+        run = bench.run("tokenmill", sys.executable, "-X", "importtime", *arguments)
+        heavy = set(re.findall(r"\| +(numba|pyarrow|transformers)\b", run.printed("stderr")))
+        yield Result(f"`{name}`: Numba, PyArrow or transformers", ", ".join(heavy) or "none", "none", not heavy, run)

@@ -1,0 +1,197 @@
+"""The peers' jobs, one to a process. Usage: python -m benchmarks.peers JOB ARGUMENT...
+
+Each function says what its peer is given. It leaves in the folder `out` just enough to check its result. Imports are
+local, since no environment has all of these packages, and a peer should not pay for another's.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+OUT = Path("out")
+SEPARATOR = b"<|end of document|>"
+KEPT_IDS = 1_000_000
+BATCH_BYTES = 32 << 20
+GPT2_SPECIAL = "<|endoftext|>"
+GPT2_PATTERN = r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
+
+
+def documents_of(corpus: str | Path) -> Iterator[str]:
+    import orjson
+
+    with open(corpus, "rb", buffering=1 << 20) as file:
+        for line in file:
+            yield orjson.loads(line)["text"]
+
+
+def batches_of(corpus: str | Path, rows: int = 100) -> Iterator[list[str]]:
+    documents = documents_of(corpus)
+    return iter(lambda: list(islice(documents, rows)), [])
+
+
+def train_gigabpe(text: str, size: str) -> None:
+    """Plain text, which it reads line by line: so it learns no token that goes on past a newline."""
+    import gigabpe
+
+    saved = str(OUT / "tokenizer.json")
+    gigabpe.train_tokenizer([text], int(size), saved, pretokenizer="bytelevel", special_tokens=[GPT2_SPECIAL])
+
+
+def train_gigatoken(text: str, size: str) -> None:
+    """Plain text with separators between the documents."""
+    import gigatoken
+
+    vocabulary, _ = gigatoken.train_bpe(Path(text), int(size), [GPT2_SPECIAL], separator=SEPARATOR)
+    _save_tokens(vocabulary.values())
+
+
+def train_rustbpe(text: str, size: str) -> None:
+    """It reads no files: an iterator of documents, cut from plain text with separators."""
+    import rustbpe
+
+    tokenizer = rustbpe.Tokenizer()
+    tokenizer.train_from_iterator(chain.from_iterable(_separated(text)), int(size) - 1, pattern=GPT2_PATTERN)
+    _save_tokens(bytes(token) for token, _ in tokenizer.get_mergeable_ranks())
+
+
+def train_tokenizers(corpus: str, trained: str) -> None:
+    """Batches of documents, and the pipeline, size, special tokens and alphabet of what tokenmill trained."""
+    from tokenizers import Tokenizer, trainers
+
+    spec = json.loads(Path(trained, "tokenizer.json").read_text())
+    model, special = spec["model"], [token["content"] for token in spec["added_tokens"]]
+    options = {"vocab_size": len(model["vocab"]), "special_tokens": special, "show_progress": False}
+    if model["type"] == "BPE":
+        alphabet = [token for token in model["vocab"] if len(token) == 1]
+        if model["byte_fallback"]:
+            special += [f"<0x{byte:02X}>" for byte in range(256)]
+        trainer = trainers.BpeTrainer(initial_alphabet=alphabet, limit_alphabet=len(alphabet), **options)
+    elif model["type"] == "Unigram":
+        trainer = trainers.UnigramTrainer(unk_token="<unk>", **options)
+    else:
+        trainer = trainers.WordPieceTrainer(**options)
+    tokenizer = Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))
+    tokenizer.train_from_iterator(batches_of(corpus), trainer)
+    tokenizer.save(str(OUT / "tokenizer.json"))
+
+
+def train_sentencepiece(text: str, size: str, options: str) -> None:
+    """Plain text, which it reads line by line; all cores, no normalising, and extra whitespace kept."""
+    import sentencepiece
+
+    sentencepiece.SentencePieceTrainer.train(
+        input=text,
+        model_prefix=OUT / "tokenizer",
+        vocab_size=int(size),
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        num_threads=len(os.sched_getaffinity(0)),
+        minloglevel=2,
+        **json.loads(options),
+    )
+
+
+def retrain_transformers(corpus: str, base: str, size: str) -> None:
+    """A generator of batches of documents. Prints the time of the call alone."""
+    from transformers import PreTrainedTokenizerFast
+
+    old = PreTrainedTokenizerFast.from_pretrained(base)
+    started = time.perf_counter()
+    new = old.train_new_from_iterator(batches_of(corpus), int(size), show_progress=False)
+    print(time.perf_counter() - started)
+    new.save_pretrained(OUT)
+
+
+def encode_gigatoken(source: str, tokenizer: str) -> None:
+    """Plain text with separators, unless the row is about another format."""
+    import awkward
+    import gigatoken
+
+    if source.endswith(".txt"):
+        files = gigatoken.TextFileSource([source], separator=SEPARATOR)
+    else:
+        files = (gigatoken.ParquetFileSource if source.endswith(".parquet") else gigatoken.JsonlFileSource)([source])
+    encoded = gigatoken.Tokenizer(tokenizer).encode_files(files)
+    _save_ids(awkward.to_numpy(awkward.flatten(encoded)), awkward.to_numpy(awkward.num(encoded)))
+
+
+def encode_tokie(text: str, tokenizer: str) -> None:
+    """Plain text with separators."""
+    import numpy as np
+    import tokie
+
+    ids, offsets = tokie.Tokenizer.from_json(tokenizer).encode_files([text], separator=SEPARATOR)
+    _save_ids(ids, np.diff(offsets))
+
+
+def encode_tokenizers(text: str, tokenizer: str) -> None:
+    """Version 1.0, which reads no files: batches cut from plain text with separators. Most ids are never looked at."""
+    from tokenizers import Tokenizer
+
+    compiled = Tokenizer.from_file(tokenizer).compile()
+    ids, lengths = [], []
+    for documents in _separated(text):
+        encodings = compiled.encode_batch(documents, add_special_tokens=False)
+        lengths += map(len, encodings)
+        for encoding in encodings:
+            if len(ids) >= KEPT_IDS:
+                break
+            ids += encoding.ids
+    _save_ids(ids, lengths)
+
+
+def map_datasets(dataset: str, tokenizer: str, block_size: str) -> None:
+    """The usual recipe, mended to lose nothing at the ends of its batches. Prints the time after imports."""
+    import datasets
+    from transformers import PreTrainedTokenizerFast
+
+    encode, size, rest = PreTrainedTokenizerFast.from_pretrained(tokenizer), int(block_size), []
+    eos = encode.convert_tokens_to_ids(GPT2_SPECIAL)
+
+    def tokenize_and_chunk(batch: dict[str, list[str]]) -> dict[str, list[list[int]]]:
+        for ids in encode(batch["content"], return_attention_mask=False)["input_ids"]:
+            rest.extend((*ids, eos))
+        blocks = [rest[start : start + size] for start in range(0, len(rest) - size + 1, size)]
+        del rest[: len(blocks) * size]
+        return {"input_ids": blocks}
+
+    source = datasets.load_from_disk(dataset)
+    started = time.perf_counter()
+    blocks = source.map(tokenize_and_chunk, batched=True, remove_columns="content", cache_file_name=str(OUT / "blocks"))
+    print(
+        json.dumps({"seconds": time.perf_counter() - started, "blocks": len(blocks), "last": blocks[-1]["input_ids"]})
+    )
+
+
+def _separated(text: str) -> Iterator[list[str]]:
+    rest = b""
+    with open(text, "rb") as file:
+        while block := file.read(BATCH_BYTES):
+            *documents, rest = (rest + block).split(SEPARATOR)
+            yield [document.decode() for document in documents]
+
+
+def _save_tokens(tokens: Iterable[bytes]) -> None:
+    (OUT / "tokens.json").write_text(json.dumps([token.hex() for token in tokens]))
+
+
+def _save_ids(ids: list[int], lengths: list[int]) -> None:
+    import numpy as np
+
+    np.savez(OUT / "ids.npz", ids=ids[:KEPT_IDS], lengths=lengths)
+
+
+def run_job(jobs: dict[str, Callable[..., None]]) -> None:
+    """Runs the function that the command line names, and leaves without tearing down, as tokenmill does."""
+    OUT.mkdir()
+    jobs[sys.argv[1]](*sys.argv[2:])
+    sys.stdout.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    run_job(globals())

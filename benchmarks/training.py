@@ -1,0 +1,187 @@
+"""The rows on training."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.checks import (
+    bytes_per_token,
+    judge_of,
+    same_merges,
+    sentencepiece_of,
+    shared_tokens,
+    unigram_judge_of,
+)
+from benchmarks.harness import GB, Bench, Result, Run, row, speedup
+from benchmarks.inputs import lines_of
+
+SIZE = 32_768
+MISTRAL_SETTINGS = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "split_digits": True,
+    "allow_whitespace_only_pieces": True,
+    "character_coverage": 0.99995,
+}
+# As in tokenizers and tokenmill: every character is kept, and a piece is any 16 characters within a word.
+SAME_RULES = {
+    "character_coverage": 1.0,
+    "split_by_unicode_script": False,
+    "split_by_number": False,
+    "max_sentence_length": 1 << 20,
+    "bos_id": -1,
+    "eos_id": -1,
+}
+
+
+def train(bench: Bench, corpus: Path, like: object, *flags: object, size: int = SIZE) -> Run:
+    return bench.tokenmill("train", corpus, "--like", like, "--vocab-size", bench.inputs.vocabulary(size), *flags)
+
+
+def _sentencepiece(bench: Bench, corpus: Path, size: int, options: dict) -> Run:
+    arguments = bench.inputs.plain(corpus), bench.inputs.vocabulary(size), json.dumps(options)
+    return bench.peer("sentencepiece", "train_sentencepiece", *arguments)
+
+
+def _byte_level(bench: Bench, corpus: Path, limit: float = 120) -> tuple[Run, list[Run], list[str]]:
+    """tokenmill's run, the peers' with the fastest first, and notes."""
+    inputs, size = bench.inputs, bench.inputs.vocabulary(SIZE)
+    ours = train(bench, corpus, "gpt2")
+    entrants = {
+        "gigabpe": ("train_gigabpe", inputs.plain(corpus), size),
+        "gigatoken": ("train_gigatoken", inputs.separated(corpus), size),
+        "rustbpe": ("train_rustbpe", inputs.separated(corpus), size),
+    }
+    peers, notes = bench.race(entrants, limit)
+    return ours, peers, notes + [shared_tokens(ours, peer) for peer in peers if not peer.stopped]
+
+
+def _quality(job: str, ours: float, theirs: dict[str, float], least: float, notes: list[str]) -> Result:
+    best = max(theirs, key=theirs.__getitem__)
+    figures = ", ".join(f"{who} {figure:.3f}" for who, figure in {"tokenmill": ours, **theirs}.items())
+    gain = ours / theirs[best] - 1
+    return Result(
+        f"{job}: held-out bytes per token",
+        f"{gain:+.2%} against {best}",
+        f"{least:+.1%} or more",
+        gain >= least,
+        notes=[figures, *notes],
+    )
+
+
+@row
+def train_gpt2_prose(bench: Bench) -> Iterator[Result]:
+    corpus = bench.inputs.whole("prose")
+    ours, peers, notes = _byte_level(bench, corpus)
+    yield speedup("train GPT-2-style BPE, prose", ours, peers[0], 2, notes)
+    upstream = bench.peer("tokenizers", "train_tokenizers", corpus, ours.out)
+    yield speedup("the same, against tokenizers", ours, upstream, None, [same_merges(ours, upstream)])
+
+
+@row
+def train_gpt2_code(bench: Bench) -> Iterator[Result]:
+    ours, peers, notes = _byte_level(bench, bench.inputs.whole("code"))
+    yield speedup("train GPT-2-style BPE, code", ours, peers[0], 4, notes)
+    yield speedup("the same, against gigabpe", ours, next(p for p in peers if p.who == "gigabpe"), 3, [], under=GB)
+
+
+@row
+def train_gpt2_cjk(bench: Bench) -> Iterator[Result]:
+    ours, peers, notes = _byte_level(bench, bench.inputs.whole("cjk"))
+    yield speedup("train GPT-2-style BPE, cjk", ours, peers[0], 2, notes)
+
+
+@row
+def train_gpt2_dna(bench: Bench) -> Iterator[Result]:
+    ours, peers, notes = _byte_level(bench, bench.inputs.dna(5), limit=15)
+    yield speedup("train GPT-2-style BPE, 5 MB of DNA", ours, peers[0], None, notes)
+
+
+@row
+def train_mistral(bench: Bench) -> Iterator[Result]:
+    corpus, held_out = bench.inputs.head("prose"), bench.inputs.held_out("prose")
+    ours, peer = train(bench, corpus, "mistral"), _sentencepiece(bench, corpus, SIZE, MISTRAL_SETTINGS)
+    yield speedup("train Mistral-style BPE, prose", ours, peer, 5, [])
+    theirs = len("".join(held_out).encode()) / sum(map(len, sentencepiece_of(peer).encode(held_out)))
+    yield _quality("the same", bytes_per_token(judge_of(ours.out), held_out), {peer.who: theirs}, 0.03, [])
+
+
+@row
+def train_mistral_unsplit(bench: Bench) -> Iterator[Result]:
+    corpus = bench.inputs.head("prose", 5)
+    ours = train(bench, corpus, "mistral", "--split", "pipeline")
+    peer = bench.peer("tokenizers", "train_tokenizers", corpus, ours.out, limit=150)
+    yield speedup("train Mistral-style BPE unsplit, 5 MB of prose", ours, peer, 20, [same_merges(ours, peer)])
+    ours = train(bench, bench.inputs.whole("prose"), "mistral", "--split", "pipeline")
+    yield Result("the same on all of prose", f"{ours.peak / GB:.2f} GB", "under 2.5 GB", ours.peak < 2.5 * GB, ours)
+
+
+@row
+def train_unigram(bench: Bench) -> Iterator[Result]:
+    corpus, held_out = bench.inputs.head("prose", 20), bench.inputs.held_out("prose")
+    ours, peer = train(bench, corpus, "unigram", size=16_000), _sentencepiece(bench, corpus, 16_000, {})
+    yield speedup("train Unigram 16,000, 20 MB of prose", ours, peer, 15, ["the lesser target is 10×"])
+    theirs = bytes_per_token(unigram_judge_of(peer, bench.inputs.unigram_base("identity", [])), held_out)
+    note = "each under its own default piece rules"
+    yield _quality("the same", bytes_per_token(judge_of(ours.out), held_out), {peer.who: theirs}, 0, [note])
+
+
+@row
+def train_unigram_quality(bench: Bench) -> Iterator[Result]:
+    """All three get the same lines, pipeline and piece rules. The slice is what tokenizers can finish."""
+    inputs, base = bench.inputs, bench.inputs.unigram_base("identity", [])
+    for name in ("prose", "multi", "cjk"):
+        corpus, held_out = inputs.by_line(inputs.head(name, 3)), list(lines_of(inputs.held_out(name)))
+        ours = train(bench, corpus, base, size=8_000)
+        google = _sentencepiece(bench, corpus, 8_000, SAME_RULES)
+        upstream = bench.peer("tokenizers", "train_tokenizers", corpus, ours.out, limit=60)
+        judges = {google.who: unigram_judge_of(google, base)}
+        if not upstream.stopped:
+            judges[upstream.who] = judge_of(upstream.out)
+        theirs = {who: bytes_per_token(judge, held_out) for who, judge in judges.items()}
+        notes = [f"{run.who}: {run.cost()}" for run in (ours, google, upstream)]
+        yield _quality(
+            f"Unigram 8,000, 3 MB of {name}", bytes_per_token(judge_of(ours.out), held_out), theirs, 0, notes
+        )
+
+
+@row
+def train_unigram_code(bench: Bench) -> Iterator[Result]:
+    inputs = bench.inputs
+    replaces = [{"type": "Replace", "pattern": {"String": quotes}, "content": '"'} for quotes in ("``", "''")]
+    corpus = inputs.planted(inputs.whole("code"), "a row with <UNK> in it")
+    ours = train(bench, corpus, inputs.unigram_base("replacing", replaces), size=10_000)
+    peer = _sentencepiece(bench, inputs.head("prose", 20), 16_000, {})
+    yield Result(
+        "train Unigram 10,000 on code with `<UNK>`, against the peer on 20 MB of prose",
+        f"{ours.seconds / peer.seconds:.2f} of its time",
+        "4 at most, under 4 GB",
+        ours.seconds <= 4 * peer.seconds and ours.peak < 4 * GB,
+        ours,
+        peer,
+        [f"{judge_of(ours.out).get_vocab_size():,} pieces load in tokenizers"],
+    )
+
+
+@row
+def train_wordpiece(bench: Bench) -> Iterator[Result]:
+    corpus, held_out = bench.inputs.head("prose"), bench.inputs.held_out("prose")
+    ours = train(bench, corpus, "bert")
+    peer = bench.peer("tokenizers", "train_tokenizers", corpus, ours.out)
+    yield speedup("train WordPiece, prose", ours, peer, 8, [])
+    own, theirs = (bytes_per_token(judge_of(run.out), held_out) for run in (ours, peer))
+    yield _quality("the same", own, {peer.who: theirs}, -0.005, [])
+
+
+@row
+def train_drop_in(bench: Bench) -> Iterator[Result]:
+    """Both sides import transformers, load the base, read the same generator and save the result."""
+    inputs = bench.inputs
+    corpus, size = inputs.whole("prose"), inputs.vocabulary(SIZE)
+    ours, mistral = (bench.library("retrain", corpus, inputs.tokenizer(base), size) for base in ("GPT-2", "Mistral"))
+    peer = bench.peer("transformers", "retrain_transformers", corpus, inputs.tokenizer("GPT-2"), size)
+    own, theirs = (float(run.printed().split()[-1]) for run in (ours, peer))
+    notes = [same_merges(ours, peer), f"the call alone: {own:.2f} s against {theirs:.1f} s, {theirs / own:.1f}×"]
+    yield speedup("`train_new_from_iterator`, GPT-2 base, prose", ours, peer, 8, notes)
+    ratio = mistral.seconds / ours.seconds
+    yield Result("the same, Mistral base", f"{ratio:.2f} of that time", "1.5 at most", ratio <= 1.5, mistral)
