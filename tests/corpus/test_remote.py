@@ -16,7 +16,7 @@ from werkzeug.wrappers import Request, Response
 
 from tokenmill import TokenmillError
 from tokenmill.corpus import corpus, remote
-from tokenmill.corpus.corpus import as_corpus, fingerprint_of, shards_of
+from tokenmill.corpus.corpus import as_corpus, fingerprint_of, parts_of, shards_of
 
 DOCUMENTS = messy_documents(7, 300)
 LINES = "".join(json.dumps({"text": text}) + "\n" for text in DOCUMENTS).encode()
@@ -48,7 +48,8 @@ def test_listing_of_over_a_thousand_objects(s3_server, bucket):
     urls = [f"{bucket}/many/{number:04}.txt" for number in range(1050)]
     for number, url in enumerate(urls):
         s3_server.put(url, b"document %d" % number)
-    assert read(f"{bucket}/many/") == [f"document {number}" for number in range(1050)]
+    assert [name for name, _ in parts_of(as_corpus(f"{bucket}/many/"))] == [url[-8:] for url in urls]
+    assert read(f"{bucket}/many/10*") == [f"document {number}" for number in range(1000, 1050)]
 
 
 def test_dropped_connections_are_retried(s3_server, bucket, monkeypatch, capsys):

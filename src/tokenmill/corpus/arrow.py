@@ -183,4 +183,4 @@ class Scattered:
 
 def _memory(address: int, size: int) -> Bytes:
     """A view that claims to be writable, as kernels demand. Nothing writes to it."""
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8) if size else padded(0)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8) if size else padded(0)

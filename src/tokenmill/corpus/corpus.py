@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from copy import copy
 from dataclasses import dataclass, fields, replace
 from typing import Any, Unpack
 
@@ -87,8 +88,9 @@ def _overridden(given: _Given, options: Options) -> _Given:
 
 def as_corpus(source: Any, **reading: Unpack[Reading]) -> Corpus:
     """A job's corpus, with its files listed."""
-    for name in sorted(reading.keys() - Reading.__annotations__.keys()):
-        raise UsageError(f"there is no option {name!r}; those for reading are {', '.join(Reading.__annotations__)}")
+    if unknown := sorted(reading.keys() - Reading.__annotations__.keys()):
+        known = ", ".join(Reading.__annotations__)
+        raise UsageError(f"there is no option {unknown[0]!r}; those for reading are {known}")
     corpus = Corpus(source, **reading)
     if isinstance(source, Corpus):
         if source._sources is not None and all(a is b for a, b in zip(source._given, corpus._given, strict=True)):
@@ -100,7 +102,7 @@ def as_corpus(source: Any, **reading: Unpack[Reading]) -> Corpus:
             sources.append(given.source)
             continue
         listing = list_files(given.thing)
-        corpus._notices += [listing.notice] if listing.notice else []
+        corpus._notices += listing.notices
         if sources and isinstance(sources[-1], Files) and sources[-1].options == given.options:
             sources[-1].files.extend(listing.files)
         else:
@@ -125,7 +127,8 @@ def shards_of(corpus: Corpus) -> list[Shard]:
 
 def fingerprint_of(corpus: Corpus) -> str | None:
     """Changes when the content or the reading options do. None if that cannot be known without using the corpus up."""
-    identities = [source.identity() for source in as_corpus(corpus)._sources or []]
+    with progress.phase("identifying the corpus"):
+        identities = [source.identity() for source in as_corpus(corpus)._sources or []]
     if any(identity is None for identity in identities):
         return None
     return hashlib.sha256(ascii(identities).encode()).hexdigest()
@@ -133,15 +136,20 @@ def fingerprint_of(corpus: Corpus) -> str | None:
 
 def parts_of(corpus: Corpus) -> list[tuple[str, Corpus]]:
     """A corpus for each file or other source, under a name that tells it from the others."""
-    parts: list[Source] = []
+    corpus = as_corpus(corpus)
+    parts: list[tuple[_Given, Source]] = []
     for source in _sources_of(corpus):
-        parts += [replace(source, files=[file]) for file in source.files] if isinstance(source, Files) else [source]
-    shared = os.path.commonprefix([part.name for part in parts if isinstance(part, Files)])
-    folder = shared[: max(shared.rfind("/"), shared.rfind(os.sep)) + 1]
+        if isinstance(source, Files):
+            parts += [(_Given(file.path, source.options, None), replace(source, files=[file])) for file in source.files]
+        else:
+            parts += [(next(given for given in corpus._given if given.source is source), source)]
+    paths = [source.name for given, source in parts if given.source is None]
+    folder = paths[0] if paths else ""
+    while folder and not (folder.endswith(("/", os.sep)) and all(path.startswith(folder) for path in paths)):
+        folder = folder[:-1]
     named: dict[str, Corpus] = {}
-    for number, part in enumerate(parts, 1):
-        name = part.name.removeprefix(folder)
-        single = Corpus([])
-        single._given, single._sources = [_Given(None, Options(), part)], [part]
+    for number, (given, source) in enumerate(parts, 1):
+        name, single = source.name.removeprefix(folder), copy(corpus)
+        single._given, single._sources = [given], [source]
         named[f"{name} ({number})" if name in named else name] = single
     return list(named.items())

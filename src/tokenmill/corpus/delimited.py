@@ -5,11 +5,11 @@ import io
 import re
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from tokenmill.corpus.batch import Batch
-from tokenmill.corpus.columns import choose_column, named_column
+from tokenmill.corpus.columns import ColumnPath, choose_column, named_column
 from tokenmill.corpus.iterables import batches_of
 from tokenmill.corpus.options import BadRow, Options
 from tokenmill.corpus.records import Place
@@ -26,13 +26,16 @@ _NUMBER = re.compile(r"\s*([-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?|true|false|nan|
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[\r\n]')
 
 
-@dataclass(frozen=True)
-class _Layout:
+class _Row(NamedTuple):
+    cells: list[str]
+    start: int  # Its lines, from 0.
+    stop: int
+
+
+class _Layout(NamedTuple):
     delimiter: str
     spaced: bool  # A space follows each delimiter.
-    header: list[str]
-    header_line: int  # From 0.
-    first_line: int  # Of the data.
+    header: _Row
     column: int
 
 
@@ -42,71 +45,82 @@ def delimited_chunks(stream: Stream, place: Place, options: Options, batch_bytes
     if not head.strip():
         return iter(())
     layout = _find_layout(head, place, options)
-    if layout.header_line and not _SEPARATOR_LINE.match(head):
+    if layout.header.start and not _SEPARATOR_LINE.match(head):
         progress.note(
-            f"{place.file.name}: the header is on line {layout.header_line + 1}; what is above it is left out"
+            f"{place.file.name}: the header is on line {layout.header.start + 1}; what is above it is left out"
         )
     lines = io.TextIOWrapper(file_of(stream.pieces()), "utf-8", "surrogateescape", newline="")
-    return batches_of(_texts(islice(lines, layout.first_line, None), layout, place, options), batch_bytes)
+    return batches_of(_texts(islice(lines, layout.header.stop, None), layout, place, options), batch_bytes)
 
 
 def _find_layout(head: str, place: Place, options: Options) -> _Layout:
     declared = _SEPARATOR_LINE.match(head)
     delimiters = declared[1] if declared else DELIMITERS.get(place.file.extension, DELIMITERS["csv"])
     samples = {delimiter: _sample(head, delimiter, int(bool(declared))) for delimiter in delimiters}
-    # The header is the first row that names the text column. Without one, it is the first of the commonest width.
-    named = [
-        (index, -len(row), rank, delimiter)
-        for rank, (delimiter, sample) in enumerate(samples.items())
-        for index, (row, _, _) in enumerate(sample[:HEADER_ROWS])
-        if named_column([(name,) for name in row], options.column) and (index == 0 or _is_below_title(sample, index))
-    ]
-    if named:
-        index, _, _, delimiter = min(named)
-    else:
-        delimiter = max(delimiters, key=lambda delimiter: len(samples[delimiter][0][0]) if samples[delimiter] else 0)
-        index = 0
+    named = _header_by_name(samples, options.column)
+    delimiter, index = named or _header_by_shape(samples)
     if not samples[delimiter]:
         raise TokenmillError(f"{place.file.name}: there is no header row; add one that names the columns")
-    (header, header_line, first_line), *data = samples[delimiter][index:]
-    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-    if spaced:
-        header = next(csv.reader(_lines(head)[header_line:first_line], delimiter=delimiter, skipinitialspace=True))
-    names = [(name.strip(),) for name in header]
-    columns = {
-        name: any(not _NUMBER.fullmatch(row[at]) for row, _, _ in data if at < len(row)) or not data
-        for at, name in enumerate(names)
-        if name[0]
-    }
+    header, *data = samples[delimiter][index:]
+    spaced = len(header.cells) > 1 and all(name.startswith(" ") for name in header.cells[1:])
+    cells = next(csv.reader(_lines(head)[header.start : header.stop], delimiter=delimiter, skipinitialspace=spaced))
+    names: list[ColumnPath] = [(name.strip(),) for name in cells]
+    columns = {name: _holds_text(data, at) for at, name in enumerate(names) if name[0]}
     column = names.index(choose_column(columns, options.column, place.file.name))
-    if not named and not _looks_like_header(header):
+    if not named and not _looks_like_header(cells):
         raise TokenmillError(
-            f"{place.file.name}, line {header_line + 1}: cannot tell whether this is a header or data; "
+            f"{place.file.name}, line {header.start + 1}: cannot tell whether this is a header or data; "
             f"pass --column {names[column][0][:60]!r} if it is a header, or else add one"
         )
-    return _Layout(delimiter, spaced, header, header_line, first_line, column)
+    return _Layout(delimiter, spaced, header._replace(cells=cells), column)
+
+
+def _header_by_name(samples: dict[str, list[_Row]], column: str | None) -> tuple[str, int] | None:
+    """The delimiter and index of the first row that names the text column."""
+    found = [
+        (row.start, -len(row.cells), rank, delimiter, index)
+        for rank, (delimiter, sample) in enumerate(samples.items())
+        for index, row in enumerate(sample[:HEADER_ROWS])
+        if named_column([(name,) for name in row.cells], column) and (index == 0 or _is_below_title(sample, index))
+    ]
+    return min(found)[-2:] if found else None
+
+
+def _header_by_shape(samples: dict[str, list[_Row]]) -> tuple[str, int]:
+    """The first row, unless it is a lone title. The delimiter is the one that cuts most rows alike, and that row too."""
+    best, choice = 0, (next(iter(samples)), 0)
+    for delimiter, sample in samples.items():
+        index = int(len(sample) > 1 and len(sample[0].cells) == 1 and sample[1].start > sample[0].stop)
+        widths = [len(row.cells) for row in sample[index:]]
+        if widths and widths[0] > 1 and widths.count(widths[0]) > best:
+            best, choice = widths.count(widths[0]), (delimiter, index)
+    return choice
+
+
+def _holds_text(rows: list[_Row], column: int) -> bool:
+    return not rows or any(not _NUMBER.fullmatch(row.cells[column]) for row in rows if column < len(row.cells))
 
 
 def _lines(head: str) -> list[str]:
     return io.StringIO(head, newline="").readlines()
 
 
-def _sample(head: str, delimiter: str, skipped: int) -> list[tuple[list[str], int, int]]:
-    """The first rows that are not blank, each with the line that it starts on and the one after it."""
+def _sample(head: str, delimiter: str, skipped: int) -> list[_Row]:
+    """The first rows that are not blank."""
     reader = csv.reader(_lines(head)[skipped:], delimiter=delimiter)
     sample, start = [], skipped
-    for row in islice(reader, SAMPLE_ROWS):
-        if "".join(row).strip():
-            sample.append((row, start, skipped + reader.line_num))
+    for cells in islice(reader, SAMPLE_ROWS):
+        if "".join(cells).strip():
+            sample.append(_Row(cells, start, skipped + reader.line_num))
         start = skipped + reader.line_num
     return sample
 
 
-def _is_below_title(sample: list[tuple[list[str], int, int]], index: int) -> bool:
+def _is_below_title(sample: list[_Row], index: int) -> bool:
     """Whether the row is a header, and not data that happens to say `text` under a header of the same shape."""
-    filled = [sum(bool(cell.strip()) for cell in row) for row, _, _ in sample[: index + 1]]
-    follows_gap = sample[index][1] > sample[index - 1][2]
-    return follows_gap or filled[index] not in filled[:index] or len(sample[index][0]) > len(sample[0][0])
+    filled = [sum(bool(cell.strip()) for cell in row.cells) for row in sample[: index + 1]]
+    follows_gap = sample[index].start > sample[index - 1].stop
+    return follows_gap or filled[index] > max(filled[:index]) or len(sample[index].cells) > len(sample[0].cells)
 
 
 def _looks_like_header(row: list[str]) -> bool:
@@ -126,7 +140,7 @@ def _texts(lines: Iterator[str], layout: _Layout, place: Place, options: Options
     def new_reader() -> Iterator[list[str]]:
         return csv.reader(feed(), delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True)
 
-    reader, number = new_reader(), layout.first_line + 1
+    reader, number = new_reader(), layout.header.stop + 1
     while True:
         try:
             try:
@@ -136,7 +150,8 @@ def _texts(lines: Iterator[str], layout: _Layout, place: Place, options: Options
             except csv.Error as error:  # A stray quote may have swallowed good rows: read those again.
                 returned.extendleft(reversed(taken[1:]))
                 del taken[1:]
-                reader, row = new_reader(), _without_quoting(taken[0], layout, error)
+                reader = new_reader()
+                row = _without_quoting(taken[0], layout, error)
             if row and (len(taken) > 1 or taken[0].replace(layout.delimiter, "").strip()):
                 yield _text(row, layout, place)
         except BadRow as bad:
@@ -150,7 +165,7 @@ def _texts(lines: Iterator[str], layout: _Layout, place: Place, options: Options
 def _without_quoting(line: str, layout: _Layout, error: csv.Error) -> list[str]:
     """Many TSV files are just fields joined by tabs, whatever quotes the fields hold."""
     row = line.rstrip("\r\n").split(layout.delimiter)
-    if layout.delimiter == "\t" and len(row) == len(layout.header):
+    if layout.delimiter == "\t" and len(row) == len(layout.header.cells):
         return row
     if "end of data" in str(error):
         raise BadRow("a quoted field is never closed, so the file may be cut off")
@@ -158,8 +173,8 @@ def _without_quoting(line: str, layout: _Layout, error: csv.Error) -> list[str]:
 
 
 def _text(row: list[str], layout: _Layout, place: Place) -> bytes:
-    width = len(layout.header)
-    if len(row) != width and ("".join(row[width:]) or "".join(layout.header[len(row) :]).strip()):
+    width = len(layout.header.cells)
+    if len(row) != width and ("".join(row[width:]) or "".join(layout.header.cells[len(row) :]).strip()):
         if row[0].startswith("```"):
             raise BadRow("this is a code fence, not a row", "remove it")
         remedy = f"put quotes round fields that hold {layout.delimiter!r} or a line end"

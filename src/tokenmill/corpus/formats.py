@@ -60,11 +60,8 @@ def _table_format(head: bytes, file: File) -> str:
 
 
 def _text_format(head: bytes, file: File, options: Options) -> str:
-    # A few bad bytes are located like any others; the head may also end inside a character.
-    if b"\0" in head and first_invalid(head) < len(head) - 3 and _is_mostly_binary(head):
+    if _is_binary(head):
         return "binary"
-    if head[257:263] in (b"ustar\0", b"ustar "):
-        return "binary" if b"\0" in head[:100] else "text"
     named = file.format
     if named is None or (named == "text" and options.column):
         named = _guess(head, file, options)
@@ -73,9 +70,15 @@ def _text_format(head: bytes, file: File, options: Options) -> str:
     return named
 
 
-def _is_mostly_binary(head: bytes) -> bool:
+def _is_binary(head: bytes) -> bool:
+    """Text may hold a NUL, and a few bad bytes are located like any others. Both together, and many, are no text."""
+    if b"\0" not in head:
+        return False
+    if bytes(1024) in head or head[257:263] in (b"ustar\0", b"ustar "):  # The latter mark a tar archive.
+        return True
     text = head.decode(errors="replace")
-    return text.count("\0") + text.count("\ufffd") > len(text) / 10
+    is_invalid = first_invalid(head) < len(head) - 3  # The head may end inside a character.
+    return is_invalid and text.count("\0") + text.count("\ufffd") > len(text) / 10
 
 
 def _guess(head: bytes, file: File, options: Options) -> str:
@@ -106,7 +109,7 @@ def parts_of_file(file: File, options: Options, part_bytes: int) -> list[Part]:
         if not content.plain or content.format not in ("jsonl", "text") or content.separator is None:
             return whole
         if content.format == "jsonl":
-            find_column(content.stream, content.place, options)  # Fails now, if it is going to.
+            find_column(content.stream, file, options)  # Fails now, if it is going to.
     count = round(file.size / part_bytes)
     cuts = [file.size * index // count for index in range(count + 1)]
     return [Part(file, stop - start, (start, stop)) for start, stop in pairwise(cuts)]
@@ -141,7 +144,7 @@ def _read_text(
         from tokenmill.corpus.delimited import delimited_chunks
 
         return delimited_chunks(content.stream, content.place, options, batch_bytes)
-    rows = None if content.format == "text" else JsonRows(find_column(content.stream, content.place, options), options)
+    rows = None if content.format == "text" else JsonRows(find_column(content.stream, part.file, options), options)
     if part.span and content.separator:
         _narrow(source, content, content.separator, part.span, part.file.size or 0)
     if rows:

@@ -5,8 +5,9 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from tokenmill.runtime.resources import BATCH_BYTES
 from tokenmill.runtime.strings import Strings
 
 ARRAY_ROWS = 1024  # The rows of an array that become Python objects at a time.
+
+_begun: WeakSet[object] = WeakSet()  # Generators that some job has taken items from.
 
 
 def is_instance(value: object, module: str, *names: str) -> bool:
@@ -62,11 +65,12 @@ class Items:
         self.name, self._items, self._options, self._batched = name, items, options, batched
         self._started: Iterator[Any] | None = None
         self._path: ColumnPath | None = None
-        self._is_read = inspect.isgenerator(items) and inspect.getgeneratorstate(items) == inspect.GEN_CLOSED
+        self._is_read = False
 
     def shards(self, shard_bytes: int) -> list["Items"]:
-        """Starts the iterator now: a DataLoader forks its workers at this point, which is safe only before threads."""
-        self._started = self._started or self._start()
+        """Takes the first item now: a DataLoader then forks its workers, which is safe only before threads start."""
+        if self._started is None:
+            self._started = self._start()
         return [self]
 
     def identity(self) -> object | None:
@@ -81,13 +85,22 @@ class Items:
 
     def chunks(self, batch_bytes: int) -> Iterator[Batch]:
         iterator, self._started = self._started or self._start(), None
-        self._is_read = isinstance(self._items, Iterator)
         return batches_of(self._rows(iterator), batch_bytes)
 
     def _start(self) -> Iterator[Any]:
-        if self._is_read:
+        items = self._items
+        if inspect.isgenerator(items):
+            if items in _begun or inspect.getgeneratorstate(items) == inspect.GEN_CLOSED:
+                raise already_read(self.name)
+            _begun.add(items)
+        elif self._is_read:
             raise already_read(self.name)
-        return chain(_elements(self._items))
+        self._is_read = isinstance(items, Iterator)
+        iterator = iter(_elements(items))
+        first = list(islice(iterator, 1))
+        if not first and self._is_read and not inspect.isgenerator(items):
+            raise TokenmillError(f"{self.name} is empty, or has been read before; make it anew")
+        return chain(first, iterator)
 
     def _rows(self, items: Iterator[Any]) -> Iterator[bytes | None]:
         count = 0

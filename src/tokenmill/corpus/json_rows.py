@@ -13,21 +13,22 @@ import numpy as np
 
 from tokenmill.corpus.batch import Batch
 from tokenmill.corpus.chunks import AnyChunk, Deferred, fragments, skipped_row
-from tokenmill.corpus.columns import ColumnPath, choose_column, columns_of, named_column, value_at
+from tokenmill.corpus.columns import ColumnPath, choose_column, columns_of, list_columns, named_column, value_at
 from tokenmill.corpus.files import File
 from tokenmill.corpus.json_scanning import NEWLINE, one_value_a_line, read_rows
 from tokenmill.corpus.options import BadRow, Options, encode_text
 from tokenmill.corpus.records import Block, LongRecord, Place, Records, line_end
+from tokenmill.corpus.scanning import count_byte
 from tokenmill.corpus.streams import HEAD_BYTES, POISON, Stream
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.strings import PADDING, Strings, padded
+from tokenmill.runtime.strings import Strings, padded
 
 MAX_NESTING = 500
-MAX_SEARCH_BYTES = 1 << 22  # The text column must show within so many bytes.
-FIRST_ROWS = 20
+SEARCHES = ((HEAD_BYTES, 1), (HEAD_BYTES, 20), (1 << 22, 1000))  # The bytes and rows to look for the column in.
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', re.DOTALL)
 _BRACKET = re.compile(r"[][{}]")
+_LINE_END = re.compile(rb"\n")
 _BLANK = b" \t\r\n"
 _KINDS = {bool: "true or false", float: "a number", list: "a list", dict: "an object"}
 _decode = json.JSONDecoder(parse_int=float).decode  # int() refuses thousands of digits.
@@ -64,24 +65,30 @@ def as_json_lines(stream: Stream, file: File, options: Options) -> Iterator[byte
         yield POISON if quoted or depth > floor else b"\n" + POISON
 
 
-def find_column(stream: Stream, place: Place, options: Options) -> ColumnPath:
-    """Looks at the first rows, and further only while no column has the wanted name. `()` means that rows are strings."""
-    for size, count in ((HEAD_BYTES, 1), (HEAD_BYTES, FIRST_ROWS), (MAX_SEARCH_BYTES, -1)):
-        *lines, last = stream.peek(size).split(b"\n", count)
-        if len(lines) != count:
-            lines.append(last if len(stream.peek(size)) < size else _closed(last))
+def find_column(stream: Stream, file: File, options: Options) -> ColumnPath:
+    """Looks further only while no column has the wanted name. The path `()` means that the rows are bare strings."""
+    wanted = options.column or "text"
+    for size, count in SEARCHES:
+        head = stream.peek(size)
+        *lines, last = head.lstrip(_BLANK).split(b"\n", count)
+        is_glimpse = not lines and len(head) == size  # Not even one row is whole.
+        if len(lines) < count:
+            lines.append(_closed(last) if is_glimpse else last)
         rows = list(_readable_rows(lines))
         columns = columns_of(row for row in rows if isinstance(row, dict))
         path = named_column((path for path, is_string in columns.items() if is_string), options.column)
-        if path is not None and ".".join(path) == (options.column or "text"):
+        if path is not None and (".".join(path) == wanted or (count > 1 and not is_glimpse)):
             return path
-        if path is not None and count != 1 and len(lines) > 1:
-            return path
-    if columns:
-        return choose_column(columns, options.column, place.file.name)
-    if options.column is None and any(isinstance(row, str) for row in rows):
+    if options.column is None and not columns and any(isinstance(row, str) for row in rows):
         return ()
-    return tuple((options.column or "text").split("."))  # Nothing to go by: the rows will say what is wrong.
+    if is_glimpse and columns and path is None and options.column is None:
+        raise TokenmillError(
+            f"{file.name}: the first row is too long to search for the text column; "
+            f"pass --column (the row starts with {list_columns(columns)})"
+        )
+    if columns and not is_glimpse:
+        return choose_column(columns, options.column, file.name)
+    return path or tuple(wanted.split("."))  # With nothing to go by, the rows will say what is wrong.
 
 
 def _readable_rows(lines: list[bytes]) -> Iterator[Any]:
@@ -91,14 +98,14 @@ def _readable_rows(lines: list[bytes]) -> Iterator[Any]:
 
 
 def _closed(line: bytes) -> bytes:
-    """The start of a long row, ended so that it parses: most such rows are cut inside the string that matters."""
+    """The start of a long row, ended so that it parses, as it does if it was cut inside a string value."""
     text = line.decode(errors="replace")
-    closers: list[str] = []
+    if (escape := text.rfind("\\", -len("\\u0000"))) >= 0:
+        text = text[:escape].rstrip("\\")
+    opened: list[str] = []
     for bracket in _BRACKET.findall(_STRING.sub("", text)):
-        closers[len(closers) - (bracket in "]}") :] = {"[": "]", "{": "}"}.get(bracket, "")
-    return (
-        re.sub(r"\\+(u\w{0,3})?\Z", "", text[-4096:]).join([text[:-4096], '"']) + "".join(reversed(closers))
-    ).encode()
+        opened = [*opened[-MAX_NESTING:], bracket] if bracket in "[{" else opened[:-1]
+    return (text + '"' + "".join("]" if bracket == "[" else "}" for bracket in reversed(opened))).encode()
 
 
 def _load(line: str) -> Any:
@@ -133,43 +140,34 @@ class JsonRows:
                 yield from self._long_row(record, batch_bytes)
 
     def _long_row(self, record: LongRecord, batch_bytes: int) -> Iterator[Batch]:
-        raw = bytearray()
-        for piece in record.pieces:
-            raw += piece
-        raw += bytes(PADDING)
-        batch = self._parse(Block(raw, len(raw) - PADDING, record.place))
-        del raw
+        batch = self._parse(record.whole())
         if batch.skipped:
             yield skipped_row()
         elif len(batch.documents):
             yield from fragments(batch.documents.text[: batch.documents.size].data, batch_bytes)
 
     def _parse(self, block: Block) -> Batch:
-        raw, size = block.array, block.size
+        raw, size = block.raw, block.size
         if raw[size - 1] != NEWLINE:
             raw[size] = NEWLINE
             size += 1
         names = Strings.of(name.encode(errors="surrogatepass") for name in self.path)
-        text, offsets = padded(size), np.empty(block.count(NEWLINE) + 2, np.int64)
+        text, offsets = padded(size), np.empty(count_byte(raw, size, NEWLINE) + 2, np.int64)
         offsets[0] = position = count = skipped = 0
         while True:
             position, count = read_rows(raw, position, size, names.text, names.offsets, text, offsets, count)
             if position == size:
                 return Batch(Strings(text, offsets[: count + 1]), skipped=skipped)
-            end = block.raw.index(NEWLINE, position)
+            end = next(_LINE_END.finditer(raw.data, position)).start()
             try:
                 value = self._decide(raw[position:end].data, block.place.encoding)
             except BadRow as bad:
                 if not self.options.skips:
-                    raise self._located(bad, block, position) from None
+                    raise bad.at(str(block.place.after(raw, position))) from None
                 value, skipped = b"", skipped + 1
             offsets[count + 1] = offsets[count] + len(value)
             text[offsets[count] : offsets[count + 1]] = np.frombuffer(value, np.uint8)
             position, count = end + 1, count + 1
-
-    @staticmethod
-    def _located(bad: BadRow, block: Block, position: int) -> TokenmillError:
-        return bad.at(str(block.place.after(block.raw, position)))
 
     def _decide(self, line: memoryview, encoding: str) -> bytes:
         """The text of a row that the kernel doubts."""

@@ -178,9 +178,12 @@ def _escaped_unit(raw: Bytes, position: int) -> int:
     six = load64(raw, position)
     if six & 0xFFFF != UNICODE_ESCAPE:
         return DOUBT
-    unit: int = _HEX[six >> 16 & 0xFF] << 12 | _HEX[six >> 24 & 0xFF] << 8 | _HEX[six >> 32 & 0xFF] << 4
-    unit |= _HEX[six >> 40 & 0xFF]
-    return unit
+    return _digit(six >> 16) << 12 | _digit(six >> 24) << 8 | _digit(six >> 32) << 4 | _digit(six >> 40)
+
+
+@inline
+def _digit(byte: int) -> int:
+    return load64(_HEX, 8 * (byte & 0xFF))
 
 
 @inline

@@ -5,23 +5,26 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tokenmill.corpus.files import STDIN, File, is_url, local_version
 from tokenmill.corpus.streams import open_file
 from tokenmill.errors import TokenmillError
+from tokenmill.runtime import progress
 
 MAX_NAMED = 5
 
 _PATTERN = re.compile(r"[*?[]")
-_ABOUT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+_ABOUT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+_STATE, _INFO = "state.json", "dataset_info.json"  # What `save_to_disk` writes beside the data.
 
 
 @dataclass(frozen=True)
 class Listing:
     files: list[File]
-    notice: str | None = None  # What was left out.
+    notices: tuple[str, ...] = ()  # What was left out.
 
 
 def absolute(location: str) -> str:
@@ -43,29 +46,44 @@ def list_files(location: str) -> Listing:
         return Listing([File(STDIN, seekable=False)])
     is_pattern = bool(_PATTERN.search(location)) and not os.path.exists(location) and not File(location).is_web
     if is_url(location):
-        from tokenmill.corpus.remote import list_url
-
-        folder, files = list_url(location, is_pattern)
-        if folder is not None or is_pattern:
-            files = _without_hidden(files, folder or location)
-    elif is_pattern:
-        paths = dict.fromkeys(os.path.normpath(path) for path in glob.iglob(location, recursive=True))
-        folder, files = None, _glob_matches(list(paths))
-    elif os.path.isdir(location):
-        folder, files = location, [_local_file(path) for path in _walk(location, ())]
+        listing = _list_remote(location, is_pattern)
     else:
-        return Listing([_local_file(location)])
-    if not files:
-        problem = "matches no file" if is_pattern else "holds no file but hidden ones"
+        listing = _list_matches(location) if is_pattern else _list_local(location)
+    if not listing.files:
+        problem = "matches no file" if is_pattern else "holds no file, or only hidden ones"
         raise TokenmillError(f"{location} {problem}; check the location")
-    files.sort(key=lambda file: file.path.replace(os.sep, "/").split("/"))
+    for file in listing.files:
+        if not file.is_remote and not os.access(file.path, os.R_OK):
+            raise TokenmillError(f"cannot read {file.name}: permission denied; fix that and rerun")
+    return listing
+
+
+def _list_local(path: str) -> Listing:
+    if not os.path.isdir(path):
+        return Listing([_local_file(path)])
+    return _choose(path, _in_order(map(_local_file, _walk(path, ()))))
+
+
+def _list_matches(pattern: str) -> Listing:
+    """A folder that matches is read as if a shell had named it, unless `**` goes into folders already."""
+    paths = {os.path.normpath(path) for path in glob.iglob(pattern, recursive=True)}
+    listings = [_list_local(path) for path in sorted(paths) if not ("**" in pattern and os.path.isdir(path))]
+    files = _in_order(file for listing in listings for file in listing.files)
+    return Listing(files, tuple(notice for listing in listings for notice in listing.notices))
+
+
+def _list_remote(url: str, is_pattern: bool) -> Listing:
+    from tokenmill.corpus.remote import list_url
+
+    with progress.phase(f"listing {File(url).name}"):
+        folder, files = list_url(url, is_pattern)
+    if folder is not None or is_pattern:
+        files = _in_order(_without_hidden(files, folder or url))
     return Listing(files) if folder is None else _choose(folder, files)
 
 
-def _glob_matches(paths: list[str]) -> list[File]:
-    """The files among `paths`; or if all are folders, the data in those."""
-    files = [_local_file(path) for path in paths if not os.path.isdir(path)]
-    return files or [file for path in paths for file in list_files(path).files]
+def _in_order(files: Iterable[File]) -> list[File]:
+    return sorted(files, key=lambda file: file.path.replace(os.sep, "/").split("/"))
 
 
 def _without_hidden(files: list[File], location: str) -> list[File]:
@@ -99,42 +117,32 @@ def _local_file(path: str) -> File:
 
 def _choose(folder: str, files: list[File]) -> Listing:
     """The data files of a folder; or, if it has none, all its files as plain text."""
-    names = {
-        file.path.partition("::")[0][len(folder.partition("::")[0]) :].replace(os.sep, "/").lstrip("/"): file
-        for file in files
-    }
+    start = len(folder.partition("::")[0])
+    names = {file.path.partition("::")[0][start:].replace(os.sep, "/").lstrip("/"): file for file in files}
     if "dataset_dict.json" in names:
-        splits = ", ".join(_read_json(names["dataset_dict.json"], "splits"))
+        splits = ", ".join(_read_list(names["dataset_dict.json"], "splits"))
         raise TokenmillError(f"{folder} holds several splits of a dataset ({splits}); name the folder of one of them")
-    saved = {name.removesuffix("state.json") for name in names if os.path.basename(name) == "state.json"}
-    saved = {prefix for prefix in saved if prefix + "dataset_info.json" in names}
-    listed = {
-        prefix + entry["filename"]
-        for prefix in saved
-        for entry in _read_json(names[prefix + "state.json"], "_data_files")
+    saved = tuple(name.removesuffix(_INFO) for name in names if os.path.basename(name) == _INFO)
+    saved = tuple(prefix for prefix in saved if prefix + _STATE in names)
+    data = {
+        prefix + entry["filename"] for prefix in saved for entry in _read_list(names[prefix + _STATE], "_data_files")
     }
-    for name in sorted(listed - names.keys()):
-        raise TokenmillError(f"{folder} lacks {name}, which its state.json lists; save or copy the dataset again")
-    # The rest of a saved dataset's folder is its description, and caches that would repeat its rows.
-    others = {name: file for name, file in names.items() if not name.startswith(tuple(saved))}
-    usable = {
-        name for name, file in others.items() if not file.is_pipe and os.path.basename(name) != "dataset_dict.json"
-    }
-    data = listed | {
-        name for name in usable if names[name].format and not _ABOUT_DATA.fullmatch(os.path.basename(name))
-    }
-    chosen = data or usable
-    left_out = [name for name in others if name not in chosen]
-    notice = None
-    if left_out:
-        some = ", ".join(left_out[:MAX_NAMED]) + (
-            f" and {len(left_out) - MAX_NAMED:,} more" if left_out[MAX_NAMED:] else ""
-        )
-        notice = f"in {folder}, left out {some}: not known as data; to read such files, name them or use a glob"
-    return Listing([file for name, file in names.items() if name in chosen], notice)
+    if missing := sorted(data - names.keys()):
+        raise TokenmillError(f"{folder} lacks {missing[0]}, which its {_STATE} lists; save or copy the dataset again")
+    # Other Arrow files beside a saved dataset are caches, which would repeat its rows.
+    others = {name for name, file in names.items() if not (name.startswith(saved) or file.is_pipe)}
+    data |= {name for name in others if names[name].format and not _ABOUT_DATA.fullmatch(os.path.basename(name))}
+    chosen = data or others
+    used = chosen | {prefix + name for prefix in saved for name in (_STATE, _INFO)}
+    left_out = [name for name in names if name not in used]
+    more = f" and {len(left_out) - MAX_NAMED:,} more" if len(left_out) > MAX_NAMED else ""
+    notice = (
+        f"in {folder}, left out {', '.join(left_out[:MAX_NAMED])}{more}; to read such files, name them or use a glob"
+    )
+    return Listing([file for name, file in names.items() if name in chosen], (notice,) if left_out else ())
 
 
-def _read_json(file: File, key: str) -> list:  # type: ignore[type-arg]
+def _read_list(file: File, key: str) -> list[Any]:
     with open_file(file) as source:
         try:
             return list(json.load(source)[key])

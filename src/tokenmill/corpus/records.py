@@ -12,8 +12,10 @@ from tokenmill.corpus.options import BadRow
 from tokenmill.corpus.scanning import count_byte
 from tokenmill.corpus.streams import HEAD_BYTES, Stream, open_file
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.strings import PADDING
+from tokenmill.runtime.strings import PADDING, Strings, padded
 from tokenmill.runtime.types import Bytes
+
+_FIRST_ROOM = 30 << 20  # Room costs nothing until it is written to.
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,11 @@ class Place:
     newline: bytes = b"\n"
     unit: str = "line"
 
-    def after(self, raw: bytes | bytearray, size: int) -> "Place":
+    def after(self, raw: Bytes, size: int) -> "Place":
+        """The place `size` bytes into `raw`, which starts here and is padded."""
         if self.offset is not None:
             return replace(self, offset=self.offset + size)
-        return replace(self, lines=self.lines + raw.count(self.newline, 0, size))
+        return replace(self, lines=self.lines + count_byte(raw, size, ord(self.newline)))
 
     def __str__(self) -> str:
         lines = self.lines
@@ -39,9 +42,9 @@ class Place:
                 lines = sum(piece.count(self.newline) for piece in Stream(source, self.offset).pieces())
         return f"{self.file.name}, {self.unit} {lines + 1:,}"
 
-    def undecodable(self, raw: bytes | bytearray) -> TokenmillError:
+    def undecodable(self, raw: Bytes, size: int) -> TokenmillError:
         """The error for `raw`, which starts here and is not UTF-8."""
-        position = first_invalid(raw)
+        position = first_invalid(raw[:size].tobytes())
         return BadRow.undecodable(raw[position], self.encoding).at(str(self.after(raw, position)))
 
 
@@ -49,16 +52,9 @@ class Place:
 class Block:
     """Whole records, each with its separator unless the stream ends there. `raw` is padded."""
 
-    raw: bytearray
+    raw: Bytes
     size: int
     place: Place
-
-    @property
-    def array(self) -> Bytes:
-        return np.frombuffer(self.raw, np.uint8)
-
-    def count(self, byte: int) -> int:
-        return count_byte(self.array, self.size, byte)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,13 +64,24 @@ class LongRecord:
     pieces: Iterator[bytes]
     place: Place
 
+    def whole(self) -> Block:
+        raw, size = padded(_FIRST_ROOM), 0
+        for piece in self.pieces:
+            if size + len(piece) + PADDING > len(raw):
+                smaller, raw = raw, padded(4 * (size + len(piece)))
+                raw[:size] = smaller[:size]
+                del smaller
+            raw[size : size + len(piece)] = np.frombuffer(piece, np.uint8)
+            size += len(piece)
+        return Block(raw, size, self.place)
+
 
 class Records:
     """Cuts where `bytes.split` would. With no separator, the stream is one record."""
 
     def __init__(self, stream: Stream, separator: bytes | None, place: Place, batch_bytes: int) -> None:
         self._stream, self._separator, self._place, self._batch_bytes = stream, separator, place, batch_bytes
-        self._rest = bytearray()
+        self._rest = b""
         self.at_end = False  # Whether the last long record ended with the stream, not with a separator.
 
     def __iter__(self) -> Iterator[Block | LongRecord]:
@@ -88,17 +95,15 @@ class Records:
             size = held + self._stream.readinto(memoryview(raw)[held : held + wanted])
             ended = size < held + wanted
             cut = size if ended else self._last_cut(raw, size)
-            self._rest = raw[cut:size]
+            self._rest = bytes(memoryview(raw)[cut:size])
             if cut:
-                yield Block(raw, cut, self._pass(raw, cut))
+                block = Block(np.frombuffer(raw, np.uint8), cut, self._place)
+                self._place = block.place.after(block.raw, cut)
+                yield block
             elif size >= LONG_BATCHES * self._batch_bytes:
                 yield LongRecord(self._long_record(), self._place)
             if ended:
                 return
-
-    def _pass(self, raw: bytes | bytearray, size: int) -> Place:
-        place, self._place = self._place, self._place.after(raw, size)
-        return place
 
     def _last_cut(self, raw: bytearray, size: int) -> int:
         separator = self._separator
@@ -113,15 +118,14 @@ class Records:
 
     def _long_record(self) -> Iterator[bytes]:
         width = len(self._separator or b"")
-        self.at_end = False
         while True:
             found = self._rest.find(self._separator) if self._separator else -1
             more = self._stream.read(self._batch_bytes) if found < 0 else b""
             self.at_end = found < 0 and not more
-            # The last bytes wait, as they may be the start of a separator.
-            size = found if found >= 0 else max(len(self._rest) - (width if more else 0), 0)
-            piece, taken = bytes(self._rest[:size]), size + (width if found >= 0 else 0)
-            self._pass(self._rest, taken)
+            waiting = width - 1 if more and width else 0  # These last bytes may be the start of a separator.
+            size = found if found >= 0 else max(len(self._rest) - waiting, 0)
+            piece, taken = self._rest[:size], size + (width if found >= 0 else 0)
+            self._place = self._place.after(Strings.of([self._rest]).text, taken)
             self._rest = self._rest[taken:] + more
             yield from (piece[at : at + self._batch_bytes] for at in range(0, size, self._batch_bytes))
             if not more:

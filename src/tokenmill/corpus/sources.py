@@ -1,13 +1,12 @@
 """What every kind of source offers, and the source that is made of files."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import Protocol
 
 from tokenmill.corpus.batch import Chunk, Shard
-from tokenmill.corpus.chunks import joined
+from tokenmill.corpus.chunks import AnyChunk, joined
 from tokenmill.corpus.files import File
 from tokenmill.corpus.formats import Part, parts_of_file, read_part
 from tokenmill.corpus.options import Options
@@ -15,7 +14,8 @@ from tokenmill.errors import TokenmillError
 from tokenmill.runtime.workers import ordered_map
 
 MAX_SHARD_FILES = 10_000
-REMOTE_LOOKS = 16  # Large remote files that are looked into at once.
+SMALL_FILE_BYTES = 1 << 19
+REMOTE_REQUESTS = 8  # At once.
 
 
 class Source(Protocol):
@@ -63,9 +63,22 @@ class FileShard:
             if file.path in self.drained:
                 raise already_read(file.name)
             self.drained.add(file.path)
-        return joined(
-            chain.from_iterable(read_part(part, self.options, batch_bytes) for part in self.parts), batch_bytes
-        )
+        return joined(chain.from_iterable(self._read_parts(batch_bytes)), batch_bytes)
+
+    def _read_parts(self, batch_bytes: int) -> Iterator[Iterable[AnyChunk]]:
+        """Small remote files are fetched several at once, since each request takes far longer than its bytes do."""
+
+        def read(part: Part) -> Iterable[AnyChunk]:
+            chunks = read_part(part, self.options, batch_bytes)
+            # Asking for two chunks reads most such files to their end, yet bounds what an archive can unpack to.
+            return chain(list(islice(chunks, 2)), chunks) if _is_small_and_remote(part) else chunks
+
+        threads = REMOTE_REQUESTS if sum(map(_is_small_and_remote, self.parts)) > 1 else 1
+        return ordered_map(read, self.parts, threads)
+
+
+def _is_small_and_remote(part: Part) -> bool:
+    return part.file.is_remote and part.size is not None and part.size <= SMALL_FILE_BYTES
 
 
 @dataclass(frozen=True)
@@ -76,14 +89,16 @@ class Files:
 
     @property
     def name(self) -> str:
-        return os.path.commonprefix([file.name for file in self.files])
+        return self.files[0].name + (f" and {len(self.files) - 1:,} more" if self.files[1:] else "")
 
     @property
     def size(self) -> int:
         return sum(file.size or 0 for file in self.files)
 
     def shards(self, shard_bytes: int) -> list[FileShard]:
-        threads = REMOTE_LOOKS if any(file.is_remote and (file.size or 0) > shard_bytes for file in self.files) else 1
+        threads = (
+            REMOTE_REQUESTS if any(file.is_remote and (file.size or 0) > shard_bytes for file in self.files) else 1
+        )
         parts = ordered_map(lambda file: parts_of_file(file, self.options, shard_bytes), self.files, threads)
         runs: list[list[Part]] = []
         room = -1

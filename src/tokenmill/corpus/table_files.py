@@ -21,22 +21,19 @@ DECODE_BYTES = 1 << 22
 MAX_DECODE_ROWS = 1 << 14  # A dictionary-encoded column may be far larger than its metadata says.
 
 
-class _Damaged(TokenmillError):
+class _Damaged(Exception):
     pass
 
 
 @contextmanager
-def _reading(file: File, kind: str, row: "list[int] | None" = None) -> Iterator[None]:
+def _reading() -> Iterator[None]:
+    """Tells what is wrong with a file's content from what is wrong with the disk or the network."""
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if getattr(error, "errno", None) or isinstance(
-            error, FileNotFoundError | MemoryError
-        ):  # Not the content's fault.
+        if getattr(error, "errno", None) or isinstance(error, FileNotFoundError | MemoryError):
             raise
-        place = f"{file.name}, from row {row[0] + 1:,}" if row and row[0] else file.name
-        cause = " ".join(str(error).split())[:200]
-        raise _Damaged(f"{place}: cut off, damaged or not {kind.title()} ({cause})") from None
+        raise _Damaged(" ".join(str(error).split())[:200]) from None
 
 
 def _open_parquet(source: BinaryIO) -> Any:
@@ -58,9 +55,9 @@ def _group_sizes(metadata: Any, file: File) -> list[int]:
 def row_group_spans(
     source: BinaryIO, file: File, options: Options, part_bytes: int
 ) -> list[tuple[tuple[int, int], int]]:
-    """Runs of row groups, each with its size. None for a damaged file: reading it will say so."""
+    """Runs of row groups, each with its size. A damaged file has none, and reading it will say so."""
     try:
-        with _reading(file, "parquet"):
+        with _reading():
             parquet = _open_parquet(source)
     except _Damaged:
         return []
@@ -81,19 +78,21 @@ class TableFile:
     def __init__(self, file: File, kind: str, groups: tuple[int, int] | None, options: Options) -> None:
         self.consumed = 0
         self._file, self._kind, self._groups, self._options = file, kind, groups, options
-        self._row = [0]
+        self._row = 0
 
     def chunks(self, source: BinaryIO | Stream, batch_bytes: int) -> Iterator[AnyChunk]:
         try:
-            with ExitStack() as stack, _reading(self._file, self._kind, self._row):
+            with ExitStack() as stack, _reading():
                 if isinstance(source, Stream):
                     source = _spooled(source, stack.enter_context(TemporaryFile(dir=cache_folder())))
                 source.seek(0)
                 for column in self._parquet(source) if self._kind == "parquet" else self._arrow(source):
-                    for spans in spans_in_order(column, self._row[0]):
+                    for spans in spans_in_order(column, self._row):
                         yield from spans.chunks(self._file.name, self._options, batch_bytes)
-                    self._row[0] += len(column)
-        except _Damaged as damage:
+                    self._row += len(column)
+        except _Damaged as cause:
+            place = f"{self._file.name}, from row {self._row + 1:,}" if self._row else self._file.name
+            damage = f"{place}: cut off, damaged or not {self._kind.title()} ({cause})"
             if not self._options.skips:
                 raise TokenmillError(
                     f"{damage}; fetch it again, or pass --on-error skip to leave out the rest"
@@ -106,7 +105,7 @@ class TableFile:
         metadata, sizes = parquet.metadata, _group_sizes(parquet.metadata, self._file)
         path = text_path(parquet.schema_arrow, self._options, self._file.name)
         start, stop = self._groups or (0, metadata.num_row_groups)
-        self._row[0] = sum(metadata.row_group(group).num_rows for group in range(start))
+        self._row = sum(metadata.row_group(group).num_rows for group in range(start))
         for index in range(start, stop):
             group, before, rows = metadata.row_group(index), self.consumed, 0
             at_once = min(max(DECODE_BYTES * group.num_rows // (group.total_byte_size + 1), 1), MAX_DECODE_ROWS)

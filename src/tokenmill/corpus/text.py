@@ -19,7 +19,7 @@ from tokenmill.corpus.chunks import (
 )
 from tokenmill.corpus.options import Options
 from tokenmill.corpus.records import Block, Place, Records, line_end
-from tokenmill.corpus.scanning import split_records
+from tokenmill.corpus.scanning import count_byte, split_records
 from tokenmill.corpus.streams import Stream
 from tokenmill.runtime.files import cache_folder, writing
 from tokenmill.runtime.strings import Strings, padded
@@ -55,13 +55,13 @@ def text_chunks(
 
 def _parse(block: Block, separator: bytes | None, options: Options) -> Batch:
     if separator is None:
-        documents = Strings(block.array, np.array([0, block.size], np.int64))
+        documents = Strings(block.raw, np.array([0, block.size], np.int64))
     else:
-        text, offsets = padded(block.size), np.empty(block.count(separator[0]) + 2, np.int64)
+        text, offsets = padded(block.size), np.empty(count_byte(block.raw, block.size, separator[0]) + 2, np.int64)
         pattern = np.frombuffer(bytearray(separator), np.uint8)
-        count = split_records(block.array, block.size, pattern, options.documents == "line", text, offsets)
+        count = split_records(block.raw, block.size, pattern, options.documents == "line", text, offsets)
         documents = Strings(text, offsets[: count + 1])
-    return checked(documents, options, lambda _: block.place.undecodable(block.raw[: block.size]))
+    return checked(documents, options, lambda _: block.place.undecodable(block.raw, block.size))
 
 
 def _without_last_return(pieces: Iterator[bytes], records: Records) -> Iterator[bytes]:
@@ -75,8 +75,8 @@ def _without_last_return(pieces: Iterator[bytes], records: Records) -> Iterator[
 def _valid_parts(pieces: Iterator[bytes], place: Place) -> Iterator[Strings]:
     for part in whole_characters(pieces):
         if invalid_rows(part):
-            raise place.undecodable(part[0])
-        place = place.after(part[0], part.size)
+            raise place.undecodable(part.text, part.size)
+        place = place.after(part.text, part.size)
         yield part
 
 

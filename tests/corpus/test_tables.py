@@ -1,0 +1,165 @@
+import gzip
+import random
+from itertools import pairwise
+
+import datasets
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+from support.reading import read, read_with_ledger
+from support.text import messy_documents
+
+from tokenmill import TokenmillError
+from tokenmill.corpus import arrow, corpus, tables
+from tokenmill.corpus.corpus import as_corpus, fingerprint_of, shards_of
+
+pytestmark = pytest.mark.kernels
+
+VALUES = [None if number % 17 == 3 else text for number, text in enumerate(messy_documents(3, 200))]
+TEXTS = [value or "" for value in VALUES]
+KINDS = [pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.dictionary(pa.int32(), pa.string())]
+
+
+@pytest.fixture(autouse=True)
+def small_units(monkeypatch):
+    monkeypatch.setattr(corpus, "SHARD_BYTES", 3000)
+    for module in (arrow, tables):
+        monkeypatch.setattr(module, "WINDOW_ROWS", 23)
+
+
+def write_stream(table, path):
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table, 30)
+
+
+WRITERS = {
+    "a.parquet": lambda table, path: pq.write_table(table, path, row_group_size=30),
+    "a.feather": lambda table, path: pa.feather.write_feather(table, path, chunksize=30),
+    "a.arrow": write_stream,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("batch_bytes", [16, 4096])
+def test_columns_of_every_string_type(tmp_path, kind, batch_bytes):
+    table = pa.table({"id": range(len(VALUES)), "Text": pa.array(VALUES, kind)})
+    assert read(table, batch_bytes) == read(table["Text"], batch_bytes) == TEXTS
+    assert read(table.slice(37, 100).to_batches()[0], batch_bytes) == TEXTS[37:137]
+    for name, write in WRITERS.items():
+        write(table, tmp_path / name)
+    assert read(tmp_path, batch_bytes) == TEXTS * 3
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_nested_unnamed_and_compressed_files(tmp_path, name):
+    table = pa.table({"text": ["no"] * 3, "a": [{"n": 1, "b": "x"}, None, {"n": 2, "b": None}]})
+    WRITERS[name](table, tmp_path / "bare")
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress((tmp_path / "bare").read_bytes()))
+    assert read(tmp_path / "*", column="a.b") == ["x", "", ""] * 2
+    with pytest.raises(TokenmillError, match=r"'a.n' is not text but int64.*'text', 'a.b'"):
+        read(tmp_path / "bare", column="a.n")
+
+
+def test_bytes_under_a_null_are_not_text():
+    rows = pa.array(["a", "hidden", "c"])
+    assert read(pa.Array.from_buffers(pa.string(), 3, [pa.py_buffer(b"\x05"), *rows.buffers()[1:]])) == ["a", "", "c"]
+    assert read(pa.table({"text": [None, None]})) == read(pa.array(["", ""])) == ["", ""]
+
+
+@pytest.mark.parametrize("batch_bytes", [16, 4096])
+def test_invalid_utf8_is_located_or_skipped(tmp_path, batch_bytes):
+    values = [text.encode() for text in TEXTS]
+    values[150] = b"x" * 100 + b"\xc3"
+    table = pa.table({"text": pa.array(values).view(pa.string())})
+    for name, write in WRITERS.items():
+        write(table, tmp_path / name)
+    assert len(shards_of(as_corpus(tmp_path / "a.parquet"))) > 2
+    for source in [table, *tmp_path.iterdir()]:
+        with pytest.raises(TokenmillError, match=r"row 151: invalid UTF-8 \(byte 0xC3\).*--on-error skip"):
+            read(source, batch_bytes)
+        assert read(source, batch_bytes, on_error="skip") == [*TEXTS[:150], "", *TEXTS[151:]]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_files_that_are_cut_off(tmp_path, name):
+    file = tmp_path / name
+    WRITERS[name](pa.table({"text": TEXTS}), file)
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    with pytest.raises(TokenmillError, match=rf"{name}.*: cut off.*--on-error skip"):
+        read(file)
+    documents, ledger = read_with_ledger(file, on_error="skip")
+    assert documents == [*TEXTS[: len(documents) - 1], ""] and ledger.skipped == 1
+
+
+def test_offsets_that_point_outside_are_refused(tmp_path):
+    file = tmp_path / "a.arrow"
+    write_stream(pa.table({"text": ["a" * 1001, "b", "c"]}), file)
+    file.write_bytes(file.read_bytes().replace(np.int32([1001, 1002]).tobytes(), np.int32([1 << 30, 1002]).tobytes()))
+    with pytest.raises(TokenmillError, match="damaged"):
+        read(file)
+
+
+@pytest.mark.parametrize("batch_bytes", [16, 4096])
+def test_datasets_after_every_kind_of_change(tmp_path, batch_bytes):
+    whole = datasets.Dataset.from_dict({"id": [str(number) for number in range(len(VALUES))], "content": VALUES})
+    whole.save_to_disk(tmp_path, num_shards=3)
+    mapped = datasets.load_from_disk(tmp_path)
+    filtered = mapped.filter(lambda row: int(row["id"]) % 3)
+    assert read(tmp_path, batch_bytes) == TEXTS  # The filter's cache is in the folder by now.
+    changed = [
+        mapped,
+        filtered,
+        mapped.shuffle(seed=1),
+        mapped.select(range(20, 90)),
+        mapped.select([5, 5, 199, 0]),
+        mapped.filter(lambda row: False),
+        datasets.concatenate_datasets([filtered, whole.shuffle(seed=2), mapped]),
+        whole.cast_column("content", datasets.Value("large_string")).shuffle(seed=3).with_format("numpy"),
+    ]
+    for dataset in changed:
+        expected = [TEXTS[int(number)] for number in dataset["id"]]
+        assert read(dataset, batch_bytes) == read(dataset["content"], batch_bytes) == expected
+    assert len({fingerprint_of(as_corpus(dataset)) for dataset in changed}) == len(changed)
+    assert fingerprint_of(as_corpus(mapped)) == fingerprint_of(as_corpus(datasets.load_from_disk(tmp_path)))
+    assert fingerprint_of(as_corpus(mapped)) != fingerprint_of(as_corpus(mapped, column="id"))
+    assert read(mapped.to_iterable_dataset()) == read(mapped.iter(7)) == TEXTS
+    assert read(mapped.with_transform(lambda rows: {"text": rows["id"]})) == list(whole["id"])
+
+
+def test_splits_are_refused_by_name(tmp_path):
+    split = datasets.Dataset.from_dict({"text": ["a"]})
+    splits = datasets.DatasetDict(train=split, test=split)
+    splits.save_to_disk(tmp_path)
+    for source in (splits, tmp_path):
+        with pytest.raises(TokenmillError, match="train, test"):
+            read(source)
+    assert read(tmp_path / "test") == ["a"]
+    next((tmp_path / "test").glob("*.arrow")).unlink()
+    with pytest.raises(TokenmillError, match="lacks data-00000"):
+        read(tmp_path / "test")
+
+
+@pytest.mark.parametrize(
+    "dtype", [object, "str", "string[python]", "string[pyarrow]", "category", pd.ArrowDtype(pa.string())]
+)
+def test_pandas(dtype):
+    frame = pd.DataFrame({"n": range(len(VALUES)), "body": pd.Series(VALUES, dtype=dtype)}).iloc[::-1]
+    assert read(frame) == read(frame["body"]) == read([frame[:50], frame["body"][50:]]) == TEXTS[::-1]
+    assert (
+        fingerprint_of(as_corpus(frame))
+        == fingerprint_of(as_corpus(frame.copy()))
+        != fingerprint_of(as_corpus(frame[1:]))
+    )
+
+
+def test_shards_and_fingerprint_ignore_chunking():
+    cuts = [0, *sorted(random.Random(0).choices(range(200), k=9)), 200]
+    whole = pa.array(VALUES)
+    chunked = pa.chunked_array([whole[begin:end] for begin, end in pairwise(cuts)])
+    sizes = [[shard.size for shard in shards_of(as_corpus(column))] for column in (whole, chunked)]
+    assert sizes[0] == sizes[1] and len(sizes[0]) > 3
+    assert fingerprint_of(as_corpus(whole)) == fingerprint_of(as_corpus(chunked))
+    assert fingerprint_of(as_corpus(pa.array(["ab", "c"]))) != fingerprint_of(as_corpus(pa.array(["a", "bc"])))
