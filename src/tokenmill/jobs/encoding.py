@@ -1,20 +1,20 @@
 """Shards in, parts out. A local run sends all its shards through here, and a cluster's worker one at a time."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from tokenmill.corpus.batch import Batch, Chunk, Ledger, Shard
 from tokenmill.models.encoder import Encoded, Encoder
 from tokenmill.runtime.resources import MIB, Resources
 from tokenmill.runtime.types import Json
 from tokenmill.runtime.workers import ordered_map
+from tokenmill.tokens.building import Site
 from tokenmill.tokens.manifest import Settings
-from tokenmill.tokens.writer import Stored, Writer
+from tokenmill.tokens.writer import PartLimits, Stored, Writer, stored_of
 
 MAX_CACHE_BYTES = 192 * MIB  # For each thread.
 CACHE_SHARE = 0.6  # Of the spare memory. The rest is for the vocabulary's tables, the readers and the index.
@@ -43,18 +43,48 @@ class _End:
     pass
 
 
-def encoder_for(spec: Json, settings: Settings, resources: Resources) -> Encoder:
+_building = threading.Lock()
+
+
+class Encoding:
+    """All that it takes to write the parts of any shard. It pickles, until it has run."""
+
+    def __init__(self, site: Site, spec: Json, limits: PartLimits) -> None:
+        self._site, self._spec, self._limits = site, spec, limits
+        self._encoder: Encoder | None = None
+
+    def run(self, tasks: Iterable[Task], resources: Resources, advance: Callable[[int], None]) -> None:
+        """Brings the `stored` of each task up to date."""
+        site = self._site
+        with _building:
+            self._encoder = self._encoder or _encoder_for(self._spec, site.settings, resources)
+        with Writer(site.folder, site.job, site.settings.dtype, self._limits) as writer:
+            _encode_shards(tasks, self._encoder, writer, resources, advance)
+
+    def run_on_worker(self, task: Task, resources: Resources, advance: Callable[[int], None]) -> Stored:
+        """Reads the receipts afresh, since a worker that died may have done some or all of this shard."""
+        site = self._site
+        site.require_begun()
+        stored = stored_of(site.folder, site.job, task.number, site.is_present)
+        if stored.ledger is None:
+            self.run([task._replace(stored=stored)], resources, advance)
+        else:
+            advance(task.shard.size or 0)
+        return stored
+
+
+def _encoder_for(spec: Json, settings: Settings, resources: Resources) -> Encoder:
     return Encoder(
         spec,
         parse_special=settings.parse_special,
-        prefix=tuple(settings.bos),
-        suffix=tuple(settings.eos),
-        dtype=np.dtype(settings.dtype).type,
+        prefix=settings.bos,
+        suffix=settings.eos,
+        dtype=settings.dtype,
         cache_bytes=min(int(resources.spare * CACHE_SHARE) // resources.threads, MAX_CACHE_BYTES),
     )
 
 
-def encode_shards(
+def _encode_shards(
     tasks: Iterable[Task], encoder: Encoder, writer: Writer, resources: Resources, advance: Callable[[int], None]
 ) -> None:
     """One stream of chunks runs through the threads, so that they do not drain between shards."""

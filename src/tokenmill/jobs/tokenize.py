@@ -1,5 +1,6 @@
 """From a corpus to a token store."""
 
+from contextlib import nullcontext
 from typing import Any, Unpack
 
 import orjson
@@ -7,8 +8,10 @@ import orjson
 from tokenmill.corpus.batch import Shard
 from tokenmill.corpus.corpus import Corpus, Reading, as_corpus, fingerprint_of, shards_of
 from tokenmill.errors import UsageError
-from tokenmill.jobs.encoding import Task, encode_shards, encoder_for
+from tokenmill.jobs.cluster import workers_for
+from tokenmill.jobs.encoding import Encoding, Task
 from tokenmill.runtime import progress
+from tokenmill.runtime.cluster import Workers
 from tokenmill.runtime.folders import Location, folder_at
 from tokenmill.runtime.resources import Resources
 from tokenmill.runtime.types import Json
@@ -18,7 +21,7 @@ from tokenmill.tokens.building import Site
 from tokenmill.tokens.manifest import JOB, Settings, digest
 from tokenmill.tokens.marks import Mark, Marks
 from tokenmill.tokens.store import Tokens
-from tokenmill.tokens.writer import Stored, Writer
+from tokenmill.tokens.writer import Stored
 from tokenmill.version import __version__
 
 
@@ -68,12 +71,12 @@ def tokenize(
         # Looking before locking lets a read-only store be reused.
         if folder.size(JOB) is None and (reader := site.finished(overwrite)):
             return _report("reusing", Tokens(reader))
-        with site.locked():
+        with workers_for(cluster, shards) if cluster is not None else nullcontext() as workers, site.locked():
             if reader := site.finished(overwrite):
                 site.tidy()
                 return _report("reusing", Tokens(reader))
             stored = site.prepare(len(shards), files, overwrite, verify=cluster is None)
-            _encode(site, spec, shards, stored, resources)
+            _encode(site, spec, shards, stored, resources, workers)
             return _report("wrote", Tokens(site.finish(stored)))
 
 
@@ -87,17 +90,24 @@ def _identify(corpus: Corpus, fingerprint: str | None, reading: Reading) -> str 
     return digest(repr((fingerprint, seen or sorted(reading.items()))).encode())
 
 
-def _encode(site: Site, spec: Json, shards: list[Shard], stored: list[Stored], resources: Resources) -> None:
+def _encode(
+    site: Site, spec: Json, shards: list[Shard], stored: list[Stored], resources: Resources, workers: Workers | None
+) -> None:
+    """Completes `stored`."""
     tasks = [Task(number, shard, stored[number]) for number, shard in enumerate(shards) if not stored[number].ledger]
     if kept := sum(part.documents for each in stored for part in each.parts):
         progress.note(f"resuming: {kept:,} documents are already stored")
     sizes = [shard.size for shard in shards]
     total = None if None in sizes else sum(size or 0 for size in sizes)
     done = sum(size or 0 for size, each in zip(sizes, stored, strict=True) if each.ledger)
+    encoding = Encoding(site, spec, writer.PART_LIMITS)
     with progress.phase("tokenizing", total, done=done) as phase:
-        encoder = encoder_for(spec, site.settings, resources)
-        with Writer(site.folder, site.job, site.settings.dtype, writer.PART_LIMITS) as output:
-            encode_shards(tasks, encoder, output, resources, phase.advance)
+        if workers is None:
+            encoding.run(tasks, resources, phase.advance)
+            return
+        workers.require(site.require_begun, f"write to {site.folder}")
+        for task, result in zip(tasks, workers.map(encoding.run_on_worker, tasks, phase), strict=True):
+            stored[task.number] = result
 
 
 def _report(verb: str, tokens: Tokens) -> Tokens:

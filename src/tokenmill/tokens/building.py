@@ -15,8 +15,8 @@ from tokenmill.runtime.types import Json
 from tokenmill.tokens.locks import exclusively
 from tokenmill.tokens.manifest import (
     CACHE,
-    FORMAT,
     JOB,
+    LOCK,
     MANIFEST,
     PART_FILE,
     TOKENIZER,
@@ -25,6 +25,8 @@ from tokenmill.tokens.manifest import (
     Part,
     Settings,
     digest,
+    holds_store,
+    is_plain_name,
     seal,
     settings_in,
     unseal,
@@ -32,7 +34,6 @@ from tokenmill.tokens.manifest import (
 from tokenmill.tokens.reader import Reader, stream_part
 from tokenmill.tokens.writer import Stored, receipt_name, stored_of
 
-LOCK = ".lock"
 CACHE_SUFFIXES = (".plan", ".arrow", ".lock", PARTIAL_SUFFIX)
 _REPLACE = "use --overwrite to replace it, or choose another folder"
 
@@ -99,6 +100,15 @@ class Site:
                 for shard in range(shards)
             ]
 
+    def require_begun(self) -> None:
+        """Raises unless this process sees the folder that `prepare` made ready."""
+        record = self._record(JOB)
+        if record is None or record["job"] != self.job:
+            raise TokenmillError(f"{self.folder}/{JOB} is missing or belongs to another run")
+
+    def is_present(self, part: Part) -> bool:
+        return all(self.folder.size(name) == size for name, size in part.file_sizes(self.settings.dtype).items())
+
     def finish(self, shards: Iterable[Stored]) -> Reader:
         ledger = Counter(dict.fromkeys(["documents", "bytes", "empty", "skipped", "tokens", "special_spellings"], 0))
         parts: list[Part] = []
@@ -119,7 +129,7 @@ class Site:
     def _clear(self, earlier: Json | None, tokenizer: dict[str, bytes], overwrite: bool) -> None:
         """Deletes an older store, and nothing else."""
         names = [name for name in self.folder.sizes() if not name.startswith(".")]
-        if earlier is None and not self._has_own_manifest():
+        if not holds_store(self.folder):
             self._require_room(names, tokenizer, overwrite)
             return
         if earlier is not None and MANIFEST not in names and self._receipts():
@@ -130,7 +140,7 @@ class Site:
         self._write_job(replace(older_settings, corpus=None), "")
         self.folder.remove([MANIFEST, *self._receipts()])
         self.folder.remove(filter(PART_FILE.fullmatch, names))
-        self.folder.remove(f"{TOKENIZER}/{name}" for name in older_settings.tokenizer)
+        self.folder.remove(f"{TOKENIZER}/{name}" for name in older_settings.tokenizer if is_plain_name(name))
         self.folder.remove(name for name in self.folder.sizes(CACHE) if name.endswith(CACHE_SUFFIXES))
 
     def _give_up(self, earlier: Json, overwrite: bool) -> None:
@@ -186,10 +196,6 @@ class Site:
             return unseal(self.folder.read(name), f"{self.folder}/{name}")
         except FileNotFoundError:
             return None
-
-    def _has_own_manifest(self) -> bool:
-        """Even a damaged manifest is likely to begin with the name of the format."""
-        return bool(self.folder.size(MANIFEST)) and FORMAT.encode() in self.folder.read(MANIFEST, 0, 256)
 
     def _receipts(self) -> list[str]:
         names = self.folder.sizes(UNFINISHED)

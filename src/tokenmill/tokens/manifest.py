@@ -18,6 +18,7 @@ VERSION = 1
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
 CACHE = "cache"
+LOCK = ".lock"
 UNFINISHED = "unfinished"
 JOB = f"{UNFINISHED}/job.json"
 PART_FILE = re.compile(r"\d{6,}-\d{4,}\.(bin|idx)")
@@ -80,6 +81,16 @@ class Manifest:
         if record is None:
             raise TokenmillError(f"{folder}/{MANIFEST} is damaged, or is not a token store's; {REBUILD}")
         return cls(settings_in(record), record["ledger"], [Part(**part) for part in record["shards"]])
+
+
+def holds_store(folder: Folder) -> bool:
+    """Finished or not. Even a damaged record is likely to begin with the name of the format."""
+    return any(folder.size(name) and FORMAT.encode() in folder.read(name, 0, 256) for name in (MANIFEST, JOB))
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether a name that was read from a record stays inside its folder, and so is safe to delete."""
+    return not {"", ".."} & set(name.split("/"))
 
 
 def settings_in(record: Json) -> Settings:

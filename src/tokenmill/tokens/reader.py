@@ -1,6 +1,7 @@
 """A finished store as one long row of ids, with the places where documents begin."""
 
 import mmap
+import operator
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
@@ -14,13 +15,13 @@ import xxhash
 
 from tokenmill.errors import TokenmillError
 from tokenmill.runtime.folders import Folder, LocalFolder
+from tokenmill.runtime.resources import BATCH_BYTES
 from tokenmill.runtime.types import Array, Int64s
-from tokenmill.tokens.manifest import JOB, MANIFEST, REBUILD, Manifest, Part, digest
+from tokenmill.tokens.manifest import JOB, MANIFEST, REBUILD, TOKENIZER, Manifest, Part, digest
 from tokenmill.tokens.megatron import Index
 
 OPEN_INDEXES = 32  # Each mapped file holds a descriptor.
 CHECKED_AT_OPEN = 2048  # A store of more parts has each checked at its first use, so that it still opens at once.
-STREAM_BYTES = 8 << 20
 
 Span = tuple[int, int]  # The position of a first id, and a length.
 
@@ -51,6 +52,13 @@ class Reader:
             for part in self._parts:
                 for name, size in part.file_sizes(self.dtype).items():
                     self._require_size(name, found.get(name), size)
+
+    def tokenizer_file(self, name: str) -> bytes:
+        with self._using(f"{TOKENIZER}/{name}"):
+            content = self.folder.read(f"{TOKENIZER}/{name}")
+        if digest(content) != self.manifest.settings.tokenizer[name]:
+            raise damaged(self.folder, f"{TOKENIZER}/{name}", "its checksum is wrong")
+        return content
 
     def document(self, number: int) -> Span:
         at = bisect_right(self._first_documents, number) - 1
@@ -101,10 +109,10 @@ class Reader:
         if held:
             yield np.concatenate(held)
 
-    def stream(self) -> Iterator[Array]:
+    def stream(self, batch_bytes: int) -> Iterator[Array]:
         """All ids in order, each file checked against its checksum."""
         for part in self._parts:
-            yield from stream_part(self.folder, part, self.dtype)
+            yield from stream_part(self.folder, part, self.dtype, batch_bytes)
         self._require_same_store()
 
     def _by_part(self, start: int, length: int) -> Iterator[tuple[int, int, int]]:
@@ -193,12 +201,13 @@ class Reader:
             raise TokenmillError(f"{self.folder} {problem}") from None
 
 
-def stream_part(folder: Folder, part: Part, dtype: str) -> Iterator[Array]:
+def stream_part(folder: Folder, part: Part, dtype: str, batch_bytes: int = BATCH_BYTES) -> Iterator[Array]:
     """The ids of one part. Raises at the end if they are not those that were written."""
     name, checksum = f"{part.name}.bin", xxhash.xxh3_64()
     size = part.file_sizes(dtype)[name]
-    for start in range(0, size, STREAM_BYTES):
-        stop = min(start + STREAM_BYTES, size)
+    step = max(batch_bytes // 4, 1) * 4  # Whole ids.
+    for start in range(0, size, step):
+        stop = min(start + step, size)
         try:
             content = folder.read(name, start, stop)
         except FileNotFoundError:
@@ -209,6 +218,16 @@ def stream_part(folder: Folder, part: Part, dtype: str) -> Iterator[Array]:
         yield np.frombuffer(content, dtype)
     if checksum.hexdigest() != part.bin_xxh3:
         raise damaged(folder, name, "its checksum is wrong")
+
+
+def position_of(index: int, count: int, what: str) -> int:
+    """An index as Python's sequences take it, from the end if it is negative."""
+    if not hasattr(index, "__index__"):
+        raise TypeError(f"{what}s are read one at a time, by a whole number, not by {type(index).__name__}")
+    position = operator.index(index)
+    if not -count <= position < count:
+        raise IndexError(f"there is no {what} {position:,}, only {count:,} {what}s")
+    return position % count
 
 
 def damaged(folder: Folder, name: str, cause: str) -> TokenmillError:

@@ -1,12 +1,13 @@
 """The public face of a token store."""
 
-import operator
 from collections.abc import Iterator
 
 from tokenmill.runtime.folders import Location, folder_at
 from tokenmill.runtime.types import Array, Json
+from tokenmill.tokens.blocks import Blocks
 from tokenmill.tokens.manifest import TOKENIZER
-from tokenmill.tokens.reader import Reader
+from tokenmill.tokens.packing import Packing
+from tokenmill.tokens.reader import Reader, position_of
 
 
 class Tokens:
@@ -27,13 +28,35 @@ class Tokens:
 
     def __getitem__(self, index: int) -> Array:
         """A copy of one document's ids, with its BOS and EOS. An empty or skipped row has none at all."""
-        return self._reader.read([self._reader.document(range(len(self))[operator.index(index)])])
+        return self._reader.read([self._reader.document(position_of(index, len(self), "document"))])
 
     def __iter__(self) -> Iterator[Array]:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
         return f"<Tokens at {self._reader.folder}: {len(self):,} documents, {self._reader.tokens:,} tokens>"
+
+    def blocks(
+        self,
+        size: int,
+        *,
+        packing: str = "concat",
+        last: str = "drop",
+        pad_id: int | None = None,
+        boundaries: bool = False,
+    ) -> Blocks:
+        """The store as a dataset of blocks of `size` tokens. No id is copied or rewritten.
+
+        Args:
+            packing: `"concat"` runs the documents together. `"document"` never puts two in one block. `"best-fit"`
+                cuts only documents that are longer than a block, and pads the little room that is left.
+            last: Whether to `"drop"` or `"pad"` a partial block, under `"concat"` and `"document"`.
+            pad_id: By default the tokenizer's padding token, else its EOS.
+            boundaries: Adds `position_ids` and `lengths` to each item, for attention that stays inside a document.
+        """
+        packed = Packing(self._reader, size, packing, last, pad_id)
+        packed.report()
+        return Blocks(packed, bool(boundaries))
 
     @property
     def summary(self) -> Json:
