@@ -12,7 +12,8 @@ from tokenmill.runtime.types import Json
 from tokenmill.terminal import printable
 
 SHOWN_PASSAGES = 6
-PASSAGE_CHARACTERS = 480
+CANDIDATES = 12  # For each source.
+PASSAGE_CHARACTERS = 360
 PASSAGE_LINES = 12
 SERIES_COLOURS = 6
 TOKEN_COLOURS = 5
@@ -41,6 +42,7 @@ def render_page(summary: Json, specs: Sequence[Json], passages: dict[str, list[s
 <p class="muted">{caption(summary["total"])}. {_verdict(summary["total"])}</p>
 <div class="grid">{"".join(_card(number, row) for number, row in enumerate(summary["total"]["tokenizers"]))}</div>
 <h2>By source</h2>
+<p class="muted">{" &emsp; ".join(_series(number, name) for number, name in enumerate(names))}</p>
 <div class="grid">{"".join(_chart(sources, *chart) for chart in _CHARTS)}</div>
 <h2>All figures</h2>
 <div class="panel wide">{_table(sources)}</div>
@@ -77,7 +79,7 @@ def _card(number: int, row: Json) -> str:
     change = f"{abs(saved):.1%} {'more' if saved < 0 else 'fewer'} than the first" if number else "the baseline"
     return (
         f'<div class="panel"><h3>{_series(number, row["name"])}</h3><p class="big">{row["tokens"]:,} <small>tokens'
-        f'</small></p><p class="muted">{change} · vocabulary of {row["vocab_size"]:,}</p></div>'
+        f'</small></p><p class="muted">{change}<br>vocabulary of {row["vocab_size"]:,}</p></div>'
     )
 
 
@@ -110,11 +112,15 @@ def _table(sources: list[Json]) -> str:
 
 
 def _chosen(sources: list[Json], passages: dict[str, list[str]]) -> Iterator[tuple[str, str]]:
-    """The start of a passage from each source in turn."""
+    """From each source in turn. Passages with many different characters come first, since they show the most."""
+
+    def best_of(name: str) -> list[tuple[str, str]]:
+        starts = ("\n".join(text[:PASSAGE_CHARACTERS].split("\n")[:PASSAGE_LINES]) for text in passages[name])
+        ranked = sorted(islice(starts, CANDIDATES), key=lambda text: -len(set(text)))
+        return [(name, text) for text in ranked]
+
     names = [source["name"] for source in sources if source["name"] in passages] or list(passages)
-    rounds = zip_longest(*([(name, text) for text in passages[name]] for name in names))
-    for name, text in islice((pair for pairs in rounds for pair in pairs if pair), SHOWN_PASSAGES):
-        yield name, "\n".join(text[:PASSAGE_CHARACTERS].split("\n")[:PASSAGE_LINES])
+    return islice((pair for pairs in zip_longest(*map(best_of, names)) for pair in pairs if pair), SHOWN_PASSAGES)
 
 
 def _side_by_side(source: str, text: str, names: list[str], cutters: list[Cutter]) -> str:
@@ -129,7 +135,10 @@ def _side_by_side(source: str, text: str, names: list[str], cutters: list[Cutter
 
 def _span(place: int, span: Span) -> str:
     kind = f"t{place % TOKEN_COLOURS}" + " split" * (len(span.tokens) > 1)
-    kind = "unknown" if span.unknown else kind if span.tokens else "dropped"
+    if span.unknown:
+        kind = "unknown"
+    elif not span.tokens:
+        kind = "blank" if span.text.isspace() else "dropped"  # A word marker may stand for white space.
     tokens = "\n".join(f"{token}: {printable(piece)}" for token, piece in span.tokens)
     return f'<span class="{kind}" title="{escape(tokens)}">{"".join(map(_visible, span.text))}</span>'
 

@@ -1,0 +1,75 @@
+"""The public surface can only grow, so a change to it must be deliberate."""
+
+import inspect
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from support.command import run
+
+import tokenmill
+from tokenmill.cli import app
+
+NAMES = {
+    *("train", "count", "extend", "tokenize", "compare", "train_from_iterator", "train_new_from_iterator"),
+    *("Corpus", "Counts", "Tokenizer", "Tokens", "Blocks", "TokenmillError"),
+}
+READING = "--column --documents --separator --encoding --on-error"
+RUNNING = "--threads --memory --overwrite --quiet --json"
+FLAGS = {
+    "train": "-o --output --like --vocab-size --special --split --min-frequency --max-token-length --max-words "
+    f"--work-dir --cluster {READING} {RUNNING}",
+    "count": f"-o --output --like --special --split --work-dir --cluster {READING} {RUNNING}",
+    "extend": f"-o --output --tokenizer --add --cluster {READING} {RUNNING}",
+    "tokenize": "-o --output --tokenizer --bos --no-bos --eos --no-eos --bos-token --eos-token --parse-special "
+    f"--cluster {READING} {RUNNING}",
+    "export": f"-o --output --to --block-size --packing --last {RUNNING}",
+    "compare": f"--on --html {READING} {RUNNING}",
+    "info": "--quiet --json",
+}
+POSITIONAL = {
+    "train": ["corpus"],
+    "count": ["corpus"],
+    "extend": ["corpus", "tokenizer"],
+    "tokenize": ["corpus", "tokenizer", "out"],
+    "compare": [],
+    "Corpus": [],
+}
+
+
+def test_the_exported_names():
+    assert set(tokenmill.__all__) == NAMES
+    assert set(dir(tokenmill)) == NAMES | {"__version__"}
+    for name in NAMES:
+        assert getattr(tokenmill, name).__doc__
+
+
+def test_the_commands_and_their_flags():
+    commands = typer.main.get_command(app).commands
+    spellings = {
+        name: {flag for option in command.params for flag in option.opts + option.secondary_opts if flag[0] == "-"}
+        for name, command in commands.items()
+    }
+    assert spellings == {name: set(flags.split()) for name, flags in FLAGS.items()}
+
+
+def test_the_manual_names_every_flag():
+    manual = (Path(__file__).parents[1] / "docs" / "commands.md").read_text()
+    assert set(" ".join(FLAGS.values()).split()) <= set(re.findall(r"-[\w-]+", manual))
+
+
+@pytest.mark.parametrize("name", POSITIONAL)
+def test_options_are_keyword_only(name):
+    parameters = inspect.signature(getattr(tokenmill, name)).parameters.values()
+    assert [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD] == POSITIONAL[name]
+
+
+@pytest.mark.parametrize("arguments", ["-c import tokenmill", "-m tokenmill --help", "-m tokenmill train --help"])
+def test_importing_and_help_load_nothing_heavy(arguments):
+    arguments = arguments.split(maxsplit=1 if arguments.startswith("-c") else -1)
+    timings = run("-X", "importtime", *arguments, command=[sys.executable]).stderr
+    imported = set(re.findall(r"\| +(\w+)", timings))
+    assert "tokenmill" in imported
+    assert not imported & {"numba", "numpy", "pyarrow", "tokenizers", "transformers"}
