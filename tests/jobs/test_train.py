@@ -127,7 +127,7 @@ def test_counts_bring_their_own_settings(tmp_path, options):
     counts = tokenmill.count(code_lines(), output=tmp_path / "counts.parquet", quiet=True, **options)
     expected = spec_of(train(**options))
     assert spec_of(train(counts)) == spec_of(train(tmp_path / "counts.parquet")) == expected
-    assert spec_of(train(counts, like=options["like"])) == expected
+    assert spec_of(train(counts, **options)) == expected
     with pytest.raises(TokenmillError):
         train(counts, like="llama3")
 

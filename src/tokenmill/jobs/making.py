@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenmill.corpus.corpus import Corpus
 from tokenmill.counts.counts import Counts
+from tokenmill.counts.settings import SPLITS
 from tokenmill.errors import require_choice, require_integer
 from tokenmill.jobs.learning import learn
 from tokenmill.models.recipe import Recipe
@@ -50,7 +51,7 @@ class Plan:
     ) -> "Plan":
         """Checks the user's options, and that the output can be written."""
         plan = cls(
-            None if split is None else require_choice("split", split, ("auto", "pipeline")),
+            None if split is None else require_choice("split", split, SPLITS),
             optional_integer("max_words", max_words),
             None if work_dir is None else local_path("work_dir", work_dir),
             Resources.of(threads, memory),

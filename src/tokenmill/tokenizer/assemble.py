@@ -27,7 +27,7 @@ def reserved_tokens(base: Base) -> tuple[str, ...]:
 def recipe_for(base: Base, vocab_size: int, *, initial_alphabet: str = "", **options: Any) -> Recipe:
     """The recipe that keeps all that `base` relies on. Fails if that alone would not fit."""
     if is_byte_level(base.spec) and base.spec["model"]["type"] != "WordLevel":
-        initial_alphabet = "".join(sorted({*initial_alphabet, *BYTE_CHARACTERS}))
+        initial_alphabet = "".join(dict.fromkeys(BYTE_CHARACTERS + initial_alphabet))
         _refuse_byte_lookalikes(base.spec)
     reserved = reserved_tokens(base)
     needed = len({*reserved, *initial_alphabet})
