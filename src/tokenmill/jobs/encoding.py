@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tokenmill.corpus.batch import Batch, Chunk, Ledger, Shard
+from tokenmill.errors import TokenmillError
 from tokenmill.models.encoder import Encoded, Encoder
 from tokenmill.runtime.resources import MIB, Resources
 from tokenmill.runtime.types import Json
@@ -92,8 +93,7 @@ def _encode_shards(
     def steps() -> Iterator[Task | Chunk | _Passed | _End]:
         for task in tasks:
             yield task
-            chunks = encoder.chunks(task.shard, resources.batch_bytes)
-            yield from _after(chunks, sum(part.documents for part in task.stored.parts))
+            yield from _after_stored(task, encoder.chunks(task.shard, resources.batch_bytes))
             yield _End()
 
     def work(step: Task | Chunk | _Passed | _End) -> Task | _Done | _Passed | _End:
@@ -124,9 +124,15 @@ def _encode_shards(
                     writer.end(asdict(read))
 
 
-def _after(chunks: Iterator[Chunk], documents: int) -> Iterator[Chunk | _Passed]:
-    """The chunks, with the first so many documents passed over. This needs no seeking, so any input can resume."""
-    while documents and (chunk := next(chunks, None)) is not None:
+def _after_stored(task: Task, chunks: Iterator[Chunk]) -> Iterator[Chunk | _Passed]:
+    """The chunks, with the stored documents passed over. This needs no seeking, so any input can resume."""
+    documents = sum(part.documents for part in task.stored.parts)
+    while documents:
+        if (chunk := next(chunks, None)) is None:
+            raise TokenmillError(
+                f"{task.shard.name} is not what an earlier run began to store, as it has fewer documents; "
+                "give it a new fingerprint= and use --overwrite"
+            )
         batch = chunk.parse()
         ledger = Ledger.of(batch)
         if ledger.documents <= documents:

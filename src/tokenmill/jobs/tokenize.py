@@ -1,6 +1,7 @@
 """From a corpus to a token store."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Unpack
 
 import orjson
@@ -15,6 +16,7 @@ from tokenmill.runtime.cluster import Workers
 from tokenmill.runtime.folders import Location, folder_at
 from tokenmill.runtime.resources import Resources
 from tokenmill.runtime.types import Json
+from tokenmill.tokenizer.folder import RECORD
 from tokenmill.tokenizer.tokenizer import as_tokenizer, config_of, files_of, spec_of
 from tokenmill.tokens import writer
 from tokenmill.tokens.building import Site
@@ -54,6 +56,7 @@ def tokenize(
         resources, folder = Resources.of(threads, memory), folder_at(out)
         source, loaded = as_corpus(corpus, **reading), as_tokenizer(tokenizer)
         spec, files = spec_of(loaded), files_of(loaded)
+        del files[RECORD]  # How a tokenizer came about does not make it another one.
         marks = Marks(spec, config_of(loaded))
         settings = Settings(
             corpus=_identify(source, fingerprint, reading),
@@ -64,13 +67,13 @@ def tokenize(
             vocab_size=marks.vocab_size,
             pad_id=marks.pad(marks.eos(eos)),
         )
-        shards = shards_of(source)
-        layout = orjson.dumps([__version__, list(writer.PART_LIMITS), [shard.size for shard in shards]])
-        site = Site(folder, settings, digest(layout))
-
-        # Looking before locking lets a read-only store be reused.
+        site = Site(folder, settings)
+        # This first look needs no lock, no cluster and no text, so a read-only store can be reused.
         if folder.size(JOB) is None and (reader := site.finished(overwrite)):
             return _report("reusing", Tokens(reader))
+        shards = shards_of(source)
+        layout = [__version__, list(writer.PART_LIMITS), [shard.size for shard in shards]]
+        site = replace(site, layout=digest(orjson.dumps(layout)))
         with workers_for(cluster, shards) if cluster is not None else nullcontext() as workers, site.locked():
             if reader := site.finished(overwrite):
                 site.tidy()

@@ -218,11 +218,11 @@ def _run(name: str, version: str, packed: bytes, number: int, item: bytes) -> An
                     _jobs.pop(other, None)
         job = _jobs.get(name) or _jobs.setdefault(name, _Job(pickle.loads(zlib.decompress(packed))))
         job.running.add(number)
-    done, reported_at = 0, time.monotonic()
+    task, done, reported_at = worker.state.tasks[name, number], 0, time.monotonic()
 
     def advance(amount: int) -> None:
         nonlocal done, reported_at
-        if job.stopped:
+        if job.stopped or task.state == "cancelled":  # Dask cannot end a thread, even when the driver is gone.
             raise _lost()
         done += amount
         if time.monotonic() - reported_at > REPORT_SECONDS:

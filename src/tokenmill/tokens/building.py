@@ -44,7 +44,7 @@ class Site:
 
     folder: Folder
     settings: Settings
-    layout: str  # Covers whatever else decides the bytes of a part: how this release cuts this corpus.
+    layout: str = ""  # Covers whatever else decides the bytes of a part: how this release cuts this corpus.
 
     @property
     def job(self) -> str:

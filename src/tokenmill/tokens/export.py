@@ -53,8 +53,12 @@ def export_tokens(
         )
     if not reader.tokens:
         raise TokenmillError(f"{reader.folder} holds no tokens, so there is nothing to export")
+    blocks = None if block_size is None else Packing(reader, block_size, packing, last, None)
+    if blocks:
+        blocks.report()
+        if not blocks.blocks:
+            raise TokenmillError(f"no block of {blocks.size:,} tokens can be filled; use --last pad, or a smaller size")
     with staging(out, overwrite) as target, closing(_all_ids(reader, resources.batch_bytes)) as ids:
-        blocks = None if block_size is None else Packing(reader, block_size, packing, last, None)
         details = _arrow(reader, ids, target, blocks) if to == "arrow" else _STREAMS[to](reader, ids, target)
     made = f"{blocks.blocks:,} blocks" if blocks else f"{reader.tokens:,} tokens"
     progress.note(f"wrote {made} for {to} in {target.path}")
@@ -64,10 +68,6 @@ def export_tokens(
 def _arrow(reader: Reader, ids: Iterator[Array], target: Staging, blocks: Packing | None) -> Json:
     from tokenmill.tokens.arrow import write_documents, write_packed
 
-    if blocks:
-        blocks.report()
-        if not blocks.blocks:
-            raise TokenmillError(f"no block of {blocks.size:,} tokens can be filled; use --last pad, or a smaller size")
     for _ in ids:  # This verifies the checksums, which reading rows out of order cannot.
         pass
     name, details = "data-00000-of-00001.arrow", blocks.summary if blocks else {"documents": reader.documents}

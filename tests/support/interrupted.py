@@ -1,0 +1,86 @@
+"""Runs `tokenize` to a bad end at one point after another, each time into a new folder.
+
+Usage: interrupted.py kill|full CORPUS TOKENIZER OUT [OLDER_STORE]
+
+Each run is a fork of this process, so that only the first pays for loading the kernels.
+"""
+
+import errno
+import itertools
+import os
+import resource
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import tokenmill
+from tokenmill.corpus import corpus
+from tokenmill.runtime import resources
+from tokenmill.tokens import writer
+
+SMALL = [
+    (corpus, "SHARD_BYTES", 12_000),
+    (resources, "BATCH_BYTES", 1500),
+    (writer, "PART_LIMITS", writer.PartLimits(tokens=2500, documents=40)),
+]
+FAILED = 3
+
+
+def at_call(number, places, mishap):
+    """Runs `mishap` before the call of that number to any of the functions."""
+    calls = itertools.count()
+
+    def wrap(function):
+        def counted(*arguments, **options):
+            if next(calls) == number:
+                mishap()
+            return function(*arguments, **options)
+
+        return counted
+
+    for owner, name in places:
+        setattr(owner, name, wrap(getattr(owner, name)))
+
+
+def kill(point):
+    places = [(os, "fsync"), (os, "replace"), (os, "unlink"), (writer.Writer, "add")]
+    at_call(5 * point, places, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def fill_disk(point):
+    """First the system itself refuses a write. Then each flush in turn finds no space."""
+
+    def no_space():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if point == 0:
+        at_call(0, [(writer.Writer, "add")], lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)))
+    else:
+        at_call(2 * (point - 1), [(os, "fsync")], no_space)
+
+
+def main(mishap, source, tokenizer, out, older=None):
+    for owner, name, value in SMALL:
+        setattr(owner, name, value)
+    tokenmill.tokenize(source, tokenizer, f"{out}/unbroken", threads=1, quiet=True)
+    for point in itertools.count():
+        folder = Path(out, f"broken-{point}")
+        if older:
+            shutil.copytree(older, folder)
+        if not os.fork():
+            {"kill": kill, "full": fill_disk}[mishap](point)
+            try:
+                tokenmill.tokenize(source, tokenizer, folder, threads=1 + point % 2, overwrite=bool(older), quiet=True)
+            except tokenmill.TokenmillError as error:
+                print(error, flush=True)
+                os._exit(FAILED)
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.wait()[1])
+        if status == 0:
+            return
+        assert status == (-signal.SIGKILL if mishap == "kill" else FAILED)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

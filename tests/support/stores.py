@@ -1,0 +1,89 @@
+"""Token stores with chosen contents, and a small tokenizer that the `tokenizers` library trains."""
+
+import hashlib
+import random
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.interrupted import SMALL
+from support.text import stdlib_documents
+
+from tokenmill.runtime.folders import folder_at
+from tokenmill.tokens.building import Site
+from tokenmill.tokens.manifest import Settings, digest
+from tokenmill.tokens.store import Tokens
+from tokenmill.tokens.writer import PART_LIMITS, Writer
+
+PAD = 0
+EOS = "<eos>"
+
+
+def numbered(lengths):
+    """Documents in which every id is different, and none is `PAD`."""
+    return [ids.tolist() for ids in np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths))[:-1]]
+
+
+def make_store(path, documents, *, vocab_size=65_536, limits=PART_LIMITS, shard_documents=10**9):
+    files = {"tokenizer.json": b"{}"}
+    name = digest(repr(documents).encode())
+    settings = Settings(name, {name: digest(files[name]) for name in files}, [], [], False, vocab_size, PAD)
+    site = Site(folder_at(path), settings)
+    shards = [documents[first : first + shard_documents] for first in range(0, len(documents), shard_documents)]
+    stored = site.prepare(len(shards), files, overwrite=True, verify=True)
+    with Writer(site.folder, site.job, settings.dtype, limits) as writer:
+        for number, shard in enumerate(shards):
+            ids = np.array([token for document in shard for token in document], settings.dtype)
+            writer.begin(number, stored[number])
+            writer.add(ids, np.array(list(map(len, shard)), np.int64), 0, False, None)
+            writer.end({"documents": len(shard), "empty": shard.count([])})
+    site.finish(stored)
+    return Tokens.open(path)
+
+
+def files_in(folder):
+    """A digest of every file, hidden ones too, by name."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+
+
+@cache
+def small_tokenizer():
+    """Byte-level BPE of 500 tokens, with `EOS` at id 0."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=[EOS], initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(stdlib_documents(50_000), trainer)
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def expected_ids(documents):
+    return [[*small_tokenizer().encode(text).ids, 0] if text else [] for text in documents]
+
+
+def sample_documents(count=70):
+    """Some are empty, some spell a special token, and one is many small batches long."""
+    rng, text = random.Random(count), stdlib_documents(50_000)[0] + " é中😀"
+    documents = [text[-rng.randrange(1, 900) :][: rng.choice([0, 9, 300, 900])] for _ in range(count)]
+    documents[count // 2] = f"{text} {EOS} "[-3000:] * 3
+    return [document + EOS * (number % 3 == 1) for number, document in enumerate(documents)]
+
+
+@pytest.fixture
+def small(monkeypatch):
+    """Shards, batches and parts so small that a few pages of text make many."""
+    for owner, name, value in SMALL:
+        monkeypatch.setattr(owner, name, value)
+
+
+@pytest.fixture(scope="session")
+def tokenizer_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
+    small_tokenizer().save(str(path))
+    return path
