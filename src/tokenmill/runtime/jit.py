@@ -2,6 +2,7 @@
 
 Kernels take arrays, numbers and named tuples of these, and return nothing, a number or a tuple of numbers. They never
 allocate or raise: their Python callers do both. Each is called with one set of types, so that it compiles once.
+Numba cannot type `:=` in a condition.
 """
 
 import hashlib

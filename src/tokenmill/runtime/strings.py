@@ -38,7 +38,7 @@ class Strings:
     offsets: Int64s
 
     @classmethod
-    def of(cls, items: Iterable[str | bytes]) -> "Strings":
+    def of(cls, items: Iterable[str | bytes | memoryview]) -> "Strings":
         encoded = [item.encode() if isinstance(item, str) else item for item in items]
         text = np.frombuffer(bytearray().join([*encoded, bytes(PADDING)]), np.uint8)
         return cls(text, offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded))))

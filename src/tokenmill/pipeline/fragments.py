@@ -1,0 +1,74 @@
+"""Moves the cuts in a long document to places where they cannot change its words."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from tokenmill.corpus.batch import Batch, Chunk
+from tokenmill.pipeline.pipeline import Pipeline
+from tokenmill.runtime.strings import Strings
+
+# One whitespace character between two others. No compiled step carries its state across such a place, except by a
+# literal that spans it, so what a cut there does can be seen in the text nearby.
+_LONE_WHITESPACE = re.compile(rb"(?<=[!-~\x80-\xbf])(?:[ \t\n]|\r\n)(?=[!-~\xc2-\xf4])")
+_CONTEXT = 256
+_TAIL_BYTES = 1 << 12
+_TRIES = 16
+
+
+def recut(pipeline: Pipeline, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    """The same text, in chunks that `pipeline` can split one by one. A fragment with no safe cut joins the next."""
+    held = bytearray()
+    source_bytes, continued = 0, False
+    for chunk in chunks:
+        if not isinstance(chunk, Batch) or not (chunk.continues or held):
+            yield chunk
+            continue
+        if not held:
+            continued = chunk.continued
+        held += chunk.documents.text[: chunk.documents.size].data
+        source_bytes += chunk.source_bytes
+        cut = _last_safe_cut(pipeline, held, chunk.documents.size) if chunk.continues else len(held)
+        if cut:
+            with memoryview(held) as view:
+                text = Strings.of([view[:cut]])
+            del held[:cut]
+            yield Batch(text, source_bytes, continued=continued, continues=chunk.continues)
+            source_bytes, continued = 0, True
+
+
+def _last_safe_cut(pipeline: Pipeline, text: bytearray, fresh: int) -> int:
+    """A safe place among the last `fresh` bytes or so, else 0."""
+    if not pipeline.is_compiled:  # An unknown regex may look any distance.
+        return 0
+    reach = _CONTEXT + 4 * max(map(len, pipeline.literals), default=0)
+    stop = max(len(text) - reach, 0)
+    for span in sorted({min(_TAIL_BYTES, fresh), fresh}):
+        for match in islice(_LONE_WHITESPACE.finditer(text, max(stop - span, reach), stop), _TRIES):
+            begin, end = match.span()
+            # Decoding leaves out a character that the window cuts in two.
+            left = text[begin - reach : begin].decode(errors="ignore")
+            right = text[end : end + reach].decode(errors="ignore")
+            spanned = any(_overlaps(literal, text, begin, end) for literal in pipeline.literals)
+            if spanned or not (_is_solid(left[-1]) and _is_solid(right[0])):
+                continue
+            gap = match[0].decode()
+            together = _words(pipeline, left + gap + right)
+            for cut, head, tail in ((begin, left, gap + right), (end, left + gap, right)):
+                if _words(pipeline, head, continues=True) + _words(pipeline, tail, continued=True) == together:
+                    return cut
+    return 0
+
+
+def _is_solid(character: str) -> bool:
+    """Whether it is sure to be neither whitespace nor removed."""
+    return character.isascii() or unicodedata.category(character)[0] in "LNP"
+
+
+def _overlaps(literal: bytes, text: bytearray, begin: int, end: int) -> bool:
+    return len(literal) > 1 and text.find(literal, begin - len(literal) + 1, end + len(literal) - 1) >= 0
+
+
+def _words(pipeline: Pipeline, text: str, *, continued: bool = False, continues: bool = False) -> list[bytes | int]:
+    return pipeline.split(Batch(Strings.of([text]), continued=continued, continues=continues)).to_list()
