@@ -1,0 +1,135 @@
+"""How often each distinct word occurs in a corpus."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import NamedTuple
+
+from tokenmill.corpus.batch import Ledger
+from tokenmill.counts import parquet
+from tokenmill.counts.runs import MemoryRun, Run, RunFile, Tally, summed
+from tokenmill.counts.settings import Settings
+from tokenmill.errors import TokenmillError
+from tokenmill.runtime import progress
+from tokenmill.runtime.files import cache_folder
+from tokenmill.runtime.folders import Location, file_at
+from tokenmill.runtime.types import Json
+
+_LOADED_IN_MEMORY = 32 << 20  # The rest of a file waits on the local disk.
+
+
+class _Totals(NamedTuple):
+    distinct_words: int
+    words: int
+
+
+class Counts:
+    """Exact word counts, from `count` or `Counts.load`. `a + b` is the counts of both corpora; `train` takes either.
+
+    `len(counts)` is the number of distinct words.
+    """
+
+    def __init__(self, settings: Settings, ledger: Ledger, runs: Sequence[Run]) -> None:
+        self.settings, self._ledger, self._runs = settings, ledger, list(runs)
+        self._totals: _Totals | None = None
+
+    @classmethod
+    def load(cls, path: Location) -> "Counts":
+        """Reads a counts file, from a path or a URL."""
+        description = _description(path)
+        try:
+            settings = Settings(description["pipeline"], description["split"], description["rules"])
+            ledger, distinct_words = Ledger(**description["read"]), description["distinct_words"]
+        except (KeyError, TypeError) as error:
+            raise TokenmillError(f"the description in {path} is damaged ({error}); count again") from error
+        runs: list[Run] = []
+        nbytes, overflow = 0, None
+        with progress.phase("Loading counts", distinct_words, "words") as phase:
+            for tally in parquet.read(path):
+                nbytes += tally.nbytes
+                if nbytes > _LOADED_IN_MEMORY:
+                    overflow = overflow or RunFile.temporary(cache_folder())
+                runs.append(overflow.append(MemoryRun.of(tally)) if overflow else MemoryRun.of(tally))
+                phase.advance(len(tally.counts))
+        return cls(settings, ledger, runs)
+
+    def save(self, path: Location, *, overwrite: bool = False) -> None:
+        """Writes a Parquet file, to a path or a URL. With `overwrite` it may replace another counts file."""
+        check_output(path, overwrite=overwrite)
+        folder, name = file_at(path)
+        with progress.phase("Saving counts", unit="words") as phase, folder.create(name) as file:
+            parquet.write(file, tallies_of(self, 1, phase), self._describe)
+
+    @property
+    def summary(self) -> Json:
+        return _summary(self._describe())
+
+    def __len__(self) -> int:
+        return self._summed().distinct_words
+
+    def __add__(self, other: "Counts") -> "Counts":
+        if not isinstance(other, Counts):
+            return NotImplemented
+        self.settings.require_same(other.settings, "cannot add counts that were made under different settings")
+        return Counts(self.settings, self._ledger + other._ledger, self._runs + other._runs)
+
+    def __radd__(self, other: int) -> "Counts":
+        """For `sum`, which starts from 0."""
+        return self if other == 0 else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"<Counts of {self._ledger.documents:,} documents, {progress.format_size(self._ledger.bytes)}>"
+
+    def _summed(self) -> _Totals:
+        if self._totals is None:
+            with progress.phase("Summing counts", unit="words") as phase:
+                for _ in tallies_of(self, 1, phase):
+                    pass
+        assert self._totals is not None
+        return self._totals
+
+    def _describe(self) -> Json:
+        settings = self.settings
+        how = {"pipeline": settings.spec, "split": settings.split, "rules": settings.rules}
+        return {**how, "read": asdict(self._ledger), **self._summed()._asdict()}
+
+
+def ledger_of(counts: Counts) -> Ledger:
+    return counts._ledger
+
+
+def tallies_of(counts: Counts, threads: int, phase: progress.Phase) -> Iterator[Tally]:
+    """Every distinct word once, in an order that depends on the words alone."""
+    distinct = words = 0
+    for tally in summed(counts._runs, threads):
+        distinct, words = distinct + len(tally.counts), words + int(tally.counts.sum())
+        phase.advance(len(tally.counts))
+        yield tally
+    counts._totals = _Totals(distinct, words)
+
+
+def summary_of_file(path: Location) -> Json:
+    """`Counts.load(path).summary`, without reading the words."""
+    return _summary(_description(path))
+
+
+def check_output(path: Location, *, overwrite: bool) -> None:
+    folder, name = file_at(path)
+    if folder.size(name) is not None:
+        if not parquet.is_counts_file(path):
+            raise TokenmillError(f"{path} exists and is not a counts file, so it is left alone; choose another name")
+        if not overwrite:
+            raise TokenmillError(f"{path} already holds counts; pass --overwrite to replace them")
+    elif not name or folder.sizes().get(name, 0) is None:
+        raise TokenmillError(f"{path} is a folder; name a file, such as counts.parquet")
+
+
+def _description(path: Location) -> Json:
+    if (description := parquet.description_of(path)) is None:
+        raise TokenmillError(f"{path} is not a counts file; make one with `tokenmill count`")
+    return description
+
+
+def _summary(description: Json) -> Json:
+    cut_out = [token["content"] for token in description["pipeline"]["added_tokens"]]
+    figures = {name: description[name] for name in ("distinct_words", "words", "split", "rules")}
+    return {"kind": "counts", **description["read"], **figures, "cut_out": cut_out}

@@ -1,0 +1,116 @@
+"""The counts file: Parquet with the columns `word` and `count`, and a JSON description in its metadata."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import numpy as np
+import orjson
+
+from tokenmill.counts.runs import WORD_OVERHEAD, Tally
+from tokenmill.errors import TokenmillError
+from tokenmill.runtime.folders import LocalFolder, Location, file_at
+from tokenmill.runtime.strings import Strings, padded
+from tokenmill.runtime.types import Json
+
+FORMAT_VERSION = 1
+
+_KEY = b"tokenmill.counts"
+_ROW_GROUP_BYTES = 16 << 20
+
+
+def write(file: BinaryIO, tallies: Iterable[Tally], describe: Callable[[], Json]) -> None:
+    """`describe` is called once the tallies are used up."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    schema = pa.schema([("word", pa.large_string(), False), ("count", pa.int64(), False)])
+    options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "store_schema": False}
+    with pq.ParquetWriter(file, schema, write_page_checksum=True, **options) as writer:
+        for words, counts in _row_groups(tallies):
+            column = pa.LargeStringArray.from_buffers(len(words), pa.py_buffer(words.offsets), pa.py_buffer(words.text))
+            numbers = pa.Array.from_buffers(pa.int64(), len(counts), [None, pa.py_buffer(counts)])
+            writer.write_table(pa.Table.from_arrays([column, numbers], schema=schema), row_group_size=len(counts))
+        writer.add_key_value_metadata({_KEY: orjson.dumps({"version": FORMAT_VERSION, **describe()})})
+
+
+def _row_groups(tallies: Iterable[Tally]) -> Iterator[Tally]:
+    """Cut by running size alone, so that the file's bytes do not depend on how the words arrive."""
+    pending: list[Tally] = []
+    room = _ROW_GROUP_BYTES
+    for tally in tallies:
+        while tally.nbytes >= room:
+            sizes = tally.words.offsets + WORD_OVERHEAD * np.arange(len(tally.counts) + 1)
+            cut = int(np.searchsorted(sizes, room))
+            yield Tally.concatenate([*pending, tally.slice(0, cut)])
+            pending, room, tally = [], _ROW_GROUP_BYTES, tally.slice(cut, len(tally.counts))
+        pending.append(tally)
+        room -= tally.nbytes
+    if room < _ROW_GROUP_BYTES:
+        yield Tally.concatenate(pending)
+
+
+def description_of(location: Location) -> Json | None:
+    """None if the file is Parquet, but not tokenmill's counts."""
+    with _opened(location) as file:
+        described = (file.metadata.metadata or {}).get(_KEY)
+        if described is None:
+            return None
+        description: Json = orjson.loads(described)
+    if description.get("version") != FORMAT_VERSION:
+        raise TokenmillError(
+            f"{location} holds counts of format version {description.get('version')}, and this tokenmill reads "
+            f"{FORMAT_VERSION}; upgrade tokenmill"
+        )
+    return description
+
+
+def is_counts_file(location: Location) -> bool:
+    """Imports nothing for a local file that is not Parquet."""
+    folder, name = file_at(location)
+    try:
+        if not name.endswith(".parquet") and not (
+            isinstance(folder, LocalFolder) and folder.read(name, 0, 4) == b"PAR1"
+        ):
+            return False
+        with _opened(location) as file:
+            return _KEY in (file.metadata.metadata or {})
+    except (TokenmillError, FileNotFoundError):
+        return False
+
+
+def read(location: Location) -> Iterator[Tally]:
+    import pyarrow as pa
+
+    with _opened(location) as file:
+        for group in range(file.num_row_groups):
+            table = file.read_row_group(group, columns=["word", "count"], use_threads=False)
+            column = table["word"].cast(pa.large_string()).combine_chunks()
+            column.validate(full=True)
+            numbers = table["count"].cast(pa.int64()).combine_chunks()
+            if column.null_count or numbers.null_count:
+                raise ValueError("a word or a count is null")
+            offsets = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, 8 * column.offset)
+            words = Strings(padded(int(offsets[-1] - offsets[0])), offsets - offsets[0])
+            words.text[: words.size] = np.frombuffer(column.buffers()[2], np.uint8, words.size, offsets[0])
+            counts = np.frombuffer(numbers.buffers()[1], np.int64, len(numbers), 8 * numbers.offset).copy()
+            if (counts <= 0).any() or (words.lengths == 0).any():
+                raise ValueError("a word is empty, or a count is below 1")
+            yield Tally(words, counts)
+
+
+@contextmanager
+def _opened(location: Location) -> Iterator[Any]:
+    import fsspec
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        system, path = fsspec.core.url_to_fs(location)
+        with system.open(path, "rb") as file:
+            yield pq.ParquetFile(file, page_checksum_verification=True)
+    except FileNotFoundError as error:
+        raise TokenmillError(f"there is no counts file at {location}; check the path") from error
+    except (OSError, ValueError, KeyError, ImportError, pa.ArrowException) as error:
+        cause = " ".join(str(error).split())
+        raise TokenmillError(f"cannot read counts from {location} ({cause}); count again if it is damaged") from error

@@ -1,0 +1,156 @@
+"""One thread's counts: a hash table from words to 64-bit counts."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tokenmill.pipeline.keys import (
+    FIRST,
+    HIGH,
+    LONG_KEY,
+    LOW,
+    MAX_GROUP,
+    SECOND,
+    SLOT,
+    SLOT_BYTES,
+    Group,
+    home_of,
+    key_length,
+    load_group,
+    new_group,
+    new_slots,
+    next_slot,
+)
+from tokenmill.pipeline.sections import Layout
+from tokenmill.runtime.hashing import same_bytes
+from tokenmill.runtime.intrinsics import copy16, copy_bytes, prefetch
+from tokenmill.runtime.jit import inline, kernel
+from tokenmill.runtime.strings import PADDING, Strings, padded
+from tokenmill.runtime.types import Bytes, Int64s
+
+_COUNT, _ARENA_PLACE = FIRST, SECOND  # Only a long word has a place in the arena.
+_SECTION, _POSITION, _WORDS, _WORD_BYTES, _USED_ARENA, _WANTED_ARENA, _COUNTERS = range(7)
+_MIN_SLOTS = 4 * MAX_GROUP
+_FIRST_SLOTS = 1 << 15
+_FIRST_ARENA = 1 << 20
+_LOOK_AHEAD = 16 * SLOT
+
+
+class WordTable:
+    """Grows to about `size` bytes. Then, and on `flush`, it hands its words and counts to `spill` and starts again."""
+
+    def __init__(self, size: int, spill: Callable[[Strings, Int64s], None]) -> None:
+        self._size, self._spill = size, spill
+        self._counters = np.zeros(_COUNTERS, np.int64)
+        self._slots = new_slots(_FIRST_SLOTS if size > _FIRST_SLOTS * SLOT_BYTES else _MIN_SLOTS)
+        self._arena = padded(min(size, _FIRST_ARENA))
+        self._group = new_group()
+
+    def add(self, words: Layout) -> None:
+        self._counters[[_SECTION, _POSITION]] = 0
+        while not _count(self._slots, self._arena, self._counters, words, self._group):
+            self._make_room()
+
+    def flush(self) -> None:
+        count, size = self._counters[[_WORDS, _WORD_BYTES]].tolist()
+        if count:
+            words, counts = Strings(padded(size), np.zeros(count + 1, np.int64)), np.empty(count, np.int64)
+            _move_out(self._slots, self._arena, words.text, words.offsets, counts)
+            self._counters[[_WORDS, _WORD_BYTES, _USED_ARENA]] = 0
+            self._spill(words, counts)
+
+    def _make_room(self) -> None:
+        used, wanted = self._counters[[_USED_ARENA, _WANTED_ARENA]].tolist()
+        if wanted > len(self._arena):
+            if self._slots.nbytes + wanted > self._size and used:
+                self.flush()
+            else:
+                arena = padded(2 * wanted)
+                arena[:used] = self._arena[:used]
+                self._arena = arena
+        elif 2 * self._slots.nbytes + used > self._size:
+            self.flush()
+        else:
+            slots = new_slots(2 * len(self._slots) // SLOT)
+            _rehash(self._slots, slots)
+            self._slots = slots
+
+
+@kernel
+def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: Layout, group: Group) -> bool:
+    """Goes on from the counters. Returns False if it stopped for lack of room."""
+    section, position = counters[_SECTION], counters[_POSITION]
+    while section < len(words.begins):
+        position = max(position, words.begins[section])
+        if position >= words.ends[section]:
+            section += 1
+            continue
+        count, stop = load_group(words, position, words.ends[section], slots, group)
+        counters[_WANTED_ARENA] = counters[_USED_ARENA] + stop - position + PADDING
+        if counters[_WANTED_ARENA] > len(arena) or 2 * SLOT * counters[_WORDS] > len(slots):
+            counters[_SECTION], counters[_POSITION] = section, position
+            return False
+        for index in range(count):
+            slot, low, high = group.homes[index], group.lows[index], group.highs[index]
+            if slots[np.uint64(slot + LOW)] ^ low | slots[np.uint64(slot + HIGH)] ^ high | (high >= LONG_KEY):
+                slot = _find_or_add(slots, arena, counters, words.text, group.begins[index], slot, low, high)
+            slots[np.uint64(slot + _COUNT)] += 1
+        position = stop
+    return True
+
+
+@inline
+def _find_or_add(
+    slots: Int64s, arena: Bytes, counters: Int64s, text: Bytes, begin: int, slot: int, low: int, high: int
+) -> int:
+    length = key_length(high)
+    while slots[np.uint64(slot + HIGH)]:
+        same_key = slots[np.uint64(slot + LOW)] == low and slots[np.uint64(slot + HIGH)] == high
+        if same_key and (high < LONG_KEY or same_bytes(arena, slots[slot + _ARENA_PLACE], text, begin, length)):
+            return slot
+        slot = next_slot(slots, slot)
+    slots[slot + LOW], slots[slot + HIGH] = low, high
+    counters[_WORDS] += 1
+    counters[_WORD_BYTES] += length
+    if high >= LONG_KEY:
+        slots[slot + _ARENA_PLACE] = counters[_USED_ARENA]
+        copy_bytes(arena, counters[_USED_ARENA], text, begin, length)
+        counters[_USED_ARENA] += length
+    return slot
+
+
+@kernel
+def _rehash(old: Int64s, slots: Int64s) -> None:
+    """Where two words want one slot, the commoner gets it, since only a word at home is counted without a search."""
+    for source in range(0, len(old), SLOT):
+        if old[source + HIGH]:
+            slot = home = home_of(slots, old[source + LOW], old[source + HIGH])
+            while slots[slot + HIGH]:
+                slot = next_slot(slots, slot)
+            if old[source + _COUNT] > slots[home + _COUNT]:
+                _copy_slot(slots, slot, slots, home)
+                slot = home
+            _copy_slot(slots, slot, old, source)
+
+
+@inline
+def _copy_slot(target: Int64s, slot: int, source: Int64s, source_slot: int) -> None:
+    copy16(target, slot * 8, source, source_slot * 8)
+    copy16(target, slot * 8 + 16, source, source_slot * 8 + 16)
+
+
+@kernel
+def _move_out(slots: Int64s, arena: Bytes, text: Bytes, offsets: Int64s, counts: Int64s) -> None:
+    word = size = 0
+    for slot in range(0, len(slots), SLOT):
+        prefetch(arena, slots[(slot + _LOOK_AHEAD & len(slots) - SLOT) + _ARENA_PLACE])
+        high = slots[slot + HIGH]
+        if high:
+            if high >= LONG_KEY:
+                copy_bytes(text, size, arena, slots[slot + _ARENA_PLACE], key_length(high))
+            else:
+                copy16(text, size, slots, slot * 8)
+            size += key_length(high)
+            counts[word], offsets[word + 1] = slots[slot + _COUNT], size
+            word += 1
+            slots[slot + HIGH] = slots[slot + _COUNT] = 0
