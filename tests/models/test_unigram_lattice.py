@@ -24,7 +24,9 @@ def lattice_of(counted, pieces):
 def check_against_enumeration(lattice, counted, probabilities):
     values = np.array([*probabilities.values()])
     expected, likelihood = unigram.expect(counted, probabilities)
-    found, found_likelihood = lattice.expect(values)
+    reports = []
+    found, found_likelihood = lattice.expect(values, reports.append)
+    assert sum(reports) == sum(map(len, counted))
     assert found.tolist() == pytest.approx([*expected.values()], rel=1e-9, abs=1e-9)
     assert found_likelihood == pytest.approx(likelihood, rel=1e-12)
     for piece, score, size in zip(probabilities, *lattice.alternatives(np.log(values)), strict=True):
@@ -52,14 +54,14 @@ def test_counts_likelihood_and_alternatives_agree_with_enumeration_before_and_af
 @pytest.mark.parametrize("probability", [1e-40, 0.01, 1e40])
 def test_a_word_whose_probability_is_out_of_the_range_of_floats(probability):
     lattice = lattice_of({"ab" * 2000: 3}, ["a", "b", "ab"])
-    counts, likelihood = lattice.expect(np.array([probability, probability, 3 * probability**2]))
+    counts, likelihood = lattice.expect(np.array([probability, probability, 3 * probability**2]), [].append)
     assert counts.tolist() == pytest.approx([1500, 1500, 4500])
     assert likelihood == pytest.approx(6000 * math.log(4 * probability**2))
 
 
 def test_long_words_are_cut_between_characters_and_lose_nothing():
     counted = {"a": 2, "a" + "中😀" * 5000: 3, "b" * stretches.STRETCH_BYTES: 5, "é" * 4096 + "c": 7}
-    counts, _ = lattice_of(counted, "abcé中😀").expect(np.full(6, 0.1))
+    counts, _ = lattice_of(counted, "abcé中😀").expect(np.full(6, 0.1), [].append)
     assert counts.tolist() == pytest.approx([5, 5 * stretches.STRETCH_BYTES, 7, 7 * 4096, 15_000, 15_000])
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
+MAX_VOCABULARY = (1 << 21) - 1  # Two ids and a rank share one 64-bit number.
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ from tokenmill.models.unigram.lattice import Lattice
 from tokenmill.models.unigram.scores import SCORE_STEP, round_scores
 from tokenmill.models.unigram.stretches import Stretches
 from tokenmill.runtime import progress
-from tokenmill.runtime.types import Floats
+from tokenmill.runtime.types import Floats, Int64s
 
 TOKEN_COST = 4.0  # Taken from each score during training, so that likelihood leans to splits with fewer tokens.
-MIN_COUNT = 0.5  # A piece that is expected less often than this is not in use.
+MIN_COUNT = 0.5  # In the final scores, a piece counts at least this often.
 SETTLED = 0.1  # After a pass that changes the counts by less than this share, another changes next to nothing.
 SCORE_LIMIT = 100.0  # Frozen scores are clipped to this size, to keep their products in the range of a float.
+PROSPECT_SHARE = 0.1
 
 _COUNT_FLOOR = 1e-3  # Keeps every probability above zero.
 _LIKELIHOOD_WEIGHT = 1e-3  # In a piece's loss, likelihood only breaks ties between tokens saved.
@@ -34,27 +35,29 @@ def fit(
     """
     pieces = [*frozen, *required, *candidates]
     frozen_scores = np.clip(np.array([*frozen.values()], np.float64), -SCORE_LIMIT, SCORE_LIMIT)
-    counts = np.array([*(0.0 for _ in frozen), *required.values(), *candidates.values()], np.float64)
+    counts = occurrences = np.array([*(0.0 for _ in frozen), *required.values(), *candidates.values()], np.float64)
     alive, staying = np.arange(len(pieces)), len(frozen) + len(required)
 
     def scores_of(counts: Floats, floor: float) -> Floats:
         raised = np.maximum(counts[len(frozen) :], floor)
         return np.concatenate([frozen_scores, np.log(raised / (raised.sum() + counts[: len(frozen)].sum()))])
 
-    sizes = _schedule(len(candidates), wanted, recipe.shrinking_factor)
-    with progress.phase("training Unigram", len(sizes) + 1, "rounds") as phase:
+    sizes, characters = _schedule(len(candidates), wanted, recipe.shrinking_factor), int(stretches.starts[-1])
+    with progress.phase("Training Unigram", (len(sizes) + 1) * characters, "characters") as phase:
         lattice = Lattice(stretches, pieces, threads)
         for size in [*sizes, None]:
-            for _ in range(recipe.n_sub_iterations):
+            for repeat in range(recipe.n_sub_iterations):
+                if repeat and phase.total:
+                    phase.total += characters
                 before = counts
-                counts, _ = lattice.expect(np.exp(scores_of(before, _COUNT_FLOOR) - TOKEN_COST))
+                counts, _ = lattice.expect(np.exp(scores_of(before, _COUNT_FLOOR) - TOKEN_COST), phase.advance)
                 if np.abs(counts - before).sum() <= SETTLED * counts.sum():
                     break
-            phase.advance()
             if size is not None:
-                losses = _losses(lattice, counts, scores_of(counts, _COUNT_FLOOR) - TOKEN_COST)
+                gains = _gains(lattice, scores_of(counts, _COUNT_FLOOR) - TOKEN_COST)
+                best = _choose(gains[staying:], counts[staying:], occurrences[alive[staying:]], wanted, size)
                 kept = np.arange(len(alive)) < staying
-                kept[staying + np.argsort(-losses[staying:], kind="stable")[:size]] = True
+                kept[staying + best] = True
                 lattice.keep(kept)
                 alive, counts = alive[kept], counts[kept]
     scores = _lift(lattice, scores_of(counts, MIN_COUNT), len(frozen))
@@ -70,11 +73,22 @@ def _schedule(size: int, wanted: int, shrinking_factor: float) -> list[int]:
     return sizes
 
 
-def _losses(lattice: Lattice, counts: Floats, scores: Floats) -> Floats:
-    """What the text would lose without each piece: every use of it would turn into its best split."""
+def _gains(lattice: Lattice, scores: Floats) -> Floats:
+    """What one use of each piece saves over its best split into other pieces."""
     split_scores, split_sizes = lattice.alternatives(scores)
-    lost_likelihood = np.where(split_sizes > 0, scores - split_scores, 0.0)
-    return counts * (split_sizes - 1 + _LIKELIHOOD_WEIGHT * lost_likelihood)
+    return split_sizes - 1 + _LIKELIHOOD_WEIGHT * np.where(split_sizes > 0, scores - split_scores, 0.0)
+
+
+def _choose(gains: Floats, counts: Floats, occurrences: Floats, wanted: int, size: int) -> Int64s:
+    """The `wanted` candidates whose loss would cost most, and reserves up to `size`.
+
+    A short piece is little used while longer ones cover it, but is needed once they go, and a pruned piece never comes
+    back. So for the reserves, a share of all occurrences counts as uses.
+    """
+    order = np.argsort(-gains * counts, kind="stable")
+    rest = order[wanted:]
+    prospects = gains[rest] * (counts[rest] + PROSPECT_SHARE * occurrences[rest])
+    return np.concatenate([order[:wanted], rest[np.argsort(-prospects, kind="stable")[: size - wanted]]])
 
 
 def _lift(lattice: Lattice, scores: Floats, first: int) -> Floats:

@@ -5,6 +5,7 @@ are reached by following `shorter`. So the text is matched once, and pruning onl
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -63,8 +64,8 @@ class Lattice:
         characters = max(float((self._counts * sizes).sum()), 1.0)
         self._unit = 2.0 ** math.floor(math.log2(_FIXED_POINT_RANGE / characters))
 
-    def expect(self, probabilities: Floats) -> tuple[Floats, float]:
-        """How often each piece is expected in the text, and the text's log-likelihood."""
+    def expect(self, probabilities: Floats, report: Callable[[int], object]) -> tuple[Floats, float]:
+        """How often each piece is expected in the text, and the text's log-likelihood. Reports characters done."""
         prefixes, edges = self._widest + 1, self._widest * np.count_nonzero(np.bincount(self._pieces.lengths))
         sums = Lender(
             lambda: _Sums(
@@ -79,7 +80,9 @@ class Lattice:
 
         def add_up(task: tuple[int, int]) -> float:
             with sums.borrow() as own:
-                return _expect(self._text, self._pieces, probabilities, self._counts, self._unit, *task, own)
+                likelihood = _expect(self._text, self._pieces, probabilities, self._counts, self._unit, *task, own)
+            report(int(self._text.starts[task[1]] - self._text.starts[task[0]]))
+            return likelihood
 
         likelihood = sum(ordered_map(add_up, tasks(self._text.starts), self._threads))
         totals = sum((own.totals for own in sums.recall()), np.zeros(len(probabilities), np.int64))

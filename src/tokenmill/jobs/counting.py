@@ -1,0 +1,133 @@
+"""Runs a count, here or on a cluster, in a work folder that outlives a failure."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenmill.corpus.batch import Ledger, Shard
+from tokenmill.corpus.corpus import Corpus, fingerprint_of, shards_of
+from tokenmill.counts.counter import Counter
+from tokenmill.counts.counts import Counts
+from tokenmill.counts.runs import PARTITIONS, MemoryRun, Tally, sum_of, summed
+from tokenmill.counts.settings import Settings
+from tokenmill.counts.work import Position, WorkFolder
+from tokenmill.pipeline.pipeline import Pipeline
+from tokenmill.runtime import progress
+from tokenmill.runtime.resources import Resources
+
+SHARDS_PER_ROUND = 16  # For each thread of a cluster. A checkpoint follows each round.
+MAX_REDUCTIONS = 32
+
+
+class Counted(NamedTuple):
+    counts: Counts
+    sample: list[str]
+    seconds: float
+    work: WorkFolder
+
+
+@contextmanager
+def counting(
+    corpus: Corpus,
+    settings: Settings,
+    resources: Resources,
+    *,
+    work_dir: Path | None,
+    cluster: Any,
+    live: Any = None,
+    inspect: Callable[[Tally], None] | None = None,
+) -> Iterator[Counted]:
+    """The work folder is cleared only if the block ends without an error."""
+    started = time.monotonic()
+    shards = shards_of(corpus)
+    fingerprint = None if live else fingerprint_of(corpus)
+    identity = {"corpus": fingerprint, "shards": [shard.size for shard in shards], **settings.essence()}
+    work = WorkFolder(work_dir, identity if fingerprint else None)
+    try:
+        if work.has_counts:
+            progress.note(f"using the counts that an earlier run left in {work.counts_file()}")
+            counts, sample = Counts.load(work.counts_file()), list[str]()
+        else:
+            with progress.phase("Preparing"):
+                counter = Counter(settings.pipeline(live), resources, work, inspect)
+            _count(counter, shards, settings, cluster)
+            counts, sample = Counts(settings, counter.position.read, counter.runs), counter.sample
+            del counter
+        yield Counted(counts, sample, time.monotonic() - started, work)
+    except BaseException:
+        work.close(keep=True)
+        raise
+    work.close(keep=False)
+
+
+def _count(counter: Counter, shards: Sequence[Shard], settings: Settings, cluster: Any) -> None:
+    sizes = [shard.size for shard in shards]
+    total = None if None in sizes else sum(filter(None, sizes))
+    if counter.position != Position():
+        counted = progress.format_size(counter.position.read.bytes + counter.position.text_bytes)
+        progress.note(f"going on from an earlier run, which counted {counted}")
+    with progress.phase("Counting words", total, done=sum(filter(None, sizes[: counter.position.shards]))) as phase:
+        if cluster is not None:
+            if counter.position.text_bytes:  # A cluster takes only whole shards.
+                counter.count(shards[: counter.position.shards + 1], phase.advance)
+            _count_on_cluster(counter, shards, settings, cluster, phase)
+        counter.count(shards, phase.advance)
+    if skipped := counter.position.read.skipped:
+        progress.note(f"skipped {skipped:,} bad {'row' if skipped == 1 else 'rows'}")
+
+
+class _ShardCounts(NamedTuple):
+    run: MemoryRun
+    read: Ledger
+    sample: list[str]
+
+
+@dataclass
+class _CountShard:
+    """Runs on the workers, which build the pipeline once."""
+
+    settings: Settings
+    pipeline: Pipeline | None = field(default=None, init=False)
+
+    def __call__(self, shard: Shard, resources: Resources, advance: Callable[[int], None]) -> _ShardCounts:
+        self.pipeline = self.pipeline or self.settings.pipeline()
+        counter = Counter(self.pipeline, resources, None, None)
+        counter.count([shard], advance)
+        run = MemoryRun.of(Tally.concatenate(list(summed(counter.runs, resources.threads))))
+        return _ShardCounts(run, counter.position.read, counter.sample)
+
+
+def _count_on_cluster(
+    counter: Counter, shards: Sequence[Shard], settings: Settings, cluster: Any, phase: progress.Phase
+) -> None:
+    """Workers count shards, then sum a range of partitions each. The driver gets only these sums, one at a time."""
+    from tokenmill.jobs.cluster import workers_for
+
+    with workers_for(cluster, shards) as workers:
+        submit = workers.client.submit
+        while (done := counter.position.shards) < len(shards):
+            threads = max(sum(workers.client.nthreads().values()), 1)
+            results = workers.run(_CountShard(settings), shards[done : done + threads * SHARDS_PER_ROUND], phase)
+            ranges = min(2 * threads, MAX_REDUCTIONS)
+            edges = [PARTITIONS * step // ranges for step in range(ranges + 1)]
+            sums = [submit(sum_of, [submit(_slice, result, *edge) for result in results]) for edge in pairwise(edges)]
+            ledgers = workers.gather([submit(getattr, result, "read") for result in results])
+            counter.sample = counter.sample or workers.gather([submit(getattr, results[0], "sample")])[0]
+            while sums:
+                counter.keep(_as_run(workers.gather([sums.pop()])[0]))
+            counter.position = Position(done + len(results), sum(ledgers, counter.position.read))
+            if counter.position.shards < len(shards):
+                counter.checkpoint()
+
+
+def _slice(counts: _ShardCounts, first: int, stop: int) -> Tally:
+    return counts.run.read(first, stop)
+
+
+def _as_run(tally: Tally) -> MemoryRun:
+    """Arrays come off the wire read-only, and kernels would compile again for those."""
+    return MemoryRun.of(Tally.concatenate([tally]))

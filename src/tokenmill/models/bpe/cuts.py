@@ -1,0 +1,61 @@
+"""Splits words further, wherever no merge of a BPE model can reach across. Short words repeat, and so are cached."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tokenmill.models.bpe.encode import NO_ID, WordEncoder
+from tokenmill.models.bpe.symbols import Affixes
+from tokenmill.pipeline import spelling
+from tokenmill.pipeline.bits import multibyte_leads
+from tokenmill.pipeline.pipeline import Pipeline
+from tokenmill.pipeline.sections import Words
+from tokenmill.runtime.intrinsics import BLOCK, load8, load64
+from tokenmill.runtime.jit import kernel
+from tokenmill.runtime.types import Bits, Bytes, Json
+
+
+def add_safe_cuts(pipeline: Pipeline, model: Json, encoder: WordEncoder) -> None:
+    """Two symbols end up in one token only through a merge whose left part ends with the one and whose right part
+    starts with the other. So between two bytes that no merge joins in this way, both sides encode on their own.
+
+    That fails where a word's edges matter, or where a character is not sure to become symbols of its own.
+    """
+    if any(Affixes.of(model)) or model.get("ignore_merges"):
+        return
+    stand_ins = [index for index in (*encoder.byte_ids.tolist(), encoder.unknown) if index != NO_ID]
+    if np.isin(encoder.merges[:, :2], stand_ins).any():
+        return
+    # The compact bytes that start and end each token.
+    compact = {piece.decode(errors="ignore"): bytes([byte]) for byte, piece in enumerate(pipeline.spelling)}
+    first, last = np.zeros((2, max(model["vocab"].values(), default=0) + 1), np.int64)
+    tokens = [token for token in model["vocab"] if token]
+    ids = [model["vocab"][token] for token in tokens]
+    first[ids] = [(compact.get(token[0]) or token[0].encode())[0] for token in tokens]
+    last[ids] = [(compact.get(token[-1]) or token[-1].encode())[-1] for token in tokens]
+
+    sure = np.array([encoder.knows(piece.decode(errors="ignore")) for piece in pipeline.spelling])
+    sure |= (encoder.byte_ids != NO_ID).all()
+    cuts = np.outer(sure, sure).astype(np.uint8)  # By the byte after, then the byte before.
+    cuts[first[encoder.merges[:, 1]], last[encoder.merges[:, 0]]] = False
+    if pipeline.spelling != spelling.BYTE_LEVEL:
+        cuts[0x80:0xC0] = False
+
+    def cut(words: Words) -> Words:
+        starts = words.starts.copy()
+        _cut(words.sections.text, words.sections.size, cuts.ravel(), pipeline.splits, starts)
+        return replace(words, starts=starts)
+
+    pipeline.refine(cut)
+
+
+@kernel
+def _cut(text: Bytes, size: int, cuts: Bytes, skip_ascii: bool, starts: Bits) -> None:
+    """A pipeline that splits leaves ASCII words short enough; Chinese and Japanese ones are whole clauses."""
+    for base in range(0, size, BLOCK):
+        if skip_ascii and not multibyte_leads(text, base, size):
+            continue
+        mask = load8(cuts, load64(text, base - 1) & 0xFFFF) if base else 0
+        for bit in range(1, BLOCK):
+            mask |= load8(cuts, load64(text, base + bit - 1) & 0xFFFF) << bit
+        starts[base >> 6] |= mask

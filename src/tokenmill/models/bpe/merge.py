@@ -1,0 +1,343 @@
+"""The merge loop of BPE training. A merge costs its occurrences, whatever the length of the words.
+
+All words lie in one array of cells, with a gap between each two. A token covers a stretch of cells, and the first and
+the last hold its id. Each pair of tokens owns a slice of an arena that lists, in order, where it has occurred.
+
+Nothing is updated when an occurrence is destroyed. A pair gets all its occurrences at once, when the younger of its
+tokens is made, and can only lose them afterwards. So its queued count is an upper bound, and it is enough to recount
+the pair at the head of the queue: if it still leads, it is the true winner.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.models.bpe.queue import ENTRY, PAIR, SLICE, push, remove_head, replace_head
+from tokenmill.runtime import progress
+from tokenmill.runtime.intrinsics import prefetch, wrapping_add, wrapping_multiply
+from tokenmill.runtime.jit import inline, kernel, subroutine
+from tokenmill.runtime.types import Array, Ids, Int32s, Int64s
+
+GAP = -1
+MAX_CELLS = (1 << 31) - 1
+UNLIMITED = 1 << 62
+
+_HALF = 32
+_LOW_HALF = (1 << _HALF) - 1
+_TOKENS, _QUEUED, _ARENA_USED, _NEXT_SYMBOL, _EXHAUSTED, _COUNTERS = range(6)
+_WEIGHT_BLOCK_BITS = 6
+_LOOK_AHEAD = 12
+_VISITS_PER_CALL = 1 << 23
+_HASH_BASE = 0x2545F4914F6CDD1D
+
+
+class Spelled(NamedTuple):
+    """A token as the merge loop sees it: `text` as it starts a word, and `tail` as it is joined to another."""
+
+    text: str
+    tail: str
+    length: int
+
+
+class _Corpus(NamedTuple):
+    cells: Int32s
+    # Words are ordered by count, so that equal counts form a few long bands.
+    band_ends: Int64s
+    band_weights: Int64s
+    block_bands: Int32s  # The band of the first cell of each block.
+
+
+class _Tokens(NamedTuple):
+    spans: Int32s  # In cells.
+    lengths: Int64s  # In characters.
+    lefts: Int32s
+    rights: Int32s
+    # Polynomial hashes of the spellings, to tell a forbidden one before it is merged.
+    text_hashes: Int64s
+    tail_hashes: Int64s
+    tail_scales: Int64s
+    forbidden: Int64s  # Sorted.
+    max_length: int
+    min_count: int
+
+
+_BY_TOKEN = _Tokens._fields[: _Tokens._fields.index("forbidden")]
+
+
+class _Pairs(NamedTuple):
+    counters: Int64s
+    queue: Int64s
+    arena: Ids
+
+
+class _Scratch(NamedTuple):
+    """By occurrence: where a new pair starts and its other token. By token: a tally of those."""
+
+    left_places: Ids
+    left_tokens: Int32s
+    right_places: Ids
+    right_tokens: Int32s
+    weights: Int64s
+    sizes: Int64s
+    seen: Int32s
+
+
+class Merger:
+    """Yields the merges in order. The n-th makes the token numbered `len(symbols) + n`.
+
+    `cells` holds indices into `symbols`, with a GAP before, between and after the words, whose `counts` must be sorted.
+    """
+
+    def __init__(
+        self,
+        cells: Int32s,
+        word_ends: Int64s,
+        counts: Int64s,
+        symbols: list[Spelled],
+        forbidden: Iterable[str],
+        *,
+        max_length: int | None,
+        min_count: int,
+    ) -> None:
+        band_lasts = np.flatnonzero(np.diff(counts, append=-1))
+        band_ends = np.append(word_ends[band_lasts], len(cells))
+        block_bands = np.searchsorted(band_ends, np.arange(0, len(cells), 1 << _WEIGHT_BLOCK_BITS), side="right")
+        self._corpus = _Corpus(cells, band_ends, np.append(counts[band_lasts], 0), block_bands.astype(np.int32))
+        self._tokens = _Tokens(
+            np.ones(len(symbols), np.int32),
+            np.array([symbol.length for symbol in symbols], np.int64),
+            np.zeros(len(symbols), np.int32),
+            np.zeros(len(symbols), np.int32),
+            _hashes(symbol.text for symbol in symbols),
+            _hashes(symbol.tail for symbol in symbols),
+            _wrapped(pow(_HASH_BASE, len(symbol.tail), 1 << 64) for symbol in symbols),
+            np.sort(_hashes(forbidden)),
+            max_length or UNLIMITED,
+            max(min_count, 1),
+        )
+        counters = np.zeros(_COUNTERS, np.int64)
+        counters[_TOKENS], counters[_ARENA_USED] = len(symbols), len(cells)
+        # A merged occurrence adds one place to the arena and uses up a cell. Pages are paid for only when touched.
+        self._pairs = _Pairs(counters, np.empty(0, np.int64), np.empty(2 * len(cells), np.uint32))
+        self._symbols = len(symbols)
+
+    def merges(self, wanted: int, phase: progress.Phase) -> Iterator[tuple[int, int]]:
+        """Up to `wanted` more merges: fewer if the pairs run out."""
+        counters = self._pairs.counters
+        target = int(counters[_TOKENS]) + wanted
+        grown: dict[str, Any] = {name: _grown(getattr(self._tokens, name), target) for name in _BY_TOKEN}
+        self._tokens = self._tokens._replace(**grown)
+        places = np.empty((2, len(self._corpus.cells)), np.uint32)
+        others = np.empty((2, len(self._corpus.cells)), np.int32)
+        weights, sizes = np.zeros((2, target), np.int64)
+        scratch = _Scratch(places[0], others[0], places[1], others[1], weights, sizes, np.empty(target, np.int32))
+        if counters[_NEXT_SYMBOL] < self._symbols:
+            self._queue_first_pairs(scratch)
+        while (made := int(counters[_TOKENS])) < target and not counters[_EXHAUSTED]:
+            self._make_room(target)
+            _merge_some(self._corpus, self._tokens, self._pairs, scratch, target)
+            new = slice(made, counters[_TOKENS])
+            phase.advance(int(counters[_TOKENS]) - made)
+            yield from zip(self._tokens.lefts[new].tolist(), self._tokens.rights[new].tolist(), strict=True)
+
+    def _queue_first_pairs(self, scratch: _Scratch) -> None:
+        ends = np.zeros(self._symbols + 1, np.int64)
+        _group_by_symbol(self._corpus.cells, ends, self._pairs.arena)
+        while self._pairs.counters[_NEXT_SYMBOL] < self._symbols:
+            self._make_room(self._symbols)
+            _queue_symbols(self._corpus, self._tokens, self._pairs, scratch, ends)
+
+    def _make_room(self, tokens: int) -> None:
+        """One step queues at most two pairs for each token."""
+        needed = (int(self._pairs.counters[_QUEUED]) + 2 * tokens + 1) * ENTRY
+        if needed > len(self._pairs.queue):
+            queue = self._pairs.queue[: self._pairs.counters[_QUEUED] * ENTRY]
+            self._pairs = self._pairs._replace(queue=_grown(queue, max(2 * needed, len(self._corpus.cells) // 2)))
+
+
+def check_size(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise TokenmillError(
+            f"the distinct words hold {cells:,} characters, and BPE can take {MAX_CELLS:,}; "
+            "give a smaller --max-words, or use --split auto"
+        )
+
+
+def _grown(array: Array, size: int) -> Array:
+    grown = np.empty(size, array.dtype)
+    kept = min(len(array), size)
+    grown[:kept] = array[:kept]
+    return grown
+
+
+def _wrapped(numbers: Iterable[int]) -> Int64s:
+    return np.fromiter(numbers, np.uint64).view(np.int64)
+
+
+def _hashes(texts: Iterable[str]) -> Int64s:
+    def hash_of(text: str) -> int:
+        state = 0
+        for character in text:
+            state = (state * _HASH_BASE + ord(character) + 1) % (1 << 64)
+        return state
+
+    return _wrapped(map(hash_of, texts))
+
+
+@kernel
+def _group_by_symbol(cells: Int32s, ends: Int64s, arena: Ids) -> None:
+    """A counting sort of the places where a pair starts. `ends[symbol]` finishes as the end of that symbol's."""
+    for place in range(len(cells) - 1):
+        if cells[place] | cells[place + 1] >= 0:
+            ends[cells[place] + 1] += 1
+    for symbol in range(1, len(ends)):
+        ends[symbol] += ends[symbol - 1]
+    for place in range(len(cells) - 1):
+        if cells[place] | cells[place + 1] >= 0:
+            arena[ends[cells[place]]] = place
+            ends[cells[place]] += 1
+
+
+@kernel
+def _queue_symbols(corpus: _Corpus, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, ends: Int64s) -> None:
+    visits = 0
+    while pairs.counters[_NEXT_SYMBOL] < len(ends) - 1 and _has_room(pairs) and visits < _VISITS_PER_CALL:
+        symbol = pairs.counters[_NEXT_SYMBOL]
+        start = ends[symbol - 1] if symbol else 0
+        count = ends[symbol] - start
+        for index in range(count):
+            place = scratch.right_places[index] = pairs.arena[start + index]
+            scratch.right_tokens[index] = corpus.cells[place + 1]
+        _queue_pairs(corpus, tokens, pairs, scratch, symbol, count > 0, count, start)
+        pairs.counters[_NEXT_SYMBOL] += 1
+        visits += count
+
+
+@kernel
+def _merge_some(corpus: _Corpus, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, target: int) -> None:
+    counters, queue, visits = pairs.counters, pairs.queue, 0
+    while counters[_TOKENS] < target and _has_room(pairs) and visits < _VISITS_PER_CALL:
+        if not counters[_QUEUED]:
+            counters[_EXHAUSTED] = True
+            return
+        pair, start, size = queue[PAIR], queue[SLICE] >> _HALF & _LOW_HALF, queue[SLICE] & _LOW_HALF
+        left, right = pair >> _HALF, pair & _LOW_HALF
+        visits += size
+        count, size = _recount(corpus, pairs.arena, left, right, tokens.spans[left], start, size)
+        if count >= tokens.min_count:
+            replace_head(queue, counters[_QUEUED], count, pair, start << _HALF | size)
+            if queue[PAIR] != pair:
+                continue
+        remove_head(queue, counters[_QUEUED])
+        counters[_QUEUED] -= 1
+        if count >= tokens.min_count and _define_token(tokens, counters[_TOKENS], left, right):
+            _merge(corpus, tokens, pairs, scratch, counters[_TOKENS], start, size)
+            counters[_TOKENS] += 1
+
+
+@inline
+def _has_room(pairs: _Pairs) -> bool:
+    return bool((pairs.counters[_QUEUED] + 2 * pairs.counters[_TOKENS] + 1) * ENTRY <= len(pairs.queue))
+
+
+@inline
+def _weight(corpus: _Corpus, place: int) -> int:
+    band = corpus.block_bands[np.uint64(place >> _WEIGHT_BLOCK_BITS)]
+    while place >= corpus.band_ends[np.uint64(band)]:
+        band += 1
+    weight: int = corpus.band_weights[np.uint64(band)]
+    return weight
+
+
+@inline
+def _recount(corpus: _Corpus, arena: Ids, left: int, right: int, span: int, start: int, size: int) -> tuple[int, int]:
+    """Drops the dead occurrences from a slice. A cell's id only ever grows, so it cannot come back to life."""
+    count = kept = 0
+    for index in range(size):
+        prefetch(corpus.cells, arena[np.uint64(start + min(index + _LOOK_AHEAD, size - 1))] * 4)
+        place = arena[np.uint64(start + index)] + 0
+        alive = (corpus.cells[np.uint64(place)] == left) & (corpus.cells[np.uint64(place + span)] == right)
+        arena[np.uint64(start + kept)] = place
+        kept += alive
+        count += _weight(corpus, place) * alive
+    return count, kept
+
+
+@subroutine
+def _define_token(tokens: _Tokens, token: int, left: int, right: int) -> bool:
+    """Returns whether the token may be learned."""
+    tokens.lefts[token], tokens.rights[token] = left, right
+    tokens.spans[token] = tokens.spans[left] + tokens.spans[right]
+    tokens.lengths[token] = tokens.lengths[left] + tokens.lengths[right]
+    scale, tail = tokens.tail_scales[right], tokens.tail_hashes[right]
+    text = tokens.text_hashes[token] = wrapping_add(wrapping_multiply(tokens.text_hashes[left], scale), tail)
+    tokens.tail_hashes[token] = wrapping_add(wrapping_multiply(tokens.tail_hashes[left], scale), tail)
+    tokens.tail_scales[token] = wrapping_multiply(tokens.tail_scales[left], scale)
+    low, high = 0, len(tokens.forbidden)
+    while low < high:
+        middle = (low + high) >> 1
+        if tokens.forbidden[middle] == text:
+            return False
+        low, high = (middle + 1, high) if tokens.forbidden[middle] < text else (low, middle)
+    return True
+
+
+@inline
+def _merge(
+    corpus: _Corpus, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, token: int, start: int, size: int
+) -> None:
+    cells, left, span = corpus.cells, tokens.lefts[token], tokens.spans[token]
+    lefts = rights = 0
+    for index in range(size):
+        prefetch(cells, pairs.arena[np.uint64(start + min(index + _LOOK_AHEAD, size - 1))] * 4)
+        place = pairs.arena[np.uint64(start + index)] + 0
+        if cells[np.uint64(place)] != left:  # The occurrence before overlapped this one, as in `aaa`.
+            continue
+        cells[np.uint64(place + tokens.spans[left])] = GAP
+        cells[np.uint64(place)] = cells[np.uint64(place + span - 1)] = token
+        earlier, later = cells[np.uint64(place - 1)], cells[np.uint64(place + span)]
+        scratch.left_places[np.uint64(lefts)] = place - tokens.spans[np.uint64(max(earlier, 0))]
+        scratch.left_tokens[np.uint64(lefts)] = earlier
+        lefts += earlier != GAP
+        scratch.right_places[np.uint64(rights)], scratch.right_tokens[np.uint64(rights)] = place, later
+        rights += later != GAP
+    # The merged pair's slice is free now, and large enough for one side.
+    for token_is_left, count, at in ((False, lefts, start), (True, rights, pairs.counters[_ARENA_USED])):
+        end = _queue_pairs(corpus, tokens, pairs, scratch, token, token_is_left, count, at)
+    pairs.counters[_ARENA_USED] = end
+
+
+@subroutine
+def _queue_pairs(
+    corpus: _Corpus, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, token: int, is_left: bool, count: int, at: int
+) -> int:
+    """Sorts `count` new pairs of `token` by their other token into the arena from `at`. Returns where they end."""
+    places = scratch.right_places if is_left else scratch.left_places
+    others = scratch.right_tokens if is_left else scratch.left_tokens
+    weights, sizes, distinct = scratch.weights, scratch.sizes, 0
+    for index in range(count):
+        other = np.uint64(others[index])
+        scratch.seen[np.uint64(distinct)] = other
+        distinct += sizes[other] == 0
+        sizes[other] += 1
+        weights[other] += _weight(corpus, places[index] + 0)
+    for index in range(distinct):
+        partner = scratch.seen[index]
+        size, sizes[partner] = sizes[partner], at
+        if (
+            weights[partner] >= tokens.min_count
+            and tokens.lengths[token] + tokens.lengths[partner] <= tokens.max_length
+        ):
+            pair = token << _HALF | partner if is_left else partner << _HALF | token
+            push(pairs.queue, pairs.counters[_QUEUED], weights[partner], pair, at << _HALF | size)
+            pairs.counters[_QUEUED] += 1
+        at += size
+    for index in range(count):
+        other = np.uint64(others[index])
+        pairs.arena[np.uint64(sizes[other])] = places[index]
+        sizes[other] += 1
+    for index in range(distinct):
+        weights[scratch.seen[index]] = sizes[scratch.seen[index]] = 0
+    return at

@@ -1,0 +1,59 @@
+"""The queue of pairs that wait to be merged: a heap whose nodes have four children. The caller keeps its size."""
+
+import numpy as np
+
+from tokenmill.runtime.jit import inline, subroutine
+from tokenmill.runtime.types import Int64s
+
+COUNT, PAIR, SLICE, ENTRY = range(4)  # An entry is a count, two ids in one number, and a start and a length in one.
+_ARITY = 4
+
+
+@inline
+def _leads(queue: Int64s, node: int, count: int, pair: int) -> bool:
+    """The higher count wins, then the smaller left id, then the smaller right id."""
+    own_count, own_pair = queue[np.uint64(node * ENTRY + COUNT)], queue[np.uint64(node * ENTRY + PAIR)]
+    return bool((own_count > count) | (own_count == count) & (own_pair < pair))
+
+
+@inline
+def _put(queue: Int64s, node: int, count: int, pair: int, places: int) -> None:
+    queue[node * ENTRY + COUNT], queue[node * ENTRY + PAIR], queue[node * ENTRY + SLICE] = count, pair, places
+
+
+@inline
+def _move(queue: Int64s, node: int, source: int) -> None:
+    _put(queue, node, queue[source * ENTRY + COUNT], queue[source * ENTRY + PAIR], queue[source * ENTRY + SLICE])
+
+
+@inline
+def push(queue: Int64s, size: int, count: int, pair: int, places: int) -> None:
+    node = size
+    while node:
+        parent = (node - 1) // _ARITY
+        if _leads(queue, parent, count, pair):
+            break
+        _move(queue, node, parent)
+        node = parent
+    _put(queue, node, count, pair, places)
+
+
+@subroutine
+def replace_head(queue: Int64s, size: int, count: int, pair: int, places: int) -> None:
+    node = 0
+    while node * _ARITY + 1 < size:
+        best = first = node * _ARITY + 1
+        for child in range(first + 1, min(first + _ARITY, size)):
+            if _leads(queue, child, queue[best * ENTRY + COUNT], queue[best * ENTRY + PAIR]):
+                best = child
+        if not _leads(queue, best, count, pair):
+            break
+        _move(queue, node, best)
+        node = best
+    _put(queue, node, count, pair, places)
+
+
+@inline
+def remove_head(queue: Int64s, size: int) -> None:
+    last = (size - 1) * ENTRY
+    replace_head(queue, size - 1, queue[last + COUNT], queue[last + PAIR], queue[last + SLICE])

@@ -1,0 +1,1 @@
+"""WordLevel: each word is one token, or unknown."""

@@ -1,0 +1,24 @@
+"""WordLevel encoding of distinct words."""
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.runtime.hashing import ABSENT, StringIndex
+from tokenmill.runtime.strings import Strings
+from tokenmill.runtime.types import Ids, Int64s, Json
+
+
+class WordEncoder:
+    def __init__(self, model: Json, hidden: frozenset[int]) -> None:
+        vocab = {token: index for token, index in model["vocab"].items() if index not in hidden}
+        self._index = StringIndex(Strings.of(vocab))
+        self._ids = np.array([*vocab.values(), model["vocab"].get(model["unk_token"], ABSENT)])  # ABSENT is the last.
+
+    def encode(self, words: Strings) -> tuple[Ids, Int64s]:
+        ids = self._ids[self._index.find(words)]
+        if len(unknown := np.flatnonzero(ids == ABSENT)):
+            raise TokenmillError(
+                f"this tokenizer has no token for {words[int(unknown[0])].decode()[:40]!r}, and its unknown token is "
+                "not in its vocabulary; add that token to it"
+            )
+        return ids.astype(np.uint32), np.arange(len(words) + 1)
