@@ -29,6 +29,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--peers", type=Path, default=".venv-peers/bin/python", help="a Python with peers.txt")
     parser.add_argument("--json", type=Path, default="build/benchmark.json", help="other rows saved there are kept")
     parser.add_argument("--scale", type=float, default=1, help="shrink every input, to try the benchmark itself")
+    parser.add_argument("--runs", type=int, default=3, help="a quick job takes the best of so many")
     options = parser.parse_args()
     for start in options.rows:
         if not any(name.startswith(start) for name in ROWS):
@@ -100,7 +101,7 @@ def main() -> int:
     chosen = [name for name in ROWS if name.startswith(tuple(options.rows) or "")]
     options.json.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="runs-", dir=options.data.absolute()) as work:
-        bench = Bench(inputs, options.peers.absolute(), Path(work))
+        bench = Bench(inputs, options.peers.absolute(), Path(work), options.runs)
         for name in chosen:
             rows[name] = [record_of(result) for result in results_of(name, bench)]
             options.json.write_text(json.dumps(setting | {"rows": rows}, indent=1, ensure_ascii=False) + "\n")

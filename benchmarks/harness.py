@@ -15,7 +15,6 @@ from benchmarks.inputs import Inputs
 from tokenmill.runtime.progress import format_size
 
 GB = 1e9
-RUNS = 3
 REPEAT_SECONDS = 8  # A job runs again while its runs have taken less than this in all.
 LIMIT_SECONDS = 600
 LOST = 1.25  # A peer that has taken this many times the best peer's time is stopped.
@@ -89,8 +88,8 @@ def speedup(
 class Bench:
     """Runs each distinct command once, however many rows ask for it."""
 
-    def __init__(self, inputs: Inputs, peers_python: Path, work: Path) -> None:
-        self.inputs, self.peers_python, self.work = inputs, peers_python, work
+    def __init__(self, inputs: Inputs, peers_python: Path, work: Path, repeats: int) -> None:
+        self.inputs, self.peers_python, self.work, self.repeats = inputs, peers_python, work, repeats
         self._runs: dict[tuple[str, ...], Run] = {}
 
     def tokenmill(self, *arguments: object, keep: bool = True) -> Run:
@@ -134,7 +133,7 @@ class Bench:
             runs = [self.run_once(who, *key, limit=limit)]
             if COMPILE_NOTICE in runs[0].printed("stderr"):
                 shutil.rmtree(runs.pop().folder)
-            while len(runs) < RUNS and sum(run.seconds for run in runs) < REPEAT_SECONDS:
+            while len(runs) < self.repeats and sum(run.seconds for run in runs) < REPEAT_SECONDS:
                 if any(run.stopped for run in runs):
                     break
                 runs.append(self.run_once(who, *key, limit=limit))
