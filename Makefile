@@ -1,5 +1,7 @@
 # Each target sets up what it needs, in virtual environments inside this folder. Python 3.11 or later is enough.
 PYTHON ?= python3
+# Packages are installed without bytecode, which is written only for the modules that get used.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 DEMO := build/demo

@@ -42,4 +42,6 @@ PreTokenizedString = tokenizers.PreTokenizedString
 def components(spec: Json) -> Any:
     """A tokenizer with only the `normalizer` and `pre_tokenizer` of `spec`, which is quick to make."""
     empty_model = {"type": "BPE", "vocab": {}, "merges": []}
-    return load({"model": empty_model, "normalizer": spec.get("normalizer"), "pre_tokenizer": spec.get("pre_tokenizer")})
+    return load(
+        {"model": empty_model, "normalizer": spec.get("normalizer"), "pre_tokenizer": spec.get("pre_tokenizer")}
+    )

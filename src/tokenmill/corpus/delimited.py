@@ -87,7 +87,7 @@ def _header_by_name(samples: dict[str, list[_Row]], column: str | None) -> tuple
 
 
 def _header_by_shape(samples: dict[str, list[_Row]]) -> tuple[str, int]:
-    """The first row, unless it is a lone title. The delimiter is the one that cuts most rows alike, and that row too."""
+    """The first row, unless it is a lone title. The delimiter is the one that cuts it and most rows alike."""
     best, choice = 0, (next(iter(samples)), 0)
     for delimiter, sample in samples.items():
         index = int(len(sample) > 1 and len(sample[0].cells) == 1 and sample[1].start > sample[0].stop)

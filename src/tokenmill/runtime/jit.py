@@ -1,80 +1,99 @@
 """The compile policy.
 
-Kernels take arrays, numbers and named tuples of these, and return nothing, a number or a tuple of numbers. They never
-allocate or raise: their Python callers do both. Each is called with one set of types, so that it compiles once.
-Numba cannot type `:=` in a condition.
+Kernels take flat contiguous arrays, numbers and named tuples of these, and return nothing, a number or a tuple of
+numbers. They never allocate or raise: their Python callers do both. Each is called with one set of types, so that it
+compiles once. Numba cannot type `:=` in a condition.
+
+Importing Numba and loading its cache would take longer than many whole jobs. So a kernel's machine code is kept on disk
+and called directly, and Numba is imported only to compile.
 """
 
-import hashlib
-import os
-import re
+import ctypes
 import threading
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+from functools import update_wrapper
 from typing import Any, TypeVar, cast
 
-import numba
-from numba.core import event
+import numpy as np
 
-from tokenmill.runtime import progress
-from tokenmill.runtime.files import cache_folder
+from tokenmill.runtime import machine_code, progress
+from tokenmill.runtime.machine_code import Routine, Signature, Source
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_PACKAGE = Path(__file__).parent.parent
-_IMPORT = re.compile(rb"^from tokenmill\.([\w.]+) import", re.MULTILINE)
-_configuring = threading.Lock()
+# NumPy's C interface promises that an array's address comes first. Asking `array.ctypes` takes five times as long.
+_ADDRESS_OFFSET = object.__basicsize__
+_number_at = ctypes.c_int64.from_address
+_compiling = threading.Lock()
+_said_compiling = False
 
 
 def kernel(function: Function) -> Function:
-    """Compiles a function that Python calls. It releases the GIL, and is kept on disk after its first use."""
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-    with _configuring:
-        users_choice = numba.config.CACHE_DIR
-        numba.config.CACHE_DIR = str(cache_folder() / "kernels" / _source_key(function.__code__.co_filename))
-        try:
-            dispatcher.enable_caching()
-        finally:
-            numba.config.CACHE_DIR = users_choice
-    return cast(Function, dispatcher)
+    """A function that Python calls. It is compiled at its first use on a machine, and runs without the GIL."""
+    return cast(Function, update_wrapper(_Kernel(function), function, updated=()))
 
 
 def subroutine(function: Function) -> Function:
-    """Compiles a function that only kernels call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    """A function that only kernels call."""
+    return cast(Function, Source(function))
 
 
 def inline(function: Function) -> Function:
     """A `subroutine` that is always inlined: for the leaves of hot loops."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    return cast(Function, Source(function, inline=True))
 
 
-@cache
-def _source_key(filename: str) -> str:
-    """Numba's own cache misses edits to other files, so each file's kernels are keyed on all that it imports."""
-    sources: dict[Path, bytes] = {}
-    pending = [Path(filename)]
-    while pending:
-        path = pending.pop()
-        if path not in sources and path.is_file():
-            sources[path] = path.read_bytes()
-            pending += [_PACKAGE / f"{name.decode().replace('.', '/')}.py" for name in _IMPORT.findall(sources[path])]
-    checked = os.environ.get("NUMBA_BOUNDSCHECK", "").encode()
-    return hashlib.sha256(checked + b"".join(sorted(sources.values()))).hexdigest()[:16]
+def operation(emit: Callable[..., Any]) -> Callable[..., int]:
+    """An instruction for kernels. `emit(builder, *arguments)` writes its LLVM code, and sees arrays as `Memory`.
+
+    Whole numbers are `i64`. So is the result, unless the first argument is a float.
+    """
+    return cast(Callable[..., int], Source(emit, emits=True))
 
 
-class _CompileNotice(event.Listener):  # type: ignore[misc]
-    said = False
+class _Kernel(Source):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._routines: dict[Signature, Routine] = {}
 
-    def on_start(self, started: Any) -> None:
-        if not self.said and started.data["dispatcher"].py_func.__module__.startswith("tokenmill."):
-            self.said = True
+    def __call__(self, *arguments: Any) -> Any:
+        numbers: list[float] = []
+        signature = _flatten(arguments, numbers)
+        return (self._routines.get(signature) or self._prepare(signature))(numbers)
+
+    def _prepare(self, signature: Signature) -> Routine:
+        with _compiling:
+            if signature not in self._routines:
+                code = machine_code.read(self, signature) or self._compile(signature)
+                self._routines[signature] = machine_code.load(code)
+        return self._routines[signature]
+
+    def _compile(self, signature: Signature) -> machine_code.Code:
+        global _said_compiling
+        if not _said_compiling:
+            _said_compiling = True
             progress.note("compiling kernels for this machine; this happens once, and takes up to half a minute")
+        from tokenmill.runtime.compiler import compile_kernel
 
-    def on_end(self, ended: Any) -> None:
-        pass
+        code = compile_kernel(self, signature)
+        machine_code.write(self, signature, code)
+        return code
 
 
-event.register("numba:compile", _CompileNotice())
+def _flatten(values: tuple[Any, ...], numbers: list[float]) -> Signature:
+    """Appends `values` to `numbers` as Numba's calling convention passes them, and returns their types."""
+    kinds: list[Any] = [type(values)]
+    for value in values:
+        if isinstance(value, np.ndarray):
+            size, width = len(value), value.itemsize
+            if value.strides != (width,) and (size > 1 or value.ndim > 1):
+                raise TypeError(f"kernels take flat contiguous arrays, not one with strides {value.strides}")
+            numbers += (0, 0, size, width, _number_at(id(value) + _ADDRESS_OFFSET).value, size, width)
+            kinds.append(value.dtype)
+        elif isinstance(value, tuple):
+            kinds.append(_flatten(value, numbers))
+        else:
+            number = value.item() if isinstance(value, np.generic) else value
+            numbers.append(number)
+            kinds.append(type(number))
+    return tuple(kinds)

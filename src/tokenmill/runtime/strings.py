@@ -30,8 +30,7 @@ def offsets_of(lengths: Array) -> Int64s:
 class Strings:
     """Arrow's string layout: string `i` is `text[offsets[i]:offsets[i + 1]]`.
 
-    `offsets` starts at 0, and `text` has `PADDING` bytes to spare. Both are contiguous and writable, because Numba
-    compiles again for any other kind of array.
+    `offsets` starts at 0, and `text` has `PADDING` bytes to spare. Both are contiguous.
     """
 
     text: Bytes

@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenmill.models.trie import NONE, ROOT, advance, build_trie, last_piece
 from tokenmill.models.unigram.stretches import Stretches, tasks
-from tokenmill.runtime.intrinsics import load8
+from tokenmill.runtime.intrinsics import ldexp, load8
 from tokenmill.runtime.jit import inline, kernel
 from tokenmill.runtime.strings import Strings, offsets_of
 from tokenmill.runtime.types import Array, Floats, Int32s, Int64s
@@ -21,6 +21,7 @@ from tokenmill.runtime.workers import Lender, ordered_map
 
 # A sum of path probabilities that leaves this range moves its binary exponent into an integer.
 _SMALL, _LARGE = 2.0**-400, 2.0**400
+_FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # Of a float.
 _FIXED_POINT_RANGE = 2.0**62
 
 
@@ -170,15 +171,15 @@ def _sum_forward(longest: Int32s, start: int, size: int, pieces: _Pieces, probab
             if sums.exponents[begin] == exponent:
                 total += term
             elif sums.exponents[begin] > exponent or total == 0.0:
-                total, exponent = math.ldexp(total, exponent - sums.exponents[begin]) + term, sums.exponents[begin]
+                total, exponent = ldexp(total, exponent - sums.exponents[begin]) + term, sums.exponents[begin]
             else:
-                total += math.ldexp(term, sums.exponents[begin] - exponent)
+                total += ldexp(term, sums.exponents[begin] - exponent)
             sums.edge_pieces[np.uint64(edges)], sums.edge_ends[np.uint64(edges)] = piece, end
             edges += 1
             piece = pieces.shorter[np.uint64(piece)]
         if not _SMALL < total < _LARGE:
-            total, shift = math.frexp(total)
-            exponent += shift
+            shift = int(np.float64(total).view(np.int64) >> _FRACTION_BITS) - _EXPONENT_BIAS
+            total, exponent = ldexp(total, -shift), exponent + shift
         sums.mantissas[np.uint64(end)], sums.exponents[np.uint64(end)] = total, exponent
         sums.flows[np.uint64(end)] = 0.0
     return edges
@@ -192,7 +193,7 @@ def _share_backward(edges: int, pieces: _Pieces, probabilities: Floats, sums: _S
         begin = np.uint64(end - pieces.lengths[piece])
         share = sums.mantissas[begin] * probabilities[piece] / sums.mantissas[np.uint64(end)]
         if sums.exponents[begin] != sums.exponents[np.uint64(end)]:
-            share = math.ldexp(share, sums.exponents[begin] - sums.exponents[end])
+            share = ldexp(share, sums.exponents[begin] - sums.exponents[end])
         flow = share * sums.flows[np.uint64(end)]
         sums.flows[begin] += flow
         sums.totals[piece] += np.int64(flow)
