@@ -21,7 +21,12 @@ LOST = 1.25  # A peer that has taken this many times the best peer's time is sto
 COMPILE_NOTICE = "compiling kernels"
 
 _ROOT = Path(__file__).parent.parent
-_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+_ENVIRONMENT = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "PYTHONDONTWRITEBYTECODE": "",  # An installed package has its bytecode.
+}
 
 
 class Failure(Exception):
