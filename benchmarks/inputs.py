@@ -79,6 +79,13 @@ class Inputs:
         """With one more row."""
         return self._written(f"{corpus.stem}-planted.jsonl", lambda: chain([_row(text)], _lines(corpus)))
 
+    def without(self, corpus: Path, *spellings: str) -> Path:
+        """Only the documents that hold none of the spellings."""
+        return self._jsonl(
+            f"{corpus.stem}-without.jsonl",
+            lambda: (text for text in documents_of(corpus) if not any(spelling in text for spelling in spellings)),
+        )
+
     def gzipped(self, corpus: Path) -> Path:
         def write(path: Path) -> None:
             with corpus.open("rb") as source, gzip.open(path, "wb", compresslevel=6) as target:

@@ -108,7 +108,8 @@ def train_mistral(bench: Bench) -> Iterator[Result]:
 
 @row
 def train_mistral_unsplit(bench: Bench) -> Iterator[Result]:
-    corpus = bench.inputs.head("prose", 5)
+    """tokenizers would learn from a special token's spelling, which tokenmill cuts out. So neither gets any."""
+    corpus = bench.inputs.without(bench.inputs.head("prose", 5), "<unk>", "<s>", "</s>")
     ours = train(bench, corpus, "mistral", "--split", "pipeline")
     peer = bench.peer("tokenizers", "train_tokenizers", corpus, ours.out, limit=150)
     yield speedup("train Mistral-style BPE unsplit, 5 MB of prose", ours, peer, 20, [same_merges(ours, peer)])

@@ -115,6 +115,12 @@ def test_a_mistake_gets_one_line(tmp_path, arguments, status, words):
     assert not (tmp_path / "out" / "tokenizer.json").exists()
 
 
+def test_flags_may_stand_between_sources_and_a_separator_may_look_like_a_flag(tmp_path):
+    (tmp_path / "a.txt").write_text("one---two")
+    arguments = "a.txt", "--separator", "---", "a.txt", "-o", "counts.parquet"
+    assert summary_of("count", *arguments, cwd=tmp_path)["documents"] == 4
+
+
 def test_help_and_version():
     assert "tokenize" in run("--help").stdout
     assert "tokenize" in run(status=2).stdout

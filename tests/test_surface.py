@@ -6,11 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 from support.command import run
 
 import tokenmill
-from tokenmill.cli import app
+from tokenmill.flags import parsers
 
 NAMES = {
     *("train", "count", "extend", "tokenize", "compare", "train_from_iterator", "train_new_from_iterator"),
@@ -22,9 +21,10 @@ FLAGS = {
     "train": "-o --output --like --vocab-size --special --split --min-frequency --max-token-length --max-words "
     f"--work-dir --cluster {READING} {RUNNING}",
     "count": f"-o --output --like --special --split --work-dir --cluster {READING} {RUNNING}",
-    "extend": f"-o --output --tokenizer --add --cluster {READING} {RUNNING}",
-    "tokenize": "-o --output --tokenizer --bos --no-bos --eos --no-eos --bos-token --eos-token --parse-special "
+    "extend": f"-o --output --tokenizer --add --split --min-frequency --max-token-length --max-words --work-dir "
     f"--cluster {READING} {RUNNING}",
+    "tokenize": "-o --output --tokenizer --bos --no-bos --eos --no-eos --bos-token --eos-token --parse-special "
+    f"--fingerprint --cluster {READING} {RUNNING}",
     "export": f"-o --output --to --block-size --packing --last {RUNNING}",
     "compare": f"--on --html {READING} {RUNNING}",
     "info": "--quiet --json",
@@ -47,10 +47,9 @@ def test_the_exported_names():
 
 
 def test_the_commands_and_their_flags():
-    commands = typer.main.get_command(app).commands
     spellings = {
-        name: {flag for option in command.params for flag in option.opts + option.secondary_opts if flag[0] == "-"}
-        for name, command in commands.items()
+        name: {flag for action in command._actions for flag in action.option_strings} - {"-h", "--help"}
+        for name, command in parsers()[1].items()
     }
     assert spellings == {name: set(flags.split()) for name, flags in FLAGS.items()}
 

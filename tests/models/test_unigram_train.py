@@ -125,7 +125,7 @@ def test_options_shape_the_vocabulary():
     assert len({*"".join(limited)}) == sum(len(piece) == 1 for piece in limited) == 20
     usual = trained(code(0), 500)
     assert usual != trained(code(0), 500, shrinking_factor=0.1)
-    assert usual != trained(code(0), 500, n_sub_iterations=4)
+    assert usual != trained(code(0), 500, n_sub_iterations=1)
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,8 @@ class Counter:
             words = self._pipeline.split(batch)
             with tables.borrow() as table:
                 table.add(words.layout)
+                if self._inspect and not self.runs:  # The first look need not wait for a full table or a checkpoint.
+                    table.flush()
             return _Step(None, Ledger.of(batch), batch.source_bytes), batch
 
         steps, in_shard, interval = self._steps(shards, self.position), Ledger(), CHECKPOINT_SECONDS

@@ -10,8 +10,8 @@ from tokenmill.counts.runs import MemoryRun, Run, RunFile, Tally, summed
 from tokenmill.counts.settings import Settings
 from tokenmill.errors import TokenmillError
 from tokenmill.runtime import progress
-from tokenmill.runtime.files import cache_folder
-from tokenmill.runtime.folders import Location, file_at
+from tokenmill.runtime.files import cache_folder, remove_partial_files
+from tokenmill.runtime.folders import LocalFolder, Location, file_at
 from tokenmill.runtime.types import Json
 
 _LOADED_IN_MEMORY = 32 << 20  # The rest of a file waits on the local disk.
@@ -43,7 +43,7 @@ class Counts:
             raise TokenmillError(f"the description in {path} is damaged ({error}); count again") from error
         runs: list[Run] = []
         nbytes, overflow = 0, None
-        with progress.phase("Loading counts", distinct_words, "words") as phase:
+        with progress.phase("loading counts", distinct_words, "words") as phase:
             for tally in parquet.read(path):
                 nbytes += tally.nbytes
                 if nbytes > _LOADED_IN_MEMORY:
@@ -56,7 +56,9 @@ class Counts:
         """Writes a Parquet file, to a path or a URL. With `overwrite` it may replace another counts file."""
         check_output(path, overwrite=overwrite)
         folder, name = file_at(path)
-        with progress.phase("Saving counts", unit="words") as phase, folder.create(name) as file:
+        if isinstance(folder, LocalFolder):
+            remove_partial_files(folder.path / name)
+        with progress.phase("saving counts", unit="words") as phase, folder.create(name) as file:
             parquet.write(file, tallies_of(self, 1, phase), self._describe)
 
     @property
@@ -81,7 +83,7 @@ class Counts:
 
     def _summed(self) -> _Totals:
         if self._totals is None:
-            with progress.phase("Summing counts", unit="words") as phase:
+            with progress.phase("summing counts", unit="words") as phase:
                 for _ in tallies_of(self, 1, phase):
                     pass
         assert self._totals is not None

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
+import xxhash
 
 from tokenmill.errors import TokenmillError
 from tokenmill.runtime.files import writing
@@ -84,6 +85,7 @@ class RunFile:
     def __init__(self, file: BinaryIO, name: object) -> None:
         self._file, self._name = file, name
         self._lock = threading.Lock()
+        self._checksum = xxhash.xxh3_64()
         weakref.finalize(self, file.close)
 
     @classmethod
@@ -99,6 +101,7 @@ class RunFile:
             start = self._file.seek(0, os.SEEK_END)
             for array in (run.index, run.tally.counts, words.offsets, words.text[: words.size]):
                 rest = array.data.cast("B")
+                self._checksum.update(rest)
                 while len(rest):
                     rest = rest[self._file.write(rest) :]
         return StoredRun(self, start, run.index)
@@ -117,11 +120,17 @@ class RunFile:
                     raise TokenmillError(f"{self._name} is cut short; delete its folder and rerun")
                 rest = rest[count:]
 
-    def sync(self) -> int:
-        """Makes sure that all is on disk, and returns its size."""
+    def sync(self) -> tuple[int, str]:
+        """Makes sure that all is on disk, and returns its size and checksum."""
         with self._lock, writing(self._name):
             os.fsync(self._file.fileno())
-            return self._file.seek(0, os.SEEK_END)
+            return self._file.seek(0, os.SEEK_END), self._checksum.hexdigest()
+
+    def read_through(self) -> None:
+        """Takes what an earlier process wrote into the checksum."""
+        self._file.seek(0)
+        while piece := self._file.read(_STEP_BYTES):
+            self._checksum.update(piece)
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,9 +149,6 @@ class StoredRun:
         self.file.read_into(counts, counts_at + 8 * first_word)
         self.file.read_into(offsets, offsets_at + 8 * first_word)
         self.file.read_into(text[: stop_byte - first_byte], text_at + first_byte)
-        # Kernels trust these offsets.
-        if offsets[0] != first_byte or offsets[-1] != stop_byte or (np.diff(offsets) <= 0).any():
-            raise TokenmillError("the saved progress of this count is damaged; delete its work folder and rerun")
         return Tally(Strings(text, offsets - first_byte), counts)
 
 

@@ -41,8 +41,8 @@ class WorkFolder:
     def __init__(self, parent: Path | None, identity: Json | None) -> None:
         self._parent = parent or cache_folder() / "work"
         self.can_resume = identity is not None
-        described = orjson.dumps([FORMAT_VERSION, __version__, identity], option=orjson.OPT_SORT_KEYS)
-        self._path = self._named(hashlib.sha256(described).hexdigest() if self.can_resume else uuid.uuid4().hex)
+        name = _digest([FORMAT_VERSION, __version__, identity]) if self.can_resume else uuid.uuid4().hex
+        self._path = self._named(name)
         self._lock: Any = None
         self._runs: RunFile | None = None
         if parent or self._path.exists():  # A folder that the user chose must fail now, if it is to fail.
@@ -61,18 +61,22 @@ class WorkFolder:
     def resume(self) -> tuple[Position, list[StoredRun]]:
         if self._lock is None or not (self._path / _STATE).exists():
             return Position(), []
-        with suppress(OSError, ValueError, KeyError, TypeError):
+        with suppress(OSError, ValueError, KeyError, TypeError), progress.phase("checking what an earlier run counted"):
             state = orjson.loads((self._path / _STATE).read_bytes())
-            position = Position(state["shards"], Ledger(**state["read"]), state["text_bytes"])
-            if (self._path / _RUNS).stat().st_size >= state["size"]:
-                return position, list(map(self._open_runs(state["size"]).run_at, state["runs"]))
+            if state.pop("checksum") == _digest(state):
+                runs = self._open_runs(state["file"][0])
+                runs.read_through()
+                if list(runs.sync()) == state["file"]:
+                    position = Position(state["shards"], Ledger(**state["read"]), state["text_bytes"])
+                    return position, list(map(runs.run_at, state["runs"]))
         progress.note(f"the progress saved in {self._path} is damaged, so the count starts again")
         (self._path / _STATE).unlink()
+        self._runs = None
         return Position(), []
 
     def checkpoint(self, position: Position, runs: Sequence[StoredRun]) -> None:
-        state = {**asdict(position), "size": self.runs().sync(), "runs": [run.start for run in runs]}
-        write_file(self._path / _STATE, orjson.dumps(state))
+        state = {**asdict(position), "file": self.runs().sync(), "runs": [run.start for run in runs]}
+        write_file(self._path / _STATE, orjson.dumps({**state, "checksum": _digest(state)}))
 
     def close(self, *, keep: bool) -> None:
         """Open runs stay readable either way. A folder that holds nothing to go on from is never kept."""
@@ -114,3 +118,7 @@ class WorkFolder:
                     progress.note(f"{self._path} is in use or cannot be locked, so this count cannot be resumed")
                     self._path, self.can_resume = self._named(uuid.uuid4().hex), False
         return self._path
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()

@@ -52,7 +52,7 @@ def counting(
             progress.note(f"using the counts that an earlier run left in {work.counts_file()}")
             counts, sample = Counts.load(work.counts_file()), list[str]()
         else:
-            with progress.phase("Preparing"):
+            with progress.phase("preparing"):
                 counter = Counter(settings.pipeline(live), resources, work, inspect)
             _count(counter, shards, settings, cluster)
             counts, sample = Counts(settings, counter.position.read, counter.runs), counter.sample
@@ -70,7 +70,7 @@ def _count(counter: Counter, shards: Sequence[Shard], settings: Settings, cluste
     if counter.position != Position():
         counted = progress.format_size(counter.position.read.bytes + counter.position.text_bytes)
         progress.note(f"going on from an earlier run, which counted {counted}")
-    with progress.phase("Counting words", total, done=sum(filter(None, sizes[: counter.position.shards]))) as phase:
+    with progress.phase("counting words", total, done=sum(filter(None, sizes[: counter.position.shards]))) as phase:
         if cluster is not None:
             if counter.position.text_bytes:  # A cluster takes only whole shards.
                 counter.count(shards[: counter.position.shards + 1], phase.advance)

@@ -131,7 +131,7 @@ def _train(
     counts: Counts, model: Json, recipe: Recipe, max_words: int | None, resources: Resources, add: int | None
 ) -> tuple[Json, Json]:
     algorithm = trainer(model)
-    with progress.phase("Summing counts", unit="words") as phase:
+    with progress.phase("summing counts", unit="words") as phase:
         room = int(resources.spare * _SELECTION_SHARE)
         chosen = Selection(lambda: tallies_of(counts, resources.threads, phase), max_words, room)
         if not chosen.words:

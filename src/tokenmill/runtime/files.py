@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, and the user's cache folder."""
 
+import glob
 import os
 import tempfile
 import uuid
@@ -37,6 +38,13 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
     finally:
         with suppress(OSError):
+            partial.unlink()
+
+
+def remove_partial_files(path: Path) -> None:
+    """Deletes what killed runs left of `atomic_file(path)`. No other process may be writing it."""
+    with suppress(OSError):
+        for partial in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}"):
             partial.unlink()
 
 

@@ -19,6 +19,7 @@ MAX_THREADS = 1024
 BATCH_BYTES = 2 * MIB
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def _cgroup_values(controller: str, name: str) -> list[str]:
     """The file `name` of this process's cgroup and of each one above it. Version 2 has the controller ``""``."""
     values = []
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if controller in controllers.split(","):
                 own = Path(group.lstrip("/"))

@@ -15,7 +15,7 @@ from typing import Any
 import orjson
 
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.runtime.files import atomic_file, writing
+from tokenmill.runtime.files import atomic_file, remove_partial_files, writing
 from tokenmill.runtime.types import Json
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.config import portable_config
@@ -124,6 +124,7 @@ def write_folder(folder: Path, files: dict[str, bytes], *, overwrite: bool) -> N
         folder.mkdir(parents=True, exist_ok=True)
         # Every new file is on disk before an old one goes, so a full disk costs nothing. They are renamed in order.
         for name, content in reversed(files.items()):
+            remove_partial_files(folder / name)
             file = renames.enter_context(atomic_file(folder / name))
             file.write(content)
             file.flush()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from tokenmill.runtime.files import PARTIAL_SUFFIX, atomic_file, cache_folder
+from tokenmill.runtime.files import atomic_file, cache_folder, remove_partial_files
 from tokenmill.runtime.folders import LocalFolder
 from tokenmill.tokens.locks import exclusively
 from tokenmill.tokens.manifest import CACHE
@@ -29,8 +29,7 @@ def cached(reader: Reader, name: str, write: Callable[[BinaryIO], None], is_soun
         path = inside
     with exclusively(path.with_name(f"{name}.lock"), path):
         if not is_ready(path):
-            for left_by_a_kill in path.parent.glob(f".{name}.*{PARTIAL_SUFFIX}"):
-                left_by_a_kill.unlink(missing_ok=True)
+            remove_partial_files(path)
             with atomic_file(path) as file:
                 write(file)
     return path

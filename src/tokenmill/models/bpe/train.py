@@ -33,7 +33,7 @@ def memory_needed(words: int, size: int, recipe: Recipe) -> int:
 
 def train(model: Json, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Json:
     affixes, byte_fallback = Affixes.of(model), bool(model.get("byte_fallback"))
-    with progress.phase("Preparing words"):
+    with progress.phase("preparing words"):
         alphabet = choose_alphabet(count_characters(words, counts), recipe, byte_fallback=byte_fallback)
         tokens = list(dict.fromkeys([*recipe.reserved, *alphabet]))
         symbols = _symbols(alphabet, affixes, words)
@@ -83,7 +83,7 @@ def continue_from(
     threads: int,
 ) -> Json:
     """Learns merges between the tokens that `encode` gives. The `stand_ins` for missing characters never merge."""
-    with progress.phase("Encoding words with the old vocabulary"):
+    with progress.phase("encoding words with the old vocabulary"):
         order = np.argsort(counts, kind="stable")
         tasks = np.array_split(order, len(order) // _WORDS_PER_TASK + 1)
         parts = list(ordered_map(lambda task: encode(words.take(task)), tasks, threads))
@@ -108,7 +108,7 @@ def _learn(model: Json, cells: Int32s, ends: Int64s, counts: Int64s, symbols: li
     forbidden = {*BYTE_TOKENS, *recipe.reserved}
     texts, next_id = [symbol.text for symbol in symbols], len(symbols)
     merges: dict[tuple[str, str], None] = {}
-    with progress.phase("Merging", recipe.vocab_size - len(vocab), "merges") as phase:
+    with progress.phase("merging", recipe.vocab_size - len(vocab), "merges") as phase:
         merger = Merger(
             cells, ends, counts, symbols, forbidden, max_length=recipe.max_token_length, min_count=recipe.min_frequency
         )

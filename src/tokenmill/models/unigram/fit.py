@@ -43,7 +43,7 @@ def fit(
         return np.concatenate([frozen_scores, np.log(raised / (raised.sum() + counts[: len(frozen)].sum()))])
 
     sizes, characters = _schedule(len(candidates), wanted, recipe.shrinking_factor), int(stretches.starts[-1])
-    with progress.phase("Training Unigram", (len(sizes) + 1) * characters, "characters") as phase:
+    with progress.phase("training Unigram", (len(sizes) + 1) * characters, "characters") as phase:
         lattice = Lattice(stretches, pieces, threads)
         for size in [*sizes, None]:
             for repeat in range(recipe.n_sub_iterations):

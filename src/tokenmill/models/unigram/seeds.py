@@ -125,7 +125,7 @@ def find_seeds(
             best.add(found, count)
         phase.advance(size)
 
-    with progress.phase("Finding candidate pieces", int(bounds[-1]), "characters") as phase:
+    with progress.phase("finding candidate pieces", int(bounds[-1]), "characters") as phase:
         list(ordered_map(search, tasks(bounds), threads))
     seeds = best.trim()
     seeds = seeds[np.lexsort((seeds["length"] << 32 | seeds["place"], -seeds["weight"]))]

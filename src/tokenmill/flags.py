@@ -1,0 +1,160 @@
+"""The subcommands of `tokenmill` and their flags. Each flag is named as the library's keyword is."""
+
+import argparse
+from typing import Any, NoReturn
+
+from tokenmill.errors import UsageError
+from tokenmill.version import __version__
+
+_BASES = "llama3 (default), gpt2, o200k, qwen2, llama2, mistral, gemma, bert, unigram, a path or a Hub id"
+_FORMATS = "for tokens: arrow, megatron, nanotron, llmc, nanogpt; for a tokenizer: sentencepiece, tiktoken"
+
+
+class Parser(argparse.ArgumentParser):
+    """A flag that is not given is left out, so that the library's default holds."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see '{self.prog} --help')")
+
+    def valued(self, flag: str, metavar: str, text: str, **options: Any) -> None:
+        self.add_argument(flag, metavar=metavar, help=text, type=int if metavar == "N" else str, **options)
+
+    def switch(self, flag: str, text: str) -> None:
+        self.add_argument(flag, action="store_true", help=text)
+
+    def output(self, name: str, metavar: str, text: str) -> None:
+        self.add_argument("-o", "--output", dest=name, metavar=metavar, required=True, help=text)
+
+
+def parsers() -> tuple[Parser, dict[str, Parser]]:
+    """The parser of the whole command, and that of each subcommand."""
+    about = "From a huge corpus of long documents to a tokenizer and to training-ready token blocks."
+    top = Parser(prog="tokenmill", description=about)
+    top.add_argument("--version", action="version", version=f"tokenmill {__version__}")
+    commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for define in (_train, _count, _extend, _tokenize, _export, _compare, _info):
+        command = commands.add_parser(define.__name__[1:], help=define.__doc__, description=define.__doc__)
+        define(command)
+        command.switch("--quiet", "show errors only")
+        command.switch("--json", "print the summary as JSON on stdout")
+    return top, dict(commands.choices)
+
+
+def _train(command: Parser) -> None:
+    """Train a tokenizer on a corpus, or on counts saved by `count`."""
+    _corpus(command)
+    command.output("output", "DIR", "the folder to save the tokenizer in")
+    command.valued("--vocab-size", "N", "the number of tokens, special ones included; default: 32768")
+    _counting(command)
+    _learning(command)
+    _reading(command)
+    _running(command, cluster=True)
+
+
+def _count(command: Parser) -> None:
+    """Count a corpus's words once, to train any size from them."""
+    _corpus(command)
+    command.output("output", "FILE.parquet", "the file to save the counts in")
+    _counting(command)
+    _reading(command)
+    _running(command, cluster=True)
+
+
+def _extend(command: Parser) -> None:
+    """Add tokens to a tokenizer, keeping its ids."""
+    _corpus(command)
+    command.output("output", "DIR", "the folder to save the tokenizer in")
+    _tokenizer(command)
+    command.valued("--add", "N", "the number of tokens to add", required=True)
+    _splitting(command)
+    _learning(command)
+    _reading(command)
+    _running(command, cluster=True)
+
+
+def _tokenize(command: Parser) -> None:
+    """Encode a corpus into a store that yields blocks of any size."""
+    _corpus(command)
+    command.output("out", "DIR", "the folder or URL of the token store")
+    _tokenizer(command)
+    either = argparse.BooleanOptionalAction
+    command.add_argument("--bos", action=either, help="start each document with BOS; default: as the tokenizer does")
+    command.add_argument("--eos", action=either, help="end each document with EOS; default: yes")
+    command.valued("--bos-token", "TOKEN", "the token to use as BOS")
+    command.valued("--eos-token", "TOKEN", "the token to use as EOS")
+    command.switch("--parse-special", "turn a special token's spelling in the text into its id")
+    command.valued("--fingerprint", "NAME", "name what comes from a pipe, so that a rerun can resume or reuse it")
+    _reading(command)
+    _running(command, cluster=True)
+
+
+def _export(command: Parser) -> None:
+    """Write a token store or a tokenizer in another tool's format."""
+    command.add_argument("source", metavar="DIR", help="a token store or a tokenizer")
+    command.output("out", "OUT", "where to write")
+    command.valued("--to", "FORMAT", _FORMATS, required=True)
+    command.valued("--block-size", "N", "write blocks of this many tokens, not documents")
+    command.valued("--packing", "concat|best-fit|document", "how to fill blocks; default: concat")
+    command.valued("--last", "drop|pad", "what to do with a partial block; default: drop")
+    _running(command, cluster=False)
+
+
+def _compare(command: Parser) -> None:
+    """Show which of several tokenizers suits a corpus best."""
+    command.add_argument("tokenizers", nargs="+", metavar="TOKENIZER", help="the first is the baseline")
+    command.valued(
+        "--on", "CORPUS", "a file, folder, quoted glob or URL; may be repeated", action="append", required=True
+    )
+    command.valued("--html", "FILE", "also write a page with charts and coloured passages")
+    _reading(command)
+    _running(command, cluster=False)
+
+
+def _info(command: Parser) -> None:
+    """Describe a tokenizer, a counts file or a token store."""
+    command.add_argument("path", metavar="PATH")
+
+
+def _corpus(command: Parser) -> None:
+    text = "files, folders, globs or URLs; - is standard input"
+    command.add_argument("corpus", nargs="+", metavar="CORPUS", help=text)
+
+
+def _tokenizer(command: Parser) -> None:
+    command.valued("--tokenizer", "T", "a tokenizer's folder, its tokenizer.json, or a Hub id", required=True)
+
+
+def _counting(command: Parser) -> None:
+    command.valued("--like", "BASE", _BASES)
+    command.valued("--special", "TOKEN", "a further special token; may be repeated", action="append")
+    _splitting(command)
+
+
+def _splitting(command: Parser) -> None:
+    command.valued("--split", "auto|pipeline", "auto (default) adds word rules where the base has none")
+    command.valued("--work-dir", "DIR", "where to keep work in progress; default: the user's cache")
+
+
+def _learning(command: Parser) -> None:
+    command.valued("--min-frequency", "N", "learn nothing that is rarer than this")
+    command.valued("--max-token-length", "N", "the longest token to learn")
+    command.valued("--max-words", "N", "past this many distinct words, sample the rare ones")
+
+
+def _reading(command: Parser) -> None:
+    command.valued("--column", "NAME", "the text column; a.b reaches inside; default: found")
+    command.valued("--documents", "file|line", "what a document is in plain text; default: file")
+    command.valued("--separator", "TEXT", r"what parts documents in plain text, such as '\n\n'")
+    command.valued("--encoding", "NAME", "the files' encoding; default: UTF-8, or as a BOM says")
+    command.valued("--on-error", "fail|skip", "what to do with a bad row; default: fail")
+
+
+def _running(command: Parser, *, cluster: bool) -> None:
+    command.valued("--threads", "N", "default: all cores")
+    command.valued("--memory", "SIZE", "the budget, such as 2G; default: from the machine")
+    if cluster:
+        command.valued("--cluster", "ADDRESS", "a Dask scheduler to run on")
+    command.switch("--overwrite", "replace an earlier output")
