@@ -26,8 +26,9 @@ SAMPLE_BYTES = 1 << 15
 SAMPLE_DOCUMENTS = 16
 
 _TABLE_SHARE = 0.25  # Of a thread's spare memory. Growing or emptying a table takes up to twice its size besides.
-_MAX_TABLE_BYTES = 768 * MIB
+_MAX_TABLE_BYTES = 256 * MIB  # A larger table is no faster.
 _HELD_SHARE = 0.15  # Of the spare memory, for runs that need not go to disk.
+_MAX_HELD_BYTES = 512 * MIB
 
 
 class _Step(NamedTuple):
@@ -98,7 +99,8 @@ class Counter:
             if self._inspect:
                 self._inspect(run.tally)
             self._held.append(run)
-            if sum(held.tally.nbytes for held in self._held) > self._resources.spare * _HELD_SHARE:
+            room = min(self._resources.spare * _HELD_SHARE, _MAX_HELD_BYTES)
+            if sum(held.tally.nbytes for held in self._held) > room:
                 self._store()
 
     def checkpoint(self) -> None:

@@ -5,21 +5,25 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenmill.pipeline.keys import (
+    BEGINS,
     FIRST,
     HIGH,
+    HIGHS,
+    HOMES,
     LONG_KEY,
     LOW,
+    LOWS,
     MAX_GROUP,
     SECOND,
     SLOT,
     SLOT_BYTES,
-    Group,
-    home_of,
+    at,
     key_length,
     load_group,
     new_group,
     new_slots,
     next_slot,
+    regrown,
 )
 from tokenmill.pipeline.sections import Layout
 from tokenmill.runtime.hashing import same_bytes
@@ -71,13 +75,11 @@ class WordTable:
         elif 2 * self._slots.nbytes + used > self._size:
             self.flush()
         else:
-            slots = new_slots(2 * len(self._slots) // SLOT)
-            _rehash(self._slots, slots)
-            self._slots = slots
+            self._slots = regrown(self._slots, 2 * len(self._slots) // SLOT, by_first=True)
 
 
 @kernel
-def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: Layout, group: Group) -> bool:
+def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: Layout, group: Int64s) -> bool:
     """Goes on from the counters. Returns False if it stopped for lack of room."""
     section, position = counters[_SECTION], counters[_POSITION]
     while section < len(words.begins):
@@ -91,9 +93,9 @@ def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: Layout, group: 
             counters[_SECTION], counters[_POSITION] = section, position
             return False
         for index in range(count):
-            slot, low, high = group.homes[index], group.lows[index], group.highs[index]
-            if slots[np.uint64(slot + LOW)] ^ low | slots[np.uint64(slot + HIGH)] ^ high | (high >= LONG_KEY):
-                slot = _find_or_add(slots, arena, counters, words.text, group.begins[index], slot, low, high)
+            slot, low, high = at(group, HOMES + index), at(group, LOWS + index), at(group, HIGHS + index)
+            if at(slots, slot + LOW) ^ low | at(slots, slot + HIGH) ^ high or high >= LONG_KEY:
+                slot = _find_or_add(slots, arena, counters, words.text, at(group, BEGINS + index), slot, low, high)
             slots[np.uint64(slot + _COUNT)] += 1
         position = stop
     return True
@@ -117,26 +119,6 @@ def _find_or_add(
         copy_bytes(arena, counters[_USED_ARENA], text, begin, length)
         counters[_USED_ARENA] += length
     return slot
-
-
-@kernel
-def _rehash(old: Int64s, slots: Int64s) -> None:
-    """Where two words want one slot, the commoner gets it, since only a word at home is counted without a search."""
-    for source in range(0, len(old), SLOT):
-        if old[source + HIGH]:
-            slot = home = home_of(slots, old[source + LOW], old[source + HIGH])
-            while slots[slot + HIGH]:
-                slot = next_slot(slots, slot)
-            if old[source + _COUNT] > slots[home + _COUNT]:
-                _copy_slot(slots, slot, slots, home)
-                slot = home
-            _copy_slot(slots, slot, old, source)
-
-
-@inline
-def _copy_slot(target: Int64s, slot: int, source: Int64s, source_slot: int) -> None:
-    copy16(target, slot * 8, source, source_slot * 8)
-    copy16(target, slot * 8 + 16, source, source_slot * 8 + 16)
 
 
 @kernel

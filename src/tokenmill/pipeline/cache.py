@@ -10,22 +10,27 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.pipeline.keys import (
+    BEGINS,
     FIRST,
     HIGH,
+    HIGHS,
+    HOMES,
     LONG_KEY,
     LOW,
+    LOWS,
     MAX_GROUP,
     SECOND,
     SHORT,
     SLOT,
     SLOT_BYTES,
     TOP_BYTE,
-    Group,
+    at,
     key_length,
     load_group,
     new_group,
     new_slots,
     next_slot,
+    regrown,
 )
 from tokenmill.pipeline.sections import Layout
 from tokenmill.runtime.hashing import load_short, same_bytes
@@ -67,7 +72,7 @@ class _Round(NamedTuple):
 
 
 class WordCache:
-    """Not thread-safe. When it is full it starts afresh, larger if `size` allows: frequent words return at once."""
+    """Not thread-safe. It grows to `size` bytes, and when that is full it starts afresh: frequent words soon return."""
 
     def __init__(self, translate: Callable[[Strings], Strings], size: int) -> None:
         self._translate = translate
@@ -76,7 +81,8 @@ class WordCache:
         self._group = new_group()
         lists = np.empty((5, _ROUND_HOLES + MAX_GROUP), np.int64)
         self._round = _Round(np.zeros(_COUNTERS, np.int64), padded(_ROUND_BYTES + MAX_GROUP * _MAX_STORED), *lists)
-        self._start_afresh(_FIRST_SLOTS)
+        # Pages are paid for only when touched, so the arena need not grow.
+        self._table = _Table(new_slots(_FIRST_SLOTS), padded(self._max_slots * _ARENA_BYTES_PER_SLOT))
 
     def translate(self, words: Layout) -> Strings:
         """For each section, the values of its words, joined."""
@@ -111,16 +117,16 @@ class WordCache:
     def _make_room(self) -> None:
         counters, slots = self._round.counters, len(self._table.slots) // SLOT
         arena_is_full = counters[_USED_ARENA] + 2 * _MAX_STORED + PADDING > len(self._table.arena)
-        if arena_is_full or counters[_USED_SLOTS] > slots // 2:
-            self._start_afresh(min(slots * _GROWTH, self._max_slots))
-
-    def _start_afresh(self, slots: int) -> None:
-        self._table = _Table(new_slots(slots), padded(slots * _ARENA_BYTES_PER_SLOT))
-        self._round.counters[[_USED_SLOTS, _USED_ARENA]] = 0
+        is_crowded = counters[_USED_SLOTS] > slots // 2
+        if arena_is_full or (is_crowded and slots == self._max_slots):
+            self._table.slots[:] = counters[[_USED_SLOTS, _USED_ARENA]] = 0
+        elif is_crowded:
+            larger = regrown(self._table.slots, min(slots * _GROWTH, self._max_slots), by_first=False)
+            self._table = self._table._replace(slots=larger)
 
 
 @kernel
-def _draft(table: _Table, this: _Round, words: Layout, group: Group, ends: Int64s, holes_before: Int64s) -> None:
+def _draft(table: _Table, this: _Round, words: Layout, group: Int64s, ends: Int64s, holes_before: Int64s) -> None:
     """Goes on from the counters until the words end or something is full. Notes where each section ends."""
     counters, size = this.counters, 0
     section, position = counters[_SECTION], counters[_POSITION]
@@ -142,16 +148,16 @@ def _draft(table: _Table, this: _Round, words: Layout, group: Group, ends: Int64
 
 
 @inline
-def _draft_group(table: _Table, this: _Round, text: Bytes, group: Group, count: int, size: int) -> int:
+def _draft_group(table: _Table, this: _Round, text: Bytes, group: Int64s, count: int, size: int) -> int:
     slots = table.slots
     for index in range(count):
-        slot, low, high = group.homes[index], group.lows[index], group.highs[index]
-        second = slots[np.uint64(slot + SECOND)]
-        if (slots[np.uint64(slot + LOW)] ^ low | slots[np.uint64(slot + HIGH)] ^ high | second & ~(_STORED - 1)) == 0:
+        slot, low, high = at(group, HOMES + index), at(group, LOWS + index), at(group, HIGHS + index)
+        second = at(slots, slot + SECOND)
+        if at(slots, slot + LOW) ^ low | at(slots, slot + HIGH) ^ high or second >= _STORED:
+            size = _draft_by_search(table, this, text, at(group, BEGINS + index), slot, low, high, size)
+        else:
             copy16(this.draft, size, slots, (slot + FIRST) * 8)  # The bytes past the value are overwritten next.
             size += second >> TOP_BYTE
-        else:
-            size = _draft_by_search(table, this, text, group.begins[index], slot, low, high, size)
     return size
 
 

@@ -5,16 +5,14 @@ its own key, with its length in the top byte. A longer word's key is its hash an
 compare the bytes. The key of an empty slot is 0.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from tokenmill.pipeline.bits import has_bit
 from tokenmill.pipeline.sections import Layout
-from tokenmill.runtime.hashing import hash_bytes, load_short, mix
-from tokenmill.runtime.intrinsics import BLOCK, clear_lowest, count_bits, low_bits, lowest_bit, prefetch
-from tokenmill.runtime.jit import inline
-from tokenmill.runtime.types import Int64s
+from tokenmill.runtime.hashing import hash_bytes, mix
+from tokenmill.runtime.intrinsics import BLOCK, copy16, count_bits, load64, low_bits, prefetch, store64, store_widened
+from tokenmill.runtime.jit import inline, kernel
+from tokenmill.runtime.types import Bytes, Int64s
 
 LOW, HIGH, FIRST, SECOND, SLOT = range(5)
 SLOT_BYTES = SLOT * 8
@@ -23,20 +21,23 @@ TOP_BYTE = 56
 LONG_KEY = (SHORT + 1) << TOP_BYTE  # Added to the length; every short word's HIGH is smaller.
 
 _GROUP_TARGET = 192
-_UNROLLED = 8
 MAX_GROUP = _GROUP_TARGET + BLOCK
 
+# A group is one array with a row for each of these, so that a loop over it needs one register.
+_ROW = MAX_GROUP + 16
+BEGINS, _ENDS, LOWS, HIGHS, HOMES, _GROUP_SIZE = range(0, 6 * _ROW, _ROW)  # A word's search begins at its home.
 
-class Group(NamedTuple):
-    bounds: Int64s
-    begins: Int64s
-    lows: Int64s
-    highs: Int64s
-    homes: Int64s  # Where in `slots` each word's search begins.
+# By a short word's length: the masks of its bytes in LOW and in HIGH, and the length as HIGH holds it.
+_LENGTHS = np.arange(SHORT + 1)
+_BYTE_MASKS = (np.arange(16) < _LENGTHS[:, None]).astype(np.uint8) * np.uint8(0xFF)
+_SHORT_KEYS = np.concatenate([*_BYTE_MASKS.view(np.int64).T, _LENGTHS << TOP_BYTE])
+_LOW_MASKS, _HIGH_MASKS, _LENGTH_TAGS = range(0, len(_SHORT_KEYS), SHORT + 1)
+# By a byte: the places of its set bits come first.
+_BIT_PLACES = np.argsort(~(np.arange(256)[:, None] >> np.arange(8)) & 1, kind="stable").astype(np.uint8).ravel()
 
 
-def new_group() -> Group:
-    return Group(*np.zeros((len(Group._fields), MAX_GROUP + 2 * _UNROLLED), np.int64))
+def new_group() -> Int64s:
+    return np.zeros(_GROUP_SIZE, np.int64)
 
 
 def new_slots(count: int) -> Int64s:
@@ -46,9 +47,20 @@ def new_slots(count: int) -> Int64s:
     return spare[skip : skip + count * SLOT]
 
 
+def regrown(slots: Int64s, count: int, *, by_first: bool) -> Int64s:
+    """The same entries in `count` slots.
+
+    Only a word at home is found without a search. With `by_first`, the higher FIRST wins a home that two words want.
+    """
+    larger = new_slots(count)
+    _rehash(slots, larger, by_first)
+    return larger
+
+
 @inline
-def home_of(slots: Int64s, low: int, high: int) -> int:
-    return mix(low, high) & len(slots) - SLOT
+def at(numbers: Int64s, index: int) -> int:
+    """`numbers[index]`, without the test for a negative index."""
+    return load64(numbers, 8 * index)
 
 
 @inline
@@ -62,45 +74,82 @@ def key_length(high: int) -> int:
 
 
 @inline
-def load_group(words: Layout, position: int, end: int, slots: Int64s, group: Group) -> tuple[int, int]:
+def load_group(words: Layout, position: int, end: int, slots: Int64s, group: Int64s) -> tuple[int, int]:
     """Fills `group` with the next words from `position` towards `end`. Returns their number and where they stop."""
-    bounds = _list_bounds(words, position, end, group.bounds)
-    count = 0
-    for index in range(bounds):
-        begin = group.bounds[index]
-        length = group.bounds[index + 1] - begin
-        if length <= SHORT:
-            low, high = load_short(words.text, begin, length)
-            high |= length << TOP_BYTE
-        else:
-            low, high = hash_bytes(words.text, begin, length), LONG_KEY + length
-        home = home_of(slots, low, high)
+    count = _list_bounds(words, position, end, group)
+    stop, ends = at(group, BEGINS + count), BEGINS + 1
+    if len(words.gaps):
+        count, ends = _drop_gaps(words, count, group), _ENDS
+    for index in range(count):
+        begin = at(group, BEGINS + index)
+        low, high = _key_of(words.text, begin, at(group, ends + index) - begin)
+        home = _home_of(slots, low, high)
         prefetch(slots, home * 8)
-        entry = np.uint64(count)
-        group.begins[entry], group.lows[entry], group.highs[entry], group.homes[entry] = begin, low, high, home
-        count += 1
-        if len(words.gaps):
-            count -= has_bit(words.gaps, begin)
-    return count, group.bounds[bounds]
+        store64(group, 8 * (LOWS + index), low)
+        store64(group, 8 * (HIGHS + index), high)
+        store64(group, 8 * (HOMES + index), home)
+    return count, stop
 
 
 @inline
-def _list_bounds(words: Layout, position: int, end: int, bounds: Int64s) -> int:
-    """Writes `position` and the word ends after it. Writing past the last bit of a mask saves a branch for each."""
-    bounds[0] = position
+def _key_of(text: Bytes, begin: int, length: int) -> tuple[int, int]:
+    if length > SHORT:
+        return hash_bytes(text, begin, length), LONG_KEY + length
+    low = load64(text, begin) & at(_SHORT_KEYS, _LOW_MASKS + length)
+    high = load64(text, begin + 8) & at(_SHORT_KEYS, _HIGH_MASKS + length)
+    return low, high | at(_SHORT_KEYS, _LENGTH_TAGS + length)
+
+
+@inline
+def _home_of(slots: Int64s, low: int, high: int) -> int:
+    return mix(low, high) & len(slots) - SLOT
+
+
+@inline
+def _list_bounds(words: Layout, position: int, end: int, group: Int64s) -> int:
+    """Writes `position` and the word ends after it. Writing eight places for each eight bits saves every branch."""
+    group[BEGINS] = position
     block, count = position >> 6, 0
     mask = words.starts[block] & ~low_bits((position & 63) + 1)
     while True:
         base = block * BLOCK
         mask &= low_bits(end - base + 1)
-        written = count
-        count += count_bits(mask)
-        while mask:
-            for step in range(1, _UNROLLED + 1):
-                bounds[np.uint64(written + step)] = base + lowest_bit(mask)
-                mask = clear_lowest(mask)
-            written += _UNROLLED
+        if mask:
+            for shift in range(0, BLOCK, 8):
+                eight = mask >> shift & 0xFF
+                store_widened(group, 8 * (BEGINS + 1 + count), load64(_BIT_PLACES, 8 * eight), base + shift)
+                count += count_bits(eight)
         if count >= _GROUP_TARGET or base + BLOCK > end:
             return count
         block += 1
-        mask = words.starts[np.uint64(block)]
+        mask = at(words.starts, block)
+
+
+@inline
+def _drop_gaps(words: Layout, count: int, group: Int64s) -> int:
+    kept = 0
+    for index in range(count):
+        begin = at(group, BEGINS + index)
+        store64(group, 8 * (_ENDS + kept), at(group, BEGINS + index + 1))
+        store64(group, 8 * (BEGINS + kept), begin)
+        kept += not has_bit(words.gaps, begin)
+    return kept
+
+
+@kernel
+def _rehash(old: Int64s, slots: Int64s, by_first: bool) -> None:
+    for source in range(0, len(old), SLOT):
+        if old[source + HIGH]:
+            slot = home = _home_of(slots, old[source + LOW], old[source + HIGH])
+            while slots[slot + HIGH]:
+                slot = next_slot(slots, slot)
+            if by_first and old[source + FIRST] > slots[home + FIRST]:
+                _copy_slot(slots, slot, slots, home)
+                slot = home
+            _copy_slot(slots, slot, old, source)
+
+
+@inline
+def _copy_slot(target: Int64s, slot: int, source: Int64s, source_slot: int) -> None:
+    copy16(target, slot * 8, source, source_slot * 8)
+    copy16(target, slot * 8 + 16, source, source_slot * 8 + 16)

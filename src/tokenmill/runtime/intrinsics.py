@@ -24,10 +24,12 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), arguments)
 
 
-def _splat(builder: Any, value: Any) -> Any:
-    vector = ir.VectorType(_I8, BLOCK)(ir.Undefined)
-    first = builder.insert_element(vector, builder.trunc(value, _I8), _I32(0))
-    return builder.shuffle_vector(first, vector, ir.VectorType(_I32, BLOCK)(None))
+def _splat(builder: Any, value: Any, lane: Any = _I8) -> Any:
+    """A block of copies."""
+    lanes = 8 * BLOCK // lane.width
+    vector = ir.VectorType(lane, lanes)(ir.Undefined)
+    first = builder.insert_element(vector, builder.trunc(value, lane), _I32(0))
+    return builder.shuffle_vector(first, vector, ir.VectorType(_I32, lanes)(None))
 
 
 @operation
@@ -59,6 +61,14 @@ def load64(builder: Any, source: "Memory", position: Any) -> Any:
 @operation
 def store64(builder: Any, target: "Memory", position: Any, value: Any) -> None:
     builder.store(value, target.pointer(position, _I64, 8), align=1)
+
+
+@operation
+def store_widened(builder: Any, target: "Memory", position: Any, eight_bytes: Any, base: Any) -> None:
+    """Stores eight `int64`: each of the bytes, plus `base`."""
+    kind = ir.VectorType(_I64, 8)
+    widened = builder.zext(builder.bitcast(eight_bytes, ir.VectorType(_I8, 8)), kind)
+    builder.store(builder.add(widened, _splat(builder, base, _I64)), target.pointer(position, kind, BLOCK), align=1)
 
 
 def _fixed_copy(size: int) -> Callable[..., int]:

@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 
+from tokenmill.runtime.direct import DirectWriter
 from tokenmill.runtime.files import writing
 from tokenmill.runtime.folders import Folder
 from tokenmill.runtime.types import Array, Int64s
@@ -64,8 +65,8 @@ def stored_of(folder: Folder, job: str, shard: int, is_sound: Callable[[Part], b
 
 
 class _OpenPart:
-    def __init__(self, folder: Folder, name: str) -> None:
-        self._folder, self._name = folder, name
+    def __init__(self, folder: Folder, name: str, disk: DirectWriter) -> None:
+        self._folder, self._name, self._disk = folder, name, disk
         self._closing = ExitStack()
         self._file: BinaryIO = self._closing.enter_context(folder.create(f"{name}.bin"))
         self._checksum = xxhash.xxh3_64()
@@ -74,11 +75,15 @@ class _OpenPart:
 
     def append(self, ids: Array, lengths: Int64s) -> None:
         with writing(f"{self._folder}/{self._name}.bin"):
-            self._file.write(ids.data)
+            self._disk.append(self._file, ids)
         self._checksum.update(ids.data)
         self._lengths += lengths.tobytes()
         self.documents += len(lengths)
         self.tokens += len(ids)
+
+    def finish(self) -> None:
+        with writing(f"{self._folder}/{self._name}.bin"):
+            self._disk.finish(self._file)
 
     def seal(self, dtype: str) -> Part:
         self._closing.close()
@@ -110,6 +115,7 @@ class Writer:
     def __init__(self, folder: Folder, job: str, dtype: str, limits: PartLimits) -> None:
         self._folder, self._job, self._dtype, self._limits = folder, job, dtype, limits
         self._sealer = ThreadPoolExecutor(1, thread_name_prefix="tokenmill-seal")
+        self._disk = DirectWriter()
         self._sealing: deque[tuple[Future[None], _OpenPart | None]] = deque()
         self._part: _OpenPart | None = None
         self.begin(0, Stored())
@@ -122,6 +128,7 @@ class Writer:
             if error is None:
                 self._wait(0)
         finally:
+            self._disk.close()
             self._sealer.shutdown(cancel_futures=isinstance(error, KeyboardInterrupt))
             for part in (self._part, *(part for _, part in self._sealing)):
                 if part:
@@ -162,10 +169,12 @@ class Writer:
 
     def _current(self) -> _OpenPart:
         if self._part is None:
-            self._part = _OpenPart(self._folder, part_name(self._shard, self._number))
+            self._part = _OpenPart(self._folder, part_name(self._shard, self._number), self._disk)
         return self._part
 
     def _seal(self, spellings: int, ledger: dict[str, int] | None) -> None:
+        if self._part:
+            self._part.finish()
         name = receipt_name(self._shard, self._number)
         task = partial(self._write_receipt, name, self._part, self._stored, spellings, ledger)
         self._sealing.append((self._sealer.submit(task), self._part))
