@@ -59,6 +59,13 @@ def load64(builder: Any, source: "Memory", position: Any) -> Any:
 
 
 @operation
+def least_of_32(builder: Any, source: "Memory", position: Any) -> Any:
+    """The least of 32 `int32`."""
+    numbers = source.load(position, ir.VectorType(_I32, 32), 128)
+    return builder.sext(_call(builder, "llvm.vector.reduce.smin.v32i32", _I32, numbers), _I64)
+
+
+@operation
 def store64(builder: Any, target: "Memory", position: Any, value: Any) -> None:
     builder.store(value, target.pointer(position, _I64, 8), align=1)
 

@@ -1,6 +1,7 @@
 """Splits words further, wherever no merge of a BPE model can reach across. Short words repeat, and so are cached."""
 
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 
@@ -26,13 +27,8 @@ def add_safe_cuts(pipeline: Pipeline, model: Json, encoder: WordEncoder) -> None
     stand_ins = [index for index in (*encoder.byte_ids.tolist(), encoder.unknown) if index != NO_ID]
     if np.isin(encoder.merges[:, :2], stand_ins).any():
         return
-    # The compact bytes that start and end each token.
     compact = {piece.decode(errors="ignore"): bytes([byte]) for byte, piece in enumerate(pipeline.spelling)}
-    first, last = np.zeros((2, max(model["vocab"].values(), default=0) + 1), np.int64)
-    tokens = [token for token in model["vocab"] if token]
-    ids = [model["vocab"][token] for token in tokens]
-    first[ids] = [(compact.get(token[0]) or token[0].encode())[0] for token in tokens]
-    last[ids] = [(compact.get(token[-1]) or token[-1].encode())[-1] for token in tokens]
+    first, last = (_bytes_at(edge, model["vocab"], compact) for edge in (0, -1))
 
     sure = np.array([encoder.knows(piece.decode(errors="ignore")) for piece in pipeline.spelling])
     sure |= (encoder.byte_ids != NO_ID).all()
@@ -47,6 +43,15 @@ def add_safe_cuts(pipeline: Pipeline, model: Json, encoder: WordEncoder) -> None
         return replace(words, starts=starts)
 
     pipeline.refine(cut)
+
+
+def _bytes_at(edge: int, vocab: dict[str, int], compact: dict[str, bytes]) -> Bytes:
+    """By id, the first or the last byte of each token, as scanners see it."""
+    characters = list(map(itemgetter(slice(edge, edge + 1 or None)), vocab))
+    byte_of = {each: (compact.get(each) or each.encode() or b"\0")[edge] for each in set(characters)}
+    found = np.zeros(max(vocab.values(), default=0) + 1, np.uint8)
+    found[np.fromiter(vocab.values(), np.int64)] = np.fromiter(map(byte_of.__getitem__, characters), np.uint8)
+    return found
 
 
 @kernel
