@@ -16,12 +16,14 @@ from tokenmill.runtime.progress import format_size
 
 GB = 1e9
 REPEAT_SECONDS = 8  # A job runs again while its runs have taken less than this in all.
+TURNS = 5
 LIMIT_SECONDS = 600
 LOST = 1.25  # A peer that has taken this many times the best peer's time is stopped.
 COMPILE_NOTICE = "compiling kernels"
 
 _ROOT = Path(__file__).parent.parent
-_ENVIRONMENT = {
+# Taken now, since starting a Dask cluster puts settings into the environment that slow the allocator.
+_ENVIRONMENT = os.environ | {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -131,6 +133,22 @@ class Bench:
             raise Failure("; ".join(notes))
         return sorted(runs, key=lambda run: (run.stopped, run.seconds)), notes
 
+    def by_turns(self, *jobs: Callable[[], Run]) -> list[Run]:
+        """The best run of each of tokenmill's jobs. They take turns, so that a slow spell of the machine meets all."""
+        kept, repeats, best = self._runs, self.repeats, []
+        try:
+            self.repeats = 1
+            for _ in range(TURNS):
+                self._runs = {}
+                runs = [job() for job in jobs]
+                pairs = [sorted(pair, key=lambda run: run.seconds) for pair in zip(runs, best, strict=False)]
+                for _, slower in pairs:
+                    shutil.rmtree(slower.folder)
+                best = [faster for faster, _ in pairs] or runs
+        finally:
+            self._runs, self.repeats = kept, repeats
+        return best
+
     def run(self, who: str, *command: object, limit: float = LIMIT_SECONDS) -> Run:
         """The best of a few runs. One that had to compile kernels does not count."""
         key = tuple(map(str, command))
@@ -150,7 +168,7 @@ class Bench:
     def run_once(self, who: str, *command: object, limit: float = LIMIT_SECONDS, **variables: str) -> Run:
         folder = Path(tempfile.mkdtemp(dir=self.work))
         launcher = [sys.executable, "-I", "-S", Path(__file__).with_name("measure.py"), "cost.json", limit]
-        environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": str(_ROOT)} | variables
+        environment = _ENVIRONMENT | {"PYTHONPATH": str(_ROOT)} | variables
         with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
             arguments = [str(argument) for argument in (*launcher, *command)]
             subprocess.run(arguments, cwd=folder, env=environment, stdout=stdout, stderr=stderr, check=True)

@@ -51,6 +51,12 @@ class Inputs:
         size = max(self.number(int(min(size, (megabytes or size) * MB))), SMALLEST_SLICE)
         return self._written(f"{name}-{size}.jsonl", lambda: _up_to(size, _lines(source)))
 
+    def short_documents(self, name: str, megabytes: float) -> Path:
+        """The first documents of under 100 kB."""
+        size = max(self.number(int(megabytes * MB)), SMALLEST_SLICE)
+        lines = (line for line in _lines(self._source(name)) if len(line) < 100_000)
+        return self._written(f"{name}-short-{size}.jsonl", lambda: _up_to(size, lines))
+
     def held_out(self, name: str) -> list[str]:
         """The last documents of a corpus."""
         with self._source(name).open("rb") as file:
@@ -105,6 +111,7 @@ class Inputs:
         """A `save_to_disk` folder with the column `content`."""
         import datasets
 
+        datasets.disable_progress_bars()
         return self._made(
             f"{corpus.stem}.dataset",
             lambda path: datasets.Dataset(_table(corpus, "content"), fingerprint=corpus.stem).save_to_disk(path),

@@ -45,6 +45,21 @@ def plan(store: str, documents: str, block_size: str) -> None:
     print(planning, timeit(lengths.argsort, number=1))
 
 
+def timed(job: str, tokenizer: str, corpus: str, address: str = "") -> None:
+    """Counts or tokenizes on a cluster, or else on two threads. Prints the time of the call alone."""
+    options, count, tokenize = {"threads": 2}, tokenmill.count, tokenmill.tokenize
+    if address:
+        from distributed import Client
+
+        options = {"cluster": Client(address)}
+    started = time.perf_counter()
+    if job == "count":
+        count(corpus, like="gpt2", output="out.parquet", **options)
+    else:
+        tokenize(corpus, tokenizer, OUT, **options)
+    print(time.perf_counter() - started)
+
+
 def count(corpus: str, interval: str) -> None:
     """Counts with the first checkpoint after so many seconds. Prints how many there were."""
     from unittest import mock

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import tokenmill
@@ -36,21 +37,24 @@ def _tenth_of_code(bench: Bench) -> Path:
 
 def _require_same_output(one: Run, other: Run) -> None:
     """A manifest has the checksum of every file of its store."""
-    name = "out/manifest.json" if one.out.is_dir() else "out.parquet"
+    name = "out.parquet" if (one.folder / "out.parquet").exists() else "out/manifest.json"
     if (one.folder / name).read_bytes() != (other.folder / name).read_bytes():
         raise Failure("the outputs of the two runs differ")
 
 
 @row
 def blocks_from_dataset(bench: Bench) -> Iterator[Result]:
-    """tokenmill's rate is that of its whole process. The recipe is timed on a slice, so its imports are left out."""
+    """tokenmill's rate is that of its whole process.
+
+    The recipe is timed on a slice, so its imports are left out. So are the huge documents, which slow it threefold.
+    """
     inputs, gpt2 = bench.inputs, bench.inputs.tokenizer("GPT-2")
-    whole, part = inputs.whole("code"), inputs.head("code", 20)
-    ours = bench.library("blocks", inputs.dataset(whole), gpt2, BLOCK_SIZE)
+    whole, part = inputs.whole("code"), inputs.short_documents("code", 20)
+    ours, ours_on_part = (bench.library("blocks", inputs.dataset(path), gpt2, BLOCK_SIZE) for path in (whole, part))
     peer = bench.peer("datasets.map", "map_datasets", inputs.dataset(part), gpt2, BLOCK_SIZE)
-    recipe = json.loads(peer.printed())
-    if tokenmill.Tokens.open(ours.out).blocks(BLOCK_SIZE)[recipe["blocks"] - 1]["input_ids"].tolist() != recipe["last"]:
-        raise Failure("the last block of datasets.map is not tokenmill's block of that number")
+    recipe, blocks = json.loads(peer.printed()), tokenmill.Tokens.open(ours_on_part.out).blocks(BLOCK_SIZE)
+    if (len(blocks), blocks[-1]["input_ids"].tolist()) != (recipe["blocks"], recipe["last"]):
+        raise Failure("the blocks of datasets.map are not tokenmill's")
     own, theirs = whole.stat().st_size / MB / ours.seconds, part.stat().st_size / MB / recipe["seconds"]
     yield Result(
         "code from a `datasets.Dataset` to blocks; the peer on 20 MB",
@@ -124,9 +128,9 @@ def memory_one_document(bench: Bench) -> Iterator[Result]:
 @row
 def checkpoints(bench: Bench) -> Iterator[Result]:
     """These counts end before their first checkpoint is due, so it is brought forward. A token store needs none."""
-    code = bench.inputs.whole("code")
-    without = bench.library("count", code, CHECKPOINT_SECONDS)
-    forced = bench.library("count", code, f"{without.seconds / 5:.2f}")
+    count = partial(bench.library, "count", bench.inputs.whole("code"))
+    interval = f"{count(CHECKPOINT_SECONDS).seconds / 5:.2f}"
+    without, forced = bench.by_turns(partial(count, CHECKPOINT_SECONDS), partial(count, interval))
     if int(without.printed()) or not (made := int(forced.printed())):
         raise Failure("one count was to have checkpoints, and the other none")
     each = (forced.seconds - without.seconds) / made
@@ -140,45 +144,35 @@ def checkpoints(bench: Bench) -> Iterator[Result]:
 def threads(bench: Bench) -> Iterator[Result]:
     code, crumb = bench.inputs.whole("code"), bench.inputs.crumb("code")
     for name, job in _SHARDED_JOBS.items():
-        one, two, idle = job(bench, code, "--threads", 1), job(bench, code, "--threads", 2), job(bench, crumb)
+        one, two = bench.by_turns(partial(job, bench, code, "--threads", 1), partial(job, bench, code, "--threads", 2))
         _require_same_output(one, two)
-        ratio = one.seconds / two.seconds
-        notes = [f"one thread: {one.cost()}", f"start-up: {idle.seconds:.2f} s", "the same output"]
+        idle, ratio = job(bench, crumb), one.seconds / two.seconds
+        steady = (one.seconds - idle.seconds) / (two.seconds - idle.seconds)
+        notes = [f"one thread: {one.cost()}", f"{steady:.2f}× without the {idle.seconds:.2f} s of start-up"]
         yield Result(f"{name} code, two threads against one", f"{ratio:.2f}×", "1.7×", ratio >= 1.7, two, notes=notes)
 
 
 @row
 def cluster(bench: Bench) -> Iterator[Result]:
-    """The cluster is up, and has run the job on a tenth, before the clock starts. Memory is the driver's."""
+    """Both sides time the call alone: imports are done, and the client is connected. Memory is the driver's."""
     from distributed import LocalCluster
 
-    code, loopback = bench.inputs.whole("code"), {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    code, gpt2 = bench.inputs.whole("code"), bench.inputs.tokenizer("GPT-2")
+    loopback = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(
         n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, scheduler_kwargs=loopback
     ) as workers:
-        for name, job in _SHARDED_JOBS.items():
-            flags = "--cluster", workers.scheduler_address
-            small, large = job(bench, _tenth_of_code(bench), *flags), job(bench, code, *flags)
-            local = job(bench, code, "--threads", 2)
+        for name in _SHARDED_JOBS:
+            job = partial(bench.library, "timed", name, gpt2)
+            small = job(_tenth_of_code(bench), workers.scheduler_address)
+            large, local = bench.by_turns(partial(job, code, workers.scheduler_address), partial(job, code))
             _require_same_output(large, local)
-            share = local.seconds / large.seconds
-            notes = [f"two local threads: {local.cost()}", "the same output"]
-            yield Result(
-                f"{name} code on two Dask workers",
-                f"{share:.0%} of the local rate",
-                "75%",
-                share >= 0.75,
-                large,
-                notes=notes,
-            )
-    growth = large.peak / small.peak - 1
-    yield Result(
-        "the driver's memory when tokenizing, against a tenth",
-        f"{growth:+.1%}",
-        "flat (within 5%)",
-        growth < 0.05,
-        small,
-    )
+            there, here = float(large.printed()), float(local.printed())
+            notes = [f"the call: {there:.2f} s against {here:.2f} s", f"the local process: {local.cost()}"]
+            figure = f"{here / there:.0%} of the local rate"
+            yield Result(f"{name} code on two Dask workers", figure, "75%", here / there >= 0.75, large, notes=notes)
+    growth, job = large.peak / small.peak - 1, "the driver's memory when tokenizing, against a tenth"
+    yield Result(job, f"{growth:+.1%}", "flat (within 5%)", growth < 0.05, small)
 
 
 @row

@@ -161,7 +161,9 @@ def map_datasets(dataset: str, tokenizer: str, block_size: str) -> None:
 
     source = datasets.load_from_disk(dataset)
     started = time.perf_counter()
-    blocks = source.map(tokenize_and_chunk, batched=True, remove_columns="content", cache_file_name=str(OUT / "blocks"))
+    blocks = source.map(
+        tokenize_and_chunk, batched=True, remove_columns="content", cache_file_name=str(OUT / "blocks.arrow")
+    )
     print(
         json.dumps({"seconds": time.perf_counter() - started, "blocks": len(blocks), "last": blocks[-1]["input_ids"]})
     )

@@ -102,7 +102,7 @@ def test_added_counts_train_as_the_whole_corpus_does(tmp_path, monkeypatch):
 def test_counts_stay_exact_past_32_bits():
     counts = tokenmill.count(["a a a b"], like="gpt2")
     for _ in range(32):
-        counts = Counts(counts.settings, counts_module.ledger_of(counts), [_merged(counts + counts)])
+        counts = Counts(counts_module.settings_of(counts), counts_module.ledger_of(counts), [_merged(counts + counts)])
     assert as_counter(counts) == {"a": 2**32, "Ġa": 2**33, "Ġb": 2**32}
 
 

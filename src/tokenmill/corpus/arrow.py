@@ -182,5 +182,5 @@ class Scattered:
 
 
 def _memory(address: int, size: int) -> Bytes:
-    """A view that claims to be writable, as kernels demand. Nothing writes to it."""
+    """A view of memory that something else owns."""
     return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8) if size else padded(0)

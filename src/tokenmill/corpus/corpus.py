@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Unpack
 
 from tokenmill.corpus.batch import Shard
+from tokenmill.corpus.files import File
 from tokenmill.corpus.listing import absolute, list_files
 from tokenmill.corpus.objects import source_of
 from tokenmill.corpus.options import Options
@@ -123,6 +124,10 @@ def shards_of(corpus: Corpus) -> list[Shard]:
     sources = _sources_of(corpus)
     shard_bytes = max(SHARD_BYTES, sum(source.size or 0 for source in sources) // MAX_SHARDS)
     return [shard for source in sources for shard in source.shards(shard_bytes)]
+
+
+def files_of(corpus: Corpus) -> list[File]:
+    return [file for source in as_corpus(corpus)._sources or [] if isinstance(source, Files) for file in source.files]
 
 
 def fingerprint_of(corpus: Corpus) -> str | None:

@@ -15,6 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.runtime.strings import PADDING, Strings, padded
 from tokenmill.runtime.types import Bytes
 
+_FIRST_REACH = 1 << 10
 _FIRST_ROOM = 30 << 20  # Room costs nothing until it is written to.
 
 
@@ -81,40 +82,32 @@ class Records:
 
     def __init__(self, stream: Stream, separator: bytes | None, place: Place, batch_bytes: int) -> None:
         self._stream, self._separator, self._place, self._batch_bytes = stream, separator, place, batch_bytes
-        self._rest = b""
+        self._rest = b""  # Of a long record, and what follows it.
         self.at_end = False  # Whether the last long record ended with the stream, not with a separator.
 
     def __iter__(self) -> Iterator[Block | LongRecord]:
+        rest = np.empty(0, np.uint8)
         while True:
             wanted = self._batch_bytes
             if len(head := self._stream.peek(min(wanted, HEAD_BYTES))) < min(wanted, HEAD_BYTES):
                 wanted = len(head) + 1  # A small file gets a small buffer.
-            held = len(self._rest)
-            raw = bytearray(held + wanted + PADDING)
-            raw[:held] = self._rest
-            size = held + self._stream.readinto(memoryview(raw)[held : held + wanted])
+            held = len(rest)
+            raw = padded(held + wanted)
+            raw[:held] = rest
+            size = held + self._stream.readinto(raw[held : held + wanted].data)
             ended = size < held + wanted
-            cut = size if ended else self._last_cut(raw, size)
-            self._rest = bytes(memoryview(raw)[cut:size])
+            cut = size if ended else _last_cut(raw[:size], self._separator)
+            rest = raw[cut:size]
             if cut:
-                block = Block(np.frombuffer(raw, np.uint8), cut, self._place)
-                self._place = block.place.after(block.raw, cut)
+                block = Block(raw, cut, self._place)
+                self._place = block.place.after(raw, cut)
                 yield block
             elif size >= LONG_BATCHES * self._batch_bytes:
+                self._rest = rest.tobytes()
                 yield LongRecord(self._long_record(), self._place)
+                rest = np.frombuffer(self._rest, np.uint8)
             if ended:
                 return
-
-    def _last_cut(self, raw: bytearray, size: int) -> int:
-        separator = self._separator
-        if separator is None or (found := raw.rfind(separator, 0, size)) < 0:
-            return 0
-        # Occurrences may overlap, as in three newlines. The first of such a run is a true one; go on from there.
-        while (earlier := _overlapping(raw, separator, found)) >= 0:
-            found = earlier
-        while (later := raw.find(separator, found + len(separator), size)) >= 0:
-            found = later
-        return found + len(separator)
 
     def _long_record(self) -> Iterator[bytes]:
         width = len(self._separator or b"")
@@ -132,7 +125,25 @@ class Records:
                 return
 
 
-def _overlapping(raw: bytes | bytearray, separator: bytes, found: int) -> int:
+def _last_cut(raw: Bytes, separator: bytes | None) -> int:
+    """The end of the last separator, or 0. It is searched for in ever longer tails."""
+    start, reach = len(raw), _FIRST_REACH
+    while separator and start:
+        start, reach = max(len(raw) - reach, 0), 8 * reach
+        tail = raw[start:].tobytes()
+        if (found := tail.rfind(separator)) < 0:
+            continue
+        # Occurrences may overlap, as in three newlines. The first of such a run is a true one; go on from there.
+        while (earlier := _overlapping(tail, separator, found)) >= 0:
+            found = earlier
+        if found >= len(separator) or not start:
+            while (later := tail.find(separator, found + len(separator))) >= 0:
+                found = later
+            return start + found + len(separator)
+    return 0
+
+
+def _overlapping(raw: bytes, separator: bytes, found: int) -> int:
     """An earlier occurrence that overlaps the one at `found`, or -1."""
     return raw.find(separator, max(found - len(separator) + 1, 0), found + len(separator) - 1)
 

@@ -28,8 +28,8 @@ class Counts:
     `len(counts)` is the number of distinct words.
     """
 
-    def __init__(self, settings: Settings, ledger: Ledger, runs: Sequence[Run]) -> None:
-        self.settings, self._ledger, self._runs = settings, ledger, list(runs)
+    def __init__(self, settings: Settings, ledger: Ledger, runs: Sequence[Run], threads: int = 1) -> None:
+        self._settings, self._ledger, self._runs, self._threads = settings, ledger, list(runs), threads
         self._totals: _Totals | None = None
 
     @classmethod
@@ -59,7 +59,7 @@ class Counts:
         if isinstance(folder, LocalFolder):
             remove_partial_files(folder.path / name)
         with progress.phase("saving counts", unit="words") as phase, folder.create(name) as file:
-            parquet.write(file, tallies_of(self, 1, phase), self._describe)
+            parquet.write(file, tallies_of(self, self._threads, phase), self._describe)
 
     @property
     def summary(self) -> Json:
@@ -71,8 +71,8 @@ class Counts:
     def __add__(self, other: "Counts") -> "Counts":
         if not isinstance(other, Counts):
             return NotImplemented
-        self.settings.require_same(other.settings, "cannot add counts that were made under different settings")
-        return Counts(self.settings, self._ledger + other._ledger, self._runs + other._runs)
+        self._settings.require_same(other._settings, "cannot add counts that were made under different settings")
+        return Counts(self._settings, self._ledger + other._ledger, self._runs + other._runs, self._threads)
 
     def __radd__(self, other: int) -> "Counts":
         """For `sum`, which starts from 0."""
@@ -84,15 +84,19 @@ class Counts:
     def _summed(self) -> _Totals:
         if self._totals is None:
             with progress.phase("summing counts", unit="words") as phase:
-                for _ in tallies_of(self, 1, phase):
+                for _ in tallies_of(self, self._threads, phase):
                     pass
         assert self._totals is not None
         return self._totals
 
     def _describe(self) -> Json:
-        settings = self.settings
+        settings = self._settings
         how = {"pipeline": settings.spec, "split": settings.split, "rules": settings.rules}
         return {**how, "read": asdict(self._ledger), **self._summed()._asdict()}
+
+
+def settings_of(counts: Counts) -> Settings:
+    return counts._settings
 
 
 def ledger_of(counts: Counts) -> Ledger:

@@ -1,10 +1,11 @@
 """Runs a count, here or on a cluster, in a work folder that outlives a failure."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from tokenmill.corpus.batch import Ledger, Shard
 from tokenmill.corpus.corpus import Corpus, fingerprint_of, shards_of
 from tokenmill.counts.counter import Counter
 from tokenmill.counts.counts import Counts
-from tokenmill.counts.runs import PARTITIONS, MemoryRun, Tally, sum_of, summed
+from tokenmill.counts.runs import PARTITIONS, MemoryRun, Run, Tally, sum_of
 from tokenmill.counts.settings import Settings
 from tokenmill.counts.work import Position, WorkFolder
 from tokenmill.pipeline.pipeline import Pipeline
@@ -20,6 +21,7 @@ from tokenmill.runtime import progress
 from tokenmill.runtime.resources import Resources
 
 SHARDS_PER_ROUND = 16  # For each thread of a cluster. A checkpoint follows each round.
+TASK_BYTES = 1 << 30  # Shards that one task counts share a table, so their common words are handled once.
 MAX_REDUCTIONS = 32
 
 
@@ -55,7 +57,7 @@ def counting(
             with progress.phase("preparing"):
                 counter = Counter(settings.pipeline(live), resources, work, inspect)
             _count(counter, shards, settings, cluster)
-            counts, sample = Counts(settings, counter.position.read, counter.runs), counter.sample
+            counts, sample = Counts(settings, counter.position.read, counter.runs, resources.threads), counter.sample
             del counter
         yield Counted(counts, sample, time.monotonic() - started, work)
     except BaseException:
@@ -81,24 +83,23 @@ def _count(counter: Counter, shards: Sequence[Shard], settings: Settings, cluste
 
 
 class _ShardCounts(NamedTuple):
-    run: MemoryRun
+    runs: list[Run]
     read: Ledger
     sample: list[str]
 
 
 @dataclass
-class _CountShard:
+class _CountShards:
     """Runs on the workers, which build the pipeline once."""
 
     settings: Settings
     pipeline: Pipeline | None = field(default=None, init=False)
 
-    def __call__(self, shard: Shard, resources: Resources, advance: Callable[[int], None]) -> _ShardCounts:
+    def __call__(self, shards: Sequence[Shard], resources: Resources, advance: Callable[[int], None]) -> _ShardCounts:
         self.pipeline = self.pipeline or self.settings.pipeline()
         counter = Counter(self.pipeline, resources, None, None)
-        counter.count([shard], advance)
-        run = MemoryRun.of(Tally.concatenate(list(summed(counter.runs, resources.threads))))
-        return _ShardCounts(run, counter.position.read, counter.sample)
+        counter.count(shards, advance)
+        return _ShardCounts(counter.runs, counter.position.read, counter.sample)
 
 
 def _count_on_cluster(
@@ -111,23 +112,28 @@ def _count_on_cluster(
         submit = workers.client.submit
         while (done := counter.position.shards) < len(shards):
             threads = max(sum(workers.client.nthreads().values()), 1)
-            results = workers.run(_CountShard(settings), shards[done : done + threads * SHARDS_PER_ROUND], phase)
+            taken = shards[done : done + threads * SHARDS_PER_ROUND]
+            results = workers.run(_CountShards(settings), _tasks(taken, threads), phase)
             ranges = min(2 * threads, MAX_REDUCTIONS)
             edges = [PARTITIONS * step // ranges for step in range(ranges + 1)]
             sums = [submit(sum_of, [submit(_slice, result, *edge) for result in results]) for edge in pairwise(edges)]
             ledgers = workers.gather([submit(getattr, result, "read") for result in results])
             counter.sample = counter.sample or workers.gather([submit(getattr, results[0], "sample")])[0]
             while sums:
-                counter.keep(_as_run(workers.gather([sums.pop()])[0]))
-            counter.position = Position(done + len(results), sum(ledgers, counter.position.read))
+                counter.keep(MemoryRun.of(workers.gather([sums.pop()])[0]))
+            counter.position = Position(done + len(taken), sum(ledgers, counter.position.read))
             if counter.position.shards < len(shards):
                 counter.checkpoint()
 
 
+def _tasks(shards: Sequence[Shard], threads: int) -> list[Sequence[Shard]]:
+    """Runs of shards of about equal size, as many for each thread."""
+    ends = list(accumulate(TASK_BYTES if shard.size is None else shard.size + 1 for shard in shards))
+    count = threads * -(-ends[-1] // (threads * TASK_BYTES))
+    middles = [(begin + end) // 2 for begin, end in pairwise([0, *ends])]
+    edges = sorted({bisect_left(middles, ends[-1] * task // count) for task in range(count)} | {len(shards)})
+    return [shards[first:stop] for first, stop in pairwise(edges)]
+
+
 def _slice(counts: _ShardCounts, first: int, stop: int) -> Tally:
-    return counts.run.read(first, stop)
-
-
-def _as_run(tally: Tally) -> MemoryRun:
-    """Arrays come off the wire read-only, and kernels would compile again for those."""
-    return MemoryRun.of(Tally.concatenate([tally]))
+    return Tally.concatenate([run.read(first, stop) for run in counts.runs])

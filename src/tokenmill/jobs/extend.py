@@ -7,9 +7,8 @@ from tokenmill.corpus.corpus import Reading
 from tokenmill.errors import require_integer
 from tokenmill.jobs.learning import as_source
 from tokenmill.jobs.making import Plan, make, optional_integer
-from tokenmill.models.recipe import Recipe
+from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
 from tokenmill.runtime import progress
-from tokenmill.tokenizer.assemble import MAX_VOCAB_SIZE
 from tokenmill.tokenizer.bases import with_named_tokens
 from tokenmill.tokenizer.extension import extensible
 from tokenmill.tokenizer.tokenizer import Tokenizer, as_tokenizer, base_of
@@ -38,7 +37,7 @@ def extend(
     Its saved folder lists each new token's old-token pieces in new_tokens.json. The other options are those of `train`.
     """
     with progress.quietly(quiet):
-        add = require_integer("add", add, maximum=MAX_VOCAB_SIZE)
+        add = require_integer("add", add, maximum=MAX_VOCABULARY)
         min_frequency = require_integer("min_frequency", min_frequency, minimum=0)
         max_token_length = optional_integer("max_token_length", max_token_length)
         plan = Plan.of(split, max_words, work_dir, threads, memory, cluster, output, overwrite)

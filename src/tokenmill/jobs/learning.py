@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from tokenmill.corpus.corpus import Corpus, Reading, as_corpus
-from tokenmill.corpus.sources import Files
-from tokenmill.counts.counts import Counts, ledger_of, tallies_of
+from tokenmill.corpus.corpus import Corpus, Reading, as_corpus, files_of
+from tokenmill.counts.counts import Counts, ledger_of, settings_of, tallies_of
 from tokenmill.counts.parquet import is_counts_file
 from tokenmill.counts.runs import Tally
 from tokenmill.counts.sampling import Selection
@@ -49,7 +48,7 @@ def as_source(corpus: Any, **reading: Unpack[Reading]) -> Corpus | Counts:
     if isinstance(corpus, Counts):
         return corpus
     text = as_corpus(corpus, **reading)
-    files = [file for source in text._sources or [] if isinstance(source, Files) for file in source.files]
+    files = files_of(text)
     if files and not files[0].is_pipe and is_counts_file(files[0].path):
         return sum((Counts.load(file.path) for file in files[1:]), Counts.load(files[0].path))
     return text
@@ -83,7 +82,7 @@ def learn(
     if max_words is None and (split == "auto" or model["type"] == "Unigram"):
         max_words = trainer(model).MAX_WORDS
     if isinstance(source, Counts):
-        source.settings.require_same(settings, "these counts were not made under this training's settings")
+        settings_of(source).require_same(settings, "these counts were not made under this training's settings")
         yield Learned(*_train(source, model, recipe, max_words, resources, add), [])
         return
     if live and cluster is not None:
@@ -143,8 +142,8 @@ def _train(
         **asdict(ledger_of(counts)),
         "words": chosen.all_words,
         "distinct_words": chosen.distinct_words,
-        "split": counts.settings.split,
-        "rules": counts.settings.rules,
+        "split": settings_of(counts).split,
+        "rules": settings_of(counts).rules,
         "max_words": max_words,
         "trained_words": chosen.words,
     }

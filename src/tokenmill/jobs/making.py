@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.corpus.corpus import Corpus
-from tokenmill.counts.counts import Counts
+from tokenmill.counts.counts import Counts, settings_of
 from tokenmill.counts.settings import SPLITS
 from tokenmill.errors import require_choice, require_integer
 from tokenmill.jobs.learning import learn
@@ -72,7 +72,7 @@ def make(
         source,
         base.spec,
         recipe,
-        split=plan.split or (source.settings.split if isinstance(source, Counts) else plan.usual_split),
+        split=plan.split or (settings_of(source).split if isinstance(source, Counts) else plan.usual_split),
         max_words=plan.max_words,
         work_dir=plan.work_dir,
         resources=plan.resources,

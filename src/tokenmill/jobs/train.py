@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from typing import Any, Unpack
 
 from tokenmill.corpus.corpus import Reading
-from tokenmill.counts.counts import Counts
+from tokenmill.counts.counts import Counts, settings_of
 from tokenmill.errors import TokenmillError, require_integer
 from tokenmill.jobs.learning import as_source
 from tokenmill.jobs.making import Plan, make, optional_integer
+from tokenmill.models.recipe import MAX_VOCABULARY
 from tokenmill.runtime import progress
-from tokenmill.tokenizer.assemble import MAX_VOCAB_SIZE, recipe_for
+from tokenmill.tokenizer.assemble import recipe_for
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.bases import load_base, special_tokens, with_specials
 from tokenmill.tokenizer.presets import DEFAULT_PRESET, PRESETS, preset
@@ -43,7 +44,7 @@ def train(
     both default to what the counts were made with. With `output`, that folder is checked first, and saved to.
     """
     with progress.quietly(quiet):
-        vocab_size = require_integer("vocab_size", vocab_size, maximum=MAX_VOCAB_SIZE)
+        vocab_size = require_integer("vocab_size", vocab_size, maximum=MAX_VOCABULARY)
         min_frequency = require_integer("min_frequency", min_frequency, minimum=0)
         max_token_length = optional_integer("max_token_length", max_token_length)
         specials = special_tokens(special)
@@ -60,7 +61,7 @@ def train(
 
 def _base_of_counts(counts: Counts) -> Base:
     """The preset that the counts were made like, with whatever else was cut out of them as its special tokens."""
-    counted = counts.settings.spec
+    counted = settings_of(counts).spec
     cut_out = {token["content"]: token for token in counted["added_tokens"]}
     for base in map(preset, PRESETS):
         same_steps = all(base.spec[stage] == counted[stage] for stage in ("normalizer", "pre_tokenizer"))

@@ -7,8 +7,8 @@ import orjson
 
 from tokenmill import library
 from tokenmill.errors import UsageError, require_integer
+from tokenmill.models.recipe import MAX_VOCABULARY
 from tokenmill.runtime.types import Json
-from tokenmill.tokenizer.assemble import MAX_VOCAB_SIZE
 from tokenmill.tokenizer.base import Base, unknown_token
 
 AFFIXES = ("continuing_subword_prefix", "end_of_word_suffix")
@@ -33,7 +33,7 @@ def settings_of(trainer: Any, model_type: str) -> Json:
         raise UsageError(f"this tokenizer's model is {model_type}, so its trainer must be a {wanted}, not {kind}")
     state = orjson.loads(trainer.__getstate__())[kind]
     settings: Json = state.get("bpe_trainer", state)
-    require_integer("vocab_size", settings["vocab_size"], maximum=MAX_VOCAB_SIZE)
+    require_integer("vocab_size", settings["vocab_size"], maximum=MAX_VOCABULARY)
     return settings
 
 
@@ -45,7 +45,7 @@ def settings_from(options: Json, model: Json, vocab_size: int, *, also_known: tu
         raise UsageError(f"{unknown[0]} is not an option for training a {kind} tokenizer; use one of {known}")
     given = {name: model[name] for name in AFFIXES if name in model} | options
     given = {name: value for name, value in given.items() if value is not None}
-    given["vocab_size"] = require_integer("vocab_size", vocab_size, maximum=MAX_VOCAB_SIZE)
+    given["vocab_size"] = require_integer("vocab_size", vocab_size, maximum=MAX_VOCABULARY)
     for name, value in given.items():
         try:
             library.new_trainer(kind, {name: value})

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.runtime import progress
+from tokenmill.runtime.allocator import keep_freed_memory
 from tokenmill.runtime.resources import MIN_MEMORY, Resources, available_memory
 from tokenmill.version import __version__
 
@@ -204,6 +205,7 @@ async def _stop(name: str) -> None:
         deadline = time.monotonic() + STOP_SECONDS
         while job.running and time.monotonic() < deadline:
             await asyncio.sleep(STOP_SECONDS / 50)
+        keep_freed_memory(bool(_jobs))
 
 
 def _run(name: str, version: str, packed: bytes, number: int, item: bytes) -> Any:
@@ -218,6 +220,7 @@ def _run(name: str, version: str, packed: bytes, number: int, item: bytes) -> An
                     _jobs.pop(other, None)
         job = _jobs.get(name) or _jobs.setdefault(name, _Job(pickle.loads(zlib.decompress(packed))))
         job.running.add(number)
+        keep_freed_memory(True)
     task, done, reported_at = worker.state.tasks[name, number], 0, time.monotonic()
 
     def advance(amount: int) -> None:

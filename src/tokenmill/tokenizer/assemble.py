@@ -13,8 +13,6 @@ from tokenmill.runtime.types import Json
 from tokenmill.tokenizer.base import Base, is_byte_level, referenced_tokens, token_ids, unknown_token, with_added_tokens
 from tokenmill.tokenizer.config import renamed_config
 
-MAX_VOCAB_SIZE = 1 << 24
-
 
 def reserved_tokens(base: Base) -> tuple[str, ...]:
     """The first ids of a retrained tokenizer: added tokens, others that the pipeline needs, then byte tokens."""
