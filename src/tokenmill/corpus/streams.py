@@ -132,10 +132,9 @@ def _decompress(stream: Stream, compression: str, file: File, options: Options) 
 def _decompressor(source: BinaryIO, compression: str) -> tuple[Callable[[int], bytes], tuple[type[Exception], ...]]:
     """A function that reads, and what it raises for a damaged archive."""
     if compression == "gzip":
-        import gzip
-        import zlib
+        from isal import igzip, isal_zlib  # Over twice as fast as zlib.
 
-        return gzip.GzipFile(fileobj=source).read1, (EOFError, OSError, zlib.error)
+        return igzip.IGzipFile(fileobj=source).read1, (EOFError, OSError, isal_zlib.error)
     if compression == "bz2":
         import bz2
 
