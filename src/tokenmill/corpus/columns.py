@@ -1,13 +1,17 @@
 """Which column holds the text."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from tokenmill.errors import TokenmillError
+from tokenmill.runtime import progress
 
 TEXT_NAMES = ("text", "content")
 MAX_LISTED = 30
 MAX_LEVELS = 8
+
+_say_once = cache(progress.note)  # Not for each of a thousand files.
 
 ColumnPath = tuple[str, ...]  # A name for each level of nesting.
 Columns = dict[ColumnPath, bool]  # Whether each holds strings.
@@ -31,6 +35,7 @@ def choose_column(columns: Columns, column: str | None, place: str) -> ColumnPat
     if path is not None:
         return path
     if column is None and len(strings) == 1 and len(strings[0]) == 1:
+        _say_once(f"no column is named text or content, so {strings[0][0]!r} is read, the only one with strings")
         return strings[0]
     problem = "cannot tell which column holds the text" if column is None else f"there is no column {column!r}"
     raise TokenmillError(f"{place}: {problem}; pass --column with one of: {list_columns(columns)}")
