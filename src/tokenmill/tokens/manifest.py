@@ -1,4 +1,4 @@
-"""What a token store holds: the names of its files, and the manifest that lists them. See docs/token-store.md."""
+"""What a token store holds: the names of its files, and the manifest that lists them. See docs/formats.md."""
 
 import re
 from dataclasses import asdict, dataclass

@@ -1,7 +1,7 @@
 """Which stretches of a store go into which block, for the packings that respect documents.
 
 A plan is made for one window of documents at a time, so making it takes the same memory for any store. Its file is a
-row of int64: each window's arrays, a directory of their sizes, and a footer. See docs/token-store.md.
+row of int64: each window's arrays, a directory of their sizes, and a footer.
 """
 
 import os
