@@ -92,6 +92,18 @@ def test_documents_cut_across_batches(name):
     assert cuts > 30
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", [real.GPT2, real.BERT_UNCASED, "real-mistral", "llama3", "o200k"])
+@pytest.mark.parametrize("marks", ["。、\uff0c", '",.:;'])
+def test_a_document_without_whitespace_is_cut_at_punctuation(name, marks):
+    rng = random.Random(12)
+    documents = ["".join(rng.choices(["中", "文字", "カー", "a", "The", "'s", "12", *marks], k=5000))]
+    encoder, library = pair_named(name)
+    ids, cuts = ids_in_fragments(encoder, documents, 400)
+    assert ids == p.library_ids(library, documents)
+    assert cuts > 10
+
+
 @pytest.mark.parametrize("name", EVERY_TOKENIZER)
 def test_no_special_id_arises_from_text(name):
     spec = spec_named(name)
@@ -156,6 +168,13 @@ def test_an_added_token_inside_whitespace_that_another_strips():
     added = [p.added("<s>", rstrip=True), p.added("\t")]
     spec = p.make_spec(*p.FAMILIES["gpt2"], added, spec_named("gpt2")["model"])
     assert_same_ids(Encoder(spec), p.in_library(spec), ["a<s> \t  b<s> \t", "<s>\t\t <s>  c"])
+
+
+@pytest.mark.kernels
+def test_a_whitespace_token_that_strips_both_ways_takes_its_whole_run():
+    added = [p.added("\n", lstrip=True, rstrip=True)]
+    spec = p.make_spec(*p.FAMILIES["gpt2"], added, spec_named("gpt2")["model"])
+    assert_same_ids(Encoder(spec), p.in_library(spec), ["a\n\n", "a \n \n\n b\nc", "\n\n\n"])
 
 
 @pytest.mark.kernels

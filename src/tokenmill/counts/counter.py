@@ -29,6 +29,7 @@ _TABLE_SHARE = 0.25  # Of a thread's spare memory. Growing or emptying a table t
 _MAX_TABLE_BYTES = 256 * MIB  # A larger table is no faster.
 _HELD_SHARE = 0.15  # Of the spare memory, for runs that need not go to disk.
 _MAX_HELD_BYTES = 512 * MIB
+_BYTES_PER_BYTE = 8  # To count one giant word.
 
 
 class _Step(NamedTuple):
@@ -69,7 +70,8 @@ class Counter:
             words = self._pipeline.split(batch)
             with tables.borrow() as table:
                 table.add(words.layout)
-                if self._inspect and not self.runs:  # The first look need not wait for a full table or a checkpoint.
+                # The look at the first batch need not wait for a full table or a checkpoint.
+                if self._inspect and not (self.position.read.bytes or self.position.text_bytes):
                     table.flush()
             return _Step(None, Ledger.of(batch), batch.source_bytes), batch
 
@@ -118,7 +120,7 @@ class Counter:
     def _steps(self, shards: Sequence[Shard], start: Position) -> Iterator[_Step]:
         counted = start.text_bytes
         for shard in shards[start.shards :]:
-            chunks = recut(self._pipeline, shard.chunks(self._resources.batch_bytes))
+            chunks = recut(self._pipeline, shard, self._resources.batch_bytes, self._resources.memory, _BYTES_PER_BYTE)
             # Text that is already counted is read again, for the ledger. That needs no seeking, so any input resumes.
             while counted and (chunk := next(chunks, None)) is not None:
                 head, rest = _part(chunk.parse(), counted)

@@ -20,6 +20,8 @@ from tokenmill.runtime.strings import Strings, padded
 from tokenmill.runtime.types import Array, Bytes, Int64s, Json
 from tokenmill.runtime.workers import Lender
 
+_BYTES_PER_BYTE = 32  # To encode one giant word.
+
 
 class Encoded(NamedTuple):
     ids: Array
@@ -62,9 +64,9 @@ class Encoder:
         self._dtype = np.dtype(dtype)
         self._caches = Lender(lambda: WordCache(self._encode_words, cache_bytes))
 
-    def chunks(self, shard: Shard, batch_bytes: int) -> Iterator[Chunk]:
+    def chunks(self, shard: Shard, batch_bytes: int, memory: int | None = None) -> Iterator[Chunk]:
         """The shard's chunks, with long documents cut only where their ids cannot change."""
-        return recut(self._pipeline, shard.chunks(batch_bytes))
+        return recut(self._pipeline, shard, batch_bytes, memory, _BYTES_PER_BYTE)
 
     def encode(self, batch: Batch) -> Encoded:
         words = self._pipeline.split(batch)

@@ -101,6 +101,8 @@ def _cut(
             flags = tokens.flags[node]
             if flags & _STAYS_TEXT:
                 left_as_text += 1
+            elif flags & _LSTRIP and searched <= uncut:
+                continue  # The token before stripped all of this one, which may not reach back into it.
             elif not (flags & _SINGLE_WORD and _touches_word(tokens, text, begin, start, searched, end)):
                 if flags & _LSTRIP:
                     start = strip_back(tokens.classes, text, uncut, start)

@@ -1,5 +1,6 @@
 """Runs a normalizer and a pre-tokenizer in the `tokenizers` library, for pipelines that have no compiled steps."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -20,8 +21,13 @@ class LibrarySplitter:
         self._normalizer, self._pre_tokenizer = components.normalizer, components.pre_tokenizer
         self._added = added
         self._unmark = unmark
+        self._turn = threading.Lock()  # The library holds the GIL, so more threads would only take more memory.
 
     def __call__(self, sections: Sections) -> Words:
+        with self._turn:
+            return self._split(sections)
+
+    def _split(self, sections: Sections) -> Words:
         contents = Strings.gather(sections.text, sections.begins, sections.ends - sections.begins).to_list()
         normal = [self._normalize(text, leading) for text, leading in zip(contents, sections.leading, strict=True)]
         parts, followers, firsts, left_as_text = self._cut_added(normal, sections)

@@ -2,29 +2,45 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain, islice
 
-from tokenmill.corpus.batch import Batch, Chunk
+from tokenmill.corpus.batch import Batch, Chunk, Shard
+from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.pipeline import Pipeline
+from tokenmill.runtime.progress import format_size
+from tokenmill.runtime.resources import MIB, PROCESS_BYTES
 from tokenmill.runtime.strings import Strings
 
 # One whitespace character between two others. No compiled step carries its state across such a place, except by a
 # literal that spans it, so what a cut there does can be seen in the text nearby.
 _LONE_WHITESPACE = re.compile(rb"(?<=[!-~\x80-\xbf])(?:[ \t\n]|\r\n)(?=[!-~\xc2-\xf4])")
+# The same holds for a mark of punctuation after a letter, which serves for Chinese, Japanese and minified text.
+_PUNCTUATION = re.compile(rb'(?<=[A-Za-z\x80-\xbf])(?:[",.:;]|%b)(?=[!-~\xc2-\xf4])' % "、|。|\uff0c".encode())
+_LIBRARY_COST = 240  # The memory that the library takes to split one byte.
 _CONTEXT = 256
 _TAIL_BYTES = 1 << 12
 _TRIES = 16
 
 
-def recut(pipeline: Pipeline, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-    """The same text, in chunks that `pipeline` can split one by one. A fragment with no safe cut joins the next."""
+def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None, cost: int) -> Iterator[Chunk]:
+    """The shard's text, in chunks that `pipeline` can split one by one. A fragment with no safe cut joins the next.
+
+    The caller takes up to `cost` bytes for each byte of a chunk. A chunk that would not fit in `memory` is refused.
+    """
+    cost = cost if pipeline.is_compiled else _LIBRARY_COST
     held = bytearray()
     source_bytes, continued = 0, False
-    for chunk in chunks:
+    for chunk in shard.chunks(batch_bytes):
         if not isinstance(chunk, Batch) or not (chunk.continues or held):
             yield chunk
             continue
+        if memory is not None and len(held) > 2 * batch_bytes and PROCESS_BYTES + cost * len(held) > memory:
+            raise TokenmillError(
+                f"a document in {shard.name} has over {format_size(len(held))} of text that this pipeline must take in "
+                f"one piece, at about {cost} times that in memory, and {memory // MIB}M are allowed; give a larger "
+                "--memory, or make shorter documents, as --documents line and --separator do"
+            )
         if not held:
             continued = chunk.continued
         held += chunk.documents.text[: chunk.documents.size].data
@@ -45,13 +61,16 @@ def _last_safe_cut(pipeline: Pipeline, text: bytearray, fresh: int) -> int:
     reach = _CONTEXT + 4 * max(map(len, pipeline.literals), default=0)
     stop = max(len(text) - reach, 0)
     for span in sorted({min(_TAIL_BYTES, fresh), fresh}):
-        for match in islice(_LONE_WHITESPACE.finditer(text, max(stop - span, reach), stop), _TRIES):
+        searches = (gaps.finditer(text, max(stop - span, reach), stop) for gaps in (_LONE_WHITESPACE, _PUNCTUATION))
+        for match in chain.from_iterable(islice(search, _TRIES) for search in searches):
             begin, end = match.span()
             # Decoding leaves out a character that the window cuts in two.
             left = text[begin - reach : begin].decode(errors="ignore")
             right = text[end : end + reach].decode(errors="ignore")
             spanned = any(_overlaps(literal, text, begin, end) for literal in pipeline.literals)
             if spanned or not (_is_solid(left[-1]) and _is_solid(right[0])):
+                continue
+            if match.re is _PUNCTUATION and not left[-1].isalpha():
                 continue
             gap = match[0].decode()
             together = _words(pipeline, left + gap + right)
