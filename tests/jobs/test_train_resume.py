@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support import counting
+from support import pipelines as p
 from support.command import write_jsonl
 from support.counting import TRAINING, as_counter
 from support.stores import files_in
@@ -19,6 +20,7 @@ from tokenmill import TokenmillError
 from tokenmill.counts.table import WordTable
 from tokenmill.jobs import learning
 from tokenmill.models.bpe import train as bpe
+from tokenmill.pipeline import patterns
 from tokenmill.runtime import resources
 
 DOCUMENTS = [*messy_documents(2, 60), *stdlib_documents(45_000), "", "the end"]
@@ -99,6 +101,26 @@ def test_damaged_progress_is_not_trusted(corpus, tmp_path, eager, monkeypatch, c
     assert as_counter(resumed) == as_counter(tokenmill.count(corpus))
 
 
+def test_damaged_saved_counts_are_made_again(corpus, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(bpe, "train", interrupt)
+        tokenmill.train(corpus, work_dir=tmp_path / "work", **TRAINING)
+    [path] = tmp_path.glob("work/*/counts.parquet")
+    path.write_bytes(path.read_bytes()[:-100])
+    tokenmill.train(corpus, work_dir=tmp_path / "work", output=tmp_path / "again", **TRAINING)
+    assert "are damaged, so they are made again" in capsys.readouterr().err
+    tokenmill.train(corpus, output=tmp_path / "unbroken", **TRAINING)
+    assert files_in(tmp_path / "again") == files_in(tmp_path / "unbroken")
+
+
+def test_counts_left_under_another_split_do_not_lend_it_to_this_run(corpus, tmp_path, monkeypatch):
+    options = {"like": "gpt2", "vocab_size": 300, "work_dir": tmp_path / "work"}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(bpe, "train", interrupt)
+        tokenmill.train(corpus, **options)
+    assert tokenmill.train(corpus, split="pipeline", **options).summary["split"] == "pipeline"
+
+
 def test_a_generators_counts_outlive_the_training_step(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(learning, "LONG_COUNT_SECONDS", 0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -135,3 +157,12 @@ def test_an_alphabet_that_cannot_fit_stops_the_count_at_once(monkeypatch):
 
     with pytest.raises(TokenmillError, match="raise --vocab-size"):
         tokenmill.train(documents(), like="unigram", vocab_size=300)
+
+
+@pytest.mark.parametrize(("pattern", "size"), [(patterns.GPT2, 21_000_000), (r"\w{2}", 1_000_000)])
+def test_a_document_that_can_be_neither_cut_nor_held_is_refused(pattern, size, tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "BATCH_BYTES", 100_000)
+    (tmp_path / "dna.txt").write_text("ACGT" * (size // 4))
+    like = p.in_library(p.make_spec(None, p.regex_bytes(pattern)))
+    with pytest.raises(TokenmillError, match=r"dna\.txt.* in one piece.* 400M are allowed; give a larger --memory"):
+        tokenmill.count(tmp_path / "dna.txt", like=like, split="pipeline", memory="400M")

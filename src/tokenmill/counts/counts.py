@@ -40,7 +40,7 @@ class Counts:
             settings = Settings(description["pipeline"], description["split"], description["rules"])
             ledger, distinct_words = Ledger(**description["read"]), description["distinct_words"]
         except (KeyError, TypeError) as error:
-            raise TokenmillError(f"the description in {path} is damaged ({error}); count again") from error
+            raise parquet.DamagedCounts(f"the description in {path} is damaged ({error}); count again") from error
         runs: list[Run] = []
         nbytes, overflow = 0, None
         with progress.phase("loading counts", distinct_words, "words") as phase:

@@ -19,6 +19,10 @@ _KEY = b"tokenmill.counts"
 _ROW_GROUP_BYTES = 16 << 20
 
 
+class DamagedCounts(TokenmillError):
+    """The file is there, and cannot be read."""
+
+
 def write(file: BinaryIO, tallies: Iterable[Tally], describe: Callable[[], Json]) -> None:
     """`describe` is called once the tallies are used up."""
     import pyarrow as pa
@@ -113,4 +117,4 @@ def _opened(location: Location) -> Iterator[Any]:
         raise TokenmillError(f"there is no counts file at {location}; check the path") from error
     except (OSError, ValueError, KeyError, ImportError, pa.ArrowException) as error:
         cause = " ".join(str(error).split())
-        raise TokenmillError(f"cannot read counts from {location} ({cause}); count again if it is damaged") from error
+        raise DamagedCounts(f"cannot read counts from {location} ({cause}); count again if it is damaged") from error

@@ -13,6 +13,7 @@ from tokenmill.corpus.batch import Ledger, Shard
 from tokenmill.corpus.corpus import Corpus, fingerprint_of, shards_of
 from tokenmill.counts.counter import Counter
 from tokenmill.counts.counts import Counts
+from tokenmill.counts.parquet import DamagedCounts
 from tokenmill.counts.runs import PARTITIONS, MemoryRun, Run, Tally, sum_of
 from tokenmill.counts.settings import Settings
 from tokenmill.counts.work import Position, WorkFolder
@@ -47,13 +48,12 @@ def counting(
     started = time.monotonic()
     shards = shards_of(corpus)
     fingerprint = None if live else fingerprint_of(corpus)
-    identity = {"corpus": fingerprint, "shards": [shard.size for shard in shards], **settings.essence()}
+    sizes = [shard.size for shard in shards]
+    identity = {"corpus": fingerprint, "shards": sizes, "split": settings.split, **settings.essence()}
     work = WorkFolder(work_dir, identity if fingerprint else None)
     try:
-        if work.has_counts:
-            progress.note(f"using the counts that an earlier run left in {work.counts_file()}")
-            counts, sample = Counts.load(work.counts_file()), list[str]()
-        else:
+        counts, sample = _earlier_counts(work), list[str]()
+        if counts is None:
             with progress.phase("preparing"):
                 counter = Counter(settings.pipeline(live), resources, work, inspect)
             _count(counter, shards, settings, cluster)
@@ -64,6 +64,21 @@ def counting(
         work.close(keep=True)
         raise
     work.close(keep=False)
+
+
+def _earlier_counts(work: WorkFolder) -> Counts | None:
+    if not work.has_counts:
+        return None
+    try:
+        counts = Counts.load(work.counts_file())
+    except DamagedCounts:
+        progress.note(
+            f"the counts that an earlier run left in {work.counts_file()} are damaged, so they are made again"
+        )
+        work.counts_file().unlink()
+        return None
+    progress.note(f"using the counts that an earlier run left in {work.counts_file()}")
+    return counts
 
 
 def _count(counter: Counter, shards: Sequence[Shard], settings: Settings, cluster: Any) -> None:
