@@ -1,3 +1,7 @@
+import io
+import os
+import pty
+import termios
 import threading
 
 import pytest
@@ -82,3 +86,26 @@ def test_a_notebook_gets_a_bar_that_redraws(monkeypatch):
     monkeypatch.setattr("sys.stderr", OutStream())
     with progress.phase("working", 10):
         assert shown.wait(30)
+
+
+@pytest.mark.parametrize("columns", [30, 80, 200])
+def test_a_status_fits_one_row_of_the_terminal(monkeypatch, columns):
+    reader, writer = pty.openpty()
+    termios.tcsetwinsize(writer, (24, columns))
+    with open(reader, "rb", buffering=0) as screen, open(writer, "w") as terminal, monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", terminal)
+        with progress.phase("training Unigram", 2_000_000_000, "characters") as phase:
+            phase.advance(1_000_000_000)
+            line = screen.read(1000).decode().split("\r")[0]
+    assert line.startswith("training Unigram: ") and "50%" in line and len(line) < columns
+    assert ("[###" in line) == (columns == 200)
+
+
+def test_a_log_that_nobody_reads_does_not_stop_the_work(monkeypatch, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb", buffering=0) as pipe, monkeypatch.context() as patch:
+        for stream in (io.TextIOWrapper(pipe, write_through=True), None):
+            patch.setattr("sys.stderr", stream)
+            progress.note("half way")
+    assert capsys.readouterr().out == ""

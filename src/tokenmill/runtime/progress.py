@@ -1,10 +1,11 @@
 """Everything tokenmill says while it works: a bar on a terminal or in a notebook, plain lines in a log."""
 
+import os
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 BYTES = "B"
@@ -79,6 +80,8 @@ class Phase:
     def _amount(self, amount: float) -> str:
         if self.unit == BYTES:
             return format_size(amount)
+        if amount >= 1e6:
+            return f"{amount / 1e6:,.1f}M {self.unit}"
         return f"{amount:,.0f} {self.unit}" if amount >= 10 else f"{amount:.2g} {self.unit}"
 
 
@@ -132,9 +135,17 @@ def _report(current: Phase, ended: threading.Event, shown: threading.Event) -> N
     pause = FIRST_REPORT_SECONDS
     while not ended.wait(pause):
         if _open_phases[-1] is current:
-            _show(current.status(bar=live), lasting=not live)
+            _show(_one_row(current) if live else current.status(bar=False), lasting=not live)
             shown.set()
         pause = REDRAW_SECONDS if live else LOG_SECONDS
+
+
+def _one_row(current: Phase) -> str:
+    """A carriage return cannot take back a line that wrapped."""
+    line, columns = current.status(bar=True), 0
+    with suppress(OSError, ValueError, AttributeError):
+        columns = os.get_terminal_size(sys.stderr.fileno()).columns
+    return current.status(bar=False)[: columns - 1] if 0 < columns <= len(line) else line
 
 
 def _can_redraw() -> bool:
@@ -143,8 +154,11 @@ def _can_redraw() -> bool:
 
 
 def _show(line: str, *, lasting: bool) -> None:
+    """A log that is closed or full does not cost the work."""
     global _drawn_width
-    with _screen:
+    if sys.stderr is None:
+        return
+    with _screen, suppress(OSError):
         if _drawn_width:
             line = f"\r{' ' * _drawn_width}\r{line}"
         _drawn_width = 0 if lasting else len(line.rpartition("\r")[2])
