@@ -22,13 +22,16 @@ MAX_WORDS = 4_000_000
 
 _BYTES_PER_WORD = 56
 _BYTES_PER_BYTE = 17  # Its text, its cell, up to two places in the arena, and its share of the queue.
+_LONG_WORD = 64
+_MORE_PER_LONG_BYTE = 3  # Long words, as in DNA or unsplit documents, use the arena and the queue more fully.
 _BYTES_PER_TOKEN = 600
 _WORDS_PER_TASK = 1 << 16
 _SKIPPED = -2
 
 
 def memory_needed(words: int, size: int, recipe: Recipe) -> int:
-    return words * _BYTES_PER_WORD + size * _BYTES_PER_BYTE + min(recipe.vocab_size, size) * _BYTES_PER_TOKEN
+    text = size * _BYTES_PER_BYTE + max(size - words * _LONG_WORD, 0) * _MORE_PER_LONG_BYTE
+    return words * _BYTES_PER_WORD + text + min(recipe.vocab_size, size) * _BYTES_PER_TOKEN
 
 
 def train(model: Json, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Json:
