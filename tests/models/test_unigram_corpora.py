@@ -5,7 +5,7 @@ import random
 
 import orjson
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, trainers
 
 import tokenmill
 
@@ -42,6 +42,14 @@ def test_one_giant_word(letters, length, per_token, tmp_path):
 
 def test_a_repeated_word_becomes_a_piece(tmp_path):
     assert trained(["hello"] * 1000, 9, tmp_path).encode("hello", add_special_tokens=False).tokens == ["▁hello"]
+
+
+def test_a_vocabulary_just_as_large_as_the_alphabet():
+    tokenizer = Tokenizer(models.Unigram())
+    tokenmill.train_from_iterator(tokenizer, ["abc"], trainers.UnigramTrainer(vocab_size=3, show_progress=False))
+    vocab = orjson.loads(tokenizer.to_str())["model"]["vocab"]
+    assert dict(vocab) == pytest.approx(dict.fromkeys("abc", -math.log(3)), abs=0.01)
+    assert Tokenizer.from_str(tokenizer.to_str()).encode("cab").tokens == ["c", "a", "b"]
 
 
 @pytest.mark.parametrize(("text", "size"), [("abc", 3), ("".join(map(chr, range(0x4E00, 0x5000))), 300)])
