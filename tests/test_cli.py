@@ -16,6 +16,7 @@ from support.real import GPT2, hub_file
 from support.text import stdlib_documents
 
 import tokenmill
+from tokenmill.flags import parsers
 from tokenmill.terminal import describe
 
 DOCUMENTS = stdlib_documents(100_000)
@@ -97,6 +98,8 @@ def test_several_sources_an_escaped_separator_and_markers(tmp_path):
         ("train bad.jsonl", 2, "--output"),
         ("train bad.jsonl -o out --threads many", 2, "--threads"),
         ("train bad.jsonl -o out --memory lots", 2, "like 512M"),
+        ("train bad.jsonl -o out --special", 2, "--special"),
+        ("compare --on bad.jsonl", 2, "at least one tokenizer"),
         ("train missing.jsonl -o out", 1, "missing.jsonl"),
         ("train bad.jsonl -o out", 1, "line 2"),
         ("tokenize bad.jsonl -o out --tokenizer t --no-eos --eos-token x", 2, "contradict"),
@@ -115,10 +118,36 @@ def test_a_mistake_gets_one_line(tmp_path, arguments, status, words):
     assert not (tmp_path / "out" / "tokenizer.json").exists()
 
 
-def test_flags_may_stand_between_sources_and_a_separator_may_look_like_a_flag(tmp_path):
-    (tmp_path / "a.txt").write_text("one---two")
-    arguments = "a.txt", "--separator", "---", "a.txt", "-o", "counts.parquet"
-    assert summary_of("count", *arguments, cwd=tmp_path)["documents"] == 4
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("a --separator --- b", {"corpus": ["a", "b"], "separator": "---"}),
+        ("a --separator -- b", {"corpus": ["a", "b"], "separator": "--"}),
+        ("- --separator=--", {"corpus": ["-"], "separator": "--"}),
+        ("a --special=--quiet --special a=b --special -x-", {"corpus": ["a"], "special": ["--quiet", "a=b", "-x-"]}),
+        ("a --quiet -- -b --json", {"corpus": ["a", "-b", "--json"], "quiet": True}),
+    ],
+)
+def test_flags_may_stand_between_sources_and_values_may_look_like_flags(arguments, expected):
+    assert parsers()[1]["count"].options_in(["-o", "out", *arguments.split()]) == {"output": "out", **expected}
+
+
+@pytest.mark.parametrize("arguments", ["tok tok --on a.txt b.txt", "--on a.txt --on b.txt tok tok"])
+def test_compare_takes_several_sources(tmp_path, trained, arguments):
+    (tmp_path / "tok").symlink_to(trained[0])
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / name).write_text("text")
+    summary = summary_of("compare", *arguments.split(), cwd=tmp_path)
+    assert [(source["name"], len(source["tokenizers"])) for source in summary["sources"]] == [
+        ("a.txt", 2),
+        ("b.txt", 2),
+    ]
+
+
+def test_closed_streams_do_not_stop_a_job(tmp_path, corpus):
+    closing = ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *TOKENMILL]
+    run("count", corpus, "-o", tmp_path / "counts.parquet", "--json", command=closing)
+    assert (tmp_path / "counts.parquet").exists()
 
 
 def test_help_and_version():

@@ -44,7 +44,7 @@ def _run(arguments: list[str]) -> int:
             top.parse_args(arguments)  # Exits with the help or the version, or complains.
         top.print_help()
         return USAGE
-    options = vars(commands[name].parse_intermixed_args(_with_values_attached(rest)))
+    options = commands[name].options_in(rest)
     as_json = options.pop("json", False)
     summary = process.supervise(partial(_call, name, options), quiet="quiet" in options)
     if as_json:
@@ -58,17 +58,6 @@ def _run(arguments: list[str]) -> int:
     return 0
 
 
-def _with_values_attached(arguments: list[str]) -> list[str]:
-    """argparse would take the value in `--separator ---` for a flag."""
-    attached: list[str] = []
-    for argument in arguments:
-        if attached and attached[-1] in ("--separator", "--special", "--bos-token", "--eos-token"):
-            attached[-1] += f"={argument}"
-        else:
-            attached.append(argument)
-    return attached
-
-
 def _call(name: str, options: Options) -> Options:
     """The summary of the job `name`."""
     if "separator" in options:
@@ -80,12 +69,21 @@ def _call(name: str, options: Options) -> Options:
             if options.get(role) is False:
                 raise UsageError(f"--no-{role} and --{role}-token contradict each other; give one of them")
             options[role] = token
+    given: list[str] = []
+    if name == "compare":
+        given, options["on"] = _tokenizers_and_corpus(options.pop("tokenizers", []), options["on"])
     for key in options.keys() & {"corpus", "on"}:
         options[key] = _corpus(options[key], options)
-    given = [options.pop("tokenizers")] if name == "compare" else []
     result = getattr(import_module(f"tokenmill.jobs.{name}"), name)(*given, **options)
     summary: Options = result if isinstance(result, dict) else result.summary
     return summary
+
+
+def _tokenizers_and_corpus(tokenizers: list[str], groups: list[list[str]]) -> tuple[list[str], list[str]]:
+    """Each `--on` takes all that follows it, as a shell's glob needs, unless no tokenizer would be left."""
+    if not tokenizers:
+        return [name for group in groups for name in group[1:]], [group[0] for group in groups]
+    return tokenizers, [location for group in groups for location in group]
 
 
 def _corpus(locations: list[str], options: Options) -> Any:

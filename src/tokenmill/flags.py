@@ -8,6 +8,12 @@ from tokenmill.version import __version__
 
 _BASES = "llama3 (default), gpt2, o200k, qwen2, llama2, mistral, gemma, bert, unigram, a path or a Hub id"
 _FORMATS = "for tokens: arrow, megatron, nanotron, llmc, nanogpt; for a tokenizer: sentencepiece, tiktoken"
+_TAKE_TEXT = ("--separator", "--special", "--bos-token", "--eos-token")
+_SHIELD = "\0"  # No argument can hold one. In front of a value such as `---`, it keeps argparse from seeing a flag.
+
+
+def _unshielded(text: str) -> str:
+    return text.removeprefix(_SHIELD)
 
 
 class Parser(argparse.ArgumentParser):
@@ -17,10 +23,27 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see '{self.prog} --help')")
+        raise UsageError(f"{message.replace(_SHIELD, '')} (see '{self.prog} --help')")
 
-    def valued(self, flag: str, metavar: str, text: str, **options: Any) -> None:
-        self.add_argument(flag, metavar=metavar, help=text, type=int if metavar == "N" else str, **options)
+    def options_in(self, arguments: list[str]) -> dict[str, Any]:
+        """Flags may stand between sources, text may start with a dash, and nothing after `--` is a flag."""
+        shielded: list[str] = []
+        rest = iter(arguments)
+        for argument in rest:
+            flag, equals, value = argument.partition("=")
+            wants_text = bool(shielded) and shielded[-1] in _TAKE_TEXT
+            if argument == "--" and not wants_text:
+                shielded += [_SHIELD + source for source in rest]
+            elif equals and flag in _TAKE_TEXT:
+                shielded += [flag, _SHIELD + value]
+            elif wants_text and flag not in self._option_string_actions:
+                shielded.append(_SHIELD + argument)
+            else:
+                shielded.append(argument)
+        return vars(self.parse_intermixed_args(shielded))
+
+    def valued(self, name: str, metavar: str, text: str, **options: Any) -> None:
+        self.add_argument(name, metavar=metavar, help=text, type=int if metavar == "N" else _unshielded, **options)
 
     def switch(self, flag: str, text: str) -> None:
         self.add_argument(flag, action="store_true", help=text)
@@ -93,7 +116,7 @@ def _tokenize(command: Parser) -> None:
 
 def _export(command: Parser) -> None:
     """Write a token store or a tokenizer in another tool's format."""
-    command.add_argument("source", metavar="DIR", help="a token store or a tokenizer")
+    command.valued("source", "DIR", "a token store or a tokenizer")
     command.output("out", "OUT", "where to write")
     command.valued("--to", "FORMAT", _FORMATS, required=True)
     command.valued("--block-size", "N", "write blocks of this many tokens, not documents")
@@ -104,10 +127,9 @@ def _export(command: Parser) -> None:
 
 def _compare(command: Parser) -> None:
     """Show which of several tokenizers suits a corpus best."""
-    command.add_argument("tokenizers", nargs="+", metavar="TOKENIZER", help="the first is the baseline")
-    command.valued(
-        "--on", "CORPUS", "a file, folder, quoted glob or URL; may be repeated", action="append", required=True
-    )
+    command.valued("tokenizers", "TOKENIZER", "one or more; the first is the baseline", nargs="*")
+    command.valued("--on", "CORPUS", "files, folders, globs or URLs", nargs="+", action="append", required=True)
+    command.usage = "%(prog)s TOKENIZER [TOKENIZER ...] --on CORPUS [CORPUS ...] [options]"
     command.valued("--html", "FILE", "also write a page with charts and coloured passages")
     _reading(command)
     _running(command, cluster=False)
@@ -115,12 +137,11 @@ def _compare(command: Parser) -> None:
 
 def _info(command: Parser) -> None:
     """Describe a tokenizer, a counts file or a token store."""
-    command.add_argument("path", metavar="PATH")
+    command.valued("path", "PATH", "what an earlier command wrote, or any tokenizer")
 
 
 def _corpus(command: Parser) -> None:
-    text = "files, folders, globs or URLs; - is standard input"
-    command.add_argument("corpus", nargs="+", metavar="CORPUS", help=text)
+    command.valued("corpus", "CORPUS", "files, folders, globs or URLs; - is standard input", nargs="+")
 
 
 def _tokenizer(command: Parser) -> None:

@@ -27,6 +27,9 @@ def prepare() -> None:
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, _interrupt)
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed, so the next file to be opened would take its number.
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r" if name == "stdin" else "w"))
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
@@ -56,7 +59,7 @@ def leave(status: int) -> NoReturn:
     """Exits without waiting for threads or taking the interpreter apart. Every output is already whole on disk."""
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, AttributeError):
+        with suppress(OSError):
             stream.flush()
     os._exit(status)
 
