@@ -47,8 +47,9 @@ def published(name):
 
 
 def batches():
-    dataset = datasets.Dataset.from_dict({"text": list(code_lines())})
-    return (dataset[start : start + 1000]["text"] for start in range(0, len(dataset), 1000))
+    """As from `load_dataset(..., streaming=True)`: no length, and one pass."""
+    stream = datasets.Dataset.from_dict({"text": list(code_lines())}).to_iterable_dataset(num_shards=3)
+    return (batch["text"] for batch in stream.iter(batch_size=1000))
 
 
 @cache
@@ -142,6 +143,27 @@ def test_added_tokens_keep_their_flags_inside_the_size(name):
     assert {"<new>", "<last>", "<plain>"} & set(new.all_special_tokens) == {"<new>", "<last>"}
 
 
+def test_a_new_name_may_bring_its_flags():
+    token = AddedToken("<b>", lstrip=True, special=True)
+    new = train_new_from_iterator(published("mistral"), batches(), SIZE, special_tokens_map={"<s>": token})
+    assert (new.added_tokens_decoder[1], new.bos_token_id) == (token, 1)
+
+
+def test_the_decoder_and_the_roles_follow_the_options():
+    bert = train_new_from_iterator(published(BERT_CASED), batches(), SIZE, continuing_subword_prefix="@@")
+    assert tokens(bert, "selfish")[-2].startswith("@@")
+    assert bert.decode(bert("selfish").input_ids, skip_special_tokens=True) == "selfish"
+    t5 = train_new_from_iterator(published(T5), batches(), SIZE, unk_token="<u>")
+    assert (len(t5), t5.unk_token, t5("中").input_ids[-2]) == (SIZE, "<u>", t5.unk_token_id)
+
+
+def test_a_byte_level_tokenizer_never_loses_a_byte():
+    new = train_new_from_iterator(published(GPT2), batches(), SIZE, end_of_word_suffix="</w>")  # As CLIP has.
+    assert (len(new), new.decode(new(UNSEEN).input_ids).replace("</w>", "")) == (SIZE, UNSEEN)
+    with pytest.raises(UsageError, match="limit_alphabet"):
+        train_new_from_iterator(published(GPT2), batches(), SIZE, limit_alphabet=100)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -178,6 +200,16 @@ def test_a_bpe_trainer_gives_upstreams_tokenizer(options, splitter):
     trainer = trainers.BpeTrainer(vocab_size=400, show_progress=False, **options)
     assert train_from_iterator(ours, iter(code_lines()[:1000]), trainer) is None
     upstream.train_from_iterator(code_lines()[:1000], trainer)
+    assert ours.to_str() == upstream.to_str()
+
+
+def test_the_librarys_ready_made_tokenizers_train_in_place():
+    ours, upstream = tokenizers.ByteLevelBPETokenizer(), tokenizers.ByteLevelBPETokenizer()
+    with pytest.raises(UsageError, match="its own trainer"):
+        train_from_iterator(ours, ["text"])
+    trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    train_from_iterator(ours, code_lines()[:1000], trainer)
+    upstream.train_from_iterator(code_lines()[:1000], vocab_size=400, min_frequency=0, show_progress=False)
     assert ours.to_str() == upstream.to_str()
 
 

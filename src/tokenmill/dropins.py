@@ -1,5 +1,6 @@
 """Stand-ins for the training methods of transformers and tokenizers: change one line, keep the rest of the script."""
 
+import copy
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,8 +12,9 @@ from tokenmill import library
 from tokenmill.errors import TokenmillError, UsageError, require_integer
 from tokenmill.jobs.learning import as_source
 from tokenmill.jobs.making import Plan, make
-from tokenmill.jobs.trainers import recipe_options, settings_from, settings_of, with_settings
+from tokenmill.jobs.trainers import AFFIXES, recipe_options, settings_from, settings_of, with_settings
 from tokenmill.models.recipe import BYTE_TOKENS, Recipe
+from tokenmill.pipeline.patterns import flatten
 from tokenmill.runtime import progress
 from tokenmill.runtime.types import Json
 from tokenmill.tokenizer.assemble import recipe_for, renamed, reserved_tokens
@@ -52,10 +54,10 @@ def train_new_from_iterator(
     with progress.quietly(quiet or kwargs.get("show_progress") is False):
         base = load_base(old)
         if special_tokens_map:
-            base = renamed(base, _new_names(base, special_tokens_map))
+            base = _with_new_names(base, special_tokens_map)
         base = with_specials(base, special_tokens(() if new_special_tokens is None else new_special_tokens))
         settings = settings_from(kwargs, base.spec["model"], vocab_size, also_known=_OWN_OPTIONS)
-        base = with_settings(base, settings)
+        base = _following_model(with_settings(base, settings), base.spec["model"])
         recipe = recipe_for(base, settings["vocab_size"], **recipe_options(settings))
         tokenizer = make(as_source(text_iterator), base, recipe, plan)
     return _as_transformers(tokenizer, loader)
@@ -84,6 +86,10 @@ def train_from_iterator(
         raise UsageError(
             f"{min(unknown)} is not an option here; give it to the trainer, or use {', '.join(_OWN_OPTIONS)}"
         )
+    if isinstance(tokenizer, library.Wrapper):
+        if trainer is None:
+            raise UsageError(f"a {type(tokenizer).__name__} makes its own trainer; give one from tokenizers.trainers")
+        tokenizer = tokenizer._tokenizer
     if not hasattr(tokenizer, "get_added_tokens_decoder") or not hasattr(tokenizer, "pre_tokenizer"):
         raise UsageError(
             f"train_from_iterator takes a tokenizers.Tokenizer, not {type(tokenizer).__name__}; for a transformers "
@@ -131,7 +137,21 @@ def _as_transformers(tokenizer: Tokenizer, loader: Any) -> Any:
     return loaded
 
 
-def _new_names(base: Base, mapping: object) -> dict[str, str]:
+def _following_model(base: Base, old: Json) -> Base:
+    """`base` with a decoder and a configuration that know of any new affix or unknown token of its model."""
+    model, decoder = base.spec["model"], copy.deepcopy(base.spec["decoder"])
+    for step in flatten(decoder):
+        for field, affix in zip(("prefix", "suffix"), AFFIXES, strict=True):
+            if field in step and model.get(affix) and model[affix] != old.get(affix):
+                step[field] = model[affix]
+    base = replace(base, spec={**base.spec, "decoder": decoder})
+    if (unknown := unknown_token(model)) == unknown_token(old):
+        return base
+    return with_specials(replace(base, config={**base.config, "unk_token": unknown}), special_tokens([unknown]))
+
+
+def _with_new_names(base: Base, mapping: object) -> Base:
+    """A new name that comes as an `AddedToken` brings its own flags."""
     if not isinstance(mapping, Mapping):
         raise UsageError(f"special_tokens_map must map old spellings to new ones, not be {mapping!r:.80}")
     known = [token for token in reserved_tokens(base) if token not in BYTE_TOKENS]
@@ -140,7 +160,10 @@ def _new_names(base: Base, mapping: object) -> dict[str, str]:
         raise UsageError(
             f"special_tokens_map renames {strangers[0]!r}, which is not an added token; those are {listed}"
         )
-    return {str(old): new["content"] for old, new in zip(mapping, special_tokens(list(mapping.values())), strict=True)}
+    entries = dict(zip(mapping, special_tokens(list(mapping.values())), strict=True))
+    base = renamed(base, {str(old): entry["content"] for old, entry in entries.items()})
+    flagged = [entry for old, entry in entries.items() if not isinstance(mapping[old], str)]
+    return replace(base, spec=with_added_tokens(base.spec, base.spec["added_tokens"] + flagged))
 
 
 def _reserve(base: Base, settings: Json) -> tuple[Base, tuple[str, ...]]:

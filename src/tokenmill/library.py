@@ -35,6 +35,7 @@ def new_trainer(model_type: str, options: Json) -> Any:
     return getattr(tokenizers.trainers, f"{'Bpe' if model_type == 'BPE' else model_type}Trainer")(**options)
 
 
+Wrapper = tokenizers.implementations.BaseTokenizer  # Of `ByteLevelBPETokenizer` and its kin.
 NormalizedString = tokenizers.NormalizedString
 PreTokenizedString = tokenizers.PreTokenizedString
 

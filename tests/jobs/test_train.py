@@ -121,11 +121,13 @@ def test_a_word_level_base():
 
 
 @pytest.mark.parametrize(
-    "options", [{"like": "gpt2"}, {"like": "mistral", "special": ["<a>"], "split": "pipeline"}, {"like": "bert"}]
+    "options", [{"like": "qwen2"}, {"like": "mistral", "special": ["<a>"], "split": "pipeline"}, {"like": "bert"}]
 )
 def test_counts_bring_their_own_settings(tmp_path, options):
     counts = tokenmill.count(code_lines(), output=tmp_path / "counts.parquet", quiet=True, **options)
-    expected = spec_of(train(**options))
+    direct = train(**options)
+    expected = spec_of(direct)
+    assert files_of(train(counts)) == files_of(direct)
     assert spec_of(train(counts)) == spec_of(train(tmp_path / "counts.parquet")) == expected
     assert spec_of(train(counts, **options)) == expected
     with pytest.raises(TokenmillError):

@@ -19,7 +19,7 @@ from support.retraining import (
 from support.text import messy_documents
 
 from tokenmill import Tokenizer, TokenmillError, library
-from tokenmill.tokenizer.bases import load_base
+from tokenmill.tokenizer.bases import load_base, special_tokens, with_specials
 from tokenmill.tokenizer.config import role_token
 from tokenmill.tokenizer.presets import PRESETS
 from tokenmill.tokenizer.tokenizer import config_of, files_of, spec_of
@@ -44,7 +44,7 @@ def write_spec(path, spec):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_is_canonical_and_has_its_special_tokens(name):
-    base = load_base(name, special=["<extra>"])
+    base = with_specials(load_base(name), special_tokens(["<extra>"]))
     tokens, bos, eos = SPECIALS[name]
     reference = library.load(base.spec)
     assert library.describe(reference) == base.spec
@@ -77,8 +77,19 @@ def test_a_published_file_is_read_as_the_library_reads_it(repo):
         assert json.dumps(spec) == json.dumps(expected)
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("additional_special_tokens", "<a>"), ("added_tokens_decoder", {"x": "<a>"}), ("added_tokens_decoder", [1])],
+)
+def test_a_damaged_list_of_tokens_is_named(tmp_path, key, value):
+    write_spec(tmp_path / "tokenizer.json", load_base("gpt2").spec)
+    write_spec(tmp_path / "tokenizer_config.json", {key: value})
+    with pytest.raises(TokenmillError, match=f"{key} setting"):
+        load_base(tmp_path)
+
+
 def test_added_tokens_get_the_ids_that_the_library_gives_them(tmp_path):
-    spec = load_base("gpt2", special=["<a>", "<b>"]).spec
+    spec = with_specials(load_base("gpt2"), special_tokens(["<a>", "<b>"])).spec
     spec["added_tokens"] = [{**token, "id": 90 - token["id"]} for token in reversed(spec["added_tokens"])]
     path = write_spec(tmp_path / "odd.json", spec)
     assert Tokenizer.load(path).summary["special_tokens"] == library_tokenizer(path).get_vocab()

@@ -11,7 +11,7 @@ from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
 from tokenmill.runtime import progress
 from tokenmill.tokenizer.bases import with_named_tokens
 from tokenmill.tokenizer.extension import extensible
-from tokenmill.tokenizer.tokenizer import Tokenizer, as_tokenizer, base_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, base_of
 
 
 def extend(
@@ -42,7 +42,7 @@ def extend(
         max_token_length = optional_integer("max_token_length", max_token_length)
         plan = Plan.of(split, max_words, work_dir, threads, memory, cluster, output, overwrite)
         source = as_source(corpus, **reading)
-        base = extensible(with_named_tokens(base_of(as_tokenizer(tokenizer))))
+        base = extensible(with_named_tokens(base_of(Tokenizer.load(tokenizer))))
         recipe = Recipe(
             len(base.spec["model"]["vocab"]) + add,
             reserved=tuple(token["content"] for token in base.spec["added_tokens"]),

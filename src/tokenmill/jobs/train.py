@@ -63,8 +63,11 @@ def _base_of_counts(counts: Counts) -> Base:
     """The preset that the counts were made like, with whatever else was cut out of them as its special tokens."""
     counted = settings_of(counts).spec
     cut_out = {token["content"]: token for token in counted["added_tokens"]}
-    for base in map(preset, PRESETS):
+    for name in PRESETS:
+        base = preset(name)
+        own = {token["content"] for token in base.spec["added_tokens"]}
         same_steps = all(base.spec[stage] == counted[stage] for stage in ("normalizer", "pre_tokenizer"))
-        if same_steps and all(token["content"] in cut_out for token in base.spec["added_tokens"]):
-            return with_specials(base, list(cut_out.values()))
+        if same_steps and own <= cut_out.keys():
+            progress.note(f"training like {name}, which these counts fit; --like names another base")
+            return with_specials(base, [token for content, token in cut_out.items() if content not in own])
     raise TokenmillError("these counts were not made like a preset; give the --like that they were made with")

@@ -24,10 +24,13 @@ def reserved_tokens(base: Base) -> tuple[str, ...]:
 
 def recipe_for(base: Base, vocab_size: int, *, initial_alphabet: str = "", **options: Any) -> Recipe:
     """The recipe that keeps all that `base` relies on. Fails if that alone would not fit."""
+    reserved = reserved_tokens(base)
     if is_byte_level(base.spec) and base.spec["model"]["type"] != "WordLevel":
         initial_alphabet = "".join(dict.fromkeys(BYTE_CHARACTERS + initial_alphabet))
         _refuse_byte_lookalikes(base.spec)
-    reserved = reserved_tokens(base)
+        reserved = tuple(dict.fromkeys([*reserved, *_affixed_bytes(base.spec["model"])]))
+        if options.get("limit_alphabet") in range(len(BYTE_CHARACTERS)):
+            raise UsageError("a byte-level tokenizer would lose text with limit_alphabet below 256; leave that out")
     needed = len({*reserved, *initial_alphabet})
     if needed > vocab_size:
         raise UsageError(
@@ -35,6 +38,13 @@ def recipe_for(base: Base, vocab_size: int, *, initial_alphabet: str = "", **opt
             f"that this base needs; raise --vocab-size to at least {needed:,}"
         )
     return Recipe(vocab_size, reserved, initial_alphabet, **options)
+
+
+def _affixed_bytes(model: Json) -> list[str]:
+    """A byte needs a token for each place in a word, whether or not the corpus has it there."""
+    prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
+    forms = [(prefix, ""), ("", suffix), (prefix, suffix)] if model["type"] == "BPE" else [(prefix, "")]
+    return [before + byte + after for before, after in forms if before or after for byte in BYTE_CHARACTERS]
 
 
 def _refuse_byte_lookalikes(spec: Json) -> None:

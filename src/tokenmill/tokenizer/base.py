@@ -51,6 +51,12 @@ def unknown_token(model: Json) -> str | None:
     return token if model.get("unk_id") is None else model["vocab"][model["unk_id"]][0]
 
 
+def unknown_ids(model: Json) -> list[int]:
+    """The id of the unknown token, if there is one."""
+    ids = model_ids(model)
+    return [ids[token] for token in [unknown_token(model)] if token in ids]
+
+
 def is_byte_level(spec: Json) -> bool:
     return any(step["type"] == "ByteLevel" for step in flatten(spec["normalizer"]) + flatten(spec["pre_tokenizer"]))
 

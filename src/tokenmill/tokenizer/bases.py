@@ -13,14 +13,13 @@ from tokenmill.tokenizer.presets import PRESETS, preset
 from tokenmill.tokenizer.tokenizer import Tokenizer, base_of
 
 
-def load_base(like: Any, *, special: Iterable[Any] = ()) -> Base:
-    """A preset, else a path, else a Hub id, or a tokenizer object; with `special` among its added tokens."""
-    extra = special_tokens(special)
+def load_base(like: Any) -> Base:
+    """A preset, else a path, else a Hub id, or a tokenizer object."""
     if isinstance(like, str) and like in PRESETS:
         base = preset(like)
     else:
         base = base_of(like) if isinstance(like, Tokenizer) else read_tokenizer(like, as_base=True)
-    return with_specials(with_named_tokens(base), extra)
+    return with_named_tokens(base)
 
 
 def special_tokens(special: Iterable[Any]) -> list[Json]:

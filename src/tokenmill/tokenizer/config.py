@@ -46,6 +46,14 @@ def _class_defaults(spec: Json) -> Json:
     return roles
 
 
+def damaged_setting(config: Json) -> str | None:
+    """The name of a list of tokens that has not the shape that transformers gives it."""
+    numbered = config.get("added_tokens_decoder") or {}
+    if not isinstance(numbered, dict) or not all(map(str.isdecimal, numbered)):
+        return "added_tokens_decoder"
+    return next((key for key in TOKEN_LISTS if not isinstance(config.get(key) or [], list | dict)), None)
+
+
 def named_tokens(config: Json) -> Iterator[Json]:
     """The tokens that transformers adds on loading if tokenizer.json lacks them, in the order that it does."""
     numbered = config.get("added_tokens_decoder") or {}

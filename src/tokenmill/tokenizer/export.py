@@ -11,7 +11,7 @@ from tokenmill.runtime.types import Json
 from tokenmill.tokenizer import to_sentencepiece, to_tiktoken
 from tokenmill.tokenizer.conversion import Conversion, Inexpressible
 from tokenmill.tokenizer.folder import check_writable, local_path, read_bytes
-from tokenmill.tokenizer.tokenizer import Tokenizer, as_tokenizer, base_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, base_of
 
 _EXPORTERS = {"sentencepiece": to_sentencepiece, "tiktoken": to_tiktoken}
 FORMATS = tuple(_EXPORTERS)
@@ -29,7 +29,7 @@ def export_tokenizer(tokenizer: Any, out: str | os.PathLike[str], *, to: str, ov
             raise TokenmillError(f"{first} exists, and tokenmill replaces only what it wrote; choose another place")
         if not overwrite:
             raise TokenmillError(f"{first} exists; choose another place, or pass --overwrite")
-    tokenizer = as_tokenizer(tokenizer)
+    tokenizer = Tokenizer.load(tokenizer)
     try:
         with progress.phase(f"converting to {to}"):
             conversion = exporter.convert(base_of(tokenizer))

@@ -8,7 +8,7 @@ from tokenmill import library
 from tokenmill.errors import UsageError
 from tokenmill.models.recipe import BYTE_TOKENS
 from tokenmill.runtime.types import Json
-from tokenmill.tokenizer.base import Base, id_count, model_ids, unknown_token
+from tokenmill.tokenizer.base import Base, id_count, model_ids, unknown_ids
 
 Speller = Callable[[str], list[int]]
 
@@ -40,11 +40,6 @@ def describe_new_tokens(old: Json, new: Json) -> list[Json]:
     return [{"id": index, "token": token, "pieces": spell(token)} for index, token in added]
 
 
-def _unknown_ids(model: Json) -> list[int]:
-    ids = model_ids(model)
-    return [ids[token] for token in [unknown_token(model)] if token in ids]
-
-
 def _bpe_speller(old: Json, new: Json) -> Speller:
     known, skipped = old["vocab"], len(new["continuing_subword_prefix"] or "")
     halves = {left + right[skipped:]: (left, right) for left, right in reversed(new["merges"])}
@@ -56,7 +51,7 @@ def _bpe_speller(old: Json, new: Json) -> Speller:
         if token in halves:
             return spell(halves[token][0]) + spell(halves[token][1])
         fallback = [known.get(BYTE_TOKENS[byte]) for byte in token.encode()]
-        return fallback if old["byte_fallback"] and None not in fallback else _unknown_ids(old)
+        return fallback if old["byte_fallback"] and None not in fallback else unknown_ids(old)
 
     return spell
 
@@ -71,7 +66,7 @@ def _wordpiece_speller(old: Json) -> Speller:
         pieces: list[int] = []
         while rest:
             length = next((n for n in range(len(rest), 0, -1) if lead + rest[:n] in known), 0)
-            pieces += [known[lead + rest[:length]]] if length else _unknown_ids(old)
+            pieces += [known[lead + rest[:length]]] if length else unknown_ids(old)
             lead, rest = prefix, rest[max(length, 1) :]
         return pieces
 

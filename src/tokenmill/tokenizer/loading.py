@@ -14,7 +14,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.runtime.types import Json
 from tokenmill.tokenizer.base import Base
 from tokenmill.tokenizer.canonical import read_document
-from tokenmill.tokenizer.config import GENERIC_CLASS
+from tokenmill.tokenizer.config import GENERIC_CLASS, damaged_setting
 from tokenmill.tokenizer.folder import (
     CONFIG,
     MORE_TEMPLATES,
@@ -103,6 +103,8 @@ def _read_config(folder: Path) -> Json:
     config = read_settings(folder / CONFIG)
     if "added_tokens_decoder" not in config:
         config |= read_settings(folder / ROLES)
+    if key := damaged_setting(config):
+        raise TokenmillError(f"the {key} setting in {folder} is damaged; repair it in {CONFIG} or {ROLES}")
     files = {"default": folder / TEMPLATE} | {path.stem: path for path in sorted(folder.glob(f"{MORE_TEMPLATES}/*"))}
     templates = {name: _read_text(path) for name, path in files.items() if path.suffix == ".jinja" and path.is_file()}
     if list(templates) == ["default"]:
