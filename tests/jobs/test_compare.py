@@ -91,6 +91,23 @@ def test_the_sample_is_bounded_spread_and_independent_of_batches(monkeypatch, lo
     assert "sample" in render_table(first)
 
 
+def test_one_long_document_is_sampled_all_through_whatever_the_batches(monkeypatch, loaded):
+    documents = ["short", "lower cases ß " * 10_000 + "Upper Cases e " * 10_000, "end"]
+    pair = loaded["bert"], loaded["mistral"]
+    first = tokenmill.compare(pair, on=documents)
+    assert first["total"]["sampled_passages"] == 1 + 290_000 // 2000 + 1
+    assert [row["round_trip_failures"] for row in first["total"]["tokenizers"]] == [140_000 // 2000, 0]
+    for size in (700, 4500):
+        monkeypatch.setattr(resources, "BATCH_BYTES", size)
+        assert tokenmill.compare(pair, on=documents) == first
+
+
+def test_the_page_shows_typical_passages(tmp_path, loaded):
+    documents = ["an ordinary line"] * 9 + ["中文的一个很长而且非常不寻常的句子在这里"]
+    tokenmill.compare(loaded["gpt2"], on=documents, html=tmp_path / "page.html")
+    assert Dom((tmp_path / "page.html").read_text()).text.count("an ordinary line") == 6
+
+
 def test_the_counting_kernels():
     documents = messy_documents(2, 500)
     assert count_words(Strings.of(documents)) == sum(len(text.encode().split()) for text in documents)
@@ -124,6 +141,9 @@ def test_mistakes_are_refused_and_a_foreign_file_is_kept(tmp_path, loaded):
         tokenmill.compare(on=["text"])
     with pytest.raises(tokenmill.TokenmillError, match="no text"):
         tokenmill.compare(gpt2, on=["", ""])
+    tokenmill.count(["text"], output=tmp_path / "counts.parquet")
+    with pytest.raises(tokenmill.TokenmillError, match="holds counts"):
+        tokenmill.compare(gpt2, on=tmp_path / "counts.parquet")
     tokenmill.compare(gpt2, on=["first"], html=page)
     with pytest.raises(tokenmill.TokenmillError, match="--overwrite"):
         tokenmill.compare(gpt2, on=["second"], html=page)

@@ -17,7 +17,7 @@ from tokenmill.runtime.resources import MIB, Resources
 from tokenmill.runtime.strings import Strings
 from tokenmill.runtime.types import Int64s, Json
 from tokenmill.runtime.workers import ordered_map
-from tokenmill.tokenizer.base import model_ids, unknown_token
+from tokenmill.tokenizer.base import model_ids, unknown_ids
 from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
 
 SAMPLED_PASSAGES = 1000  # Over all sources, though each gets at least one.
@@ -32,7 +32,7 @@ class Contender:
         self.encoder = Encoder(spec_of(tokenizer), cache_bytes=cache_bytes)
         model = spec_of(tokenizer)["model"]
         ids = model_ids(model)
-        self.unknown_ids = [ids[token] for token in [unknown_token(model)] if token in ids]
+        self.unknown_ids = unknown_ids(model)
         self.byte_ids = [ids[token] for token in BYTE_TOKENS if token in ids and model.get("byte_fallback")]
 
     def round_trip_failures(self, passages: list[str]) -> int:
@@ -101,7 +101,7 @@ class Comparison:
                 tally, sample = Tally(), Sample(max(SAMPLED_PASSAGES // len(sources), 1))
                 for _, batch, measured in results:
                     if batch:
-                        sample.offer(batch, tally.ledger.documents)
+                        sample.offer(batch)
                         phase.advance(batch.source_bytes if size else batch.documents.size)
                     tally.add(measured)
                 tally.add(self._try_round_trips(sample.passages))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from importlib import resources
 from itertools import islice, zip_longest
+from statistics import median_high
 
 from tokenmill.comparison.passages import Cutter, Span
 from tokenmill.comparison.table import COLUMNS, caption, cells, footnotes, shown_sources
@@ -12,7 +13,6 @@ from tokenmill.runtime.types import Json
 from tokenmill.terminal import printable
 
 SHOWN_PASSAGES = 6
-CANDIDATES = 12  # For each source.
 PASSAGE_CHARACTERS = 360
 PASSAGE_LINES = 12
 SERIES_COLOURS = 6
@@ -112,12 +112,12 @@ def _table(sources: list[Json]) -> str:
 
 
 def _chosen(sources: list[Json], passages: dict[str, list[str]]) -> Iterator[tuple[str, str]]:
-    """From each source in turn. Passages with many different characters come first, since they show the most."""
+    """From each source in turn. Typical passages come first, going by how many different characters they have."""
 
     def best_of(name: str) -> list[tuple[str, str]]:
-        starts = ("\n".join(text[:PASSAGE_CHARACTERS].split("\n")[:PASSAGE_LINES]) for text in passages[name])
-        ranked = sorted(islice(starts, CANDIDATES), key=lambda text: -len(set(text)))
-        return [(name, text) for text in ranked]
+        starts = ["\n".join(text[:PASSAGE_CHARACTERS].split("\n")[:PASSAGE_LINES]) for text in passages[name]]
+        typical = median_high(len(set(text)) for text in starts)
+        return [(name, text) for text in sorted(starts, key=lambda text: abs(len(set(text)) - typical))]
 
     names = [source["name"] for source in sources if source["name"] in passages] or list(passages)
     return islice((pair for pairs in zip_longest(*map(best_of, names)) for pair in pairs if pair), SHOWN_PASSAGES)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tokenmill import library
 from tokenmill.runtime.types import Json
-from tokenmill.tokenizer.base import model_ids, unknown_token
+from tokenmill.tokenizer.base import unknown_ids
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Cutter:
     def __init__(self, spec: Json) -> None:
         self._library = library.load({**spec, "post_processor": None})  # It would trim spaces off the offsets.
         self._library.encode_special_tokens = True
-        self._unknown = model_ids(spec["model"]).get(unknown_token(spec["model"]) or "")
+        self._unknown = unknown_ids(spec["model"])
 
     def cut(self, passage: str) -> list[Span]:
         """Spans that spell `passage` exactly."""
@@ -37,6 +37,6 @@ class Cutter:
                 spans.append(Span("", []))
             spans[-1].text += passage[covered:end]
             spans[-1].tokens.append((token, piece))
-            spans[-1].unknown |= token == self._unknown
+            spans[-1].unknown |= token in self._unknown
             covered = max(covered, end)
         return spans + [Span(passage[covered:], [])] * (covered < len(passage))
