@@ -8,6 +8,8 @@ from support.text import messy_documents
 
 from tokenmill import TokenmillError
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.fixture
 def file(tmp_path):

@@ -14,7 +14,7 @@ from support.reading import read, read_with_ledger
 from support.text import messy_documents, messy_text
 
 from tokenmill import TokenmillError
-from tokenmill.corpus import corpus
+from tokenmill.corpus import corpus, records, streams
 from tokenmill.corpus.batch import Ledger
 from tokenmill.corpus.chunks import invalid_rows
 from tokenmill.runtime.strings import Strings
@@ -72,6 +72,7 @@ def test_cutting_agrees_with_split(file, monkeypatch, separator):
     rng = random.Random(separator or "")
     for _ in range(60):
         monkeypatch.setattr(corpus, "SHARD_BYTES", rng.choice([7, 40, 10**6]))
+        monkeypatch.setattr(records, "_FIRST_REACH", rng.choice([1, 2, 3, 1024]))
         pieces = [separator or "\n", "\n", "\r\n", "\r", "a", "ab", "<|", "中", "é", "x" * 70, "😀" * 30]
         text = "x\n" + "".join(rng.choices(rng.sample(pieces, rng.randint(2, 8)), k=rng.randrange(30)))
         file.write_bytes(text.encode())
@@ -159,3 +160,44 @@ def test_archives(tmp_path, extension, capsys):
     assert "cut off" in capsys.readouterr().err
     file.write_bytes(b"unpacked by a browser")
     assert read(file) == ["unpacked by a browser"]
+
+
+@pytest.mark.parametrize("separator", [b"a", b"aa", b"aaa", b"ab", b"aba", b"abab", b"aabaa"])
+def test_the_last_cut_is_that_of_split(monkeypatch, separator):
+    rng = random.Random(separator)
+    for _ in range(2000):
+        monkeypatch.setattr(records, "_FIRST_REACH", rng.randint(1, 9))
+        raw = b"".join(rng.choices([b"a", b"b", b"ab", separator], k=rng.randrange(20)))
+        assert records._last_cut(np.frombuffer(raw, np.uint8), separator) == len(raw) - len(raw.split(separator)[-1])
+
+
+@pytest.mark.parametrize("extension", ["gz", "bz2", "xz"])
+def test_joined_and_padded_archives(file, monkeypatch, extension):
+    rng = random.Random(0)
+    for _ in range(60):
+        monkeypatch.setattr(streams, "PACKED_BYTES", rng.randint(10, 200))
+        monkeypatch.setattr(streams, "PIECE_BYTES", rng.choice([7, 100, 4096]))
+        texts = [messy_text(rng, rng.choice([0, 50])) * rng.choice([1, 20]) for _ in range(3)]
+        members = (COMPRESSORS[extension](text.encode()) + bytes(rng.choice([0, 0, 4, 512])) for text in ["a", *texts])
+        file.write_bytes(b"".join(members))
+        assert read(file, encoding="utf-8") == ["".join(["a", *texts])]
+
+
+@pytest.mark.parametrize("extension", COMPRESSORS)
+def test_no_damage_to_a_later_member_passes_for_the_end(file, extension):
+    member = COMPRESSORS[extension](b"one\ntwo\n")
+    for rest in [*(member[:size] for size in range(1, len(member))), b"X" + member[1:] + member, b"some other text"]:
+        file.write_bytes(member + rest)
+        with pytest.raises(TokenmillError, match="cut off or damaged"):
+            read(file)
+        documents, ledger = read_with_ledger(file, documents="line", on_error="skip")
+        assert ledger.skipped == 1 and (extension == "zst" or documents[:2] == ["one", "two"])
+
+
+@pytest.mark.parametrize("at", [-8, -1])
+def test_a_wrong_checksum_or_length_in_gzip(file, at):
+    packed = bytearray(gzip.compress(b"one\ntwo\n"))
+    packed[at] ^= 1
+    file.write_bytes(packed)
+    with pytest.raises(TokenmillError, match="gzip archive is cut off or damaged"):
+        read(file)

@@ -15,6 +15,7 @@ from tokenmill.runtime import progress
 
 HEAD_BYTES = 1 << 16  # What formats are told apart by.
 PIECE_BYTES = 1 << 18
+PACKED_BYTES = 1 << 16  # What a decompressor is fed at a time.
 POISON = b"\xff"  # No UTF-8 has it, so the row that gets it is found bad and is counted.
 
 _COMPRESSIONS = {
@@ -113,10 +114,10 @@ def decompressed(stream: Stream, file: File, options: Options) -> Stream:
 
 
 def _decompress(stream: Stream, compression: str, file: File, options: Options) -> Iterator[bytes]:
-    read, failures = _decompressor(file_of(stream.pieces()), compression)
+    pieces, failures = _decompressor(stream, compression)
     lines = 0
     try:
-        while piece := read(PIECE_BYTES):
+        for piece in pieces:
             lines += piece.count(b"\n")
             yield piece
     except failures as error:
@@ -129,23 +130,50 @@ def _decompress(stream: Stream, compression: str, file: File, options: Options) 
         yield POISON
 
 
-def _decompressor(source: BinaryIO, compression: str) -> tuple[Callable[[int], bytes], tuple[type[Exception], ...]]:
-    """A function that reads, and what it raises for a damaged archive."""
+def _decompressor(stream: Stream, compression: str) -> tuple[Iterator[bytes], tuple[type[Exception], ...]]:
+    """The archive's content, and what reading it raises if it is damaged."""
     if compression == "gzip":
-        from isal import igzip, isal_zlib  # Over twice as fast as zlib.
+        from isal import igzip_lib  # Over twice as fast as zlib.
 
-        return igzip.IGzipFile(fileobj=source).read1, (EOFError, OSError, isal_zlib.error)
+        begin = partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP)
+        return _members(stream, begin), (EOFError, igzip_lib.IsalError)
     if compression == "bz2":
         import bz2
 
-        return bz2.BZ2File(source).read1, (EOFError, OSError)
+        return _members(stream, bz2.BZ2Decompressor), (EOFError, OSError)
     if compression == "xz":
         import lzma
 
-        return lzma.LZMAFile(source).read1, (EOFError, lzma.LZMAError)
+        return _members(stream, partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)), (EOFError, lzma.LZMAError)
     import pyarrow as pa
 
-    return pa.CompressedInputStream(source, "zstd").read, (OSError, pa.ArrowException)
+    unpacked = pa.CompressedInputStream(file_of(stream.pieces()), "zstd")
+    return iter(partial(unpacked.read, PIECE_BYTES), b""), (OSError, pa.ArrowException)
+
+
+def _members(stream: Stream, begin: Callable[[], Any]) -> Iterator[bytes]:
+    """Unpacks archives that were joined, perhaps with zeros after each.
+
+    `BZ2File` and `LZMAFile` would take a damaged one for the end, and drop it and all after it without a word.
+    """
+    packed = b""
+    while True:
+        if len(packed) < PACKED_BYTES:  # So that a header comes whole.
+            packed += stream.read(PACKED_BYTES)
+        if not packed:
+            return
+        if packed.startswith(b"\0"):
+            packed = packed.lstrip(b"\0")
+            continue
+        member = begin()
+        yield member.decompress(packed, PIECE_BYTES)
+        while not member.eof:
+            packed = stream.read(PACKED_BYTES) if member.needs_input else b""
+            piece = member.decompress(packed, PIECE_BYTES)
+            if not (piece or packed or member.eof or stream.peek(1)):
+                raise EOFError("it ends early, or other bytes follow it")
+            yield piece
+        packed = member.unused_data
 
 
 def decoded(stream: Stream, file: File, options: Options) -> tuple[Stream, str]:
