@@ -1,12 +1,13 @@
 import json
 import random
+import tracemalloc
 
 import pytest
 from support.reading import read, read_with_ledger
 from support.text import every_character, messy_documents, messy_text
 
 from tokenmill import TokenmillError
-from tokenmill.corpus import corpus, json_rows
+from tokenmill.corpus import corpus, json_rows, json_spooling, records
 from tokenmill.corpus.batch import Ledger
 from tokenmill.corpus.corpus import as_corpus, shards_of
 
@@ -232,3 +233,40 @@ def test_bad_arrays(write, content, message, kept):
     with pytest.raises(TokenmillError, match=message):
         read(write(content, "a.json"))
     assert read(write(content, "a.json"), on_error="skip") == kept
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rows_too_long_for_memory_are_judged_as_short_ones_are(write, monkeypatch, seed):
+    rng, lines = random.Random(seed), [b'{"text": "first"}']
+    for _ in range(60):
+        texts = ["".join(rng.choices(rng.sample('\\\\"u\n a中😀', 3), k=rng.choice([0, 300]))) for _ in range(3)]
+        row = {"before": [texts[0] + rng.choice(["", "\ud800"]) + texts[0]], "text": texts[1], texts[2]: texts[2]}
+        line = bytearray(json.dumps(row, ensure_ascii=rng.random() < 0.5).encode(errors="backslashreplace"))
+        if rng.random() < 0.4:
+            at = rng.randrange(1, len(line))
+            line[at : at + rng.choice([0, 1, 9999])] = rng.choice([b'"', b"\\", b"\xff", b"\t", b"\\udc00", b""])
+        lines.append(line)
+    file = write(b"\n".join(lines))
+    expected = read_with_ledger(file, 1 << 20, on_error="skip")
+    assert 0 < expected[1].skipped < 30
+    monkeypatch.setattr(json_rows, "HELD_BYTES", 0)
+    monkeypatch.setattr(json_spooling, "MIN_PIECE_BYTES", 40)
+    assert read_with_ledger(file, rng.randint(1, 50), on_error="skip") == expected
+
+
+def test_a_long_row_is_never_whole_in_memory(write, monkeypatch):
+    text = 'a "line"\\ é😀\n' * 150_000
+    file = write(json.dumps({"text": text, "raw": text}))
+    monkeypatch.setattr(json_rows, "HELD_BYTES", 1 << 18)
+    monkeypatch.setattr(records, "_FIRST_ROOM", 1)
+    assert read(file, 1 << 16, column="text") == [text]
+    monkeypatch.setattr(json_rows, "SEARCHES", json_rows.SEARCHES[:1])
+    size = len(text.encode())
+    (shard,) = shards_of(as_corpus(file, column="text"))
+    tracemalloc.start()
+    try:
+        assert sum(chunk.parse().documents.size for chunk in shard.chunks(1 << 16)) == size
+        held = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert held < file.stat().st_size / 3

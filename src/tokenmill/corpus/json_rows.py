@@ -2,28 +2,33 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain, islice
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 
 from tokenmill.corpus.batch import Batch
-from tokenmill.corpus.chunks import AnyChunk, Deferred, fragments, skipped_row
+from tokenmill.corpus.chunks import AnyChunk, Deferred, fragments, linked, skipped_row, whole_characters
 from tokenmill.corpus.columns import ColumnPath, choose_column, columns_of, list_columns, named_column, value_at
 from tokenmill.corpus.files import File
 from tokenmill.corpus.json_scanning import NEWLINE, one_value_a_line, read_rows
+from tokenmill.corpus.json_spooling import SpooledRow
 from tokenmill.corpus.options import BadRow, Options, encode_text
 from tokenmill.corpus.records import Block, LongRecord, Place, Records, line_end
 from tokenmill.corpus.scanning import count_byte
 from tokenmill.corpus.streams import HEAD_BYTES, POISON, Stream
 from tokenmill.errors import TokenmillError
+from tokenmill.runtime.files import cache_folder, writing
 from tokenmill.runtime.strings import Strings, padded
 
 MAX_NESTING = 500
+HELD_BYTES = 28 << 20  # A longer row keeps its long strings on disk.
 SEARCHES = ((HEAD_BYTES, 1), (HEAD_BYTES, 20), (1 << 22, 1000))  # The bytes and rows to look for the column in.
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', re.DOTALL)
@@ -140,11 +145,21 @@ class JsonRows:
                 yield from self._long_row(record, batch_bytes)
 
     def _long_row(self, record: LongRecord, batch_bytes: int) -> Iterator[Batch]:
-        batch = self._parse(record.whole())
-        if batch.skipped:
-            yield skipped_row()
-        elif len(batch.documents):
-            yield from fragments(batch.documents.text[: batch.documents.size].data, batch_bytes)
+        held = deque(islice(record.pieces, HELD_BYTES // batch_bytes))
+        pieces = chain((held.popleft() for _ in range(len(held))), record.pieces)
+        with ExitStack() as stack:
+            row = None
+            if len(held) == HELD_BYTES // batch_bytes:
+                with writing(cache_folder()):
+                    row = SpooledRow(stack.enter_context(TemporaryFile(dir=cache_folder())))
+            batch = self._parse(replace(record, pieces=row.shortened(pieces) if row else pieces).whole())
+            value = batch.documents.text[: batch.documents.size]
+            if batch.skipped:
+                yield skipped_row()
+            elif len(batch.documents) and row:
+                yield from linked(whole_characters(row.restored(value, batch_bytes)))
+            elif len(batch.documents):
+                yield from fragments(value.data, batch_bytes)
 
     def _parse(self, block: Block) -> Batch:
         raw, size = block.raw, block.size
