@@ -1,5 +1,6 @@
 import gzip
 import random
+from contextlib import suppress
 from itertools import pairwise
 
 import datasets
@@ -13,7 +14,7 @@ from support.reading import read, read_with_ledger
 from support.text import messy_documents
 
 from tokenmill import TokenmillError
-from tokenmill.corpus import arrow, corpus, tables
+from tokenmill.corpus import arrow, corpus, table_files, tables
 from tokenmill.corpus.corpus import as_corpus, fingerprint_of, shards_of
 
 pytestmark = pytest.mark.kernels
@@ -163,3 +164,69 @@ def test_shards_and_fingerprint_ignore_chunking():
     assert sizes[0] == sizes[1] and len(sizes[0]) > 3
     assert fingerprint_of(as_corpus(whole)) == fingerprint_of(as_corpus(chunked))
     assert fingerprint_of(as_corpus(pa.array(["ab", "c"]))) != fingerprint_of(as_corpus(pa.array(["a", "bc"])))
+
+
+@pytest.mark.parametrize("limit", [0, 1 << 30])
+def test_a_dataset_with_the_old_fingerprint_and_other_rows_is_another(monkeypatch, limit):
+    monkeypatch.setattr(tables, "MAX_DIGEST_BYTES", limit)
+    monkeypatch.setattr(tables, "SAMPLE_ROWS", 9)
+    whole = datasets.Dataset.from_dict({"text": TEXTS}).shuffle(seed=0)
+    changed = [whole.map(lambda row, end=end: {"text": row["text"] + end}, new_fingerprint="same") for end in "aab"]
+    first, again, other = (fingerprint_of(as_corpus(dataset)) for dataset in changed)
+    assert first == again != other
+
+
+def test_ranks_whose_datasets_have_random_fingerprints_agree(monkeypatch):
+    monkeypatch.setattr(tables, "BATCH_BYTES", 200)
+    whole = datasets.Dataset.from_dict({"text": TEXTS})
+    same = [whole.shuffle(seed=0, new_fingerprint=name) for name in "ab"]
+    assert len({fingerprint_of(as_corpus(dataset)) for dataset in [*same, same[0].flatten_indices()]}) == 1
+
+
+def test_damage_never_takes_rows_from_parquet_unnoticed(tmp_path):
+    file = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"text": list("abcdefghij")}), file, row_group_size=5, write_statistics=False)
+    content = file.read_bytes()
+    for at in (at for at, byte in enumerate(content) if byte == 2 * 5):  # A count of five, as Thrift writes it.
+        file.write_bytes(content[:at] + bytes([2 * 3]) + content[at + 1 :])
+        documents, ledger = read_with_ledger(file, on_error="skip")
+        assert len(documents) == 10 or ledger.skipped
+
+
+@pytest.mark.parametrize(("length", "most_rows"), [(10_000, 16), (1, 1024)])
+def test_parquet_is_decoded_by_size_though_repeats_are_stored_once(tmp_path, monkeypatch, length, most_rows):
+    monkeypatch.setattr(table_files, "DECODE_BYTES", 100_000)
+    monkeypatch.setattr(table_files, "MAX_DECODE_ROWS", 1024)
+    pq.write_table(pa.table({"text": ["x" * length] * 2000}), tmp_path / "a.parquet")
+    rows = []
+    monkeypatch.setattr(
+        table_files, "column_at", lambda batch, path: rows.append(len(batch)) or arrow.column_at(batch, path)
+    )
+    assert read(tmp_path) == ["x" * length] * 2000
+    assert max(rows) == most_rows
+
+
+def test_of_two_columns_with_one_name_the_first_is_read():
+    assert read(pa.Table.from_arrays([pa.array(["a"]), pa.array([1])], ["text", "text"])) == ["a"]
+
+
+def test_invalid_utf8_in_any_kind_of_arrow_column_costs_only_its_row(tmp_path):
+    raw = [b"a", b"\xff", b"c"]
+    bad, file = pa.array(raw).view(pa.string()), tmp_path / "a.arrow"
+    for column in (bad.dictionary_encode(), pa.array(raw, pa.binary_view()).view(pa.string_view())):
+        write_stream(pa.table({"text": column}), file)
+        assert read(file, on_error="skip") == ["a", "", "c"]
+    write_stream(pa.table({"a": pa.StructArray.from_arrays([bad, pa.array(list("xyz"))], ["other", "b"])}), file)
+    assert read(file, column="a.b") == list("xyz")
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_damaged_arrow_files_give_text_or_a_clear_error(tmp_path, kind):
+    rng, file = random.Random(0), tmp_path / "a.arrow"
+    write_stream(pa.table({"text": pa.array(["a long enough row", None, "b", "another long row"] * 4, kind)}), file)
+    content = file.read_bytes()
+    for _ in range(150):
+        at = rng.randrange(len(content))
+        file.write_bytes(content[:at] + rng.randbytes(1) + content[at + 1 :])
+        with suppress(TokenmillError):
+            assert len(read(file)) == 16

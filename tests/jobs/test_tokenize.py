@@ -10,7 +10,7 @@ import pytest
 from support.command import write_jsonl
 from support.stores import EOS, expected_ids, files_in, sample_documents, small, small_tokenizer, tokenizer_file  # noqa: F401
 
-from tokenmill import Tokenizer, TokenmillError, Tokens, tokenize
+from tokenmill import Corpus, Tokenizer, TokenmillError, Tokens, tokenize
 from tokenmill.errors import UsageError
 from tokenmill.runtime import resources
 
@@ -131,6 +131,27 @@ def test_a_fingerprint_does_not_hide_a_changed_file(corpus, tokenizer_file, tmp_
         tokenize(corpus, tokenizer_file, tmp_path / "out", fingerprint="v1")
 
 
+def test_a_fingerprint_does_not_hide_a_change_beside_a_generator(corpus, tokenizer_file, tmp_path):
+    def run(column):
+        rows = Corpus(iter([{"a": "x", "b": "y"}]), column=column)
+        return tokenize(Corpus(corpus, rows), tokenizer_file, tmp_path / "out", fingerprint="v1")
+
+    assert run("a").summary == run("a").summary
+    with pytest.raises(TokenmillError, match="another corpus"):
+        run("b")
+    write_jsonl(corpus, DOCUMENTS[::-1])
+    with pytest.raises(TokenmillError, match="another corpus"):
+        run("a")
+
+
+def test_output_inside_the_corpus_folder_is_not_read(corpus, tokenizer_file, tmp_path):
+    tokenize(tmp_path, tokenizer_file, tmp_path / "out")
+    Tokenizer.load(tokenizer_file).save(tmp_path / "tok")
+    (tmp_path / "begun/unfinished").mkdir(parents=True)
+    (tmp_path / "begun/unfinished/job.json").write_text("{}")
+    assert listed(tokenize(tmp_path, tokenizer_file, tmp_path / "out")) == expected_ids(DOCUMENTS)
+
+
 def test_a_generator_needs_a_fingerprint_to_be_recognised(tokenizer_file, tmp_path):
     tokenize(iter(["a"]), tokenizer_file, tmp_path)
     with pytest.raises(TokenmillError, match=r"fingerprint=.*--overwrite"):
@@ -141,7 +162,7 @@ def test_a_generator_needs_a_fingerprint_to_be_recognised(tokenizer_file, tmp_pa
     assert list(unread) == ["a", "b"]
 
 
-@pytest.mark.parametrize("name", ["000000-0000.bin", "000000-0000.idx", "manifest.json"])
+@pytest.mark.parametrize("name", ["000000-0000.bin", "000000-0000.idx", "manifest.json", "tokenizer/tokenizer.json"])
 def test_overwrite_repairs_damage(corpus, tokenizer_file, tmp_path, name):
     out = tmp_path / "out"
     tokenize(corpus, tokenizer_file, out)

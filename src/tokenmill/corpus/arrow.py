@@ -36,7 +36,9 @@ _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 
 
 def text_path(schema: Any, options: Options, place: str) -> ColumnPath:
-    kinds = dict(_fields(schema, ()))
+    kinds: dict[ColumnPath, Any] = {}
+    for path, kind in _fields(schema, ()):
+        kinds.setdefault(path, kind)  # Of two columns with one name, `column_at` takes the first.
     columns: Columns = {path: _plain(kind) in _STRINGS for path, kind in kinds.items()}
     path = choose_column(columns, options.column, place)
     if not is_text(kinds[path]):
@@ -114,10 +116,18 @@ class Spans:
                 )
             start = stop
 
+    def text(self, start: int, stop: int) -> Bytes:
+        """The bytes of some rows, end to end. Not a copy, if that is how they lie."""
+        begins, lengths = self.begins[start:stop], self.lengths[start:stop]
+        if _are_adjacent(begins, lengths):
+            return self.memory[begins[0] : begins[-1] + lengths[-1]]
+        rows = Strings.gather(self.memory, begins, lengths)
+        return rows.text[: rows.size]
+
     def _parse(self, start: int, stop: int, place: str, options: Options) -> Batch:
         begins, lengths = self.begins[start:stop], self.lengths[start:stop]
-        offsets = offsets_of(lengths)
-        if np.array_equal(begins - begins[0], offsets[:-1]):
+        if _are_adjacent(begins, lengths):
+            offsets = offsets_of(lengths)
             documents = Strings(padded(int(offsets[-1])), offsets)
             documents.text[: documents.size] = self.memory[begins[0] : begins[0] + documents.size]
         else:
@@ -137,6 +147,10 @@ class Spans:
 
     def _invalid(self, value: bytes, row: int, place: str) -> TokenmillError:
         return undecodable_value(value).at(f"{place}, row {self.first_row + row + 1:,}")
+
+
+def _are_adjacent(begins: Int64s, lengths: Int64s) -> bool:
+    return np.array_equal(begins[1:], (begins + lengths)[:-1])
 
 
 def spans_in_order(column: Any, first_row: int) -> Iterator[Spans]:

@@ -1,9 +1,10 @@
 """The corpus: where the text is, and how to read it."""
 
 import hashlib
+import json
 import os
 from copy import copy
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from tokenmill.corpus.batch import Shard
@@ -76,10 +77,7 @@ def _unpack(thing: Any, options: Options) -> list[_Given]:
 
 def _overridden(given: _Given, options: Options) -> _Given:
     """Options that are not at their defaults replace those of an inner corpus."""
-    chosen = {field.name: getattr(options, field.name) for field in fields(options)}
-    merged = replace(
-        given.options, **{name: value for name, value in chosen.items() if value != getattr(Options, name)}
-    )
+    merged = replace(given.options, **options.chosen)
     return (
         given
         if merged == given.options
@@ -130,13 +128,18 @@ def files_of(corpus: Corpus) -> list[File]:
     return [file for source in as_corpus(corpus)._sources or [] if isinstance(source, Files) for file in source.files]
 
 
-def fingerprint_of(corpus: Corpus) -> str | None:
-    """Changes when the content or the reading options do. None if that cannot be known without using the corpus up."""
+def fingerprint_of(corpus: Corpus, name: str | None = None) -> str | None:
+    """Changes when the content or the reading options do. None if that cannot be known without using the corpus up.
+
+    A `name` stands in for what cannot be known. It never hides a change that can be seen.
+    """
+    listed = as_corpus(corpus)
     with progress.phase("identifying the corpus"):
-        identities = [source.identity() for source in as_corpus(corpus)._sources or []]
-    if any(identity is None for identity in identities):
+        identities = [source.identity() for source in listed._sources or []]
+    if name is None and None in identities:
         return None
-    return hashlib.sha256(ascii(identities).encode()).hexdigest()
+    options = [source.options.chosen for source in listed._sources or []]
+    return hashlib.sha256(json.dumps([name, identities, options], sort_keys=True).encode()).hexdigest()
 
 
 def parts_of(corpus: Corpus) -> list[tuple[str, Corpus]]:

@@ -1,10 +1,8 @@
 """Python iterables: of strings, of rows, or of batches of either."""
 
-import hashlib
 import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple
 from itertools import chain, islice
 from typing import Any
 from weakref import WeakSet
@@ -15,11 +13,11 @@ from tokenmill.corpus.batch import Batch
 from tokenmill.corpus.chunks import LONG_BATCHES, ROW_BYTES, first_invalid, fragments, undecodable_value
 from tokenmill.corpus.columns import ColumnPath, choose_column, columns_of, value_at
 from tokenmill.corpus.options import BadRow, Options, encode_text
-from tokenmill.corpus.sources import already_read
+from tokenmill.corpus.sources import Digest, already_read
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.resources import BATCH_BYTES
 from tokenmill.runtime.strings import Strings
 
+DIGEST_BATCH_BYTES = 1 << 21  # Changing it changes the fingerprints of long documents.
 ARRAY_ROWS = 1024  # The rows of an array that become Python objects at a time.
 
 _begun: WeakSet[object] = WeakSet()  # Generators that some job has taken items from.
@@ -62,7 +60,7 @@ class Items:
     portable = False
 
     def __init__(self, items: Iterable[Any], options: Options, name: str, *, batched: bool = True) -> None:
-        self.name, self._items, self._options, self._batched = name, items, options, batched
+        self.name, self._items, self.options, self._batched = name, items, options, batched
         self._started: Iterator[Any] | None = None
         self._path: ColumnPath | None = None
         self._is_read = False
@@ -76,12 +74,11 @@ class Items:
     def identity(self) -> object | None:
         if not _is_stored(self._items):
             return None
-        digest = hashlib.sha256()
-        for batch in batches_of(self._rows(iter(_elements(self._items))), BATCH_BYTES):
-            digest.update(b"%d %d %d " % (len(batch.documents), batch.skipped, batch.continues))
-            digest.update(batch.documents.offsets.data)
-            digest.update(batch.documents.text[: batch.documents.size].data)
-        return astuple(self._options), digest.hexdigest()
+        digest = Digest()
+        for batch in batches_of(self._rows(iter(_elements(self._items))), DIGEST_BATCH_BYTES):
+            documents = batch.documents
+            digest.add(documents.text[: documents.size], documents.lengths)
+        return digest.value
 
     def chunks(self, batch_bytes: int) -> Iterator[Batch]:
         iterator, self._started = self._started or self._start(), None
@@ -110,7 +107,7 @@ class Items:
                 try:
                     yield encode_text(value) if isinstance(value, str) else _other_value(value)
                 except BadRow as bad:
-                    if not self._options.skips:
+                    if not self.options.skips:
                         raise bad.at(f"{self.name}, row {count:,}") from None
                     yield None
 
@@ -135,8 +132,8 @@ class Items:
             first = {
                 name: next(iter(_elements(value)), "") if _is_stored(value, 0) else value for name, value in row.items()
             }
-            self._path = choose_column(columns_of([first]), self._options.column, self.name)
-        return value_at(row, self._path, self._options.column)
+            self._path = choose_column(columns_of([first]), self.options.column, self.name)
+        return value_at(row, self._path, self.options.column)
 
 
 def _is_batch(item: object) -> bool:

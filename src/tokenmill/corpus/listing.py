@@ -19,6 +19,7 @@ MAX_NAMED = 5
 _PATTERN = re.compile(r"[*?[]")
 _ABOUT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _STATE, _INFO = "state.json", "dataset_info.json"  # What `save_to_disk` writes beside the data.
+_OUTPUT_SIGNS = (("tokenmill.json",), ("unfinished/job.json",), ("manifest.json", "tokenizer/tokenizer.json"))
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,8 @@ def _choose(folder: str, files: list[File]) -> Listing:
     if missing := sorted(data - names.keys()):
         raise TokenmillError(f"{folder} lacks {missing[0]}, which its {_STATE} lists; save or copy the dataset again")
     # Other Arrow files beside a saved dataset are caches, which would repeat its rows.
-    others = {name for name, file in names.items() if not (name.startswith(saved) or file.is_pipe)}
+    apart = (*saved, *_outputs(names))
+    others = {name for name, file in names.items() if not (name.startswith(apart) or file.is_pipe)}
     data |= {name for name in others if names[name].format and not _ABOUT_DATA.fullmatch(os.path.basename(name))}
     chosen = data or others
     used = chosen | {prefix + name for prefix in saved for name in (_STATE, _INFO)}
@@ -140,6 +142,15 @@ def _choose(folder: str, files: list[File]) -> Listing:
         f"in {folder}, left out {', '.join(left_out[:MAX_NAMED])}{more}; to read such files, name them or use a glob"
     )
     return Listing([file for name, file in names.items() if name in chosen], (notice,) if left_out else ())
+
+
+def _outputs(names: dict[str, File]) -> Iterator[str]:
+    """The subfolders that tokenmill wrote. Were they read, a job's own output would change its corpus."""
+    for name in names:
+        for sign, *others in _OUTPUT_SIGNS:
+            prefix = name.removesuffix(sign)
+            if prefix.endswith("/") and all(prefix + other in names for other in others):
+                yield prefix
 
 
 def _read_list(file: File, key: str) -> list[Any]:

@@ -1,8 +1,8 @@
 """The options that say how a corpus is read."""
 
 import codecs
-from dataclasses import dataclass
-from typing import TypedDict
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict
 
 from tokenmill.errors import TokenmillError, UsageError, require_choice
 
@@ -41,6 +41,12 @@ class Options:
                 object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
             except (LookupError, ValueError):
                 raise UsageError(f"encoding {self.encoding!r} is unknown; try utf-8, utf-16 or cp1252") from None
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """Those not at their defaults. Fingerprints hold these, so that a new option changes no older one."""
+        given = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in given if value != field.default}
 
     @property
     def skips(self) -> bool:

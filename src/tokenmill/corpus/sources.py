@@ -1,9 +1,11 @@
 """What every kind of source offers, and the source that is made of files."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Protocol
+
+import xxhash
 
 from tokenmill.corpus.batch import Chunk, Shard
 from tokenmill.corpus.chunks import AnyChunk, joined
@@ -11,6 +13,7 @@ from tokenmill.corpus.files import File
 from tokenmill.corpus.formats import Part, parts_of_file, read_part
 from tokenmill.corpus.options import Options
 from tokenmill.errors import TokenmillError
+from tokenmill.runtime.types import Bytes, Int64s
 from tokenmill.runtime.workers import ordered_map
 
 MAX_SHARD_FILES = 10_000
@@ -25,10 +28,28 @@ class Source(Protocol):
     @property
     def size(self) -> int | None: ...
 
+    @property
+    def options(self) -> Options: ...
+
     def shards(self, shard_bytes: int) -> Sequence[Shard]: ...
 
     def identity(self) -> object | None:
-        """Plain data whose `repr` changes when the documents do; None if that cannot be known."""
+        """Data for JSON that changes when the content does; None if that cannot be known."""
+
+
+class Digest:
+    """Of the documents that an object in this process holds."""
+
+    def __init__(self) -> None:
+        self._text, self._lengths = xxhash.xxh3_128(), xxhash.xxh3_128()
+
+    def add(self, text: Bytes, lengths: Int64s) -> None:
+        self._text.update(text.data)
+        self._lengths.update(lengths.data)
+
+    @property
+    def value(self) -> str:
+        return self._text.hexdigest() + self._lengths.hexdigest()
 
 
 def already_read(name: str) -> TokenmillError:
@@ -114,4 +135,4 @@ class Files:
     def identity(self) -> object | None:
         if any(file.version is None for file in self.files):
             return None
-        return astuple(self.options), [(file.path, file.size, file.version) for file in self.files]
+        return [(file.path, file.size, file.version) for file in self.files]

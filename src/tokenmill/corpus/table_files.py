@@ -1,5 +1,6 @@
 """Parquet and Arrow files."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from tempfile import TemporaryFile
@@ -18,7 +19,10 @@ from tokenmill.runtime.files import cache_folder, writing
 
 READ_BYTES = 1 << 20  # Without a buffer, Arrow reads a row group's whole column at once.
 DECODE_BYTES = 1 << 22
-MAX_DECODE_ROWS = 1 << 14  # A dictionary-encoded column may be far larger than its metadata says.
+FIRST_DECODE_ROWS = 16
+MAX_DECODE_ROWS = 1 << 14
+
+_BINARY = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
 class _Damaged(Exception):
@@ -39,7 +43,12 @@ def _reading() -> Iterator[None]:
 def _open_parquet(source: BinaryIO) -> Any:
     import pyarrow.parquet as pq
 
-    return pq.ParquetFile(source, buffer_size=READ_BYTES, pre_buffer=False, page_checksum_verification=True)
+    parquet = pq.ParquetFile(source, buffer_size=READ_BYTES, pre_buffer=False, page_checksum_verification=True)
+    metadata = parquet.metadata
+    rows = sum(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+    if rows < metadata.num_rows:
+        raise _Damaged(f"its row groups hold {rows:,} of its {metadata.num_rows:,} rows")
+    return parquet
 
 
 def _group_sizes(metadata: Any, file: File) -> list[int]:
@@ -106,24 +115,61 @@ class TableFile:
         path = text_path(parquet.schema_arrow, self._options, self._file.name)
         start, stop = self._groups or (0, metadata.num_row_groups)
         self._row = sum(metadata.row_group(group).num_rows for group in range(start))
+        at_once = FIRST_DECODE_ROWS
         for index in range(start, stop):
             group, before, rows = metadata.row_group(index), self.consumed, 0
-            at_once = min(max(DECODE_BYTES * group.num_rows // (group.total_byte_size + 1), 1), MAX_DECODE_ROWS)
+            at_once = min(at_once, _rows_at_once(group.num_rows, group.total_byte_size))
             for batch in parquet.iter_batches(at_once, [index], [".".join(path)], use_threads=False):
                 rows += batch.num_rows
                 self.consumed = before + sizes[index] * rows // max(group.num_rows, rows, 1)
+                # Repeated values are stored once, so only decoding shows how large rows are.
+                at_once = min(4 * at_once, _rows_at_once(batch.num_rows, batch.get_total_buffer_size()))
+                parquet.reader.set_batch_size(at_once)
                 yield column_at(batch, path)
+            if rows != group.num_rows:
+                raise _Damaged(f"a row group of {group.num_rows:,} rows gave {rows:,}")
 
     def _arrow(self, source: BinaryIO) -> Iterator[Any]:
         is_file = source.read(6) == b"ARROW1"
-        source.seek(0)
-        reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
+        bounded = _Bounded(source)
+        reader = pa.ipc.open_file(bounded) if is_file else pa.ipc.open_stream(bounded)
         path = text_path(reader.schema, self._options, self._file.name)
         for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
             self.consumed = source.tell()
-            column = batch.column(batch.schema.names.index(path[0]))
-            column.validate(full=not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)))
-            yield column_at(batch, path)
+            batch.column(batch.schema.names.index(path[0])).validate()
+            column = column_at(batch, path)
+            _require_sound(column)
+            yield column
+
+
+class _Bounded:
+    """A file that never makes room for more than it holds, whatever a damaged length asks for."""
+
+    closed = False
+
+    def __init__(self, source: BinaryIO) -> None:
+        self._source, self._size = source, source.seek(0, os.SEEK_END)
+        self.seek, self.tell = source.seek, source.tell
+        source.seek(0)
+
+    def read(self, size: int) -> bytes:
+        return self._source.read(min(size, self._size))
+
+
+def _require_sound(column: Any) -> None:
+    """Checks all that points into memory. Bad UTF-8 is left to be found by its row."""
+    if pa.types.is_dictionary(column.type):
+        column = pa.DictionaryArray.from_arrays(column.indices, _as_binary(column.dictionary), safe=False)
+    _as_binary(column).validate(full=True)
+
+
+def _as_binary(array: Any) -> Any:
+    return array.view(_BINARY[array.type]) if array.type in _BINARY else array
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    """How many rows to decode together, if `rows` of them take `size` bytes."""
+    return min(max(DECODE_BYTES * rows // (size + 1), 1), MAX_DECODE_ROWS)
 
 
 def _spooled(stream: Stream, spool: BinaryIO) -> BinaryIO:

@@ -1,8 +1,7 @@
 """Tables in this process: `datasets`, Arrow, and what converts to Arrow without a copy."""
 
-import hashlib
-from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -15,9 +14,13 @@ from tokenmill.corpus.batch import Chunk
 from tokenmill.corpus.chunks import ROW_BYTES, joined
 from tokenmill.corpus.iterables import is_instance
 from tokenmill.corpus.options import Options
+from tokenmill.corpus.sources import Digest
 from tokenmill.errors import TokenmillError
 from tokenmill.runtime.resources import BATCH_BYTES
 from tokenmill.runtime.strings import offsets_of
+
+MAX_DIGEST_BYTES = 4 << 30  # Every rank reads this much of a dataset at every start, to tell whether it has changed.
+SAMPLE_ROWS = 1024
 
 
 class Table:
@@ -61,15 +64,25 @@ class Table:
         ]
 
     def identity(self) -> object:
-        if self._fingerprint is not None:
-            return astuple(self.options), self._fingerprint, self._rows
-        lengths, text = hashlib.sha256(), hashlib.sha256()
-        for spans in self.spans(0, self._rows):
-            lengths.update(spans.lengths.data)
-            begin, end = spans.begins[0], spans.begins[-1] + spans.lengths[-1]
-            for at in range(begin, end, BATCH_BYTES):
-                text.update(spans.memory[at : min(at + BATCH_BYTES, end)].data)
-        return astuple(self.options), lengths.hexdigest(), text.hexdigest()
+        """By content, unless that would take long.
+
+        The fingerprint that `datasets` keeps is of the recipe. It stays when a function gives other rows than before,
+        and is random, so another on each rank, when caching is off or the function cannot be pickled.
+        """
+        if self._fingerprint is None or self.size <= MAX_DIGEST_BYTES:
+            return _digest(self.spans(0, self._rows))
+        rows = [self._rows * number // SAMPLE_ROWS for number in range(SAMPLE_ROWS)]
+        return self._fingerprint, self._rows, _digest(spans for row in rows for spans in self.spans(row, row + 1))
+
+
+def _digest(every: Iterable[Spans]) -> str:
+    digest = Digest()
+    for spans in every:
+        offsets = offsets_of(spans.lengths)
+        cuts = np.flatnonzero(np.diff(offsets // BATCH_BYTES))  # A long row stands alone, and so is never copied.
+        for start, stop in pairwise(sorted({0, *cuts.tolist(), *(cuts + 1).tolist(), len(spans.lengths)})):
+            digest.add(spans.text(start, stop), spans.lengths[start:stop])
+    return digest.value
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import orjson
 
 from tokenmill.corpus.batch import Shard
-from tokenmill.corpus.corpus import Corpus, Reading, as_corpus, fingerprint_of, shards_of
+from tokenmill.corpus.corpus import Reading, as_corpus, fingerprint_of, shards_of
 from tokenmill.errors import UsageError
 from tokenmill.jobs.cluster import workers_for
 from tokenmill.jobs.encoding import Encoding, Task
@@ -53,13 +53,15 @@ def tokenize(
     generator, so that it can be recognised.
     """
     with progress.quietly(quiet):
+        if fingerprint is not None and not (isinstance(fingerprint, str) and fingerprint):
+            raise UsageError(f"fingerprint must be a string that names this version of the corpus, not {fingerprint!r}")
         resources, folder = Resources.of(threads, memory), folder_at(out)
         source, loaded = as_corpus(corpus, **reading), as_tokenizer(tokenizer)
         spec, files = spec_of(loaded), files_of(loaded)
         del files[RECORD]  # How a tokenizer came about does not make it another one.
         marks = Marks(spec, config_of(loaded))
         settings = Settings(
-            corpus=_identify(source, fingerprint, reading),
+            corpus=fingerprint_of(source, fingerprint),
             tokenizer={name: digest(files[name]) for name in sorted(files)},
             bos=marks.bos(bos),
             eos=marks.eos(eos),
@@ -81,16 +83,6 @@ def tokenize(
             stored = site.prepare(len(shards), files, overwrite, verify=cluster is None)
             _encode(site, spec, shards, stored, resources, workers)
             return _report("wrote", Tokens(site.finish(stored)))
-
-
-def _identify(corpus: Corpus, fingerprint: str | None, reading: Reading) -> str | None:
-    """The user's word adds to what can be seen of a corpus. It never hides a change."""
-    seen = fingerprint_of(corpus)
-    if fingerprint is None:
-        return seen
-    if not isinstance(fingerprint, str) or not fingerprint:
-        raise UsageError(f"fingerprint must be a string that names this version of the corpus, not {fingerprint!r}")
-    return digest(repr((fingerprint, seen or sorted(reading.items()))).encode())
 
 
 def _encode(

@@ -65,6 +65,8 @@ class Site:
             if difference := self._difference(reader.manifest.settings):
                 raise TokenmillError(f"{self.folder} holds a token store {difference}; {_REPLACE}")
             reader.check_sizes()
+            for name in self.settings.tokenizer:
+                reader.tokenizer_file(name)
         except TokenmillError:
             if overwrite:
                 return None
