@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import random
+import struct
 import subprocess
 import sys
 
@@ -11,7 +12,9 @@ from support.stores import make_store, numbered
 
 from tokenmill import TokenmillError, Tokens
 from tokenmill.tokens import megatron, reader
+from tokenmill.tokens.manifest import seal, unseal
 from tokenmill.tokens.writer import PartLimits
+from tokenmill.version import __version__
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -119,3 +122,30 @@ def test_reading_needs_few_file_handles_and_no_heavy_library(tmp_path):
     """
     done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     assert done.stdout.split() == [str(150 + 90 + 75)], done.stderr
+
+
+def test_a_later_release_may_add_keys_to_the_manifest(tmp_path):
+    make_store(tmp_path, [[1, 2], [3]])
+    record = unseal((tmp_path / "manifest.json").read_bytes(), "")
+    assert record["written_by"] == f"tokenmill {__version__}"
+    record["new"] = record["shards"][0]["new"] = 1
+    (tmp_path / "manifest.json").write_bytes(seal(record))
+    assert [ids.tolist() for ids in Tokens.open(tmp_path)] == [[1, 2], [3]]
+
+
+def test_a_store_of_format_1_opens(tmp_path):
+    """Every release must read these very bytes."""
+    manifest = """{
+        "format": "tokenmill.tokens", "version": 1, "written_by": "tokenmill 0.1.0", "dtype": "uint16",
+        "corpus": "8ab0f3c0f2819eed", "tokenizer": {"tokenizer.json": "1349cde127705c16"},
+        "bos": [], "eos": [], "parse_special": false, "vocab_size": 65536, "pad_id": 0,
+        "ledger": {"documents": 3, "bytes": 0, "empty": 1, "skipped": 0, "tokens": 3, "special_spellings": 0},
+        "shards": [{"name": "000000-0000", "documents": 3, "tokens": 3, "idx_bytes": 90,
+                    "bin_xxh3": "c416cfbf9546d233", "idx_xxh3": "d897cb20ce119987"}],
+        "xxh3": "28f293b73f7d021d"
+    }"""
+    index = struct.pack("<9sQBQQ2i2q4q", b"MMIDIDX", 1, 8, 2, 4, *[2, 1], *[0, 4], *[0, 1, 1, 2])
+    (tmp_path / "manifest.json").write_text(manifest)
+    (tmp_path / "000000-0000.idx").write_bytes(index)
+    (tmp_path / "000000-0000.bin").write_bytes(struct.pack("<3H", 1, 2, 3))
+    assert [ids.tolist() for ids in Tokens.open(tmp_path)] == [[1, 2], [], [3]]

@@ -1,6 +1,7 @@
 """A folder to write in and read back, on this machine or at any fsspec URL."""
 
 import os
+import stat
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -98,8 +99,11 @@ class LocalFolder(Folder):
             return file.read(-1 if stop is None else stop - start)
 
     def size(self, name: str) -> int | None:
-        path = self.path / name
-        return path.stat().st_size if os.path.isfile(path) else None
+        try:
+            status = os.stat(self.path / name)
+        except OSError:
+            return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
 
     def sizes(self, subfolder: str = "") -> dict[str, int | None]:
         found: dict[str, int | None] = {}

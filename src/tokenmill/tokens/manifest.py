@@ -11,6 +11,7 @@ import xxhash
 from tokenmill.errors import TokenmillError
 from tokenmill.runtime.folders import Folder
 from tokenmill.runtime.types import Json
+from tokenmill.version import __version__
 
 FORMAT = "tokenmill.tokens"
 VERSION = 1
@@ -73,14 +74,17 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         shards = [part._asdict() for part in self.parts]
-        return seal({"dtype": self.settings.dtype, **asdict(self.settings), "ledger": self.ledger, "shards": shards})
+        head = {"written_by": f"tokenmill {__version__}", "dtype": self.settings.dtype}
+        return seal({**head, **asdict(self.settings), "ledger": self.ledger, "shards": shards})
 
     @classmethod
     def parse(cls, content: bytes, folder: Folder) -> "Manifest":
         record = unseal(content, f"{folder}/{MANIFEST}")
         if record is None:
             raise TokenmillError(f"{folder}/{MANIFEST} is damaged, or is not a token store's; {REBUILD}")
-        return cls(settings_in(record), record["ledger"], [Part(**part) for part in record["shards"]])
+        # Unknown keys are passed over, so that a later release can add some without a new version.
+        parts = [Part(*(part[name] for name in Part._fields)) for part in record["shards"]]
+        return cls(settings_in(record), record["ledger"], parts)
 
 
 def holds_store(folder: Folder) -> bool:

@@ -2,6 +2,7 @@
 
 from tokenmill.errors import UsageError
 from tokenmill.runtime.types import Json
+from tokenmill.tokenizer.base import id_count, token_ids
 
 Mark = bool | str | None
 MAX_CANDIDATES = 12
@@ -11,14 +12,11 @@ class Marks:
     """Reads a tokenizer.json and its tokenizer_config.json."""
 
     def __init__(self, spec: Json, config: Json) -> None:
-        vocab, added = spec["model"]["vocab"], spec.get("added_tokens") or []
-        self._ids = dict(vocab) if isinstance(vocab, dict) else {piece: at for at, (piece, _) in enumerate(vocab)}
-        model_size = max(self._ids.values(), default=-1) + 1
-        self._ids |= {token["content"]: token["id"] for token in added}
-        self._specials = [token["content"] for token in added if token["special"]]
+        self._ids = token_ids(spec)
+        self._specials = [token["content"] for token in spec["added_tokens"] if token["special"]]
         self._config = config
         self._prefix, self._suffix = _surroundings(spec.get("post_processor"))
-        self.vocab_size = max([model_size - 1, *(token["id"] for token in added), *self._prefix, *self._suffix]) + 1
+        self.vocab_size = max([id_count(spec) - 1, *self._prefix, *self._suffix]) + 1
 
     def bos(self, choice: Mark) -> list[int]:
         return self._prefix if choice is None else self._resolve("bos", choice, self._prefix)
