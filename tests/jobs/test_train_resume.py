@@ -159,9 +159,10 @@ def test_an_alphabet_that_cannot_fit_stops_the_count_at_once(monkeypatch):
         tokenmill.train(documents(), like="unigram", vocab_size=300)
 
 
-@pytest.mark.parametrize(("pattern", "size"), [(patterns.GPT2, 21_000_000), (r"\w{2}", 1_000_000)])
-def test_a_document_that_can_be_neither_cut_nor_held_is_refused(pattern, size, tmp_path, monkeypatch):
-    monkeypatch.setattr(resources, "BATCH_BYTES", 100_000)
+@pytest.mark.parametrize(
+    ("pattern", "size"), [(patterns.GPT2, 21_000_000), (r"\w{2}", 1_000_000), (r"\w{2}", 9_000_000)]
+)
+def test_a_document_that_can_be_neither_cut_nor_held_is_refused(pattern, size, tmp_path):
     (tmp_path / "dna.txt").write_text("ACGT" * (size // 4))
     like = p.in_library(p.make_spec(None, p.regex_bytes(pattern)))
     with pytest.raises(TokenmillError, match=r"dna\.txt.* in one piece.* 400M are allowed; give a larger --memory"):

@@ -9,7 +9,7 @@ from tokenmill.corpus.batch import Batch, Chunk, Shard
 from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.runtime.progress import format_size
-from tokenmill.runtime.resources import MIB, PROCESS_BYTES
+from tokenmill.runtime.resources import MIB, MIN_MEMORY, PROCESS_BYTES
 from tokenmill.runtime.strings import Strings
 
 # One whitespace character between two others. No compiled step carries its state across such a place, except by a
@@ -32,19 +32,18 @@ def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None
     held = bytearray()
     source_bytes, continued = 0, False
     for chunk in shard.chunks(batch_bytes):
+        if memory is not None and not pipeline.is_compiled:
+            chunk = chunk.parse()
+            _require_room(shard, int(chunk.documents.lengths.max(initial=0)), cost, memory)
         if not isinstance(chunk, Batch) or not (chunk.continues or held):
             yield chunk
             continue
-        if memory is not None and len(held) > 2 * batch_bytes and PROCESS_BYTES + cost * len(held) > memory:
-            raise TokenmillError(
-                f"a document in {shard.name} has over {format_size(len(held))} of text that this pipeline must take in "
-                f"one piece, at about {cost} times that in memory, and {memory // MIB}M are allowed; give a larger "
-                "--memory, or make shorter documents, as --documents line and --separator do"
-            )
         if not held:
             continued = chunk.continued
         held += chunk.documents.text[: chunk.documents.size].data
         source_bytes += chunk.source_bytes
+        if memory is not None:
+            _require_room(shard, len(held), cost, memory)
         cut = _last_safe_cut(pipeline, held, chunk.documents.size) if chunk.continues else len(held)
         if cut:
             with memoryview(held) as view:
@@ -52,6 +51,15 @@ def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None
             del held[:cut]
             yield Batch(text, source_bytes, continued=continued, continues=chunk.continues)
             source_bytes, continued = 0, True
+
+
+def _require_room(shard: Shard, size: int, cost: int, memory: int) -> None:
+    if PROCESS_BYTES + cost * size > max(memory, MIN_MEMORY):
+        raise TokenmillError(
+            f"a document in {shard.name} has {format_size(size)} or more that this pipeline must take in one piece, "
+            f"at about {cost} times that in memory, and {memory // MIB}M are allowed; give a larger --memory, or make "
+            "shorter documents, as --documents line and --separator do"
+        )
 
 
 def _last_safe_cut(pipeline: Pipeline, text: bytearray, fresh: int) -> int:
