@@ -67,6 +67,11 @@ def test_nested_unnamed_and_compressed_files(tmp_path, name):
 def test_bytes_under_a_null_are_not_text():
     rows = pa.array(["a", "hidden", "c"])
     assert read(pa.Array.from_buffers(pa.string(), 3, [pa.py_buffer(b"\x05"), *rows.buffers()[1:]])) == ["a", "", "c"]
+    _, views, data = pa.array(["x", "a", "a long hidden row", "a long last row"], pa.string_view()).buffers()
+    stale = np.frombuffer(views, np.int32).copy()
+    stale[8] = -(1 << 29)
+    column = pa.Array.from_buffers(pa.string_view(), 4, [pa.py_buffer(b"\x0b"), pa.py_buffer(stale), data])
+    assert read(column[1:]) == ["a", "", "a long last row"]
     assert read(pa.table({"text": [None, None]})) == read(pa.array(["", ""])) == ["", ""]
 
 
@@ -230,3 +235,20 @@ def test_damaged_arrow_files_give_text_or_a_clear_error(tmp_path, kind):
         file.write_bytes(content[:at] + rng.randbytes(1) + content[at + 1 :])
         with suppress(TokenmillError):
             assert len(read(file)) == 16
+
+
+def test_nothing_after_the_end_of_an_arrow_stream_is_lost_unnoticed(tmp_path):
+    file = tmp_path / "a.arrow"
+    write_stream(pa.table({"text": ["a"]}), file)
+    file.write_bytes(file.read_bytes() * 2)
+    with pytest.raises(TokenmillError, match=r"from row 2.*more follows"):
+        read(file)
+
+
+def test_an_absurd_unpacked_size_names_the_file(tmp_path):
+    file = tmp_path / "a.feather"
+    pa.feather.write_feather(pa.table({"text": ["a" * 1001]}), file)
+    lz4 = b"\x04\x22\x4d\x18"
+    file.write_bytes(file.read_bytes().replace(np.int64(1001).tobytes() + lz4, np.int64(1 << 60).tobytes() + lz4))
+    with pytest.raises(TokenmillError, match=r"a\.feather, from row 1: damaged, or too large"):
+        read(file)

@@ -76,12 +76,22 @@ def column_at(table: Any, path: ColumnPath) -> Any:
 def _flat(array: Any) -> Any:
     """The array as offsets into one buffer, in which a null has no bytes."""
     if pa.types.is_dictionary(array.type):
-        array = array.dictionary.cast(pa.large_binary()).take(array.indices)
+        array = _flat(array.dictionary).cast(pa.large_binary()).take(array.indices)
     elif array.type not in (*_NARROW, *_WIDE):
-        array = array.cast(pa.large_binary())
+        array = _without_stale_views(array).cast(pa.large_binary())
     if array.null_count and np.diff(_offsets(array))[array.is_null().to_numpy(zero_copy_only=False)].any():
         array = array.cast(pa.large_binary()).fill_null(b"")
     return array
+
+
+def _without_stale_views(array: Any) -> Any:
+    """The view under a null may hold anything, and Arrow's `cast` can crash on it."""
+    if array.type not in (pa.string_view(), pa.binary_view()) or not array.null_count:
+        return array
+    valid = array.is_valid().to_numpy(zero_copy_only=False)
+    views = np.frombuffer(array.buffers()[1], np.int64, 2 * (array.offset + len(array))).reshape(-1, 2)
+    cleared = pa.py_buffer(views[array.offset :] * valid[:, None])
+    return pa.Array.from_buffers(array.type, len(array), [None, cleared, *array.buffers()[2:]])
 
 
 def _offsets(array: Any) -> Array:

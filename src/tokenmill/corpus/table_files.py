@@ -99,6 +99,11 @@ class TableFile:
                     for spans in spans_in_order(column, self._row):
                         yield from spans.chunks(self._file.name, self._options, batch_bytes)
                     self._row += len(column)
+        except pa.ArrowMemoryError as error:
+            raise TokenmillError(
+                f"{self._file.name}, from row {self._row + 1:,}: damaged, or too large for this machine ({error}); "
+                "fetch it again, or write it in smaller batches"
+            ) from None
         except _Damaged as cause:
             place = f"{self._file.name}, from row {self._row + 1:,}" if self._row else self._file.name
             damage = f"{place}: cut off, damaged or not {self._kind.title()} ({cause})"
@@ -140,6 +145,8 @@ class TableFile:
             column = column_at(batch, path)
             _require_sound(column)
             yield column
+        if not is_file and source.read(1):
+            raise _Damaged("more follows the end of its stream")
 
 
 class _Bounded:
