@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenmill import library
 from tokenmill.errors import TokenmillError, UsageError, require_integer
-from tokenmill.jobs.learning import as_source
 from tokenmill.jobs.making import Plan, make
+from tokenmill.jobs.sources import as_source
 from tokenmill.jobs.trainers import AFFIXES, recipe_options, settings_from, settings_of, with_settings
 from tokenmill.models.recipe import BYTE_TOKENS, Recipe
 from tokenmill.pipeline.patterns import flatten

@@ -138,6 +138,14 @@ def test_only_counts_are_ever_replaced(tmp_path):
         Counts.load(tmp_path / "corpus.parquet")
 
 
+def test_counts_never_pass_for_text(tmp_path):
+    path, tokenizer = tmp_path / "c.parquet", tokenmill.train(["a b"], like="gpt2", vocab_size=300)
+    for given in (tokenmill.count(["a b"], output=path), path):
+        for job in (tokenmill.count, lambda corpus: tokenmill.tokenize(corpus, tokenizer, tmp_path / "out")):
+            with pytest.raises(TokenmillError, match="holds counts"):
+                job(given)
+
+
 def test_a_newer_or_damaged_file_gets_a_clear_error(tmp_path, monkeypatch):
     path = tmp_path / "c.parquet"
     tokenmill.count(DOCUMENTS, output=path)

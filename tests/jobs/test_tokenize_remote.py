@@ -46,7 +46,7 @@ def downloaded(url, folder):
 
 
 def test_workers_write_the_same_bytes(cluster, corpus, tokenizer_file, tmp_path, local, monkeypatch):
-    monkeypatch.setattr(type(job.shards_of(job.as_corpus(corpus))[0]), "chunks", None)  # The driver reads no text.
+    monkeypatch.setattr(type(job.shards_of(job.as_text(corpus))[0]), "chunks", None)  # The driver reads no text.
     tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster.scheduler.address)
     assert files_in(tmp_path / "out") == local
 
@@ -82,7 +82,7 @@ def test_from_a_bucket_to_a_bucket_on_workers(cluster, corpus, tokenizer_file, t
 
 
 def test_a_worker_killed_inside_a_shard(cluster, corpus, tokenizer_file, tmp_path, local, monkeypatch):
-    shards = job.shards_of(job.as_corpus(corpus))
+    shards = job.shards_of(job.as_text(corpus))
     shards[1] = DeadlyShard(shards[1], tmp_path / "died", at=4)
     monkeypatch.setattr(job, "shards_of", lambda _: shards)
     tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster)

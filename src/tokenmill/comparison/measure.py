@@ -128,7 +128,7 @@ class Comparison:
         """Each tokenizer has its own safe places to cut a long document. They keep in step, so that little is held."""
         originals, *copies = tee(fragments, 1 + len(self.contenders))
         recut = [
-            contender.encoder.chunks(_Fragments(name, copy), self._resources.batch_bytes)
+            contender.encoder.chunks(_Fragments(name, copy), self._resources.batch_bytes, self._resources.memory)
             for contender, copy in zip(self.contenders, copies, strict=True)
         ]
         in_word = False

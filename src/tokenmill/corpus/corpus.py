@@ -18,7 +18,7 @@ from tokenmill.errors import UsageError
 from tokenmill.runtime import progress
 
 SHARD_BYTES = 128 << 20  # Of source. Tests shrink it.
-MAX_SHARDS = 4096  # Shards grow to keep about within this, unless files that cannot be cut or joined add to them.
+MAX_SHARDS = 32_768  # Shards grow to keep about within this, unless files that cannot be cut or joined add to them.
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any, Unpack
 
 from tokenmill.comparison.measure import Comparison
 from tokenmill.comparison.page import SIGNATURE, render_page
-from tokenmill.corpus.corpus import Reading, as_corpus, files_of, parts_of, shards_of
-from tokenmill.counts.parquet import is_counts_file
+from tokenmill.corpus.corpus import Reading, parts_of, shards_of
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.jobs.sources import as_text
 from tokenmill.runtime import progress
 from tokenmill.runtime.files import write_file, writing
 from tokenmill.runtime.resources import Resources
@@ -38,9 +38,7 @@ def compare(
         named = _named(tokenizers)
         resources = Resources.of(threads, memory)
         page = None if html is None else _checked_page(local_path("html", html), overwrite)
-        corpus = as_corpus(on, **reading)
-        if (files := files_of(corpus)) and not files[0].is_pipe and is_counts_file(files[0].path):
-            raise TokenmillError(f"{files[0].path} holds counts, and compare needs text; give the corpus itself")
+        corpus = as_text(on, **reading)
         sources = [(name, shards_of(part)) for name, part in parts_of(corpus)]
         loaded = [(name, Tokenizer.load(source)) for name, source in named]
         comparison = Comparison(loaded, resources)

@@ -4,11 +4,12 @@ import os
 from collections.abc import Iterable
 from typing import Any, Unpack
 
-from tokenmill.corpus.corpus import Reading, as_corpus
+from tokenmill.corpus.corpus import Reading
 from tokenmill.counts.counts import Counts, check_output, ledger_of
 from tokenmill.counts.settings import SPLITS, Settings
 from tokenmill.errors import require_choice
 from tokenmill.jobs.counting import counting
+from tokenmill.jobs.sources import as_text
 from tokenmill.runtime import progress
 from tokenmill.runtime.folders import Location, file_at
 from tokenmill.runtime.resources import Resources
@@ -39,7 +40,7 @@ def count(
     with progress.quietly(quiet):
         split, resources = require_choice("split", split, SPLITS), Resources.of(threads, memory)
         folder = None if work_dir is None else local_path("work_dir", work_dir)
-        text = as_corpus(corpus, **reading)
+        text = as_text(corpus, **reading)
         settings = Settings.of(with_specials(load_base(like), special_tokens(special)).spec, split)
         if output is not None:
             check_output(output, overwrite=overwrite)

@@ -93,7 +93,7 @@ def _encode_shards(
     def steps() -> Iterator[Task | Chunk | _Passed | _End]:
         for task in tasks:
             yield task
-            yield from _after_stored(task, encoder.chunks(task.shard, resources.batch_bytes))
+            yield from _after_stored(task, encoder.chunks(task.shard, resources.batch_bytes, resources.memory))
             yield _End()
 
     def work(step: Task | Chunk | _Passed | _End) -> Task | _Done | _Passed | _End:

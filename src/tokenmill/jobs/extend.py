@@ -5,8 +5,8 @@ from typing import Any, Unpack
 
 from tokenmill.corpus.corpus import Reading
 from tokenmill.errors import require_integer
-from tokenmill.jobs.learning import as_source
 from tokenmill.jobs.making import Plan, make, optional_integer
+from tokenmill.jobs.sources import as_source
 from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
 from tokenmill.runtime import progress
 from tokenmill.tokenizer.bases import with_named_tokens

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.corpus.corpus import Corpus, Reading, as_corpus, files_of
+from tokenmill.corpus.corpus import Corpus
 from tokenmill.counts.counts import Counts, ledger_of, settings_of, tallies_of
-from tokenmill.counts.parquet import is_counts_file
 from tokenmill.counts.runs import Tally
 from tokenmill.counts.sampling import Selection
 from tokenmill.counts.settings import Settings
@@ -41,17 +40,6 @@ class Learned(NamedTuple):
 
 class _TooLarge(TokenmillError):
     pass
-
-
-def as_source(corpus: Any, **reading: Unpack[Reading]) -> Corpus | Counts:
-    """What to train on. Counts files, given one or several, are added up."""
-    if isinstance(corpus, Counts):
-        return corpus
-    text = as_corpus(corpus, **reading)
-    files = files_of(text)
-    if files and not files[0].is_pipe and is_counts_file(files[0].path):
-        return sum((Counts.load(file.path) for file in files[1:]), Counts.load(files[0].path))
-    return text
 
 
 @contextmanager

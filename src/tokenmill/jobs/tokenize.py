@@ -7,17 +7,18 @@ from typing import Any, Unpack
 import orjson
 
 from tokenmill.corpus.batch import Shard
-from tokenmill.corpus.corpus import Reading, as_corpus, fingerprint_of, shards_of
+from tokenmill.corpus.corpus import Reading, fingerprint_of, shards_of
 from tokenmill.errors import UsageError
 from tokenmill.jobs.cluster import workers_for
 from tokenmill.jobs.encoding import Encoding, Task
+from tokenmill.jobs.sources import as_text
 from tokenmill.runtime import progress
 from tokenmill.runtime.cluster import Workers
 from tokenmill.runtime.folders import Location, folder_at
 from tokenmill.runtime.resources import Resources
 from tokenmill.runtime.types import Json
 from tokenmill.tokenizer.folder import RECORD
-from tokenmill.tokenizer.tokenizer import as_tokenizer, config_of, files_of, spec_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, config_of, files_of, spec_of
 from tokenmill.tokens import writer
 from tokenmill.tokens.building import Site
 from tokenmill.tokens.manifest import JOB, Settings, digest
@@ -56,7 +57,7 @@ def tokenize(
         if fingerprint is not None and not (isinstance(fingerprint, str) and fingerprint):
             raise UsageError(f"fingerprint must be a string that names this version of the corpus, not {fingerprint!r}")
         resources, folder = Resources.of(threads, memory), folder_at(out)
-        source, loaded = as_corpus(corpus, **reading), as_tokenizer(tokenizer)
+        source, loaded = as_text(corpus, **reading), Tokenizer.load(tokenizer)
         spec, files = spec_of(loaded), files_of(loaded)
         del files[RECORD]  # How a tokenizer came about does not make it another one.
         marks = Marks(spec, config_of(loaded))

@@ -7,8 +7,8 @@ from typing import Any, Unpack
 from tokenmill.corpus.corpus import Reading
 from tokenmill.counts.counts import Counts, settings_of
 from tokenmill.errors import TokenmillError, require_integer
-from tokenmill.jobs.learning import as_source
 from tokenmill.jobs.making import Plan, make, optional_integer
+from tokenmill.jobs.sources import as_source
 from tokenmill.models.recipe import MAX_VOCABULARY
 from tokenmill.runtime import progress
 from tokenmill.tokenizer.assemble import recipe_for

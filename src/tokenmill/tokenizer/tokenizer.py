@@ -126,11 +126,6 @@ class Tokenizer:
         return frozenset(token_ids(self._base.spec).values())
 
 
-def as_tokenizer(source: Any) -> Tokenizer:
-    """Whatever a job takes as its `tokenizer`."""
-    return Tokenizer.load(source)
-
-
 def base_of(tokenizer: Tokenizer) -> Base:
     return tokenizer._base
 

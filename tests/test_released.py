@@ -1,0 +1,40 @@
+"""What each release stored must open, whole, in every later one. Add samples; never rewrite them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import tokenizers
+from support.counting import as_counter
+
+import tokenmill
+
+DOCUMENTS = ["the first sample, and the second sample", "", "naïve 中文 <s> sample\n\tend", "the end"]
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("released").iterdir()), ids=lambda path: path.name)
+def release(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "copy")
+
+
+def test_counts(release):
+    counts, fresh = tokenmill.Counts.load(release / "counts.parquet"), tokenmill.count(DOCUMENTS, like="mistral")
+    assert as_counter(counts)["▁sample"] == 3
+    assert as_counter(counts + fresh) == as_counter(fresh) + as_counter(fresh)
+    assert tokenmill.train(counts, vocab_size=300).summary["documents"] == len(DOCUMENTS)
+
+
+def test_a_tokenizer(release):
+    tokenizer = tokenmill.Tokenizer.load(release / "tokenizer")
+    library = tokenizers.Tokenizer.from_file(str(release / "tokenizer" / "tokenizer.json"))
+    assert (tokenizer.vocab_size, tokenizer.summary["new_tokens"]) == (313, 3)
+    assert tokenizer.encode(DOCUMENTS[0]).tolist() == library.encode(DOCUMENTS[0], add_special_tokens=False).ids
+
+
+def test_a_token_store(release, capsys):
+    tokens, tokenizer = tokenmill.Tokens.open(release / "tokens"), tokenmill.Tokenizer.load(release / "tokenizer")
+    expected = [[1, *tokenizer.encode(text), 2] if text else [] for text in DOCUMENTS]
+    assert [ids.tolist() for ids in tokens] == expected
+    assert tokens.blocks(8, packing="best-fit").summary["kept"] == sum(map(len, expected))
+    tokenmill.tokenize(DOCUMENTS, tokenizer, release / "tokens")
+    assert "reusing" in capsys.readouterr().err
