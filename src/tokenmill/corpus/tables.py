@@ -35,7 +35,9 @@ class Table:
 
     @cached_property
     def size(self) -> int:
-        return int(self._column.nbytes * self._rows / max(len(self._column), 1))
+        column = self._column  # Some releases of Arrow have no `nbytes` for views.
+        nbytes = column.get_total_buffer_size() if str(column.type).endswith("_view") else column.nbytes
+        return int(nbytes * self._rows / max(len(self._column), 1))
 
     def spans(self, start: int, stop: int) -> Iterator[Spans]:
         if self._order is None:
