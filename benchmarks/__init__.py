@@ -4,7 +4,7 @@ Method
 - A time is that of a whole process, from start to exit, with warm file caches and all cores. Memory is its peak
   resident size. tokenmill's kernels are already compiled, except in the row that measures compiling.
 - A quick job runs up to three times, and its best time counts; that holds for peers as well. Rows share equal runs.
-  Where tokenmill is compared with itself, the two jobs take five turns each.
+  Where a program is compared with itself, the two jobs take five turns each.
 - Peers run from their own packages, through their fastest interface, on the form of input that suits them best
   (see peers.py). tokenmill always parses JSON Lines and writes its result to disk, while encoding peers keep theirs in
   memory or drop it.

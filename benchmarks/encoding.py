@@ -1,10 +1,11 @@
 """The rows on tokenizing."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks.checks import require_exact, same_ids
-from benchmarks.harness import GB, Bench, Result, Run, row, speedup
+from benchmarks.harness import GB, Bench, Failure, Result, Run, row, speedup
 from benchmarks.inputs import MB
 from benchmarks.peers import documents_of
 
@@ -67,16 +68,19 @@ def _steady(bench: Bench, name: str) -> Iterator[Result]:
     """The steady rate leaves out the time of the same job on one short document. Word caches still start empty."""
     corpus, crumb = bench.inputs.whole(name), bench.inputs.crumb(name)
 
-    def rate(run: Run, start_up: Run) -> float:
-        return corpus.stat().st_size / MB / max(run.seconds - start_up.seconds, 0.001)
+    def rate(whole: Callable[[], Run], start_up: Callable[[], Run]) -> float:
+        long, short = bench.by_turns(whole, start_up)
+        if long.seconds < 1.1 * short.seconds:
+            raise Failure(f"the machine is too noisy to tell the work of {long.who} from its start-up")
+        return corpus.stat().st_size / MB / (long.seconds - short.seconds)
 
     for model in ("GPT-2", "Mistral"):
         ours, peers, notes = _race(bench, corpus, model)
         yield speedup(f"tokenize {name}, {model}: whole process", ours, peers[0], None, notes)
-        idle = _entrants(bench, crumb, model)
-        rates = {peer.who: rate(peer, bench.peer(peer.who, *idle[peer.who])) for peer in peers}
-        own, best = rate(ours, tokenize(bench, crumb, model)), max(rates, key=rates.__getitem__)
-        notes = [f"{peer.who} {'under ' * peer.stopped}{rates[peer.who]:.0f} MB/s" for peer in peers]
+        jobs = [_entrants(bench, path, model) for path in (corpus, crumb)]
+        rates = {peer.who: rate(*(partial(bench.peer, peer.who, *job[peer.who]) for job in jobs)) for peer in peers}
+        own = rate(*(partial(tokenize, bench, path, model) for path in (corpus, crumb)))
+        best, notes = max(rates, key=rates.__getitem__), [f"{who} {rates[who]:.0f} MB/s" for who in rates]
         figure = f"{own:.0f} MB/s, {own / rates[best]:.2f}× {best}"
         yield Result("the same, steady rate", figure, "ahead", own > rates[best], notes=notes)
 

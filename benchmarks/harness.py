@@ -134,7 +134,7 @@ class Bench:
         return sorted(runs, key=lambda run: (run.stopped, run.seconds)), notes
 
     def by_turns(self, *jobs: Callable[[], Run]) -> list[Run]:
-        """The best run of each of tokenmill's jobs. They take turns, so that a slow spell of the machine meets all."""
+        """The best run of each job. They take turns, so that a slow spell of the machine meets all."""
         kept, repeats, best = self._runs, self.repeats, []
         try:
             self.repeats = 1

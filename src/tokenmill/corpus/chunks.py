@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.corpus.batch import Batch
 from tokenmill.corpus.options import BadRow, Options
 from tokenmill.corpus.scanning import find_invalid
-from tokenmill.runtime.strings import Strings
+from tokenmill.runtime.strings import Strings, padded
 
 LONG_BATCHES = 4  # A document longer than so many batches comes in fragments.
 ROW_BYTES = 8  # What a row weighs besides its text, so that a batch of empty rows is bounded too.
@@ -91,8 +91,18 @@ def linked(parts: Iterator[Strings]) -> Iterator[Batch]:
 
 def fragments(document: memoryview, batch_bytes: int) -> Iterator[Batch]:
     """One valid document. Fragments are copies, so that none keeps the whole in memory."""
-    pieces = (bytes(document[begin : begin + batch_bytes]) for begin in range(0, len(document), batch_bytes))
-    return linked(whole_characters(pieces))
+
+    def parts() -> Iterator[Strings]:
+        text, begin = np.frombuffer(document, np.uint8), 0
+        while begin < len(text):
+            end = min(begin + batch_bytes, len(text))
+            while end < len(text) and text[end] & 0xC0 == 0x80:
+                end += 1
+            part = Strings(padded(end - begin), np.array([0, end - begin]))
+            part.text[: part.size], begin = text[begin:end], end
+            yield part
+
+    return linked(parts())
 
 
 def joined(chunks: Iterable[AnyChunk], batch_bytes: int) -> Iterator[AnyChunk]:

@@ -118,7 +118,8 @@ class Records:
             waiting = width - 1 if more and width else 0  # These last bytes may be the start of a separator.
             size = found if found >= 0 else max(len(self._rest) - waiting, 0)
             piece, taken = self._rest[:size], size + (width if found >= 0 else 0)
-            self._place = self._place.after(Strings.of([self._rest]).text, taken)
+            counted = self._rest if self._place.offset is None else b""
+            self._place = self._place.after(Strings.of([counted]).text, taken)
             self._rest = self._rest[taken:] + more
             yield from (piece[at : at + self._batch_bytes] for at in range(0, size, self._batch_bytes))
             if not more:

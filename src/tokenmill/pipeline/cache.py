@@ -47,7 +47,7 @@ _FORGOTTEN = (SHORT + 3) << TOP_BYTE  # The value found no room, so the slot mat
 _MAX_STORED = 1024  # The longest word, and the longest value, worth keeping.
 _NO_SLOT = -1
 _FIRST_SLOTS = 1 << 12
-_GROWTH = 4
+_MANY_SLOTS = 1 << 20  # A smaller table grows fourfold, a larger one twofold.
 _ARENA_BYTES_PER_SLOT = 16
 _ROUND_HOLES = 1 << 16
 _ROUND_BYTES = 4 << 20
@@ -121,7 +121,8 @@ class WordCache:
         if arena_is_full or (is_crowded and slots == self._max_slots):
             self._table.slots[:] = counters[[_USED_SLOTS, _USED_ARENA]] = 0
         elif is_crowded:
-            larger = regrown(self._table.slots, min(slots * _GROWTH, self._max_slots), by_first=False)
+            wanted = slots * (4 if slots < _MANY_SLOTS else 2)
+            larger = regrown(self._table.slots, min(wanted, self._max_slots), by_first=False)
             self._table = self._table._replace(slots=larger)
 
 

@@ -5,12 +5,14 @@ import unicodedata
 from collections.abc import Iterator
 from itertools import chain, islice
 
+import numpy as np
+
 from tokenmill.corpus.batch import Batch, Chunk, Shard
 from tokenmill.errors import TokenmillError
 from tokenmill.pipeline.pipeline import Pipeline
 from tokenmill.runtime.progress import format_size
 from tokenmill.runtime.resources import MIB, MIN_MEMORY, PROCESS_BYTES
-from tokenmill.runtime.strings import Strings
+from tokenmill.runtime.strings import PADDING, Strings
 
 # One whitespace character between two others. No compiled step carries its state across such a place, except by a
 # literal that spans it, so what a cut there does can be seen in the text nearby.
@@ -46,9 +48,9 @@ def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None
             _require_room(shard, len(held), cost, memory)
         cut = _last_safe_cut(pipeline, held, chunk.documents.size) if chunk.continues else len(held)
         if cut:
-            with memoryview(held) as view:
-                text = Strings.of([view[:cut]])
-            del held[:cut]
+            whole, held = held, held[cut:]
+            whole += bytes(PADDING)
+            text = Strings(np.frombuffer(whole, np.uint8), np.array([0, cut]))
             yield Batch(text, source_bytes, continued=continued, continues=chunk.continues)
             source_bytes, continued = 0, True
 

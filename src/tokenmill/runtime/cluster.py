@@ -27,6 +27,7 @@ CONNECT_SECONDS = 10
 POLL_SECONDS = 0.2
 REPORT_SECONDS = 0.5
 STOP_SECONDS = 1.0  # How long a failed job waits for its running tasks to stop.
+SMALL_WORK_BYTES = 4096
 WORKER_SHARE = 0.6  # Of a worker's memory limit. Dask starts spilling there, and later pauses and kills the worker.
 
 
@@ -103,8 +104,11 @@ class Workers:
 
         client = self.client
         client.subscribe_topic(job, on_report)
-        # A task rather than scattered data, which would die with its worker.
-        packed = client.submit(bytes, zlib.compress(pickle.dumps(work), 1), key=f"{job}-work")
+        packed, shared = zlib.compress(pickle.dumps(work), 1), []
+        # Tasks that share data start on the worker that has it, so small work goes with each. Large work is a task
+        # rather than scattered data, which would die with its worker.
+        if len(packed) > SMALL_WORK_BYTES:
+            shared = [packed := client.submit(bytes, packed, key=f"{job}-work")]
         futures = [
             client.submit(_run, job, __version__, packed, number, pickle.dumps(item), key=(job, number))
             for number, item in enumerate(items)
@@ -113,7 +117,7 @@ class Workers:
             self.wait(futures)
         except BaseException:
             with suppress(Exception):
-                client.cancel([*futures, packed])
+                client.cancel([*futures, *shared])
             raise
         finally:
             with suppress(Exception):  # The cluster may be gone, and the first error says so.

@@ -23,6 +23,7 @@ from tokenmill.runtime.workers import Lender, ordered_map
 _SMALL, _LARGE = 2.0**-400, 2.0**400
 _FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # Of a float.
 _FIXED_POINT_RANGE = 2.0**62
+_PIECE, _BEGIN, _END, _EDGE = range(4)
 
 
 class _Matches(NamedTuple):
@@ -42,8 +43,8 @@ class _Sums(NamedTuple):
     mantissas: Floats  # With `exponents`, the probability of each prefix.
     exponents: Int64s
     flows: Floats  # The expected number of splits that have a boundary after each prefix.
-    edge_pieces: Int32s
-    edge_ends: Int32s
+    edges: Int32s  # Rows of _EDGE numbers.
+    terms: Floats  # For each edge, the probability of the prefix before it, times its own.
 
 
 class Lattice:
@@ -74,8 +75,8 @@ class Lattice:
                 mantissas=np.ones(prefixes),
                 exponents=np.zeros(prefixes, np.int64),
                 flows=np.empty(prefixes),
-                edge_pieces=np.empty(edges, np.int32),
-                edge_ends=np.empty(edges, np.int32),
+                edges=np.empty(edges * _EDGE, np.int32),
+                terms=np.empty(edges),
             )
         )
 
@@ -155,7 +156,7 @@ def _expect(
         edges = _sum_forward(text.longest, start, size, pieces, probabilities, sums)
         likelihood += counts[stretch] * (math.log(sums.mantissas[size]) + sums.exponents[size] * math.log(2.0))
         sums.flows[0], sums.flows[size] = 0.0, counts[stretch] * unit
-        _share_backward(edges, pieces, probabilities, sums)
+        _share_backward(edges, sums)
     return likelihood
 
 
@@ -174,7 +175,9 @@ def _sum_forward(longest: Int32s, start: int, size: int, pieces: _Pieces, probab
                 total, exponent = ldexp(total, exponent - sums.exponents[begin]) + term, sums.exponents[begin]
             else:
                 total += ldexp(term, sums.exponents[begin] - exponent)
-            sums.edge_pieces[np.uint64(edges)], sums.edge_ends[np.uint64(edges)] = piece, end
+            row = edges * _EDGE
+            sums.edges[np.uint64(row + _PIECE)], sums.edges[np.uint64(row + _BEGIN)] = piece, begin
+            sums.edges[np.uint64(row + _END)], sums.terms[np.uint64(edges)] = end, term
             edges += 1
             piece = pieces.shorter[np.uint64(piece)]
         if not _SMALL < total < _LARGE:
@@ -186,17 +189,17 @@ def _sum_forward(longest: Int32s, start: int, size: int, pieces: _Pieces, probab
 
 
 @inline
-def _share_backward(edges: int, pieces: _Pieces, probabilities: Floats, sums: _Sums) -> None:
+def _share_backward(edges: int, sums: _Sums) -> None:
     """Divides the flow through each boundary among the pieces that end there, by their part in its probability."""
     for edge in range(edges - 1, -1, -1):
-        piece, end = np.uint64(sums.edge_pieces[np.uint64(edge)]), sums.edge_ends[np.uint64(edge)]
-        begin = np.uint64(end - pieces.lengths[piece])
-        share = sums.mantissas[begin] * probabilities[piece] / sums.mantissas[np.uint64(end)]
-        if sums.exponents[begin] != sums.exponents[np.uint64(end)]:
+        row = edge * _EDGE
+        begin, end = np.uint32(sums.edges[np.uint64(row + _BEGIN)]), np.uint32(sums.edges[np.uint64(row + _END)])
+        share = sums.terms[np.uint64(edge)] / sums.mantissas[end]
+        if sums.exponents[begin] != sums.exponents[end]:
             share = ldexp(share, sums.exponents[begin] - sums.exponents[end])
-        flow = share * sums.flows[np.uint64(end)]
+        flow = share * sums.flows[end]
         sums.flows[begin] += flow
-        sums.totals[piece] += np.int64(flow)
+        sums.totals[np.uint32(sums.edges[np.uint64(row + _PIECE)])] += np.int64(flow)
 
 
 @kernel
