@@ -58,6 +58,17 @@ def test_results_and_errors_keep_their_order_and_little_is_read_ahead(threads):
     assert results == [39 // (39 - item) for item in range(39)]
 
 
+def test_the_caller_works_too_so_that_no_more_threads_run_than_were_asked_for():
+    together = threading.Barrier(3, timeout=60)
+
+    def meet(item):
+        together.wait()
+        return threading.current_thread()
+
+    threads = set(ordered_map(meet, range(3), 3))
+    assert len(threads) == 3 and threading.current_thread() in threads
+
+
 def test_a_status_has_share_rate_and_time_left(monkeypatch):
     monkeypatch.setattr(progress.time, "monotonic", iter([0, 10, 10]).__next__)
     phase = progress.Phase("counting", 4_000_000_000, progress.BYTES, 900_000_000)
