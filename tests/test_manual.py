@@ -1,0 +1,62 @@
+"""The README's examples run, and the manual's links lead somewhere."""
+
+import random
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from support.command import run, write_jsonl
+from support.real import mistral_folder
+from support.text import stdlib_documents
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_readme_examples(tmp_path, monkeypatch):
+    import datasets
+    import tokenizers
+    import transformers
+
+    rng = random.Random(0)
+    invented = " ".join("".join(rng.choices("abcdefghijklmnop", k=8)) for _ in range(30_000))
+    documents = [*stdlib_documents(200_000), invented, "a row with <UNK> in it"]
+    write_jsonl(tmp_path / "corpus.jsonl", documents)
+    monkeypatch.chdir(tmp_path)
+    commands = [shlex.split(line) for line in "".join(examples("sh")).splitlines() if line.startswith("tokenmill ")]
+    assert len(commands) == 2
+    for command in commands:
+        run(*command[1:])
+    assert len(transformers.AutoTokenizer.from_pretrained("tok/")) == 32_768
+
+    unigram = tokenizers.Tokenizer(tokenizers.models.Unigram())
+    unigram.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    names = {
+        "old": transformers.AutoTokenizer.from_pretrained(mistral_folder()),
+        "batches": [documents[:3], documents[3:]],
+        "dataset": datasets.Dataset.from_dict({"content": documents}),
+        "tokenizer": unigram,
+        "trainer": tokenizers.trainers.UnigramTrainer(vocab_size=1000),
+    }
+    first, second = examples("python")
+    exec(first, names)
+    assert names["blocks"][0]["input_ids"].shape == (8192,)
+    exec(second, names)
+    assert len(names["new"]) == 32_768
+    assert documents[0][:500] in names["new"].decode(names["blocks"][0]["input_ids"])
+    assert unigram.get_vocab_size() == 1000
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        text = (page.parent / path if path else page).read_text(encoding="utf-8")
+        headings = [
+            re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-") for line in re.findall(r"(?m)^#+ .*", text)
+        ]
+        assert not heading or heading in headings, f"{path}#{heading}"
