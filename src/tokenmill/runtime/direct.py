@@ -18,7 +18,7 @@ import numpy as np
 from tokenmill.runtime.types import Array, Bytes
 
 BUFFER_BYTES = 4 << 20  # A multiple of any disk's block size, as direct writes demand.
-MAX_BUFFERS = 3
+MAX_BUFFERS = 8  # Disks take writes unevenly. With fewer, the threads wait through each slow spell.
 
 
 class DirectWriter:
