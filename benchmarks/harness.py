@@ -15,7 +15,7 @@ from benchmarks.inputs import Inputs
 from tokenmill.runtime.progress import format_size
 
 GB = 1e9
-REPEAT_SECONDS = 8  # A job runs again while its runs have taken less than this in all.
+REPEAT_SECONDS = 30  # A job runs again while its runs have taken less than this in all.
 TURNS = 5
 LIMIT_SECONDS = 600
 LOST = 1.25  # A peer that has taken this many times the best peer's time is stopped.
@@ -166,6 +166,7 @@ class Bench:
         return self._runs[key]
 
     def run_once(self, who: str, *command: object, limit: float = LIMIT_SECONDS, **variables: str) -> Run:
+        os.sync()  # Or this job would share the disk with what the one before it wrote and deleted.
         folder = Path(tempfile.mkdtemp(dir=self.work))
         launcher = [sys.executable, "-I", "-S", Path(__file__).with_name("measure.py"), "cost.json", limit]
         environment = _ENVIRONMENT | {"PYTHONPATH": str(_ROOT)} | variables

@@ -137,7 +137,7 @@ def checkpoints(bench: Bench) -> Iterator[Result]:
     share = each / CHECKPOINT_SECONDS
     job = f"a checkpoint when counting code, as a share of the {CHECKPOINT_SECONDS:.0f} s between two"
     notes = [f"{made} brought forward, {each:.2f} s each", f"with none: {without.cost()}"]
-    yield Result(job, f"{share:.1%}", "under 5%", share < 0.05, forced, notes=notes)
+    yield Result(job, f"{share:.1%}" if share > 0 else "below the noise", "under 5%", share < 0.05, forced, notes=notes)
 
 
 @row
