@@ -31,10 +31,11 @@ from tokenmill.pipeline.keys import (
     new_slots,
     next_slot,
     regrown,
+    swap_slots,
 )
 from tokenmill.pipeline.sections import Layout
 from tokenmill.runtime.hashing import load_short, same_bytes
-from tokenmill.runtime.intrinsics import copy16, copy_bytes, prefetch
+from tokenmill.runtime.intrinsics import copy16, copy_bytes, load8, prefetch
 from tokenmill.runtime.jit import inline, kernel, subroutine
 from tokenmill.runtime.strings import PADDING, Strings, offsets_of, padded
 from tokenmill.runtime.types import Bytes, Int64s
@@ -153,25 +154,28 @@ def _draft_group(table: _Table, this: _Round, text: Bytes, group: Int64s, count:
     slots = table.slots
     for index in range(count):
         slot, low, high = at(group, HOMES + index), at(group, LOWS + index), at(group, HIGHS + index)
-        second = at(slots, slot + SECOND)
-        if at(slots, slot + LOW) ^ low | at(slots, slot + HIGH) ^ high or second >= _STORED:
+        value_length = load8(slots, 8 * slot + SLOT_BYTES - 1)
+        if at(slots, slot + LOW) ^ low | at(slots, slot + HIGH) ^ high | value_length & ~SHORT:
             size = _draft_by_search(table, this, text, at(group, BEGINS + index), slot, low, high, size)
         else:
             copy16(this.draft, size, slots, (slot + FIRST) * 8)  # The bytes past the value are overwritten next.
-            size += second >> TOP_BYTE
+            size += value_length
     return size
 
 
 @inline
 def _draft_by_search(
-    table: _Table, this: _Round, text: Bytes, begin: int, slot: int, low: int, high: int, size: int
+    table: _Table, this: _Round, text: Bytes, begin: int, home: int, low: int, high: int, size: int
 ) -> int:
-    slots, length = table.slots, key_length(high)
+    slots, slot, length = table.slots, home, key_length(high)
     while slots[slot + HIGH]:
         if slots[slot + LOW] == low and slots[slot + HIGH] == high:
             first, second = slots[slot + FIRST], slots[slot + SECOND]
             if second < _STORED:
                 copy16(this.draft, size, slots, (slot + FIRST) * 8)
+                # Frequent words thus settle at home. The word that gives way moves along full slots, so it is still
+                # found. It is never a pending one, as those take slots that were empty when this round began.
+                swap_slots(slots, home, slot)
                 return size + int(second >> TOP_BYTE)
             if second < _PENDING and (high < LONG_KEY or same_bytes(table.arena, first, text, begin, length)):
                 value_length = second - _STORED

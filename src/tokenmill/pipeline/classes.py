@@ -15,6 +15,7 @@ from tokenmill.runtime.utf8 import read_character
 
 PLANES = 4  # Masks for each block: one for each of up to three classes, after one that is free for scratch.
 _ASCII = 0x80
+_STRETCH = 64 * BLOCK  # Is read once for each range, from the nearest cache, while the range stays in registers.
 
 BEHAVIORS = ("Isolated", "Contiguous", "Removed", "MergedWithPrevious", "MergedWithNext")
 _ISOLATED, _CONTIGUOUS, _REMOVED, _MERGED_WITH_PREVIOUS, _MERGED_WITH_NEXT = range(len(BEHAVIORS))
@@ -73,21 +74,30 @@ def in_class(planes: Bits, position: int, number: int) -> bool:
 
 @kernel
 def _classify(text: Bytes, size: int, ascii_ranges: Int64s, table: Bytes, only_ascii: bool, planes: Bits) -> None:
-    for base in range(0, size, BLOCK):
-        row = (base >> 6) * PLANES
-        inside = low_bits(size - base)
-        for entry in range(len(ascii_ranges) // 3):
-            number, low, high = ascii_ranges[3 * entry], ascii_ranges[3 * entry + 1], ascii_ranges[3 * entry + 2]
-            planes[np.uint64(row + number)] |= bytes_between(text, base, low, high) & inside
-        leads = 0 if only_ascii else multibyte_leads(text, base, size)
-        while leads:
-            bit = lowest_bit(leads)
-            code, width = read_character(text, base + bit)
-            number = table[np.uint64(code)]
-            planes[np.uint64(row + number)] |= low_bits(width) << bit
-            if bit + width > BLOCK:
-                planes[row + PLANES + number] |= shift_right(low_bits(width), BLOCK - bit)
-            leads = clear_lowest(leads)
+    for begin in range(0, size, _STRETCH):
+        end = min(begin + _STRETCH, size)
+        for entry in range(0, len(ascii_ranges), 3):
+            number, low, high = ascii_ranges[entry], ascii_ranges[entry + 1], ascii_ranges[entry + 2]
+            for base in range(begin, end, BLOCK):
+                planes[np.uint64((base >> 6) * PLANES + number)] |= bytes_between(text, base, low, high)
+        if not only_ascii:
+            for base in range(begin, end, BLOCK):
+                _classify_multibyte(text, base, size, table, planes)
+    for number in range(PLANES):  # The last block ran past the text.
+        planes[(size >> 6) * PLANES + number] &= low_bits(size & 63)
+
+
+@inline
+def _classify_multibyte(text: Bytes, base: int, size: int, table: Bytes, planes: Bits) -> None:
+    row, leads = (base >> 6) * PLANES, multibyte_leads(text, base, size)
+    while leads:
+        bit = lowest_bit(leads)
+        code, width = read_character(text, base + bit)
+        number = table[np.uint64(code)]
+        planes[np.uint64(row + number)] |= low_bits(width) << bit
+        if bit + width > BLOCK:
+            planes[row + PLANES + number] |= shift_right(low_bits(width), BLOCK - bit)
+        leads = clear_lowest(leads)
 
 
 @kernel

@@ -25,19 +25,19 @@ MAX_GROUP = _GROUP_TARGET + BLOCK
 
 # A group is one array with a row for each of these, so that a loop over it needs one register.
 _ROW = MAX_GROUP + 16
-BEGINS, _ENDS, LOWS, HIGHS, HOMES, _GROUP_SIZE = range(0, 6 * _ROW, _ROW)  # A word's search begins at its home.
+BEGINS, _ENDS, LOWS, HIGHS, HOMES, _ROWS_END = range(0, 6 * _ROW, _ROW)  # A word's search begins at its home.
 
 # By a short word's length: the masks of its bytes in LOW and in HIGH, and the length as HIGH holds it.
 _LENGTHS = np.arange(SHORT + 1)
 _BYTE_MASKS = (np.arange(16) < _LENGTHS[:, None]).astype(np.uint8) * np.uint8(0xFF)
 _SHORT_KEYS = np.concatenate([*_BYTE_MASKS.view(np.int64).T, _LENGTHS << TOP_BYTE])
-_LOW_MASKS, _HIGH_MASKS, _LENGTH_TAGS = range(0, len(_SHORT_KEYS), SHORT + 1)
+_LOW_MASKS, _HIGH_MASKS, _LENGTH_TAGS = range(_ROWS_END, _ROWS_END + len(_SHORT_KEYS), SHORT + 1)  # In a group.
 # By a byte: the places of its set bits come first.
 _BIT_PLACES = np.argsort(~(np.arange(256)[:, None] >> np.arange(8)) & 1, kind="stable").astype(np.uint8).ravel()
 
 
 def new_group() -> Int64s:
-    return np.zeros(_GROUP_SIZE, np.int64)
+    return np.concatenate([np.zeros(_ROWS_END, np.int64), _SHORT_KEYS])
 
 
 def new_slots(count: int) -> Int64s:
@@ -74,6 +74,14 @@ def key_length(high: int) -> int:
 
 
 @inline
+def swap_slots(slots: Int64s, one: int, other: int) -> None:
+    for field in range(SLOT):
+        kept = at(slots, one + field)
+        store64(slots, 8 * (one + field), at(slots, other + field))
+        store64(slots, 8 * (other + field), kept)
+
+
+@inline
 def load_group(words: Layout, position: int, end: int, slots: Int64s, group: Int64s) -> tuple[int, int]:
     """Fills `group` with the next words from `position` towards `end`. Returns their number and where they stop."""
     count = _list_bounds(words, position, end, group)
@@ -82,7 +90,7 @@ def load_group(words: Layout, position: int, end: int, slots: Int64s, group: Int
         count, ends = _drop_gaps(words, count, group), _ENDS
     for index in range(count):
         begin = at(group, BEGINS + index)
-        low, high = _key_of(words.text, begin, at(group, ends + index) - begin)
+        low, high = _key_of(group, words.text, begin, at(group, ends + index) - begin)
         home = _home_of(slots, low, high)
         prefetch(slots, home * 8)
         store64(group, 8 * (LOWS + index), low)
@@ -92,12 +100,12 @@ def load_group(words: Layout, position: int, end: int, slots: Int64s, group: Int
 
 
 @inline
-def _key_of(text: Bytes, begin: int, length: int) -> tuple[int, int]:
+def _key_of(group: Int64s, text: Bytes, begin: int, length: int) -> tuple[int, int]:
     if length > SHORT:
         return hash_bytes(text, begin, length), LONG_KEY + length
-    low = load64(text, begin) & at(_SHORT_KEYS, _LOW_MASKS + length)
-    high = load64(text, begin + 8) & at(_SHORT_KEYS, _HIGH_MASKS + length)
-    return low, high | at(_SHORT_KEYS, _LENGTH_TAGS + length)
+    low = load64(text, begin) & at(group, _LOW_MASKS + length)
+    high = load64(text, begin + 8) & at(group, _HIGH_MASKS + length)
+    return low, high | at(group, _LENGTH_TAGS + length)
 
 
 @inline
