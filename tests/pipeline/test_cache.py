@@ -14,7 +14,7 @@ def value_of(word):
     return word[::-1] * (int(word) % 4)
 
 
-def skewed_batches(seed, distinct):
+def growing_batches(seed, distinct=12_000):
     """Known words keep meeting new ones, short and long, that want the same slots."""
     rng = random.Random(seed)
     words = [str(rng.randrange(10 ** rng.choice([4, 7, 15, 16, 40]))) for _ in range(distinct)]
@@ -37,11 +37,11 @@ def asked_while_translating(batches, size):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_each_word_is_asked_for_once_while_there_is_room(seed):
-    batches = skewed_batches(seed, 12_000)
+    batches = growing_batches(seed)
     assert sorted(asked_while_translating(batches, 16 << 20)) == sorted({word for batch in batches for word in batch})
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_full_cache_asks_again_and_stays_right(seed):
-    asked = asked_while_translating(skewed_batches(seed, 12_000), 0)
+    asked = asked_while_translating(growing_batches(seed), 0)
     assert len(asked) > len(set(asked))

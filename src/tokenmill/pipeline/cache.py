@@ -154,7 +154,7 @@ def _draft_group(table: _Table, this: _Round, text: Bytes, group: Int64s, count:
     slots = table.slots
     for index in range(count):
         slot, low, high = at(group, HOMES + index), at(group, LOWS + index), at(group, HIGHS + index)
-        value_length = load8(slots, 8 * slot + SLOT_BYTES - 1)
+        value_length = load8(slots, 8 * slot + SLOT_BYTES - 1)  # The top byte of SECOND: a mark is above SHORT.
         if at(slots, slot + LOW) ^ low | at(slots, slot + HIGH) ^ high | value_length & ~SHORT:
             size = _draft_by_search(table, this, text, at(group, BEGINS + index), slot, low, high, size)
         else:

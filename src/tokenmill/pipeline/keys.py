@@ -23,7 +23,7 @@ LONG_KEY = (SHORT + 1) << TOP_BYTE  # Added to the length; every short word's HI
 _GROUP_TARGET = 192
 MAX_GROUP = _GROUP_TARGET + BLOCK
 
-# A group is one array with a row for each of these, so that a loop over it needs one register.
+# A group is one array with a row for each of these, then `_SHORT_KEYS`, so that a loop over it needs one register.
 _ROW = MAX_GROUP + 16
 BEGINS, _ENDS, LOWS, HIGHS, HOMES, _ROWS_END = range(0, 6 * _ROW, _ROW)  # A word's search begins at its home.
 
@@ -151,13 +151,7 @@ def _rehash(old: Int64s, slots: Int64s, by_first: bool) -> None:
             slot = home = _home_of(slots, old[source + LOW], old[source + HIGH])
             while slots[slot + HIGH]:
                 slot = next_slot(slots, slot)
-            if by_first and old[source + FIRST] > slots[home + FIRST]:
-                _copy_slot(slots, slot, slots, home)
-                slot = home
-            _copy_slot(slots, slot, old, source)
-
-
-@inline
-def _copy_slot(target: Int64s, slot: int, source: Int64s, source_slot: int) -> None:
-    copy16(target, slot * 8, source, source_slot * 8)
-    copy16(target, slot * 8 + 16, source, source_slot * 8 + 16)
+            copy16(slots, slot * 8, old, source * 8)
+            copy16(slots, slot * 8 + 16, old, source * 8 + 16)
+            if by_first and slots[slot + FIRST] > slots[home + FIRST]:
+                swap_slots(slots, home, slot)
