@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks import encoding, limits, training  # noqa: F401 (they register their rows)
 from benchmarks.harness import ROWS, Bench, Failure, Result, Run
 from benchmarks.inputs import Inputs
-from tokenmill.runtime.resources import available_cores, available_memory
+from tokenmill.execution.resources import available_cores, available_memory
 
 PACKAGES = "tokenmill numba tokenizers transformers sentencepiece datasets distributed gigabpe gigatoken rustbpe tokie"
 FAILED = "failed"

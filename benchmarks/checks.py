@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 import tokenmill
 from benchmarks.harness import Failure, Run
 from benchmarks.peers import documents_of
-from tokenmill.tokens.store import reader_of
+from tokenmill.dataset.tokens import reader_of
 
 JUDGED_DOCUMENTS = 20
 LEAST_SHARED = 0.8  # Peers cut text at other places and break ties in other ways, so vocabularies differ a little.

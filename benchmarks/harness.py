@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.inputs import Inputs
-from tokenmill.runtime.progress import format_size
+from tokenmill.progress import format_size
 
 GB = 1e9
 REPEAT_SECONDS = 30  # A job runs again while its runs have taken less than this in all.

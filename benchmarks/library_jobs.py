@@ -31,8 +31,8 @@ def plan(store: str, documents: str, block_size: str) -> None:
     """Prints the seconds to plan and save best-fit blocks for lengths drawn from a store's, and to argsort them."""
     import numpy as np
 
-    from tokenmill.tokens.plan import _write
-    from tokenmill.tokens.store import reader_of
+    from tokenmill.dataset.plan import _write
+    from tokenmill.dataset.tokens import reader_of
 
     reader = reader_of(tokenmill.Tokens.open(store))
     lengths = np.random.default_rng(0).choice(next(reader.lengths(reader.documents)), int(documents))

@@ -13,7 +13,7 @@ from benchmarks.harness import COMPILE_NOTICE, GB, Bench, Failure, Result, Run, 
 from benchmarks.inputs import MB
 from benchmarks.training import train
 from tokenmill.counts.counter import CHECKPOINT_SECONDS
-from tokenmill.runtime.progress import format_size
+from tokenmill.progress import format_size
 
 BLOCK_SIZE = 8192
 BUDGET = ("--memory", "1G")

@@ -16,7 +16,7 @@ from support.real import GPT2, hub_file
 from support.text import stdlib_documents
 
 import tokenmill
-from tokenmill.flags import parsers
+from tokenmill.cli.flags import parsers
 from tokenmill.terminal import describe
 
 DOCUMENTS = stdlib_documents(100_000)
@@ -240,7 +240,7 @@ def test_ctrl_c_while_compiling(tmp_path, corpus):
 def test_a_silent_job_that_never_returns_to_python_shows_life_and_hears_ctrl_c():
     script = """
 import hashlib
-from tokenmill import process
+from tokenmill.cli import process
 process.prepare()
 process.supervise(lambda: hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1), quiet=False)
 """

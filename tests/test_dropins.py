@@ -15,8 +15,9 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
 
 import tokenmill
-from tokenmill import TokenmillError, library, train_from_iterator, train_new_from_iterator
+from tokenmill import TokenmillError, train_from_iterator, train_new_from_iterator
 from tokenmill.errors import UsageError
+from tokenmill.spec import library
 from tokenmill.tokenizer.bases import load_base
 
 pytestmark = pytest.mark.kernels

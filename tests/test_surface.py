@@ -9,7 +9,7 @@ import pytest
 from support.command import run
 
 import tokenmill
-from tokenmill.flags import parsers
+from tokenmill.cli.flags import parsers
 
 NAMES = {
     *("train", "count", "extend", "tokenize", "compare", "train_from_iterator", "train_new_from_iterator"),

@@ -10,18 +10,18 @@ from tokenmill.errors import TokenmillError
 from tokenmill.version import __version__ as __version__
 
 _HOMES = {
-    "Blocks": "tokens.blocks",
+    "Blocks": "dataset.blocks",
     "Corpus": "corpus.corpus",
     "Counts": "counts.counts",
     "Tokenizer": "tokenizer.tokenizer",
-    "Tokens": "tokens.store",
-    "compare": "jobs.compare",
-    "count": "jobs.count",
-    "extend": "jobs.extend",
-    "tokenize": "jobs.tokenize",
-    "train": "jobs.train",
-    "train_from_iterator": "dropins",
-    "train_new_from_iterator": "dropins",
+    "Tokens": "dataset.tokens",
+    "compare": "api.compare",
+    "count": "api.count",
+    "extend": "api.extend",
+    "tokenize": "api.tokenize",
+    "train": "api.train",
+    "train_from_iterator": "huggingface.dropins",
+    "train_new_from_iterator": "huggingface.dropins",
 }
 
 __all__ = [
@@ -41,17 +41,17 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from tokenmill.api.compare import compare
+    from tokenmill.api.count import count
+    from tokenmill.api.extend import extend
+    from tokenmill.api.tokenize import tokenize
+    from tokenmill.api.train import train
     from tokenmill.corpus.corpus import Corpus
     from tokenmill.counts.counts import Counts
-    from tokenmill.dropins import train_from_iterator, train_new_from_iterator
-    from tokenmill.jobs.compare import compare
-    from tokenmill.jobs.count import count
-    from tokenmill.jobs.extend import extend
-    from tokenmill.jobs.tokenize import tokenize
-    from tokenmill.jobs.train import train
+    from tokenmill.dataset.blocks import Blocks
+    from tokenmill.dataset.tokens import Tokens
+    from tokenmill.huggingface.dropins import train_from_iterator, train_new_from_iterator
     from tokenmill.tokenizer.tokenizer import Tokenizer
-    from tokenmill.tokens.blocks import Blocks
-    from tokenmill.tokens.store import Tokens
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,4 +1,7 @@
-"""The errors that users are meant to read."""
+"""The errors that users are meant to read, and the checks of options that raise them."""
+
+import os
+from pathlib import Path
 
 
 class TokenmillError(Exception):
@@ -25,3 +28,12 @@ def require_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise UsageError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return value
+
+
+def local_path(name: str, value: object) -> Path:
+    """The value of the option `name`, which must be a place on this machine."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise UsageError(f"{name} must be a path, not {value!r}")
+    if "://" in os.fspath(value):
+        raise UsageError(f"{name} must be a local path, not {value}; save locally and upload the result")
+    return Path(value).expanduser()

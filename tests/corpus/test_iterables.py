@@ -9,8 +9,8 @@ from support.reading import read, read_with_ledger
 from support.text import messy_documents
 
 from tokenmill import Corpus, TokenmillError
-from tokenmill.corpus.batch import Ledger
 from tokenmill.corpus.corpus import as_corpus, fingerprint_of, shards_of
+from tokenmill.text.batch import Ledger
 
 TEXTS = [text + "." for text in messy_documents(4, 60)]  # NumPy drops trailing NULs.
 BATCHES = [TEXTS[start : start + 20] for start in range(0, 60, 20)]

@@ -8,8 +8,8 @@ from support.text import every_character, messy_documents, messy_text
 
 from tokenmill import TokenmillError
 from tokenmill.corpus import corpus, json_rows, json_spooling, records
-from tokenmill.corpus.batch import Ledger
 from tokenmill.corpus.corpus import as_corpus, shards_of
+from tokenmill.text.batch import Ledger
 
 pytestmark = pytest.mark.kernels
 

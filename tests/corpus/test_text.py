@@ -15,9 +15,9 @@ from support.text import messy_documents, messy_text
 
 from tokenmill import TokenmillError
 from tokenmill.corpus import corpus, records, streams
-from tokenmill.corpus.batch import Ledger
 from tokenmill.corpus.chunks import invalid_rows
-from tokenmill.runtime.strings import Strings
+from tokenmill.text.batch import Ledger
+from tokenmill.text.strings import Strings
 
 pytestmark = pytest.mark.kernels
 

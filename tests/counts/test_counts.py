@@ -14,11 +14,11 @@ import tokenmill
 from tokenmill import Counts, TokenmillError
 from tokenmill.counts import counts as counts_module
 from tokenmill.counts import parquet, runs
-from tokenmill.counts.runs import MemoryRun, Tally, summed
+from tokenmill.counts.runs import MemoryRun, WordCounts, summed
 from tokenmill.counts.sampling import Selection
-from tokenmill.runtime import resources
-from tokenmill.runtime.resources import Resources
-from tokenmill.runtime.strings import Strings
+from tokenmill.execution import resources
+from tokenmill.execution.resources import Resources
+from tokenmill.text.strings import Strings
 
 pytestmark = pytest.mark.kernels
 
@@ -31,7 +31,7 @@ def library_counts(documents, family):
 
 
 def tally_of(counted):
-    return Tally(Strings.of(counted), np.array([*counted.values()], np.int64))
+    return WordCounts(Strings.of(counted), np.array([*counted.values()], np.int64))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama3", "bert", "unigram", "mistral"])
@@ -69,7 +69,7 @@ def test_words_with_one_hash_stay_apart(monkeypatch):
     rng = random.Random(0)
     parts = [Counter("".join(rng.choices("ab", k=rng.randint(1, 5))) for _ in range(50)) for _ in range(3)]
     orders = [
-        Tally.concatenate(list(summed([MemoryRun.of(tally_of(part)) for part in order], 1)))
+        WordCounts.concatenate(list(summed([MemoryRun.of(tally_of(part)) for part in order], 1)))
         for order in (parts, parts[::-1])
     ]
     assert dict(zip(orders[0].words.to_list(), orders[0].counts.tolist(), strict=True)) == sum(parts, Counter())
@@ -165,7 +165,7 @@ ZIPF = {f"w{rank}": max(20_000 // rank, 1) for rank in range(1, 60_001)}
 
 
 def selected(max_words, step, room):
-    tally = Tally.concatenate(list(summed([MemoryRun.of(tally_of(ZIPF))], 1)))
+    tally = WordCounts.concatenate(list(summed([MemoryRun.of(tally_of(ZIPF))], 1)))
     parts = [tally.slice(start, min(start + step, len(ZIPF))) for start in range(0, len(ZIPF), step)]
     selection = Selection(lambda: parts, max_words, room)
     words, weights = selection.take()

@@ -14,7 +14,7 @@ from tokenmill.models.bpe import merge
 from tokenmill.models.bpe import train as bpe
 from tokenmill.models.recipe import BYTE_TOKENS, Recipe
 from tokenmill.models.wordpiece import train as wordpiece
-from tokenmill.runtime.strings import Strings
+from tokenmill.text.strings import Strings
 from tokenmill.tokenizer.tokenizer import spec_of
 
 pytestmark = pytest.mark.kernels

@@ -17,8 +17,8 @@ from tokenmill.corpus import corpus
 from tokenmill.counts import counter
 from tokenmill.counts.counts import tallies_of
 from tokenmill.counts.table import WordTable
-from tokenmill.runtime import resources
-from tokenmill.runtime.progress import Phase
+from tokenmill.execution import resources
+from tokenmill.progress import Phase
 
 EAGER = [(corpus, "SHARD_BYTES", 30_000), (resources, "BATCH_BYTES", 3000), (counter, "CHECKPOINT_SECONDS", 0)]
 TRAINING = {"like": "mistral", "vocab_size": 900}

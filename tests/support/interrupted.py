@@ -16,8 +16,8 @@ from pathlib import Path
 
 import tokenmill
 from tokenmill.corpus import corpus
-from tokenmill.runtime import resources
-from tokenmill.tokens import writer
+from tokenmill.execution import resources
+from tokenmill.store import writer
 
 SMALL = [
     (corpus, "SHARD_BYTES", 12_000),

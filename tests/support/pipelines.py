@@ -4,10 +4,10 @@ import json
 
 import tokenizers
 
-from tokenmill.corpus.batch import Batch
-from tokenmill.pipeline import patterns
-from tokenmill.pipeline.classes import BEHAVIORS
-from tokenmill.runtime.strings import Strings
+from tokenmill.spec import patterns
+from tokenmill.split.classes import BEHAVIORS
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import Strings
 
 
 def sequence(key, *steps):

@@ -2,9 +2,9 @@
 
 import pickle
 
-from tokenmill.corpus.batch import Ledger
 from tokenmill.corpus.corpus import as_corpus, shards_of
-from tokenmill.runtime.strings import PADDING
+from tokenmill.text.batch import Ledger
+from tokenmill.text.strings import PADDING
 
 
 def read_with_ledger(source, batch_bytes=4096, **reading):

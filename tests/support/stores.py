@@ -10,11 +10,11 @@ import pytest
 from support.interrupted import SMALL
 from support.text import stdlib_documents
 
-from tokenmill.runtime.folders import folder_at
-from tokenmill.tokens.building import Site
-from tokenmill.tokens.manifest import Settings, digest
-from tokenmill.tokens.store import Tokens
-from tokenmill.tokens.writer import PART_LIMITS, Writer
+from tokenmill.dataset.tokens import Tokens
+from tokenmill.storage.folders import folder_at
+from tokenmill.store.builder import StoreBuilder
+from tokenmill.store.manifest import StoreSettings, digest
+from tokenmill.store.writer import PART_LIMITS, Writer
 
 PAD = 0
 EOS = "<eos>"
@@ -28,17 +28,17 @@ def numbered(lengths):
 def make_store(path, documents, *, vocab_size=65_536, limits=PART_LIMITS, shard_documents=10**9):
     files = {"tokenizer.json": b"{}"}
     name = digest(repr(documents).encode())
-    settings = Settings(name, {name: digest(files[name]) for name in files}, [], [], False, vocab_size, PAD)
-    site = Site(folder_at(path), settings)
+    settings = StoreSettings(name, {name: digest(files[name]) for name in files}, [], [], False, vocab_size, PAD)
+    builder = StoreBuilder(folder_at(path), settings)
     shards = [documents[first : first + shard_documents] for first in range(0, len(documents), shard_documents)]
-    stored = site.prepare(len(shards), files, overwrite=True, verify=True)
-    with Writer(site.folder, site.job, settings.dtype, limits) as writer:
+    stored = builder.prepare(len(shards), files, overwrite=True, verify=True)
+    with Writer(builder.folder, builder.job, settings.dtype, limits) as writer:
         for number, shard in enumerate(shards):
             ids = np.array([token for document in shard for token in document], settings.dtype)
             writer.begin(number, stored[number])
-            writer.add(ids, np.array(list(map(len, shard)), np.int64), 0, False, None)
+            writer.add(ids, np.array(list(map(len, shard)), np.int64), np.zeros(len(shard), np.int64), False)
             writer.end({"documents": len(shard), "empty": shard.count([])})
-    site.finish(stored)
+    builder.finish(stored)
     return Tokens.open(path)
 
 

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokenmill import library
-from tokenmill.runtime.strings import Strings
+from tokenmill.spec import library
+from tokenmill.text.strings import Strings
 
 LETTERS = "ab\x00#é▁中😀"
 

@@ -5,9 +5,10 @@ from support.retraining import TEXTS, code_lines, own_ids, run_example
 from support.text import messy_documents, stdlib_documents
 
 import tokenmill
-from tokenmill import Tokenizer, TokenmillError, library
+from tokenmill import Tokenizer, TokenmillError
+from tokenmill.spec import library
 from tokenmill.tokenizer.bases import load_base
-from tokenmill.tokenizer.export import export_tokenizer
+from tokenmill.tokenizer.convert.export import export_tokenizer
 from tokenmill.tokenizer.tokenizer import spec_of
 
 pytestmark = pytest.mark.kernels

@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tokenmill.spec.presets import matching_preset
 from tokenmill.tokenizer.bases import load_base
-from tokenmill.tokenizer.presets import matching_preset
 
 CLIENT = """
 import json, sys, tokenmill

@@ -18,10 +18,11 @@ from support.retraining import (
 )
 from support.text import messy_documents
 
-from tokenmill import Tokenizer, TokenmillError, library
+from tokenmill import Tokenizer, TokenmillError
+from tokenmill.spec import library
+from tokenmill.spec.config import role_token
+from tokenmill.spec.presets import PRESETS
 from tokenmill.tokenizer.bases import load_base, special_tokens, with_specials
-from tokenmill.tokenizer.config import role_token
-from tokenmill.tokenizer.presets import PRESETS
 from tokenmill.tokenizer.tokenizer import config_of, files_of, spec_of
 
 SPECIALS = {

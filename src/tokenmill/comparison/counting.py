@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tokenmill.runtime.intrinsics import BLOCK, bytes_between, bytes_equal, count_bits, low_bits, shift_right
-from tokenmill.runtime.jit import kernel
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Bytes, Ids, Int64s
+from tokenmill.jit.decorators import kernel
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, count_bits, low_bits, shift_right
+from tokenmill.text.strings import Strings
+from tokenmill.types import Bytes, Ids, Int64s
 
 _TAB, _RETURN, _SPACE = b"\t\r "
 

@@ -7,21 +7,21 @@ from operator import itemgetter
 
 import numpy as np
 
+from tokenmill import progress
 from tokenmill.comparison.counting import count_ids, count_words
 from tokenmill.comparison.sample import Sample
-from tokenmill.corpus.batch import Batch, Chunk, Ledger, Shard
-from tokenmill.models.encoder import Encoder
+from tokenmill.encode.encoder import Encoder
+from tokenmill.execution.resources import MIB, Resources
+from tokenmill.execution.threads import ordered_map
 from tokenmill.models.recipe import BYTE_TOKENS
-from tokenmill.runtime import progress
-from tokenmill.runtime.resources import MIB, Resources
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Int64s, Json
-from tokenmill.runtime.workers import ordered_map
-from tokenmill.tokenizer.base import model_ids, unknown_ids
+from tokenmill.spec.base import model_ids, unknown_ids
+from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
+from tokenmill.text.strings import Strings
 from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
+from tokenmill.types import Int64s, Json
 
 SAMPLED_PASSAGES = 1000  # Over all sources, though each gets at least one.
-CACHE_BYTES = 64 * MIB
+CACHE_BYTES = 128 * MIB
 
 
 class Contender:
@@ -42,7 +42,7 @@ class Contender:
 
 
 @dataclass
-class Tally:
+class Totals:
     """What adds up over batches and sources. `uses` and `failures` go by the number of the contender."""
 
     ledger: Ledger = field(default_factory=Ledger)
@@ -51,7 +51,7 @@ class Tally:
     uses: dict[int, Int64s] = field(default_factory=dict)  # How often each id occurs.
     failures: dict[int, int] = field(default_factory=dict)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "Totals") -> None:
         self.ledger += other.ledger
         self.words += other.words
         self.sampled += other.sampled
@@ -69,13 +69,12 @@ class _Task:
 
 
 @dataclass(frozen=True)
-class _Fragments:
+class _Fragments(Shard):
     """Part of a shard as a shard of its own, for an `Encoder` to cut anew."""
 
     name: str
     fragments: Iterator[Chunk]
     size: None = None
-    portable: bool = False
 
     def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
         return self.fragments
@@ -86,7 +85,7 @@ class Comparison:
 
     def __init__(self, tokenizers: list[tuple[str, Tokenizer]], resources: Resources) -> None:
         self._resources = resources
-        cache_bytes = min(CACHE_BYTES, max(resources.spare // (2 * resources.threads * len(tokenizers)), MIB))
+        cache_bytes = min(CACHE_BYTES, max(resources.spare // (2 * len(tokenizers)), MIB))
         with progress.phase("preparing the tokenizers"):
             self.contenders = [Contender(name, tokenizer, cache_bytes) for name, tokenizer in tokenizers]
         self.passages: dict[str, list[str]] = {}
@@ -94,11 +93,11 @@ class Comparison:
     def run(self, sources: list[tuple[str, list[Shard]]]) -> Json:
         sizes = [shard.size for _, shards in sources for shard in shards]
         size = None if None in sizes else sum(filter(None, sizes))
-        total, figures = Tally(), []
+        total, figures = Totals(), []
         with progress.phase("comparing", size) as phase:
             done = ordered_map(self._measure, self._tasks(sources), self._resources.threads)
             for source, results in groupby(done, itemgetter(0)):
-                tally, sample = Tally(), Sample(max(SAMPLED_PASSAGES // len(sources), 1))
+                tally, sample = Totals(), Sample(max(SAMPLED_PASSAGES // len(sources), 1))
                 for _, batch, measured in results:
                     if batch:
                         sample.offer(batch)
@@ -140,19 +139,19 @@ class Comparison:
                 in_word = not text[-1:].isspace()
             yield from (_Task(source, piece, [number], False) for number, piece in enumerate(pieces) if piece)
 
-    def _measure(self, task: _Task) -> tuple[int, Batch | None, Tally]:
+    def _measure(self, task: _Task) -> tuple[int, Batch | None, Totals]:
         batch = task.chunk.parse()
-        tally = Tally(Ledger.of(batch), count_words(batch.documents) - task.joined) if task.original else Tally()
+        tally = Totals(Ledger.of(batch), count_words(batch.documents) - task.joined) if task.original else Totals()
         for number in task.contenders:
             contender = self.contenders[number]
             tally.uses[number] = count_ids(contender.encoder.encode(batch).ids, contender.vocab_size)
         return task.source, batch if task.original else None, tally
 
-    def _try_round_trips(self, passages: list[str]) -> Tally:
+    def _try_round_trips(self, passages: list[str]) -> Totals:
         failures = (contender.round_trip_failures(passages) for contender in self.contenders)
-        return Tally(sampled=len(passages), failures=dict(enumerate(failures)))
+        return Totals(sampled=len(passages), failures=dict(enumerate(failures)))
 
-    def _figures(self, name: str, tally: Tally) -> Json:
+    def _figures(self, name: str, tally: Totals) -> Json:
         rows: list[Json] = []
         for number, contender in enumerate(self.contenders):
             uses = tally.uses.get(number, np.zeros(contender.vocab_size, np.int64))

@@ -9,8 +9,8 @@ from statistics import median_high
 
 from tokenmill.comparison.passages import Cutter, Span
 from tokenmill.comparison.table import COLUMNS, caption, cells, footnotes, shown_sources
-from tokenmill.runtime.types import Json
 from tokenmill.terminal import printable
+from tokenmill.types import Json
 
 SHOWN_PASSAGES = 6
 PASSAGE_CHARACTERS = 360

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tokenmill import library
-from tokenmill.runtime.types import Json
-from tokenmill.tokenizer.base import unknown_ids
+from tokenmill.spec import library
+from tokenmill.spec.base import unknown_ids
+from tokenmill.types import Json
 
 
 @dataclass

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tokenmill.corpus.batch import Batch
-from tokenmill.runtime.strings import Strings
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import Strings
 
 PASSAGE_BYTES = 2000
 

@@ -2,9 +2,9 @@
 
 from rich.cells import cell_len
 
-from tokenmill.runtime.progress import format_size
-from tokenmill.runtime.types import Json
+from tokenmill.progress import format_size
 from tokenmill.terminal import printable
+from tokenmill.types import Json
 
 SHOWN_SOURCES = 12
 

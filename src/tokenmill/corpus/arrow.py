@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.corpus.batch import Batch
 from tokenmill.corpus.chunks import (
     LONG_BATCHES,
     ROW_BYTES,
@@ -25,8 +24,9 @@ from tokenmill.corpus.chunks import (
 from tokenmill.corpus.columns import ColumnPath, Columns, choose_column, list_columns
 from tokenmill.corpus.options import Options
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.strings import Strings, offsets_of, padded
-from tokenmill.runtime.types import Array, Bytes, Int64s
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import Strings, offsets_of, padded
+from tokenmill.types import Array, Bytes, Int64s
 
 WINDOW_ROWS = 1 << 18  # The rows whose places are worked out at a time.
 

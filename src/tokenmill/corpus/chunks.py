@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from tokenmill.corpus.batch import Batch
 from tokenmill.corpus.options import BadRow, Options
 from tokenmill.corpus.scanning import find_invalid
-from tokenmill.runtime.strings import Strings, padded
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import Strings, padded
 
 LONG_BATCHES = 4  # A document longer than so many batches comes in fragments.
 ROW_BYTES = 8  # What a row weighs besides its text, so that a batch of empty rows is bounded too.
@@ -103,6 +103,31 @@ def fragments(document: memoryview, batch_bytes: int) -> Iterator[Batch]:
             yield part
 
     return linked(parts())
+
+
+def batches_of(rows: Iterable[bytes | None], batch_bytes: int) -> Iterator[Batch]:
+    """Gathers valid documents, and None for each skipped one."""
+    waiting: list[bytes] = []
+    size = skipped = 0
+    for row in rows:
+        if row is None:
+            row, skipped = b"", skipped + 1
+        is_long = len(row) > LONG_BATCHES * batch_bytes
+        if not is_long:
+            waiting.append(row)
+            size += len(row) + ROW_BYTES
+        if waiting and (is_long or size >= batch_bytes):
+            yield _batch(waiting, skipped)
+            waiting, size, skipped = [], 0, 0
+        if is_long:
+            yield from fragments(memoryview(row), batch_bytes)
+    if waiting:
+        yield _batch(waiting, skipped)
+
+
+def _batch(rows: list[bytes], skipped: int) -> Batch:
+    documents = Strings.of(rows)
+    return Batch(documents, documents.size, skipped)
 
 
 def joined(chunks: Iterable[AnyChunk], batch_bytes: int) -> Iterator[AnyChunk]:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
+from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime import progress
 
 TEXT_NAMES = ("text", "content")
 MAX_LISTED = 30

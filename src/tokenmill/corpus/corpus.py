@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
-from tokenmill.corpus.batch import Shard
+from tokenmill import progress
 from tokenmill.corpus.files import File
 from tokenmill.corpus.listing import absolute, list_files
 from tokenmill.corpus.objects import source_of
@@ -15,7 +15,7 @@ from tokenmill.corpus.options import Options
 from tokenmill.corpus.options import Reading as Reading
 from tokenmill.corpus.sources import Files, Source
 from tokenmill.errors import UsageError
-from tokenmill.runtime import progress
+from tokenmill.text.batch import Shard
 
 SHARD_BYTES = 128 << 20  # Of source. Tests shrink it.
 MAX_SHARDS = 32_768  # Shards grow to keep about within this, unless files that cannot be cut or joined add to them.
@@ -117,10 +117,10 @@ def _sources_of(corpus: Corpus) -> list[Source]:
     return listed._sources or []
 
 
-def shards_of(corpus: Corpus) -> list[Shard]:
+def shards_of(corpus: Corpus, shard_bytes: int | None = None) -> list[Shard]:
     """Call it before starting threads: a DataLoader forks its workers here."""
     sources = _sources_of(corpus)
-    shard_bytes = max(SHARD_BYTES, sum(source.size or 0 for source in sources) // MAX_SHARDS)
+    shard_bytes = max(shard_bytes or SHARD_BYTES, sum(source.size or 0 for source in sources) // MAX_SHARDS)
     return [shard for source in sources for shard in source.shards(shard_bytes)]
 
 

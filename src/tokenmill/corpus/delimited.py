@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from tokenmill.corpus.batch import Batch
+from tokenmill import progress
+from tokenmill.corpus.chunks import batches_of
 from tokenmill.corpus.columns import ColumnPath, choose_column, named_column
-from tokenmill.corpus.iterables import batches_of
 from tokenmill.corpus.options import BadRow, Options
 from tokenmill.corpus.records import Place
 from tokenmill.corpus.streams import Stream, file_of
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime import progress
+from tokenmill.text.batch import Batch
 
 DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}  # The likeliest first.
 MAX_FIELD = 2**31 - 1

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import BinaryIO
 
+from tokenmill import progress
 from tokenmill.corpus.chunks import AnyChunk, first_invalid, metered, skipped_row
 from tokenmill.corpus.files import File
 from tokenmill.corpus.json_rows import JsonRows, as_json_lines, find_column, is_json_lines
@@ -13,7 +14,6 @@ from tokenmill.corpus.options import BadRow, Options
 from tokenmill.corpus.records import Place, line_end, record_start
 from tokenmill.corpus.streams import Stream, decoded, decompressed, file_of, open_file
 from tokenmill.corpus.text import text_chunks, text_separator
-from tokenmill.runtime import progress
 
 _TABLES = ("parquet", "arrow")
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"')
@@ -23,7 +23,7 @@ _ARROW_STARTS = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class FileRange:
     """A file, or a `span` of it: row groups of Parquet, else the records that start in a range of bytes."""
 
     file: File
@@ -94,8 +94,8 @@ def _guess(head: bytes, file: File, options: Options) -> str:
     )
 
 
-def parts_of_file(file: File, options: Options, part_bytes: int) -> list[Part]:
-    whole = [Part(file, file.size)]
+def parts_of_file(file: File, options: Options, part_bytes: int) -> list[FileRange]:
+    whole = [FileRange(file, file.size)]
     if file.size is None or file.size < 1.5 * part_bytes or not file.seekable:
         return whole
     with open_file(file) as source:
@@ -104,7 +104,7 @@ def parts_of_file(file: File, options: Options, part_bytes: int) -> list[Part]:
             from tokenmill.corpus.table_files import row_group_spans
 
             return [
-                Part(file, size, span) for span, size in row_group_spans(source, file, options, part_bytes)
+                FileRange(file, size, span) for span, size in row_group_spans(source, file, options, part_bytes)
             ] or whole
         if not content.plain or content.format not in ("jsonl", "text") or content.separator is None:
             return whole
@@ -112,10 +112,10 @@ def parts_of_file(file: File, options: Options, part_bytes: int) -> list[Part]:
             find_column(content.stream, file, options)  # Fails now, if it is going to.
     count = round(file.size / part_bytes)
     cuts = [file.size * index // count for index in range(count + 1)]
-    return [Part(file, stop - start, (start, stop)) for start, stop in pairwise(cuts)]
+    return [FileRange(file, stop - start, (start, stop)) for start, stop in pairwise(cuts)]
 
 
-def read_part(part: Part, options: Options, batch_bytes: int) -> Iterator[AnyChunk]:
+def read_part(part: FileRange, options: Options, batch_bytes: int) -> Iterator[AnyChunk]:
     with open_file(part.file) as source:
         content = _Content(source, part.file, options)
         if content.format in _TABLES:
@@ -131,7 +131,7 @@ def read_part(part: Part, options: Options, batch_bytes: int) -> Iterator[AnyChu
 
 
 def _read_text(
-    source: BinaryIO, content: _Content, part: Part, options: Options, batch_bytes: int
+    source: BinaryIO, content: _Content, part: FileRange, options: Options, batch_bytes: int
 ) -> Iterator[AnyChunk]:
     if content.format == "binary":
         if not options.skips:

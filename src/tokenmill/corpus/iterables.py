@@ -9,13 +9,12 @@ from weakref import WeakSet
 
 import numpy as np
 
-from tokenmill.corpus.batch import Batch
-from tokenmill.corpus.chunks import LONG_BATCHES, ROW_BYTES, first_invalid, fragments, undecodable_value
+from tokenmill.corpus.chunks import batches_of, first_invalid, undecodable_value
 from tokenmill.corpus.columns import ColumnPath, choose_column, columns_of, value_at
 from tokenmill.corpus.options import BadRow, Options, encode_text
 from tokenmill.corpus.sources import Digest, already_read
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.strings import Strings
+from tokenmill.text.batch import Batch, Shard
 
 DIGEST_BATCH_BYTES = 1 << 21  # Changing it changes the fingerprints of long documents.
 ARRAY_ROWS = 1024  # The rows of an array that become Python objects at a time.
@@ -28,36 +27,11 @@ def is_instance(value: object, module: str, *names: str) -> bool:
     return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
 
 
-def batches_of(rows: Iterable[bytes | None], batch_bytes: int) -> Iterator[Batch]:
-    """Gathers valid documents, and None for each skipped one."""
-    waiting: list[bytes] = []
-    size = skipped = 0
-    for row in rows:
-        if row is None:
-            row, skipped = b"", skipped + 1
-        is_long = len(row) > LONG_BATCHES * batch_bytes
-        if not is_long:
-            waiting.append(row)
-            size += len(row) + ROW_BYTES
-        if waiting and (is_long or size >= batch_bytes):
-            yield _batch(waiting, skipped)
-            waiting, size, skipped = [], 0, 0
-        if is_long:
-            yield from fragments(memoryview(row), batch_bytes)
-    if waiting:
-        yield _batch(waiting, skipped)
-
-
-def _batch(rows: list[bytes], skipped: int) -> Batch:
-    documents = Strings.of(rows)
-    return Batch(documents, documents.size, skipped)
-
-
-class Items:
+class Items(Shard):
     """An iterable, which is both a source and its one shard. With `batched`, a row's value may be a whole batch."""
 
     size = None
-    portable = False
+    pinned = True
 
     def __init__(self, items: Iterable[Any], options: Options, name: str, *, batched: bool = True) -> None:
         self.name, self._items, self.options, self._batched = name, items, options, batched

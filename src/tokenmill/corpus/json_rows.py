@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.corpus.batch import Batch
 from tokenmill.corpus.chunks import AnyChunk, Deferred, fragments, linked, skipped_row, whole_characters
 from tokenmill.corpus.columns import ColumnPath, choose_column, columns_of, list_columns, named_column, value_at
 from tokenmill.corpus.files import File
@@ -24,8 +23,9 @@ from tokenmill.corpus.records import Block, LongRecord, Place, Records, line_end
 from tokenmill.corpus.scanning import count_byte
 from tokenmill.corpus.streams import HEAD_BYTES, POISON, Stream
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.files import cache_folder, writing
-from tokenmill.runtime.strings import Strings, padded
+from tokenmill.storage.files import cache_folder, writing
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import Strings, padded
 
 MAX_NESTING = 500
 HELD_BYTES = 28 << 20  # A longer row keeps its long strings on disk.

@@ -6,7 +6,8 @@ Their input is padded and ends with a newline. No JSON token can hold one, so it
 import numpy as np
 
 from tokenmill.corpus.scanning import holds_at, is_utf8
-from tokenmill.runtime.intrinsics import (
+from tokenmill.jit.decorators import inline, kernel, subroutine
+from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_between,
     bytes_equal,
@@ -17,8 +18,7 @@ from tokenmill.runtime.intrinsics import (
     lowest_bit,
     store64,
 )
-from tokenmill.runtime.jit import inline, kernel, subroutine
-from tokenmill.runtime.types import Bytes, Int64s
+from tokenmill.types import Bytes, Int64s
 
 DOUBT = -1
 MISSING = -1

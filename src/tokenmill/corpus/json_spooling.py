@@ -9,9 +9,9 @@ from typing import IO
 import numpy as np
 
 from tokenmill.corpus.json_scanning import read_rows
-from tokenmill.runtime.files import cache_folder, writing
-from tokenmill.runtime.strings import Strings, padded
-from tokenmill.runtime.types import Bytes
+from tokenmill.storage.files import cache_folder, writing
+from tokenmill.text.strings import Strings, padded
+from tokenmill.types import Bytes
 
 MIN_PIECE_BYTES = 1 << 14  # Longer than any column's name, which must not be replaced.
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tokenmill import progress
 from tokenmill.corpus.files import STDIN, File, is_url, local_version
 from tokenmill.corpus.streams import open_file
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime import progress
 
 MAX_NAMED = 5
 

@@ -12,8 +12,8 @@ from tokenmill.corpus.options import BadRow
 from tokenmill.corpus.scanning import count_byte
 from tokenmill.corpus.streams import HEAD_BYTES, Stream, open_file
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.strings import PADDING, Strings, padded
-from tokenmill.runtime.types import Bytes
+from tokenmill.text.strings import PADDING, Strings, padded
+from tokenmill.types import Bytes
 
 _FIRST_REACH = 1 << 10
 _FIRST_ROOM = 30 << 20  # Room costs nothing until it is written to.

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 import fsspec
 
+from tokenmill import progress
 from tokenmill.corpus.files import File
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime import progress
 
 Result = TypeVar("Result")
 

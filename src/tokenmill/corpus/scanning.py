@@ -1,6 +1,7 @@
 """Kernels over raw bytes: checking UTF-8, and cutting at a separator. Every buffer is padded."""
 
-from tokenmill.runtime.intrinsics import (
+from tokenmill.jit.decorators import inline, kernel, subroutine
+from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_between,
     bytes_equal,
@@ -13,9 +14,8 @@ from tokenmill.runtime.intrinsics import (
     lowest_bit,
     shift_right,
 )
-from tokenmill.runtime.jit import inline, kernel, subroutine
-from tokenmill.runtime.types import Bytes, Int64s
-from tokenmill.runtime.utf8 import is_continuation
+from tokenmill.text.utf8 import is_continuation
+from tokenmill.types import Bytes, Int64s
 
 RETURN = ord("\r")
 

@@ -1,23 +1,23 @@
 """What every kind of source offers, and the source that is made of files."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import Protocol
 
 import xxhash
 
-from tokenmill.corpus.batch import Chunk, Shard
-from tokenmill.corpus.chunks import AnyChunk, joined
+from tokenmill.corpus.chunks import joined
 from tokenmill.corpus.files import File
-from tokenmill.corpus.formats import Part, parts_of_file, read_part
+from tokenmill.corpus.formats import FileRange, parts_of_file, read_part
 from tokenmill.corpus.options import Options
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.types import Bytes, Int64s
-from tokenmill.runtime.workers import ordered_map
+from tokenmill.execution.threads import ordered_map
+from tokenmill.text.batch import Chunk, Shard
+from tokenmill.types import Bytes, Int64s
 
 MAX_SHARD_FILES = 10_000
-SMALL_FILE_BYTES = 1 << 19
+PIECE_BYTES = 1 << 20  # Of source.
 REMOTE_REQUESTS = 8  # At once.
 
 
@@ -56,50 +56,37 @@ def already_read(name: str) -> TokenmillError:
     return TokenmillError(f"{name} can be read only once, and has been; make it anew, or save its text to a file")
 
 
-@dataclass(frozen=True)
-class FileShard:
-    parts: tuple[Part, ...]
-    options: Options
-    drained: set[str] = field(compare=False, repr=False)  # The pipes that have been read.
-
-    @property
-    def name(self) -> str:
-        first = self.parts[0]
-        if len(self.parts) > 1:
-            return f"{first.file.name} and {len(self.parts) - 1:,} more"
-        return first.file.name if first.span is None else f"{first.file.name} [{first.span[0]}:{first.span[1]}]"
-
-    @property
-    def size(self) -> int | None:
-        return None if self.parts[0].size is None else sum(part.size or 0 for part in self.parts)
-
-    @property
-    def portable(self) -> bool:
-        file = self.parts[0].file
-        return not (file.is_pipe or file.path.startswith("memory://"))
+class FileShard(Shard):
+    def __init__(self, parts: Sequence[FileRange], options: Options, drained: set[str]) -> None:
+        """`drained` holds the pipes that have been read."""
+        self.parts, self.options, self._drained = parts, options, drained
+        file, span = parts[0].file, parts[0].span
+        self.name = file.name + (f" [{span[0]}:{span[1]}]" if span else "")
+        self.name += f" and {len(parts) - 1:,} more" if parts[1:] else ""
+        self.size = None if parts[0].size is None else sum(part.size or 0 for part in parts)
+        self.portable = not (file.is_pipe or file.path.startswith("memory://"))
+        self.remote = any(part.file.is_remote for part in parts)
 
     def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
         file = self.parts[0].file
         if file.is_pipe:
-            if file.path in self.drained:
+            if file.path in self._drained:
                 raise already_read(file.name)
-            self.drained.add(file.path)
-        return joined(chain.from_iterable(self._read_parts(batch_bytes)), batch_bytes)
+            self._drained.add(file.path)
+        every = (read_part(part, self.options, batch_bytes) for part in self.parts)
+        return joined(chain.from_iterable(every), batch_bytes)
 
-    def _read_parts(self, batch_bytes: int) -> Iterator[Iterable[AnyChunk]]:
-        """Small remote files are fetched several at once, since each request takes far longer than its bytes do."""
-
-        def read(part: Part) -> Iterable[AnyChunk]:
-            chunks = read_part(part, self.options, batch_bytes)
-            # Asking for two chunks reads most such files to their end, yet bounds what an archive can unpack to.
-            return chain(list(islice(chunks, 2)), chunks) if _is_small_and_remote(part) else chunks
-
-        threads = REMOTE_REQUESTS if sum(map(_is_small_and_remote, self.parts)) > 1 else 1
-        return ordered_map(read, self.parts, threads)
-
-
-def _is_small_and_remote(part: Part) -> bool:
-    return part.file.is_remote and part.size is not None and part.size <= SMALL_FILE_BYTES
+    def pieces(self) -> list["FileShard"]:
+        """Small local files stay together, to fill a batch. Each remote one stands alone, so that requests overlap."""
+        runs: list[list[FileRange]] = []
+        size = PIECE_BYTES
+        for part in self.parts:
+            if size >= PIECE_BYTES or self.remote:
+                runs.append([])
+                size = 0
+            runs[-1].append(part)
+            size += part.size or 0
+        return [FileShard(run, self.options, self._drained) for run in runs]
 
 
 @dataclass(frozen=True)
@@ -121,7 +108,7 @@ class Files:
             REMOTE_REQUESTS if any(file.is_remote and (file.size or 0) > shard_bytes for file in self.files) else 1
         )
         parts = ordered_map(lambda file: parts_of_file(file, self.options, shard_bytes), self.files, threads)
-        runs: list[list[Part]] = []
+        runs: list[list[FileRange]] = []
         room = -1
         for part in chain.from_iterable(parts):
             alone = part.size is None or part.span is not None or part.file.path.startswith("memory://")

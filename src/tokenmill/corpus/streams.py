@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, BinaryIO, cast
 
+from tokenmill import progress
 from tokenmill.corpus.files import File, open_local
 from tokenmill.corpus.options import Options
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime import progress
 
 HEAD_BYTES = 1 << 16  # What formats are told apart by.
 PIECE_BYTES = 1 << 18

@@ -8,14 +8,14 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from tokenmill import progress
 from tokenmill.corpus.arrow import column_at, spans_in_order, text_path
 from tokenmill.corpus.chunks import AnyChunk, skipped_row
 from tokenmill.corpus.files import File
 from tokenmill.corpus.options import Options
 from tokenmill.corpus.streams import Stream
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime import progress
-from tokenmill.runtime.files import cache_folder, writing
+from tokenmill.storage.files import cache_folder, writing
 
 READ_BYTES = 1 << 20  # Without a buffer, Arrow reads a row group's whole column at once.
 DECODE_BYTES = 1 << 22

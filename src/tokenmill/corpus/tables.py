@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.corpus.arrow import WINDOW_ROWS, Scattered, Spans, column_at, is_text, spans_in_order, text_path
-from tokenmill.corpus.batch import Chunk
 from tokenmill.corpus.chunks import ROW_BYTES, joined
 from tokenmill.corpus.iterables import is_instance
 from tokenmill.corpus.options import Options
 from tokenmill.corpus.sources import Digest
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.resources import BATCH_BYTES
-from tokenmill.runtime.strings import offsets_of
+from tokenmill.execution.resources import BATCH_BYTES
+from tokenmill.text.batch import Chunk, Shard
+from tokenmill.text.strings import offsets_of
 
 MAX_DIGEST_BYTES = 4 << 30  # Every rank reads this much of a dataset at every start, to tell whether it has changed.
 SAMPLE_ROWS = 1024
@@ -61,7 +61,13 @@ class Table:
             weight = int(weights[-1])
         cuts[self._rows] = weight
         return [
-            TableShard(self, start, stop, cuts[stop] - cuts[start] - ROW_BYTES * (stop - start))
+            TableShard(
+                self,
+                start,
+                stop,
+                cuts[stop] - cuts[start] - ROW_BYTES * (stop - start),
+                f"{self.name} [{start}:{stop}]",
+            )
             for start, stop in pairwise(cuts)
         ]
 
@@ -88,16 +94,12 @@ def _digest(every: Iterable[Spans]) -> str:
 
 
 @dataclass(frozen=True)
-class TableShard:
+class TableShard(Shard):
     table: Table
     start: int
     stop: int
     size: int
-    portable = False
-
-    @property
-    def name(self) -> str:
-        return f"{self.table.name} [{self.start}:{self.stop}]"
+    name: str
 
     def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
         table = self.table

@@ -6,7 +6,6 @@ from tempfile import SpooledTemporaryFile
 
 import numpy as np
 
-from tokenmill.corpus.batch import Batch
 from tokenmill.corpus.chunks import (
     LONG_BATCHES,
     AnyChunk,
@@ -21,8 +20,9 @@ from tokenmill.corpus.options import Options
 from tokenmill.corpus.records import Block, Place, Records, line_end
 from tokenmill.corpus.scanning import count_byte, split_records
 from tokenmill.corpus.streams import Stream
-from tokenmill.runtime.files import cache_folder, writing
-from tokenmill.runtime.strings import Strings, padded
+from tokenmill.storage.files import cache_folder, writing
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import Strings, padded
 
 
 def text_separator(head: bytes, options: Options) -> bytes | None:

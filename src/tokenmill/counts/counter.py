@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.corpus.batch import Batch, Chunk, Ledger, Shard
-from tokenmill.counts.runs import MemoryRun, Run, StoredRun, Tally
+from tokenmill.counts.runs import MemoryRun, Run, StoredRun, WordCounts
 from tokenmill.counts.table import WordTable
 from tokenmill.counts.work import Position, WorkFolder
-from tokenmill.pipeline.fragments import recut
-from tokenmill.pipeline.pipeline import Pipeline
-from tokenmill.runtime.resources import MIB, Resources
-from tokenmill.runtime.strings import PADDING, Strings
-from tokenmill.runtime.types import Int64s
-from tokenmill.runtime.workers import Lender, ordered_map
+from tokenmill.execution.resources import MIB, Resources
+from tokenmill.execution.threads import ScratchPool, ordered_map
+from tokenmill.split.pipeline import Pipeline
+from tokenmill.split.safe_cuts import recut
+from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
+from tokenmill.text.strings import PADDING, Strings
+from tokenmill.types import Int64s
 
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT_SHARE = 0.03  # Checkpoints grow rarer, to take at most this share of the time.
@@ -45,7 +45,11 @@ class Counter:
     """Holds the runs counted so far. Without a work folder they all stay in memory. `inspect` sees each new one."""
 
     def __init__(
-        self, pipeline: Pipeline, resources: Resources, work: WorkFolder | None, inspect: Callable[[Tally], None] | None
+        self,
+        pipeline: Pipeline,
+        resources: Resources,
+        work: WorkFolder | None,
+        inspect: Callable[[WordCounts], None] | None,
     ) -> None:
         self._pipeline, self._resources, self._work, self._inspect = pipeline, resources, work, inspect
         self.position, self._stored = work.resume() if work else (Position(), list[StoredRun]())
@@ -61,7 +65,7 @@ class Counter:
         """Goes on from `position` to the end of the shards."""
         threads = self._resources.threads
         table_bytes = min(int(self._resources.spare * _TABLE_SHARE) // threads, _MAX_TABLE_BYTES)
-        tables = Lender(lambda: WordTable(table_bytes, self._spill))
+        tables = ScratchPool(lambda: WordTable(table_bytes, self._spill))
 
         def work(step: _Step) -> tuple[_Step, Batch | None]:
             if step.chunk is None:
@@ -115,7 +119,7 @@ class Counter:
             self._stored.append(self._work.runs().append(self._held.pop()))
 
     def _spill(self, words: Strings, counts: Int64s) -> None:
-        self.keep(MemoryRun.of(Tally(self._pipeline.spell(words), counts)))
+        self.keep(MemoryRun.of(WordCounts(self._pipeline.spell(words), counts)))
 
     def _steps(self, shards: Sequence[Shard], start: Position) -> Iterator[_Step]:
         counted = start.text_bytes

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
-from tokenmill.corpus.batch import Ledger
+from tokenmill import progress
 from tokenmill.counts import parquet
-from tokenmill.counts.runs import MemoryRun, Run, RunFile, Tally, summed
-from tokenmill.counts.settings import Settings
+from tokenmill.counts.runs import MemoryRun, Run, RunFile, WordCounts, summed
+from tokenmill.counts.settings import WordSettings
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime import progress
-from tokenmill.runtime.files import cache_folder, remove_partial_files
-from tokenmill.runtime.folders import LocalFolder, Location, file_at
-from tokenmill.runtime.types import Json
+from tokenmill.storage.files import cache_folder, remove_partial_files
+from tokenmill.storage.folders import LocalFolder, Location, file_at
+from tokenmill.text.batch import Ledger
+from tokenmill.types import Json
 
 _LOADED_IN_MEMORY = 32 << 20  # The rest of a file waits on the local disk.
 
@@ -28,7 +28,7 @@ class Counts:
     `len(counts)` is the number of distinct words.
     """
 
-    def __init__(self, settings: Settings, ledger: Ledger, runs: Sequence[Run], threads: int = 1) -> None:
+    def __init__(self, settings: WordSettings, ledger: Ledger, runs: Sequence[Run], threads: int = 1) -> None:
         self._settings, self._ledger, self._runs, self._threads = settings, ledger, list(runs), threads
         self._totals: _Totals | None = None
 
@@ -37,7 +37,7 @@ class Counts:
         """Reads a counts file, from a path or a URL."""
         description = _description(path)
         try:
-            settings = Settings(description["pipeline"], description["split"], description["rules"])
+            settings = WordSettings(description["pipeline"], description["split"], description["rules"])
             ledger, distinct_words = Ledger(**description["read"]), description["distinct_words"]
         except (KeyError, TypeError) as error:
             raise parquet.DamagedCounts(f"the description in {path} is damaged ({error}); count again") from error
@@ -95,7 +95,7 @@ class Counts:
         return {**how, "read": asdict(self._ledger), **self._summed()._asdict()}
 
 
-def settings_of(counts: Counts) -> Settings:
+def settings_of(counts: Counts) -> WordSettings:
     return counts._settings
 
 
@@ -103,7 +103,7 @@ def ledger_of(counts: Counts) -> Ledger:
     return counts._ledger
 
 
-def tallies_of(counts: Counts, threads: int, phase: progress.Phase) -> Iterator[Tally]:
+def tallies_of(counts: Counts, threads: int, phase: progress.Phase) -> Iterator[WordCounts]:
     """Every distinct word once, in an order that depends on the words alone."""
     distinct = words = 0
     for tally in summed(counts._runs, threads):

@@ -7,11 +7,11 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
-from tokenmill.counts.runs import WORD_OVERHEAD, Tally
+from tokenmill.counts.runs import WORD_OVERHEAD, WordCounts
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.folders import LocalFolder, Location, file_at
-from tokenmill.runtime.strings import Strings, padded
-from tokenmill.runtime.types import Json
+from tokenmill.storage.folders import LocalFolder, Location, file_at
+from tokenmill.text.strings import Strings, padded
+from tokenmill.types import Json
 
 FORMAT_VERSION = 1
 
@@ -23,7 +23,7 @@ class DamagedCounts(TokenmillError):
     """The file is there, and cannot be read."""
 
 
-def write(file: BinaryIO, tallies: Iterable[Tally], describe: Callable[[], Json]) -> None:
+def write(file: BinaryIO, tallies: Iterable[WordCounts], describe: Callable[[], Json]) -> None:
     """`describe` is called once the tallies are used up."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -38,20 +38,20 @@ def write(file: BinaryIO, tallies: Iterable[Tally], describe: Callable[[], Json]
         writer.add_key_value_metadata({_KEY: orjson.dumps({"version": FORMAT_VERSION, **describe()})})
 
 
-def _row_groups(tallies: Iterable[Tally]) -> Iterator[Tally]:
+def _row_groups(tallies: Iterable[WordCounts]) -> Iterator[WordCounts]:
     """Cut by running size alone, so that the file's bytes do not depend on how the words arrive."""
-    pending: list[Tally] = []
+    pending: list[WordCounts] = []
     room = _ROW_GROUP_BYTES
     for tally in tallies:
         while tally.nbytes >= room:
             sizes = tally.words.offsets + WORD_OVERHEAD * np.arange(len(tally.counts) + 1)
             cut = int(np.searchsorted(sizes, room))
-            yield Tally.concatenate([*pending, tally.slice(0, cut)])
+            yield WordCounts.concatenate([*pending, tally.slice(0, cut)])
             pending, room, tally = [], _ROW_GROUP_BYTES, tally.slice(cut, len(tally.counts))
         pending.append(tally)
         room -= tally.nbytes
     if room < _ROW_GROUP_BYTES:
-        yield Tally.concatenate(pending)
+        yield WordCounts.concatenate(pending)
 
 
 def description_of(location: Location) -> Json | None:
@@ -83,7 +83,7 @@ def is_counts_file(location: Location) -> bool:
         return False
 
 
-def read(location: Location) -> Iterator[Tally]:
+def read(location: Location) -> Iterator[WordCounts]:
     import pyarrow as pa
 
     with _opened(location) as file:
@@ -100,7 +100,7 @@ def read(location: Location) -> Iterator[Tally]:
             counts = np.frombuffer(numbers.buffers()[1], np.int64, len(numbers), 8 * numbers.offset).copy()
             if (counts <= 0).any() or (words.lengths == 0).any():
                 raise ValueError("a word is empty, or a count is below 1")
-            yield Tally(words, counts)
+            yield WordCounts(words, counts)
 
 
 @contextmanager

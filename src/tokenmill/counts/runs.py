@@ -18,12 +18,12 @@ import numpy as np
 import xxhash
 
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.files import writing
-from tokenmill.runtime.hashing import hashes_of, same_bytes
-from tokenmill.runtime.jit import inline, kernel
-from tokenmill.runtime.strings import Strings, offsets_of, padded
-from tokenmill.runtime.types import Array, Bytes, Int64s
-from tokenmill.runtime.workers import ordered_map
+from tokenmill.execution.threads import ordered_map
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.storage.files import writing
+from tokenmill.text.hashing import hashes_of, same_bytes
+from tokenmill.text.strings import Strings, offsets_of, padded
+from tokenmill.types import Array, Bytes, Int64s
 
 PARTITIONS = 1 << 10
 WORD_OVERHEAD = 16  # Its offset and its count.
@@ -34,12 +34,12 @@ _STEP_BYTES_PER_RUN = 1 << 14  # With many runs, fewer and larger reads matter m
 _MAX_STEP_BYTES = 8 << 20
 
 
-class Tally(NamedTuple):
+class WordCounts(NamedTuple):
     words: Strings
     counts: Int64s
 
     @classmethod
-    def concatenate(cls, tallies: Sequence["Tally"]) -> "Tally":
+    def concatenate(cls, tallies: Sequence["WordCounts"]) -> "WordCounts":
         counts = np.concatenate([np.empty(0, np.int64), *(tally.counts for tally in tallies)])
         return cls(Strings.concatenate([tally.words for tally in tallies]), counts)
 
@@ -47,11 +47,11 @@ class Tally(NamedTuple):
     def nbytes(self) -> int:
         return self.words.size + WORD_OVERHEAD * len(self.counts)
 
-    def slice(self, start: int, stop: int) -> "Tally":
-        return Tally(self.words.slice(start, stop), self.counts[start:stop])
+    def slice(self, start: int, stop: int) -> "WordCounts":
+        return WordCounts(self.words.slice(start, stop), self.counts[start:stop])
 
-    def take(self, indices: Array) -> "Tally":
-        return Tally(self.words.take(indices), self.counts[indices])
+    def take(self, indices: Array) -> "WordCounts":
+        return WordCounts(self.words.take(indices), self.counts[indices])
 
 
 class Run(Protocol):
@@ -59,23 +59,23 @@ class Run(Protocol):
     def index(self) -> Int64s:
         """Two rows: the words, and the bytes of text, before each partition and after the last."""
 
-    def read(self, first: int, stop: int) -> Tally:
+    def read(self, first: int, stop: int) -> WordCounts:
         """A range of partitions."""
 
 
 @dataclass(frozen=True, eq=False)
 class MemoryRun:
-    tally: Tally
+    tally: WordCounts
     index: Int64s
 
     @classmethod
-    def of(cls, tally: Tally) -> "MemoryRun":
+    def of(cls, tally: WordCounts) -> "MemoryRun":
         partitions = (hashes_of(tally.words) >> _PARTITION_SHIFT).astype(np.uint16)
         tally = tally.take(np.argsort(partitions, kind="stable"))
         firsts = offsets_of(np.bincount(partitions, minlength=PARTITIONS))
         return cls(tally, np.stack([firsts, tally.words.offsets[firsts]]))
 
-    def read(self, first: int, stop: int) -> Tally:
+    def read(self, first: int, stop: int) -> WordCounts:
         return self.tally.slice(self.index[0, first], self.index[0, stop])
 
 
@@ -139,7 +139,7 @@ class StoredRun:
     start: int
     index: Int64s
 
-    def read(self, first: int, stop: int) -> Tally:
+    def read(self, first: int, stop: int) -> WordCounts:
         (first_word, stop_word), (first_byte, stop_byte) = self.index[:, [first, stop]].tolist()
         counts_at = self.start + self.index.nbytes
         offsets_at = counts_at + 8 * int(self.index[0, -1])
@@ -149,10 +149,10 @@ class StoredRun:
         self.file.read_into(counts, counts_at + 8 * first_word)
         self.file.read_into(offsets, offsets_at + 8 * first_word)
         self.file.read_into(text[: stop_byte - first_byte], text_at + first_byte)
-        return Tally(Strings(text, offsets - first_byte), counts)
+        return WordCounts(Strings(text, offsets - first_byte), counts)
 
 
-def summed(runs: Sequence[Run], threads: int) -> Iterator[Tally]:
+def summed(runs: Sequence[Run], threads: int) -> Iterator[WordCounts]:
     """The distinct words of all runs with their total counts, a few partitions at a time."""
     nbytes = sum((run.index[1] + WORD_OVERHEAD * run.index[0] for run in runs), np.zeros(PARTITIONS + 1, np.int64))
     step = min(max(_STEP_BYTES, len(runs) * _STEP_BYTES_PER_RUN), _MAX_STEP_BYTES)
@@ -160,15 +160,15 @@ def summed(runs: Sequence[Run], threads: int) -> Iterator[Tally]:
     return ordered_map(lambda edge: sum_of([run.read(*edge) for run in runs]), pairwise(edges), threads)
 
 
-def sum_of(tallies: Sequence[Tally]) -> Tally:
+def sum_of(tallies: Sequence[WordCounts]) -> WordCounts:
     """Ordered by hash, then by bytes."""
-    words, counts = Tally.concatenate(tallies)
+    words, counts = WordCounts.concatenate(tallies)
     hashes = hashes_of(words)
     order = np.argsort(hashes)
     order = order[: _sum_equal(words.text, words.offsets, hashes, order, counts)]
     if (np.diff(hashes[order]) == 0).any():
         order = np.array(sorted(order.tolist(), key=lambda word: (hashes[word], words[word])))
-    return Tally(words, counts).take(order)
+    return WordCounts(words, counts).take(order)
 
 
 @kernel

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.counts.runs import Tally
-from tokenmill.runtime.hashing import hashes_of
-from tokenmill.runtime.types import Floats, Int64s
+from tokenmill.counts.runs import WordCounts
+from tokenmill.text.hashing import hashes_of
+from tokenmill.types import Floats, Int64s
 
 _DRAW_BITS = 48  # The low bits of a hash. Its high bits order the words.
 _SLACK = 1.25  # Candidates are weeded when there are this many times too many.
@@ -22,7 +22,7 @@ _SLACK = 1.25  # Candidates are weeded when there are this many times too many.
 class _Candidates:
     priorities: Floats
     lengths: Int64s
-    tally: Tally | None
+    tally: WordCounts | None
 
     def above(self, threshold: float) -> "_Candidates":
         kept = np.flatnonzero(self.priorities > threshold)
@@ -34,7 +34,7 @@ class _Candidates:
 class Selection:
     """One pass over `read()` sizes the selection. It holds the words meanwhile, if they take at most `room` bytes."""
 
-    def __init__(self, read: Callable[[], Iterable[Tally]], max_words: int | None, room: int) -> None:
+    def __init__(self, read: Callable[[], Iterable[WordCounts]], max_words: int | None, room: int) -> None:
         self._read, self.threshold = read, 0.0
         self._parts: list[_Candidates] = []
         self.distinct_words = self.all_words = self.words = held = 0
@@ -56,17 +56,17 @@ class Selection:
             self._weed(max_words)
         self.size = sum(int(part.lengths.sum()) for part in self._parts)
 
-    def take(self) -> Tally:
+    def take(self) -> WordCounts:
         """The words with their weights. Call it once."""
         tallies, self._parts = [part.tally for part in self._parts], []
         if not all(tallies):
             tallies = [_candidates(tally).above(self.threshold).tally for tally in self._read()]
-        words, counts = Tally.concatenate([tally for tally in tallies if tally])
+        words, counts = WordCounts.concatenate([tally for tally in tallies if tally])
         if self.threshold:
             # Rounded up or down by lot, so that small weights stay unbiased too.
             lots = np.random.default_rng(0).random(len(counts))
             counts = np.maximum(counts, (self.threshold + lots).astype(np.int64))
-        return Tally(words, counts)
+        return WordCounts(words, counts)
 
     def _weed(self, max_words: int) -> None:
         priorities = np.concatenate([part.priorities for part in self._parts])
@@ -77,6 +77,6 @@ class Selection:
         self.words = sum(len(part.priorities) for part in self._parts)
 
 
-def _candidates(tally: Tally) -> _Candidates:
+def _candidates(tally: WordCounts) -> _Candidates:
     draws = ((hashes_of(tally.words) & (1 << _DRAW_BITS) - 1) + 1) / (1 << _DRAW_BITS)
     return _Candidates(tally.counts / draws, tally.words.lengths, tally)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill import library
 from tokenmill.errors import TokenmillError
-from tokenmill.pipeline.pipeline import Pipeline, never_splits
-from tokenmill.runtime.types import Json
+from tokenmill.spec import library
+from tokenmill.split.pipeline import Pipeline, never_splits
+from tokenmill.types import Json
 
 SPLITS = ("auto", "pipeline")
 WORD_RULES = "words-1"  # Changing the rules of `--split auto` needs a new name here.
@@ -15,19 +15,22 @@ _MATCHING_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized")
 
 
 @dataclass(frozen=True)
-class Settings:
+class WordSettings:
     spec: Json  # The `normalizer`, `pre_tokenizer` and `added_tokens` of a tokenizer.json.
     split: str
     rules: str | None  # What `split` adds to this pipeline.
+    live: Any = None  # A library tokenizer whose components, written in Python, stand in for those of `spec`.
 
     @classmethod
-    def of(cls, spec: Json, split: str, live: Any = None) -> "Settings":
+    def of(cls, spec: Json, split: str, live: Any = None) -> "WordSettings":
         adds_rules = split == "auto" and never_splits(live or library.components(spec))
         parts = {stage: spec.get(stage) for stage in ("normalizer", "pre_tokenizer")}
-        return cls({**parts, "added_tokens": spec.get("added_tokens") or []}, split, WORD_RULES if adds_rules else None)
+        return cls(
+            {**parts, "added_tokens": spec.get("added_tokens") or []}, split, WORD_RULES if adds_rules else None, live
+        )
 
-    def pipeline(self, live: Any = None) -> Pipeline:
-        return Pipeline(self.spec, parse_special=True, word_rules=self.rules is not None, live=live)
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.spec, parse_special=True, word_rules=self.rules is not None, live=self.live)
 
     def essence(self) -> Json:
         """The same for any two settings that give the same words."""
@@ -39,7 +42,7 @@ class Settings:
             "split rules": self.rules,
         }
 
-    def require_same(self, other: "Settings", failure: str) -> None:
+    def require_same(self, other: "WordSettings", failure: str) -> None:
         ours, theirs = self.essence(), other.essence()
         if differing := [name for name in ours if ours[name] != theirs[name]]:
             raise TokenmillError(

@@ -4,7 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokenmill.pipeline.keys import (
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import copy16, copy_bytes, prefetch
+from tokenmill.text.hashing import same_bytes
+from tokenmill.text.strings import PADDING, Strings, padded
+from tokenmill.text.word_table import (
     BEGINS,
     FIRST,
     HIGH,
@@ -17,6 +21,7 @@ from tokenmill.pipeline.keys import (
     SECOND,
     SLOT,
     SLOT_BYTES,
+    Layout,
     at,
     key_length,
     load_group,
@@ -25,12 +30,7 @@ from tokenmill.pipeline.keys import (
     next_slot,
     regrown,
 )
-from tokenmill.pipeline.sections import Layout
-from tokenmill.runtime.hashing import same_bytes
-from tokenmill.runtime.intrinsics import copy16, copy_bytes, prefetch
-from tokenmill.runtime.jit import inline, kernel
-from tokenmill.runtime.strings import PADDING, Strings, padded
-from tokenmill.runtime.types import Bytes, Int64s
+from tokenmill.types import Bytes, Int64s
 
 _COUNT, _ARENA_PLACE = FIRST, SECOND  # Only a long word has a place in the arena.
 _SECTION, _POSITION, _WORDS, _WORD_BYTES, _USED_ARENA, _WANTED_ARENA, _COUNTERS = range(7)

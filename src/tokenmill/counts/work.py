@@ -11,11 +11,11 @@ from typing import Any
 
 import orjson
 
-from tokenmill.corpus.batch import Ledger
+from tokenmill import progress
 from tokenmill.counts.runs import RunFile, StoredRun
-from tokenmill.runtime import progress
-from tokenmill.runtime.files import cache_folder, write_file, writing
-from tokenmill.runtime.types import Json
+from tokenmill.storage.files import cache_folder, write_file, writing
+from tokenmill.text.batch import Ledger
+from tokenmill.types import Json
 from tokenmill.version import __version__
 
 FORMAT_VERSION = 1

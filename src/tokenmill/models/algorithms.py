@@ -5,8 +5,8 @@ from typing import Protocol, cast
 
 from tokenmill.errors import TokenmillError
 from tokenmill.models.recipe import Recipe
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Ids, Int64s, Json
+from tokenmill.text.strings import Strings
+from tokenmill.types import Ids, Int64s, Json
 
 _PACKAGES = {"BPE": "bpe", "Unigram": "unigram", "WordPiece": "wordpiece", "WordLevel": "wordlevel"}
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from tokenmill import progress
 from tokenmill.errors import TokenmillError
+from tokenmill.jit.decorators import kernel
 from tokenmill.models.recipe import Recipe
-from tokenmill.runtime import progress
-from tokenmill.runtime.jit import kernel
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Bytes, Int64s
-from tokenmill.runtime.utf8 import CODE_POINTS, read_character
+from tokenmill.text.strings import Strings
+from tokenmill.text.utf8 import CODE_POINTS, read_character
+from tokenmill.types import Bytes, Int64s
 
 
 def count_characters(words: Strings, counts: Int64s) -> Int64s:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.runtime.intrinsics import load8
-from tokenmill.runtime.jit import inline, kernel
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Bytes, Int32s, Int64s
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import load8
+from tokenmill.text.strings import Strings
+from tokenmill.types import Bytes, Int32s, Int64s
 
 NONE = -1
 ROOT = 0

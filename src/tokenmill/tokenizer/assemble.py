@@ -7,11 +7,11 @@ from typing import Any
 
 from tokenmill.errors import UsageError
 from tokenmill.models.recipe import BYTE_TOKENS, Recipe
-from tokenmill.pipeline.patterns import flatten
-from tokenmill.pipeline.spelling import BYTE_CHARACTERS
-from tokenmill.runtime.types import Json
-from tokenmill.tokenizer.base import Base, is_byte_level, referenced_tokens, token_ids, unknown_token, with_added_tokens
-from tokenmill.tokenizer.config import renamed_config
+from tokenmill.spec.base import Base, is_byte_level, referenced_tokens, token_ids, unknown_token, with_added_tokens
+from tokenmill.spec.config import renamed_config
+from tokenmill.spec.patterns import flatten
+from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.types import Json
 
 
 def reserved_tokens(base: Base) -> tuple[str, ...]:

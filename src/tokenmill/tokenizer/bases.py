@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from tokenmill.errors import UsageError
-from tokenmill.runtime.types import Json
-from tokenmill.tokenizer.base import FLAGS, Base, added_token, with_added_tokens
-from tokenmill.tokenizer.config import named_tokens, portable_config, with_extra_specials
+from tokenmill.spec.base import FLAGS, Base, added_token, with_added_tokens
+from tokenmill.spec.config import named_tokens, portable_config, with_extra_specials
+from tokenmill.spec.presets import PRESETS, preset
 from tokenmill.tokenizer.loading import read_tokenizer
-from tokenmill.tokenizer.presets import PRESETS, preset
 from tokenmill.tokenizer.tokenizer import Tokenizer, base_of
+from tokenmill.types import Json
 
 
 def load_base(like: Any) -> Base:

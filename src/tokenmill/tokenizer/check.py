@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tokenmill import library
+from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.models.recipe import BYTE_TOKENS
-from tokenmill.runtime import progress
-from tokenmill.runtime.types import Json
-from tokenmill.tokenizer import parts
-from tokenmill.tokenizer.base import Base, referenced_tokens, token_ids, unknown_token
+from tokenmill.spec import library, parts
+from tokenmill.spec.base import Base, referenced_tokens, token_ids, unknown_token
 from tokenmill.tokenizer.tokenizer import Tokenizer
+from tokenmill.types import Json
 
 SAMPLE_TEXTS = 32
 SAMPLE_CHARACTERS = 400  # Of each text: the library is slow on long text that the pipeline does not split.

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
-from tokenmill import library
 from tokenmill.errors import UsageError
 from tokenmill.models.recipe import BYTE_TOKENS
-from tokenmill.runtime.types import Json
-from tokenmill.tokenizer.base import Base, id_count, model_ids, unknown_ids
+from tokenmill.spec import library
+from tokenmill.spec.base import Base, id_count, model_ids, unknown_ids
+from tokenmill.types import Json
 
 Speller = Callable[[str], list[int]]
 

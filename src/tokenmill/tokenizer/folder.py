@@ -14,11 +14,11 @@ from typing import Any
 
 import orjson
 
-from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.runtime.files import atomic_file, remove_partial_files, writing
-from tokenmill.runtime.types import Json
-from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.config import portable_config
+from tokenmill.errors import TokenmillError
+from tokenmill.spec.base import Base
+from tokenmill.spec.config import portable_config
+from tokenmill.storage.files import atomic_file, remove_partial_files, writing
+from tokenmill.types import Json
 
 VERSION = 1
 RECORD = "tokenmill.json"
@@ -85,15 +85,6 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise TokenmillError(f"cannot read {path}: {error.strerror}; fix that and rerun") from error
-
-
-def local_path(name: str, value: object) -> Path:
-    """The value of the option `name`, which must be a place on this machine."""
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise UsageError(f"{name} must be a path, not {value!r}")
-    if "://" in os.fspath(value):
-        raise UsageError(f"{name} must be a local path, not {value}; save locally and upload the result")
-    return Path(value).expanduser()
 
 
 def check_writable(folder: Path) -> None:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, list_repo_files
 
+from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime import progress
+from tokenmill.spec.presets import PRESETS, matching_preset
 from tokenmill.tokenizer.folder import CONFIG, MORE_TEMPLATES, ROLES, SPEC, TEMPLATE
-from tokenmill.tokenizer.presets import PRESETS, matching_preset
 
 _MAIN_FILES = (SPEC, "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 

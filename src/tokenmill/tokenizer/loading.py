@@ -9,12 +9,12 @@ from typing import Any
 
 import orjson
 
-from tokenmill import library
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.runtime.types import Json
-from tokenmill.tokenizer.base import Base
-from tokenmill.tokenizer.canonical import read_document
-from tokenmill.tokenizer.config import GENERIC_CLASS, damaged_setting
+from tokenmill.spec import library
+from tokenmill.spec.base import Base
+from tokenmill.spec.canonical import read_document
+from tokenmill.spec.config import GENERIC_CLASS, damaged_setting
+from tokenmill.spec.presets import BERT_INPUTS
 from tokenmill.tokenizer.folder import (
     CONFIG,
     MORE_TEMPLATES,
@@ -27,7 +27,7 @@ from tokenmill.tokenizer.folder import (
     read_record,
     read_settings,
 )
-from tokenmill.tokenizer.presets import BERT_INPUTS
+from tokenmill.types import Json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.model)", re.ASCII)
 _TAKE_TYPE_IDS = ("albert", "bert", "electra")
@@ -80,7 +80,7 @@ def _main_file(folder: Path) -> Path:
 def _read_file(path: Path, config: Json) -> Base:
     content = read_bytes(path)
     if ".model" in path.suffixes and path.suffix != ".json":
-        from tokenmill.tokenizer.from_sentencepiece import convert
+        from tokenmill.tokenizer.convert.from_sentencepiece import convert
 
         raw, config = convert(content, config, path)
     else:

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tokenmill import library
-from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.runtime.resources import BATCH_BYTES, Resources
-from tokenmill.runtime.types import Array, Int32s, Json
-from tokenmill.runtime.workers import ordered_map
-from tokenmill.tokenizer.base import Base, id_count, token_ids
-from tokenmill.tokenizer.folder import folder_files, local_path, write_folder
+from tokenmill.errors import TokenmillError, UsageError, local_path
+from tokenmill.execution.resources import BATCH_BYTES, Resources
+from tokenmill.execution.threads import ordered_map
+from tokenmill.spec import library
+from tokenmill.spec.base import Base, id_count, token_ids
+from tokenmill.tokenizer.folder import folder_files, write_folder
 from tokenmill.tokenizer.loading import read_tokenizer
+from tokenmill.types import Array, Int32s, Json
 
 if TYPE_CHECKING:
-    from tokenmill.corpus.batch import Batch, Chunk
-    from tokenmill.models.encoder import Encoder
+    from tokenmill.encode.encoder import Encoder
+    from tokenmill.text.batch import Batch, Chunk
 
 
 class Tokenizer:
@@ -112,7 +112,7 @@ class Tokenizer:
 
     def _encoder(self, parse_special: bool) -> "Encoder":
         if parse_special not in self._encoders:
-            from tokenmill.models.encoder import Encoder
+            from tokenmill.encode.encoder import Encoder
 
             self._encoders[parse_special] = Encoder(self._base.spec, parse_special=parse_special, dtype=np.int32)
         return self._encoders[parse_special]
@@ -156,8 +156,8 @@ def _checked_texts(texts: Iterable[str]) -> list[str]:
 
 
 def _one_batch(texts: list[str]) -> "Batch":
-    from tokenmill.corpus.batch import Batch
-    from tokenmill.runtime.strings import Strings
+    from tokenmill.text.batch import Batch
+    from tokenmill.text.strings import Strings
 
     try:
         return Batch(Strings.of(texts))

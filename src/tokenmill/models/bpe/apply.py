@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.models.bpe.ranks import NO_RANK, NO_TOKEN, Ranks, rank_of
-from tokenmill.runtime.intrinsics import clear_lowest, highest_bit, least_of_32, low_bits, lowest_bit
-from tokenmill.runtime.jit import inline, kernel, subroutine
-from tokenmill.runtime.types import Int32s, Int64s
+from tokenmill.jit.decorators import inline, kernel, subroutine
+from tokenmill.jit.intrinsics import clear_lowest, highest_bit, least_of_32, low_bits, lowest_bit
+from tokenmill.models.bpe.ranks import NO_RANK, NO_SYMBOL, Ranks, rank_of
+from tokenmill.types import Int32s, Int64s
 
 _LANES = 64
 _CELL_BITS = 5
-_CELLS = 1 << _CELL_BITS  # Of a lane. A NO_TOKEN stands on either side of the word, so that every token has neighbours.
+_CELLS = (
+    1 << _CELL_BITS
+)  # Of a lane. A NO_SYMBOL stands on either side of the word, so that every token has neighbours.
 _SHORT = _CELLS - 2
 _NO_SHORT_MERGE = NO_RANK << _CELL_BITS
 
@@ -66,9 +68,9 @@ def _apply(ranks: Ranks, symbols: Int32s, offsets: Int64s, lanes: _Lanes, tourna
 
 @inline
 def _fill_lane(ranks: Ranks, symbols: Int32s, begin: int, length: int, lanes: _Lanes, lane: int) -> None:
-    base, earlier = lane * _CELLS, NO_TOKEN
+    base, earlier = lane * _CELLS, NO_SYMBOL
     for cell in range(_CELLS):
-        lanes.symbols[np.uint64(base + cell)], lanes.merges[np.uint64(base + cell)] = NO_TOKEN, _NO_SHORT_MERGE
+        lanes.symbols[np.uint64(base + cell)], lanes.merges[np.uint64(base + cell)] = NO_SYMBOL, _NO_SHORT_MERGE
     for cell in range(length):
         symbol = lanes.symbols[np.uint64(base + cell + 1)] = symbols[np.uint64(begin + cell)]
         lanes.merges[np.uint64(base + cell)] = rank_of(ranks.slots, earlier, symbol) << _CELL_BITS | cell
@@ -139,7 +141,7 @@ def _merge_long(ranks: Ranks, symbols: Int32s, begin: int, count: int, tournamen
 
 @inline
 def _pair_at(ranks: Ranks, word: Int32s, left: int, right: int) -> int:
-    later = word[np.uint64(right)] if right < len(word) else NO_TOKEN
+    later = word[np.uint64(right)] if right < len(word) else NO_SYMBOL
     return rank_of(ranks.slots, word[np.uint64(left)], later) << _PLACE_BITS | left
 
 

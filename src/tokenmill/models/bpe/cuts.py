@@ -5,15 +5,15 @@ from operator import itemgetter
 
 import numpy as np
 
+from tokenmill.jit.decorators import kernel
+from tokenmill.jit.intrinsics import BLOCK, load8, load64
 from tokenmill.models.bpe.encode import NO_ID, WordEncoder
 from tokenmill.models.bpe.symbols import Affixes
-from tokenmill.pipeline import spelling
-from tokenmill.pipeline.bits import multibyte_leads
-from tokenmill.pipeline.pipeline import Pipeline
-from tokenmill.pipeline.sections import Words
-from tokenmill.runtime.intrinsics import BLOCK, load8, load64
-from tokenmill.runtime.jit import kernel
-from tokenmill.runtime.types import Bits, Bytes, Json
+from tokenmill.spec import spelling
+from tokenmill.split.pipeline import Pipeline
+from tokenmill.split.sections import Words
+from tokenmill.text.bits import multibyte_leads
+from tokenmill.types import Bits, Bytes, Json
 
 
 def add_safe_cuts(pipeline: Pipeline, model: Json, encoder: WordEncoder) -> None:

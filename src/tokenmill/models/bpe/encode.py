@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill import progress
 from tokenmill.errors import TokenmillError
+from tokenmill.jit.decorators import inline, kernel, subroutine
+from tokenmill.jit.intrinsics import load8
 from tokenmill.models.bpe.apply import apply_merges
 from tokenmill.models.bpe.ranks import ranks_of
 from tokenmill.models.bpe.symbols import CONTINUES, ENDS, ROLES, Affixes, role_of
 from tokenmill.models.recipe import BYTE_TOKENS, MAX_VOCABULARY
-from tokenmill.runtime import progress
-from tokenmill.runtime.hashing import StringIndex
-from tokenmill.runtime.intrinsics import load8
-from tokenmill.runtime.jit import inline, kernel, subroutine
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Bytes, Ids, Int32s, Int64s, Json
-from tokenmill.runtime.utf8 import read_character
+from tokenmill.text.hashing import StringIndex
+from tokenmill.text.strings import Strings
+from tokenmill.text.utf8 import read_character
+from tokenmill.types import Bytes, Ids, Int32s, Int64s, Json
 
 NO_ID = -1
 

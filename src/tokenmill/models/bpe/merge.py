@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill import progress
 from tokenmill.errors import TokenmillError
+from tokenmill.jit.decorators import inline, kernel, subroutine
+from tokenmill.jit.intrinsics import prefetch, wrapping_add, wrapping_multiply
 from tokenmill.models.bpe.queue import ENTRY, PAIR, SLICE, push, remove_head, replace_head
-from tokenmill.runtime import progress
-from tokenmill.runtime.intrinsics import prefetch, wrapping_add, wrapping_multiply
-from tokenmill.runtime.jit import inline, kernel, subroutine
-from tokenmill.runtime.types import Array, Ids, Int32s, Int64s
+from tokenmill.types import Array, Ids, Int32s, Int64s
 
 GAP = -1
 MAX_CELLS = (1 << 31) - 1

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tokenmill.runtime.jit import inline, subroutine
-from tokenmill.runtime.types import Int64s
+from tokenmill.jit.decorators import inline, subroutine
+from tokenmill.types import Int64s
 
 COUNT, PAIR, SLICE, ENTRY = range(4)  # An entry is a count, two ids in one number, and a start and a length in one.
 _ARITY = 4

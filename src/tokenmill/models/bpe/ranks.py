@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import load64
 from tokenmill.models.recipe import MAX_VOCABULARY
-from tokenmill.runtime.hashing import mix
-from tokenmill.runtime.intrinsics import load64
-from tokenmill.runtime.jit import inline, kernel
-from tokenmill.runtime.types import Int32s, Int64s
+from tokenmill.text.hashing import mix
+from tokenmill.types import Int32s, Int64s
 
-NO_RANK = NO_TOKEN = MAX_VOCABULARY
+NO_RANK = NO_SYMBOL = MAX_VOCABULARY
 
 _ID_BITS = MAX_VOCABULARY.bit_length()
-_EMPTY = (1 << 3 * _ID_BITS) - 1  # NO_TOKEN twice, with NO_RANK.
+_EMPTY = (1 << 3 * _ID_BITS) - 1  # NO_SYMBOL twice, with NO_RANK.
 _SLOTS_PER_PAIR = 2.2  # Up to half of the slots can be filled.
 _MAX_EVICTIONS = 1000
 

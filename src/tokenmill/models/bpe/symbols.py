@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tokenmill.runtime.jit import inline
-from tokenmill.runtime.types import Json
+from tokenmill.jit.decorators import inline
+from tokenmill.types import Json
 
 # A character's role in its word is a sum of these.
 CONTINUES, ENDS = 1, 2

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from tokenmill import progress
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.threads import ordered_map
+from tokenmill.jit.decorators import kernel
 from tokenmill.models.alphabet import choose_alphabet, count_characters
 from tokenmill.models.bpe.encode import WordEncoder
 from tokenmill.models.bpe.merge import GAP, Merger, Spelled, check_size
 from tokenmill.models.bpe.symbols import ROLES, Affixes, role_of
 from tokenmill.models.recipe import BYTE_TOKENS, Recipe
-from tokenmill.runtime import progress
-from tokenmill.runtime.jit import kernel
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Bytes, Ids, Int32s, Int64s, Json
-from tokenmill.runtime.utf8 import CODE_POINTS, read_character
-from tokenmill.runtime.workers import ordered_map
+from tokenmill.text.strings import Strings
+from tokenmill.text.utf8 import CODE_POINTS, read_character
+from tokenmill.types import Bytes, Ids, Int32s, Int64s, Json
 
 MAX_WORDS = 4_000_000
 

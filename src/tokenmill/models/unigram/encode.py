@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.jit.decorators import inline, kernel, subroutine
+from tokenmill.jit.intrinsics import load8
 from tokenmill.models.recipe import BYTE_TOKENS
 from tokenmill.models.trie import NONE, ROOT, Trie, advance, build_trie, last_piece, longest_prefix
 from tokenmill.models.unigram.scores import read_scores
-from tokenmill.runtime.intrinsics import load8
-from tokenmill.runtime.jit import inline, kernel, subroutine
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Bytes, Floats, Ids, Int32s, Int64s, Json
-from tokenmill.runtime.utf8 import character_start, character_width
+from tokenmill.text.strings import Strings
+from tokenmill.text.utf8 import character_start, character_width
+from tokenmill.types import Bytes, Floats, Ids, Int32s, Int64s, Json
 
 UNKNOWN_PENALTY = 10.0  # An unknown character scores this much less than the worst piece.
 

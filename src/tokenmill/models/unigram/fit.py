@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from tokenmill import progress
 from tokenmill.models.recipe import Recipe
 from tokenmill.models.unigram.lattice import Lattice
 from tokenmill.models.unigram.scores import SCORE_STEP, round_scores
 from tokenmill.models.unigram.stretches import Stretches
-from tokenmill.runtime import progress
-from tokenmill.runtime.types import Floats, Int64s
+from tokenmill.types import Floats, Int64s
 
 TOKEN_COST = 4.0  # Taken from each score during training, so that likelihood leans to splits with fewer tokens.
 MIN_COUNT = 0.5  # In the final scores, a piece counts at least this often.

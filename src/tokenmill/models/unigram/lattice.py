@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.execution.threads import ScratchPool, ordered_map
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import ldexp, load8
 from tokenmill.models.trie import NONE, ROOT, advance, build_trie, last_piece
 from tokenmill.models.unigram.stretches import Stretches, tasks
-from tokenmill.runtime.intrinsics import ldexp, load8
-from tokenmill.runtime.jit import inline, kernel
-from tokenmill.runtime.strings import Strings, offsets_of
-from tokenmill.runtime.types import Array, Floats, Int32s, Int64s
-from tokenmill.runtime.utf8 import character_width
-from tokenmill.runtime.workers import Lender, ordered_map
+from tokenmill.text.strings import Strings, offsets_of
+from tokenmill.text.utf8 import character_width
+from tokenmill.types import Array, Floats, Int32s, Int64s
 
 # A sum of path probabilities that leaves this range moves its binary exponent into an integer.
 _SMALL, _LARGE = 2.0**-400, 2.0**400
@@ -69,7 +69,7 @@ class Lattice:
     def expect(self, probabilities: Floats, report: Callable[[int], object]) -> tuple[Floats, float]:
         """How often each piece is expected in the text, and the text's log-likelihood. Reports characters done."""
         prefixes, edges = self._widest + 1, self._widest * np.count_nonzero(np.bincount(self._pieces.lengths))
-        sums = Lender(
+        sums = ScratchPool(
             lambda: _Sums(
                 totals=np.zeros(len(probabilities), np.int64),
                 mantissas=np.ones(prefixes),

@@ -3,8 +3,8 @@
 import numpy as np
 import orjson
 
-from tokenmill import library
-from tokenmill.runtime.types import Floats
+from tokenmill.spec import library
+from tokenmill.types import Floats
 
 SCORE_STEP = 1 / 1024
 

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill import progress
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.threads import ordered_map
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import prefetch
 from tokenmill.models.unigram.stretches import Stretches, tasks
-from tokenmill.runtime import progress
-from tokenmill.runtime.intrinsics import prefetch
-from tokenmill.runtime.jit import inline, kernel
-from tokenmill.runtime.strings import offsets_of
-from tokenmill.runtime.types import Array, Floats, Ids, Int64s
-from tokenmill.runtime.utf8 import CODE_POINTS, read_character
-from tokenmill.runtime.workers import ordered_map
+from tokenmill.text.strings import offsets_of
+from tokenmill.text.utf8 import CODE_POINTS, read_character
+from tokenmill.types import Array, Floats, Ids, Int64s
 
 # A cell of the text holds a character's symbol in its low half, and the rank of its word's count in its high half.
 _HALF = 16

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.runtime.intrinsics import load8
-from tokenmill.runtime.jit import kernel
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Bytes, Int64s
-from tokenmill.runtime.utf8 import character_start, is_continuation
+from tokenmill.jit.decorators import kernel
+from tokenmill.jit.intrinsics import load8
+from tokenmill.text.strings import Strings
+from tokenmill.text.utf8 import character_start, is_continuation
+from tokenmill.types import Bytes, Int64s
 
 STRETCH_BYTES = 8192  # Bounds the scratch space of a thread, and lets threads share one giant word.
 TASK_CHARACTERS = 1 << 16

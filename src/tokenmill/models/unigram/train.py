@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 
+from tokenmill import progress
 from tokenmill.errors import UsageError, require_integer
 from tokenmill.models.alphabet import choose_alphabet, count_characters
 from tokenmill.models.recipe import BYTE_TOKENS, Recipe
@@ -13,9 +14,8 @@ from tokenmill.models.unigram.encode import UNKNOWN_PENALTY
 from tokenmill.models.unigram.fit import fit
 from tokenmill.models.unigram.seeds import find_seeds
 from tokenmill.models.unigram.stretches import Stretches, cut_words
-from tokenmill.runtime import progress
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Int64s, Json
+from tokenmill.text.strings import Strings
+from tokenmill.types import Int64s, Json
 
 MAX_WORDS = 1_000_000
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.runtime.hashing import ABSENT, StringIndex
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Ids, Int64s, Json
+from tokenmill.text.hashing import ABSENT, StringIndex
+from tokenmill.text.strings import Strings
+from tokenmill.types import Ids, Int64s, Json
 
 
 class WordEncoder:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.models.recipe import Recipe
-from tokenmill.runtime import progress
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Int64s, Json
+from tokenmill.text.strings import Strings
+from tokenmill.types import Int64s, Json
 
 MAX_WORDS = 4_000_000
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import load8
 from tokenmill.models.trie import NONE, ROOT, Trie, build_trie, find_node, longest_prefix
-from tokenmill.runtime.intrinsics import load8
-from tokenmill.runtime.jit import inline, kernel
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Bytes, Ids, Int64s, Json
-from tokenmill.runtime.utf8 import is_continuation
+from tokenmill.text.strings import Strings
+from tokenmill.text.utf8 import is_continuation
+from tokenmill.types import Bytes, Ids, Int64s, Json
 
 _NO_LIMIT = 1 << 62
 

@@ -3,8 +3,8 @@
 from tokenmill.models.bpe import train as bpe
 from tokenmill.models.recipe import Recipe
 from tokenmill.models.wordpiece.encode import WordEncoder
-from tokenmill.runtime.strings import Strings
-from tokenmill.runtime.types import Int64s, Json
+from tokenmill.text.strings import Strings
+from tokenmill.types import Int64s, Json
 
 MAX_WORDS = bpe.MAX_WORDS
 memory_needed = bpe.memory_needed

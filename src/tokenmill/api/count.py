@@ -1,0 +1,59 @@
+"""Counts the words of a corpus once, to train on them any number of times."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, Unpack
+
+from tokenmill import progress
+from tokenmill.corpus.corpus import Reading
+from tokenmill.counts.counts import Counts, check_output, ledger_of
+from tokenmill.counts.job import counting
+from tokenmill.counts.settings import SPLITS, WordSettings
+from tokenmill.counts.sources import as_text
+from tokenmill.errors import require_choice
+from tokenmill.execution.options import RunOptions
+from tokenmill.spec.presets import DEFAULT_PRESET
+from tokenmill.storage.folders import Location, file_at
+from tokenmill.tokenizer.bases import load_base, special_tokens, with_specials
+
+
+def count(
+    corpus: Any,
+    *,
+    like: Any = DEFAULT_PRESET,
+    special: Iterable[str] = (),
+    split: str = "auto",
+    output: Location | None = None,
+    work_dir: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    cluster: Any = None,
+    quiet: bool = False,
+    **reading: Unpack[Reading],
+) -> Counts:
+    """The words of `corpus` as `train` would count them with the same `like`, `special` and `split`.
+
+    With `output`, that file or URL is checked first, and saved to.
+    """
+    with progress.quietly(quiet):
+        split, run = require_choice("split", split, SPLITS), RunOptions.of(threads, memory, cluster, work_dir)
+        text = as_text(corpus, **reading)
+        settings = WordSettings.of(with_specials(load_base(like), special_tokens(special)).spec, split)
+        if output is not None:
+            check_output(output, overwrite=overwrite)
+            _try_writing(output)
+        with counting(text, settings, run) as counted:
+            counts = counted.counts
+            if output is not None:
+                counts.save(output, overwrite=overwrite)
+        read = ledger_of(counts)
+        saved = "" if output is None else f": {len(counts):,} distinct words, saved in {output}"
+        progress.note(f"counted {read.documents:,} documents ({progress.format_size(read.bytes)}){saved}")
+        return counts
+
+
+def _try_writing(output: Location) -> None:
+    folder, name = file_at(output)
+    folder.write(f".{name}.probe", b"")
+    folder.remove([f".{name}.probe"])

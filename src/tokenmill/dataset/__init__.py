@@ -1,0 +1,1 @@
+"""A token store as the documents and blocks that training reads. NumPy only."""

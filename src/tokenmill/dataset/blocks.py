@@ -1,0 +1,54 @@
+"""The dataset that training reads."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tokenmill.dataset.packing import Packing
+from tokenmill.store.reader import position_of
+from tokenmill.types import Int64s, Json
+
+
+class Blocks:
+    """A map-style dataset of blocks of one size. Make one with `Tokens.blocks`.
+
+    It is a view of the store, pickles as a path, and needs no PyTorch: any `DataLoader`, sampler or `Trainer` takes it.
+    """
+
+    def __init__(self, packing: Packing, boundaries: bool) -> None:
+        self._packing, self._boundaries = packing, boundaries
+
+    def __len__(self) -> int:
+        return self._packing.blocks
+
+    def __getitem__(self, index: int) -> dict[str, Int64s]:
+        """Fresh int64 arrays, each as long as a block.
+
+        `labels` are `input_ids`, unshifted, with -100 on padding. With `boundaries`, `position_ids` start from 0 at
+        each document and at the padding, and `lengths` has the tokens of each document in the block, then zeros.
+        """
+        block = position_of(index, len(self), "block")
+        columns = self._packing.columns(block, block + 1, np.int64, boundaries=self._boundaries)
+        return {name: rows[0] for name, rows in columns.items()}
+
+    def __iter__(self) -> Iterator[dict[str, Int64s]]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        packing = self._packing
+        return (
+            f"<Blocks at {packing.reader.folder}: {len(self):,} of {packing.size:,} tokens, {packing.packing}, "
+            f"{packing.dropped:,} dropped, {packing.padded:,} padded>"
+        )
+
+    @property
+    def summary(self) -> Json:
+        """Ready for JSON. `kept` + `dropped` is the store's `tokens`, and `kept` + `padded` fills the blocks."""
+        return {"path": str(self._packing.reader.folder), **self._packing.summary, "boundaries": self._boundaries}
+
+    def to_datasets(self) -> Any:
+        """The same items as a `datasets.Dataset`, which maps an Arrow file that is written at the first call."""
+        from tokenmill.dataset.arrow import dataset_of
+
+        return dataset_of(self._packing, self._boundaries)

@@ -1,0 +1,1 @@
+"""From a batch of documents to ids."""

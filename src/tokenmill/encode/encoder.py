@@ -1,0 +1,121 @@
+"""From a batch of documents to ids, for any model."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import copy_bytes, store64
+from tokenmill.models.algorithms import word_encoder
+from tokenmill.models.bpe import encode as bpe
+from tokenmill.models.bpe.cuts import add_safe_cuts
+from tokenmill.split.pipeline import Pipeline
+from tokenmill.split.safe_cuts import recut
+from tokenmill.split.sections import NO_TOKEN
+from tokenmill.text.batch import Batch, Chunk, Shard
+from tokenmill.text.strings import Strings, padded
+from tokenmill.text.word_cache import WordCache
+from tokenmill.types import Array, Bytes, Int64s, Json
+
+_BYTES_PER_BYTE = 32  # To encode one giant word.
+
+
+class Encoded(NamedTuple):
+    ids: Array
+    lengths: Int64s  # Of each document, or of this part of one.
+    special_spellings: Int64s  # For each of those, the places where a special token's spelling stayed text.
+
+
+class _Frame(NamedTuple):
+    """What goes round and between the ids of a batch's sections."""
+
+    width: int  # Of an id, in bytes.
+    prefix: Int64s
+    suffix: Int64s
+    followers: Int64s
+    documents: Int64s
+    text_offsets: Int64s
+    continued: bool
+    continues: bool
+
+
+class Encoder:
+    """Thread-safe. `prefix` and `suffix` go round each document that is not empty; all threads share `cache_bytes`."""
+
+    def __init__(
+        self,
+        spec: Json,
+        *,
+        parse_special: bool = False,
+        prefix: Sequence[int] = (),
+        suffix: Sequence[int] = (),
+        dtype: DTypeLike = np.uint32,
+        cache_bytes: int = 64 << 20,
+    ) -> None:
+        self._pipeline = Pipeline(spec, parse_special=parse_special)
+        specials = (token["id"] for token in spec.get("added_tokens") or () if token["special"])
+        self._model = word_encoder(spec["model"], frozenset(() if parse_special else specials))
+        if isinstance(self._model, bpe.WordEncoder):
+            add_safe_cuts(self._pipeline, spec["model"], self._model)
+        self._prefix, self._suffix = np.array(prefix, np.int64), np.array(suffix, np.int64)
+        self._dtype = np.dtype(dtype)
+        self._cache = WordCache(self._encode_words, cache_bytes)
+
+    def chunks(self, shard: Shard, batch_bytes: int, memory: int | None = None) -> Iterator[Chunk]:
+        """The shard's chunks, with long documents cut only where their ids cannot change."""
+        return recut(self._pipeline, shard, batch_bytes, memory, _BYTES_PER_BYTE)
+
+    def encode(self, batch: Batch) -> Encoded:
+        words = self._pipeline.split(batch)
+        sections, width, count = words.sections, self._dtype.itemsize, len(batch.documents)
+        bodies = self._cache.translate(words.layout)
+        frame = _Frame(
+            width,
+            self._prefix,
+            self._suffix,
+            sections.followers,
+            sections.documents,
+            batch.documents.offsets,
+            bool(batch.continued),
+            bool(batch.continues),
+        )
+        framed = padded(bodies.size + width * (len(bodies) + count * (len(self._prefix) + len(self._suffix))))
+        lengths = np.empty(count, np.int64)
+        size = _put_in_frame(frame, bodies.text, bodies.offsets, framed, lengths)
+        return Encoded(framed[:size].view(self._dtype), lengths, sections.special_spellings)
+
+    def _encode_words(self, words: Strings) -> Strings:
+        ids, offsets = self._model.encode(self._pipeline.spell(words))
+        values = Strings(padded(len(ids) * self._dtype.itemsize), offsets * self._dtype.itemsize)
+        values.text[: values.size].view(self._dtype)[:] = ids
+        return values
+
+
+@kernel
+def _put_in_frame(frame: _Frame, bodies: Bytes, offsets: Int64s, target: Bytes, lengths: Int64s) -> int:
+    size = 0
+    for document in range(len(lengths)):
+        start = size
+        if frame.text_offsets[document + 1] > frame.text_offsets[document]:
+            if document > 0 or not frame.continued:
+                size = _put_ids(frame.prefix, frame.width, target, size)
+            for section in range(frame.documents[document], frame.documents[document + 1]):
+                copy_bytes(target, size, bodies, offsets[section], offsets[section + 1] - offsets[section])
+                size += offsets[section + 1] - offsets[section]
+                store64(target, size, frame.followers[section])
+                size += frame.width * (frame.followers[section] != NO_TOKEN)
+            if document < len(lengths) - 1 or not frame.continues:
+                size = _put_ids(frame.suffix, frame.width, target, size)
+        lengths[document] = (size - start) // frame.width
+    return size
+
+
+@inline
+def _put_ids(ids: Int64s, width: int, target: Bytes, size: int) -> int:
+    """Ids are little-endian, so a narrow one is the start of a wide one."""
+    for token in ids:
+        store64(target, size, token)
+        size += width
+    return size

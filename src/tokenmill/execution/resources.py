@@ -1,0 +1,91 @@
+"""How many threads and how much memory a job may use."""
+
+import math
+import os
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tokenmill.errors import UsageError, require_integer
+
+MIB = 1 << 20
+PROCESS_BYTES = 250 * MIB  # The interpreter, its libraries and the compiler.
+THREAD_BYTES = 48 * MIB  # The batches that one thread has in flight, and its scratch arrays.
+MIN_MEMORY = 400 * MIB
+DEFAULT_SHARE = 0.8  # Of the machine's or the cgroup's limit.
+MAX_THREADS = 1024
+BATCH_BYTES = 2 * MIB
+SHARD_BYTES = 128 * MIB  # Of the source.
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a job may spend, and the sizes that it works in. Tests shrink these to reach rare paths.
+
+    No field changes a result, except that the sizes of shards and parts decide where a token store's files end.
+    """
+
+    threads: int
+    memory: int
+    batch_bytes: int = BATCH_BYTES
+    shard_bytes: int = SHARD_BYTES
+    part_tokens: int = 1 << 27  # A part of a store ends with the first document that takes it to either limit.
+    part_documents: int = 1 << 21
+    checkpoint_seconds: float = 60.0
+
+    @classmethod
+    def of(cls, threads: int | None = None, memory: "int | str | Resources | None" = None) -> "Resources":
+        """Checks the user's options and fills in the machine's defaults. Ready-made resources are taken as they are."""
+        if isinstance(memory, Resources):
+            return replace(memory, threads=threads or memory.threads)
+        budget = int(available_memory() * DEFAULT_SHARE) if memory is None else parse_size(memory)
+        if memory is not None and budget < MIN_MEMORY:
+            raise UsageError(f"memory={memory!r} is less than tokenmill needs to run; give at least 400M")
+        wanted = available_cores() if threads is None else require_integer("threads", threads, maximum=MAX_THREADS)
+        affordable = (budget - PROCESS_BYTES) // (2 * THREAD_BYTES)
+        return cls(max(1, min(wanted, affordable)), budget, BATCH_BYTES)
+
+    @property
+    def spare(self) -> int:
+        """The bytes left for a job's own tables, over all threads."""
+        return max(self.memory - PROCESS_BYTES - self.threads * THREAD_BYTES, MIB)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes in a size such as `512M`, `2G` or `1.5 GiB`. Units are powers of 1,024, as schedulers count them."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])I?)?B?", str(size).strip().upper())
+    if not match:
+        raise UsageError(f"memory={size!r} is not a size; write it like 512M or 2G")
+    return int(float(match[1]) * (1 << 10 * " KMGT".index(match[2] or " ")))
+
+
+def available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quotas = (limit.split() for limit in _cgroup_values("", "cpu.max"))
+    return min([cores, *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])
+
+
+def available_memory() -> int:
+    machine = 8 << 30  # Where the system does not say.
+    with suppress(AttributeError, ValueError):
+        machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = _cgroup_values("", "memory.max") + _cgroup_values("memory", "memory.limit_in_bytes")
+    return min([machine, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _cgroup_values(controller: str, name: str) -> list[str]:
+    """The file `name` of this process's cgroup and of each one above it. Version 2 has the controller ``""``."""
+    values = []
+    with suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = Path(group.lstrip("/"))
+                files = (_CGROUPS / controller / folder / name for folder in (own, *own.parents))
+                values += [file.read_text().strip() for file in files if file.exists()]
+    return values

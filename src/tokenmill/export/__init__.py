@@ -1,0 +1,1 @@
+"""A token store in other trainers' layouts."""

@@ -1,0 +1,1 @@
+"""Compiling kernels, keeping their machine code, and the vector operations that they use."""

@@ -1,1 +1,0 @@
-"""The public functions: each checks its options and drives the stages below."""

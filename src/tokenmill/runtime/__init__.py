@@ -1,1 +1,0 @@
-"""What every stage stands on: compiling, threads, the memory budget, progress and files."""

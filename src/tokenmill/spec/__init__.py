@@ -1,0 +1,1 @@
+"""tokenizer.json and its configuration as data, and the presets. No kernels."""

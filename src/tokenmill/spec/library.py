@@ -1,0 +1,48 @@
+"""The one door to the `tokenizers` library: the reference for exactness, and the way to run unknown pipelines."""
+
+from typing import Any
+
+import orjson
+import tokenizers
+
+from tokenmill.errors import TokenmillError
+from tokenmill.types import Json
+
+VERSION: str = tokenizers.__version__
+
+
+def load(spec: Json) -> Any:
+    """The `tokenizers.Tokenizer` that a tokenizer.json describes."""
+    try:
+        return tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
+    except Exception as error:
+        raise TokenmillError(f"the tokenizers library cannot load this tokenizer: {error}") from error
+
+
+def describe(tokenizer: Any) -> Json:
+    """The tokenizer.json of a `tokenizers.Tokenizer`."""
+    try:
+        spec: Json = orjson.loads(tokenizer.to_str())
+    except Exception as error:
+        raise TokenmillError(
+            f"this tokenizer cannot be saved ({error}); only tokenmill.train_from_iterator takes custom components"
+        ) from error
+    return spec
+
+
+def new_trainer(model_type: str, options: Json) -> Any:
+    """The library's trainer for a type of model, which checks `options` and fills in its defaults."""
+    return getattr(tokenizers.trainers, f"{'Bpe' if model_type == 'BPE' else model_type}Trainer")(**options)
+
+
+Wrapper = tokenizers.implementations.BaseTokenizer  # Of `ByteLevelBPETokenizer` and its kin.
+NormalizedString = tokenizers.NormalizedString
+PreTokenizedString = tokenizers.PreTokenizedString
+
+
+def components(spec: Json) -> Any:
+    """A tokenizer with only the `normalizer` and `pre_tokenizer` of `spec`, which is quick to make."""
+    empty_model = {"type": "BPE", "vocab": {}, "merges": []}
+    return load(
+        {"model": empty_model, "normalizer": spec.get("normalizer"), "pre_tokenizer": spec.get("pre_tokenizer")}
+    )

@@ -1,0 +1,160 @@
+"""Normalizers that look no further than a character and its marks: NFC and its kin, Lowercase, BertNormalizer,
+Precompiled and so on.
+
+Plain ASCII goes through a table. Everything else falls into units that cannot affect one another, and the library
+normalises each distinct unit once.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, copy_bytes, load8, low_bits, lowest_bit
+from tokenmill.spec import library
+from tokenmill.split import unicode
+from tokenmill.split.sections import Sections
+from tokenmill.text.bits import new_bits, set_bit
+from tokenmill.text.strings import Strings, padded
+from tokenmill.text.utf8 import read_character
+from tokenmill.text.word_cache import WordCache
+from tokenmill.text.word_table import Layout
+from tokenmill.types import Bits, Bytes, Int64s, Json
+
+LOCAL_NORMALIZERS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormalizer", "Precompiled", "Nmt")
+
+# Every character that may compose with, reorder across or share a grapheme with a neighbour, or vanish from between
+# two. A unit never ends beside one. Listing too many costs only speed, so unassigned code points are here as well.
+_CLINGING = (
+    r"[\p{M}\p{C}"
+    r"\x{1100}-\x{11FF}\x{3130}-\x{318F}\x{A960}-\x{A97F}\x{D7B0}-\x{D7FF}"  # Hangul letters.
+    r"\x{FF9E}-\x{FFDC}"  # Halfwidth voicing marks and Hangul letters.
+    r"\x{E33}\x{EB3}\x{16D63}-\x{16D6A}"  # Vowel signs that count as letters.
+    r"\x{1F1E6}-\x{1F1FF}\x{1F3FB}-\x{1F3FF}"  # Flags and skin tones.
+    r"\x{D4E}\x{111C2}\x{111C3}\x{113D1}\x{1193F}\x{11941}\x{11A3A}\x{11A84}-\x{11A89}\x{11D46}\x{11F02}]"  # Prefixes.
+)
+_ALONE, _CLINGS, _PLAIN = range(3)
+_TAB, _LINE_FEED, _SPACE, _TILDE = b"\t\n ~"
+_PLAIN_RANGES = [[_TAB, _LINE_FEED + 1], [_SPACE, _TILDE + 1]]
+_CACHE_BYTES = 12 << 20
+
+
+class _Runs(NamedTuple):
+    """The stretches of text that are not plain."""
+
+    begins: Int64s
+    ends: Int64s
+
+
+@cache
+def _kinds() -> Bytes:
+    return unicode.table_of(unicode.matching(_CLINGING), _PLAIN_RANGES)
+
+
+class LocalNormalizer:
+    def __init__(self, normalizer: Json) -> None:
+        self._normalize = library.components({"normalizer": normalizer}).normalizer.normalize_str
+        plain = {byte: self._normalize(chr(byte)).encode() for pair in _PLAIN_RANGES for byte in range(*pair)}
+        self.is_supported = all(len(image) == 1 for image in plain.values())
+        self._keeps_plain = all(image == bytes([byte]) for byte, image in plain.items())
+        self._plain = np.array([(plain.get(byte) or b"\0")[0] for byte in range(256)], np.uint8)
+        self._cache = WordCache(self._normalize_units, _CACHE_BYTES)
+
+    def __call__(self, sections: Sections) -> Sections:
+        starts = new_bits(sections.size)
+        room = _Runs(*np.empty((2, sections.size // 2 + len(sections.begins)), np.int64))
+        count = _find_units(sections.text, sections.begins, sections.ends, _kinds(), room, starts)
+        if not count and self._keeps_plain:
+            return sections
+        runs = _Runs(room.begins[:count], room.ends[:count])
+        normal = self._cache.translate(Layout(sections.text, runs.begins, runs.ends, starts, np.empty(0, np.int64)))
+        result = Strings(padded(sections.size + normal.size), np.zeros(len(sections.begins) + 1, np.int64))
+        table = self._plain[:0] if self._keeps_plain else self._plain
+        whole = _Runs(sections.begins, sections.ends)
+        _assemble(sections.text, whole, runs, table, normal.text, normal.offsets, result.text, result.offsets)
+        return sections.rewritten(result)
+
+    def _normalize_units(self, units: Strings) -> Strings:
+        return Strings.of(map(self._normalize, units.to_list()))
+
+
+@kernel
+def _find_units(text: Bytes, begins: Int64s, ends: Int64s, kinds: Bytes, runs: _Runs, starts: Bits) -> int:
+    count = 0
+    for section in range(len(begins)):
+        position, end = begins[section], ends[section]
+        while True:
+            found = _next_not_plain(text, position, end)
+            if found == end:
+                break
+            if found > position and kinds[read_character(text, found)[0]] == _CLINGS:
+                found -= 1
+            position = _mark_units(text, kinds, found, end, starts)
+            runs.begins[count], runs.ends[count] = found, position
+            count += 1
+    return count
+
+
+@inline
+def _next_not_plain(text: Bytes, position: int, end: int) -> int:
+    while position < end:
+        plain = bytes_between(text, position, _TAB, _LINE_FEED) | bytes_between(text, position, _SPACE, _TILDE)
+        others = ~plain & low_bits(end - position)
+        if others:
+            return position + lowest_bit(others)
+        position += BLOCK
+    return end
+
+
+@inline
+def _mark_units(text: Bytes, kinds: Bytes, position: int, end: int, starts: Bits) -> int:
+    """Marks the units from `position` to the next plain character that nothing holds, and returns that place."""
+    set_bit(starts, position)
+    held = True
+    while position < end:
+        code, width = read_character(text, position)
+        kind = kinds[np.uint64(code)]
+        if not held and kind != _CLINGS:
+            if kind == _PLAIN:
+                break
+            set_bit(starts, position)
+        held = kind == _CLINGS
+        position += width
+    set_bit(starts, position)
+    return position
+
+
+@kernel
+def _assemble(
+    text: Bytes,
+    sections: _Runs,
+    runs: _Runs,
+    table: Bytes,
+    normal: Bytes,
+    normal_offsets: Int64s,
+    target: Bytes,
+    offsets: Int64s,
+) -> None:
+    run = size = 0
+    for section in range(len(sections.begins)):
+        position, end = sections.begins[section], sections.ends[section]
+        while run < len(runs.begins) and runs.begins[run] < end:
+            size = _copy_plain(text, position, runs.begins[run], table, target, size)
+            length = normal_offsets[run + 1] - normal_offsets[run]
+            copy_bytes(target, size, normal, normal_offsets[run], length)
+            size += length
+            position = runs.ends[run]
+            run += 1
+        size = offsets[section + 1] = _copy_plain(text, position, end, table, target, size)
+
+
+@inline
+def _copy_plain(text: Bytes, begin: int, end: int, table: Bytes, target: Bytes, size: int) -> int:
+    """Through `table`, unless that is empty."""
+    if len(table):
+        for step in range(end - begin):
+            target[np.uint64(size + step)] = load8(table, load8(text, begin + step))
+    else:
+        copy_bytes(target, size, text, begin, end - begin)
+    return size + end - begin

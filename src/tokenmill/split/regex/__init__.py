@@ -1,0 +1,1 @@
+"""Splits text by regular expressions."""

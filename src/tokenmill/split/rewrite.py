@@ -1,0 +1,109 @@
+"""The step that changes text by literal rules: it replaces one string by another, and puts a prefix before words."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import BLOCK, bytes_equal, copy64, copy_bytes, load8, low_bits, lowest_bit
+from tokenmill.split.sections import Sections, Words
+from tokenmill.text.bits import has_bit, new_bits, next_bit, set_bit
+from tokenmill.text.hashing import same_bytes
+from tokenmill.text.strings import Strings, padded
+from tokenmill.text.word_table import Layout
+from tokenmill.types import Bits, Bytes, Int64s
+
+# Which words get the prefix. The last two pass over a word that starts with a space once the replacing is done.
+NO_WORD, EVERY_WORD, BARE_WORDS, BARE_FIRST_WORD = range(4)
+
+_SPACE = ord(" ")
+_NEVER_IN_TEXT = b"\xff"
+
+
+class _Rules(NamedTuple):
+    literals: Bytes  # The pattern, its replacement and the prefix, back to back.
+    pattern_end: int
+    content_end: int
+    prefix_end: int
+    prefixed: int
+
+
+class Rewrite:
+    def __init__(self, *, pattern: bytes = b"", content: bytes = b"", prefix: bytes = b"", on: int = NO_WORD) -> None:
+        pattern = pattern or _NEVER_IN_TEXT
+        literals = Strings.of([pattern, content, prefix])
+        pattern_end, content_end, prefix_end = literals.offsets[1:].tolist()
+        self._rules = _Rules(literals.text, pattern_end, content_end, prefix_end, on)
+        self._growth = max(-(-len(content) // len(pattern)), 1)
+        self._prefix_bytes = len(prefix)
+
+    def sections(self, sections: Sections) -> Sections:
+        return self.words(Words.whole(sections)).sections
+
+    def words(self, words: Words) -> Words:
+        """Gaps are left out of the new text."""
+        sections = words.sections
+        word_count = int(np.bitwise_count(words.starts.view(np.uint64)).sum())
+        room = sections.size * self._growth + word_count * self._prefix_bytes
+        text, starts, offsets = padded(room), new_bits(room), np.zeros(len(sections.begins) + 1, np.int64)
+        size = _rewrite(self._rules, words.layout, sections.leading, sections.continued, text, starts, offsets)
+        return Words(sections.rewritten(Strings(text, offsets)), starts[: size // BLOCK + 2], np.empty(0, np.int64))
+
+
+@kernel
+def _rewrite(
+    rules: _Rules, words: Layout, leading: Bytes, continued: bool, target: Bytes, starts: Bits, offsets: Int64s
+) -> int:
+    size = 0
+    for section in range(len(words.begins)):
+        position = begin = words.begins[section]
+        while position < words.ends[section]:
+            stop = next_bit(words.starts, position)
+            if not (len(words.gaps) and has_bit(words.gaps, position)):
+                set_bit(starts, size)
+                begun_earlier = continued and section == 0 and position == begin
+                first = leading[section] != 0 and position == begin
+                if not begun_earlier and _takes_prefix(rules, words.text, position, stop, first):
+                    size = _copy_literal(rules, rules.content_end, rules.prefix_end, target, size)
+                size = _copy_replacing(rules, words.text, position, stop, target, size)
+            position = stop
+        offsets[section + 1] = size
+    set_bit(starts, size)
+    return size
+
+
+@inline
+def _takes_prefix(rules: _Rules, text: Bytes, begin: int, end: int, first: bool) -> bool:
+    if rules.prefixed == BARE_WORDS or (rules.prefixed == BARE_FIRST_WORD and first):
+        return load8(text, begin) != _SPACE and not _pattern_at(rules, text, begin, end)
+    return rules.prefixed == EVERY_WORD
+
+
+@inline
+def _pattern_at(rules: _Rules, text: Bytes, position: int, end: int) -> bool:
+    return position + rules.pattern_end <= end and same_bytes(text, position, rules.literals, 0, rules.pattern_end)
+
+
+@inline
+def _copy_literal(rules: _Rules, begin: int, end: int, target: Bytes, size: int) -> int:
+    if end - begin <= BLOCK:
+        copy64(target, size, rules.literals, begin)
+    else:
+        copy_bytes(target, size, rules.literals, begin, end - begin)
+    return size + end - begin
+
+
+@inline
+def _copy_replacing(rules: _Rules, text: Bytes, position: int, end: int, target: Bytes, size: int) -> int:
+    """Copies a block blindly, and keeps it up to the first byte that may begin the pattern."""
+    first_byte = load8(rules.literals, 0)
+    while position < end:
+        copy64(target, size, text, position)
+        kept = lowest_bit(bytes_equal(text, position, first_byte) | ~low_bits(end - position))
+        if kept == 0 and _pattern_at(rules, text, position, end):
+            size = _copy_literal(rules, rules.pattern_end, rules.content_end, target, size)
+            position += rules.pattern_end
+        else:
+            size += max(kept, 1)
+            position += max(kept, 1)
+    return size

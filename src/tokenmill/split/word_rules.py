@@ -1,0 +1,81 @@
+"""The rules of `--split auto`, for training on a pipeline that never splits.
+
+A word is letters of one script, or punctuation with the newlines and tabs after it, either with the space before it;
+or one digit; or a run of whitespace.
+"""
+
+from dataclasses import replace
+from functools import cache
+
+from tokenmill.jit.decorators import kernel
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, clear_lowest, load8, lowest_bit
+from tokenmill.split import unicode
+from tokenmill.split.classes import Classifier, in_class
+from tokenmill.split.regex.scanners import CARRIAGE_RETURN, LETTER, LINE_FEED, SPACE, classes_of
+from tokenmill.split.sections import Words
+from tokenmill.split.unicode import NO_SCRIPT
+from tokenmill.text.bits import after, before, continuations, has_bit, multibyte_leads, runs_from, set_bit
+from tokenmill.text.utf8 import read_character
+from tokenmill.types import Bits, Bytes
+
+MAX_TOKEN_LENGTH = 16
+
+_TAB = ord("\t")
+_ASCII = 0x80
+
+
+@cache
+def _classifier() -> Classifier:
+    return Classifier(unicode.matching(r"[\p{L}\p{M}]"), unicode.matching(r"\p{N}"), unicode.matching(r"\s"))
+
+
+def split_by_word_rules(words: Words) -> Words:
+    text, starts, planes = words.sections.text, words.starts.copy(), _classifier().planes(words.sections)
+    _scan(text, planes, words.starts, starts)
+    _part_scripts(text, words.sections.size, planes, words.starts, unicode.scripts(), starts)
+    return replace(words, starts=starts)
+
+
+@kernel
+def _scan(text: Bytes, planes: Bits, walls: Bits, starts: Bits) -> None:
+    old_letter = old_other = old_space = old_absorbed = old_loose = 0
+    for block in range(len(walls) - 1):
+        base = block * BLOCK
+        letter, number, white, other = classes_of(planes, block)
+        next_letter, _, _, next_other = classes_of(planes, block + 1)
+        space = bytes_equal(text, base, SPACE)
+        layout = bytes_between(text, base, _TAB, LINE_FEED) | bytes_equal(text, base, CARRIAGE_RETURN)
+        absorbed = runs_from(after(other, old_other | old_absorbed), layout & ~walls[block])
+        loose = white & ~absorbed
+        starts[block] |= (
+            letter & ~after(letter | space, old_letter | old_space)
+            | other & ~after(other | space, old_other | old_space)
+            | number & ~continuations(text, base)
+            | loose & ~after(loose, old_loose)
+            | space & before((letter | other) & ~walls[block], (next_letter | next_other) & ~walls[block + 1])
+        )
+        old_letter, old_other, old_space, old_absorbed, old_loose = letter, other, space, absorbed, loose
+
+
+@kernel
+def _part_scripts(text: Bytes, size: int, planes: Bits, walls: Bits, scripts: Bytes, starts: Bits) -> None:
+    """ASCII letters are all Latin, so a script can change only beside another character. Marks inherit theirs."""
+    script, script_end = NO_SCRIPT, 0
+    for base in range(0, size, BLOCK):
+        leads = multibyte_leads(text, base, size) & classes_of(planes, base >> 6)[0]
+        while leads:
+            position = base + lowest_bit(leads)
+            code, width = read_character(text, position)
+            if position == 0 or has_bit(walls, position) or not in_class(planes, position - 1, LETTER):
+                script = NO_SCRIPT
+            elif position != script_end:
+                script = scripts[load8(text, position - 1)]
+            if scripts[code] != NO_SCRIPT:
+                if script != NO_SCRIPT and script != scripts[code]:
+                    set_bit(starts, position)
+                script = scripts[code]
+            script_end = position + width
+            following = load8(text, script_end)
+            if following < _ASCII and script != NO_SCRIPT and scripts[following] not in (NO_SCRIPT, script):
+                set_bit(starts, script_end)
+            leads = clear_lowest(leads)

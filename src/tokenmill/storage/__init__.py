@@ -1,0 +1,1 @@
+"""Files that appear whole, local and remote folders, locks, and direct writes."""

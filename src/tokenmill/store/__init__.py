@@ -1,0 +1,1 @@
+"""The token store: its manifest, and building, writing and reading it."""

@@ -1,0 +1,125 @@
+"""What a token store holds: the names of its files, and the manifest that lists them. See docs/formats.md."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+import xxhash
+
+from tokenmill.errors import TokenmillError
+from tokenmill.storage.folders import Folder
+from tokenmill.types import Json
+from tokenmill.version import __version__
+
+FORMAT = "tokenmill.tokens"
+VERSION = 1
+
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer"
+CACHE = "cache"
+LOCK = ".lock"
+UNFINISHED = "unfinished"
+JOB = f"{UNFINISHED}/job.json"
+PART_FILE = re.compile(r"\d{6,}-\d{4,}\.(bin|idx)")
+
+REBUILD = "restore it from a copy, or tokenize again with --overwrite"
+
+
+def part_name(shard: int, number: int) -> str:
+    return f"{shard:06d}-{number:04d}"
+
+
+def digest(content: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+class Part(NamedTuple):
+    """One `.bin`/`.idx` pair: whole documents, from one shard of the corpus."""
+
+    name: str
+    documents: int
+    tokens: int
+    idx_bytes: int
+    bin_xxh3: str
+    idx_xxh3: str
+
+    def file_sizes(self, dtype: str) -> dict[str, int]:
+        return {f"{self.name}.bin": self.tokens * np.dtype(dtype).itemsize, f"{self.name}.idx": self.idx_bytes}
+
+
+@dataclass(frozen=True)
+class StoreSettings:
+    """All that decides what a store holds. Two stores with equal settings and a known corpus are the same."""
+
+    corpus: str | None  # A fingerprint, or None if there is no telling.
+    tokenizer: dict[str, str]  # The digest of each file in the tokenizer's folder.
+    bos: list[int]
+    eos: list[int]
+    parse_special: bool
+    vocab_size: int  # The highest id, plus one.
+    pad_id: int
+
+    @property
+    def dtype(self) -> str:
+        return "uint16" if self.vocab_size <= 1 << 16 else "int32"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    settings: StoreSettings
+    ledger: dict[str, int]
+    parts: list[Part]
+
+    def to_bytes(self) -> bytes:
+        shards = [part._asdict() for part in self.parts]
+        head = {"written_by": f"tokenmill {__version__}", "dtype": self.settings.dtype}
+        return seal({**head, **asdict(self.settings), "ledger": self.ledger, "shards": shards})
+
+    @classmethod
+    def parse(cls, content: bytes, folder: Folder) -> "Manifest":
+        record = unseal(content, f"{folder}/{MANIFEST}")
+        if record is None:
+            raise TokenmillError(f"{folder}/{MANIFEST} is damaged, or is not a token store's; {REBUILD}")
+        # Unknown keys are passed over, so that a later release can add some without a new version.
+        parts = [Part(*(part[name] for name in Part._fields)) for part in record["shards"]]
+        return cls(settings_in(record), record["ledger"], parts)
+
+
+def holds_store(folder: Folder) -> bool:
+    """Finished or not. Even a damaged record is likely to begin with the name of the format."""
+    return any(folder.size(name) and FORMAT.encode() in folder.read(name, 0, 256) for name in (MANIFEST, JOB))
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether a name that was read from a record stays inside its folder, and so is safe to delete."""
+    return not {"", ".."} & set(name.split("/"))
+
+
+def settings_in(record: Json) -> StoreSettings:
+    return StoreSettings(**{name: record[name] for name in StoreSettings.__dataclass_fields__})
+
+
+def seal(record: Json) -> bytes:
+    """A JSON file that names its format and version, and ends with a checksum of the rest."""
+    record = {"format": FORMAT, "version": VERSION, **record}
+    record["xxh3"] = digest(orjson.dumps(record, option=orjson.OPT_SORT_KEYS))
+    return orjson.dumps(record, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
+def unseal(content: bytes, place: str) -> Json | None:
+    """The record in a file that `seal` made, or None if it is damaged or someone else's."""
+    try:
+        record = orjson.loads(content)
+    except orjson.JSONDecodeError:
+        return None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        return None
+    if isinstance(record.get("version"), int) and record["version"] > VERSION:
+        raise TokenmillError(
+            f"{place} has format version {record['version']}, newer than the version {VERSION} "
+            "that this tokenmill reads; upgrade tokenmill"
+        )
+    checksum = record.pop("xxh3", None)
+    return record if checksum == digest(orjson.dumps(record, option=orjson.OPT_SORT_KEYS)) else None

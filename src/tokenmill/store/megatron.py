@@ -1,0 +1,75 @@
+"""Megatron's `.idx` file, which says where the documents of a `.bin` file of bare ids begin."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tokenmill.types import Array, Int64s
+
+MAX_SEQUENCE = 2**31 - 1  # Lengths are int32, so a longer document is stored as several sequences.
+
+_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type of the ids, sequences, documents + 1.
+_MAGIC = b"MMIDIDX\0\0"
+_TYPE_CODES = {"uint16": 8, "int32": 4}
+
+
+def index_bytes(runs: Callable[[], Iterable[Int64s]], dtype: str) -> Iterator[memoryview]:
+    """The file, piece by piece. `runs()` yields the documents' lengths, and is called once for each section."""
+    sequences = documents = 0
+    for lengths in runs():
+        sequences += int(_sequence_counts(lengths).sum())
+        documents += len(lengths)
+    yield memoryview(_HEADER.pack(_MAGIC, 1, _TYPE_CODES[dtype], sequences, documents + 1))
+    for lengths in runs():
+        yield _sequence_lengths(lengths).astype("<i4").data
+    yield from _starts(_sequence_lengths(lengths) * np.dtype(dtype).itemsize for lengths in runs())
+    yield from _starts(_sequence_counts(lengths) for lengths in runs())
+    yield memoryview(struct.pack("<q", sequences))
+
+
+def _sequence_counts(lengths: Int64s) -> Int64s:
+    return (lengths + (MAX_SEQUENCE - 1)) // MAX_SEQUENCE
+
+
+def _sequence_lengths(lengths: Int64s) -> Int64s:
+    lengths = lengths[lengths > 0]
+    if lengths.max(initial=0) <= MAX_SEQUENCE:
+        return lengths
+    counts = _sequence_counts(lengths)
+    sequences = np.full(counts.sum(), MAX_SEQUENCE, np.int64)
+    sequences[counts.cumsum() - 1] = lengths - (counts - 1) * MAX_SEQUENCE
+    return sequences
+
+
+def _starts(runs: Iterable[Int64s]) -> Iterator[memoryview]:
+    total = 0
+    for sizes in runs:
+        yield (sizes.cumsum() - sizes + total).astype("<i8", copy=False).data
+        total += int(sizes.sum())
+
+
+class Index:
+    """A view of a file's bytes, for a `.bin` file of `tokens` ids. Nothing is read until it is asked for."""
+
+    def __init__(self, content: Any, dtype: str, tokens: int) -> None:
+        *_, sequences, boundaries = _HEADER.unpack_from(content)
+        self._lengths = np.frombuffer(content, "<i4", sequences, _HEADER.size)
+        self._byte_starts = np.frombuffer(content, "<i8", sequences, _HEADER.size + 4 * sequences)
+        self._first_sequences = np.frombuffer(content, "<i8", boundaries, _HEADER.size + 12 * sequences)
+        self._itemsize, self._tokens = np.dtype(dtype).itemsize, tokens
+
+    def start(self, document: int) -> int:
+        """The position of a document's first id. For the one past the last, it is the number of ids."""
+        sequence = self._first_sequences.item(document)
+        return self._byte_starts.item(sequence) // self._itemsize if sequence < len(self._lengths) else self._tokens
+
+    def lengths(self, first: int, stop: int) -> Int64s:
+        """The ids in each of the documents `first` to `stop`."""
+        bounds: Array = self._first_sequences[first : stop + 1]
+        sequences = self._lengths[bounds[0] : bounds[-1]].astype(np.int64)
+        if len(sequences) == stop - first and sequences.max(initial=0) < MAX_SEQUENCE:
+            return sequences  # No document is split, so as many sequences as documents means that none is empty.
+        starts: Int64s = np.concatenate([[0], sequences.cumsum()])[bounds - bounds[0]]
+        return starts[1:] - starts[:-1]

@@ -1,0 +1,75 @@
+"""What the rest of tokenmill sees of a corpus: shards, that yield chunks, that parse to batches."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tokenmill.text.strings import Strings
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Consecutive documents in valid UTF-8. A null, empty or skipped row keeps its place as an empty string.
+
+    A document far longer than a batch comes in fragments: consecutive batches of one non-empty string each, cut between
+    any two characters and linked by `continued` and `continues`.
+    """
+
+    documents: Strings
+    source_bytes: int = 0  # The share of `Shard.size` that this batch stands for.
+    skipped: int = 0  # Bad rows that `on_error="skip"` left empty.
+    continued: bool = False  # The document began in the batch before.
+    continues: bool = False  # The document goes on in the batch after.
+
+    def parse(self) -> "Batch":
+        return self
+
+
+class Chunk(Protocol):
+    """Input whose parsing can wait for a worker thread. Fragments never wait: they are plain `Batch` objects."""
+
+    def parse(self) -> Batch: ...
+
+
+class Shard:
+    """Whole documents in input order: the unit of resuming and of distribution.
+
+    How a corpus falls into shards and pieces depends on the corpus alone, never on threads, memory or cluster.
+    """
+
+    portable = False  # Whether it pickles as a description, which another process can read without this one.
+    remote = False  # Whether reading it mostly waits for a network.
+    pinned = False  # Whether it is the user's own iterable, which only the calling thread may read.
+    name: str  # Where it comes from, for messages.
+    size: int | None  # Its bytes at the source, if known: the measure of progress.
+
+    def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
+        """Its documents, about `batch_bytes` at a time. Threads may take turns to ask for the next chunk."""
+        raise NotImplementedError
+
+    def pieces(self) -> Sequence["Shard"]:
+        """The same documents as smaller shards, which different threads may read at once."""
+        return [self]
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What was read. `documents` counts every row, the empty and the skipped ones too."""
+
+    documents: int = 0
+    bytes: int = 0
+    empty: int = 0
+    skipped: int = 0
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Ledger":
+        blank = int((batch.documents.lengths == 0).sum())
+        return cls(len(batch.documents) - batch.continues, batch.documents.size, blank - batch.skipped, batch.skipped)
+
+    def __add__(self, other: "Ledger") -> "Ledger":
+        return Ledger(
+            self.documents + other.documents,
+            self.bytes + other.bytes,
+            self.empty + other.empty,
+            self.skipped + other.skipped,
+        )

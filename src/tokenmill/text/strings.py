@@ -1,0 +1,91 @@
+"""Many strings in one buffer: documents, words and vocabularies all travel this way."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from tokenmill.jit.decorators import kernel
+from tokenmill.jit.intrinsics import copy_bytes, prefetch
+from tokenmill.types import Array, Bytes, Int64s
+
+PADDING = 128  # Vector loads and blind stores may run this far past the last byte.
+_LOOK_AHEAD = 16
+
+
+def padded(size: int) -> Bytes:
+    """A buffer for `size` bytes. What lies past them is arbitrary, and no result may depend on it."""
+    return np.empty(size + PADDING, np.uint8)
+
+
+def offsets_of(lengths: Array) -> Int64s:
+    """Running totals, from a leading 0."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+@dataclass(frozen=True, eq=False)
+class Strings:
+    """Arrow's string layout: string `i` is `text[offsets[i]:offsets[i + 1]]`.
+
+    `offsets` starts at 0, and `text` has `PADDING` bytes to spare. Both are contiguous.
+    """
+
+    text: Bytes
+    offsets: Int64s
+
+    @classmethod
+    def of(cls, items: Iterable[str | bytes | memoryview]) -> "Strings":
+        encoded = [item.encode() if isinstance(item, str) else item for item in items]
+        text = np.frombuffer(bytearray().join([*encoded, bytes(PADDING)]), np.uint8)
+        return cls(text, offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded))))
+
+    @classmethod
+    def gather(cls, text: Bytes, begins: Int64s, lengths: Int64s) -> "Strings":
+        """Copies of the given ranges of `text`."""
+        offsets = offsets_of(lengths)
+        gathered = padded(int(offsets[-1]))
+        _gather(text, begins, gathered, offsets)
+        return cls(gathered, offsets)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Strings"]) -> "Strings":
+        text = np.concatenate([*(part.text[: part.size] for part in parts), padded(0)])
+        return cls(text, offsets_of(np.concatenate([np.empty(0, np.int64), *(part.lengths for part in parts)])))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        return self.text[self.offsets[index] : self.offsets[index + 1]].tobytes()
+
+    @property
+    def size(self) -> int:
+        """The bytes in all strings."""
+        return int(self.offsets[-1])
+
+    @property
+    def lengths(self) -> Int64s:
+        return np.diff(self.offsets)
+
+    def slice(self, start: int, stop: int) -> "Strings":
+        """Strings `start` to `stop`, sharing this buffer."""
+        offsets = self.offsets[start : stop + 1]
+        return Strings(self.text[offsets[0] : offsets[-1] + PADDING], offsets - offsets[0])
+
+    def take(self, indices: Array) -> "Strings":
+        begins = self.offsets[indices]
+        return Strings.gather(self.text, begins, self.offsets[1:][indices] - begins)
+
+    def to_list(self) -> list[str]:
+        text = self.text[: self.size].tobytes()
+        return [text[begin:end].decode() for begin, end in pairwise(self.offsets.tolist())]
+
+
+@kernel
+def _gather(text: Bytes, begins: Int64s, gathered: Bytes, offsets: Int64s) -> None:
+    for index in range(len(begins)):
+        prefetch(text, begins[min(index + _LOOK_AHEAD, len(begins) - 1)])
+        copy_bytes(gathered, offsets[index], text, begins[index], offsets[index + 1] - offsets[index])

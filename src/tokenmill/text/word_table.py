@@ -1,0 +1,168 @@
+"""Words as keys of a hash table, a group at a time, so that their slots are fetched from memory side by side.
+
+A slot is four numbers, half a cache line: the key's two, then two for the table's own use. A word of up to 15 bytes is
+its own key, with its length in the top byte. A longer word's key is its hash and its length, and the table has to
+compare the bytes. The key of an empty slot is 0.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import BLOCK, copy16, count_bits, load64, low_bits, prefetch, store64, store_widened
+from tokenmill.text.bits import has_bit
+from tokenmill.text.hashing import hash_bytes, mix
+from tokenmill.types import Bits, Bytes, Int64s
+
+LOW, HIGH, FIRST, SECOND, SLOT = range(5)
+SLOT_BYTES = SLOT * 8
+SHORT = 15
+TOP_BYTE = 56
+LONG_KEY = (SHORT + 1) << TOP_BYTE  # Added to the length; every short word's HIGH is smaller.
+
+_GROUP_TARGET = 192
+MAX_GROUP = _GROUP_TARGET + BLOCK
+
+# A group is one array with a row for each of these, then `_SHORT_KEYS`, so that a loop over it needs one register.
+_ROW = MAX_GROUP + 16
+BEGINS, _ENDS, LOWS, HIGHS, HOMES, _ROWS_END = range(0, 6 * _ROW, _ROW)  # A word's search begins at its home.
+
+# By a short word's length: the masks of its bytes in LOW and in HIGH, and the length as HIGH holds it.
+_LENGTHS = np.arange(SHORT + 1)
+_BYTE_MASKS = (np.arange(16) < _LENGTHS[:, None]).astype(np.uint8) * np.uint8(0xFF)
+_SHORT_KEYS = np.concatenate([*_BYTE_MASKS.view(np.int64).T, _LENGTHS << TOP_BYTE])
+_LOW_MASKS, _HIGH_MASKS, _LENGTH_TAGS = range(_ROWS_END, _ROWS_END + len(_SHORT_KEYS), SHORT + 1)  # In a group.
+# By a byte: the places of its set bits come first.
+_BIT_PLACES = np.argsort(~(np.arange(256)[:, None] >> np.arange(8)) & 1, kind="stable").astype(np.uint8).ravel()
+
+
+class Layout(NamedTuple):
+    """Words, as kernels take them. A word runs from one bit of `starts` to the next."""
+
+    text: Bytes
+    begins: Int64s
+    ends: Int64s
+    starts: Bits  # Set at every section's begin and end too.
+    gaps: Bits  # The bytes that belong to no word, such as dropped whitespace. Empty if there are none.
+
+
+def new_group() -> Int64s:
+    return np.concatenate([np.zeros(_ROWS_END, np.int64), _SHORT_KEYS])
+
+
+def new_slots(count: int) -> Int64s:
+    """`count` empty slots, a power of two, none of which straddles a cache line."""
+    spare = np.zeros((count + 1) * SLOT, np.int64)
+    skip = -spare.ctypes.data % SLOT_BYTES // 8
+    return spare[skip : skip + count * SLOT]
+
+
+def regrown(slots: Int64s, count: int, *, by_first: bool) -> Int64s:
+    """The same entries in `count` slots.
+
+    Only a word at home is found without a search. With `by_first`, the higher FIRST wins a home that two words want.
+    """
+    larger = new_slots(count)
+    _rehash(slots, larger, by_first)
+    return larger
+
+
+@inline
+def at(numbers: Int64s, index: int) -> int:
+    """`numbers[index]`, without the test for a negative index."""
+    return load64(numbers, 8 * index)
+
+
+@inline
+def next_slot(slots: Int64s, slot: int) -> int:
+    return slot + SLOT & len(slots) - SLOT
+
+
+@inline
+def key_length(high: int) -> int:
+    return high - LONG_KEY if high >= LONG_KEY else high >> TOP_BYTE
+
+
+@inline
+def swap_slots(slots: Int64s, one: int, other: int) -> None:
+    for field in range(SLOT):
+        kept = at(slots, one + field)
+        store64(slots, 8 * (one + field), at(slots, other + field))
+        store64(slots, 8 * (other + field), kept)
+
+
+@inline
+def load_group(words: Layout, position: int, end: int, slots: Int64s, group: Int64s) -> tuple[int, int]:
+    """Fills `group` with the next words from `position` towards `end`. Returns their number and where they stop."""
+    count = _list_bounds(words, position, end, group)
+    stop, ends = at(group, BEGINS + count), BEGINS + 1
+    if len(words.gaps):
+        count, ends = _drop_gaps(words, count, group), _ENDS
+    for index in range(count):
+        begin = at(group, BEGINS + index)
+        low, high = _key_of(group, words.text, begin, at(group, ends + index) - begin)
+        home = _home_of(slots, low, high)
+        prefetch(slots, home * 8)
+        store64(group, 8 * (LOWS + index), low)
+        store64(group, 8 * (HIGHS + index), high)
+        store64(group, 8 * (HOMES + index), home)
+    return count, stop
+
+
+@inline
+def _key_of(group: Int64s, text: Bytes, begin: int, length: int) -> tuple[int, int]:
+    if length > SHORT:
+        return hash_bytes(text, begin, length), LONG_KEY + length
+    low = load64(text, begin) & at(group, _LOW_MASKS + length)
+    high = load64(text, begin + 8) & at(group, _HIGH_MASKS + length)
+    return low, high | at(group, _LENGTH_TAGS + length)
+
+
+@inline
+def _home_of(slots: Int64s, low: int, high: int) -> int:
+    return mix(low, high) & len(slots) - SLOT
+
+
+@inline
+def _list_bounds(words: Layout, position: int, end: int, group: Int64s) -> int:
+    """Writes `position` and the word ends after it. Writing eight places for each eight bits saves every branch."""
+    group[BEGINS] = position
+    block, count = position >> 6, 0
+    mask = words.starts[block] & ~low_bits((position & 63) + 1)
+    while True:
+        base = block * BLOCK
+        mask &= low_bits(end - base + 1)
+        if mask:
+            for shift in range(0, BLOCK, 8):
+                eight = mask >> shift & 0xFF
+                store_widened(group, 8 * (BEGINS + 1 + count), load64(_BIT_PLACES, 8 * eight), base + shift)
+                count += count_bits(eight)
+        if count >= _GROUP_TARGET or base + BLOCK > end:
+            return count
+        block += 1
+        mask = at(words.starts, block)
+
+
+@inline
+def _drop_gaps(words: Layout, count: int, group: Int64s) -> int:
+    kept = 0
+    for index in range(count):
+        begin = at(group, BEGINS + index)
+        store64(group, 8 * (_ENDS + kept), at(group, BEGINS + index + 1))
+        store64(group, 8 * (BEGINS + kept), begin)
+        kept += not has_bit(words.gaps, begin)
+    return kept
+
+
+@kernel
+def _rehash(old: Int64s, slots: Int64s, by_first: bool) -> None:
+    for source in range(0, len(old), SLOT):
+        if old[source + HIGH]:
+            slot = home = _home_of(slots, old[source + LOW], old[source + HIGH])
+            while slots[slot + HIGH]:
+                slot = next_slot(slots, slot)
+            copy16(slots, slot * 8, old, source * 8)
+            copy16(slots, slot * 8 + 16, old, source * 8 + 16)
+            if by_first and slots[slot + FIRST] > slots[home + FIRST]:
+                swap_slots(slots, home, slot)

@@ -1,0 +1,138 @@
+"""Reads a SentencePiece model as a tokenizer.json with the same ids."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+from tokenmill import progress
+from tokenmill.errors import TokenmillError
+from tokenmill.spec import parts
+from tokenmill.spec.base import added_token, token_ids, with_added_tokens
+from tokenmill.spec.config import named_tokens, role_token
+from tokenmill.spec.parts import SPACE
+from tokenmill.types import Json
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+UNIGRAM, BPE = 1, 2
+TRIM_SPACES = parts.replace(r"\A +| +\z| +(?= )", "", regex=True)  # What `remove_extra_whitespaces` does.
+
+
+def new_model() -> Any:
+    """An empty `ModelProto`."""
+    try:
+        from sentencepiece import sentencepiece_model_pb2
+    except ImportError as error:
+        raise TokenmillError(
+            "SentencePiece models need two more packages; run: pip install 'tokenmill[sentencepiece]'"
+        ) from error
+    return sentencepiece_model_pb2.ModelProto()
+
+
+def convert(content: bytes, config: Json, path: Path) -> tuple[Json, Json]:
+    """The tokenizer.json for the model in `content`, and `config` with the model's special tokens named."""
+    proto = _parse(content, path)
+    trainer = proto.trainer_spec
+    controls = {piece.piece for piece in proto.pieces if piece.type in (UNKNOWN, CONTROL)}
+    roles = {f"{role}_token": getattr(trainer, f"{role}_piece") for role in ("bos", "eos", "unk", "pad")}
+    config = {role: name for role, name in roles.items() if name in controls} | config
+    spec = with_added_tokens(parts.document(_model(proto), **_pipeline(proto, path)), _added_tokens(proto, config))
+    ids = token_ids(spec)
+    for index, token in (config.get("added_tokens_decoder") or {}).items():
+        if ids[token["content"]] != int(index):
+            raise TokenmillError(
+                f"{path} gives {token['content']!r} the id {ids[token['content']]}, but its configuration says "
+                f"{index}; load the folder in transformers, and give what save_pretrained writes"
+            )
+
+    def ends(role: str, default: bool) -> list[str]:
+        """Where the configuration is silent, BPE models follow Llama and Unigram models T5."""
+        token = role_token(config, role)
+        return [token] if token and config.get(f"add_{role}_token", default) else []
+
+    before, after = ends("bos", trainer.model_type == BPE), ends("eos", trainer.model_type == UNIGRAM)
+    return {**spec, "post_processor": parts.surround(before, after, ids) if before or after else None}, config
+
+
+def _parse(content: bytes, path: Path) -> Any:
+    proto = new_model()
+    from google.protobuf.message import DecodeError
+
+    try:
+        proto.ParseFromString(content)
+    except DecodeError:
+        proto.Clear()
+    if not any(piece.type == UNKNOWN for piece in proto.pieces) or not proto.HasField("normalizer_spec"):
+        raise TokenmillError(f"{path} is not a whole SentencePiece model; give the model's tokenizer.json")
+    if proto.trainer_spec.model_type not in (UNIGRAM, BPE) or proto.trainer_spec.treat_whitespace_as_suffix:
+        raise TokenmillError(
+            f"{path} is a word or character model, or puts spaces at the ends of pieces, which tokenizer.json cannot "
+            "express; give a BPE or Unigram model that puts them first"
+        )
+    return proto
+
+
+def _model(proto: Any) -> Json:
+    unknown = next(index for index, piece in enumerate(proto.pieces) if piece.type == UNKNOWN)
+    byte_fallback = proto.trainer_spec.byte_fallback
+    if proto.trainer_spec.model_type == UNIGRAM:
+        vocab = [[piece.piece, piece.score] for piece in proto.pieces]
+        return {"type": "Unigram", "unk_id": unknown, "vocab": vocab, "byte_fallback": byte_fallback}
+    # SentencePiece joins any two neighbours that spell a piece, the best-scored piece first. Of equal scores it
+    # takes the leftmost, so that a run of spaces grows from its start: hence longer pieces first.
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == NORMAL}
+    merges = [
+        [piece[:cut], piece[cut:]]
+        for piece in sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+    return parts.bpe(
+        vocab={piece.piece: index for index, piece in enumerate(proto.pieces)},
+        merges=merges,
+        unk_token=proto.pieces[unknown].piece,
+        fuse_unk=True,
+        byte_fallback=byte_fallback,
+    )
+
+
+def _pipeline(proto: Any, path: Path) -> dict[str, Json | None]:
+    rules = proto.normalizer_spec
+    steps: list[Json] = []
+    splitters: list[Json] = []
+    if rules.precompiled_charsmap:
+        table = base64.b64encode(rules.precompiled_charsmap).decode()
+        steps.append({"type": "Precompiled", "precompiled_charsmap": table})
+    within_words = not any(SPACE in piece.piece[1:] for piece in proto.pieces)
+    if rules.remove_extra_whitespaces and rules.add_dummy_prefix and rules.name.startswith("nmt_") and within_words:
+        # These rules turn other whitespace into spaces, so this is T5's form, which has a compiled path.
+        splitters = [{"type": "WhitespaceSplit"}, parts.metaspace("always", splits=True)]
+    else:
+        if rules.remove_extra_whitespaces:
+            steps.append(TRIM_SPACES)
+        if rules.add_dummy_prefix and any(piece.type == USER_DEFINED for piece in proto.pieces):
+            splitters = [parts.metaspace("first", splits=False)]  # Prepend would mark the text after each of them.
+        else:
+            steps += [parts.prepend_space()] * rules.add_dummy_prefix + [parts.replace(" ", SPACE)]
+    if rules.add_dummy_prefix and any(piece.type == USER_DEFINED for piece in proto.pieces):
+        progress.note(
+            f"{path} has user-defined pieces: next to them, and at a text's start, spaces may encode differently"
+        )
+    return {
+        "normalizer": parts.sequence("normalizer", *steps),
+        "pre_tokenizer": parts.sequence("pre_tokenizer", *splitters),
+        "decoder": parts.piece_decoder(strip=rules.add_dummy_prefix),
+    }
+
+
+def _added_tokens(proto: Any, config: Json) -> list[Json]:
+    """With no tokenizer.json, the configuration is the only record of tokens added after the model was made."""
+    tokens = {
+        piece.piece: added_token(piece.piece, special=piece.type != USER_DEFINED, normalized=piece.type == USER_DEFINED)
+        for piece in proto.pieces
+        if piece.type in (UNKNOWN, CONTROL, USER_DEFINED)
+    }
+    sentinels = [f"<extra_id_{index}>" for index in reversed(range(config.get("extra_ids") or 0))]  # T5's order.
+    listed = {} if config.get("added_tokens_decoder") else {"additional_special_tokens": sentinels}
+    for token in [*named_tokens(listed), *named_tokens(config)]:
+        tokens.setdefault(token["content"], token)
+    return list(tokens.values())

@@ -1,0 +1,177 @@
+"""A BPE or Unigram tokenizer with a SentencePiece-style pipeline as a SentencePiece model."""
+
+import base64
+import math
+import unicodedata
+from typing import Any
+
+from tokenmill.models.recipe import BYTE_TOKENS
+from tokenmill.spec import parts
+from tokenmill.spec.base import Base, id_count, token_ids, unknown_token
+from tokenmill.spec.config import portable_config, role_token
+from tokenmill.spec.parts import SPACE
+from tokenmill.spec.patterns import flatten
+from tokenmill.tokenizer.convert.conversion import WRITER, Conversion, Inexpressible, describe_step, trial_texts
+from tokenmill.tokenizer.convert.from_sentencepiece import (
+    BPE,
+    BYTE,
+    CONTROL,
+    NORMAL,
+    TRIM_SPACES,
+    UNIGRAM,
+    UNKNOWN,
+    USER_DEFINED,
+    new_model,
+)
+from tokenmill.types import Json
+
+SUFFIXES = (".model",)
+TIE = 1e-3  # SentencePiece adds up scores in 32-bit floats.
+
+_LEADING_SPACE = "a text that starts with a space or an added token gets one more ▁ in SentencePiece"
+_COMBINING_MARKS = "SentencePiece may normalise a rare run of combining marks differently"
+_NUL = "SentencePiece allows no NUL in a piece, so the tokens that hold one are left unused"
+_NEVER_FIRES = parts.split({"String": " "}, "MergedWithPrevious")  # Gemma's, after all spaces were replaced.
+
+
+def convert(base: Base) -> Conversion:
+    spec = base.spec
+    if spec["model"]["type"] not in ("BPE", "Unigram"):
+        raise Inexpressible(f"it holds BPE and Unigram models, not {spec['model']['type']}")
+    proto = new_model()
+    splits, differences = _set_pipeline(proto.normalizer_spec, spec)
+    _set_pieces(proto, spec)
+    _set_roles(proto, base)
+    pieces = [piece.piece for piece in proto.pieces if piece.type == NORMAL]
+    if splits and (spanning := [piece for piece in pieces if SPACE in piece[1:]]):
+        raise Inexpressible(f"it does not split at spaces, so it would use {spanning[0]!r}, which this never does")
+    differences += [_NUL] * any("\0" in token for token in token_ids(spec))
+    content = proto.SerializeToString()
+    scores = [piece.score for piece in proto.pieces]
+
+    def is_tie(ours: list[int], theirs: list[int]) -> bool:
+        if proto.trainer_spec.model_type != UNIGRAM:
+            return False
+        same_text = "".join(proto.pieces[i].piece for i in ours) == "".join(proto.pieces[i].piece for i in theirs)
+        return same_text and math.isclose(sum(scores[i] for i in ours), sum(scores[i] for i in theirs), abs_tol=TIE)
+
+    return Conversion({SUFFIXES[0]: content}, _load(content).encode, _texts(proto, differences), differences, is_tie)
+
+
+def is_own(files: dict[str, bytes]) -> bool:
+    """Whether these existing files, by suffix, are an earlier export."""
+    mark = new_model().trainer_spec
+    mark.model_prefix = WRITER
+    return mark.SerializeToString() in files[SUFFIXES[0]]
+
+
+def _load(content: bytes) -> Any:
+    from sentencepiece import SentencePieceProcessor
+
+    try:
+        return SentencePieceProcessor(model_proto=content)
+    except (RuntimeError, ValueError) as error:
+        raise Inexpressible(f"SentencePiece refuses its vocabulary ({error})") from error
+
+
+def _set_pipeline(rules: Any, spec: Json) -> tuple[bool, list[str]]:
+    """Returns whether the tokenizer splits at spaces, and where SentencePiece's rules will differ from its own."""
+    steps = flatten(spec["normalizer"]) + flatten(spec["pre_tokenizer"])
+    if any(step["type"] == "ByteLevel" for step in steps):
+        raise Inexpressible("it works on characters, and this tokenizer is byte-level (try --to tiktoken)")
+
+    def take(*wanted: Json) -> bool:
+        found = steps[: len(wanted)] == list(wanted)
+        del steps[: len(wanted) * found]
+        return found
+
+    differences = []
+    rules.name = "identity"
+    if steps and steps[0]["type"] in ("Precompiled", "NFKC"):
+        rules.name, rules.precompiled_charsmap = _character_map(steps.pop(0))
+        differences.append(_COMBINING_MARKS)
+    rules.remove_extra_whitespaces = take(TRIM_SPACES) or take({"type": "WhitespaceSplit"})
+    rules.add_dummy_prefix = take(parts.prepend_space())
+    splits = False
+    if take(parts.replace(" ", SPACE)):
+        take(_NEVER_FIRES)
+    elif steps and steps[0]["type"] == "Metaspace" and steps[0]["replacement"] == SPACE:
+        metaspace = steps.pop(0)
+        splits = metaspace["split"]
+        if metaspace["prepend_scheme"] != "never" and not rules.add_dummy_prefix:
+            rules.add_dummy_prefix = True
+            differences += [_LEADING_SPACE] * (not rules.remove_extra_whitespaces)
+    elif not steps:
+        raise Inexpressible(f"it writes spaces as {SPACE}, and this tokenizer does not")
+    if steps:
+        raise Inexpressible(f"it has nothing like the step {describe_step(steps[0])}")
+    return splits, differences
+
+
+def _character_map(step: Json) -> tuple[str, bytes]:
+    if step["type"] == "Precompiled":
+        return "user_defined", base64.b64decode(step["precompiled_charsmap"] or "")
+    from sentencepiece import SentencePieceNormalizer
+
+    builtin = new_model()
+    builtin.ParseFromString(SentencePieceNormalizer(rule_name="nfkc").serialized_model_proto())
+    return "nfkc", builtin.normalizer_spec.precompiled_charsmap
+
+
+def _set_pieces(proto: Any, spec: Json) -> None:
+    model, trainer = spec["model"], proto.trainer_spec
+    kinds = dict.fromkeys(BYTE_TOKENS * model["byte_fallback"], BYTE)
+    for token in spec["added_tokens"]:
+        if not token["special"] and (token["lstrip"] or token["rstrip"] or token["single_word"]):
+            raise Inexpressible(
+                f"its added tokens match plainly, unlike {token['content']!r} (lstrip, rstrip or single_word)"
+            )
+        kinds.setdefault(token["content"], CONTROL if token["special"] else USER_DEFINED)
+    unknown = unknown_token(model) or ("<unk>" if model["byte_fallback"] else None)
+    ids = token_ids(spec)
+    if unknown not in ids:
+        raise Inexpressible("it needs an unknown token, and this tokenizer has none")
+    kinds[unknown] = UNKNOWN
+    scores = _merge_scores(model) if model["type"] == "BPE" else dict(model["vocab"])
+    names = {index: token for token, index in ids.items() if token and "\0" not in token}
+    for index in range(id_count(spec)):
+        # A control piece holds the place of whatever no text can reach.
+        token = names.get(index, f"<unused id {index}>")
+        kind = kinds.get(token, NORMAL if token in scores else CONTROL)
+        proto.pieces.add(piece=token, type=kind, score=scores[token] if kind == NORMAL else 0.0)
+    trainer.model_prefix, trainer.model_type = WRITER, BPE if model["type"] == "BPE" else UNIGRAM
+    trainer.vocab_size, trainer.byte_fallback = len(proto.pieces), model["byte_fallback"]
+    trainer.unk_id, trainer.unk_piece = ids[unknown], unknown
+
+
+def _merge_scores(model: Json) -> dict[str, float]:
+    """An earlier merge scores higher. Single characters come last, as in SentencePiece's own models."""
+    if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        raise Inexpressible("it has no subword prefix or end-of-word suffix")
+    if not model["byte_fallback"] and not model["fuse_unk"]:
+        raise Inexpressible("it makes one token of a run of unknown characters, and this tokenizer does not (fuse_unk)")
+    made = [left + right for left, right in model["merges"]]
+    ordered = dict.fromkeys(made + [token for token in model["vocab"] if len(token) == 1])
+    return {token: -float(rank) for rank, token in enumerate(ordered)}
+
+
+def _set_roles(proto: Any, base: Base) -> None:
+    config = portable_config(base)
+    controls = {piece.piece: index for index, piece in enumerate(proto.pieces) if piece.type == CONTROL}
+    for role in ("bos", "eos", "pad"):
+        token = role_token(config, role)
+        setattr(proto.trainer_spec, f"{role}_id", controls.get(token, -1))
+        if token in controls:
+            setattr(proto.trainer_spec, f"{role}_piece", token)
+
+
+def _texts(proto: Any, differences: list[str]) -> list[str]:
+    """Text to try the model on, clear of its known differences."""
+    texts = trial_texts([piece.piece.replace(SPACE, " ") for piece in proto.pieces if piece.type == NORMAL])
+    texts += [f"a{piece.piece}b {piece.piece} c" for piece in proto.pieces if piece.type in (USER_DEFINED, CONTROL)]
+    if _LEADING_SPACE in differences:
+        added = tuple(piece.piece for piece in proto.pieces if piece.type == USER_DEFINED)
+        texts = [text for text in (text.lstrip(" ") for text in texts) if not text.startswith(added)]
+    if _COMBINING_MARKS in differences:
+        texts = [text for text in texts if unicodedata.is_normalized("NFKC", text)] + ["ﬁ Ａ½ e\u0301\xa0x"]
+    return texts

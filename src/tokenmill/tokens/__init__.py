@@ -1,1 +1,0 @@
-"""The token store, and the blocks and exports made from it."""

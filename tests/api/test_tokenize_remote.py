@@ -1,0 +1,112 @@
+"""On a Dask cluster, and to object storage."""
+
+# ruff: noqa: F811
+import pickle
+
+import fsspec
+import pytest
+from support.cluster import running_cluster
+from support.cluster_work import DeadlyShard
+from support.command import write_jsonl
+from support.s3 import bucket, s3_server  # noqa: F401
+from support.stores import expected_ids, files_in, sample_documents, small, tokenizer_file  # noqa: F401
+
+from tokenmill import TokenmillError, Tokens, tokenize
+from tokenmill.api import tokenize as job
+from tokenmill.storage import folders
+
+pytestmark = pytest.mark.usefixtures("small")
+
+DOCUMENTS = sample_documents(150)
+
+
+@pytest.fixture(scope="module")
+def cluster(s3_server):
+    """Started after the server, whose address and keys the workers find in their environment."""
+    with running_cluster() as client:
+        yield client
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write_jsonl(tmp_path / "corpus.jsonl", DOCUMENTS)
+
+
+@pytest.fixture
+def local(corpus, tokenizer_file, tmp_path, small):
+    tokenize(corpus, tokenizer_file, tmp_path / "local")
+    return files_in(tmp_path / "local")
+
+
+def downloaded(url, folder):
+    system = fsspec.filesystem("s3")
+    system.invalidate_cache()
+    system.get(url, str(folder), recursive=True)
+    return files_in(folder)
+
+
+def test_workers_write_the_same_bytes(cluster, corpus, tokenizer_file, tmp_path, local, monkeypatch):
+    monkeypatch.setattr(type(job.shards_of(job.as_text(corpus))[0]), "chunks", None)  # The driver reads no text.
+    tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster.scheduler.address)
+    assert files_in(tmp_path / "out") == local
+
+
+def test_a_bad_row_is_located_and_a_local_run_resumes(cluster, corpus, tokenizer_file, tmp_path):
+    with corpus.open("a") as file:
+        file.write('{"text": 1}\n')
+    errors = []
+    for where in (cluster, None):
+        with pytest.raises(TokenmillError, match=r"corpus.jsonl.*151") as caught:
+            tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=where)
+        errors.append(str(caught.value))
+    assert errors[0] == errors[1]
+    skipping = tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster, on_error="skip", overwrite=True)
+    assert (len(skipping), skipping.summary["skipped"]) == (151, 1)
+
+
+def test_what_workers_cannot_see_fails_at_once(cluster, corpus, tokenizer_file, tmp_path, monkeypatch):
+    with pytest.raises(TokenmillError, match=r"worker tcp://.* cannot write to memory://"):
+        tokenize(corpus, tokenizer_file, f"memory://{tmp_path.name}", cluster=cluster)
+    list_shards = job.shards_of
+    monkeypatch.setattr(job, "shards_of", lambda source: (list_shards(source), corpus.unlink())[0])
+    with pytest.raises(TokenmillError, match=r"worker tcp://.* cannot read the corpus .*corpus.jsonl"):
+        tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster)
+    assert not (tmp_path / "out").exists()
+
+
+def test_from_a_bucket_to_a_bucket_on_workers(cluster, corpus, tokenizer_file, tmp_path, s3_server, bucket):
+    s3_server.put(f"{bucket}/corpus.jsonl", corpus.read_bytes())
+    tokenize(f"{bucket}/corpus.jsonl", tokenizer_file, f"{bucket}/out", cluster=cluster)
+    tokenize(f"{bucket}/corpus.jsonl", tokenizer_file, tmp_path / "local")
+    assert downloaded(f"{bucket}/out", tmp_path / "copy") == files_in(tmp_path / "local")
+
+
+def test_a_worker_killed_inside_a_shard(cluster, corpus, tokenizer_file, tmp_path, local, monkeypatch):
+    shards = job.shards_of(job.as_text(corpus))
+    shards[1] = DeadlyShard(shards[1], tmp_path / "died", at=4)
+    monkeypatch.setattr(job, "shards_of", lambda _: shards)
+    tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster)
+    assert (tmp_path / "died").exists()
+    assert files_in(tmp_path / "out") == local
+
+
+def test_a_store_in_a_bucket(corpus, tokenizer_file, tmp_path, local, s3_server, bucket, monkeypatch):
+    out = f"{bucket}/deep/out"
+    monkeypatch.setattr(folders, "RETRY_PAUSES", (0,))
+    s3_server.drop("PUT", "000001-0000.bin")
+    tokens = tokenize(corpus, tokenizer_file, out)
+    assert s3_server.dropped
+    assert [path for method, path in s3_server.requests if method == "PUT"][-1].endswith("/manifest.json")
+    assert downloaded(out, tmp_path / "copy") == local
+    assert tokens[-1].tolist() == expected_ids(DOCUMENTS)[-1]
+    block = pickle.loads(pickle.dumps(Tokens.open(out).blocks(500, packing="best-fit")))[-1]
+    expected = Tokens.open(tmp_path / "local").blocks(500, packing="best-fit")[-1]
+    assert block["input_ids"].tolist() == expected["input_ids"].tolist()
+    assert len(tokenize(["other"], tokenizer_file, out, overwrite=True)) == 1
+    assert len(downloaded(out, tmp_path / "second")) == 5
+
+
+def test_a_listing_of_over_a_thousand_objects(s3_server, bucket):
+    for number in range(1100):
+        s3_server.put(f"{bucket}/out/{number}", b"x")
+    assert folders.folder_at(f"{bucket}/out").sizes() == {str(number): 1 for number in range(1100)}

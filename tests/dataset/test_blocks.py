@@ -1,0 +1,144 @@
+import os
+import pickle
+import random
+from collections import Counter
+from itertools import chain, groupby
+
+import numpy as np
+import pytest
+from support.stores import PAD, files_in, make_store, numbered
+
+from tokenmill.dataset import plan
+from tokenmill.errors import UsageError
+from tokenmill.store import cache
+from tokenmill.store.writer import PartLimits
+
+WAYS = [("concat", "drop"), ("concat", "pad"), ("document", "drop"), ("document", "pad"), ("best-fit", "drop")]
+
+
+def cut(ids, size):
+    return [ids[first : first + size] for first in range(0, len(ids), size)]
+
+
+def naive_best_fit(lengths, size):
+    """How full each block is."""
+    blocks = [size] * sum(length // size for length in lengths)
+    for piece in sorted(filter(None, (length % size for length in lengths)), reverse=True):
+        fitting = [at for at, used in enumerate(blocks) if used + piece <= size]
+        if fitting:
+            blocks[max(fitting, key=blocks.__getitem__)] += piece
+        else:
+            blocks.append(piece)
+    return blocks
+
+
+def text_of(item):
+    return item["input_ids"][item["labels"] != -100].tolist()
+
+
+def check_item(item, size, owner):
+    assert [(array.dtype, array.shape) for array in item.values()] == [(np.int64, (size,))] * 4
+    text = text_of(item)
+    padding = size - len(text)
+    lengths = [len(list(run)) for _, run in groupby(text, owner.get)]
+    assert item["input_ids"].tolist() == text + [PAD] * padding
+    assert item["labels"].tolist() == text + [-100] * padding
+    assert item["lengths"].tolist() == lengths + [0] * (size - len(lengths))
+    assert item["position_ids"].tolist() == [at for length in [*lengths, padding] for at in range(length)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_token_appears_once_or_is_counted_as_dropped(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    size, longest = rng.choice([1, 2, 4, 7, 16, 50]), rng.choice([3, 10, 60])
+    documents = numbered([rng.choice([0, size, *rng.choices(range(longest), k=5)]) for _ in range(rng.randrange(50))])
+    monkeypatch.setattr(plan, "WINDOW_DOCUMENTS", window := rng.choice([7, 1000, 1000]))
+    tokens = make_store(tmp_path, documents, limits=PartLimits(rng.choice([200, 10**6]), 20), shard_documents=30)
+    owner = {token: number for number, document in enumerate(documents) for token in document}
+    for packing, last in WAYS:
+        blocks = tokens.blocks(size, packing=packing, last=last, boundaries=True)
+        items = list(blocks)
+        for item in items:
+            check_item(item, size, owner)
+        texts, summary = list(map(text_of, items)), blocks.summary
+        assert texts == list(map(text_of, tokens.blocks(size, packing=packing, last=last)))
+        assert summary["kept"] == sum(map(len, texts)) == len(set(chain(*texts)))
+        assert summary["kept"] + summary["dropped"] == len(owner)
+        assert summary["kept"] + summary["padded"] == len(items) * size
+        pieces = [piece for document in documents for piece in cut(document, size)]
+        if packing == "best-fit":
+            assert sorted(list(run) for text in texts for _, run in groupby(text, owner.get)) == pieces
+            naive = (naive_best_fit(list(map(len, some)), size) for some in cut(documents, window))
+            assert Counter(map(len, texts)) == Counter(chain(*naive))
+        else:
+            expected = pieces if packing == "document" else cut(list(owner), size)
+            assert texts == [text for text in expected if last == "pad" or len(text) == size]
+
+
+def test_best_fit_loses_nothing(tmp_path):
+    blocks = make_store(tmp_path, numbered([9, 3, 2, 1])).blocks(4, packing="best-fit")
+    assert sorted(map(text_of, blocks)) == [[1, 2, 3, 4], [5, 6, 7, 8], [10, 11, 12, 9], [13, 14, 15]]
+    assert (blocks.summary["dropped"], blocks.summary["padded"]) == (0, 1)
+
+
+def test_padding_is_masked_by_position_and_items_are_fresh(tmp_path):
+    blocks = make_store(tmp_path, [[5, 9], [9]]).blocks(5, last="pad", pad_id=9, boundaries=True)
+    item = blocks[0]
+    item["input_ids"][:] = 1
+    assert blocks[0]["input_ids"].tolist() == [5, 9, 9, 9, 9]
+    assert item["labels"].tolist() == [5, 9, 9, -100, -100]
+    assert item["lengths"].tolist() == [2, 1, 0, 0, 0]
+
+
+def test_loss_is_reported_with_a_hint_when_it_is_high(tmp_path, capsys):
+    tokens = make_store(tmp_path, numbered([3] * 33 + [101]))
+    tokens.blocks(100)
+    assert capsys.readouterr().err == ""
+    tokens.blocks(99)
+    assert capsys.readouterr().err == "tokenmill: 2 blocks of 99: 198 tokens kept, 2 dropped, 0 of padding\n"
+    tokens.blocks(100, packing="document")
+    assert '100 dropped, 0 of padding; packing="best-fit"' in capsys.readouterr().err
+    assert len(tokens.blocks(201)) == 0
+    assert "shorter than one block" in capsys.readouterr().err
+
+
+def test_blocks_pickle_as_a_path_and_plan_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = make_store("store", numbered([5, 9, 2] * 1000)).blocks(8, packing="best-fit", boundaries=True)
+    expected, pickled = blocks[-1], pickle.dumps(blocks)
+    monkeypatch.chdir("/")
+    monkeypatch.delattr(plan, "_write")
+    assert len(pickled) < 1000
+    np.testing.assert_equal(pickle.loads(pickled)[-1], expected)
+
+
+@pytest.mark.parametrize("keep", [0, 20, -8])
+def test_a_damaged_plan_is_made_again(tmp_path, keep):
+    tokens = make_store(tmp_path, numbered([9, 3, 2, 1]))
+    expected = list(map(text_of, tokens.blocks(4, packing="best-fit")))
+    (path,) = tmp_path.glob("cache/*.plan")
+    path.write_bytes(path.read_bytes()[:keep])
+    assert list(map(text_of, tokens.blocks(4, packing="best-fit"))) == expected
+
+
+def test_a_read_only_store_keeps_its_plan_in_the_users_cache(tmp_path, monkeypatch):
+    store = tmp_path / "store"
+    tokens = make_store(store, numbered([9, 3, 2, 1]))
+    before = files_in(store)
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "cache")
+    store.chmod(0o555)
+    if os.geteuid() == 0:  # Whom no permission stops.
+        allowed = os.access
+        monkeypatch.setattr(os, "access", lambda path, mode: path != store and allowed(path, mode))
+    assert len(tokens.blocks(4, packing="best-fit")) == 4
+    store.chmod(0o755)
+    assert files_in(store) == before
+    assert len(list(tmp_path.glob("cache/stores/*.plan"))) == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"size": 0}, {"size": 2.0}, {"size": 2**40}, {"packing": "bfd"}, {"last": "keep"}, {"pad_id": -1}]
+)
+def test_bad_options(tmp_path, options):
+    with pytest.raises(UsageError, match=next(iter(options))):
+        make_store(tmp_path, [[1]]).blocks(**{"size": 4} | options)

@@ -1,0 +1,123 @@
+import io
+import os
+import pty
+import termios
+import threading
+
+import pytest
+
+from tokenmill import progress
+from tokenmill.errors import UsageError
+from tokenmill.execution import resources
+from tokenmill.execution.resources import Resources, parse_size
+from tokenmill.execution.threads import TASKS_PER_THREAD, ordered_map
+
+
+def test_sizes():
+    assert [parse_size(size) for size in ("512M", "2g", "1.5 GiB", 77, "1TB")] == [
+        1 << 29,
+        1 << 31,
+        3 << 29,
+        77,
+        1 << 40,
+    ]
+    for bad in ("lots", "-1G", "", "1M"):
+        with pytest.raises(UsageError, match="memory="):
+            Resources.of(memory=bad)
+
+
+def test_a_small_budget_runs_fewer_threads():
+    assert Resources.of(64, "400M").threads < Resources.of(64, "2G").threads < Resources.of(64, "20G").threads == 64
+
+
+def test_the_tightest_cgroup_above_the_process_sets_the_defaults(tmp_path, monkeypatch):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
+    (tmp_path / "job" / "memory.max").write_text(f"{1000 << 20}\n")
+    (tmp_path / "job" / "cpu.max").write_text("50000 100000\n")
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
+    assert (Resources.of().threads, Resources.of().memory) == (1, 800 << 20)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_results_and_errors_keep_their_order_and_little_is_read_ahead(threads):
+    taken, results = [], []
+
+    def items():
+        for item in range(40):
+            assert threading.current_thread() is threading.main_thread()
+            taken.append(item)
+            yield item
+        raise KeyError
+
+    with pytest.raises(ZeroDivisionError):
+        for result in ordered_map(lambda item: 39 // (39 - item), items(), threads):
+            results.append(result)
+            assert len(taken) <= len(results) + threads * TASKS_PER_THREAD
+    assert results == [39 // (39 - item) for item in range(39)]
+
+
+def test_the_caller_works_too_so_that_no_more_threads_run_than_were_asked_for():
+    together = threading.Barrier(3, timeout=60)
+
+    def meet(item):
+        together.wait()
+        return threading.current_thread()
+
+    threads = set(ordered_map(meet, range(3), 3))
+    assert len(threads) == 3 and threading.current_thread() in threads
+
+
+def test_a_status_has_share_rate_and_time_left(monkeypatch):
+    monkeypatch.setattr(progress.time, "monotonic", iter([0, 10, 10]).__next__)
+    phase = progress.Phase("counting", 4_000_000_000, progress.BYTES, 900_000_000)
+    phase.advance(100_000_000)
+    assert phase.status(bar=True) == "counting: [#####---------------] 25% of 4.00 GB, 10 MB/s, 5 min 0 s left"
+    assert phase.result() == "counting: 1.00 GB in 10.0 s, 10 MB/s"
+
+
+def test_a_notebook_gets_a_bar_that_redraws(monkeypatch):
+    shown = threading.Event()
+
+    class OutStream:
+        __module__ = "ipykernel.iostream"
+        text = ""
+
+        def write(self, text):
+            self.text += text
+            if "\rworking: [" in self.text:
+                shown.set()
+
+        def isatty(self):
+            return False
+
+        flush = isatty
+
+    monkeypatch.setattr("sys.stderr", OutStream())
+    with progress.phase("working", 10):
+        assert shown.wait(30)
+
+
+@pytest.mark.parametrize("columns", [30, 80, 200])
+def test_a_status_fits_one_row_of_the_terminal(monkeypatch, columns):
+    reader, writer = pty.openpty()
+    termios.tcsetwinsize(writer, (24, columns))
+    with open(reader, "rb", buffering=0) as screen, open(writer, "w") as terminal, monkeypatch.context() as patch:
+        patch.setattr("sys.stderr", terminal)
+        with progress.phase("training Unigram", 2_000_000_000, "characters") as phase:
+            phase.advance(1_000_000_000)
+            line = screen.read(1000).decode().split("\r")[0]
+    assert line.startswith("training Unigram: ") and "50%" in line and len(line) < columns
+    assert ("[###" in line) == (columns == 200)
+
+
+def test_a_log_that_nobody_reads_does_not_stop_the_work(monkeypatch, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb", buffering=0) as pipe, monkeypatch.context() as patch:
+        for stream in (io.TextIOWrapper(pipe, write_through=True), None):
+            patch.setattr("sys.stderr", stream)
+            progress.note("half way")
+    assert capsys.readouterr().out == ""

@@ -1,0 +1,65 @@
+import json
+import random
+
+import pytest
+from support import pipelines as p
+from support.real import hub_file
+from support.text import messy_documents, stdlib_documents
+
+from tokenmill.split.pipeline import Pipeline
+
+pytestmark = pytest.mark.kernels
+
+
+def assert_same_words(spec, documents):
+    pipeline, tokenizer = Pipeline(spec, parse_special=True), p.in_library(spec)
+    expected = [p.library_words(tokenizer, document) for document in documents]
+    if p.our_words(pipeline, documents) != [word for words in expected for word in words]:
+        for document, words in sorted(zip(documents, expected, strict=True), key=lambda pair: len(pair[0])):
+            assert p.our_words(pipeline, [document]) == words, (document, spec["normalizer"], spec["pre_tokenizer"])
+        pytest.fail("each document is right on its own, but not beside the others")
+    return pipeline
+
+
+@pytest.mark.parametrize("family", p.FAMILIES)
+def test_families_are_compiled_and_split_as_the_library_does(family):
+    documents = [*messy_documents(1, 4000), *stdlib_documents(100_000)]
+    assert assert_same_words(p.make_spec(*p.FAMILIES[family]), documents).is_compiled
+
+
+def test_precompiled_normalizer():
+    with open(hub_file("google-t5/t5-small"), encoding="utf-8") as file:
+        normalizer = json.load(file)["normalizer"]
+    assert assert_same_words(p.make_spec(normalizer), messy_documents(2, 4000)).is_compiled
+
+
+def test_randomly_composed_pipelines_give_the_words_of_the_library():
+    rng = random.Random(3)
+    compiled = [
+        assert_same_words(p.make_spec(*p.random_components(rng)), messy_documents(seed, 40)).is_compiled
+        for seed in range(300)
+    ]
+    assert 100 < sum(compiled) < 300
+
+
+def test_an_unknown_step_is_named_in_one_line(capsys):
+    Pipeline(p.make_spec(None, {"type": "UnicodeScripts"}), parse_special=True)
+    [line] = [line for line in capsys.readouterr().err.splitlines() if "compiling" not in line]
+    assert "UnicodeScripts" in line and "slower" in line
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("one two,  three", ["one", " two", ",", " ", " three"]),
+        ("x = 42;\n\t\ty", ["x", " =", " ", "4", "2", ";\n\t\t", "y"]),
+        ("if a:\n        b", ["if", " a", ":\n", "       ", " b"]),
+        ("a \n\t b", ["a", " \n\t", " b"]),
+        ("abcабв中文かなカーe\u0301é", ["abc", "абв", "中文かなカー", "e\u0301é"]),
+        ("и\u0301a क्षि", ["и\u0301", "a", " क्षि"]),
+    ],
+)
+def test_word_rules(text, words):
+    pipeline = Pipeline(p.make_spec(), parse_special=True, word_rules=True)
+    for shift in range(64):  # At every place in a block.
+        assert p.our_words(pipeline, ["7" * shift, text]) == ["7"] * shift + words
