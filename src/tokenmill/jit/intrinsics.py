@@ -7,6 +7,7 @@ is undefined in Numba, hence the wrapping operations. Positions are in bytes fro
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 from llvmlite import ir
 
 from tokenmill.jit.decorators import operation
@@ -14,7 +15,11 @@ from tokenmill.jit.decorators import operation
 if TYPE_CHECKING:
     from tokenmill.jit.compiler import Memory
 
-BLOCK = 64  # The bytes that one mask describes.
+BLOCK = 64  # The bytes that one mask describes. The first byte has the lowest bit, and examples show that bit first.
+
+# `array[unsigned(i)]` is `array[i]` for an `i` that is never negative. Numba tests every signed index, to count a
+# negative one from the end, and that slows a hot loop. Only index with it: mixed with signed numbers it makes floats.
+unsigned = np.uint64
 
 _I1, _I8, _I32, _I64, _I128 = (ir.IntType(width) for width in (1, 8, 32, 64, 128))
 
@@ -41,7 +46,10 @@ def bytes_equal(builder: Any, text: "Memory", position: Any, byte: Any) -> Any:
 
 @operation
 def bytes_between(builder: Any, text: "Memory", position: Any, low: Any, high: Any) -> Any:
-    """A mask of the 64 bytes from `position` that lie in `low..high`, both included."""
+    """A mask of the 64 bytes from `position` that lie in `low..high`, both included.
+
+    One comparison does: subtracting `low` wraps a smaller byte around to a large one.
+    """
     above_low = builder.sub(text.load(position, ir.VectorType(_I8, BLOCK), BLOCK), _splat(builder, low))
     return builder.bitcast(builder.icmp_unsigned("<=", above_low, _splat(builder, builder.sub(high, low))), _I64)
 
@@ -72,7 +80,7 @@ def store64(builder: Any, target: "Memory", position: Any, value: Any) -> None:
 
 @operation
 def store_widened(builder: Any, target: "Memory", position: Any, eight_bytes: Any, base: Any) -> None:
-    """Stores eight `int64`: each of the bytes, plus `base`."""
+    """Stores eight `int64`: each of the bytes, plus `base`. The bytes 0, 3, 7... and 64 give 64, 67, 71..."""
     kind = ir.VectorType(_I64, 8)
     widened = builder.zext(builder.bitcast(eight_bytes, ir.VectorType(_I8, 8)), kind)
     builder.store(builder.add(widened, _splat(builder, base, _I64)), target.pointer(position, kind, BLOCK), align=1)
@@ -106,18 +114,19 @@ def prefetch(builder: Any, source: "Memory", position: Any) -> None:
 
 @operation
 def lowest_bit(builder: Any, mask: Any) -> Any:
-    """The index of the lowest set bit, or 64."""
+    """The index of the lowest set bit, or 64: 0010 1100 gives 2."""
     return builder.cttz(mask, _I1(0))
 
 
 @operation
 def highest_bit(builder: Any, mask: Any) -> Any:
-    """The index of the highest set bit, or -1."""
+    """The index of the highest set bit, or -1: 0010 1100 gives 5."""
     return builder.sub(_I64(63), builder.ctlz(mask, _I1(0)))
 
 
 @operation
 def clear_lowest(builder: Any, mask: Any) -> Any:
+    """Drops the lowest set bit. Subtracting 1 borrows from just that bit: 0010 1100 & 1100 1100 = 0000 1100."""
     return builder.and_(mask, builder.sub(mask, _I64(1)))
 
 
@@ -128,7 +137,7 @@ def count_bits(builder: Any, mask: Any) -> Any:
 
 @operation
 def low_bits(builder: Any, count: Any) -> Any:
-    """A mask of the lowest `count` bits: all of them from 64 on."""
+    """A mask of the lowest `count` bits, or of all from 64 on: 3 gives 1110 0000."""
     partial = builder.not_(builder.shl(_I64(-1), count))
     return builder.select(builder.icmp_unsigned("<", count, _I64(64)), partial, _I64(-1))
 
