@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import BLOCK, bytes_between, clear_lowest, low_bits, lowest_bit, shift_right
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, clear_lowest, low_bits, lowest_bit, shift_right, unsigned
 from tokenmill.split import unicode
 from tokenmill.split.sections import Sections, Words
 from tokenmill.text.bits import after, continuations, multibyte_leads, new_bits
@@ -63,23 +63,26 @@ class SplitAtClasses:
 
 @inline
 def plane(planes: Bits, block: int, number: int) -> int:
-    mask: int = planes[np.uint64(block * PLANES + number)]
+    """The bytes of a block that are in class `number`."""
+    mask: int = planes[unsigned(block * PLANES + number)]
     return mask
 
 
 @inline
 def in_class(planes: Bits, position: int, number: int) -> bool:
-    return plane(planes, position >> 6, number) >> (position & 63) & 1 == 1
+    return (plane(planes, position >> 6, number) >> (position & 63)) & 1 == 1
 
 
 @kernel
 def _classify(text: Bytes, size: int, ascii_ranges: Int64s, table: Bytes, only_ascii: bool, planes: Bits) -> None:
+    """Fills the zeroed `planes` [blocks, PLANES]: ASCII by `ascii_ranges` [n, (class, low, high)], with vector
+    comparisons, and other characters one by one from `table` [CODE_POINTS]."""
     for begin in range(0, size, _STRETCH):
         end = min(begin + _STRETCH, size)
         for entry in range(0, len(ascii_ranges), 3):
             number, low, high = ascii_ranges[entry], ascii_ranges[entry + 1], ascii_ranges[entry + 2]
             for base in range(begin, end, BLOCK):
-                planes[np.uint64((base >> 6) * PLANES + number)] |= bytes_between(text, base, low, high)
+                planes[unsigned((base >> 6) * PLANES + number)] |= bytes_between(text, base, low, high)
         if not only_ascii:
             for base in range(begin, end, BLOCK):
                 _classify_multibyte(text, base, size, table, planes)
@@ -93,8 +96,8 @@ def _classify_multibyte(text: Bytes, base: int, size: int, table: Bytes, planes:
     while leads:
         bit = lowest_bit(leads)
         code, width = read_character(text, base + bit)
-        number = table[np.uint64(code)]
-        planes[np.uint64(row + number)] |= low_bits(width) << bit
+        number = table[unsigned(code)]
+        planes[unsigned(row + number)] |= low_bits(width) << bit
         if bit + width > BLOCK:
             planes[row + PLANES + number] |= shift_right(low_bits(width), BLOCK - bit)
         leads = clear_lowest(leads)
@@ -102,6 +105,11 @@ def _classify_multibyte(text: Bytes, base: int, size: int, table: Bytes, planes:
 
 @kernel
 def _split_at_class(text: Bytes, planes: Bits, number: int, behavior: int, starts: Bits, gaps: Bits) -> None:
+    """Adds to `starts` the words that class `number` makes, and to `gaps` the bytes that it removes.
+
+    With commas in "a,,b":  members 0110  follows 0011
+    Isolated 0111 a|,|,|b   MergedWithPrevious 0011 a,|,|b   MergedWithNext 0110 a|,|,b   otherwise 0101 a|,,|b
+    """
     earlier = 0
     for block in range(len(starts) - 1):
         members = plane(planes, block, number)

@@ -54,6 +54,10 @@ class Rewrite:
 def _rewrite(
     rules: _Rules, words: Layout, leading: Bytes, continued: bool, target: Bytes, starts: Bits, offsets: Int64s
 ) -> int:
+    """Writes the new text to `target`, its words to `starts` and its sections to `offsets` [sections + 1].
+
+    `leading` [sections] marks those that begin a document. Returns the new size.
+    """
     size = 0
     for section in range(len(words.begins)):
         position = begin = words.begins[section]

@@ -53,6 +53,8 @@ class Sections:
 
 @dataclass(frozen=True, eq=False)
 class Words:
+    """A word runs from one bit of `starts` to the next, unless it begins in `gaps`, which may be an empty array."""
+
     sections: Sections
     starts: Bits
     gaps: Bits
@@ -88,5 +90,6 @@ def _positions(bits: Bits) -> list[int]:
 
 @kernel
 def mark_all(bits: Bits, positions: Int64s) -> None:
+    """Sets the bit at each of `positions`."""
     for position in positions:
         set_bit(bits, position)

@@ -26,6 +26,7 @@ class Strip:
 
 @kernel
 def _strip(classes: Bytes, text: Bytes, begins: Int64s, ends: Int64s, first_left: int, stop_right: int) -> None:
+    """Trims in place `begins` [sections] from `first_left` on, and `ends` [sections] short of `stop_right`."""
     for section in range(first_left, len(begins)):
         begins[section] = strip_forward(classes, text, begins[section], ends[section])
     for section in range(stop_right):

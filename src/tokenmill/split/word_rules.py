@@ -38,6 +38,7 @@ def split_by_word_rules(words: Words) -> Words:
 
 @kernel
 def _scan(text: Bytes, planes: Bits, walls: Bits, starts: Bits) -> None:
+    """Adds to `starts` the words of all rules but that of scripts. The arrays and masks are as in `regex.scanners`."""
     old_letter = old_other = old_space = old_absorbed = old_loose = 0
     for block in range(len(walls) - 1):
         base = block * BLOCK
@@ -48,10 +49,10 @@ def _scan(text: Bytes, planes: Bits, walls: Bits, starts: Bits) -> None:
         absorbed = runs_from(after(other, old_other | old_absorbed), layout & ~walls[block])
         loose = white & ~absorbed
         starts[block] |= (
-            letter & ~after(letter | space, old_letter | old_space)
-            | other & ~after(other | space, old_other | old_space)
-            | number & ~continuations(text, base)
-            | loose & ~after(loose, old_loose)
+            letter & ~after(letter | space, old_letter | old_space)  # Letters, unless a space took them.
+            | other & ~after(other | space, old_other | old_space)  # Punctuation, likewise.
+            | number & ~continuations(text, base)  # Each digit.
+            | loose & ~after(loose, old_loose)  # Whitespace that no punctuation absorbed.
             | space & before((letter | other) & ~walls[block], (next_letter | next_other) & ~walls[block + 1])
         )
         old_letter, old_other, old_space, old_absorbed, old_loose = letter, other, space, absorbed, loose
@@ -59,7 +60,10 @@ def _scan(text: Bytes, planes: Bits, walls: Bits, starts: Bits) -> None:
 
 @kernel
 def _part_scripts(text: Bytes, size: int, planes: Bits, walls: Bits, scripts: Bytes, starts: Bits) -> None:
-    """ASCII letters are all Latin, so a script can change only beside another character. Marks inherit theirs."""
+    """Adds to `starts` each place between letters of two `scripts` [CODE_POINTS].
+
+    ASCII letters are all Latin, so a script can change only beside another character. Marks inherit theirs.
+    """
     script, script_end = NO_SCRIPT, 0
     for base in range(0, size, BLOCK):
         leads = multibyte_leads(text, base, size) & classes_of(planes, base >> 6)[0]

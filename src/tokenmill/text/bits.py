@@ -1,9 +1,9 @@
-"""Bitmaps with one bit for each byte of a text."""
+"""Bitmaps with one bit for each byte of a text. Examples show the lowest bit first, in the order of the text."""
 
 import numpy as np
 
 from tokenmill.jit.decorators import inline
-from tokenmill.jit.intrinsics import BLOCK, bytes_between, low_bits, lowest_bit, shift_right, wrapping_add
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, low_bits, lowest_bit, shift_right, unsigned, wrapping_add
 from tokenmill.types import Bits, Bytes
 
 
@@ -14,47 +14,59 @@ def new_bits(size: int) -> Bits:
 
 @inline
 def has_bit(bits: Bits, position: int) -> bool:
-    return bool(bits[np.uint64(position >> 6)] >> (position & 63) & 1)
+    return bool(bits[unsigned(position >> 6)] >> (position & 63) & 1)
 
 
 @inline
 def set_bit(bits: Bits, position: int) -> None:
-    bits[np.uint64(position >> 6)] |= 1 << (position & 63)
+    bits[unsigned(position >> 6)] |= 1 << (position & 63)
 
 
 @inline
 def clear_bit(bits: Bits, position: int) -> None:
-    bits[np.uint64(position >> 6)] &= ~(1 << (position & 63))
+    bits[unsigned(position >> 6)] &= ~(1 << (position & 63))
 
 
 @inline
 def next_bit(bits: Bits, position: int) -> int:
     """The first set position after `position`. There must be one."""
     block = position >> 6
-    mask = bits[np.uint64(block)] & ~low_bits((position & 63) + 1)
+    mask = bits[unsigned(block)] & ~low_bits((position & 63) + 1)
     while not mask:
         block += 1
-        mask = bits[np.uint64(block)]
+        mask = bits[unsigned(block)]
     return block * BLOCK + lowest_bit(mask)
 
 
 @inline
 def after(mask: int, earlier: int) -> int:
-    """The bytes that follow a byte of `mask`. `earlier` is the same mask for the block before."""
+    """The bytes that follow a byte of `mask`. `earlier` is the same mask for the block before.
+
+    0110 0000 gives 0011 0000, or 1011 0000 if `earlier` ends in a 1.
+    """
     return mask << 1 | shift_right(earlier, 63)
 
 
 @inline
 def before(mask: int, later: int) -> int:
-    """The bytes that precede a byte of `mask`. `later` is the same mask for the next block."""
+    """The bytes that precede a byte of `mask`. `later` is the same mask for the next block.
+
+    0110 0000 gives 1100 0000, or 1100 0001 if `later` begins with a 1.
+    """
     return shift_right(mask, 1) | later << 63
 
 
 @inline
 def runs_from(seeds: int, through: int) -> int:
-    """The bytes of `through` from each seed to the end of its run: adding a seed carries exactly that far."""
+    """Extends each seed bit to the end of the run of 1s in `through` that it lies in.
+
+    through 0111 0110
+    seeds   0010 0000
+    sum     0100 1110     Adding the seed carries to the end of its run,
+    result  0011 0000     so these are the bits of `through` that changed.
+    """
     seeds &= through
-    return (wrapping_add(through, seeds) ^ through) & through | seeds
+    return ((wrapping_add(through, seeds) ^ through) & through) | seeds
 
 
 @inline

@@ -23,12 +23,13 @@ def mix(low: int, high: int) -> int:
 
 @inline
 def load_short(text: Bytes, begin: int, length: int) -> tuple[int, int]:
-    """Up to 16 bytes as two numbers, filled up with zeros."""
+    """Up to 16 bytes as two numbers, filled up with zeros: b"ab" gives 0x6261 and 0."""
     return load64(text, begin) & low_bits(8 * length), load64(text, begin + 8) & low_bits(max(8 * length - 64, 0))
 
 
 @inline
 def hash_bytes(text: Bytes, begin: int, length: int) -> int:
+    """Mixes in 16 bytes at a time. Stored counts are ordered and sampled by these values, so they must never change."""
     state = mix(length, length)
     while length > 16:
         state = mix(load64(text, begin), load64(text, begin + 8) ^ state)
@@ -40,12 +41,13 @@ def hash_bytes(text: Bytes, begin: int, length: int) -> int:
 
 @inline
 def same_bytes(left: Bytes, left_begin: int, right: Bytes, right_begin: int, length: int) -> bool:
+    """Compares eight bytes at a time, and masks off what the last load read past the end."""
     difference = done = 0
     while length - done > 8:
         difference |= load64(left, left_begin + done) ^ load64(right, right_begin + done)
         done += 8
     last = load64(left, left_begin + done) ^ load64(right, right_begin + done)
-    return difference | last & low_bits(8 * (length - done)) == 0
+    return (difference | (last & low_bits(8 * (length - done)))) == 0
 
 
 def hashes_of(strings: Strings) -> Int64s:
@@ -57,6 +59,7 @@ def hashes_of(strings: Strings) -> Int64s:
 
 @kernel
 def _hash_all(text: Bytes, offsets: Int64s, hashes: Int64s) -> None:
+    """Fills `hashes` [n] for the strings at `offsets` [n + 1]."""
     for index in range(len(hashes)):
         hashes[index] = hash_bytes(text, offsets[index], offsets[index + 1] - offsets[index]) & low_bits(63)
 
@@ -87,6 +90,7 @@ class StringIndex:
 
 @kernel
 def _probe(table: _Table, text: Bytes, offsets: Int64s, insert: bool, found: Int32s) -> None:
+    """Fills `found` [n] with the index in `table` of each string at `offsets` [n + 1], or else inserts them."""
     mask = len(table.slots) - 1
     for index in range(len(found)):
         begin, length = offsets[index], offsets[index + 1] - offsets[index]
@@ -96,7 +100,7 @@ def _probe(table: _Table, text: Bytes, offsets: Int64s, insert: bool, found: Int
             start = table.offsets[known]
             if table.offsets[known + 1] - start == length and same_bytes(table.text, start, text, begin, length):
                 break
-            slot = slot + 1 & mask
+            slot = (slot + 1) & mask
         found[index] = table.slots[slot]
         if insert:
             table.slots[slot] = index

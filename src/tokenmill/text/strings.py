@@ -86,6 +86,7 @@ class Strings:
 
 @kernel
 def _gather(text: Bytes, begins: Int64s, gathered: Bytes, offsets: Int64s) -> None:
+    """Copies the strings at `begins` [n] in `text` to their `offsets` [n + 1] in `gathered`."""
     for index in range(len(begins)):
         prefetch(text, begins[min(index + _LOOK_AHEAD, len(begins) - 1)])
         copy_bytes(gathered, offsets[index], text, begins[index], offsets[index + 1] - offsets[index])

@@ -19,7 +19,10 @@ def character_width(lead: int) -> int:
 
 @inline
 def read_character(text: Bytes, position: int) -> tuple[int, int]:
-    """The code point that starts at `position`, and its width in bytes."""
+    """The code point that starts at `position`, and its width in bytes.
+
+    The lead byte tells the width, and each later byte adds six bits: "é" is 110_00011 10_101001, so 00011_101001.
+    """
     lead = load8(text, position)
     if lead < 0x80:
         return lead, 1

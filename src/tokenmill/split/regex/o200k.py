@@ -41,6 +41,7 @@ def split_o200k(words: Words) -> Words:
 
 @kernel
 def _scan(text: Bytes, position: int, size: int, kinds: Bytes, walls: Bits, starts: Bits) -> None:
+    """Adds to `starts` the matches in each word of `walls`. `kinds` [CODE_POINTS] has each character's classes."""
     while position < size:
         end = next_bit(walls, position)
         while position < end:
@@ -53,9 +54,9 @@ def _match(text: Bytes, kinds: Bytes, walls: Bits, start: int, end: int) -> int:
     """The end of the word that begins at `start`."""
     code, width = read_character(text, start)
     kind = kinds[code]
-    if kind & _NUMBER:
+    if kind & _NUMBER:  # \p{N}{1,3}
         return _skip(text, kinds, _NUMBER, start, end, 3)
-    if not is_newline(code):
+    if not is_newline(code):  # prefix? upper* lower+ contraction? | prefix? upper+ lower* contraction?
         body = start + width if kind & (_SYMBOL | _WHITESPACE) else start
         stop, ends_lower = _letters(text, kinds, body, end)
         if kind & _LOWER and not ends_lower:
@@ -64,10 +65,10 @@ def _match(text: Bytes, kinds: Bytes, walls: Bits, start: int, end: int) -> int:
             if stop < end and load8(text, stop) == APOSTROPHE:
                 stop += contraction_length(text, walls, stop, True)
             return stop
-    body = start + (code == SPACE)
+    body = start + (code == SPACE)  # ` ?[^\s\p{L}\p{N}]+[\r\n/]*`
     stop = _skip(text, kinds, _SYMBOL, body, end, end)
     if stop == body:
-        return _whitespace(text, kinds, start, end)
+        return _whitespace(text, kinds, start, end)  # \s*[\r\n]+|\s+(?!\S)|\s+
     while stop < end and (is_newline(load8(text, stop)) or load8(text, stop) == _SLASH):
         stop += 1
     return stop

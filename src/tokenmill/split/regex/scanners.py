@@ -2,6 +2,8 @@
 
 A scanner splits each word of its input on its own: `walls` are those words' starts, and nothing looks across one. What
 is too rare or too far-reaching for masks is put right afterwards, one place at a time.
+
+`walls` and `starts` have a mask for each block, and `planes` has PLANES of them. `old_x` is `x` of the block before.
 """
 
 from dataclasses import replace
@@ -47,24 +49,38 @@ def split_llama3(words: Words, *, single_digits: bool = False) -> Words:
 
 @kernel
 def _scan_gpt2(text: Bytes, planes: Bits, walls: Bits, starts: Bits) -> None:
+    """Fills `starts` by GPT-2's pattern, but for contractions. A word starts wherever none goes on.
+
+    text     a b _ _ c 1
+    goes_on  0 1 0 1 1 0
+    starts   1 0 1 1 0 1     The last space before "c" is then given back: "ab", " ", " c", "1".
+    """
     old_letter = old_number = old_white = old_other = old_space = 0
     for block in range(len(walls) - 1):
         letter, number, white, other = classes_of(planes, block)
         space = bytes_equal(text, block * BLOCK, SPACE)
         goes_on = (
-            letter & after(letter, old_letter)
-            | number & after(number, old_number)
-            | other & after(other, old_other)
-            | white & after(white, old_white)
-            | after(space, old_space)  # A space joins whatever follows it.
+            letter & after(letter, old_letter)  # \p{L}+
+            | number & after(number, old_number)  # \p{N}+
+            | other & after(other, old_other)  # [^\s\p{L}\p{N}]+
+            | white & after(white, old_white)  # \s+
+            | after(space, old_space)  # The ` ?` before each of the first three.
         )
         starts[block] = ~goes_on | walls[block]
-        _start_characters(text, block, white & before_visible(planes, walls, block), starts)
+        _start_characters(text, block, white & before_visible(planes, walls, block), starts)  # \s+(?!\S)
         old_letter, old_number, old_white, old_other, old_space = letter, number, white, other, space
 
 
 @kernel
 def _scan_llama3(text: Bytes, planes: Bits, walls: Bits, single_digits: bool, starts: Bits) -> None:
+    """Fills the zeroed `starts` by Llama 3's pattern, but for contractions. With N for a newline:
+
+    text         ( a ) ; N _ _ b
+    punctuation  1 0 1 0 0 0 0 0     The first of each run, which is the prefix if a letter follows.
+    absorbed     0 0 0 0 1 0 0 0
+    loose        0 0 0 0 0 1 1 0
+    starts       1 0 1 0 0 1 1 0     "(a", ");N", " ", " b"
+    """
     old_letter = old_number = old_other = old_space = old_blank = old_newline = old_absorbed = old_prefix = 0
     for block in range(len(walls) - 1):
         base, joined = block * BLOCK, ~walls[block]
@@ -72,22 +88,21 @@ def _scan_llama3(text: Bytes, planes: Bits, walls: Bits, single_digits: bool, st
         space, tails = bytes_equal(text, base, SPACE), continuations(text, base)
         newline = (bytes_equal(text, base, LINE_FEED) | bytes_equal(text, base, CARRIAGE_RETURN)) & white
         blank = white & ~newline
-        # Punctuation takes the newlines after it, and its first character may be a letter's prefix instead.
-        absorbed = runs_from(after(other, old_other | old_absorbed), newline & joined)
+        absorbed = runs_from(after(other, old_other | old_absorbed), newline & joined)  # The [\r\n]* after punctuation.
         punctuation = other & ~(after(other | space, old_other | old_space) & joined)
-        prefix = punctuation | runs_from(after(punctuation, old_prefix), tails)
+        prefix = punctuation | runs_from(after(punctuation, old_prefix), tails)  # All of that character's bytes.
         loose = white & ~absorbed
         numbers = number & ~(after(number, old_number) & joined)
         planes[block * PLANES + ABSORBED] = absorbed
         starts[block] |= (
             walls[block]
-            | punctuation
-            | letter & ~after(letter | blank | prefix, old_letter | old_blank | old_prefix)
-            | (number & ~tails if single_digits else numbers)
-            | loose & ~after(loose, old_blank | old_newline & ~old_absorbed)
-            | blank & after(newline, old_newline)
+            | punctuation  # ` ?[^\s\p{L}\p{N}]+`, unless the space starts it.
+            | letter & ~after(letter | blank | prefix, old_letter | old_blank | old_prefix)  # [^\r\n\p{L}\p{N}]?\p{L}+
+            | (number & ~tails if single_digits else numbers)  # \p{N}, or the first group of \p{N}{1,3}
+            | loose & ~after(loose, old_blank | old_newline & ~old_absorbed)  # \s+
+            | blank & after(newline, old_newline)  # The end of \s*[\r\n]+, unless a later newline undoes it.
         )
-        _start_characters(text, block, blank & before_visible(planes, walls, block), starts)
+        _start_characters(text, block, blank & before_visible(planes, walls, block), starts)  # \s+(?!\S)
         _join_blank_lines(text, planes, walls, block, newline & after(blank, old_blank) & joined, starts)
         if not single_digits:
             _group_digits(text, planes, walls, block, numbers, starts)
@@ -158,7 +173,10 @@ def is_newline(byte: int) -> bool:
 
 @kernel
 def _end_contractions(text: Bytes, size: int, walls: Bits, any_case: bool, starts: Bits) -> None:
-    """Contractions are the patterns' first choice, so one that begins where a word starts is that whole word."""
+    """Mends `starts` for `'s|'t|'re|'ve|'m|'ll|'d`.
+
+    Contractions are the patterns' first choice, so one that begins where a word starts is that whole word.
+    """
     for base in range(0, size, BLOCK):
         apostrophes = bytes_equal(text, base, APOSTROPHE) & starts[base >> 6] & low_bits(size - base)
         while apostrophes:
