@@ -9,6 +9,9 @@ import pytest
 from support.stores import PAD, files_in, make_store, numbered
 
 from tokenmill.dataset import plan
+from tokenmill.dataset.blocks import Blocks
+from tokenmill.dataset.packing import Packing
+from tokenmill.dataset.tokens import reader_of
 from tokenmill.errors import UsageError
 from tokenmill.store import cache
 from tokenmill.store.writer import PartLimits
@@ -48,20 +51,21 @@ def check_item(item, size, owner):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_every_token_appears_once_or_is_counted_as_dropped(tmp_path, monkeypatch, seed):
+def test_every_token_appears_once_or_is_counted_as_dropped(tmp_path, seed):
     rng = random.Random(seed)
     size, longest = rng.choice([1, 2, 4, 7, 16, 50]), rng.choice([3, 10, 60])
     documents = numbered([rng.choice([0, size, *rng.choices(range(longest), k=5)]) for _ in range(rng.randrange(50))])
-    monkeypatch.setattr(plan, "WINDOW_DOCUMENTS", window := rng.choice([7, 1000, 1000]))
+    window = rng.choice([7, 1000, 1000])
     tokens = make_store(tmp_path, documents, limits=PartLimits(rng.choice([200, 10**6]), 20), shard_documents=30)
     owner = {token: number for number, document in enumerate(documents) for token in document}
     for packing, last in WAYS:
-        blocks = tokens.blocks(size, packing=packing, last=last, boundaries=True)
+        packed = Packing(reader_of(tokens), size, packing, last, None, window)
+        blocks = Blocks(packed, boundaries=True)
         items = list(blocks)
         for item in items:
             check_item(item, size, owner)
         texts, summary = list(map(text_of, items)), blocks.summary
-        assert texts == list(map(text_of, tokens.blocks(size, packing=packing, last=last)))
+        assert texts == list(map(text_of, Blocks(packed, boundaries=False)))
         assert summary["kept"] == sum(map(len, texts)) == len(set(chain(*texts)))
         assert summary["kept"] + summary["dropped"] == len(owner)
         assert summary["kept"] + summary["padded"] == len(items) * size

@@ -9,10 +9,8 @@ import numpy as np
 import pytest
 from support.stores import files_in, make_store, numbered
 
-from tokenmill.dataset import arrow
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import Resources
-from tokenmill.export import formats as export
 from tokenmill.export.formats import FORMATS, export_tokens
 from tokenmill.store.writer import PartLimits
 
@@ -20,15 +18,9 @@ DOCUMENTS = numbered([0, *random.Random(0).choices([0, 1, 3, 8, 21], k=40), 0])
 
 
 def run(tokens, out, to, **options):
-    return export_tokens(tokens, out, to=to, resources=Resources(1, 1 << 30, batch_bytes=50), **options)
-
-
-@pytest.fixture(autouse=True)
-def small_batches(monkeypatch):
-    monkeypatch.setattr(export, "LENGTHS_RUN", 7)
-    monkeypatch.setattr(export, "LLMC_SHARD_TOKENS", 100)
-    monkeypatch.setattr(arrow, "BATCH_TOKENS", 30)
-    monkeypatch.setattr(arrow, "BATCH_ROWS", 11)
+    return export_tokens(
+        tokens, out, to=to, resources=Resources(1, 1 << 30, batch_bytes=58, part_tokens=100), **options
+    )
 
 
 @pytest.fixture

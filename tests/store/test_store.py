@@ -11,8 +11,9 @@ import pytest
 from support.stores import make_store, numbered
 
 from tokenmill import TokenmillError, Tokens
+from tokenmill.storage.folders import folder_at
 from tokenmill.store import megatron, reader
-from tokenmill.store.manifest import seal, unseal
+from tokenmill.store.manifest import digest, seal, unseal
 from tokenmill.store.writer import PartLimits
 from tokenmill.version import __version__
 
@@ -40,10 +41,15 @@ def test_ids_are_as_narrow_as_the_highest_allows(tmp_path, vocab_size, dtype):
     assert (ids.tolist(), ids.dtype) == ([vocab_size - 1], dtype)
 
 
-def test_a_document_too_long_for_a_sequence_stays_one_document(tmp_path, monkeypatch):
-    monkeypatch.setattr(megatron, "MAX_SEQUENCE", 5)
-    documents = numbered([7, 0, 5, 10, 1, 11])
-    tokens = make_store(tmp_path, documents)
+def test_a_document_too_long_for_a_sequence_stays_one_document(tmp_path):
+    lengths = np.array([7, 0, 5, 10, 1, 11])
+    make_store(tmp_path, documents := numbered(lengths))
+    index = b"".join(megatron.index_bytes(lambda: [lengths], "uint16", longest=5))
+    record = unseal((tmp_path / "manifest.json").read_bytes(), "")
+    record["shards"][0] |= {"idx_bytes": len(index), "idx_xxh3": digest(index)}
+    (tmp_path / "000000-0000.idx").write_bytes(index)
+    (tmp_path / "manifest.json").write_bytes(seal(record))
+    tokens = Tokens.open(tmp_path)
     assert [ids.tolist() for ids in tokens] == documents
     assert tokens.blocks(34, boundaries=True)[0]["lengths"][:6].tolist() == [7, 5, 10, 1, 11, 0]
     assert np.fromfile(tmp_path / "000000-0000.idx", "<i4", 9, offset=34).tolist() == [5, 2, 5, 5, 5, 1, 5, 5, 1]
@@ -74,7 +80,9 @@ def flip(path, at):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("checked_at_open", [0, 100])
+@pytest.mark.parametrize(
+    "opened", [Tokens.open, lambda path: Tokens(reader.Reader(folder_at(path)))], ids=["open", "use"]
+)
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -88,12 +96,11 @@ def flip(path, at):
         (lambda path: os.remove(path / "manifest.json"), r"is not a token store"),
     ],
 )
-def test_damage_gets_a_clear_error(tmp_path, monkeypatch, damage, message, checked_at_open):
+def test_damage_gets_a_clear_error(tmp_path, damage, message, opened):
     make_store(tmp_path, numbered([2, 3]))
-    monkeypatch.setattr(reader, "CHECKED_AT_OPEN", checked_at_open)
     damage(tmp_path)
     with pytest.raises(TokenmillError, match=message):
-        Tokens.open(tmp_path)[0]
+        opened(tmp_path)[0]
 
 
 def edit(store, old, new):

@@ -1,6 +1,7 @@
 """Blocks and documents as Arrow streams, the format that `datasets` maps into memory."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,7 +16,6 @@ from tokenmill.store.reader import Reader
 from tokenmill.types import Array
 
 BATCH_TOKENS = 1 << 20
-BATCH_ROWS = 1 << 14
 MAX_ROW = 2**31 - 1 - BATCH_TOKENS  # A list column has 32-bit offsets.
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -23,15 +23,15 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 Column = tuple[Array, Array]  # All values, and where each row starts, with the end as well.
 
 
-def write_documents(file: BinaryIO, reader: Reader) -> None:
+def write_documents(file: BinaryIO, reader: Reader, batch_tokens: int) -> None:
     def batches() -> Iterator[list[Column]]:
         position = 0
-        for lengths in reader.lengths(BATCH_ROWS):
+        for lengths in reader.lengths(batch_tokens):
             if lengths.max() > MAX_ROW:
                 raise TokenmillError(f"a document of {lengths.max():,} tokens is too long for a row; give --block-size")
             offsets, first = np.concatenate([[0], lengths.cumsum()]), 0
             while first < len(lengths):
-                stop = min(int(offsets.searchsorted(offsets[first] + BATCH_TOKENS)), len(lengths))
+                stop = min(int(offsets.searchsorted(offsets[first] + batch_tokens)), len(lengths))
                 ids = reader.read([(position, int(offsets[stop] - offsets[first]))])
                 yield [(ids, offsets[first : stop + 1] - offsets[first])]
                 position, first = position + len(ids), stop
@@ -39,7 +39,7 @@ def write_documents(file: BinaryIO, reader: Reader) -> None:
     _write(file, ["input_ids"], batches(), reader.tokens)
 
 
-def write_packed(file: BinaryIO, packing: Packing) -> None:
+def write_packed(file: BinaryIO, packing: Packing, batch_tokens: int) -> None:
     """`seq_lengths` is TRL's column. It must add up to the row, so padding counts as a sequence."""
 
     def columns(first: int, stop: int) -> list[Column]:
@@ -47,7 +47,7 @@ def write_packed(file: BinaryIO, packing: Packing) -> None:
         offsets = rows.stretches.cumsum().searchsorted(np.arange(stop - first + 1) * packing.size, "right")
         return [_even(rows.input_ids), _even(rows.labels), (rows.stretches, offsets)]
 
-    _write_blocks(file, ["input_ids", "labels", "seq_lengths"], packing, columns)
+    _write_blocks(file, ["input_ids", "labels", "seq_lengths"], packing, columns, batch_tokens)
 
 
 def dataset_of(packing: Packing, boundaries: bool) -> Any:
@@ -61,14 +61,14 @@ def dataset_of(packing: Packing, boundaries: bool) -> Any:
 
     names = ["input_ids", "labels", *(["position_ids", "lengths"] if boundaries else [])]
     name = f"{packing.packing}-{packing.last}-{packing.size}-{packing.pad_id}-{len(names)}-v1.arrow"
-    path = cached(packing.reader, name, lambda file: _write_blocks(file, names, packing, columns), _is_whole)
-    return datasets.Dataset.from_file(str(path))
+    write = partial(_write_blocks, names=names, packing=packing, columns=columns, tokens=BATCH_TOKENS)
+    return datasets.Dataset.from_file(str(cached(packing.reader, name, write, _is_whole)))
 
 
 def _write_blocks(
-    file: BinaryIO, names: list[str], packing: Packing, columns: Callable[[int, int], list[Column]]
+    file: BinaryIO, names: list[str], packing: Packing, columns: Callable[[int, int], list[Column]], tokens: int
 ) -> None:
-    step = max(1, min(BATCH_TOKENS // packing.size, BATCH_ROWS))
+    step = max(1, tokens // packing.size)
     batches = (columns(first, min(first + step, packing.blocks)) for first in range(0, packing.blocks, step))
     _write(file, names, batches, packing.blocks * packing.size)
 

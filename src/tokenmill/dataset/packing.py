@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.dataset.plan import Plan
+from tokenmill.dataset.plan import WINDOW, Plan
 from tokenmill.errors import require_choice, require_integer
 from tokenmill.store.reader import Reader
 from tokenmill.types import Array, Int64s, Json
@@ -27,8 +27,8 @@ class Rows(NamedTuple):
 
 
 class Packing:
-    def __init__(self, reader: Reader, size: int, packing: str, last: str, pad_id: int | None) -> None:
-        self.reader = reader
+    def __init__(self, reader: Reader, size: int, packing: str, last: str, pad_id: int | None, window: int = WINDOW):
+        self.reader, self._window = reader, window
         self.size = require_integer("the block size", size, maximum=MAX_SIZE)
         self.packing = require_choice("packing", packing, PACKINGS)
         self.last = require_choice("last", last, ("drop", "pad"))
@@ -40,12 +40,12 @@ class Packing:
             self.kept = min(self.blocks * self.size, reader.tokens)
         else:
             self.last = "pad" if packing == "best-fit" else last
-            self._plan = Plan(reader, self.size, packing if packing == "best-fit" else f"{packing}-{last}")
+            self._plan = Plan(reader, self.size, packing if packing == "best-fit" else f"{packing}-{last}", window)
             self.blocks, self.kept = self._plan.blocks, self._plan.kept
         self.padded, self.dropped = self.blocks * self.size - self.kept, reader.tokens - self.kept
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Packing, (self.reader, self.size, self.packing, self.last, self.pad_id)
+        return Packing, (self.reader, self.size, self.packing, self.last, self.pad_id, self._window)
 
     @property
     def summary(self) -> Json:

@@ -23,7 +23,7 @@ from tokenmill.store.reader import Reader, Span
 from tokenmill.types import Int64s
 
 VERSION = 1
-WINDOW_DOCUMENTS = 1 << 21
+WINDOW = 1 << 21  # Documents.
 OPEN_WINDOWS = 8
 
 _FOOTER = 3  # The version, the number of windows and the directory's checksum.
@@ -59,10 +59,10 @@ class _Window(NamedTuple):
 class Plan:
     """A plan on disk, mapped a window at a time. `kind` is `best-fit`, `document-drop` or `document-pad`."""
 
-    def __init__(self, reader: Reader, size: int, kind: str) -> None:
+    def __init__(self, reader: Reader, size: int, kind: str, window: int) -> None:
         self._size = size
-        name = f"{kind}-{size}-v{VERSION}.plan"
-        self._path = cached(reader, name, lambda file: _write(file, reader, size, kind), _is_sound)
+        name = f"{kind}-{size}-{window}-v{VERSION}.plan"
+        self._path = cached(reader, name, lambda file: _write(file, reader, size, kind, window), _is_sound)
         directory = _directory(self._path)
         self._sizes = directory[:, 2:].tolist()
         self._offsets = [0, *accumulate(map(sum, self._sizes))]
@@ -83,10 +83,10 @@ class Plan:
         return _Window(*np.split(numbers, np.cumsum(sizes[:-1])))
 
 
-def _write(file: BinaryIO, reader: Reader, size: int, kind: str) -> None:
+def _write(file: BinaryIO, reader: Reader, size: int, kind: str, documents: int) -> None:
     rows = []
     with progress.phase("planning blocks", reader.documents, "documents") as phase:
-        for starts, lengths in _documents(reader):
+        for starts, lengths in _documents(reader, documents):
             window, kept = _plan(starts, lengths, size, kind)
             for array in window:
                 file.write(array.astype("<i8", copy=False).data)
@@ -96,9 +96,9 @@ def _write(file: BinaryIO, reader: Reader, size: int, kind: str) -> None:
     file.write(directory + np.array([VERSION, len(rows), _checksum(directory)], "<i8").tobytes())
 
 
-def _documents(reader: Reader) -> Iterator[tuple[Int64s, Int64s]]:
+def _documents(reader: Reader, run: int) -> Iterator[tuple[Int64s, Int64s]]:
     position = 0
-    for lengths in reader.lengths(WINDOW_DOCUMENTS):
+    for lengths in reader.lengths(run):
         starts = np.empty(len(lengths), np.int64)
         starts[0], starts[1:] = position, lengths[:-1]
         np.cumsum(starts, out=starts)

@@ -4,6 +4,7 @@ import pickle
 import struct
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import orjson
@@ -22,7 +23,6 @@ from tokenmill.types import Array, Json
 
 FORMATS = ("arrow", "megatron", "nanotron", "llmc", "nanogpt")
 
-LENGTHS_RUN = 1 << 18
 LLMC_SHARD_TOKENS = 10**8
 _LLMC_HEADERS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # Magic and version: for GPT-2 and for Llama 3.
 _LLMC_HEADER_BYTES = 1024
@@ -59,13 +59,13 @@ def export_tokens(
         if not blocks.blocks:
             raise TokenmillError(f"no block of {blocks.size:,} tokens can be filled; use --last pad, or a smaller size")
     with staging(out, overwrite) as target, closing(_all_ids(reader, resources.batch_bytes)) as ids:
-        details = _arrow(reader, ids, target, blocks) if to == "arrow" else _STREAMS[to](reader, ids, target)
+        details = _STREAMS.get(to, partial(_arrow, blocks=blocks))(reader, ids, target, resources)
     made = f"{blocks.blocks:,} blocks" if blocks else f"{reader.tokens:,} tokens"
     progress.note(f"wrote {made} for {to} in {target.path}")
     return {"path": str(target.path), "format": to, "tokens": reader.tokens, **details, "files": target.names}
 
 
-def _arrow(reader: Reader, ids: Iterator[Array], target: Staging, blocks: Packing | None) -> Json:
+def _arrow(reader: Reader, ids: Iterator[Array], target: Staging, resources: Resources, blocks: Packing | None) -> Json:
     from tokenmill.dataset.arrow import write_documents, write_packed
 
     for _ in ids:  # This verifies the checksums, which reading rows out of order cannot.
@@ -73,9 +73,9 @@ def _arrow(reader: Reader, ids: Iterator[Array], target: Staging, blocks: Packin
     name, details = "data-00000-of-00001.arrow", blocks.summary if blocks else {"documents": reader.documents}
     with target.create(name) as file:
         if blocks:
-            write_packed(file, blocks)
+            write_packed(file, blocks, resources.batch_bytes // 2)
         else:
-            write_documents(file, reader)
+            write_documents(file, reader, resources.batch_bytes // 2)
     state: Json = {
         "_data_files": [{"filename": name}],
         "_fingerprint": digest(orjson.dumps([reader.identity, details])),
@@ -90,16 +90,16 @@ def _arrow(reader: Reader, ids: Iterator[Array], target: Staging, blocks: Packin
     return details
 
 
-def _megatron(reader: Reader, ids: Iterator[Array], target: Staging) -> Json:
+def _megatron(reader: Reader, ids: Iterator[Array], target: Staging, resources: Resources) -> Json:
     prefix = "data_text_document"
     with target.create(f"{prefix}.bin") as file:
         file.writelines(run.data for run in ids)
     with target.create(f"{prefix}.idx") as file, progress.phase("writing the index"):
-        file.writelines(index_bytes(lambda: reader.lengths(LENGTHS_RUN), reader.dtype))
+        file.writelines(index_bytes(lambda: reader.lengths(resources.batch_bytes // 8), reader.dtype))
     return {"documents": reader.documents, "prefix": str(target.path / prefix)}
 
 
-def _nanotron(reader: Reader, ids: Iterator[Array], target: Staging) -> Json:
+def _nanotron(reader: Reader, ids: Iterator[Array], target: Staging, resources: Resources) -> Json:
     tokenizer = target.path / TOKENIZER
     if "|" in str(tokenizer) or "\n" in str(tokenizer):
         raise UsageError(f"nanotron's metadata cannot name a folder with '|' or a line end in it: {str(tokenizer)!r}")
@@ -109,7 +109,7 @@ def _nanotron(reader: Reader, ids: Iterator[Array], target: Staging) -> Json:
         file.writelines(run.data for run in ids)
     documents = position = 0
     with target.create("data.ds.index") as file, progress.phase("writing the index"):
-        for lengths in reader.lengths(LENGTHS_RUN):
+        for lengths in reader.lengths(resources.batch_bytes // 8):
             # The reader's positions go wrong if an end is repeated, so empty documents are left out.
             file.write((lengths[lengths > 0].cumsum() + position).astype("<u8").data)
             documents, position = documents + int(np.count_nonzero(lengths)), position + int(lengths.sum())
@@ -118,12 +118,12 @@ def _nanotron(reader: Reader, ids: Iterator[Array], target: Staging) -> Json:
     return {"documents": documents, "tokenizer": str(tokenizer)}
 
 
-def _llmc(reader: Reader, ids: Iterator[Array], target: Staging) -> Json:
+def _llmc(reader: Reader, ids: Iterator[Array], target: Staging, resources: Resources) -> Json:
     """Shards are of even size, since the loader needs a whole batch in every one."""
     dtype = "uint16" if reader.dtype == "uint16" else "uint32"
     if dtype != "uint16":
         progress.note("these ids need llm.c's 32-bit Llama 3 layout, which its C loader for GPT-2 does not read")
-    shards = -(-reader.tokens // LLMC_SHARD_TOKENS)
+    shards = -(-reader.tokens // min(resources.part_tokens, LLMC_SHARD_TOKENS))
     held = np.empty(0, reader.dtype)
     for shard in range(shards):
         wanted = reader.tokens * (shard + 1) // shards - reader.tokens * shard // shards
@@ -137,7 +137,7 @@ def _llmc(reader: Reader, ids: Iterator[Array], target: Staging) -> Json:
     return {"dtype": dtype}
 
 
-def _nanogpt(reader: Reader, ids: Iterator[Array], target: Staging) -> Json:
+def _nanogpt(reader: Reader, ids: Iterator[Array], target: Staging, resources: Resources) -> Json:
     with target.create("train.bin") as file:
         file.writelines(run.data for run in ids)
     target.write("meta.pkl", pickle.dumps({"vocab_size": reader.manifest.settings.vocab_size}, protocol=4))
@@ -145,7 +145,7 @@ def _nanogpt(reader: Reader, ids: Iterator[Array], target: Staging) -> Json:
     return {}
 
 
-_STREAMS: dict[str, Callable[[Reader, Iterator[Array], Staging], Json]] = {
+_STREAMS: dict[str, Callable[[Reader, Iterator[Array], Staging, Resources], Json]] = {
     "megatron": _megatron,
     "nanotron": _nanotron,
     "llmc": _llmc,

@@ -15,31 +15,31 @@ _MAGIC = b"MMIDIDX\0\0"
 _TYPE_CODES = {"uint16": 8, "int32": 4}
 
 
-def index_bytes(runs: Callable[[], Iterable[Int64s]], dtype: str) -> Iterator[memoryview]:
+def index_bytes(runs: Callable[[], Iterable[Int64s]], dtype: str, longest: int = MAX_SEQUENCE) -> Iterator[memoryview]:
     """The file, piece by piece. `runs()` yields the documents' lengths, and is called once for each section."""
     sequences = documents = 0
     for lengths in runs():
-        sequences += int(_sequence_counts(lengths).sum())
+        sequences += int(_sequence_counts(lengths, longest).sum())
         documents += len(lengths)
     yield memoryview(_HEADER.pack(_MAGIC, 1, _TYPE_CODES[dtype], sequences, documents + 1))
     for lengths in runs():
-        yield _sequence_lengths(lengths).astype("<i4").data
-    yield from _starts(_sequence_lengths(lengths) * np.dtype(dtype).itemsize for lengths in runs())
-    yield from _starts(_sequence_counts(lengths) for lengths in runs())
+        yield _sequence_lengths(lengths, longest).astype("<i4").data
+    yield from _starts(_sequence_lengths(lengths, longest) * np.dtype(dtype).itemsize for lengths in runs())
+    yield from _starts(_sequence_counts(lengths, longest) for lengths in runs())
     yield memoryview(struct.pack("<q", sequences))
 
 
-def _sequence_counts(lengths: Int64s) -> Int64s:
-    return (lengths + (MAX_SEQUENCE - 1)) // MAX_SEQUENCE
+def _sequence_counts(lengths: Int64s, longest: int) -> Int64s:
+    return (lengths + (longest - 1)) // longest
 
 
-def _sequence_lengths(lengths: Int64s) -> Int64s:
+def _sequence_lengths(lengths: Int64s, longest: int) -> Int64s:
     lengths = lengths[lengths > 0]
-    if lengths.max(initial=0) <= MAX_SEQUENCE:
+    if lengths.max(initial=0) <= longest:
         return lengths
-    counts = _sequence_counts(lengths)
-    sequences = np.full(counts.sum(), MAX_SEQUENCE, np.int64)
-    sequences[counts.cumsum() - 1] = lengths - (counts - 1) * MAX_SEQUENCE
+    counts = _sequence_counts(lengths, longest)
+    sequences = np.full(counts.sum(), longest, np.int64)
+    sequences[counts.cumsum() - 1] = lengths - (counts - 1) * longest
     return sequences
 
 
@@ -69,7 +69,7 @@ class Index:
         """The ids in each of the documents `first` to `stop`."""
         bounds: Array = self._first_sequences[first : stop + 1]
         sequences = self._lengths[bounds[0] : bounds[-1]].astype(np.int64)
-        if len(sequences) == stop - first and sequences.max(initial=0) < MAX_SEQUENCE:
-            return sequences  # No document is split, so as many sequences as documents means that none is empty.
+        if len(sequences) == stop - first and (bounds[1:] > bounds[:-1]).all():
+            return sequences  # No document is empty, so as many sequences as documents means that none is split.
         starts: Int64s = np.concatenate([[0], sequences.cumsum()])[bounds - bounds[0]]
         return starts[1:] - starts[:-1]
