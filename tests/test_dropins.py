@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tokenizers
+from support.pipelines import json_of
 from support.real import BERT_CASED, BERT_UNCASED, GPT2, T5, hub_file, mistral_folder
 from support.retraining import TEXTS, UNSEEN, code_lines, ids_in_tokenizers_1, library_tokenizer, own_ids
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -39,9 +40,10 @@ def published(name):
     base = load_base(name)
     vocabulary = library_tokenizer(mistral_folder() if name == "llama2" else hub_file(GPT2))
     model = library.describe(vocabulary)["model"]
-    spec = {**base.spec, "model": {**base.spec["model"], "vocab": model["vocab"], "merges": model["merges"]}}
+    spec = json_of(base)
+    spec = {**spec, "model": {**spec["model"], "vocab": model["vocab"], "merges": model["merges"]}}
     backend = library.load(spec)
-    bos, eos = base.config["bos_token"], base.config["eos_token"]
+    bos, eos = base.config.role("bos"), base.config.role("eos")
     template = processors.TemplateProcessing(single=f"{bos} $A", special_tokens=[(bos, backend.token_to_id(bos))])
     backend.post_processor = processors.Sequence([processors.ByteLevel(), template]) if name == "llama3" else template
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=bos, eos_token=eos)

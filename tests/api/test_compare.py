@@ -15,7 +15,7 @@ import tokenmill
 from tokenmill.comparison.counting import count_ids, count_words
 from tokenmill.comparison.passages import Cutter
 from tokenmill.comparison.table import SHOWN_SOURCES, render_table
-from tokenmill.execution import resources
+from tokenmill.execution.resources import Resources
 from tokenmill.text.strings import Strings
 from tokenmill.tokenizer.tokenizer import spec_of
 
@@ -33,6 +33,10 @@ def files():
 @pytest.fixture(scope="module")
 def loaded(files):
     return {name: tokenmill.Tokenizer.load(path) for name, path in files.items()}
+
+
+def in_batches_of(size):
+    return Resources(2, 1 << 30, batch_bytes=size)
 
 
 def naive_figures(path, documents):
@@ -71,35 +75,32 @@ def test_figures_are_those_of_the_library_for_each_source_and_in_all(tmp_path, f
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_long_documents_from_a_generator_count_as_if_whole(monkeypatch, files, loaded, threads):
+def test_long_documents_from_a_generator_count_as_if_whole(files, loaded, threads):
     documents = ["short", "".join(stdlib_documents(60_000)), "x" * 9000 + " 中文" * 3000, "end"]
-    monkeypatch.setattr(resources, "BATCH_BYTES", 1000)
-    total = tokenmill.compare(loaded, on=iter(documents), threads=threads)["total"]
+    total = tokenmill.compare(loaded, on=iter(documents), threads=threads, memory=in_batches_of(1000))["total"]
     assert (total["documents"], total["words"]) == (4, len(" ".join(documents).encode().split()))
     for row, path in zip(total["tokenizers"], files.values(), strict=True):
         expected = naive_figures(path, documents)
         assert (row["tokens"], row["vocabulary_used"]) == (expected["tokens"], expected["vocabulary_used"])
 
 
-def test_the_sample_is_bounded_spread_and_independent_of_batches(monkeypatch, loaded):
+def test_the_sample_is_bounded_spread_and_independent_of_batches(loaded):
     documents = ["lower case"] * 5000 + ["Upper Case"] * 5000  # An uncased tokenizer fails on the second half.
     first = tokenmill.compare(loaded["bert"], on=documents, threads=1)
-    monkeypatch.setattr(resources, "BATCH_BYTES", 3000)
-    assert tokenmill.compare([loaded["bert"]], on=documents, threads=2) == first
+    assert tokenmill.compare([loaded["bert"]], on=documents, threads=2, memory=in_batches_of(3000)) == first
     assert first["total"]["sampled_passages"] == 1000
     assert first["total"]["tokenizers"][0]["round_trip_failures"] == pytest.approx(500, abs=10)
     assert "sample" in render_table(first)
 
 
-def test_one_long_document_is_sampled_all_through_whatever_the_batches(monkeypatch, loaded):
+def test_one_long_document_is_sampled_all_through_whatever_the_batches(loaded):
     documents = ["short", "lower cases ß " * 10_000 + "Upper Cases e " * 10_000, "end"]
     pair = loaded["bert"], loaded["mistral"]
     first = tokenmill.compare(pair, on=documents)
     assert first["total"]["sampled_passages"] == 1 + 290_000 // 2000 + 1
     assert [row["round_trip_failures"] for row in first["total"]["tokenizers"]] == [140_000 // 2000, 0]
     for size in (700, 4500):
-        monkeypatch.setattr(resources, "BATCH_BYTES", size)
-        assert tokenmill.compare(pair, on=documents) == first
+        assert tokenmill.compare(pair, on=documents, memory=in_batches_of(size)) == first
 
 
 def test_the_page_shows_typical_passages(tmp_path, loaded):

@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import tokenizers
+from support.pipelines import json_of
 from support.real import SMOLLM2, hub_file
 from support.retraining import (
     TEXTS,
@@ -20,10 +21,10 @@ from transformers import AutoTokenizer
 import tokenmill
 from tokenmill import Tokenizer, TokenmillError
 from tokenmill.errors import UsageError
-from tokenmill.models.recipe import BYTE_TOKENS
+from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.spec.presets import PRESETS
 from tokenmill.tokenizer.bases import load_base
-from tokenmill.tokenizer.tokenizer import files_of, spec_of
+from tokenmill.tokenizer.tokenizer import files_of
 
 pytestmark = pytest.mark.kernels
 
@@ -93,7 +94,7 @@ def test_an_edited_tokenizer_loses_its_history(tmp_path):
 
 def test_a_published_base_keeps_its_pipeline_and_configuration(tmp_path):
     folder = hub_file(SMOLLM2, "tokenizer_config.json").parent
-    old, new = load_base(hub_file(SMOLLM2)).spec, spec_of(train(like=folder, output=tmp_path))
+    old, new = json_of(load_base(hub_file(SMOLLM2))), json_of(train(like=folder, output=tmp_path))
     assert {**new, "model": None} == {**old, "model": None}
     chat = [{"role": "user", "content": "Hi"}]
     before, after = AutoTokenizer.from_pretrained(folder), AutoTokenizer.from_pretrained(tmp_path)
@@ -126,10 +127,10 @@ def test_a_word_level_base():
 def test_counts_bring_their_own_settings(tmp_path, options):
     counts = tokenmill.count(code_lines(), output=tmp_path / "counts.parquet", quiet=True, **options)
     direct = train(**options)
-    expected = spec_of(direct)
+    expected = json_of(direct)
     assert files_of(train(counts)) == files_of(direct)
-    assert spec_of(train(counts)) == spec_of(train(tmp_path / "counts.parquet")) == expected
-    assert spec_of(train(counts, **options)) == expected
+    assert json_of(train(counts)) == json_of(train(tmp_path / "counts.parquet")) == expected
+    assert json_of(train(counts, **options)) == expected
     with pytest.raises(TokenmillError):
         train(counts, like="llama3")
 

@@ -21,7 +21,6 @@ from tokenmill.counts.table import WordTable
 from tokenmill.execution import resources
 from tokenmill.models.bpe import train as bpe
 from tokenmill.spec import patterns
-from tokenmill.tokenizer import learning
 
 DOCUMENTS = [*messy_documents(2, 60), *stdlib_documents(45_000), "", "the end"]
 
@@ -122,13 +121,13 @@ def test_counts_left_under_another_split_do_not_lend_it_to_this_run(corpus, tmp_
 
 
 def test_a_generators_counts_outlive_the_training_step(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(learning, "LONG_COUNT_SECONDS", 0)
+    eager = resources.Resources(2, 1 << 30, checkpoint_seconds=0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(bpe, "train", interrupt)
-        tokenmill.train(iter(DOCUMENTS), **TRAINING)
+        tokenmill.train(iter(DOCUMENTS), memory=eager, **TRAINING)
     saved = Path(re.search(r"counts are saved in (\S+)", capsys.readouterr().err)[1])
-    tokenmill.train(saved, output=tmp_path / "again", **TRAINING)
-    tokenmill.train(iter(DOCUMENTS), output=tmp_path / "unbroken", **TRAINING)
+    tokenmill.train(saved, memory=eager, output=tmp_path / "again", **TRAINING)
+    tokenmill.train(iter(DOCUMENTS), memory=eager, output=tmp_path / "unbroken", **TRAINING)
     assert files_in(tmp_path / "again") == files_in(tmp_path / "unbroken")
     assert not Path(re.search(r"counts are saved in (\S+)", capsys.readouterr().err)[1]).parent.exists()
     saved.unlink()

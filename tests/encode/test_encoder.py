@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from support import pipelines as p
 from support import real
+from support.pipelines import json_of
 from support.text import every_character, messy_documents, messy_text, stdlib_documents
 
 import tokenmill
 from tokenmill.corpus.corpus import as_corpus, shards_of
 from tokenmill.encode.encoder import Encoder
-from tokenmill.models.recipe import BYTE_TOKENS
+from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.spec.presets import PRESETS
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
-from tokenmill.tokenizer.tokenizer import spec_of
 
 PUBLISHED = [real.GPT2, real.SMOLLM2, real.T5, real.XLMR, real.BERT_CASED, real.BERT_UNCASED, "real-mistral"]
 EVERY_TOKENIZER = [*PUBLISHED, *PRESETS]
@@ -25,14 +25,14 @@ EVERY_TOKENIZER = [*PUBLISHED, *PRESETS]
 def spec_named(name):
     if name in PRESETS:
         documents = [*stdlib_documents(200_000), *messy_documents(0, 500)]
-        return spec_of(tokenmill.train(documents, like=name, vocab_size=2000, quiet=True))
+        return json_of(tokenmill.train(documents, like=name, vocab_size=2000, quiet=True))
     path = real.mistral_folder() / "tokenizer.json" if name == "real-mistral" else real.hub_file(name)
     return json.loads(p.in_library(json.loads(path.read_bytes())).to_str())
 
 
 @cache
 def pair_named(name):
-    return Encoder(spec_named(name), parse_special=True), p.in_library(spec_named(name))
+    return Encoder(p.typed(spec_named(name)), parse_special=True), p.in_library(spec_named(name))
 
 
 def assert_same_ids(encoder, library, documents, context=None):
@@ -109,9 +109,12 @@ def test_no_special_id_arises_from_text(name):
     spec = spec_named(name)
     specials, model = specials_of(spec), spec["model"]
     fullwidth = ["".join(chr(ord(character) + 0xFEE0) for character in special) for special in specials]
-    encoded = Encoder(spec).encode(Batch(Strings.of([f"a {special}b{special}" for special in specials])))
+    encoded = Encoder(p.typed(spec)).encode(Batch(Strings.of([f"a {special}b{special}" for special in specials])))
     assert encoded.special_spellings.sum() == 2 * len(specials)
-    ids = {*encoded.ids.tolist(), *Encoder(spec).encode(Batch(Strings.of([*specials, *fullwidth]))).ids.tolist()}
+    ids = {
+        *encoded.ids.tolist(),
+        *Encoder(p.typed(spec)).encode(Batch(Strings.of([*specials, *fullwidth]))).ids.tolist(),
+    }
     assert ids & set(specials.values()) <= {model.get("unk_id", specials.get(model.get("unk_token")))}
 
 
@@ -156,7 +159,7 @@ def test_random_models_pipelines_and_added_tokens():
         except Exception as error:  # Two tokens with one normal form, or one with none.
             assert "added" in str(error).lower() or "pattern" in str(error).lower() or "duplicate" in str(error).lower()
             continue
-        encoder, library = Encoder(spec, parse_special=True), p.in_library(spec)
+        encoder, library = Encoder(p.typed(spec), parse_special=True), p.in_library(spec)
         documents = messy_documents(seed, 25, [*contents, *"abes "])
         assert_same_ids(encoder, library, documents, (components, added))
         long = [" ".join(documents)]
@@ -167,14 +170,14 @@ def test_random_models_pipelines_and_added_tokens():
 def test_an_added_token_inside_whitespace_that_another_strips():
     added = [p.added("<s>", rstrip=True), p.added("\t")]
     spec = p.make_spec(*p.FAMILIES["gpt2"], added, spec_named("gpt2")["model"])
-    assert_same_ids(Encoder(spec), p.in_library(spec), ["a<s> \t  b<s> \t", "<s>\t\t <s>  c"])
+    assert_same_ids(Encoder(p.typed(spec)), p.in_library(spec), ["a<s> \t  b<s> \t", "<s>\t\t <s>  c"])
 
 
 @pytest.mark.kernels
 def test_a_whitespace_token_that_strips_both_ways_takes_its_whole_run():
     added = [p.added("\n", lstrip=True, rstrip=True)]
     spec = p.make_spec(*p.FAMILIES["gpt2"], added, spec_named("gpt2")["model"])
-    assert_same_ids(Encoder(spec), p.in_library(spec), ["a\n\n", "a \n \n\n b\nc", "\n\n\n"])
+    assert_same_ids(Encoder(p.typed(spec)), p.in_library(spec), ["a\n\n", "a \n \n\n b\nc", "\n\n\n"])
 
 
 @pytest.mark.kernels
@@ -182,13 +185,13 @@ def test_a_special_token_that_merges_would_make_stays_text():
     model = {"type": "BPE", "vocab": {"<": 0, "s": 1, ">": 2, "<s": 3, "<s>": 4}, "merges": [["<", "s"], ["<s", ">"]]}
     for ignore_merges in (False, True):
         spec = p.make_spec(None, None, [p.added("<s>", special=True)], {**model, "ignore_merges": ignore_merges})
-        assert p.our_ids(Encoder(spec), ["<s>"]) == [[3, 2]]
-        assert p.our_ids(Encoder(spec, parse_special=True), ["<s>"]) == [[4]]
+        assert p.our_ids(Encoder(p.typed(spec)), ["<s>"]) == [[3, 2]]
+        assert p.our_ids(Encoder(p.typed(spec), parse_special=True), ["<s>"]) == [[4]]
 
 
 def test_a_character_that_the_tokenizer_drops_is_reported(capsys):
     spec = p.make_spec(model={"type": "BPE", "vocab": {"a": 0}, "merges": []})
-    assert p.our_ids(Encoder(spec), ["a中a"]) == [[0, 0]]
+    assert p.our_ids(Encoder(p.typed(spec)), ["a中a"]) == [[0, 0]]
     assert "U+4E2D" in capsys.readouterr().err
 
 
@@ -196,9 +199,9 @@ def test_a_character_that_the_tokenizer_drops_is_reported(capsys):
 def test_wordlevel():
     base = p.make_spec(None, {"type": "Whitespace"}, [p.added("[UNK]", special=True)])
     base["model"] = {"type": "WordLevel", "vocab": {"[UNK]": 0}, "unk_token": "[UNK]"}
-    spec = spec_of(tokenmill.train(["b a c b a b d"], like=p.in_library(base), vocab_size=4, quiet=True))
+    spec = json_of(tokenmill.train(["b a c b a b d"], like=p.in_library(base), vocab_size=4, quiet=True))
     assert spec["model"]["vocab"] == {"[UNK]": 0, "b": 1, "a": 2, "c": 3}
-    assert_same_ids(Encoder(spec, parse_special=True), p.in_library(spec), messy_documents(1, 100, "abcd"))
+    assert_same_ids(Encoder(p.typed(spec), parse_special=True), p.in_library(spec), messy_documents(1, 100, "abcd"))
 
 
 @pytest.mark.kernels
@@ -207,7 +210,7 @@ def test_a_cache_that_keeps_filling_up_changes_nothing(dtype):
     rng = random.Random(17)
     words = ["".join(rng.choices("abcdefgh", k=rng.choice([3, 6, 14, 15, 16, 40, 900]))) for _ in range(12_000)]
     documents = [" ".join(rng.choices(words, k=rng.choice([0, 3, 3000]))) for _ in range(20)]
-    encoder = Encoder(spec_named("gpt2"), prefix=[1, 2], suffix=[3], dtype=dtype, cache_bytes=0)
+    encoder = Encoder(p.typed(spec_named("gpt2")), prefix=[1, 2], suffix=[3], dtype=dtype, cache_bytes=0)
     expected = [[1, 2, *ids, 3] if ids else [] for ids in p.library_ids(pair_named("gpt2")[1], documents)]
     assert p.our_ids(encoder, documents) == expected
 

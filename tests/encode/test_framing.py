@@ -5,6 +5,8 @@ from tokenizers import Tokenizer, models, processors
 
 from tokenmill.encode.framing import Framing
 from tokenmill.errors import UsageError
+from tokenmill.spec.config import Config
+from tokenmill.spec.reading import read_spec
 
 SPECIALS = [("<s>", 1), ("</s>", 2), ("<x>", 3)]
 
@@ -18,7 +20,7 @@ def build(processor=None, specials=("<s>", "</s>", "<x>")):
 
 
 def marks_of(tokenizer, **config):
-    return Framing(json.loads(tokenizer.to_str()), config)
+    return Framing(read_spec(json.loads(tokenizer.to_str()), "tokenizer"), Config(config))
 
 
 def template(single):

@@ -7,15 +7,16 @@ import pytest
 import tokenizers
 from support import naive_bpe
 from support import pipelines as p
+from support.pipelines import json_of
 from support.text import messy_documents, stdlib_documents
 
 import tokenmill
-from tokenmill.models.bpe import merge
 from tokenmill.models.bpe import train as bpe
-from tokenmill.models.recipe import BYTE_TOKENS, Recipe
-from tokenmill.models.wordpiece import train as wordpiece
+from tokenmill.models.bpe.extend import extend
+from tokenmill.models.recipe import Recipe
+from tokenmill.models.wordpiece import extend as wordpiece
+from tokenmill.spec.models import BYTE_TOKENS, parse_model
 from tokenmill.text.strings import Strings
-from tokenmill.tokenizer.tokenizer import spec_of
 
 pytestmark = pytest.mark.kernels
 
@@ -24,7 +25,7 @@ EMPTY = {"type": "BPE", "vocab": {}, "merges": []}
 
 
 def fit(counts, recipe, model=EMPTY, how=bpe.train):
-    return how(model, Strings.of(counts), np.array(list(counts.values()), np.int64), recipe, 1)
+    return how(parse_model(model), Strings.of(counts), np.array(list(counts.values()), np.int64), recipe, 1).to_json()
 
 
 def random_counts(rng):
@@ -49,7 +50,7 @@ def test_merges_are_those_of_the_naive_trainer(seed):
 @pytest.mark.parametrize("preset", BPE_PRESETS)
 def test_pipeline_split_gives_the_vocabulary_and_merges_of_the_library(preset):
     documents = [*messy_documents(5, 300), *"".join(stdlib_documents(150_000)).split("\n\n")]
-    ours = spec_of(tokenmill.train(documents, like=preset, vocab_size=2500, split="pipeline", quiet=True))
+    ours = json_of(tokenmill.train(documents, like=preset, vocab_size=2500, split="pipeline", quiet=True))
     reserved = [token["content"] for token in ours["added_tokens"]]
     byte_fallback = ours["model"]["byte_fallback"]
     trainer = tokenizers.trainers.BpeTrainer(
@@ -102,7 +103,7 @@ def test_affixes_that_collide_with_the_text_still_give_the_size_asked_for():
 
 def test_wordpiece_is_as_good_as_the_librarys_and_the_same_every_time():
     train, held_out = stdlib_documents(600_000)[::2], stdlib_documents(600_000)[1::2]
-    ours = [spec_of(tokenmill.train(train, like="bert", vocab_size=2000, threads=n, quiet=True)) for n in (1, 2)]
+    ours = [json_of(tokenmill.train(train, like="bert", vocab_size=2000, threads=n, quiet=True)) for n in (1, 2)]
     assert ours[0] == ours[1]
     library = p.in_library(ours[0])
     our_tokens = sum(map(len, p.library_ids(library, held_out)))
@@ -115,7 +116,7 @@ def test_wordpiece_is_as_good_as_the_librarys_and_the_same_every_time():
 @pytest.mark.parametrize("seed", range(20))
 def test_extending_goes_on_exactly_where_training_stopped(seed):
     counts = random_counts(random.Random(seed))
-    assert fit(counts, Recipe(40), fit(counts, Recipe(15)), bpe.extend) == fit(counts, Recipe(40))
+    assert fit(counts, Recipe(40), fit(counts, Recipe(15)), extend) == fit(counts, Recipe(40))
 
 
 def test_extending_wordpiece_adds_missing_characters_and_whole_words():
@@ -130,17 +131,16 @@ def test_extending_wordpiece_adds_missing_characters_and_whole_words():
     assert extended == {**old, "vocab": {**old["vocab"], "##я": 3, "ab": 4, "abя": 5}}
 
 
-def test_too_much_text_is_refused_with_the_way_out(monkeypatch):
-    monkeypatch.setattr(merge, "MAX_CELLS", 5)
+def test_too_much_text_is_refused_with_the_way_out():
     with pytest.raises(tokenmill.TokenmillError, match="--max-words"):
-        fit({"abcdef": 1}, Recipe(10))
+        fit({"abcdef": 1}, Recipe(10, max_cells=5))
 
 
 def test_mistral_on_source_code_learns_indentation_and_no_token_across_words():
     spaces = stdlib_documents(1_000_000)
     code = [*spaces, *(document.replace("    ", "\t") for document in spaces[::3])]
     tokenizer = tokenmill.train(code, like="mistral", vocab_size=4000, quiet=True)
-    learned = [left + right for left, right in spec_of(tokenizer)["model"]["merges"]]
+    learned = [left + right for left, right in json_of(tokenizer)["model"]["merges"]]
     assert {"▁▁▁▁", "\n▁▁▁▁▁▁▁", "\n\t\t", ":\n\t\t"} <= set(learned)
     assert max(len(token.replace("▁", " ").split()) for token in learned) == 1
     assert max(map(len, learned)) == 16

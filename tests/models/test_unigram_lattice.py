@@ -69,9 +69,7 @@ def seeds_of(counted, letters, **options):
     return seeds.find_seeds(cut_words(*as_arrays(counted)), np.array([*map(ord, letters)], np.int64), **options)
 
 
-def test_seeds_are_the_most_frequent_substrings(monkeypatch):
-    monkeypatch.setattr(seeds, "_FOUND_ROOM", 3)
-    monkeypatch.setattr(stretches, "TASK_CHARACTERS", 20)
+def test_seeds_are_the_most_frequent_substrings():
     rng = random.Random(0)
     for _ in range(200):
         letters = rng.sample(LETTERS, rng.randint(1, 4))
@@ -79,6 +77,7 @@ def test_seeds_are_the_most_frequent_substrings(monkeypatch):
         rules = {"max_length": rng.randint(1, 7), "branching": rng.random() < 0.5}
         limit, min_count = rng.choice([1, 10, 1000]), rng.choice([1, 2, 8])
         every = {seed: n for seed, n in unigram.substrings(counted, letters, **rules).items() if n >= min_count}
+        rules |= {"task_size": 20}
         found = seeds_of(counted, letters, limit=limit, min_count=min_count, threads=1, **rules)
         assert found.items() <= every.items()
         assert [*found.values()] == sorted(every.values(), reverse=True)[:limit]

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.kernels
 
 
 def assert_same_words(spec, documents):
-    pipeline, tokenizer = Pipeline(spec, parse_special=True), p.in_library(spec)
+    pipeline, tokenizer = Pipeline(p.typed(spec), parse_special=True), p.in_library(spec)
     expected = [p.library_words(tokenizer, document) for document in documents]
     if p.our_words(pipeline, documents) != [word for words in expected for word in words]:
         for document, words in sorted(zip(documents, expected, strict=True), key=lambda pair: len(pair[0])):
@@ -43,7 +43,7 @@ def test_randomly_composed_pipelines_give_the_words_of_the_library():
 
 
 def test_an_unknown_step_is_named_in_one_line(capsys):
-    Pipeline(p.make_spec(None, {"type": "UnicodeScripts"}), parse_special=True)
+    Pipeline(p.typed(p.make_spec(None, {"type": "UnicodeScripts"})), parse_special=True)
     [line] = [line for line in capsys.readouterr().err.splitlines() if "compiling" not in line]
     assert "UnicodeScripts" in line and "slower" in line
 
@@ -60,6 +60,6 @@ def test_an_unknown_step_is_named_in_one_line(capsys):
     ],
 )
 def test_word_rules(text, words):
-    pipeline = Pipeline(p.make_spec(), parse_special=True, word_rules=True)
+    pipeline = Pipeline(p.typed(p.make_spec()), parse_special=True, word_rules=True)
     for shift in range(64):  # At every place in a block.
         assert p.our_words(pipeline, ["7" * shift, text]) == ["7"] * shift + words

@@ -5,9 +5,11 @@ import json
 import tokenizers
 
 from tokenmill.spec import patterns
+from tokenmill.spec.reading import read_spec
 from tokenmill.split.classes import BEHAVIORS
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
+from tokenmill.tokenizer.tokenizer import spec_of
 
 
 def sequence(key, *steps):
@@ -67,6 +69,15 @@ def make_spec(normalizer=None, pre_tokenizer=None, added_tokens=(), model=None):
         "model": model or {"type": "BPE", "vocab": {}, "merges": []},
     }
     return json.loads(in_library(spec).to_str())
+
+
+def typed(spec):
+    return read_spec(spec, "the test's tokenizer")
+
+
+def json_of(holder):
+    """The tokenizer.json of a `Tokenizer`, or of what `load_base` gives."""
+    return json.loads(json.dumps((getattr(holder, "spec", None) or spec_of(holder)).to_json()))
 
 
 def in_library(spec):

@@ -27,7 +27,7 @@ def word_ids(encoder, words):
 
 def library_word_ids(model, words):
     """None stands for a word that the library refuses."""
-    tokenize = library.load({"version": "1.0", "model": model}).model.tokenize
+    tokenize = library.load({"version": "1.0", "model": model.to_json()}).model.tokenize
 
     def ids(word):
         try:

@@ -1,5 +1,6 @@
 import pytest
 import sentencepiece
+from support.pipelines import json_of
 from support.real import BERT_UNCASED, GPT2, SMOLLM2, T5, hub_file, mistral_model
 from support.retraining import TEXTS, code_lines, own_ids, run_example
 from support.text import messy_documents, stdlib_documents
@@ -9,7 +10,6 @@ from tokenmill import Tokenizer, TokenmillError
 from tokenmill.spec import library
 from tokenmill.tokenizer.bases import load_base
 from tokenmill.tokenizer.convert.export import export_tokenizer
-from tokenmill.tokenizer.tokenizer import spec_of
 
 pytestmark = pytest.mark.kernels
 
@@ -21,7 +21,7 @@ def trained(like):
 
 
 def edited(tokenizer, **fields):
-    return library.load({**spec_of(tokenizer), **fields})
+    return library.load({**json_of(tokenizer), **fields})
 
 
 @pytest.mark.parametrize("source", ["llama3", "o200k", GPT2])
@@ -66,12 +66,12 @@ def test_t5_exports_with_its_character_map(tmp_path):
 
 
 def out_of_order():
-    model = spec_of(tokenizer := trained("gpt2"))["model"]
+    model = json_of(tokenizer := trained("gpt2"))["model"]
     return edited(tokenizer, model={**model, "merges": model["merges"][::-1]})
 
 
 def with_gaps_in_its_pattern():
-    pre_tokenizer = load_base("llama3").spec["pre_tokenizer"]
+    pre_tokenizer = json_of(load_base("llama3"))["pre_tokenizer"]
     pre_tokenizer["pretokenizers"][0]["pattern"] = {"Regex": r"\w+"}
     return edited(trained("llama3"), pre_tokenizer=pre_tokenizer)
 

@@ -9,6 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.pipelines import json_of
 
 from tokenmill.spec.presets import matching_preset
 from tokenmill.tokenizer.bases import load_base
@@ -23,11 +24,11 @@ def attempt(load, name):
     except tokenmill.TokenmillError as error:
         return str(error)
 
-loaders = (lambda name: load_base(name).config, lambda name: tokenmill.Tokenizer.load(name).vocab_size)
+loaders = (lambda name: load_base(name).config.settings, lambda name: tokenmill.Tokenizer.load(name).vocab_size)
 print(json.dumps({name: [attempt(load, name) for load in loaders] for name in sys.argv[1:]}))
 """
 FILES = {
-    "tokenizer.json": json.dumps(load_base("qwen2").spec).encode(),
+    "tokenizer.json": json.dumps(json_of(load_base("qwen2"))).encode(),
     "tokenizer_config.json": b'{"eos_token": "<|im_end|>"}',
     "chat_template.jinja": b"{{ messages }}",
 }

@@ -7,6 +7,7 @@ import sys
 import pytest
 import sentencepiece
 import tokenizers
+from support.pipelines import json_of
 from support.real import BERT_UNCASED, GPT2, SMOLLM2, T5, hub_file, mistral_folder, mistral_model
 from support.retraining import (
     TEXTS,
@@ -20,9 +21,8 @@ from support.text import messy_documents
 
 from tokenmill import Tokenizer, TokenmillError
 from tokenmill.spec import library
-from tokenmill.spec.config import role_token
 from tokenmill.spec.presets import PRESETS
-from tokenmill.tokenizer.bases import load_base, special_tokens, with_specials
+from tokenmill.tokenizer.bases import load_base, special_tokens
 from tokenmill.tokenizer.tokenizer import config_of, files_of, spec_of
 
 SPECIALS = {
@@ -45,25 +45,25 @@ def write_spec(path, spec):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_is_canonical_and_has_its_special_tokens(name):
-    base = with_specials(load_base(name), special_tokens(["<extra>"]))
+    base = load_base(name).with_specials(special_tokens(["<extra>"]))
     tokens, bos, eos = SPECIALS[name]
-    reference = library.load(base.spec)
-    assert library.describe(reference) == base.spec
-    assert [token["content"] for token in base.spec["added_tokens"]] == [*tokens, "<extra>"]
+    reference = library.load(json_of(base))
+    assert library.describe(reference) == json_of(base)
+    assert [token["content"] for token in json_of(base)["added_tokens"]] == [*tokens, "<extra>"]
     ends = reference.encode("").tokens
     assert ends in ([bos] * bool(bos), [bos] * bool(bos) + [eos])
-    assert eos in ends or role_token(base.config, "eos") == eos
+    assert eos in ends or base.config.role("eos") == eos
 
 
 @pytest.mark.parametrize(("name", "repo"), [("gpt2", GPT2), ("bert", BERT_UNCASED)])
 def test_a_preset_has_the_published_pipeline(name, repo):
-    ours, published = load_base(name).spec, load_base(hub_file(repo)).spec
+    ours, published = json_of(load_base(name)), json_of(load_base(hub_file(repo)))
     assert all(ours[stage] == published[stage] for stage in ("normalizer", "pre_tokenizer", "decoder"))
 
 
 def test_loading_needs_no_heavy_library():
     program = f"""
-import sys, tokenmill, tokenmill.tokenizer.presets
+import sys, tokenmill, tokenmill.spec.presets
 tokenmill.Tokenizer.load({str(hub_file(GPT2))!r}).summary
 print(sorted({{"numba", "huggingface_hub", "transformers", "sentencepiece", "pyarrow"}} & set(sys.modules)))"""
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"
@@ -71,7 +71,7 @@ print(sorted({{"numba", "huggingface_hub", "transformers", "sentencepiece", "pya
 
 @pytest.mark.parametrize("repo", [GPT2, BERT_UNCASED, T5, SMOLLM2])
 def test_a_published_file_is_read_as_the_library_reads_it(repo):
-    spec = spec_of(Tokenizer.load(hub_file(repo)))
+    spec = json_of(Tokenizer.load(hub_file(repo)))
     expected = library.describe(library_tokenizer(hub_file(repo)))
     assert library.describe(library.load(spec)) == expected
     if repo != T5:  # The library rounds the last digit of some scores as it parses them.
@@ -83,14 +83,14 @@ def test_a_published_file_is_read_as_the_library_reads_it(repo):
     [("additional_special_tokens", "<a>"), ("added_tokens_decoder", {"x": "<a>"}), ("added_tokens_decoder", [1])],
 )
 def test_a_damaged_list_of_tokens_is_named(tmp_path, key, value):
-    write_spec(tmp_path / "tokenizer.json", load_base("gpt2").spec)
+    write_spec(tmp_path / "tokenizer.json", json_of(load_base("gpt2")))
     write_spec(tmp_path / "tokenizer_config.json", {key: value})
     with pytest.raises(TokenmillError, match=f"{key} setting"):
         load_base(tmp_path)
 
 
 def test_added_tokens_get_the_ids_that_the_library_gives_them(tmp_path):
-    spec = with_specials(load_base("gpt2"), special_tokens(["<a>", "<b>"])).spec
+    spec = json_of(load_base("gpt2").with_specials(special_tokens(["<a>", "<b>"])))
     spec["added_tokens"] = [{**token, "id": 90 - token["id"]} for token in reversed(spec["added_tokens"])]
     path = write_spec(tmp_path / "odd.json", spec)
     assert Tokenizer.load(path).summary["special_tokens"] == library_tokenizer(path).get_vocab()
@@ -101,7 +101,7 @@ def test_truncation_padding_and_dropout_are_saved_but_not_applied():
     live.enable_truncation(2)
     live.enable_padding(length=9, pad_token="a")
     tokenizer = Tokenizer.load(live)
-    assert library_ids(library.load(spec_of(tokenizer)), ["a" * 12]) == [[1] * 6]
+    assert library_ids(spec_of(tokenizer).in_library(), ["a" * 12]) == [[1] * 6]
     assert json.loads(files_of(tokenizer)["tokenizer.json"]) == library.describe(live)
 
 
@@ -123,7 +123,7 @@ def test_truncation_padding_and_dropout_are_saved_but_not_applied():
     ],
 )
 def test_a_damaged_file_is_named(tmp_path, change, message):
-    path = write_spec(tmp_path / "tokenizer.json", change(load_base("gpt2").spec))
+    path = write_spec(tmp_path / "tokenizer.json", change(json_of(load_base("gpt2"))))
     with pytest.raises(TokenmillError, match=message) as raised:
         Tokenizer.load(tmp_path)
     assert str(path) in str(raised.value)
@@ -155,27 +155,30 @@ def test_what_is_neither_a_path_nor_a_hub_id(source):
 def test_a_preset_wins_over_a_folder_of_its_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(mistral_folder(), "gpt2")
-    assert len(load_base("gpt2").spec["model"]["vocab"]) == 1
-    assert len(load_base("./gpt2").spec["model"]["vocab"]) == Tokenizer.load("gpt2").vocab_size == 32000
+    assert len(json_of(load_base("gpt2"))["model"]["vocab"]) == 1
+    assert len(json_of(load_base("./gpt2"))["model"]["vocab"]) == Tokenizer.load("gpt2").vocab_size == 32000
 
 
 def test_the_files_beside_a_configuration_are_read(tmp_path):
-    write_spec(tmp_path / "tokenizer.json", load_base("qwen2").spec)
+    write_spec(tmp_path / "tokenizer.json", json_of(load_base("qwen2")))
     write_spec(tmp_path / "tokenizer_config.json", {"chat_template": "old", "model_max_length": 10**30})
     write_spec(tmp_path / "special_tokens_map.json", {"eos_token": {"content": "<|im_end|>"}, "pad_token": "<pad>"})
     (tmp_path / "chat_template.jinja").write_text("new")
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tools.jinja").write_text("tools")
     config = config_of(Tokenizer.load(tmp_path))
-    assert role_token(config, "eos") == "<|im_end|>"
-    assert config["model_max_length"] == 10**30
-    assert config["chat_template"] == [{"name": "default", "template": "new"}, {"name": "tools", "template": "tools"}]
+    assert config.role("eos") == "<|im_end|>"
+    assert config.settings["model_max_length"] == 10**30
+    assert config.settings["chat_template"] == [
+        {"name": "default", "template": "new"},
+        {"name": "tools", "template": "tools"},
+    ]
     assert "<pad>" not in Tokenizer.load(tmp_path).summary["special_tokens"]
-    assert load_base(tmp_path).spec["added_tokens"][-1]["content"] == "<pad>"
+    assert json_of(load_base(tmp_path))["added_tokens"][-1]["content"] == "<pad>"
 
 
 def test_the_layout_of_tokenizers_1_gives_the_same_tokenizer(tmp_path):
-    gpt2 = spec_of(Tokenizer.load(hub_file(GPT2)))
+    gpt2 = json_of(Tokenizer.load(hub_file(GPT2)))
     roberta = {
         "type": "RobertaProcessing",
         "sep": ["b", 65],
@@ -185,7 +188,7 @@ def test_the_layout_of_tokenizers_1_gives_the_same_tokenizer(tmp_path):
     }
     variants = [
         {**gpt2, "pre_tokenizer": {**gpt2["pre_tokenizer"], "add_prefix_space": True}, "post_processor": roberta},
-        {**gpt2, "pre_tokenizer": load_base("llama3").spec["pre_tokenizer"], "normalizer": {"type": "NFC"}},
+        {**gpt2, "pre_tokenizer": json_of(load_base("llama3"))["pre_tokenizer"], "normalizer": {"type": "NFC"}},
     ]
     old = [hub_file(repo) for repo in (BERT_UNCASED, T5, SMOLLM2)] + [mistral_folder() / "tokenizer.json"]
     old += [write_spec(tmp_path / f"variant{index}.json", spec) for index, spec in enumerate(variants)]
@@ -193,7 +196,7 @@ def test_the_layout_of_tokenizers_1_gives_the_same_tokenizer(tmp_path):
     run_with_tokenizers_1("result = [tokenizers.Tokenizer.from_file(old).save(new) for old, new in data]", pairs)
     for before, after in pairs:
         assert read_json(after)["version"] == "2.0"
-        expected, actual = library_tokenizer(before), library.load(spec_of(Tokenizer.load(after)))
+        expected, actual = library_tokenizer(before), library.load(json_of(Tokenizer.load(after)))
         for text in TEXTS + messy_documents(1, 40):
             ours, theirs = actual.encode(text, "pair"), expected.encode(text, "pair")
             assert (ours.ids, ours.type_ids) == (theirs.ids, theirs.type_ids)
@@ -203,12 +206,12 @@ def test_the_layout_of_tokenizers_1_gives_the_same_tokenizer(tmp_path):
 def test_mistrals_sentencepiece_model_alone_gives_its_ids(tmp_path):
     shutil.copy(mistral_model(), tmp_path / "tokenizer.model")
     tokenizer = Tokenizer.load(tmp_path)
-    converted = library.load(spec_of(tokenizer))
+    converted = library.load(json_of(tokenizer))
     texts = [*TEXTS, *messy_documents(2, 300), *code_lines()[:1500]]
     assert library_ids(converted, texts) == sentencepiece.SentencePieceProcessor(str(mistral_model())).encode(texts)
     assert converted.encode("a").tokens == ["<s>", "▁a"]
     assert converted.decode(converted.encode(TEXTS[1]).ids) == TEXTS[1]
-    assert config_of(tokenizer)["eos_token"] == "</s>"
+    assert config_of(tokenizer).role("eos") == "</s>"
 
 
 @pytest.mark.parametrize(
@@ -229,5 +232,5 @@ def test_other_sentencepiece_models_give_their_ids(tmp_path, options):
     tokenizer = Tokenizer.load(tmp_path)
     texts = [*TEXTS, "def f(self): return self.name"]
     expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(texts)
-    assert library_ids(library.load(spec_of(tokenizer)), texts) == expected
+    assert library_ids(library.load(json_of(tokenizer)), texts) == expected
     assert tokenizer.summary["special_tokens"]["<extra_id_0>"] == 601

@@ -9,7 +9,8 @@ from support.retraining import TEXTS, library_ids, library_tokenizer, own_ids
 from support.text import messy_documents, stdlib_documents
 
 from tokenmill import Tokenizer, TokenmillError
-from tokenmill.tokenizer import tokenizer as module
+from tokenmill.execution.resources import BATCH_BYTES
+from tokenmill.spec.steps import Template
 from tokenmill.tokenizer.bases import load_base
 from tokenmill.tokenizer.check import check
 
@@ -35,9 +36,15 @@ def test_a_special_spelling_stays_text_unless_asked(gpt2):
 
 
 @pytest.mark.parametrize("source", [lambda: hub_file(GPT2), mistral_folder])
-def test_a_large_batch_with_documents_of_any_size(source, monkeypatch):
-    monkeypatch.setattr(module, "BATCH_BYTES", 1024)
-    texts = [*messy_documents(3, 100), *stdlib_documents(60_000), "", "é" * 5000, "end"]
+def test_a_large_batch_with_documents_of_any_size(source):
+    texts = [
+        *messy_documents(3, 100),
+        *stdlib_documents(60_000),
+        "",
+        "é" * 5000,
+        "word é\n" * (BATCH_BYTES // 7),
+        "end",
+    ]
     assert own_ids(Tokenizer.load(source()), iter(texts)) == library_ids(library_tokenizer(source()), texts)
 
 
@@ -76,14 +83,14 @@ def test_the_self_check_passes_a_real_tokenizer_and_finds_planted_faults(monkeyp
     base = load_base(mistral_folder())
     check(base, messy_documents(4, 50))
 
-    stale = json.loads(json.dumps(base.spec["post_processor"]).replace("[1]", "[50256]"))
+    stale = Template.surround(["<s>"], [], {"<s>": 50256})
     with pytest.raises(TokenmillError, match="'<s>' is said to have the id 50256"):
-        check(replace(base, spec={**base.spec, "post_processor": stale}), [])
+        check(replace(base, spec=replace(base.spec, post_processor=stale)), [])
 
     letters = ["<unk>", "<s>", "</s>", *"▁Thequick"]
-    model = {**base.spec["model"], "vocab": {token: index for index, token in enumerate(letters)}, "merges": []}
+    model = base.spec.model.blank(letters, base.spec.model.unk_token)
     with pytest.raises(TokenmillError, match="does not come back"):  # Byte fallback without its tokens.
-        check(replace(base, spec={**base.spec, "model": model}), [])
+        check(replace(base, spec=replace(base.spec, model=model)), [])
 
     monkeypatch.setattr(Tokenizer, "encode_batch", lambda self, texts, parse_special: [np.zeros(1) for _ in texts])
     with pytest.raises(TokenmillError, match="differently"):

@@ -14,7 +14,7 @@ from tokenmill.errors import require_choice
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.presets import DEFAULT_PRESET
 from tokenmill.storage.folders import Location, file_at
-from tokenmill.tokenizer.bases import load_base, special_tokens, with_specials
+from tokenmill.tokenizer.bases import load_base, special_tokens
 
 
 def count(
@@ -39,7 +39,7 @@ def count(
     with progress.quietly(quiet):
         split, run = require_choice("split", split, SPLITS), RunOptions.of(threads, memory, cluster, work_dir)
         text = as_text(corpus, **reading)
-        settings = WordSettings.of(with_specials(load_base(like), special_tokens(special)).spec, split)
+        settings = WordSettings.of(load_base(like).with_specials(special_tokens(special)).spec, split)
         if output is not None:
             check_output(output, overwrite=overwrite)
             _try_writing(output)

@@ -1,17 +1,18 @@
 """Adds tokens for a new language or domain to an existing tokenizer."""
 
 import os
+from dataclasses import replace
 from typing import Any, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Reading
 from tokenmill.counts.sources import as_source
 from tokenmill.errors import require_integer
+from tokenmill.execution.options import RunOptions
 from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
-from tokenmill.tokenizer.bases import with_named_tokens
-from tokenmill.tokenizer.extension import extensible
-from tokenmill.tokenizer.making import TrainingOptions, make, optional_integer
-from tokenmill.tokenizer.tokenizer import Tokenizer, base_of
+from tokenmill.tokenizer.assemble import extensible
+from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
+from tokenmill.tokenizer.training import TrainingOptions, train_tokenizer
 
 
 def extend(
@@ -38,15 +39,11 @@ def extend(
     """
     with progress.quietly(quiet):
         add = require_integer("add", add, maximum=MAX_VOCABULARY)
-        min_frequency = require_integer("min_frequency", min_frequency, minimum=0)
-        max_token_length = optional_integer("max_token_length", max_token_length)
-        plan = TrainingOptions.of(split, max_words, work_dir, threads, memory, cluster, output, overwrite)
-        source = as_source(corpus, **reading)
-        base = extensible(with_named_tokens(base_of(Tokenizer.load(tokenizer))))
-        recipe = Recipe(
-            len(base.spec["model"]["vocab"]) + add,
-            reserved=tuple(token["content"] for token in base.spec["added_tokens"]),
-            min_frequency=min_frequency,
-            max_token_length=max_token_length,
+        recipe = Recipe.of(add, min_frequency, max_token_length)
+        options = TrainingOptions.of(
+            RunOptions.of(threads, memory, cluster, work_dir), split, max_words, output, overwrite
         )
-        return make(source, base, recipe, plan, add=add)
+        source = as_source(corpus, **reading)
+        base = extensible(definition_of(Tokenizer.load(tokenizer)).with_named_tokens())
+        recipe = replace(recipe, vocab_size=len(base.spec.model.vocab) + add, reserved=tuple(base.spec.added))
+        return train_tokenizer(source, base, recipe, replace(options, extending=True))

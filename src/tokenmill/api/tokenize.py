@@ -15,6 +15,7 @@ from tokenmill.errors import UsageError
 from tokenmill.execution.cluster import Workers
 from tokenmill.execution.resources import Resources
 from tokenmill.execution.shards import workers_for
+from tokenmill.spec.spec import Spec
 from tokenmill.storage.folders import Location, folder_at
 from tokenmill.store import writer
 from tokenmill.store.builder import StoreBuilder
@@ -24,7 +25,6 @@ from tokenmill.store.writer import Stored
 from tokenmill.text.batch import Shard
 from tokenmill.tokenizer.folder import RECORD
 from tokenmill.tokenizer.tokenizer import Tokenizer, config_of, files_of, spec_of
-from tokenmill.types import Json
 from tokenmill.version import __version__
 
 
@@ -88,7 +88,7 @@ def tokenize(
 
 def _encode(
     builder: StoreBuilder,
-    spec: Json,
+    spec: Spec,
     shards: list[Shard],
     stored: list[Stored],
     resources: Resources,

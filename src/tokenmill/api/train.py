@@ -9,13 +9,14 @@ from tokenmill.corpus.corpus import Reading
 from tokenmill.counts.counts import Counts, settings_of
 from tokenmill.counts.sources import as_source
 from tokenmill.errors import TokenmillError, require_integer
-from tokenmill.models.recipe import MAX_VOCABULARY
-from tokenmill.spec.base import Base
+from tokenmill.execution.options import RunOptions
+from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
+from tokenmill.spec.definition import Definition
 from tokenmill.spec.presets import DEFAULT_PRESET, PRESETS, preset
 from tokenmill.tokenizer.assemble import recipe_for
-from tokenmill.tokenizer.bases import load_base, special_tokens, with_specials
-from tokenmill.tokenizer.making import TrainingOptions, make, optional_integer
+from tokenmill.tokenizer.bases import load_base, special_tokens
 from tokenmill.tokenizer.tokenizer import Tokenizer
+from tokenmill.tokenizer.training import TrainingOptions, train_tokenizer
 
 
 def train(
@@ -45,29 +46,26 @@ def train(
     """
     with progress.quietly(quiet):
         vocab_size = require_integer("vocab_size", vocab_size, maximum=MAX_VOCABULARY)
-        min_frequency = require_integer("min_frequency", min_frequency, minimum=0)
-        max_token_length = optional_integer("max_token_length", max_token_length)
+        recipe = Recipe.of(vocab_size, min_frequency, max_token_length)
         specials = special_tokens(special)
-        plan = TrainingOptions.of(split, max_words, work_dir, threads, memory, cluster, output, overwrite)
+        options = TrainingOptions.of(
+            RunOptions.of(threads, memory, cluster, work_dir), split, max_words, output, overwrite
+        )
         source = as_source(corpus, **reading)
         if like is None and isinstance(source, Counts):
             base = _base_of_counts(source)
         else:
             base = load_base(DEFAULT_PRESET if like is None else like)
-        base = with_specials(base, specials)
-        recipe = recipe_for(base, vocab_size, min_frequency=min_frequency, max_token_length=max_token_length)
-        return make(source, base, recipe, plan)
+        base = base.with_specials(specials)
+        return train_tokenizer(source, base, recipe_for(base, recipe), options)
 
 
-def _base_of_counts(counts: Counts) -> Base:
+def _base_of_counts(counts: Counts) -> Definition:
     """The preset that the counts were made like, with whatever else was cut out of them as its special tokens."""
     counted = settings_of(counts).spec
-    cut_out = {token["content"]: token for token in counted["added_tokens"]}
     for name in PRESETS:
         base = preset(name)
-        own = {token["content"] for token in base.spec["added_tokens"]}
-        same_steps = all(base.spec[stage] == counted[stage] for stage in ("normalizer", "pre_tokenizer"))
-        if same_steps and own <= cut_out.keys():
+        if base.spec.text_steps() == counted.text_steps() and base.spec.added.keys() <= counted.added.keys():
             progress.note(f"training like {name}, which these counts fit; --like names another base")
-            return with_specials(base, [token for content, token in cut_out.items() if content not in own])
+            return base.with_specials([token for token in counted.added_tokens if token.content not in base.spec.added])
     raise TokenmillError("these counts were not made like a preset; give the --like that they were made with")

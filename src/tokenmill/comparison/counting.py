@@ -24,6 +24,12 @@ def count_ids(ids: Ids, vocab_size: int) -> Int64s:
 
 @kernel
 def _count_words(text: Bytes, offsets: Int64s) -> int:
+    """A word starts at each filled byte that follows a blank one.
+
+    Lowest bit first:  filled       0110 0111
+                       filled << 1  0011 0011     `in_word` carries the last bit into the next block.
+                       starts       0100 0100
+    """
     words = 0
     for document in range(len(offsets) - 1):
         end, in_word = offsets[document + 1], 0
@@ -37,5 +43,6 @@ def _count_words(text: Bytes, offsets: Int64s) -> int:
 
 @kernel
 def _count_ids(ids: Ids, uses: Int64s) -> None:
+    """Adds to `uses[id]` how often each id occurs."""
     for token in ids:
         uses[token] += 1

@@ -13,8 +13,7 @@ from tokenmill.comparison.sample import Sample
 from tokenmill.encode.encoder import Encoder
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import ordered_map
-from tokenmill.models.recipe import BYTE_TOKENS
-from tokenmill.spec.base import model_ids, unknown_ids
+from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
 from tokenmill.text.strings import Strings
 from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
@@ -24,16 +23,15 @@ SAMPLED_PASSAGES = 1000  # Over all sources, though each gets at least one.
 CACHE_BYTES = 128 * MIB
 
 
-class Contender:
+class Compared:
     """A tokenizer under comparison."""
 
     def __init__(self, name: str, tokenizer: Tokenizer, cache_bytes: int) -> None:
         self.name, self.tokenizer, self.vocab_size = name, tokenizer, tokenizer.vocab_size
         self.encoder = Encoder(spec_of(tokenizer), cache_bytes=cache_bytes)
-        model = spec_of(tokenizer)["model"]
-        ids = model_ids(model)
-        self.unknown_ids = unknown_ids(model)
-        self.byte_ids = [ids[token] for token in BYTE_TOKENS if token in ids and model.get("byte_fallback")]
+        model = spec_of(tokenizer).model
+        ids = model.ids if model.byte_fallback else {}
+        self.unknown_ids, self.byte_ids = model.unknown_ids, [ids[token] for token in BYTE_TOKENS if token in ids]
 
     def round_trip_failures(self, passages: list[str]) -> int:
         encoded = self.encoder.encode(Batch(Strings.of(passages)))
@@ -43,7 +41,7 @@ class Contender:
 
 @dataclass
 class Totals:
-    """What adds up over batches and sources. `uses` and `failures` go by the number of the contender."""
+    """What adds up over batches and sources. `uses` and `failures` go by the number of the tokenizer."""
 
     ledger: Ledger = field(default_factory=Ledger)
     words: int = 0
@@ -63,8 +61,8 @@ class Totals:
 class _Task:
     source: int
     chunk: Chunk
-    contenders: Sequence[int]  # Those that encode it.
-    original: bool  # Whether it counts as text read, and is not a piece cut anew for one contender.
+    tokenizers: Sequence[int]  # Those that encode it.
+    original: bool  # Whether it counts as text read, and is not a piece cut anew for one tokenizer.
     joined: bool = False  # Whether its first word began in the fragment before.
 
 
@@ -81,13 +79,13 @@ class _Fragments(Shard):
 
 
 class Comparison:
-    """After `run`, `passages` holds sampled text, by the name of its source."""
+    """Measures tokenizers on sources. After `run`, `passages` holds sampled text, by the name of its source."""
 
     def __init__(self, tokenizers: list[tuple[str, Tokenizer]], resources: Resources) -> None:
         self._resources = resources
         cache_bytes = min(CACHE_BYTES, max(resources.spare // (2 * len(tokenizers)), MIB))
         with progress.phase("preparing the tokenizers"):
-            self.contenders = [Contender(name, tokenizer, cache_bytes) for name, tokenizer in tokenizers]
+            self._compared = [Compared(name, tokenizer, cache_bytes) for name, tokenizer in tokenizers]
         self.passages: dict[str, list[str]] = {}
 
     def run(self, sources: list[tuple[str, list[Shard]]]) -> Json:
@@ -97,22 +95,22 @@ class Comparison:
         with progress.phase("comparing", size) as phase:
             done = ordered_map(self._measure, self._tasks(sources), self._resources.threads)
             for source, results in groupby(done, itemgetter(0)):
-                tally, sample = Totals(), Sample(max(SAMPLED_PASSAGES // len(sources), 1))
+                totals, sample = Totals(), Sample(max(SAMPLED_PASSAGES // len(sources), 1))
                 for _, batch, measured in results:
                     if batch:
                         sample.offer(batch)
                         phase.advance(batch.source_bytes if size else batch.documents.size)
-                    tally.add(measured)
-                tally.add(self._try_round_trips(sample.passages))
-                total.add(tally)
+                    totals.add(measured)
+                totals.add(self._try_round_trips(sample.passages))
+                total.add(totals)
                 name = sources[source][0]
-                figures.append(self._figures(name, tally))
+                figures.append(self._figures(name, totals))
                 if sample.passages and len(self.passages) < SAMPLED_PASSAGES:
                     self.passages[name] = sample.passages
         return {"kind": "comparison", "total": self._figures("all sources", total), "sources": figures}
 
     def _tasks(self, sources: list[tuple[str, list[Shard]]]) -> Iterator[_Task]:
-        everyone = range(len(self.contenders))
+        everyone = range(len(self._compared))
         for source, (_, shards) in enumerate(sources):
             yield _Task(source, Batch(Strings.of([])), (), original=True)  # An empty source is listed too.
             for shard in shards:
@@ -125,10 +123,10 @@ class Comparison:
 
     def _fragment_tasks(self, source: int, name: str, fragments: Iterator[Chunk]) -> Iterator[_Task]:
         """Each tokenizer has its own safe places to cut a long document. They keep in step, so that little is held."""
-        originals, *copies = tee(fragments, 1 + len(self.contenders))
+        originals, *copies = tee(fragments, 1 + len(self._compared))
         recut = [
-            contender.encoder.chunks(_Fragments(name, copy), self._resources.batch_bytes, self._resources.memory)
-            for contender, copy in zip(self.contenders, copies, strict=True)
+            each.encoder.chunks(_Fragments(name, copy), self._resources.batch_bytes, self._resources.memory)
+            for each, copy in zip(self._compared, copies, strict=True)
         ]
         in_word = False
         for original, *pieces in zip_longest(originals, *recut):
@@ -141,37 +139,37 @@ class Comparison:
 
     def _measure(self, task: _Task) -> tuple[int, Batch | None, Totals]:
         batch = task.chunk.parse()
-        tally = Totals(Ledger.of(batch), count_words(batch.documents) - task.joined) if task.original else Totals()
-        for number in task.contenders:
-            contender = self.contenders[number]
-            tally.uses[number] = count_ids(contender.encoder.encode(batch).ids, contender.vocab_size)
-        return task.source, batch if task.original else None, tally
+        totals = Totals(Ledger.of(batch), count_words(batch.documents) - task.joined) if task.original else Totals()
+        for number in task.tokenizers:
+            each = self._compared[number]
+            totals.uses[number] = count_ids(each.encoder.encode(batch).ids, each.vocab_size)
+        return task.source, batch if task.original else None, totals
 
     def _try_round_trips(self, passages: list[str]) -> Totals:
-        failures = (contender.round_trip_failures(passages) for contender in self.contenders)
+        failures = (each.round_trip_failures(passages) for each in self._compared)
         return Totals(sampled=len(passages), failures=dict(enumerate(failures)))
 
-    def _figures(self, name: str, tally: Totals) -> Json:
+    def _figures(self, name: str, totals: Totals) -> Json:
         rows: list[Json] = []
-        for number, contender in enumerate(self.contenders):
-            uses = tally.uses.get(number, np.zeros(contender.vocab_size, np.int64))
+        for number, each in enumerate(self._compared):
+            uses = totals.uses.get(number, np.zeros(each.vocab_size, np.int64))
             tokens = int(uses.sum())
             baseline = rows[0]["tokens"] if rows else tokens
             rows.append(
                 {
-                    "name": contender.name,
-                    "vocab_size": contender.vocab_size,
+                    "name": each.name,
+                    "vocab_size": each.vocab_size,
                     "tokens": tokens,
                     "tokens_saved": _ratio(baseline - tokens, baseline),
-                    "bytes_per_token": _ratio(tally.ledger.bytes, tokens),
-                    "tokens_per_word": _ratio(tokens, tally.words),
-                    "unknown_rate": _ratio(int(uses[contender.unknown_ids].sum()), tokens),
-                    "byte_fallback_rate": _ratio(int(uses[contender.byte_ids].sum()), tokens),
-                    "vocabulary_used": _ratio(int(np.count_nonzero(uses)), contender.vocab_size),
-                    "round_trip_failures": tally.failures.get(number, 0),
+                    "bytes_per_token": _ratio(totals.ledger.bytes, tokens),
+                    "tokens_per_word": _ratio(tokens, totals.words),
+                    "unknown_rate": _ratio(int(uses[each.unknown_ids].sum()), tokens),
+                    "byte_fallback_rate": _ratio(int(uses[each.byte_ids].sum()), tokens),
+                    "vocabulary_used": _ratio(int(np.count_nonzero(uses)), each.vocab_size),
+                    "round_trip_failures": totals.failures.get(number, 0),
                 }
             )
-        counts = {**asdict(tally.ledger), "words": tally.words, "sampled_passages": tally.sampled}
+        counts = {**asdict(totals.ledger), "words": totals.words, "sampled_passages": totals.sampled}
         return {"name": name, **counts, "tokenizers": rows}
 
 

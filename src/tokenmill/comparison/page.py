@@ -9,6 +9,7 @@ from statistics import median_high
 
 from tokenmill.comparison.passages import Cutter, Span
 from tokenmill.comparison.table import COLUMNS, caption, cells, footnotes, shown_sources
+from tokenmill.spec.spec import Spec
 from tokenmill.terminal import printable
 from tokenmill.types import Json
 
@@ -27,8 +28,8 @@ _CHARTS = (
 )
 
 
-def render_page(summary: Json, specs: Sequence[Json], passages: dict[str, list[str]]) -> str:
-    """`specs` are the tokenizers in order, and `passages` some text of each source."""
+def render_page(summary: Json, specs: Sequence[Spec], passages: dict[str, list[str]]) -> str:
+    """The page for a comparison's `summary`. `specs` are its tokenizers, and `passages` some text of each source."""
     sources = shown_sources(summary)
     names = [row["name"] for row in summary["total"]["tokenizers"]]
     cutters = [Cutter(spec) for spec in specs]

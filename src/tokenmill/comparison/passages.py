@@ -1,10 +1,8 @@
 """Where a tokenizer cuts a passage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tokenmill.spec import library
-from tokenmill.spec.base import unknown_ids
-from tokenmill.types import Json
+from tokenmill.spec.spec import Spec
 
 
 @dataclass
@@ -19,10 +17,10 @@ class Span:
 class Cutter:
     """Asks the library, since tokenmill's encoders do not track offsets."""
 
-    def __init__(self, spec: Json) -> None:
-        self._library = library.load({**spec, "post_processor": None})  # It would trim spaces off the offsets.
+    def __init__(self, spec: Spec) -> None:
+        self._library = replace(spec, post_processor=None).in_library()  # It would trim spaces off the offsets.
         self._library.encode_special_tokens = True
-        self._unknown = unknown_ids(spec["model"])
+        self._unknown = spec.model.unknown_ids
 
     def cut(self, passage: str) -> list[Span]:
         """Spans that spell `passage` exactly."""

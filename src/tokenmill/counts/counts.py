@@ -37,7 +37,7 @@ class Counts:
         """Reads a counts file, from a path or a URL."""
         description = _description(path)
         try:
-            settings = WordSettings(description["pipeline"], description["split"], description["rules"])
+            settings = WordSettings.parse(description)
             ledger, distinct_words = Ledger(**description["read"]), description["distinct_words"]
         except (KeyError, TypeError) as error:
             raise parquet.DamagedCounts(f"the description in {path} is damaged ({error}); count again") from error
@@ -90,9 +90,7 @@ class Counts:
         return self._totals
 
     def _describe(self) -> Json:
-        settings = self._settings
-        how = {"pipeline": settings.spec, "split": settings.split, "rules": settings.rules}
-        return {**how, "read": asdict(self._ledger), **self._summed()._asdict()}
+        return {**self._settings.to_json(), "read": asdict(self._ledger), **self._summed()._asdict()}
 
 
 def settings_of(counts: Counts) -> WordSettings:

@@ -1,10 +1,10 @@
 """Everything that decides which words a text falls into."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.spec import library
+from tokenmill.spec.spec import Spec
 from tokenmill.split.pipeline import Pipeline, never_splits
 from tokenmill.types import Json
 
@@ -16,28 +16,37 @@ _MATCHING_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized")
 
 @dataclass(frozen=True)
 class WordSettings:
-    spec: Json  # The `normalizer`, `pre_tokenizer` and `added_tokens` of a tokenizer.json.
+    spec: Spec  # Only its normalizer, pre-tokenizer and added tokens.
     split: str
     rules: str | None  # What `split` adds to this pipeline.
     live: Any = None  # A library tokenizer whose components, written in Python, stand in for those of `spec`.
 
     @classmethod
-    def of(cls, spec: Json, split: str, live: Any = None) -> "WordSettings":
-        adds_rules = split == "auto" and never_splits(live or library.components(spec))
-        parts = {stage: spec.get(stage) for stage in ("normalizer", "pre_tokenizer")}
-        return cls(
-            {**parts, "added_tokens": spec.get("added_tokens") or []}, split, WORD_RULES if adds_rules else None, live
-        )
+    def of(cls, spec: Spec, split: str, live: Any = None) -> "WordSettings":
+        steps = spec.text_steps()
+        rules = WORD_RULES if split == "auto" and never_splits(live or steps.in_library()) else None
+        return cls(replace(steps, added_tokens=spec.added_tokens), split, rules, live)
+
+    @classmethod
+    def parse(cls, description: Json) -> "WordSettings":
+        return cls(Spec.parse(description["pipeline"]), description["split"], description["rules"])
+
+    def to_json(self) -> Json:
+        """As a counts file describes them."""
+        raw = self.spec.to_json()
+        pipeline = {key: raw[key] for key in ("normalizer", "pre_tokenizer", "added_tokens")}
+        return {"pipeline": pipeline, "split": self.split, "rules": self.rules}
 
     def pipeline(self) -> Pipeline:
         return Pipeline(self.spec, parse_special=True, word_rules=self.rules is not None, live=self.live)
 
     def essence(self) -> Json:
         """The same for any two settings that give the same words."""
-        cut_out = sorted([token[flag] for flag in _MATCHING_FLAGS] for token in self.spec["added_tokens"])
+        raw = self.spec.to_json()
+        cut_out = sorted([token[flag] for flag in _MATCHING_FLAGS] for token in raw["added_tokens"])
         return {
-            "normalizer": self.spec["normalizer"],
-            "pre-tokenizer": self.spec["pre_tokenizer"],
+            "normalizer": raw["normalizer"],
+            "pre-tokenizer": raw["pre_tokenizer"],
             "added and special tokens": cut_out,
             "split rules": self.rules,
         }

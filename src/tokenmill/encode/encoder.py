@@ -9,15 +9,14 @@ from numpy.typing import DTypeLike
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import copy_bytes, store64
 from tokenmill.models.algorithms import word_encoder
-from tokenmill.models.bpe import encode as bpe
-from tokenmill.models.bpe.cuts import add_safe_cuts
+from tokenmill.spec.spec import Spec
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
 from tokenmill.split.sections import NO_TOKEN
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.strings import Strings, padded
 from tokenmill.text.word_cache import WordCache
-from tokenmill.types import Array, Bytes, Int64s, Json
+from tokenmill.types import Array, Bytes, Int64s
 
 _BYTES_PER_BYTE = 32  # To encode one giant word.
 
@@ -34,19 +33,22 @@ class _Frame(NamedTuple):
     width: int  # Of an id, in bytes.
     prefix: Int64s
     suffix: Int64s
-    followers: Int64s
-    documents: Int64s
-    text_offsets: Int64s
+    followers: Int64s  # For each section, the added token after it, or NO_TOKEN.
+    documents: Int64s  # For each document, its first section.
+    text_offsets: Int64s  # Of the documents, to tell the empty ones.
     continued: bool
     continues: bool
 
 
 class Encoder:
-    """Thread-safe. `prefix` and `suffix` go round each document that is not empty; all threads share `cache_bytes`."""
+    """Encodes batches, on any number of threads, which share one word cache of `cache_bytes`.
+
+    `prefix` and `suffix` go round each document that is not empty.
+    """
 
     def __init__(
         self,
-        spec: Json,
+        spec: Spec,
         *,
         parse_special: bool = False,
         prefix: Sequence[int] = (),
@@ -55,10 +57,8 @@ class Encoder:
         cache_bytes: int = 64 << 20,
     ) -> None:
         self._pipeline = Pipeline(spec, parse_special=parse_special)
-        specials = (token["id"] for token in spec.get("added_tokens") or () if token["special"])
-        self._model = word_encoder(spec["model"], frozenset(() if parse_special else specials))
-        if isinstance(self._model, bpe.WordEncoder):
-            add_safe_cuts(self._pipeline, spec["model"], self._model)
+        self._model = word_encoder(spec.model, frozenset(() if parse_special else spec.specials.values()))
+        self._model.add_cuts(self._pipeline)
         self._prefix, self._suffix = np.array(prefix, np.int64), np.array(suffix, np.int64)
         self._dtype = np.dtype(dtype)
         self._cache = WordCache(self._encode_words, cache_bytes)
@@ -71,16 +71,8 @@ class Encoder:
         words = self._pipeline.split(batch)
         sections, width, count = words.sections, self._dtype.itemsize, len(batch.documents)
         bodies = self._cache.translate(words.layout)
-        frame = _Frame(
-            width,
-            self._prefix,
-            self._suffix,
-            sections.followers,
-            sections.documents,
-            batch.documents.offsets,
-            bool(batch.continued),
-            bool(batch.continues),
-        )
+        places = sections.followers, sections.documents, batch.documents.offsets
+        frame = _Frame(width, self._prefix, self._suffix, *places, bool(batch.continued), bool(batch.continues))
         framed = padded(bodies.size + width * (len(bodies) + count * (len(self._prefix) + len(self._suffix))))
         lengths = np.empty(count, np.int64)
         size = _put_in_frame(frame, bodies.text, bodies.offsets, framed, lengths)
@@ -95,6 +87,11 @@ class Encoder:
 
 @kernel
 def _put_in_frame(frame: _Frame, bodies: Bytes, offsets: Int64s, target: Bytes, lengths: Int64s) -> int:
+    """Joins the ids of each document's sections, the added tokens between them, and its prefix and suffix.
+
+    `bodies[offsets[s] : offsets[s + 1]]` are the ids of section `s`, as bytes. `lengths` gets each document's number
+    of ids. Returns the bytes written to `target`.
+    """
     size = 0
     for document in range(len(lengths)):
         start = size

@@ -1,22 +1,18 @@
 """Which ids open a document, close it, and pad a block."""
 
 from tokenmill.errors import UsageError
-from tokenmill.spec.base import id_count, token_ids
-from tokenmill.types import Json
+from tokenmill.spec.config import Config
+from tokenmill.spec.spec import Spec
 
 Mark = bool | str | None
 MAX_CANDIDATES = 12
 
 
 class Framing:
-    """Reads a tokenizer.json and its tokenizer_config.json."""
-
-    def __init__(self, spec: Json, config: Json) -> None:
-        self._ids = token_ids(spec)
-        self._specials = [token["content"] for token in spec["added_tokens"] if token["special"]]
-        self._config = config
-        self._prefix, self._suffix = _surroundings(spec.get("post_processor"))
-        self.vocab_size = max([id_count(spec) - 1, *self._prefix, *self._suffix]) + 1
+    def __init__(self, spec: Spec, config: Config) -> None:
+        self._ids, self._specials, self._config = spec.ids, list(spec.specials), config
+        self._prefix, self._suffix = spec.surroundings()
+        self.vocab_size = max([spec.id_count - 1, *self._prefix, *self._suffix]) + 1
 
     def bos(self, choice: Mark) -> list[int]:
         return self._prefix if choice is None else self._resolve("bos", choice, self._prefix)
@@ -47,9 +43,8 @@ class Framing:
         )
 
     def _configured(self, role: str) -> list[int]:
-        token = self._config.get(f"{role}_token")
-        spelling = token.get("content") if isinstance(token, dict) else token
-        return [self._ids[spelling]] if isinstance(spelling, str) and spelling in self._ids else []
+        token = self._config.role(role)
+        return [self._ids[token]] if token and token in self._ids else []
 
     def _candidates(self) -> str:
         if not self._specials:
@@ -57,23 +52,3 @@ class Framing:
         more = len(self._specials) - MAX_CANDIDATES
         listed = ", ".join(map(repr, self._specials[:MAX_CANDIDATES]))
         return f"its special tokens are {listed}" + (f" and {more:,} more" if more > 0 else "")
-
-
-def _surroundings(processor: Json | None) -> tuple[list[int], list[int]]:
-    """The ids that a post-processor puts before and after a single text."""
-    before: list[int] = []
-    after: list[int] = []
-    match processor:
-        case {"type": "Sequence", "processors": steps}:
-            for prefix, suffix in map(_surroundings, steps):
-                before, after = prefix + before, after + suffix
-        case {"type": "BertProcessing" | "RobertaProcessing", "cls": [_, first], "sep": [_, last]}:
-            before, after = [first], [last]
-        case {"type": "TemplateProcessing", "single": pieces, "special_tokens": specials}:
-            side = before
-            for piece in pieces:
-                if "SpecialToken" in piece:
-                    side.extend(specials[piece["SpecialToken"]["id"]]["ids"])
-                else:
-                    side = after
-    return before, after

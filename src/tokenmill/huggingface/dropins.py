@@ -1,6 +1,5 @@
 """Stand-ins for the training methods of transformers and tokenizers: change one line, keep the rest of the script."""
 
-import copy
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,17 +10,18 @@ from typing import Any
 from tokenmill import progress
 from tokenmill.counts.sources import as_source
 from tokenmill.errors import TokenmillError, UsageError, require_integer
-from tokenmill.huggingface.trainers import AFFIXES, recipe_options, settings_from, settings_of, with_settings
-from tokenmill.models.recipe import BYTE_TOKENS, Recipe
+from tokenmill.execution.options import RunOptions
+from tokenmill.huggingface.trainers import recipe_of, settings_from, settings_of, with_settings
 from tokenmill.spec import library
-from tokenmill.spec.base import Base, unknown_token, with_added_tokens
-from tokenmill.spec.patterns import flatten
-from tokenmill.tokenizer.assemble import recipe_for, renamed, reserved_tokens
-from tokenmill.tokenizer.bases import load_base, special_tokens, with_specials
-from tokenmill.tokenizer.folder import full_spec
+from tokenmill.spec.definition import Definition
+from tokenmill.spec.models import BYTE_TOKENS, Model
+from tokenmill.spec.spec import AddedToken
+from tokenmill.spec.steps import Other, Step, map_steps
+from tokenmill.tokenizer.assemble import recipe_for
+from tokenmill.tokenizer.bases import load_base, special_tokens
 from tokenmill.tokenizer.loading import read_tokenizer
-from tokenmill.tokenizer.making import TrainingOptions, make
-from tokenmill.tokenizer.tokenizer import Tokenizer, base_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
+from tokenmill.tokenizer.training import TrainingOptions, train_tokenizer
 from tokenmill.types import Json
 
 _OWN_OPTIONS = ("split", "threads", "memory", "work_dir", "max_words", "quiet")
@@ -50,16 +50,16 @@ def train_new_from_iterator(
     """
     loader = _transformers_class()
     _check_length(length)
-    plan = TrainingOptions.of(split, max_words, work_dir, threads, memory)
+    options = TrainingOptions.of(RunOptions.of(threads, memory, None, work_dir), split, max_words)
     with progress.quietly(quiet or kwargs.get("show_progress") is False):
         base = load_base(old)
         if special_tokens_map:
             base = _with_new_names(base, special_tokens_map)
-        base = with_specials(base, special_tokens(() if new_special_tokens is None else new_special_tokens))
-        settings = settings_from(kwargs, base.spec["model"], vocab_size, also_known=_OWN_OPTIONS)
-        base = _following_model(with_settings(base, settings), base.spec["model"])
-        recipe = recipe_for(base, settings["vocab_size"], **recipe_options(settings))
-        tokenizer = make(as_source(text_iterator), base, recipe, plan)
+        base = base.with_specials(special_tokens(() if new_special_tokens is None else new_special_tokens))
+        settings = settings_from(kwargs, base.spec.model, vocab_size, also_known=_OWN_OPTIONS)
+        base = _following_model(with_settings(base, settings), base.spec.model)
+        recipe = recipe_for(base, recipe_of(settings))
+        tokenizer = train_tokenizer(as_source(text_iterator), base, recipe, options)
     return _as_transformers(tokenizer, loader)
 
 
@@ -96,18 +96,18 @@ def train_from_iterator(
             "tokenizer, use train_new_from_iterator"
         )
     _check_length(length)
-    plan = replace(TrainingOptions.of(split, max_words, work_dir, threads, memory), usual_split="pipeline")
+    options = TrainingOptions.of(RunOptions.of(threads, memory, None, work_dir), split, max_words)
     with _without_custom_components(tokenizer) as custom:
         base = read_tokenizer(tokenizer)
     trainer = tokenizer.model.get_trainer() if trainer is None else trainer
-    settings = settings_of(trainer, base.spec["model"]["type"])
+    settings = settings_of(trainer, base.spec.model.name)
     with progress.quietly(quiet or not settings["show_progress"]):
-        options = recipe_options(settings)
-        source = as_source(iterator)
+        recipe, source = recipe_of(settings), as_source(iterator)
         base, reserved = _reserve(base, settings)
         live = tokenizer if {"normalizer", "pre_tokenizer"} & custom.keys() else None
-        trained = make(source, base, Recipe(settings["vocab_size"], reserved, **options), plan, live=live)
-    state = library.load(full_spec(base_of(trained))).__getstate__()
+        options = replace(options, usual_split="pipeline", live=live)
+        trained = train_tokenizer(source, base, replace(recipe, reserved=reserved), options)
+    state = library.load(spec_of(trained).to_json()).__getstate__()
     as_text = tokenizer.encode_special_tokens
     with _without_custom_components(tokenizer):
         tokenizer.__setstate__(state)  # The only way to renumber its added tokens.
@@ -137,48 +137,51 @@ def _as_transformers(tokenizer: Tokenizer, loader: Any) -> Any:
     return loaded
 
 
-def _following_model(base: Base, old: Json) -> Base:
+def _following_model(base: Definition, old: Model) -> Definition:
     """`base` with a decoder and a configuration that know of any new affix or unknown token of its model."""
-    model, decoder = base.spec["model"], copy.deepcopy(base.spec["decoder"])
-    for step in flatten(decoder):
-        for field, affix in zip(("prefix", "suffix"), AFFIXES, strict=True):
-            if field in step and model.get(affix) and model[affix] != old.get(affix):
-                step[field] = model[affix]
-    base = replace(base, spec={**base.spec, "decoder": decoder})
-    if (unknown := unknown_token(model)) == unknown_token(old):
+    model, decoder = base.spec.model, base.spec.decoder
+    changed = {name: new for name, new in model.affixes._asdict().items() if new and new != getattr(old.affixes, name)}
+
+    def follow(step: Step) -> Step:
+        if not isinstance(step, Other):
+            return step
+        return replace(step, options={key: changed.get(key, value) for key, value in step.options.items()})
+
+    base = replace(base, spec=replace(base.spec, decoder=decoder and map_steps(decoder, follow)))
+    if model.unk_token == old.unk_token:
         return base
-    return with_specials(replace(base, config={**base.config, "unk_token": unknown}), special_tokens([unknown]))
+    return replace(base, config=base.config | {"unk_token": model.unk_token}).with_specials(
+        special_tokens([model.unk_token])
+    )
 
 
-def _with_new_names(base: Base, mapping: object) -> Base:
+def _with_new_names(base: Definition, mapping: object) -> Definition:
     """A new name that comes as an `AddedToken` brings its own flags."""
     if not isinstance(mapping, Mapping):
         raise UsageError(f"special_tokens_map must map old spellings to new ones, not be {mapping!r:.80}")
-    known = [token for token in reserved_tokens(base) if token not in BYTE_TOKENS]
+    known = [token for token in base.reserved_tokens() if token not in BYTE_TOKENS]
     if strangers := [old for old in mapping if str(old) not in known]:
         listed = ", ".join(known[:8]) + ", ..." * (len(known) > 8)
         raise UsageError(
             f"special_tokens_map renames {strangers[0]!r}, which is not an added token; those are {listed}"
         )
     entries = dict(zip(mapping, special_tokens(list(mapping.values())), strict=True))
-    base = renamed(base, {str(old): entry["content"] for old, entry in entries.items()})
+    base = base.renamed({str(old): entry.content for old, entry in entries.items()})
     flagged = [entry for old, entry in entries.items() if not isinstance(mapping[old], str)]
-    return replace(base, spec=with_added_tokens(base.spec, base.spec["added_tokens"] + flagged))
+    return replace(base, spec=base.spec.with_added([*base.spec.added_tokens, *flagged]))
 
 
-def _reserve(base: Base, settings: Json) -> tuple[Base, tuple[str, ...]]:
+def _reserve(base: Definition, settings: Json) -> tuple[Definition, tuple[str, ...]]:
     """`base` as the trainer leaves it, and its first ids: the trainer's, then those that the library would lose."""
-    specials = [{**token, "special": True} for token in settings["special_tokens"] if token["content"]]
-    spec = with_added_tokens(base.spec, base.spec["added_tokens"] + specials)
-    if spec["model"]["type"] == "Unigram" and len(spec["model"]["vocab"]) == 1:
-        # A blank Unigram model comes with an unknown token that nobody asked for.
-        listed = unknown_token(spec["model"]) in [token["content"] for token in spec["added_tokens"]]
-        spec["model"] = {**spec["model"], "unk_id": spec["model"]["unk_id"] if listed else None}
+    specials = [AddedToken.parse(token | {"special": True}) for token in settings["special_tokens"] if token["content"]]
+    spec = base.spec.with_added([*base.spec.added_tokens, *specials])
+    if "unk_token" in settings and len(spec.model.vocab) == 1 and spec.model.unk_token not in spec.added:
+        spec = replace(spec, model=spec.model.with_unknown(None))  # A blank Unigram has one that nobody asked for.
     base = with_settings(replace(base, spec=spec), settings)
-    asked = [token["content"] for token in specials]
+    asked = [token.content for token in specials]
     if settings.get("unk_token") not in (None, *asked):
         asked.insert(0, settings["unk_token"])
-    if needed := [token for token in reserved_tokens(base) if token not in asked]:
+    if needed := [token for token in base.reserved_tokens() if token not in asked]:
         named = ", ".join(needed[:4]) + ", ..." * (len(needed) > 4)
         progress.note(f"keeping {len(needed):,} more tokens that this tokenizer relies on: {named}")
     return base, tuple(dict.fromkeys(asked + needed))

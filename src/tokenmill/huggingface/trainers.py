@@ -6,9 +6,10 @@ from typing import Any
 import orjson
 
 from tokenmill.errors import UsageError, require_integer
-from tokenmill.models.recipe import MAX_VOCABULARY
+from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
 from tokenmill.spec import library
-from tokenmill.spec.base import Base, unknown_token
+from tokenmill.spec.definition import Definition
+from tokenmill.spec.models import Model
 from tokenmill.types import Json
 
 AFFIXES = ("continuing_subword_prefix", "end_of_word_suffix")
@@ -37,13 +38,13 @@ def settings_of(trainer: Any, model_type: str) -> Json:
     return settings
 
 
-def settings_from(options: Json, model: Json, vocab_size: int, *, also_known: tuple[str, ...]) -> Json:
+def settings_from(options: Json, model: Model, vocab_size: int, *, also_known: tuple[str, ...]) -> Json:
     """The options of the trainer that these keywords ask for. The model's own affixes are the defaults."""
-    kind = model["type"]
+    kind = model.name
     if unknown := [name for name in options if name not in _OPTIONS[kind]]:
         known = ", ".join([*_OPTIONS[kind], *also_known])
         raise UsageError(f"{unknown[0]} is not an option for training a {kind} tokenizer; use one of {known}")
-    given = {name: model[name] for name in AFFIXES if name in model} | options
+    given = {name: getattr(model, name, None) for name in AFFIXES} | options
     given = {name: value for name, value in given.items() if value is not None}
     given["vocab_size"] = require_integer("vocab_size", vocab_size, maximum=MAX_VOCABULARY)
     for name, value in given.items():
@@ -54,31 +55,22 @@ def settings_from(options: Json, model: Json, vocab_size: int, *, also_known: tu
     return settings_of(library.new_trainer(kind, given), kind)
 
 
-def recipe_options(settings: Json) -> Json:
-    """The fields of a `Recipe`, other than its size and reserved tokens."""
-    options: Json = {"initial_alphabet": "".join(sorted(settings.get("initial_alphabet", "")))}
-    options |= {name: settings[name] for name in ("min_frequency", "limit_alphabet") if name in settings}
+def recipe_of(settings: Json) -> Recipe:
+    """The recipe that a trainer's options ask for, still without reserved tokens."""
+    same = ("vocab_size", "min_frequency", "limit_alphabet", "shrinking_factor", "n_sub_iterations", "seed_size")
+    options = {name: settings[name] for name in same if name in settings}
     if settings.get("max_token_length") is not None:
         # The library's limit is exclusive, and does not apply to pairs of single characters.
-        options |= {"max_token_length": max(settings["max_token_length"] - 1, 2)}
+        options["max_token_length"] = max(settings["max_token_length"] - 1, 2)
     if "max_piece_length" in settings:
-        if not 0 < (settings["shrinking_factor"] or 0) < 1:
-            raise UsageError(f"shrinking_factor must lie between 0 and 1, not {settings['shrinking_factor']}")
-        options |= {name: require_integer(name, settings[name]) for name in ("n_sub_iterations", "seed_size")}
-        options |= {
-            "shrinking_factor": settings["shrinking_factor"],
-            "max_token_length": require_integer("max_piece_length", settings["max_piece_length"]),
-        }
-    return options
+        options["max_token_length"] = require_integer("max_piece_length", settings["max_piece_length"])
+    alphabet, suffix = "".join(sorted(settings.get("initial_alphabet", ""))), settings.get("end_of_word_suffix")
+    return Recipe(**options, initial_alphabet=alphabet, end_of_word_suffix=suffix)
 
 
-def with_settings(base: Base, settings: Json) -> Base:
+def with_settings(base: Definition, settings: Json) -> Definition:
     """`base` with the affixes or the unknown token that the trainer gives its model."""
-    model = dict(base.spec["model"])
-    if model["type"] == "BPE":
-        model |= {name: settings[name] for name in AFFIXES}
-    elif model["type"] == "WordPiece":
-        model |= {name: settings[name] or "" for name in AFFIXES}  # Only training uses the suffix.
-    elif settings.get("unk_token") not in (None, unknown_token(model)):
-        model |= {"unk_id": len(model["vocab"]), "vocab": [*model["vocab"], [settings["unk_token"], 0.0]]}
-    return replace(base, spec={**base.spec, "model": model})
+    model = base.spec.model
+    if settings.get("unk_token") not in (None, model.unk_token):
+        model = model.with_unknown(settings["unk_token"])
+    return replace(base, spec=replace(base.spec, model=model.with_affixes(*map(settings.get, AFFIXES))))

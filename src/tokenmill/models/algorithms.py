@@ -1,46 +1,63 @@
-"""Finds the code for a model. Every algorithm's package has the same two modules, imported only when needed."""
+"""Finds the code for a model. Each model's package has the same modules, which are imported only when needed."""
 
+from collections.abc import Callable
 from importlib import import_module
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
-from tokenmill.errors import TokenmillError
 from tokenmill.models.recipe import Recipe
+from tokenmill.spec.models import Model
+from tokenmill.split.pipeline import Pipeline
 from tokenmill.text.strings import Strings
-from tokenmill.types import Ids, Int64s, Json
+from tokenmill.types import Ids, Int64s
 
-_PACKAGES = {"BPE": "bpe", "Unigram": "unigram", "WordPiece": "wordpiece", "WordLevel": "wordlevel"}
+Speller = Callable[[str], list[int]]
 
 
-class WordEncoder(Protocol):
+class WordEncoder:
+    """What `encode.py` defines: the ids of the `tokenizers` library, for distinct words."""
+
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
         """All ids, and the offsets of each word's. Thread-safe."""
+        raise NotImplementedError
+
+    def add_cuts(self, pipeline: Pipeline) -> None:
+        """Has `pipeline` split words further, wherever that cannot change this model's ids."""
 
 
 class Trainer(Protocol):
-    """`model` is the "model" object of a tokenizer.json, and so is the result. Words are distinct and not empty."""
+    """What `train.py` defines. Words are distinct and not empty."""
 
-    MAX_WORDS: int
+    MAX_WORDS: dict[str, int]  # The default of `--max-words` under each `--split` that has one.
 
     def memory_needed(self, words: int, size: int, recipe: Recipe) -> int:
         """The peak, in bytes, for so many words of `size` bytes in all."""
 
-    def train(self, model: Json, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Json:
-        """A new vocabulary under the flags and affixes of `model`."""
+    def train(self, model: Model, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Model:
+        """A new vocabulary under the options of `model`."""
 
-    def extend(self, model: Json, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Json:
+
+class Extender(Protocol):
+    """What `extend.py` defines, for the models that have pieces."""
+
+    def extend(self, model: Model, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Model:
         """The vocabulary of `model`, grown to the recipe's size."""
 
+    def speller(self, old: Model, new: Model) -> Speller:
+        """Gives, for a token of `new`, the ids of `old` that stand for the same text."""
 
-def word_encoder(model: Json, hidden: frozenset[int]) -> WordEncoder:
+
+def word_encoder(model: Model, hidden: frozenset[int]) -> WordEncoder:
     """The `hidden` ids never arise from text, except as the unknown token."""
-    return cast(WordEncoder, import_module(f"{_package(model)}.encode").WordEncoder(model, hidden))
+    return cast(WordEncoder, getattr(_module(model, "encode"), f"{type(model).__name__}Encoder")(model, hidden))
 
 
-def trainer(model: Json) -> Trainer:
-    return cast(Trainer, import_module(f"{_package(model)}.train"))
+def trainer(model: Model) -> Trainer:
+    return cast(Trainer, _module(model, "train"))
 
 
-def _package(model: Json) -> str:
-    if model.get("type") not in _PACKAGES:
-        raise TokenmillError(f"the model type {model.get('type')!r} is none of {', '.join(_PACKAGES)}")
-    return f"tokenmill.models.{_PACKAGES[model['type']]}"
+def extender(model: Model) -> Extender:
+    return cast(Extender, _module(model, "extend"))
+
+
+def _module(model: Model, name: str) -> Any:
+    return import_module(f"tokenmill.models.{model.name.lower()}.{name}")

@@ -18,15 +18,19 @@ def count_characters(words: Strings, counts: Int64s) -> Int64s:
     return totals
 
 
+def by_frequency(totals: Int64s) -> list[str]:
+    """The characters that occur, the most frequent first."""
+    codes = np.flatnonzero(totals)
+    return list(map(chr, codes[np.argsort(-totals[codes], kind="stable")].tolist()))
+
+
 def choose_alphabet(totals: Int64s, recipe: Recipe, *, byte_fallback: bool) -> list[str]:
     """The characters to keep, by code point. Where some must go, the rarest do, and the higher code point of a tie.
 
     With byte fallback, rare characters give way as far as needed for the alphabet to fill at most half of the free ids.
     """
     required = set(recipe.initial_alphabet)
-    seen = np.flatnonzero(totals)
-    by_frequency = map(chr, seen[np.argsort(-totals[seen], kind="stable")].tolist())
-    ranked = sorted(required) + [character for character in by_frequency if character not in required]
+    ranked = sorted(required) + [character for character in by_frequency(totals) if character not in required]
     kept = ranked[: recipe.limit_alphabet]
     if byte_fallback:
         kept = kept[: max((recipe.vocab_size - len(recipe.reserved)) // 2, len(required))]
@@ -45,6 +49,7 @@ def choose_alphabet(totals: Int64s, recipe: Recipe, *, byte_fallback: bool) -> l
 
 @kernel
 def _count_characters(text: Bytes, offsets: Int64s, counts: Int64s, totals: Int64s) -> None:
+    """Adds `counts[word]` to `totals[code point]` for each character of each word."""
     for word in range(len(counts)):
         position = offsets[word]
         while position < offsets[word + 1]:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
+from tokenmill.errors import UsageError, require_integer
+
 MAX_VOCABULARY = (1 << 21) - 1  # Two ids and a rank share one 64-bit number.
 
 
@@ -16,8 +17,26 @@ class Recipe:
     limit_alphabet: int | None = None
     min_frequency: int = 0
     max_token_length: int | None = None  # Inclusive, without affixes.
+    end_of_word_suffix: str | None = None  # For WordPiece, whose model has no field for it.
+    max_cells: int = (1 << 31) - 1  # The characters that BPE can take: it numbers them in 32 bits.
 
     # Unigram only.
     shrinking_factor: float = 0.75
     n_sub_iterations: int = 2
     seed_size: int = 1_000_000
+
+    def __post_init__(self) -> None:
+        require_integer("n_sub_iterations", self.n_sub_iterations)
+        require_integer("seed_size", self.seed_size)
+        if not 0 < (self.shrinking_factor or 0) < 1:
+            raise UsageError(f"shrinking_factor must lie between 0 and 1, not {self.shrinking_factor}")
+
+    @classmethod
+    def of(cls, vocab_size: int, min_frequency: object, max_token_length: object) -> "Recipe":
+        """Checks the limits that a user gave."""
+        longest = None if max_token_length is None else require_integer("max_token_length", max_token_length)
+        return cls(
+            vocab_size,
+            min_frequency=require_integer("min_frequency", min_frequency, minimum=0),
+            max_token_length=longest,
+        )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import load8
+from tokenmill.jit.intrinsics import load8, unsigned
 from tokenmill.text.strings import Strings
 from tokenmill.types import Bytes, Int32s, Int64s
 
@@ -57,8 +57,8 @@ def build_trie(pieces: Strings) -> Trie:
 @inline
 def child(nodes: Int32s, node: int, byte: int) -> int:
     """The node that `byte` leads to, or NONE."""
-    slot: int = nodes[np.uint64(node + _BASE)] + byte * _CELLS
-    return slot if nodes[np.uint64(slot + _PARENT)] == node else NONE
+    slot: int = nodes[unsigned(node + _BASE)] + byte * _CELLS
+    return slot if nodes[unsigned(slot + _PARENT)] == node else NONE
 
 
 @inline
@@ -70,13 +70,13 @@ def advance(nodes: Int32s, node: int, byte: int) -> int:
             return found
         if node == ROOT:
             return ROOT
-        node = nodes[np.uint64(node + _FALLBACK)]
+        node = nodes[unsigned(node + _FALLBACK)]
 
 
 @inline
 def last_piece(nodes: Int32s, node: int) -> int:
     """The longest piece that the text of `node` ends with, or NONE."""
-    piece: int = nodes[np.uint64(node + _PIECE)]
+    piece: int = nodes[unsigned(node + _PIECE)]
     return piece
 
 
@@ -90,7 +90,7 @@ def longest_prefix(trie: Trie, node: int, depth: int, text: Bytes, begin: int, e
             break
         depth += 1
         piece = last_piece(trie.nodes, node)
-        if piece != NONE and trie.lengths[np.uint64(piece)] == depth:
+        if piece != NONE and trie.lengths[unsigned(piece)] == depth:
             best, stop = piece, position + 1
     return best, stop
 
@@ -107,7 +107,7 @@ def find_node(nodes: Int32s, text: Bytes, length: int) -> int:
 
 @kernel
 def _build(trie: Trie, text: Bytes, offsets: Int64s, work: _Work) -> int:
-    """Returns how many cells are in use, or 0 if there are too few."""
+    """Fills `trie` from the pieces, breadth first. Returns how many cells are in use, or 0 if there are too few."""
     nodes = trie.nodes
     work.queue[0], work.lists[0] = ROOT, len(trie.lengths) - 1
     for piece in range(len(trie.lengths)):

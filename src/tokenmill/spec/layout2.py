@@ -1,21 +1,34 @@
 """Rewrites the "2.0" layout of tokenizers 1.0 as the "1.0" layout, which every version loads."""
 
 import re
-from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.spec import parts
-from tokenmill.spec.patterns import GPT2, flatten
+from tokenmill.spec.patterns import GPT2
+from tokenmill.spec.spec import Spec
+from tokenmill.spec.steps import (
+    CHAIN_KEYS,
+    SPACE,
+    ByteLevel,
+    Metaspace,
+    Other,
+    Regex,
+    Slot,
+    Split,
+    Step,
+    Template,
+    chain,
+    parse_step,
+)
 from tokenmill.types import Json
 
 # Anchors and possessive counts, which fancy-regex and Oniguruma read differently.
 _ENGINE_SPECIFIC = re.compile(r"(?<![\[\\])[$^]|[\d,]\}\+")
+# What the new layout leaves out.
+_DEFAULTS = {"Split": Split("").to_json(), "ByteLevel": ByteLevel(add_prefix_space=True).to_json()}
 
 
 def from_layout2(raw: Json) -> Json:
-    normalizers = [_step(step) for step in flatten(raw.get("normalizer"))]
-    splitters = [_step(step) for step in flatten(raw.get("pre_tokenizer"))]
-    decoders = [_step(step) for step in flatten(raw.get("decoder"))]
+    normalizers, splitters, decoders = (_steps(raw.get(key)) for key in ("normalizer", "pre_tokenizer", "decoder"))
     pieces = raw.get("piece_normalizer") or {"type": None}
     if pieces["type"] == "Metaspace":
         splitters = _with_metaspace(pieces, splitters)
@@ -25,14 +38,14 @@ def from_layout2(raw: Json) -> Json:
         splitters = _with_byte_level(splitters, prefix_space=pieces["type"] == "PrefixSpace")
     elif pieces["type"] == "PrefixSpace":
         raise _unsupported("a PrefixSpace without a byte-level model")
-    return {
-        "version": "1.0",
-        **{key: raw.get(key) for key in ("truncation", "padding", "model")},
-        "added_tokens": raw.get("added_tokens") or [],
-        "normalizer": parts.sequence("normalizer", *normalizers),
-        "pre_tokenizer": parts.sequence("pre_tokenizer", *splitters),
-        "post_processor": raw.get("post_processor") and _template(raw),
-        "decoder": parts.sequence("decoder", *decoders),
+    stages = Spec(
+        normalizer=chain("normalizers", *normalizers),
+        pre_tokenizer=chain("pretokenizers", *splitters),
+        post_processor=_template(raw) if raw.get("post_processor") else None,
+        decoder=chain("decoders", *decoders),
+    )
+    return stages.to_json() | {
+        key: raw[key] for key in ("truncation", "padding", "model", "added_tokens") if raw.get(key)
     }
 
 
@@ -40,59 +53,50 @@ def _unsupported(what: str) -> TokenmillError:
     return TokenmillError(f'{what} has no equal in the "1.0" layout; give the file that this one was converted from')
 
 
-def _step(step: Json) -> Json:
-    """A step with the fields that the new layout leaves out or spells differently."""
+def _steps(step: Json | None) -> list[Step]:
+    if step is None or step["type"] == "Sequence":
+        return [inner for key in CHAIN_KEYS for member in (step or {}).get(key, ()) for inner in _steps(member)]
     if isinstance(regex := step.get("pattern", {}).get("Regex"), dict):
         if regex.get("syntax") != "oniguruma" and _ENGINE_SPECIFIC.search(regex["pattern"]):
             raise _unsupported(f"the fancy-regex pattern {regex['pattern']!r}")
         step = {**step, "pattern": {"Regex": regex["pattern"]}}
-    if step["type"] == "Split":
-        return parts.split(step["pattern"]) | step
-    if step["type"] == "ByteLevel":
-        return parts.byte_level(add_prefix_space=True) | step
-    return step
+    return [parse_step(_DEFAULTS.get(step["type"], {}) | step)]
 
 
-def _with_metaspace(pieces: Json, splitters: list[Json]) -> list[Json]:
-    mark, prepend = pieces.get("replacement", parts.SPACE), pieces.get("prepend", "always")
-    splits = splitters[:1] == [parts.split({"String": mark}, "MergedWithNext")]
-    splitters = [parts.metaspace(prepend, splits=splits, replacement=mark), *splitters[splits:]]
+def _with_metaspace(pieces: Json, splitters: list[Step]) -> list[Step]:
+    mark, prepend = pieces.get("replacement", SPACE), pieces.get("prepend", "always")
+    splits = splitters[:1] == [Split(mark, "MergedWithNext")]
+    splitters = [Metaspace(mark, prepend, splits), *splitters[splits:]]
     if pieces.get("whitespace_match", "only_space") == "only_space":
         return splitters
     if not splits or prepend != "always":
         raise _unsupported('a Metaspace with whitespace_match "any_unicode" that does not mark and split every word')
-    return [{"type": "WhitespaceSplit"}, *splitters]
+    return [Other("WhitespaceSplit"), *splitters]
 
 
-def _with_byte_level(splitters: list[Json], *, prefix_space: bool) -> list[Json]:
-    use_regex = splitters[-1:] == [parts.split({"Regex": GPT2})]
+def _with_byte_level(splitters: list[Step], *, prefix_space: bool) -> list[Step]:
+    use_regex = splitters[-1:] == [Split(Regex(GPT2))]
     others = splitters[:-1] if use_regex else splitters
     if prefix_space and others:
         raise _unsupported("a PrefixSpace before other pre-tokenizers than GPT-2's")
-    return [*others, parts.byte_level(add_prefix_space=prefix_space, use_regex=use_regex)]
+    return [*others, ByteLevel(add_prefix_space=prefix_space, use_regex=use_regex)]
 
 
-def _template(raw: Json) -> Json:
+def _template(raw: Json) -> Template:
     """The new layout has bare ids where the old one names tokens."""
     vocab = raw["model"]["vocab"]
-    names = {i: piece for i, (piece, _) in enumerate(vocab)} if isinstance(vocab, list) else _inverted(vocab)
+    names = (
+        dict(enumerate(piece for piece, _ in vocab))
+        if isinstance(vocab, list)
+        else {at: token for token, at in vocab.items()}
+    )
     names |= {token["id"]: token["content"] for token in raw.get("added_tokens") or []}
-    tokens: Json = {}
-
-    def items(template: list[Json]) -> list[Any]:
-        converted = []
-        for item in template:
-            type_id = item.get("type_id", 0)
-            if "seq" in item:
-                converted.append({"Sequence": {"id": item["seq"], "type_id": type_id}})
-            for index in item.get("ids", []):
-                tokens[names[index]] = {"id": names[index], "ids": [index], "tokens": [names[index]]}
-                converted.append({"SpecialToken": {"id": names[index], "type_id": type_id}})
-        return converted
-
-    single, pair = items(raw["post_processor"]["single"]), items(raw["post_processor"]["pair"])
-    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": tokens}
-
-
-def _inverted(vocab: dict[str, int]) -> dict[int, str]:
-    return {index: token for token, index in vocab.items()}
+    single: list[Slot] = []
+    pair: list[Slot] = []
+    tokens: dict[str, list[tuple[str, int]]] = {}
+    for slots, side in ((single, "single"), (pair, "pair")):
+        for item in raw["post_processor"][side]:
+            slots += [Slot(True, item["seq"], item.get("type_id", 0))] if "seq" in item else []
+            slots += [Slot(False, names[index], item.get("type_id", 0)) for index in item.get("ids", [])]
+            tokens |= {names[index]: [(names[index], index)] for index in item.get("ids", [])}
+    return Template(tuple(single), tuple(pair), tokens)

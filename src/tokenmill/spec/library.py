@@ -40,9 +40,6 @@ NormalizedString = tokenizers.NormalizedString
 PreTokenizedString = tokenizers.PreTokenizedString
 
 
-def components(spec: Json) -> Any:
-    """A tokenizer with only the `normalizer` and `pre_tokenizer` of `spec`, which is quick to make."""
-    empty_model = {"type": "BPE", "vocab": {}, "merges": []}
-    return load(
-        {"model": empty_model, "normalizer": spec.get("normalizer"), "pre_tokenizer": spec.get("pre_tokenizer")}
-    )
+def components(stages: Json) -> Any:
+    """A tokenizer with no vocabulary, and the given "normalizer" or "pre_tokenizer"."""
+    return load({"model": {"type": "BPE", "vocab": {}, "merges": []}, **stages})

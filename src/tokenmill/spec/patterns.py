@@ -1,6 +1,4 @@
-"""The vocabulary in which a tokenizer.json describes its pipeline."""
-
-from tokenmill.types import Json
+"""The regexes at which well-known families split text."""
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _PREFIX = r"[^\r\n\p{L}\p{N}]?"
@@ -20,14 +18,3 @@ O200K = "|".join(
         _WHITESPACE,
     ]
 )
-
-_MEMBERS = ("normalizers", "pretokenizers", "processors", "decoders")
-
-
-def flatten(component: Json | None) -> list[Json]:
-    """The steps of a normalizer, pre-tokenizer, post-processor or decoder, with every `Sequence` unpacked."""
-    if component is None:
-        return []
-    if component["type"] != "Sequence":
-        return [component]
-    return [step for key in _MEMBERS for member in component.get(key, ()) for step in flatten(member)]

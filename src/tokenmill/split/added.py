@@ -8,11 +8,12 @@ import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import BLOCK, bytes_equal, clear_lowest, load8, low_bits, lowest_bit
+from tokenmill.spec.spec import AddedToken
 from tokenmill.split import unicode
 from tokenmill.split.sections import NO_TOKEN, Sections
 from tokenmill.split.strip import WHITESPACE, strip_back, strip_forward
 from tokenmill.text.utf8 import character_start, read_character
-from tokenmill.types import Bytes, Int32s, Int64s, Json
+from tokenmill.types import Bytes, Int32s, Int64s
 
 _SINGLE_WORD, _LSTRIP, _RSTRIP, _STAYS_TEXT = 1, 2, 4, 8
 _WORD_CHARACTER = WHITESPACE + 1
@@ -35,7 +36,9 @@ class _Tokens(NamedTuple):
 class AddedTokens:
     """A step that cuts added tokens out of sections. A special token that stays text is counted instead."""
 
-    def __init__(self, tokens: Sequence[tuple[bytes, Json]], *, parse_special: bool, space_is_marker: bool) -> None:
+    def __init__(
+        self, tokens: Sequence[tuple[bytes, AddedToken]], *, parse_special: bool, space_is_marker: bool
+    ) -> None:
         nodes = {b"": _ROOT}
         for spelling, _ in tokens:
             for length in range(1, len(spelling) + 1):
@@ -49,7 +52,7 @@ class AddedTokens:
             children[nodes[prefix[:-1]] * width + int(columns[prefix[-1]])] = node
         ids, flags = np.full(len(nodes), NO_TOKEN), np.zeros(len(nodes), np.uint8)
         for spelling, token in tokens:
-            ids[nodes[spelling]], flags[nodes[spelling]] = token["id"], _flags_of(token, parse_special)
+            ids[nodes[spelling]], flags[nodes[spelling]] = token.id, _flags_of(token, parse_special)
         classes = np.empty(0, np.uint8)
         if (flags & (_SINGLE_WORD | _LSTRIP | _RSTRIP)).any():
             classes = unicode.table_of(unicode.whitespace(), unicode.word_characters())
@@ -77,10 +80,10 @@ class AddedTokens:
         )
 
 
-def _flags_of(token: Json, parse_special: bool) -> int:
-    if token["special"] and not parse_special:
+def _flags_of(token: AddedToken, parse_special: bool) -> int:
+    if token.special and not parse_special:
         return _STAYS_TEXT
-    return int(token["single_word"] * _SINGLE_WORD | token["lstrip"] * _LSTRIP | token["rstrip"] * _RSTRIP)
+    return token.single_word * _SINGLE_WORD | token.lstrip * _LSTRIP | token.rstrip * _RSTRIP
 
 
 @kernel

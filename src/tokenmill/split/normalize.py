@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import BLOCK, bytes_between, copy_bytes, load8, low_bits, lowest_bit
-from tokenmill.spec import library
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, copy_bytes, load8, low_bits, lowest_bit, unsigned
+from tokenmill.spec.spec import Spec
+from tokenmill.spec.steps import Step
 from tokenmill.split import unicode
 from tokenmill.split.sections import Sections
 from tokenmill.text.bits import new_bits, set_bit
@@ -20,7 +21,7 @@ from tokenmill.text.strings import Strings, padded
 from tokenmill.text.utf8 import read_character
 from tokenmill.text.word_cache import WordCache
 from tokenmill.text.word_table import Layout
-from tokenmill.types import Bits, Bytes, Int64s, Json
+from tokenmill.types import Bits, Bytes, Int64s
 
 LOCAL_NORMALIZERS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormalizer", "Precompiled", "Nmt")
 
@@ -53,8 +54,8 @@ def _kinds() -> Bytes:
 
 
 class LocalNormalizer:
-    def __init__(self, normalizer: Json) -> None:
-        self._normalize = library.components({"normalizer": normalizer}).normalizer.normalize_str
+    def __init__(self, normalizer: Step) -> None:
+        self._normalize = Spec(normalizer=normalizer).in_library().normalizer.normalize_str
         plain = {byte: self._normalize(chr(byte)).encode() for pair in _PLAIN_RANGES for byte in range(*pair)}
         self.is_supported = all(len(image) == 1 for image in plain.values())
         self._keeps_plain = all(image == bytes([byte]) for byte, image in plain.items())
@@ -81,6 +82,10 @@ class LocalNormalizer:
 
 @kernel
 def _find_units(text: Bytes, begins: Int64s, ends: Int64s, kinds: Bytes, runs: _Runs, starts: Bits) -> int:
+    """Lists in `runs` the stretches of the sections that are not plain, and returns their number.
+
+    The bit of `starts` is set for each byte at which one of their units begins.
+    """
     count = 0
     for section in range(len(begins)):
         position, end = begins[section], ends[section]
@@ -114,7 +119,7 @@ def _mark_units(text: Bytes, kinds: Bytes, position: int, end: int, starts: Bits
     held = True
     while position < end:
         code, width = read_character(text, position)
-        kind = kinds[np.uint64(code)]
+        kind = kinds[unsigned(code)]
         if not held and kind != _CLINGS:
             if kind == _PLAIN:
                 break
@@ -136,6 +141,7 @@ def _assemble(
     target: Bytes,
     offsets: Int64s,
 ) -> None:
+    """Writes each section to `target`, with each run replaced by its text in `normal`. Fills `offsets`."""
     run = size = 0
     for section in range(len(sections.begins)):
         position, end = sections.begins[section], sections.ends[section]
@@ -154,7 +160,7 @@ def _copy_plain(text: Bytes, begin: int, end: int, table: Bytes, target: Bytes, 
     """Through `table`, unless that is empty."""
     if len(table):
         for step in range(end - begin):
-            target[np.uint64(size + step)] = load8(table, load8(text, begin + step))
+            target[unsigned(size + step)] = load8(table, load8(text, begin + step))
     else:
         copy_bytes(target, size, text, begin, end - begin)
     return size + end - begin

@@ -8,16 +8,17 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import load8, load64, store64
-from tokenmill.spec import library, patterns
+from tokenmill.spec.spec import AddedToken, Spec
 from tokenmill.spec.spelling import AS_IS, Spelling, with_marker
+from tokenmill.spec.steps import SPACE, Replace, flatten
 from tokenmill.split.added import AddedTokens
 from tokenmill.split.fallback import LibrarySplitter
-from tokenmill.split.recognise import MARKER, Splitter, Steps, UnknownStep, recognise
+from tokenmill.split.recognise import CompiledSteps, Splitter, UnknownStep, recognise
 from tokenmill.split.sections import Sections, Words
 from tokenmill.split.word_rules import split_by_word_rules
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, padded
-from tokenmill.types import Bytes, Int64s, Json
+from tokenmill.types import Bytes, Int64s
 
 _PROBE = "one two three"
 
@@ -39,13 +40,12 @@ class Pipeline:
     words are split further by the rules of `--split auto`.
     """
 
-    def __init__(self, spec: Json, *, parse_special: bool, word_rules: bool = False, live: Any = None) -> None:
-        components = live or library.components(spec)
+    def __init__(self, spec: Spec, *, parse_special: bool, word_rules: bool = False, live: Any = None) -> None:
+        components = live or spec.text_steps().in_library()
         self.splits = not never_splits(components)
         self._steps, self.is_compiled = _choose_steps(spec, live)
-        tokens = [token for token in spec.get("added_tokens") or () if token["content"]]
-        raw = [(token["content"].encode(), token) for token in tokens if not token["normalized"]]
-        normal = [(self._normal_form(token, components), token) for token in tokens if token["normalized"]]
+        raw = [(token.content.encode(), token) for token in spec.added_tokens if not token.normalized]
+        normal = [(self._normal_form(token, components), token) for token in spec.added_tokens if token.normalized]
         normal = [(content, token) for content, token in normal if content]
         self._cut_raw = AddedTokens(raw, parse_special=parse_special, space_is_marker=False) if raw else None
         self._cut_normal = None
@@ -53,18 +53,17 @@ class Pipeline:
             self._cut_normal = AddedTokens(normal, parse_special=parse_special, space_is_marker=self._steps.marks_early)
         self._into_words: Callable[[Sections], Words] = self._compiled_words
         if not self.is_compiled:
-            unmark = (
-                MARKER if word_rules and " " not in _probe(components)[0] and MARKER in _probe(components)[0] else None
-            )
+            first = _probe(components)[0] if word_rules else ""
+            unmark = SPACE if SPACE in first and " " not in first else None
             self._into_words = LibrarySplitter(components, self._cut_normal, unmark=unmark)
-            self._steps.spelling = with_marker(MARKER) if unmark else AS_IS
+            self._steps.spelling = with_marker(SPACE) if unmark else AS_IS
         if word_rules:
             self.refine(split_by_word_rules)
-        replaced = (
-            step["pattern"].get("String") for step in patterns.flatten(spec.get("normalizer")) if "pattern" in step
-        )
+        replaced = (step.pattern for step in flatten(spec.normalizer) if isinstance(step, Replace))
         # The strings that some step looks for.
-        self.literals = {content for content, _ in raw + normal} | {text.encode() for text in replaced if text}
+        self.literals = {content for content, _ in raw + normal} | {
+            at.encode() for at in replaced if isinstance(at, str) and at
+        }
         self._spelled = np.array([int.from_bytes(piece, "little") for piece in self.spelling], np.int64)
         self._spelled_lengths = np.array([len(piece) for piece in self.spelling], np.uint8)
 
@@ -96,14 +95,12 @@ class Pipeline:
             sections = normalizer(sections)
         return Words.whole(self._cut_normal(sections) if self._cut_normal else sections)
 
-    def _normal_form(self, token: Json, components: Any) -> bytes:
-        content: str = (
-            components.normalizer.normalize_str(token["content"]) if components.normalizer else token["content"]
-        )
-        return (content.replace(MARKER, " ") if self._steps.marks_early else content).encode()
+    def _normal_form(self, token: AddedToken, components: Any) -> bytes:
+        content: str = components.normalizer.normalize_str(token.content) if components.normalizer else token.content
+        return (content.replace(SPACE, " ") if self._steps.marks_early else content).encode()
 
 
-def _choose_steps(spec: Json, live: Any) -> tuple[Steps, bool]:
+def _choose_steps(spec: Spec, live: Any) -> tuple[CompiledSteps, bool]:
     unknown = "a component written in Python"
     if live is None:
         try:
@@ -111,11 +108,12 @@ def _choose_steps(spec: Json, live: Any) -> tuple[Steps, bool]:
         except UnknownStep as step:
             unknown = str(step)
     progress.note(f"no compiled step for {unknown}: the tokenizers library splits the text, alike but far slower")
-    return Steps(), False
+    return CompiledSteps(), False
 
 
 @kernel
 def _spell(text: Bytes, offsets: Int64s, pieces: Int64s, lengths: Bytes, target: Bytes, new_offsets: Int64s) -> None:
+    """Copies words to `target`, each byte as its `lengths[byte]` first bytes of `pieces[byte]`. Fills `new_offsets`."""
     size = 0
     for word in range(len(offsets) - 1):
         for position in range(offsets[word], offsets[word + 1]):

@@ -10,11 +10,11 @@ from tokenmill.encode.encoder import Encoded, Encoder
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import ordered_map
+from tokenmill.spec.spec import Spec
 from tokenmill.store.builder import StoreBuilder
 from tokenmill.store.manifest import StoreSettings
 from tokenmill.store.writer import PartLimits, Stored, Writer, stored_of
 from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
-from tokenmill.types import Json
 
 MAX_CACHE_BYTES = 192 * MIB
 CACHE_SHARE = 0.6  # Of the spare memory. The rest is for the vocabulary's tables, the readers and the index.
@@ -49,7 +49,7 @@ _building = threading.Lock()
 class Encoding:
     """All that it takes to write the parts of any shard. It pickles, until it has run."""
 
-    def __init__(self, builder: StoreBuilder, spec: Json, limits: PartLimits) -> None:
+    def __init__(self, builder: StoreBuilder, spec: Spec, limits: PartLimits) -> None:
         self._builder, self._spec, self._limits = builder, spec, limits
         self._encoder: Encoder | None = None
 
@@ -73,7 +73,7 @@ class Encoding:
         return stored
 
 
-def _encoder_for(spec: Json, settings: StoreSettings, resources: Resources) -> Encoder:
+def _encoder_for(spec: Spec, settings: StoreSettings, resources: Resources) -> Encoder:
     return Encoder(
         spec,
         parse_special=settings.parse_special,

@@ -1,110 +1,58 @@
-"""Puts a newly trained model into its base's pipeline."""
+"""What a base asks of its new vocabulary, and the finished definition round that vocabulary."""
 
-import copy
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from tokenmill.errors import UsageError
-from tokenmill.models.recipe import BYTE_TOKENS, Recipe
-from tokenmill.spec.base import Base, is_byte_level, referenced_tokens, token_ids, unknown_token, with_added_tokens
-from tokenmill.spec.config import renamed_config
-from tokenmill.spec.patterns import flatten
+from tokenmill.models.algorithms import extender
+from tokenmill.models.recipe import Recipe
+from tokenmill.spec.definition import Definition
+from tokenmill.spec.models import Model
 from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.types import Json
 
 
-def reserved_tokens(base: Base) -> tuple[str, ...]:
-    """The first ids of a retrained tokenizer: added tokens, others that the pipeline needs, then byte tokens."""
-    model = base.spec["model"]
-    tokens = [token["content"] for token in base.spec["added_tokens"]]
-    tokens += [*filter(None, [unknown_token(model)]), *(token for token, _ in referenced_tokens(base))]
-    return tuple(dict.fromkeys([*tokens, *BYTE_TOKENS * model.get("byte_fallback", False)]))
-
-
-def recipe_for(base: Base, vocab_size: int, *, initial_alphabet: str = "", **options: Any) -> Recipe:
-    """The recipe that keeps all that `base` relies on. Fails if that alone would not fit."""
-    reserved = reserved_tokens(base)
-    if is_byte_level(base.spec) and base.spec["model"]["type"] != "WordLevel":
-        initial_alphabet = "".join(dict.fromkeys(BYTE_CHARACTERS + initial_alphabet))
-        _refuse_byte_lookalikes(base.spec)
-        reserved = tuple(dict.fromkeys([*reserved, *_affixed_bytes(base.spec["model"])]))
-        if options.get("limit_alphabet") in range(len(BYTE_CHARACTERS)):
-            raise UsageError("a byte-level tokenizer would lose text with limit_alphabet below 256; leave that out")
-    needed = len({*reserved, *initial_alphabet})
-    if needed > vocab_size:
-        raise UsageError(
-            f"a vocabulary of {vocab_size:,} cannot hold the {needed:,} added and single-character or byte tokens "
-            f"that this base needs; raise --vocab-size to at least {needed:,}"
-        )
-    return Recipe(vocab_size, reserved, initial_alphabet, **options)
-
-
-def _affixed_bytes(model: Json) -> list[str]:
-    """A byte needs a token for each place in a word, whether or not the corpus has it there."""
-    prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
-    forms = [(prefix, ""), ("", suffix), (prefix, suffix)] if model["type"] == "BPE" else [(prefix, "")]
-    return [before + byte + after for before, after in forms if before or after for byte in BYTE_CHARACTERS]
-
-
-def _refuse_byte_lookalikes(spec: Json) -> None:
-    for token in spec["added_tokens"]:
-        if token["special"] and len(token["content"]) == 1 and token["content"] in BYTE_CHARACTERS:
+def recipe_for(base: Definition, recipe: Recipe) -> Recipe:
+    """`recipe` with all the tokens that `base` relies on. Fails if those alone would not fit."""
+    spec, reserved, alphabet = base.spec, base.reserved_tokens(), recipe.initial_alphabet
+    if spec.is_byte_level and spec.model.has_pieces:
+        if lookalikes := [token for token in spec.specials if len(token) == 1 and token in BYTE_CHARACTERS]:
             raise UsageError(
-                f"the special token {token['content']!r} would share its id with a byte of ordinary text; "
+                f"the special token {lookalikes[0]!r} would share its id with a byte of ordinary text; "
                 "choose a longer spelling"
             )
+        if recipe.limit_alphabet in range(len(BYTE_CHARACTERS)):
+            raise UsageError("a byte-level tokenizer would lose text with limit_alphabet below 256; leave that out")
+        # A byte needs a token for each place in a word, whether or not the corpus has it there.
+        prefix, suffix = spec.model.affixes
+        forms = filter(any, [(prefix, ""), ("", suffix), (prefix, suffix)])
+        affixed = [before + byte + after for before, after in forms for byte in BYTE_CHARACTERS]
+        reserved, alphabet = (
+            tuple(dict.fromkeys([*reserved, *affixed])),
+            "".join(dict.fromkeys(BYTE_CHARACTERS + alphabet)),
+        )
+    if (needed := len({*reserved, *alphabet})) > recipe.vocab_size:
+        raise UsageError(
+            f"a vocabulary of {recipe.vocab_size:,} cannot hold the {needed:,} added and single-character or byte "
+            f"tokens that this base needs; raise --vocab-size to at least {needed:,}"
+        )
+    return replace(recipe, reserved=reserved, initial_alphabet=alphabet)
 
 
-def with_model(base: Base, model: Json, history: Json) -> Base:
-    """`base` round a new model, with every id that it mentions brought up to date."""
-    spec = with_added_tokens({**base.spec, "model": model}, base.spec["added_tokens"])
-    return _with_references(Base(spec, base.config, base.unapplied, history), {})
+def extensible(base: Definition) -> Definition:
+    """`base` with its added tokens inside the model, since the library renumbers those outside a model that grows."""
+    model, known = base.spec.model, base.spec.model.ids
+    if not model.has_pieces:
+        raise UsageError(f"a {model.name} tokenizer has no pieces to build on; train a new one with --like instead")
+    outside = {token.content: token.id for token in base.spec.added_tokens if token.content not in known}
+    return replace(base, spec=replace(base.spec, model=model.with_tokens(outside)))
 
 
-def renamed(base: Base, names: Mapping[str, str]) -> Base:
-    """`base` with new spellings for some added tokens. Its vocabulary shrinks to what retraining reads of it."""
-    old = [token["content"] for token in base.spec["added_tokens"]]
-    reserved = {names.get(token, token): None for token in reserved_tokens(base)}
-    model = dict(base.spec["model"])
-    unknown = unknown_token(model)
-    unknown = unknown and names.get(unknown, unknown)
-    if model["type"] == "Unigram":
-        model["vocab"] = [[token, 0.0] for token in reserved]
-        model["unk_id"] = list(reserved).index(unknown) if unknown else None
-    else:
-        model |= {"vocab": {token: index for index, token in enumerate(reserved)}, "unk_token": unknown}
-        model |= {"merges": []} if "merges" in model else {}
-    tokens = [
-        {**token, "content": names.get(token["content"], token["content"])} for token in base.spec["added_tokens"]
-    ]
-    spec = with_added_tokens({**base.spec, "model": model}, tokens)
-    return _with_references(replace(base, spec=spec, config=renamed_config(base.config, names, old)), names)
-
-
-def _with_references(base: Base, names: Mapping[str, str]) -> Base:
-    """`base` with the tokens of its post-processor and padding renamed, and given their present ids."""
-
-    def name(token: str) -> str:
-        return names.get(token, token)
-
-    # Some published files give an id under a name that their vocabulary lacks. Extending leaves those as they are.
-    ids = {name(token): index for token, index in referenced_tokens(base)} | token_ids(base.spec)
-    processor = copy.deepcopy(base.spec["post_processor"])
-    for step in flatten(processor):
-        for role in {"cls", "sep"} & step.keys():
-            step[role] = [name(step[role][0]), ids[name(step[role][0])]]
-        if step["type"] == "TemplateProcessing":
-            for item in step["single"] + step["pair"]:
-                if "SpecialToken" in item:
-                    item["SpecialToken"]["id"] = name(item["SpecialToken"]["id"])
-            spellings = {name(key): list(map(name, entry["tokens"])) for key, entry in step["special_tokens"].items()}
-            step["special_tokens"] = {
-                key: {"id": key, "ids": [ids[token] for token in tokens], "tokens": tokens}
-                for key, tokens in sorted(spellings.items())
-            }
-    unapplied = dict(base.unapplied)
-    if padding := unapplied.get("padding"):
-        token = name(padding["pad_token"])
-        unapplied["padding"] = {**padding, "pad_id": ids[token], "pad_token": token}
-    return replace(base, spec={**base.spec, "post_processor": processor}, unapplied=unapplied)
+def assemble(base: Definition, model: Model, history: Json, *, extended: bool) -> Definition:
+    """`base` round a trained model. If that `extended` the old one, each new token is spelled in old ids."""
+    made = Definition(base.spec.with_model(model), base.config, history)
+    if not extended:
+        return made
+    spell, first = extender(model).speller(base.spec.model, model), base.spec.id_count
+    added = sorted((index, token) for token, index in model.ids.items() if index >= first)
+    new_tokens = [{"id": index, "token": token, "pieces": spell(token)} for index, token in added]
+    return replace(made, history=history | {"new_tokens": len(new_tokens)}, new_tokens=new_tokens)

@@ -1,15 +1,15 @@
 """The check that every new tokenizer passes before anyone sees it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.models.recipe import BYTE_TOKENS
-from tokenmill.spec import library, parts
-from tokenmill.spec.base import Base, referenced_tokens, token_ids, unknown_token
+from tokenmill.spec import library
+from tokenmill.spec.definition import Definition
+from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, numbered
 from tokenmill.tokenizer.tokenizer import Tokenizer
-from tokenmill.types import Json
 
 SAMPLE_TEXTS = 32
 SAMPLE_CHARACTERS = 400  # Of each text: the library is slow on long text that the pipeline does not split.
@@ -24,12 +24,12 @@ PROBES = (
 _BYTE_OF = {token: bytes([byte]) for byte, token in enumerate(BYTE_TOKENS)}
 
 
-def check(base: Base, sample: list[str]) -> None:
+def check(made: Definition, sample: list[str]) -> None:
     """Fails unless all ids exist, and the sample encodes as in the library and loses only what the pipeline drops."""
     texts = [text[:SAMPLE_CHARACTERS] for text in sample[:: len(sample) // SAMPLE_TEXTS + 1]] + list(PROBES)
     with progress.phase("checking the tokenizer"), progress.quietly(True):
-        reference = library.load(base.spec)
-        fault = next(_wrong_ids(base, reference), None) or next(_wrong_encodings(base, reference, texts), None)
+        reference = made.spec.in_library()
+        fault = next(_wrong_ids(made, reference), None) or next(_wrong_encodings(made, reference, texts), None)
     if fault:
         raise TokenmillError(f"the new tokenizer failed its own check: {fault}; please report this fault in tokenmill")
 
@@ -46,41 +46,41 @@ def _library_encodings(reference: Any, texts: list[str]) -> dict[str, list[int]]
     return encodings
 
 
-def _wrong_ids(base: Base, reference: Any) -> Iterator[str]:
-    added = [(token["content"], token["id"]) for token in base.spec["added_tokens"]]
-    for token, index in [*added, *referenced_tokens(base)]:
+def _wrong_ids(made: Definition, reference: Any) -> Iterator[str]:
+    added = [(token.content, token.id) for token in made.spec.added_tokens]
+    for token, index in [*added, *made.spec.referenced_tokens()]:
         if reference.token_to_id(token) not in (index, None) or reference.id_to_token(index) is None:
             yield f"{token!r} is said to have the id {index}, but has {reference.token_to_id(token)}"
-    ids = token_ids(base.spec)
+    ids = made.spec.ids
     if len(set(ids.values())) != len(ids):
         yield "two tokens share an id"
 
 
-def _wrong_encodings(base: Base, reference: Any, texts: list[str]) -> Iterator[str]:
-    spec = base.spec
+def _wrong_encodings(made: Definition, reference: Any, texts: list[str]) -> Iterator[str]:
+    spec = made.spec
     expected = _library_encodings(reference, texts)
-    actual = Tokenizer(base).encode_batch(expected, parse_special=True)
+    actual = Tokenizer(made).encode_batch(expected, parse_special=True)
     # With byte tokens alone, the ids of a text are the bytes that the pipeline hands to the model.
-    speller = parts.bpe(vocab={token: byte for byte, token in enumerate(BYTE_TOKENS)}, byte_fallback=True)
-    pipeline = library.load({**spec, "added_tokens": [], "model": speller})
-    unspelled = {token["content"] for token in spec["added_tokens"]} | {unknown_token(spec["model"])}
+    pipeline = replace(spec.text_steps(), model=Bpe(vocab=numbered(BYTE_TOKENS), byte_fallback=True)).in_library()
+    unspelled = {*spec.added, spec.model.unk_token}
     unspelled_ids = {reference.token_to_id(token) for token in unspelled if token}
     for (text, ids), ours in zip(expected.items(), actual, strict=True):
         if ours.tolist() != ids:
             yield f"tokenmill and tokenizers {library.VERSION} encode {text[:60]!r} differently"
         elif unspelled_ids.isdisjoint(ids) and "<0x" not in text:
             words = bytes(pipeline.encode(text, add_special_tokens=False).ids).decode()
-            if not _spells(spec["model"], reference, ids, words):
+            if not _spells(spec.model, reference, ids, words):
                 yield f"{text[:60]!r} does not come back from its ids"
 
 
-def _spells(model: Json, reference: Any, ids: list[int], words: str) -> bool:
+def _spells(model: Model, reference: Any, ids: list[int], words: str) -> bool:
     """Whether `ids` spell `words`. The decoder is the base's own, so they then round-trip as far as they did there."""
-    prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
+    prefix, suffix = model.affixes
     ignored = set(prefix + suffix)
-    if model["type"] == "BPE" and not model["byte_fallback"] and not model["unk_token"]:  # It drops what it lacks.
+    if not model.byte_fallback and not model.unk_token:  # Such a model drops what it lacks, or refuses it.
+        known = model.ids
         forms = {(before, after) for before in ("", prefix) for after in ("", suffix)}
-        ignored |= {c for c in set(words) for before, after in forms if before + c + after not in model["vocab"]}
+        ignored |= {c for c in set(words) for before, after in forms if before + c + after not in known}
     tokens = map(reference.id_to_token, ids)
     spelled = b"".join(_BYTE_OF.get(token) or token.encode() for token in tokens).decode(errors="replace")
     deletions = dict.fromkeys(map(ord, ignored))

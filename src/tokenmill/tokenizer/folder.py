@@ -15,8 +15,7 @@ from typing import Any
 import orjson
 
 from tokenmill.errors import TokenmillError
-from tokenmill.spec.base import Base
-from tokenmill.spec.config import portable_config
+from tokenmill.spec.definition import Definition
 from tokenmill.storage.files import atomic_file, remove_partial_files, writing
 from tokenmill.types import Json
 
@@ -33,22 +32,17 @@ MORE_TEMPLATES = "additional_chat_templates"
 _TOKENIZER_FILES = (SPEC, CONFIG, NEW_TOKENS, ROLES, TEMPLATE, MORE_TEMPLATES, "added_tokens.json")
 
 
-def full_spec(base: Base) -> Json:
-    """tokenizer.json with the truncation, padding and dropout that the base came with."""
-    spec = {**base.spec, "truncation": base.unapplied.get("truncation"), "padding": base.unapplied.get("padding")}
-    if base.unapplied.get("dropout") is not None:
-        spec["model"] = {**spec["model"], "dropout": base.unapplied["dropout"]}
-    return spec
-
-
-def folder_files(base: Base) -> dict[str, bytes]:
+def folder_files(definition: Definition) -> dict[str, bytes]:
     """The folder's files, in the order of writing."""
     # Not orjson: transformers spells "no length limit" as an integer of 100 bits.
-    files = {CONFIG: f"{json.dumps(portable_config(base), indent=2, sort_keys=True, ensure_ascii=False)}\n".encode()}
-    if base.new_tokens:
-        files[NEW_TOKENS] = _dumps({"version": VERSION, "tokens": base.new_tokens})
-    files[SPEC] = _dumps(full_spec(base))
-    record = {"version": VERSION, "files": list(files), "sha256": digest(files[SPEC]), "history": base.history}
+    config = json.dumps(
+        definition.config.portable(definition.spec).settings, indent=2, sort_keys=True, ensure_ascii=False
+    )
+    files = {CONFIG: f"{config}\n".encode()}
+    if definition.new_tokens:
+        files[NEW_TOKENS] = _dumps({"version": VERSION, "tokens": definition.new_tokens})
+    files[SPEC] = _dumps(definition.spec.to_json())
+    record = {"version": VERSION, "files": list(files), "sha256": digest(files[SPEC]), "history": definition.history}
     return {RECORD: _dumps(record), **files}
 
 

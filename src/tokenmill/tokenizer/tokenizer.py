@@ -13,8 +13,9 @@ import numpy as np
 from tokenmill.errors import TokenmillError, UsageError, local_path
 from tokenmill.execution.resources import BATCH_BYTES, Resources
 from tokenmill.execution.threads import ordered_map
-from tokenmill.spec import library
-from tokenmill.spec.base import Base, id_count, token_ids
+from tokenmill.spec.config import Config
+from tokenmill.spec.definition import Definition
+from tokenmill.spec.spec import Spec
 from tokenmill.tokenizer.folder import folder_files, write_folder
 from tokenmill.tokenizer.loading import read_tokenizer
 from tokenmill.types import Array, Int32s, Json
@@ -30,10 +31,10 @@ class Tokenizer:
     Get one from `tokenmill.train`, `tokenmill.extend` or `Tokenizer.load`.
     """
 
-    def __init__(self, base: Base) -> None:
-        if not isinstance(base, Base):
+    def __init__(self, definition: Definition) -> None:
+        if not isinstance(definition, Definition):
             raise UsageError("a Tokenizer is not made directly; use Tokenizer.load(...) or tokenmill.train(...)")
-        self._base = base
+        self._definition = definition
         self._encoders: dict[bool, Encoder] = {}
 
     @classmethod
@@ -48,20 +49,20 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         """The highest id plus one, added tokens included."""
-        return id_count(self._base.spec)
+        return self._definition.spec.id_count
 
     @property
     def summary(self) -> Json:
         """What it is and, if tokenmill made it, how: ready for JSON."""
-        spec = self._base.spec
+        spec = self._definition.spec
         return {
             "kind": "tokenizer",
-            "model": spec["model"]["type"],
+            "model": spec.model.name,
             "vocab_size": self.vocab_size,
-            "added_tokens": len(spec["added_tokens"]),
-            "special_tokens": {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]},
-            "byte_fallback": spec["model"].get("byte_fallback", False),
-            **copy.deepcopy(self._base.history),
+            "added_tokens": len(spec.added_tokens),
+            "special_tokens": spec.specials,
+            "byte_fallback": spec.model.byte_fallback,
+            **copy.deepcopy(self._definition.history),
         }
 
     def encode(self, text: str, *, parse_special: bool = False) -> Int32s:
@@ -104,45 +105,43 @@ class Tokenizer:
         text: str = self._library.decode(numbers, skip_special_tokens=False)
         return text
 
-    def __reduce__(self) -> tuple[type["Tokenizer"], tuple[Base]]:
-        return Tokenizer, (self._base,)
+    def __reduce__(self) -> tuple[type["Tokenizer"], tuple[Definition]]:
+        return Tokenizer, (self._definition,)
 
     def __repr__(self) -> str:
-        return f"<tokenmill.Tokenizer: {self._base.spec['model']['type']}, {self.vocab_size:,} tokens>"
+        return f"<tokenmill.Tokenizer: {self._definition.spec.model.name}, {self.vocab_size:,} tokens>"
 
     def _encoder(self, parse_special: bool) -> "Encoder":
         if parse_special not in self._encoders:
             from tokenmill.encode.encoder import Encoder
 
-            self._encoders[parse_special] = Encoder(self._base.spec, parse_special=parse_special, dtype=np.int32)
+            self._encoders[parse_special] = Encoder(self._definition.spec, parse_special=parse_special, dtype=np.int32)
         return self._encoders[parse_special]
 
     @cached_property
     def _library(self) -> Any:
-        return library.load(self._base.spec)
+        return self._definition.spec.in_library()
 
     @cached_property
     def _known_ids(self) -> frozenset[int]:
-        return frozenset(token_ids(self._base.spec).values())
+        return frozenset(self._definition.spec.ids.values())
 
 
-def base_of(tokenizer: Tokenizer) -> Base:
-    return tokenizer._base
+def definition_of(tokenizer: Tokenizer) -> Definition:
+    return tokenizer._definition
 
 
-def spec_of(tokenizer: Tokenizer) -> Json:
-    """Its tokenizer.json, without truncation, padding or dropout. Not a copy."""
-    return tokenizer._base.spec
+def spec_of(tokenizer: Tokenizer) -> Spec:
+    return tokenizer._definition.spec
 
 
-def config_of(tokenizer: Tokenizer) -> Json:
-    """Its tokenizer_config.json, which may be empty. Not a copy."""
-    return tokenizer._base.config
+def config_of(tokenizer: Tokenizer) -> Config:
+    return tokenizer._definition.config
 
 
 def files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
     """The saved folder, in the order of writing."""
-    return folder_files(tokenizer._base)
+    return folder_files(tokenizer._definition)
 
 
 def _checked_texts(texts: Iterable[str]) -> list[str]:

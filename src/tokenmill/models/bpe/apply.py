@@ -9,15 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel, subroutine
-from tokenmill.jit.intrinsics import clear_lowest, highest_bit, least_of_32, low_bits, lowest_bit
+from tokenmill.jit.intrinsics import clear_lowest, highest_bit, least_of_32, low_bits, lowest_bit, unsigned
 from tokenmill.models.bpe.ranks import NO_RANK, NO_SYMBOL, Ranks, rank_of
 from tokenmill.types import Int32s, Int64s
 
 _LANES = 64
 _CELL_BITS = 5
-_CELLS = (
-    1 << _CELL_BITS
-)  # Of a lane. A NO_SYMBOL stands on either side of the word, so that every token has neighbours.
+_CELLS = 1 << _CELL_BITS  # Of a lane. A NO_SYMBOL stands on either side of the word, so every token has neighbours.
 _SHORT = _CELLS - 2
 _NO_SHORT_MERGE = NO_RANK << _CELL_BITS
 
@@ -48,7 +46,10 @@ def apply_merges(ranks: Ranks, symbols: Int32s, offsets: Int64s) -> None:
 
 @kernel
 def _apply(ranks: Ranks, symbols: Int32s, offsets: Int64s, lanes: _Lanes, tournament: _Tournament) -> None:
-    """A word has no more tokens than symbols, so nothing is overwritten before it is read."""
+    """Merges `symbols[offsets[w] : offsets[w + 1]]` for each word, and packs the tokens to the front, in place.
+
+    A word has no more tokens than symbols, so nothing is overwritten before it is read.
+    """
     size = begin = 0
     for first in range(0, len(offsets) - 1, _LANES):
         count, start = min(_LANES, len(offsets) - 1 - first), begin
@@ -70,10 +71,10 @@ def _apply(ranks: Ranks, symbols: Int32s, offsets: Int64s, lanes: _Lanes, tourna
 def _fill_lane(ranks: Ranks, symbols: Int32s, begin: int, length: int, lanes: _Lanes, lane: int) -> None:
     base, earlier = lane * _CELLS, NO_SYMBOL
     for cell in range(_CELLS):
-        lanes.symbols[np.uint64(base + cell)], lanes.merges[np.uint64(base + cell)] = NO_SYMBOL, _NO_SHORT_MERGE
+        lanes.symbols[unsigned(base + cell)], lanes.merges[unsigned(base + cell)] = NO_SYMBOL, _NO_SHORT_MERGE
     for cell in range(length):
-        symbol = lanes.symbols[np.uint64(base + cell + 1)] = symbols[np.uint64(begin + cell)]
-        lanes.merges[np.uint64(base + cell)] = rank_of(ranks.slots, earlier, symbol) << _CELL_BITS | cell
+        symbol = lanes.symbols[unsigned(base + cell + 1)] = symbols[unsigned(begin + cell)]
+        lanes.merges[unsigned(base + cell)] = rank_of(ranks.slots, earlier, symbol) << _CELL_BITS | cell
         earlier = symbol
     lanes.tokens[lane], lanes.waiting[lane] = low_bits(length + 2), lane
 
@@ -85,7 +86,7 @@ def _merge_lanes(ranks: Ranks, lanes: _Lanes, count: int) -> None:
         for index in range(count):
             lane = lanes.waiting[index] & _LANES - 1
             best = least_of_32(lanes.merges, 4 * lane * _CELLS)
-            lanes.waiting[np.uint64(unfinished)] = best * _LANES + lane
+            lanes.waiting[unsigned(unfinished)] = best * _LANES + lane
             unfinished += best < _NO_SHORT_MERGE
         count = unfinished
         for index in range(count):
@@ -94,21 +95,27 @@ def _merge_lanes(ranks: Ranks, lanes: _Lanes, count: int) -> None:
 
 @inline
 def _merge_once(ranks: Ranks, lanes: _Lanes, lane: int, merge: int) -> None:
-    base, cell, token = lane * _CELLS, merge & _CELLS - 1, ranks.results[np.uint64(merge >> _CELL_BITS)]
+    """Joins the token at a cell to the next one, and ranks the two pairs that this makes.
+
+    Lowest bit first, at cell 3:  tokens   1101 0110
+                                  earlier  1100 0000     Its highest bit is the left neighbour.
+                                  later    0000 0110     The absorbed token, and the right neighbour.
+    """
+    base, cell, token = lane * _CELLS, merge & _CELLS - 1, ranks.results[unsigned(merge >> _CELL_BITS)]
     earlier, later = lanes.tokens[lane] & low_bits(cell), lanes.tokens[lane] >> cell + 1 << cell + 1
     left, absorbed, right = highest_bit(earlier), lowest_bit(later), lowest_bit(clear_lowest(later))
     lanes.tokens[lane] ^= 1 << absorbed
-    lanes.symbols[np.uint64(base + cell)], lanes.merges[np.uint64(base + absorbed)] = token, _NO_SHORT_MERGE
-    before, after = lanes.symbols[np.uint64(base + left)], lanes.symbols[np.uint64(base + right)]
-    lanes.merges[np.uint64(base + left)] = rank_of(ranks.slots, before, token) << _CELL_BITS | left
-    lanes.merges[np.uint64(base + cell)] = rank_of(ranks.slots, token, after) << _CELL_BITS | cell
+    lanes.symbols[unsigned(base + cell)], lanes.merges[unsigned(base + absorbed)] = token, _NO_SHORT_MERGE
+    before, after = lanes.symbols[unsigned(base + left)], lanes.symbols[unsigned(base + right)]
+    lanes.merges[unsigned(base + left)] = rank_of(ranks.slots, before, token) << _CELL_BITS | left
+    lanes.merges[unsigned(base + cell)] = rank_of(ranks.slots, token, after) << _CELL_BITS | cell
 
 
 @inline
 def _empty_lane(lanes: _Lanes, lane: int, target: Int32s, size: int) -> int:
     tokens = clear_lowest(lanes.tokens[lane])
     while clear_lowest(tokens):
-        target[np.uint64(size)] = lanes.symbols[np.uint64(lane * _CELLS + lowest_bit(tokens))]
+        target[unsigned(size)] = lanes.symbols[unsigned(lane * _CELLS + lowest_bit(tokens))]
         size, tokens = size + 1, clear_lowest(tokens)
     return size
 
@@ -124,9 +131,9 @@ def _merge_long(ranks: Ranks, symbols: Int32s, begin: int, count: int, tournamen
     while merges[1] < _NO_LONG_MERGE:
         place = merges[1] & low_bits(_PLACE_BITS)
         right = place + spans[place]
-        stop = right + spans[np.uint64(right)]
-        word[place] = word[np.uint64(stop - 1)] = ranks.results[np.uint64(merges[1] >> _PLACE_BITS)]
-        spans[place] = spans[np.uint64(stop - 1)] = stop - place
+        stop = right + spans[unsigned(right)]
+        word[place] = word[unsigned(stop - 1)] = ranks.results[unsigned(merges[1] >> _PLACE_BITS)]
+        spans[place] = spans[unsigned(stop - 1)] = stop - place
         _enter(merges, count + right, _NO_LONG_MERGE)
         if place:
             left = place - spans[place - 1]
@@ -141,15 +148,15 @@ def _merge_long(ranks: Ranks, symbols: Int32s, begin: int, count: int, tournamen
 
 @inline
 def _pair_at(ranks: Ranks, word: Int32s, left: int, right: int) -> int:
-    later = word[np.uint64(right)] if right < len(word) else NO_SYMBOL
-    return rank_of(ranks.slots, word[np.uint64(left)], later) << _PLACE_BITS | left
+    later = word[unsigned(right)] if right < len(word) else NO_SYMBOL
+    return rank_of(ranks.slots, word[unsigned(left)], later) << _PLACE_BITS | left
 
 
 @inline
 def _enter(merges: Int64s, node: int, merge: int) -> None:
     """Sets a leaf, and the nodes above it as far as they change."""
-    while merges[np.uint64(node)] != merge:
-        merges[np.uint64(node)] = merge
+    while merges[unsigned(node)] != merge:
+        merges[unsigned(node)] = merge
         if node == 1:
             break
-        merge, node = min(merge, merges[np.uint64(node ^ 1)]), node >> 1
+        merge, node = min(merge, merges[unsigned(node ^ 1)]), node >> 1

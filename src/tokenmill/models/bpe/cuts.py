@@ -7,35 +7,25 @@ import numpy as np
 
 from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import BLOCK, load8, load64
-from tokenmill.models.bpe.encode import NO_ID, WordEncoder
-from tokenmill.models.bpe.symbols import Affixes
 from tokenmill.spec import spelling
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.sections import Words
 from tokenmill.text.bits import multibyte_leads
-from tokenmill.types import Bits, Bytes, Json
+from tokenmill.types import Array, Bits, Bytes, Int32s
 
 
-def add_safe_cuts(pipeline: Pipeline, model: Json, encoder: WordEncoder) -> None:
-    """Two symbols end up in one token only through a merge whose left part ends with the one and whose right part
-    starts with the other. So between two bytes that no merge joins in this way, both sides encode on their own.
+def add_safe_cuts(pipeline: Pipeline, vocab: dict[str, int], merges: Int32s, sure: Array) -> None:
+    """Has `pipeline` cut between any two bytes that are `sure` to become symbols, and that no merge joins.
 
-    That fails where a word's edges matter, or where a character is not sure to become symbols of its own.
+    Two symbols end up in one token only through a merge whose left part ends with the one and whose right part
+    starts with the other. Without such a merge, both sides encode on their own.
     """
-    if any(Affixes.of(model)) or model.get("ignore_merges"):
-        return
-    stand_ins = [index for index in (*encoder.byte_ids.tolist(), encoder.unknown) if index != NO_ID]
-    if np.isin(encoder.merges[:, :2], stand_ins).any():
-        return
     compact = {piece.decode(errors="ignore"): bytes([byte]) for byte, piece in enumerate(pipeline.spelling)}
-    first, last = (_bytes_at(edge, model["vocab"], compact) for edge in (0, -1))
-
-    sure = np.array([encoder.knows(piece.decode(errors="ignore")) for piece in pipeline.spelling])
-    sure |= (encoder.byte_ids != NO_ID).all()
+    first, last = (_bytes_at(edge, vocab, compact) for edge in (0, -1))
     cuts = np.outer(sure, sure).astype(np.uint8)  # By the byte after, then the byte before.
-    cuts[first[encoder.merges[:, 1]], last[encoder.merges[:, 0]]] = False
+    cuts[first[merges[:, 1]], last[merges[:, 0]]] = False
     if pipeline.spelling != spelling.BYTE_LEVEL:
-        cuts[0x80:0xC0] = False
+        cuts[0x80:0xC0] = False  # Never inside a character.
 
     def cut(words: Words) -> Words:
         starts = words.starts.copy()
@@ -56,7 +46,10 @@ def _bytes_at(edge: int, vocab: dict[str, int], compact: dict[str, bytes]) -> By
 
 @kernel
 def _cut(text: Bytes, size: int, cuts: Bytes, skip_ascii: bool, starts: Bits) -> None:
-    """A pipeline that splits leaves ASCII words short enough; Chinese and Japanese ones are whole clauses."""
+    """Sets the bit of `starts` at each cut. Two bytes read as one little-endian number index `cuts[after, before]`.
+
+    A pipeline that splits leaves ASCII words short enough; Chinese and Japanese ones are whole clauses.
+    """
     for base in range(0, size, BLOCK):
         if skip_ascii and not multibyte_leads(text, base, size):
             continue

@@ -9,19 +9,23 @@ from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import load8
+from tokenmill.models.algorithms import WordEncoder
 from tokenmill.models.bpe.apply import apply_merges
+from tokenmill.models.bpe.cuts import add_safe_cuts
 from tokenmill.models.bpe.ranks import ranks_of
-from tokenmill.models.bpe.symbols import CONTINUES, ENDS, ROLES, Affixes, role_of
-from tokenmill.models.recipe import BYTE_TOKENS, MAX_VOCABULARY
+from tokenmill.models.bpe.symbols import CONTINUES, ENDS, ROLES, role_of, spell
+from tokenmill.models.recipe import MAX_VOCABULARY
+from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe
+from tokenmill.split.pipeline import Pipeline
 from tokenmill.text.hashing import StringIndex
 from tokenmill.text.strings import Strings
 from tokenmill.text.utf8 import read_character
-from tokenmill.types import Bytes, Ids, Int32s, Int64s, Json
+from tokenmill.types import Bytes, Ids, Int32s, Int64s
 
 NO_ID = -1
 
 
-class _Model(NamedTuple):
+class _Symbols(NamedTuple):
     character_ids: Int32s  # By `code point * ROLES + role`, up to the highest code point that has an id.
     byte_ids: Int32s  # All NO_ID without byte fallback.
     affixes: Bytes  # The prefix, then the suffix.
@@ -31,48 +35,54 @@ class _Model(NamedTuple):
     fuse_unknown: bool
 
 
-class WordEncoder:
-    def __init__(self, model: Json, hidden: frozenset[int]) -> None:
-        vocab: dict[str, int] = model["vocab"]
-        affixes = Affixes.of(model)
-        if max(len(model["merges"]), max(vocab.values(), default=0)) >= MAX_VOCABULARY:
-            raise TokenmillError(
-                f"this tokenizer has over {MAX_VOCABULARY:,} ids or merges, which is tokenmill's limit"
-            )
-        self.merges = _merge_ids(model, affixes, hidden)
-        self._ranks = ranks_of(self.merges)
-        fallback = vocab if model.get("byte_fallback") else {}
-        self.byte_ids = np.array([fallback.get(token, NO_ID) for token in BYTE_TOKENS], np.int32)
-        self.unknown: int = vocab.get(model.get("unk_token"), NO_ID)  # type: ignore[arg-type]
+class BpeEncoder(WordEncoder):
+    def __init__(self, model: Bpe, hidden: frozenset[int]) -> None:
+        self._bpe, vocab, affixes = model, model.vocab, model.affixes
+        if max(len(model.merges), max(vocab.values(), default=0)) >= MAX_VOCABULARY:
+            raise TokenmillError(f"this tokenizer is past tokenmill's limit of {MAX_VOCABULARY:,} ids or merges")
+        self._merges = _merge_ids(model, affixes, hidden)
+        self._ranks = ranks_of(self._merges)
+        fallback = vocab if model.byte_fallback else {}
+        byte_ids = np.array([fallback.get(token, NO_ID) for token in BYTE_TOKENS], np.int32)
+        unknown = (model.unknown_ids or [NO_ID])[0]
+        # The tokens that stand in for a missing character.
+        self.stand_ins = [index for index in (*byte_ids.tolist(), unknown) if index != NO_ID]
         # Where nothing else could stand for it, a special token of one character has to stand for itself.
-        replaceable = self.unknown != NO_ID or (self.byte_ids != NO_ID).all()
-        self._model = _Model(
+        replaceable = unknown != NO_ID or (byte_ids != NO_ID).all()
+        self._symbols = _Symbols(
             _character_ids(vocab, affixes, hidden if replaceable else frozenset()),
-            self.byte_ids,
+            byte_ids,
             Strings.of(affixes).text,
             len(affixes.prefix.encode()),
             len(affixes.suffix.encode()),
-            self.unknown,
-            bool(model.get("fuse_unk")),
+            unknown,
+            model.fuse_unk,
         )
         self._whole_words = None
-        if model.get("ignore_merges"):
+        if model.ignore_merges:
             ids = [NO_ID if index in hidden else index for index in vocab.values()]
             self._whole_words = StringIndex(Strings.of(vocab)), np.array([*ids, NO_ID], np.int32)
         self._said_dropped = False
 
-    def knows(self, character: str) -> bool:
+    def add_cuts(self, pipeline: Pipeline) -> None:
+        """No cut is safe where a word's edges matter, or where the stand-in for a character may merge."""
+        model = self._bpe
+        if not (any(model.affixes) or model.ignore_merges or np.isin(self._merges[:, :2], self.stand_ins).any()):
+            known = np.array([self._knows(piece.decode(errors="ignore")) for piece in pipeline.spelling])
+            add_safe_cuts(pipeline, model.vocab, self._merges, known | (self._symbols.byte_ids != NO_ID).all())
+
+    def _knows(self, character: str) -> bool:
         """Whether `character` is one character, with a token of its own."""
-        ids = self._model.character_ids
+        ids = self._symbols.character_ids
         return len(character) == 1 and ord(character) * ROLES < len(ids) and ids[ord(character) * ROLES] != NO_ID
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
         whole = np.full(len(words), NO_ID, np.int32)
         if self._whole_words:
             whole = self._whole_words[1][self._whole_words[0].find(words)]
-        per_byte = 1 + self._model.prefix_length + self._model.suffix_length
+        per_byte = 1 + self._symbols.prefix_length + self._symbols.suffix_length
         ids, offsets = np.empty(words.size * per_byte + 1, np.int32), np.zeros(len(words) + 1, np.int64)
-        dropped = _read_words(self._model, words.text, words.offsets, whole, ids, offsets)
+        dropped = _read_words(self._symbols, words.text, words.offsets, whole, ids, offsets)
         apply_merges(self._ranks, ids, offsets)
         if dropped and not self._said_dropped:
             self._said_dropped = True
@@ -83,26 +93,21 @@ class WordEncoder:
         return ids[: offsets[-1]].view(np.uint32), offsets
 
 
-def _merge_ids(model: Json, affixes: Affixes, hidden: frozenset[int]) -> Int32s:
+def _merge_ids(model: Bpe, affixes: Affixes, hidden: frozenset[int]) -> Int32s:
     """Left id, right id and resulting id, by rank."""
-    lefts, rights = (list(map(itemgetter(side), model["merges"])) for side in (0, 1))
+    lefts, rights = (list(map(itemgetter(side), model.merges)) for side in (0, 1))
     columns = lefts, rights, map(affixes.join if affixes.prefix else add, lefts, rights)
-    try:
-        merges = np.stack([np.fromiter(map(model["vocab"].__getitem__, column), np.int32) for column in columns], 1)
-    except KeyError as missing:
-        raise TokenmillError(
-            f"this tokenizer is damaged: a merge needs {missing}, which its vocabulary lacks"
-        ) from None
+    merges = np.stack([np.fromiter(map(model.vocab.__getitem__, column), np.int32) for column in columns], 1)
     return merges[~np.isin(merges[:, 2], list(hidden))]
 
 
 def _character_ids(vocab: dict[str, int], affixes: Affixes, hidden: frozenset[int]) -> Int32s:
-    longest = len(affixes.spell("x", CONTINUES + ENDS))
+    longest = len(spell(affixes, "x", CONTINUES + ENDS))
     short, places = [token for token in vocab if len(token) <= longest], {}
     for role in range(ROLES):
-        start, length = len(affixes.spell("", role & CONTINUES)), len(affixes.spell("x", role))
+        start, length = len(spell(affixes, "", role & CONTINUES)), len(spell(affixes, "x", role))
         for token in (token for token in short if len(token) == length):
-            if token == affixes.spell(token[start], role) and vocab[token] not in hidden:
+            if token == spell(affixes, token[start], role) and vocab[token] not in hidden:
                 places[ord(token[start]) * ROLES + role] = vocab[token]
     table = np.full(max(places, default=0) + 1, NO_ID, np.int32)
     table[list(places)] = list(places.values())
@@ -110,8 +115,11 @@ def _character_ids(vocab: dict[str, int], affixes: Affixes, hidden: frozenset[in
 
 
 @kernel
-def _read_words(model: _Model, text: Bytes, offsets: Int64s, whole: Int32s, symbols: Int32s, ends: Int64s) -> int:
-    """Returns 0, or one more than a code point that was dropped."""
+def _read_words(model: _Symbols, text: Bytes, offsets: Int64s, whole: Int32s, symbols: Int32s, ends: Int64s) -> int:
+    """Writes each word's first symbols, or its id in `whole`, to `symbols[ends[word] : ends[word + 1]]`.
+
+    Returns 0, or one more than a code point that was dropped.
+    """
     count = dropped = 0
     for index in range(len(whole)):
         if whole[index] != NO_ID:
@@ -125,7 +133,7 @@ def _read_words(model: _Model, text: Bytes, offsets: Int64s, whole: Int32s, symb
 
 
 @inline
-def _read_symbols(model: _Model, text: Bytes, begin: int, end: int, symbols: Int32s, count: int) -> tuple[int, int]:
+def _read_symbols(model: _Symbols, text: Bytes, begin: int, end: int, symbols: Int32s, count: int) -> tuple[int, int]:
     """As upstream, an unknown token is written only at the next known character, so after any byte tokens between."""
     position, dropped, owes_unknown = begin, 0, False
     while position < end:
@@ -155,7 +163,7 @@ def _read_symbols(model: _Model, text: Bytes, begin: int, end: int, symbols: Int
 
 
 @subroutine
-def _fall_back(model: _Model, text: Bytes, position: int, width: int, role: int, symbols: Int32s, count: int) -> int:
+def _fall_back(model: _Symbols, text: Bytes, position: int, width: int, role: int, symbols: Int32s, count: int) -> int:
     """Writes the byte tokens of a character with its affixes, and returns their number; 0 if one is missing."""
     prefix, suffix = model.prefix_length if role & CONTINUES else 0, model.suffix_length if role & ENDS else 0
     for step in range(prefix + width + suffix):

@@ -16,15 +16,15 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.jit.decorators import inline, kernel, subroutine
-from tokenmill.jit.intrinsics import prefetch, wrapping_add, wrapping_multiply
+from tokenmill.jit.intrinsics import prefetch, unsigned, wrapping_add, wrapping_multiply
 from tokenmill.models.bpe.queue import ENTRY, PAIR, SLICE, push, remove_head, replace_head
+from tokenmill.models.recipe import Recipe
 from tokenmill.types import Array, Ids, Int32s, Int64s
 
 GAP = -1
-MAX_CELLS = (1 << 31) - 1
 UNLIMITED = 1 << 62
 
-_HALF = 32
+_HALF = 32  # A pair is `left << _HALF | right`, and a slice of the arena `start << _HALF | size`.
 _LOW_HALF = (1 << _HALF) - 1
 _TOKENS, _QUEUED, _ARENA_USED, _NEXT_SYMBOL, _EXHAUSTED, _COUNTERS = range(6)
 _WEIGHT_BLOCK_BITS = 6
@@ -41,7 +41,7 @@ class Spelled(NamedTuple):
     length: int
 
 
-class _Corpus(NamedTuple):
+class _Words(NamedTuple):
     cells: Int32s
     # Words are ordered by count, so that equal counts form a few long bands.
     band_ends: Int64s
@@ -97,14 +97,12 @@ class Merger:
         counts: Int64s,
         symbols: list[Spelled],
         forbidden: Iterable[str],
-        *,
-        max_length: int | None,
-        min_count: int,
+        recipe: Recipe,
     ) -> None:
         band_lasts = np.flatnonzero(np.diff(counts, append=-1))
         band_ends = np.append(word_ends[band_lasts], len(cells))
         block_bands = np.searchsorted(band_ends, np.arange(0, len(cells), 1 << _WEIGHT_BLOCK_BITS), side="right")
-        self._corpus = _Corpus(cells, band_ends, np.append(counts[band_lasts], 0), block_bands.astype(np.int32))
+        self._words = _Words(cells, band_ends, np.append(counts[band_lasts], 0), block_bands.astype(np.int32))
         self._tokens = _Tokens(
             np.ones(len(symbols), np.int32),
             np.array([symbol.length for symbol in symbols], np.int64),
@@ -114,8 +112,8 @@ class Merger:
             _hashes(symbol.tail for symbol in symbols),
             _wrapped(pow(_HASH_BASE, len(symbol.tail), 1 << 64) for symbol in symbols),
             np.sort(_hashes(forbidden)),
-            max_length or UNLIMITED,
-            max(min_count, 1),
+            recipe.max_token_length or UNLIMITED,
+            max(recipe.min_frequency, 1),
         )
         counters = np.zeros(_COUNTERS, np.int64)
         counters[_TOKENS], counters[_ARENA_USED] = len(symbols), len(cells)
@@ -129,38 +127,38 @@ class Merger:
         target = int(counters[_TOKENS]) + wanted
         grown: dict[str, Any] = {name: _grown(getattr(self._tokens, name), target) for name in _BY_TOKEN}
         self._tokens = self._tokens._replace(**grown)
-        places = np.empty((2, len(self._corpus.cells)), np.uint32)
-        others = np.empty((2, len(self._corpus.cells)), np.int32)
+        places = np.empty((2, len(self._words.cells)), np.uint32)
+        others = np.empty((2, len(self._words.cells)), np.int32)
         weights, sizes = np.zeros((2, target), np.int64)
         scratch = _Scratch(places[0], others[0], places[1], others[1], weights, sizes, np.empty(target, np.int32))
         if counters[_NEXT_SYMBOL] < self._symbols:
             self._queue_first_pairs(scratch)
         while (made := int(counters[_TOKENS])) < target and not counters[_EXHAUSTED]:
             self._make_room(target)
-            _merge_some(self._corpus, self._tokens, self._pairs, scratch, target)
+            _merge_some(self._words, self._tokens, self._pairs, scratch, target)
             new = slice(made, counters[_TOKENS])
             phase.advance(int(counters[_TOKENS]) - made)
             yield from zip(self._tokens.lefts[new].tolist(), self._tokens.rights[new].tolist(), strict=True)
 
     def _queue_first_pairs(self, scratch: _Scratch) -> None:
         ends = np.zeros(self._symbols + 1, np.int64)
-        _group_by_symbol(self._corpus.cells, ends, self._pairs.arena)
+        _group_by_symbol(self._words.cells, ends, self._pairs.arena)
         while self._pairs.counters[_NEXT_SYMBOL] < self._symbols:
             self._make_room(self._symbols)
-            _queue_symbols(self._corpus, self._tokens, self._pairs, scratch, ends)
+            _queue_symbols(self._words, self._tokens, self._pairs, scratch, ends)
 
     def _make_room(self, tokens: int) -> None:
         """One step queues at most two pairs for each token."""
         needed = (int(self._pairs.counters[_QUEUED]) + 2 * tokens + 1) * ENTRY
         if needed > len(self._pairs.queue):
             queue = self._pairs.queue[: self._pairs.counters[_QUEUED] * ENTRY]
-            self._pairs = self._pairs._replace(queue=_grown(queue, max(2 * needed, len(self._corpus.cells) // 2)))
+            self._pairs = self._pairs._replace(queue=_grown(queue, max(2 * needed, len(self._words.cells) // 2)))
 
 
-def check_size(cells: int) -> None:
-    if cells > MAX_CELLS:
+def check_size(cells: int, recipe: Recipe) -> None:
+    if cells > recipe.max_cells:
         raise TokenmillError(
-            f"the distinct words hold {cells:,} characters, and BPE can take {MAX_CELLS:,}; "
+            f"the distinct words hold {cells:,} characters, and BPE can take {recipe.max_cells:,}; "
             "give a smaller --max-words, or use --split auto"
         )
 
@@ -188,7 +186,10 @@ def _hashes(texts: Iterable[str]) -> Int64s:
 
 @kernel
 def _group_by_symbol(cells: Int32s, ends: Int64s, arena: Ids) -> None:
-    """A counting sort of the places where a pair starts. `ends[symbol]` finishes as the end of that symbol's."""
+    """Lists in `arena` the places where a pair starts, by their symbol: a counting sort.
+
+    `ends[symbol]` finishes as the end of that symbol's places. `a | b >= 0` says that neither cell is a GAP.
+    """
     for place in range(len(cells) - 1):
         if cells[place] | cells[place + 1] >= 0:
             ends[cells[place] + 1] += 1
@@ -201,7 +202,8 @@ def _group_by_symbol(cells: Int32s, ends: Int64s, arena: Ids) -> None:
 
 
 @kernel
-def _queue_symbols(corpus: _Corpus, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, ends: Int64s) -> None:
+def _queue_symbols(words: _Words, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, ends: Int64s) -> None:
+    """Queues the pairs of one symbol after another, until the queue must grow or a signal should be heard."""
     visits = 0
     while pairs.counters[_NEXT_SYMBOL] < len(ends) - 1 and _has_room(pairs) and visits < _VISITS_PER_CALL:
         symbol = pairs.counters[_NEXT_SYMBOL]
@@ -209,14 +211,15 @@ def _queue_symbols(corpus: _Corpus, tokens: _Tokens, pairs: _Pairs, scratch: _Sc
         count = ends[symbol] - start
         for index in range(count):
             place = scratch.right_places[index] = pairs.arena[start + index]
-            scratch.right_tokens[index] = corpus.cells[place + 1]
-        _queue_pairs(corpus, tokens, pairs, scratch, symbol, count > 0, count, start)
+            scratch.right_tokens[index] = words.cells[place + 1]
+        _queue_pairs(words, tokens, pairs, scratch, symbol, count > 0, count, start)
         pairs.counters[_NEXT_SYMBOL] += 1
         visits += count
 
 
 @kernel
-def _merge_some(corpus: _Corpus, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, target: int) -> None:
+def _merge_some(words: _Words, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, target: int) -> None:
+    """Merges until there are `target` tokens, the queue must grow, or progress is due. `counters` has the state."""
     counters, queue, visits = pairs.counters, pairs.queue, 0
     while counters[_TOKENS] < target and _has_room(pairs) and visits < _VISITS_PER_CALL:
         if not counters[_QUEUED]:
@@ -225,7 +228,7 @@ def _merge_some(corpus: _Corpus, tokens: _Tokens, pairs: _Pairs, scratch: _Scrat
         pair, start, size = queue[PAIR], queue[SLICE] >> _HALF & _LOW_HALF, queue[SLICE] & _LOW_HALF
         left, right = pair >> _HALF, pair & _LOW_HALF
         visits += size
-        count, size = _recount(corpus, pairs.arena, left, right, tokens.spans[left], start, size)
+        count, size = _recount(words, pairs.arena, left, right, tokens.spans[left], start, size)
         if count >= tokens.min_count:
             replace_head(queue, counters[_QUEUED], count, pair, start << _HALF | size)
             if queue[PAIR] != pair:
@@ -233,7 +236,7 @@ def _merge_some(corpus: _Corpus, tokens: _Tokens, pairs: _Pairs, scratch: _Scrat
         remove_head(queue, counters[_QUEUED])
         counters[_QUEUED] -= 1
         if count >= tokens.min_count and _define_token(tokens, counters[_TOKENS], left, right):
-            _merge(corpus, tokens, pairs, scratch, counters[_TOKENS], start, size)
+            _merge(words, tokens, pairs, scratch, counters[_TOKENS], start, size)
             counters[_TOKENS] += 1
 
 
@@ -243,31 +246,34 @@ def _has_room(pairs: _Pairs) -> bool:
 
 
 @inline
-def _weight(corpus: _Corpus, place: int) -> int:
-    band = corpus.block_bands[np.uint64(place >> _WEIGHT_BLOCK_BITS)]
-    while place >= corpus.band_ends[np.uint64(band)]:
+def _weight(words: _Words, place: int) -> int:
+    band = words.block_bands[unsigned(place >> _WEIGHT_BLOCK_BITS)]
+    while place >= words.band_ends[unsigned(band)]:
         band += 1
-    weight: int = corpus.band_weights[np.uint64(band)]
+    weight: int = words.band_weights[unsigned(band)]
     return weight
 
 
 @inline
-def _recount(corpus: _Corpus, arena: Ids, left: int, right: int, span: int, start: int, size: int) -> tuple[int, int]:
+def _recount(words: _Words, arena: Ids, left: int, right: int, span: int, start: int, size: int) -> tuple[int, int]:
     """Drops the dead occurrences from a slice. A cell's id only ever grows, so it cannot come back to life."""
     count = kept = 0
     for index in range(size):
-        prefetch(corpus.cells, arena[np.uint64(start + min(index + _LOOK_AHEAD, size - 1))] * 4)
-        place = arena[np.uint64(start + index)] + 0
-        alive = (corpus.cells[np.uint64(place)] == left) & (corpus.cells[np.uint64(place + span)] == right)
-        arena[np.uint64(start + kept)] = place
+        prefetch(words.cells, arena[unsigned(start + min(index + _LOOK_AHEAD, size - 1))] * 4)
+        place = arena[unsigned(start + index)] + 0
+        alive = (words.cells[unsigned(place)] == left) & (words.cells[unsigned(place + span)] == right)
+        arena[unsigned(start + kept)] = place
         kept += alive
-        count += _weight(corpus, place) * alive
+        count += _weight(words, place) * alive
     return count, kept
 
 
 @subroutine
 def _define_token(tokens: _Tokens, token: int, left: int, right: int) -> bool:
-    """Returns whether the token may be learned."""
+    """Records the token that joins `left` and `right`. Returns whether it may be learned.
+
+    In base 10, the hash of `12` + `345` is 12 * 1000 + 345: the left hash times the right scale, plus the right hash.
+    """
     tokens.lefts[token], tokens.rights[token] = left, right
     tokens.spans[token] = tokens.spans[left] + tokens.spans[right]
     tokens.lengths[token] = tokens.lengths[left] + tokens.lengths[right]
@@ -285,44 +291,42 @@ def _define_token(tokens: _Tokens, token: int, left: int, right: int) -> bool:
 
 
 @inline
-def _merge(
-    corpus: _Corpus, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, token: int, start: int, size: int
-) -> None:
-    cells, left, span = corpus.cells, tokens.lefts[token], tokens.spans[token]
+def _merge(words: _Words, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, token: int, start: int, size: int) -> None:
+    cells, left, span = words.cells, tokens.lefts[token], tokens.spans[token]
     lefts = rights = 0
     for index in range(size):
-        prefetch(cells, pairs.arena[np.uint64(start + min(index + _LOOK_AHEAD, size - 1))] * 4)
-        place = pairs.arena[np.uint64(start + index)] + 0
-        if cells[np.uint64(place)] != left:  # The occurrence before overlapped this one, as in `aaa`.
+        prefetch(cells, pairs.arena[unsigned(start + min(index + _LOOK_AHEAD, size - 1))] * 4)
+        place = pairs.arena[unsigned(start + index)] + 0
+        if cells[unsigned(place)] != left:  # The occurrence before overlapped this one, as in `aaa`.
             continue
-        cells[np.uint64(place + tokens.spans[left])] = GAP
-        cells[np.uint64(place)] = cells[np.uint64(place + span - 1)] = token
-        earlier, later = cells[np.uint64(place - 1)], cells[np.uint64(place + span)]
-        scratch.left_places[np.uint64(lefts)] = place - tokens.spans[np.uint64(max(earlier, 0))]
-        scratch.left_tokens[np.uint64(lefts)] = earlier
+        cells[unsigned(place + tokens.spans[left])] = GAP
+        cells[unsigned(place)] = cells[unsigned(place + span - 1)] = token
+        earlier, later = cells[unsigned(place - 1)], cells[unsigned(place + span)]
+        scratch.left_places[unsigned(lefts)] = place - tokens.spans[unsigned(max(earlier, 0))]
+        scratch.left_tokens[unsigned(lefts)] = earlier
         lefts += earlier != GAP
-        scratch.right_places[np.uint64(rights)], scratch.right_tokens[np.uint64(rights)] = place, later
+        scratch.right_places[unsigned(rights)], scratch.right_tokens[unsigned(rights)] = place, later
         rights += later != GAP
     # The merged pair's slice is free now, and large enough for one side.
     for token_is_left, count, at in ((False, lefts, start), (True, rights, pairs.counters[_ARENA_USED])):
-        end = _queue_pairs(corpus, tokens, pairs, scratch, token, token_is_left, count, at)
+        end = _queue_pairs(words, tokens, pairs, scratch, token, token_is_left, count, at)
     pairs.counters[_ARENA_USED] = end
 
 
 @subroutine
 def _queue_pairs(
-    corpus: _Corpus, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, token: int, is_left: bool, count: int, at: int
+    words: _Words, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, token: int, is_left: bool, count: int, at: int
 ) -> int:
     """Sorts `count` new pairs of `token` by their other token into the arena from `at`. Returns where they end."""
     places = scratch.right_places if is_left else scratch.left_places
     others = scratch.right_tokens if is_left else scratch.left_tokens
     weights, sizes, distinct = scratch.weights, scratch.sizes, 0
     for index in range(count):
-        other = np.uint64(others[index])
-        scratch.seen[np.uint64(distinct)] = other
+        other = unsigned(others[index])
+        scratch.seen[unsigned(distinct)] = other
         distinct += sizes[other] == 0
         sizes[other] += 1
-        weights[other] += _weight(corpus, places[index] + 0)
+        weights[other] += _weight(words, places[index] + 0)
     for index in range(distinct):
         partner = scratch.seen[index]
         size, sizes[partner] = sizes[partner], at
@@ -335,8 +339,8 @@ def _queue_pairs(
             pairs.counters[_QUEUED] += 1
         at += size
     for index in range(count):
-        other = np.uint64(others[index])
-        pairs.arena[np.uint64(sizes[other])] = places[index]
+        other = unsigned(others[index])
+        pairs.arena[unsigned(sizes[other])] = places[index]
         sizes[other] += 1
     for index in range(distinct):
         weights[scratch.seen[index]] = sizes[scratch.seen[index]] = 0

@@ -1,8 +1,7 @@
 """The queue of pairs that wait to be merged: a heap whose nodes have four children. The caller keeps its size."""
 
-import numpy as np
-
 from tokenmill.jit.decorators import inline, subroutine
+from tokenmill.jit.intrinsics import unsigned
 from tokenmill.types import Int64s
 
 COUNT, PAIR, SLICE, ENTRY = range(4)  # An entry is a count, two ids in one number, and a start and a length in one.
@@ -12,7 +11,7 @@ _ARITY = 4
 @inline
 def _leads(queue: Int64s, node: int, count: int, pair: int) -> bool:
     """The higher count wins, then the smaller left id, then the smaller right id."""
-    own_count, own_pair = queue[np.uint64(node * ENTRY + COUNT)], queue[np.uint64(node * ENTRY + PAIR)]
+    own_count, own_pair = queue[unsigned(node * ENTRY + COUNT)], queue[unsigned(node * ENTRY + PAIR)]
     return bool((own_count > count) | (own_count == count) & (own_pair < pair))
 
 

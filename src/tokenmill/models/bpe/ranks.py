@@ -33,7 +33,11 @@ def ranks_of(merges: Int32s) -> Ranks:
 
 @inline
 def rank_of(slots: Int64s, left: int, right: int) -> int:
-    """Taking the pair out of a slot leaves its rank if the slot holds that pair, and a larger number if not."""
+    """The rank of a pair, or NO_RANK.
+
+    A slot is [left|right|rank] and the key is [left|right|0]. Their XOR is [0|0|rank] if the slot holds this pair,
+    and has a higher bit set if not. So the least of both slots and NO_RANK is the answer.
+    """
     key = (left << _ID_BITS | right) << _ID_BITS
     first, second = _places(slots, key)
     return min(load64(slots, 8 * first) ^ key, load64(slots, 8 * second) ^ key, NO_RANK)
@@ -47,7 +51,7 @@ def _places(slots: Int64s, key: int) -> tuple[int, int]:
 
 @kernel
 def _insert_all(merges: Int32s, slots: Int64s) -> bool:
-    """Returns False if the table is too small."""
+    """Fills `slots` from `merges`, which has three ids for each rank. Returns False if the table is too small."""
     for rank in range(len(merges) // 3 - 1, -1, -1):
         left, right = merges[3 * rank], merges[3 * rank + 1]
         if rank_of(slots, left, right) == NO_RANK and not _insert(slots, (left << _ID_BITS | right) << _ID_BITS | rank):

@@ -1,28 +1,15 @@
 """The symbols that a word starts as: its characters, with the model's affixes."""
 
-from typing import NamedTuple
-
 from tokenmill.jit.decorators import inline
-from tokenmill.types import Json
+from tokenmill.spec.models import Affixes
 
 # A character's role in its word is a sum of these.
 CONTINUES, ENDS = 1, 2
 ROLES = 4
 
 
-class Affixes(NamedTuple):
-    prefix: str
-    suffix: str
-
-    @classmethod
-    def of(cls, model: Json) -> "Affixes":
-        return cls(model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or "")
-
-    def spell(self, character: str, role: int) -> str:
-        return (self.prefix if role & CONTINUES else "") + character + (self.suffix if role & ENDS else "")
-
-    def join(self, left: str, right: str) -> str:
-        return left + right[len(self.prefix) :]
+def spell(affixes: Affixes, character: str, role: int) -> str:
+    return (affixes.prefix if role & CONTINUES else "") + character + (affixes.suffix if role & ENDS else "")
 
 
 @inline

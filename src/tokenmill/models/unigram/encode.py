@@ -6,13 +6,14 @@ import numpy as np
 
 from tokenmill.errors import TokenmillError
 from tokenmill.jit.decorators import inline, kernel, subroutine
-from tokenmill.jit.intrinsics import load8
-from tokenmill.models.recipe import BYTE_TOKENS
+from tokenmill.jit.intrinsics import load8, unsigned
+from tokenmill.models.algorithms import WordEncoder
 from tokenmill.models.trie import NONE, ROOT, Trie, advance, build_trie, last_piece, longest_prefix
 from tokenmill.models.unigram.scores import read_scores
+from tokenmill.spec.models import BYTE_TOKENS, Unigram
 from tokenmill.text.strings import Strings
 from tokenmill.text.utf8 import character_start, character_width
-from tokenmill.types import Bytes, Floats, Ids, Int32s, Int64s, Json
+from tokenmill.types import Bytes, Floats, Ids, Int32s, Int64s
 
 UNKNOWN_PENALTY = 10.0  # An unknown character scores this much less than the worst piece.
 
@@ -31,25 +32,19 @@ class _Paths(NamedTuple):
     pieces: Int32s  # The last piece, or NONE for an unknown character.
 
 
-class WordEncoder:
-    """Gives the ids of the `tokenizers` library, except that no text matches a piece in `hidden`."""
-
-    def __init__(self, model: Json, hidden: frozenset[int]) -> None:
-        pieces = [piece for piece, _ in model["vocab"]]
-        scores = read_scores([score for _, score in model["vocab"]])
+class UnigramEncoder(WordEncoder):
+    def __init__(self, model: Unigram, hidden: frozenset[int]) -> None:
+        pieces = ["" if index in hidden else piece for index, (piece, _) in enumerate(model.vocab)]
+        scores = read_scores([score for _, score in model.vocab])
         byte_ids = np.full(256, NONE, np.int32)
-        if model.get("byte_fallback"):
-            found = {piece: id_ for id_, piece in enumerate(pieces) if piece.startswith("<0x")}
+        if model.byte_fallback:
+            found = {piece: index for index, (piece, _) in enumerate(model.vocab) if piece.startswith("<0x")}
             byte_ids[:] = [found.get(token, NONE) for token in BYTE_TOKENS]
-        for id_ in hidden:
-            if id_ < len(pieces):
-                pieces[id_] = ""
-        unknown = NONE if model.get("unk_id") is None else model["unk_id"]
+        unknown = NONE if model.unk_id is None else model.unk_id
         self._trie = build_trie(Strings.of(pieces))
         self._rules = _Rules(scores, byte_ids, unknown, float(scores.min(initial=np.inf)) - UNKNOWN_PENALTY)
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
-        """The ids of all words, and the offsets of each word's."""
         ids, ends = np.empty(words.size, np.uint32), np.zeros(len(words) + 1, np.int64)
         room = int(words.lengths.max(initial=0)) + 1
         paths = _Paths(np.zeros(room), np.empty(room, np.int32))
@@ -64,7 +59,10 @@ class WordEncoder:
 
 @kernel
 def _encode(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, offsets: Int64s, ids: Ids, ends: Int64s) -> int:
-    """Returns the number of words done: it stops at one that needs a missing unknown token."""
+    """Writes each word's ids to `ids[ends[word] : ends[word + 1]]`.
+
+    Returns the number of words done: it stops at one that needs a missing unknown token.
+    """
     for word in range(len(offsets) - 1):
         begin, end = offsets[word], offsets[word + 1]
         if not _find_paths(trie, rules, paths, text, begin, end):
@@ -73,7 +71,7 @@ def _encode(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, offsets: Int6
         first = _trace(trie, rules, paths, text, begin, end, ids)
         count = ends[word]
         for index in range(first, end):
-            ids[np.uint64(count)] = ids[np.uint64(index)]
+            ids[unsigned(count)] = ids[unsigned(index)]
             count += 1
         ends[word + 1] = count
     return len(offsets) - 1
@@ -81,7 +79,7 @@ def _encode(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, offsets: Int6
 
 @inline
 def _find_paths(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: int, end: int) -> bool:
-    """The library tries starts from left to right and keeps the first of a tie: here that is the longest piece."""
+    """Fills `paths` for one word. Of a tie the library keeps the earliest start: here that is the longest piece."""
     node, position = ROOT, begin
     while position < end:
         width = character_width(load8(text, position))
@@ -92,18 +90,18 @@ def _find_paths(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: in
         piece = best = last_piece(trie.nodes, node)
         best_score = -np.inf
         while piece != NONE:
-            length = trie.lengths[np.uint64(piece)]
-            score = paths.scores[np.uint64(size - length)] + rules.scores[np.uint64(piece)]
+            length = trie.lengths[unsigned(piece)]
+            score = paths.scores[unsigned(size - length)] + rules.scores[unsigned(piece)]
             if score > best_score:
                 best, best_score = piece, score
-            piece = trie.shorter[np.uint64(piece)]
+            piece = trie.shorter[unsigned(piece)]
         if length != width:
             score = paths.scores[size - width] + rules.unknown_score
             if score > best_score or best == NONE:
                 if rules.unknown == NONE:
                     return False
                 best, best_score = NONE, score
-        paths.scores[np.uint64(size)], paths.pieces[np.uint64(size)] = best_score, best
+        paths.scores[unsigned(size)], paths.pieces[unsigned(size)] = best_score, best
     return True
 
 
@@ -113,7 +111,7 @@ def _trace(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: int, en
     first = position = end
     while position > begin:
         stop = position
-        piece = paths.pieces[np.uint64(position - begin)]
+        piece = paths.pieces[unsigned(position - begin)]
         while position > begin and (piece == NONE or piece == rules.unknown):
             position = character_start(text, position - 1) if piece == NONE else position - trie.lengths[piece]
             piece = paths.pieces[position - begin]
@@ -121,8 +119,8 @@ def _trace(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: int, en
             first = _spell_unknown(trie, rules, text, position, stop, ids, first)
         else:
             first -= 1
-            ids[np.uint64(first)] = piece
-            position -= trie.lengths[np.uint64(piece)]
+            ids[unsigned(first)] = piece
+            position -= trie.lengths[unsigned(piece)]
     return first
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenmill.execution.threads import ScratchPool, ordered_map
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import ldexp, load8
+from tokenmill.jit.intrinsics import ldexp, load8, unsigned
 from tokenmill.models.trie import NONE, ROOT, advance, build_trie, last_piece
 from tokenmill.models.unigram.stretches import Stretches, tasks
 from tokenmill.text.strings import Strings, offsets_of
@@ -106,16 +106,17 @@ class Lattice:
     def keep(self, kept: Array) -> None:
         """Drops the pieces where `kept` is false, and renumbers the rest in order."""
         lengths, shorter = self._pieces
-        heirs = np.arange(len(kept))
-        while len(lost := np.flatnonzero(~kept[heirs])):
-            heirs[lost] = shorter[heirs[lost]]
-        numbers = np.append((np.cumsum(kept) - 1)[heirs], NONE).astype(np.int32)
+        fallbacks = np.arange(len(kept))  # For each piece, the longest kept one that it ends with.
+        while len(lost := np.flatnonzero(~kept[fallbacks])):
+            fallbacks[lost] = shorter[fallbacks[lost]]
+        numbers = np.append((np.cumsum(kept) - 1)[fallbacks], NONE).astype(np.int32)
         self._pieces = _Pieces(lengths[kept], numbers[shorter[kept]])
         self._insides = _Matches(self._insides.longest[np.repeat(kept, lengths)], offsets_of(lengths[kept]))
         parts = [*np.array_split(self._text.longest, self._threads), self._insides.longest]
         list(ordered_map(lambda part: _renumber(part, numbers), parts, self._threads))
 
     def _match(self, nodes: Int32s, stretches: Stretches) -> _Matches:
+        """For each character of stretches `first` to `last`, puts the longest piece that ends there in `longest`."""
         longest = np.empty(stretches.starts[-1], np.int32)
         list(ordered_map(lambda task: _match(nodes, stretches, *task, longest), tasks(stretches.starts), self._threads))
         return _Matches(longest, stretches.starts)
@@ -129,13 +130,14 @@ def _match(nodes: Int32s, stretches: Stretches, first: int, last: int, longest: 
             for _ in range(character_width(load8(stretches.text, position))):
                 node = advance(nodes, node, load8(stretches.text, position))
                 position += 1
-            longest[np.uint64(character)] = last_piece(nodes, node)
+            longest[unsigned(character)] = last_piece(nodes, node)
 
 
 @kernel
 def _renumber(longest: Int32s, numbers: Int32s) -> None:
+    """Replaces each piece in `longest` by its number after pruning."""
     for index in range(len(longest)):
-        longest[index] = numbers[np.uint64(longest[index])]
+        longest[index] = numbers[unsigned(longest[index])]
 
 
 @kernel
@@ -149,6 +151,7 @@ def _expect(
     last: int,
     sums: _Sums,
 ) -> float:
+    """The E-step on stretches `first` to `last`: adds expected counts to `sums.totals`. Returns the log-likelihood."""
     likelihood = 0.0
     for stretch in range(first, last):
         start = text.starts[stretch]
@@ -165,10 +168,10 @@ def _sum_forward(longest: Int32s, start: int, size: int, pieces: _Pieces, probab
     """Finds the probability of each prefix, and lists the edges of the lattice. Returns their number."""
     edges = exponent = 0
     for end in range(1, size + 1):
-        piece, total = longest[np.uint64(start + end - 1)], 0.0
+        piece, total = longest[unsigned(start + end - 1)], 0.0
         while piece != NONE:
-            begin = np.uint64(end - pieces.lengths[np.uint64(piece)])
-            term = sums.mantissas[begin] * probabilities[np.uint64(piece)]
+            begin = unsigned(end - pieces.lengths[unsigned(piece)])
+            term = sums.mantissas[begin] * probabilities[unsigned(piece)]
             if sums.exponents[begin] == exponent:
                 total += term
             elif sums.exponents[begin] > exponent or total == 0.0:
@@ -176,15 +179,16 @@ def _sum_forward(longest: Int32s, start: int, size: int, pieces: _Pieces, probab
             else:
                 total += ldexp(term, sums.exponents[begin] - exponent)
             row = edges * _EDGE
-            sums.edges[np.uint64(row + _PIECE)], sums.edges[np.uint64(row + _BEGIN)] = piece, begin
-            sums.edges[np.uint64(row + _END)], sums.terms[np.uint64(edges)] = end, term
+            sums.edges[unsigned(row + _PIECE)], sums.edges[unsigned(row + _BEGIN)] = piece, begin
+            sums.edges[unsigned(row + _END)], sums.terms[unsigned(edges)] = end, term
             edges += 1
-            piece = pieces.shorter[np.uint64(piece)]
+            piece = pieces.shorter[unsigned(piece)]
         if not _SMALL < total < _LARGE:
+            # The bits of 1.5 * 2**-500 are [0|523|fraction], and 523 - 1023 is -500.
             shift = int(np.float64(total).view(np.int64) >> _FRACTION_BITS) - _EXPONENT_BIAS
             total, exponent = ldexp(total, -shift), exponent + shift
-        sums.mantissas[np.uint64(end)], sums.exponents[np.uint64(end)] = total, exponent
-        sums.flows[np.uint64(end)] = 0.0
+        sums.mantissas[unsigned(end)], sums.exponents[unsigned(end)] = total, exponent
+        sums.flows[unsigned(end)] = 0.0
     return edges
 
 
@@ -193,13 +197,13 @@ def _share_backward(edges: int, sums: _Sums) -> None:
     """Divides the flow through each boundary among the pieces that end there, by their part in its probability."""
     for edge in range(edges - 1, -1, -1):
         row = edge * _EDGE
-        begin, end = np.uint32(sums.edges[np.uint64(row + _BEGIN)]), np.uint32(sums.edges[np.uint64(row + _END)])
-        share = sums.terms[np.uint64(edge)] / sums.mantissas[end]
+        begin, end = np.uint32(sums.edges[unsigned(row + _BEGIN)]), np.uint32(sums.edges[unsigned(row + _END)])
+        share = sums.terms[unsigned(edge)] / sums.mantissas[end]
         if sums.exponents[begin] != sums.exponents[end]:
             share = ldexp(share, sums.exponents[begin] - sums.exponents[end])
         flow = share * sums.flows[end]
         sums.flows[begin] += flow
-        sums.totals[np.uint32(sums.edges[np.uint64(row + _PIECE)])] += np.int64(flow)
+        sums.totals[np.uint32(sums.edges[unsigned(row + _PIECE)])] += np.int64(flow)
 
 
 @kernel
@@ -214,18 +218,22 @@ def _split_pieces(
     totals: Floats,
     sizes: Int64s,
 ) -> None:
+    """For pieces `first` to `last`, fills `totals` and `sizes` as `Lattice.alternatives` returns them.
+
+    `best` and `steps` are scratch: the score and the size of the best split of each prefix.
+    """
     for whole in range(first, last):
         size = pieces.lengths[whole]
         for end in range(1, size + 1):
-            piece = insides.longest[np.uint64(insides.starts[whole] + end - 1)]
+            piece = insides.longest[unsigned(insides.starts[whole] + end - 1)]
             if end == size:
                 piece = pieces.shorter[whole]
             top, top_steps = -np.inf, 0
             while piece != NONE:
-                begin = np.uint64(end - pieces.lengths[np.uint64(piece)])
-                score = best[begin] + scores[np.uint64(piece)]
+                begin = unsigned(end - pieces.lengths[unsigned(piece)])
+                score = best[begin] + scores[unsigned(piece)]
                 if score > top:
                     top, top_steps = score, steps[begin] + 1
-                piece = pieces.shorter[np.uint64(piece)]
+                piece = pieces.shorter[unsigned(piece)]
             best[end], steps[end] = top, top_steps
         totals[whole], sizes[whole] = best[size], steps[size]

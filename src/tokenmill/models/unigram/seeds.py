@@ -14,8 +14,8 @@ from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import prefetch
-from tokenmill.models.unigram.stretches import Stretches, tasks
+from tokenmill.jit.intrinsics import prefetch, unsigned
+from tokenmill.models.unigram.stretches import TASK_CHARACTERS, Stretches, tasks
 from tokenmill.text.strings import offsets_of
 from tokenmill.text.utf8 import CODE_POINTS, read_character
 from tokenmill.types import Array, Floats, Ids, Int64s
@@ -27,7 +27,6 @@ _STOP = 0  # The symbol between words, and of characters that no seed may hold.
 _COUNT_BITS = 11  # Counts rounded to so many significant bits have few enough ranks.
 
 _LOOK_AHEAD = 12
-_FOUND_ROOM = 1 << 15
 _STEPS_PER_CALL = 1 << 23
 
 _SEED = np.dtype([("weight", np.float64), ("place", np.int64), ("length", np.int64)])
@@ -49,7 +48,7 @@ class _Groups(NamedTuple):
     weights: Floats
 
 
-class _Tally(NamedTuple):
+class _Followers(NamedTuple):
     """One group's places, by the symbol that comes next."""
 
     sizes: Int64s
@@ -96,7 +95,15 @@ class _Best:
 
 
 def find_seeds(
-    stretches: Stretches, letters: Int64s, *, limit: int, max_length: int, min_count: int, branching: bool, threads: int
+    stretches: Stretches,
+    letters: Int64s,
+    *,
+    limit: int,
+    max_length: int,
+    min_count: int,
+    branching: bool,
+    threads: int,
+    task_size: int = TASK_CHARACTERS,
 ) -> dict[str, float]:
     """The `limit` most frequent substrings of 2 to `max_length` characters, with their counts, the highest first.
 
@@ -116,17 +123,17 @@ def find_seeds(
         pending = last - first
         groups.begins[:pending], groups.ends[:pending] = bounds[first:last], bounds[first + 1 : last + 1]
         groups.weights[:pending] = weights[first:last]
-        tally = _Tally(
+        followers = _Followers(
             np.zeros(symbols, np.int64), np.zeros(symbols), np.empty(symbols, np.int64), np.empty(size, np.uint32)
         )
-        found = _Found(np.empty(_FOUND_ROOM), np.empty(_FOUND_ROOM, np.int64), np.empty(_FOUND_ROOM, np.int64))
+        found = _Found(np.empty(task_size // 2), *np.empty((2, task_size // 2), np.int64))
         while pending:
-            pending, count = _search(text, groups, pending, tally, found, best.min_weight, branching)
+            pending, count = _search(text, groups, pending, followers, found, best.min_weight, branching)
             best.add(found, count)
         phase.advance(size)
 
     with progress.phase("finding candidate pieces", int(bounds[-1]), "characters") as phase:
-        list(ordered_map(search, tasks(bounds), threads))
+        list(ordered_map(search, tasks(bounds, task_size), threads))
     seeds = best.trim()
     seeds = seeds[np.lexsort((seeds["length"] << 32 | seeds["place"], -seeds["weight"]))]
     return dict(zip(_spell(text.cells, letters, seeds), seeds["weight"].tolist(), strict=True))
@@ -164,14 +171,15 @@ def _spell(cells: Ids, letters: Int64s, seeds: Array) -> list[str]:
 def _fill_cells(
     text: _Text, stretches: Stretches, ranks: Int64s, symbols: Array, sizes: Int64s, weights: Floats
 ) -> None:
+    """Writes a cell for each character, with a _STOP between stretches. Sums `sizes` and `weights` by symbol."""
     place = 0
     for stretch in range(len(ranks)):
         place += 1
         position, rank = stretches.offsets[stretch], ranks[stretch]
         while position < stretches.offsets[stretch + 1]:
             code, width = read_character(stretches.text, position)
-            symbol = symbols[np.uint64(code)]
-            text.cells[np.uint64(place)] = rank << _HALF | symbol
+            symbol = symbols[unsigned(code)]
+            text.cells[unsigned(place)] = rank << _HALF | symbol
             sizes[symbol] += 1
             weights[symbol] += text.counts[rank]
             position += width
@@ -180,6 +188,7 @@ def _fill_cells(
 
 @kernel
 def _fill_places(text: _Text, free: Int64s) -> None:
+    """Groups the places by their symbol. `free[symbol - 1]` starts as the beginning of that symbol's group."""
     for place in range(len(text.cells)):
         symbol = text.cells[place] & _SYMBOL
         if symbol != _STOP:
@@ -189,9 +198,9 @@ def _fill_places(text: _Text, free: Int64s) -> None:
 
 @kernel
 def _search(
-    text: _Text, groups: _Groups, pending: int, tally: _Tally, found: _Found, min_weight: float, branching: bool
+    text: _Text, groups: _Groups, pending: int, followers: _Followers, found: _Found, min_weight: float, branching: bool
 ) -> tuple[int, int]:
-    """Works on the stack for a while. Returns its new height and the number of seeds found."""
+    """Splits groups off the stack for a while, listing seeds in `found`. Returns its new height and their number."""
     count = steps = 0
     while pending and count < len(found.places) and steps < _STEPS_PER_CALL:
         pending -= 1
@@ -202,9 +211,9 @@ def _search(
         steps += end - begin
         first_place, extends = text.places[begin], False
         if length < text.max_length:
-            kinds = _tally_next(text, begin, end, length, tally)
-            extends = kinds == 1 and tally.symbols[0] != _STOP
-            pending = _split(text, begin, end, length, tally, kinds, groups, pending, min_weight)
+            kinds = _count_followers(text, begin, end, length, followers)
+            extends = kinds == 1 and followers.symbols[0] != _STOP
+            pending = _split(text, begin, end, length, followers, kinds, groups, pending, min_weight)
         if length > 1 and not (branching and extends):
             found.weights[count], found.places[count], found.lengths[count] = weight, first_place, length
             count += 1
@@ -212,19 +221,19 @@ def _search(
 
 
 @inline
-def _tally_next(text: _Text, begin: int, end: int, length: int, tally: _Tally) -> int:
+def _count_followers(text: _Text, begin: int, end: int, length: int, followers: _Followers) -> int:
     """Returns how many different symbols follow the group's text."""
     kinds = 0
     for index in range(begin, end):
-        ahead = text.places[np.uint64(min(index + _LOOK_AHEAD, end - 1))]
+        ahead = text.places[unsigned(min(index + _LOOK_AHEAD, end - 1))]
         prefetch(text.cells, (ahead + length) * text.cells.itemsize)
-        place = text.places[np.uint64(index)]
-        symbol = np.uint64(text.cells[np.uint64(place + length)] & _SYMBOL)
-        if tally.sizes[symbol] == 0:
-            tally.symbols[kinds] = symbol
+        place = text.places[unsigned(index)]
+        symbol = unsigned(text.cells[unsigned(place + length)] & _SYMBOL)
+        if followers.sizes[symbol] == 0:
+            followers.symbols[kinds] = symbol
             kinds += 1
-        tally.sizes[symbol] += 1
-        tally.weights[symbol] += text.counts[np.uint64(text.cells[place] >> _HALF)]
+        followers.sizes[symbol] += 1
+        followers.weights[symbol] += text.counts[unsigned(text.cells[place] >> _HALF)]
     return kinds
 
 
@@ -234,30 +243,30 @@ def _split(
     begin: int,
     end: int,
     length: int,
-    tally: _Tally,
+    followers: _Followers,
     kinds: int,
     groups: _Groups,
     pending: int,
     min_weight: float,
 ) -> int:
-    """Regroups the places by the tallied symbol, keeping their order, and stacks the parts that are heavy enough."""
+    """Regroups the places by their next symbol, keeping their order, and stacks the parts that are heavy enough."""
     start = 0
-    for symbol in tally.symbols[:kinds]:
-        size = tally.sizes[symbol]
-        if symbol != _STOP and tally.weights[symbol] >= min_weight:
+    for symbol in followers.symbols[:kinds]:
+        size = followers.sizes[symbol]
+        if symbol != _STOP and followers.weights[symbol] >= min_weight:
             groups.begins[pending], groups.ends[pending] = begin + start, begin + start + size
-            groups.lengths[pending], groups.weights[pending] = length + 1, tally.weights[symbol]
+            groups.lengths[pending], groups.weights[pending] = length + 1, followers.weights[symbol]
             pending += 1
-        tally.sizes[symbol] = start
+        followers.sizes[symbol] = start
         start += size
     if kinds > 1:
         for index in range(begin, end):
-            place = text.places[np.uint64(index)]
-            following = np.uint64(text.cells[np.uint64(place + length)] & _SYMBOL)
-            tally.spare[np.uint64(tally.sizes[following])] = place
-            tally.sizes[following] += 1
+            place = text.places[unsigned(index)]
+            following = unsigned(text.cells[unsigned(place + length)] & _SYMBOL)
+            followers.spare[unsigned(followers.sizes[following])] = place
+            followers.sizes[following] += 1
         for index in range(end - begin):
-            text.places[np.uint64(begin + index)] = tally.spare[index]
-    for symbol in tally.symbols[:kinds]:
-        tally.sizes[symbol], tally.weights[symbol] = 0, 0.0
+            text.places[unsigned(begin + index)] = followers.spare[index]
+    for symbol in followers.symbols[:kinds]:
+        followers.sizes[symbol], followers.weights[symbol] = 0, 0.0
     return pending

@@ -31,14 +31,15 @@ def cut_words(words: Strings, counts: Int64s) -> Stretches:
     return Stretches(words.text, offsets, starts, np.repeat(counts, parts))
 
 
-def tasks(starts: Int64s) -> Iterator[tuple[int, int]]:
+def tasks(starts: Int64s, size: int = TASK_CHARACTERS) -> Iterator[tuple[int, int]]:
     """Ranges of items with about equal work, where item `i` is `starts[i + 1] - starts[i]` characters of it."""
-    firsts = np.searchsorted(starts, np.arange(0, starts[-1], TASK_CHARACTERS))
+    firsts = np.searchsorted(starts, np.arange(0, starts[-1], size))
     return pairwise(sorted({*firsts.tolist(), len(starts) - 1}))
 
 
 @kernel
 def _cut(text: Bytes, word_offsets: Int64s, offsets: Int64s, starts: Int64s) -> None:
+    """Writes where each stretch ends: to `offsets` in bytes, and to `starts` in characters."""
     stretch = characters = 0
     for word in range(len(word_offsets) - 1):
         end = word_offsets[word + 1]

@@ -3,16 +3,18 @@
 import numpy as np
 
 from tokenmill.errors import TokenmillError
+from tokenmill.models.algorithms import WordEncoder
+from tokenmill.spec.models import WordLevel
 from tokenmill.text.hashing import ABSENT, StringIndex
 from tokenmill.text.strings import Strings
-from tokenmill.types import Ids, Int64s, Json
+from tokenmill.types import Ids, Int64s
 
 
-class WordEncoder:
-    def __init__(self, model: Json, hidden: frozenset[int]) -> None:
-        vocab = {token: index for token, index in model["vocab"].items() if index not in hidden}
+class WordLevelEncoder(WordEncoder):
+    def __init__(self, model: WordLevel, hidden: frozenset[int]) -> None:
+        vocab = {token: index for token, index in model.vocab.items() if index not in hidden}
         self._index = StringIndex(Strings.of(vocab))
-        self._ids = np.array([*vocab.values(), model["vocab"].get(model["unk_token"], ABSENT)])  # ABSENT is the last.
+        self._ids = np.array([*vocab.values(), model.vocab.get(model.unk_token, ABSENT)])  # ABSENT is the last.
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
         ids = self._ids[self._index.find(words)]

@@ -7,10 +7,12 @@ import numpy as np
 from tokenmill.errors import TokenmillError
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import load8
+from tokenmill.models.algorithms import WordEncoder
 from tokenmill.models.trie import NONE, ROOT, Trie, build_trie, find_node, longest_prefix
+from tokenmill.spec.models import WordPiece
 from tokenmill.text.strings import Strings
 from tokenmill.text.utf8 import is_continuation
-from tokenmill.types import Bytes, Ids, Int64s, Json
+from tokenmill.types import Bytes, Ids, Int64s
 
 _NO_LIMIT = 1 << 62
 
@@ -23,24 +25,21 @@ class _Rules(NamedTuple):
     max_characters: int
 
 
-class WordEncoder:
-    """Gives the ids of the `tokenizers` library, except that no text matches a token in `hidden`."""
-
-    def __init__(self, model: Json, hidden: frozenset[int]) -> None:
-        visible = {token: id_ for token, id_ in model["vocab"].items() if id_ not in hidden}
-        prefix = Strings.of([model["continuing_subword_prefix"]])
-        self._unk_token = model["unk_token"]
+class WordPieceEncoder(WordEncoder):
+    def __init__(self, model: WordPiece, hidden: frozenset[int]) -> None:
+        visible = {token: id_ for token, id_ in model.vocab.items() if id_ not in hidden}
+        prefix = Strings.of([model.continuing_subword_prefix])
+        self._unk_token = model.unk_token
         self._trie = build_trie(Strings.of(visible))
         self._rules = _Rules(
             ids=np.fromiter(visible.values(), np.uint32, len(visible)),
             prefix_node=find_node(self._trie.nodes, prefix.text, prefix.size),
             prefix_length=prefix.size,
-            unknown=model["vocab"].get(self._unk_token, NONE),
-            max_characters=min(model["max_input_chars_per_word"], _NO_LIMIT),
+            unknown=model.vocab.get(self._unk_token, NONE),
+            max_characters=min(model.max_input_chars_per_word, _NO_LIMIT),
         )
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
-        """The ids of all words, and the offsets of each word's."""
         ids, ends = np.empty(words.size, np.uint32), np.zeros(len(words) + 1, np.int64)
         done = _encode(self._trie, self._rules, words.text, words.offsets, ids, ends)
         if done < len(words):
@@ -53,7 +52,10 @@ class WordEncoder:
 
 @kernel
 def _encode(trie: Trie, rules: _Rules, text: Bytes, offsets: Int64s, ids: Ids, ends: Int64s) -> int:
-    """Returns the number of words done: it stops at one that needs a missing unknown token."""
+    """Writes each word's ids to `ids[ends[word] : ends[word + 1]]`.
+
+    Returns the number of words done: it stops at one that needs a missing unknown token.
+    """
     for word in range(len(offsets) - 1):
         position, end, count = offsets[word], offsets[word + 1], ends[word]
         node = NONE if _is_too_long(text, position, end, rules.max_characters) else ROOT

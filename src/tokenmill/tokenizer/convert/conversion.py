@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tokenmill.errors import TokenmillError
+from tokenmill.spec.steps import Regex, Replace, Split, Step
 from tokenmill.tokenizer.check import PROBES
-from tokenmill.types import Json
 
 WRITER = "tokenmill"  # Marks an exported file as one that `overwrite` may replace.
 MIXED_TEXTS = 2000
@@ -27,9 +27,10 @@ class Conversion:
     is_tie: Callable[[list[int], list[int]], bool] = lambda ours, theirs: False
 
 
-def describe_step(step: Json) -> str:
-    pattern = next(iter(step.get("pattern", {}).values()), None)
-    return step["type"] if pattern is None else f"{step['type']} on {pattern!r:.40}"
+def describe_step(step: Step) -> str:
+    if not isinstance(step, Replace | Split):
+        return step.name
+    return f"{step.name} on {step.pattern.text if isinstance(step.pattern, Regex) else step.pattern!r:.40}"
 
 
 def trial_texts(tokens: Sequence[str]) -> list[str]:

@@ -10,7 +10,7 @@ from tokenmill.storage.files import write_file, writing
 from tokenmill.tokenizer.convert import to_sentencepiece, to_tiktoken
 from tokenmill.tokenizer.convert.conversion import Conversion, Inexpressible
 from tokenmill.tokenizer.folder import check_writable, read_bytes
-from tokenmill.tokenizer.tokenizer import Tokenizer, base_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
 from tokenmill.types import Json
 
 _EXPORTERS = {"sentencepiece": to_sentencepiece, "tiktoken": to_tiktoken}
@@ -32,7 +32,7 @@ def export_tokenizer(tokenizer: Any, out: str | os.PathLike[str], *, to: str, ov
     tokenizer = Tokenizer.load(tokenizer)
     try:
         with progress.phase(f"converting to {to}"):
-            conversion = exporter.convert(base_of(tokenizer))
+            conversion = exporter.convert(definition_of(tokenizer))
         ties = _compare(tokenizer, conversion, to)
     except Inexpressible as reason:
         raise TokenmillError(f"the {to} format cannot express this tokenizer: {reason}; keep tokenizer.json") from None

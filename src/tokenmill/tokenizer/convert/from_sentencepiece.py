@@ -1,20 +1,21 @@
 """Reads a SentencePiece model as a tokenizer.json with the same ids."""
 
 import base64
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.spec import parts
-from tokenmill.spec.base import added_token, token_ids, with_added_tokens
-from tokenmill.spec.config import named_tokens, role_token
-from tokenmill.spec.parts import SPACE
+from tokenmill.spec.config import Config
+from tokenmill.spec.models import Bpe, Model, Unigram, numbered
+from tokenmill.spec.spec import AddedToken, Spec
+from tokenmill.spec.steps import SPACE, Metaspace, Other, Prepend, Regex, Replace, Step, Template, chain, piece_decoder
 from tokenmill.types import Json
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 UNIGRAM, BPE = 1, 2
-TRIM_SPACES = parts.replace(r"\A +| +\z| +(?= )", "", regex=True)  # What `remove_extra_whitespaces` does.
+TRIM_SPACES = Replace(Regex(r"\A +| +\z| +(?= )"), "")  # What `remove_extra_whitespaces` does.
 
 
 def new_model() -> Any:
@@ -28,16 +29,16 @@ def new_model() -> Any:
     return sentencepiece_model_pb2.ModelProto()
 
 
-def convert(content: bytes, config: Json, path: Path) -> tuple[Json, Json]:
+def convert(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
     """The tokenizer.json for the model in `content`, and `config` with the model's special tokens named."""
     proto = _parse(content, path)
     trainer = proto.trainer_spec
     controls = {piece.piece for piece in proto.pieces if piece.type in (UNKNOWN, CONTROL)}
     roles = {f"{role}_token": getattr(trainer, f"{role}_piece") for role in ("bos", "eos", "unk", "pad")}
-    config = {role: name for role, name in roles.items() if name in controls} | config
-    spec = with_added_tokens(parts.document(_model(proto), **_pipeline(proto, path)), _added_tokens(proto, config))
-    ids = token_ids(spec)
-    for index, token in (config.get("added_tokens_decoder") or {}).items():
+    config = Config({role: name for role, name in roles.items() if name in controls} | config.settings)
+    spec = replace(_pipeline(proto, path), model=_model(proto)).with_added(_added_tokens(proto, config))
+    ids = spec.ids
+    for index, token in (config.settings.get("added_tokens_decoder") or {}).items():
         if ids[token["content"]] != int(index):
             raise TokenmillError(
                 f"{path} gives {token['content']!r} the id {ids[token['content']]}, but its configuration says "
@@ -46,11 +47,12 @@ def convert(content: bytes, config: Json, path: Path) -> tuple[Json, Json]:
 
     def ends(role: str, default: bool) -> list[str]:
         """Where the configuration is silent, BPE models follow Llama and Unigram models T5."""
-        token = role_token(config, role)
-        return [token] if token and config.get(f"add_{role}_token", default) else []
+        token = config.role(role)
+        return [token] if token and config.settings.get(f"add_{role}_token", default) else []
 
     before, after = ends("bos", trainer.model_type == BPE), ends("eos", trainer.model_type == UNIGRAM)
-    return {**spec, "post_processor": parts.surround(before, after, ids) if before or after else None}, config
+    processor = Template.surround(before, after, ids) if before or after else None
+    return replace(spec, post_processor=processor).to_json(), config
 
 
 def _parse(content: bytes, path: Path) -> Any:
@@ -71,12 +73,11 @@ def _parse(content: bytes, path: Path) -> Any:
     return proto
 
 
-def _model(proto: Any) -> Json:
+def _model(proto: Any) -> Model:
     unknown = next(index for index, piece in enumerate(proto.pieces) if piece.type == UNKNOWN)
     byte_fallback = proto.trainer_spec.byte_fallback
     if proto.trainer_spec.model_type == UNIGRAM:
-        vocab = [[piece.piece, piece.score] for piece in proto.pieces]
-        return {"type": "Unigram", "unk_id": unknown, "vocab": vocab, "byte_fallback": byte_fallback}
+        return Unigram(unknown, [(piece.piece, piece.score) for piece in proto.pieces], byte_fallback)
     # SentencePiece joins any two neighbours that spell a piece, the best-scored piece first. Of equal scores it
     # takes the leftmost, so that a run of spaces grows from its start: hence longer pieces first.
     scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == NORMAL}
@@ -86,53 +87,47 @@ def _model(proto: Any) -> Json:
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in scores and piece[cut:] in scores
     ]
-    return parts.bpe(
-        vocab={piece.piece: index for index, piece in enumerate(proto.pieces)},
-        merges=merges,
-        unk_token=proto.pieces[unknown].piece,
-        fuse_unk=True,
-        byte_fallback=byte_fallback,
-    )
+    vocab, unk_token = numbered([piece.piece for piece in proto.pieces]), proto.pieces[unknown].piece
+    return Bpe(vocab=vocab, merges=merges, unk_token=unk_token, fuse_unk=True, byte_fallback=byte_fallback)
 
 
-def _pipeline(proto: Any, path: Path) -> dict[str, Json | None]:
+def _pipeline(proto: Any, path: Path) -> Spec:
     rules = proto.normalizer_spec
-    steps: list[Json] = []
-    splitters: list[Json] = []
+    steps: list[Step] = []
+    splitters: list[Step] = []
     if rules.precompiled_charsmap:
         table = base64.b64encode(rules.precompiled_charsmap).decode()
-        steps.append({"type": "Precompiled", "precompiled_charsmap": table})
+        steps.append(Other("Precompiled", {"precompiled_charsmap": table}))
     within_words = not any(SPACE in piece.piece[1:] for piece in proto.pieces)
     if rules.remove_extra_whitespaces and rules.add_dummy_prefix and rules.name.startswith("nmt_") and within_words:
         # These rules turn other whitespace into spaces, so this is T5's form, which has a compiled path.
-        splitters = [{"type": "WhitespaceSplit"}, parts.metaspace("always", splits=True)]
+        splitters = [Other("WhitespaceSplit"), Metaspace()]
     else:
         if rules.remove_extra_whitespaces:
             steps.append(TRIM_SPACES)
         if rules.add_dummy_prefix and any(piece.type == USER_DEFINED for piece in proto.pieces):
-            splitters = [parts.metaspace("first", splits=False)]  # Prepend would mark the text after each of them.
+            splitters = [Metaspace(SPACE, "first", split=False)]  # Prepend would mark the text after each of them.
         else:
-            steps += [parts.prepend_space()] * rules.add_dummy_prefix + [parts.replace(" ", SPACE)]
+            steps += [Prepend(SPACE)] * rules.add_dummy_prefix + [Replace(" ", SPACE)]
     if rules.add_dummy_prefix and any(piece.type == USER_DEFINED for piece in proto.pieces):
         progress.note(
             f"{path} has user-defined pieces: next to them, and at a text's start, spaces may encode differently"
         )
-    return {
-        "normalizer": parts.sequence("normalizer", *steps),
-        "pre_tokenizer": parts.sequence("pre_tokenizer", *splitters),
-        "decoder": parts.piece_decoder(strip=rules.add_dummy_prefix),
-    }
+    normalizer, splitter = chain("normalizers", *steps), chain("pretokenizers", *splitters)
+    return Spec(normalizer=normalizer, pre_tokenizer=splitter, decoder=piece_decoder(strip=rules.add_dummy_prefix))
 
 
-def _added_tokens(proto: Any, config: Json) -> list[Json]:
+def _added_tokens(proto: Any, config: Config) -> list[AddedToken]:
     """With no tokenizer.json, the configuration is the only record of tokens added after the model was made."""
     tokens = {
-        piece.piece: added_token(piece.piece, special=piece.type != USER_DEFINED, normalized=piece.type == USER_DEFINED)
+        piece.piece: AddedToken(piece.piece, special=piece.type != USER_DEFINED, normalized=piece.type == USER_DEFINED)
         for piece in proto.pieces
         if piece.type in (UNKNOWN, CONTROL, USER_DEFINED)
     }
-    sentinels = [f"<extra_id_{index}>" for index in reversed(range(config.get("extra_ids") or 0))]  # T5's order.
-    listed = {} if config.get("added_tokens_decoder") else {"additional_special_tokens": sentinels}
-    for token in [*named_tokens(listed), *named_tokens(config)]:
-        tokens.setdefault(token["content"], token)
+    sentinels = [
+        f"<extra_id_{index}>" for index in reversed(range(config.settings.get("extra_ids") or 0))
+    ]  # T5's order.
+    listed = {} if config.settings.get("added_tokens_decoder") else {"additional_special_tokens": sentinels}
+    for token in [*Config(listed).named_tokens(), *config.named_tokens()]:
+        tokens.setdefault(token.content, token)
     return list(tokens.values())

@@ -5,25 +5,13 @@ import math
 import unicodedata
 from typing import Any
 
-from tokenmill.models.recipe import BYTE_TOKENS
-from tokenmill.spec import parts
-from tokenmill.spec.base import Base, id_count, token_ids, unknown_token
-from tokenmill.spec.config import portable_config, role_token
-from tokenmill.spec.parts import SPACE
-from tokenmill.spec.patterns import flatten
+from tokenmill.spec.definition import Definition
+from tokenmill.spec.models import BYTE_TOKENS, Bpe, Unigram
+from tokenmill.spec.spec import Spec
+from tokenmill.spec.steps import SPACE, Metaspace, Other, Prepend, Replace, Split, Step, flatten
+from tokenmill.tokenizer.convert import from_sentencepiece
 from tokenmill.tokenizer.convert.conversion import WRITER, Conversion, Inexpressible, describe_step, trial_texts
-from tokenmill.tokenizer.convert.from_sentencepiece import (
-    BPE,
-    BYTE,
-    CONTROL,
-    NORMAL,
-    TRIM_SPACES,
-    UNIGRAM,
-    UNKNOWN,
-    USER_DEFINED,
-    new_model,
-)
-from tokenmill.types import Json
+from tokenmill.tokenizer.convert.from_sentencepiece import BPE, BYTE, CONTROL, NORMAL, UNIGRAM, UNKNOWN, USER_DEFINED
 
 SUFFIXES = (".model",)
 TIE = 1e-3  # SentencePiece adds up scores in 32-bit floats.
@@ -31,21 +19,21 @@ TIE = 1e-3  # SentencePiece adds up scores in 32-bit floats.
 _LEADING_SPACE = "a text that starts with a space or an added token gets one more ▁ in SentencePiece"
 _COMBINING_MARKS = "SentencePiece may normalise a rare run of combining marks differently"
 _NUL = "SentencePiece allows no NUL in a piece, so the tokens that hold one are left unused"
-_NEVER_FIRES = parts.split({"String": " "}, "MergedWithPrevious")  # Gemma's, after all spaces were replaced.
+_NEVER_FIRES = Split(" ", "MergedWithPrevious")  # Gemma's, after all spaces were replaced.
 
 
-def convert(base: Base) -> Conversion:
-    spec = base.spec
-    if spec["model"]["type"] not in ("BPE", "Unigram"):
-        raise Inexpressible(f"it holds BPE and Unigram models, not {spec['model']['type']}")
-    proto = new_model()
+def convert(definition: Definition) -> Conversion:
+    spec = definition.spec
+    if not isinstance(spec.model, Bpe | Unigram):
+        raise Inexpressible(f"it holds BPE and Unigram models, not {spec.model.name}")
+    proto = from_sentencepiece.new_model()
     splits, differences = _set_pipeline(proto.normalizer_spec, spec)
     _set_pieces(proto, spec)
-    _set_roles(proto, base)
+    _set_roles(proto, definition)
     pieces = [piece.piece for piece in proto.pieces if piece.type == NORMAL]
     if splits and (spanning := [piece for piece in pieces if SPACE in piece[1:]]):
         raise Inexpressible(f"it does not split at spaces, so it would use {spanning[0]!r}, which this never does")
-    differences += [_NUL] * any("\0" in token for token in token_ids(spec))
+    differences += [_NUL] * any("\0" in token for token in spec.ids)
     content = proto.SerializeToString()
     scores = [piece.score for piece in proto.pieces]
 
@@ -60,7 +48,7 @@ def convert(base: Base) -> Conversion:
 
 def is_own(files: dict[str, bytes]) -> bool:
     """Whether these existing files, by suffix, are an earlier export."""
-    mark = new_model().trainer_spec
+    mark = from_sentencepiece.new_model().trainer_spec
     mark.model_prefix = WRITER
     return mark.SerializeToString() in files[SUFFIXES[0]]
 
@@ -74,31 +62,30 @@ def _load(content: bytes) -> Any:
         raise Inexpressible(f"SentencePiece refuses its vocabulary ({error})") from error
 
 
-def _set_pipeline(rules: Any, spec: Json) -> tuple[bool, list[str]]:
+def _set_pipeline(rules: Any, spec: Spec) -> tuple[bool, list[str]]:
     """Returns whether the tokenizer splits at spaces, and where SentencePiece's rules will differ from its own."""
-    steps = flatten(spec["normalizer"]) + flatten(spec["pre_tokenizer"])
-    if any(step["type"] == "ByteLevel" for step in steps):
+    steps = flatten(spec.normalizer, spec.pre_tokenizer)
+    if spec.is_byte_level:
         raise Inexpressible("it works on characters, and this tokenizer is byte-level (try --to tiktoken)")
 
-    def take(*wanted: Json) -> bool:
+    def take(*wanted: Step) -> bool:
         found = steps[: len(wanted)] == list(wanted)
         del steps[: len(wanted) * found]
         return found
 
     differences = []
     rules.name = "identity"
-    if steps and steps[0]["type"] in ("Precompiled", "NFKC"):
-        rules.name, rules.precompiled_charsmap = _character_map(steps.pop(0))
+    if steps and isinstance(first := steps[0], Other) and first.name in ("Precompiled", "NFKC") and take(first):
+        rules.name, rules.precompiled_charsmap = _character_map(first)
         differences.append(_COMBINING_MARKS)
-    rules.remove_extra_whitespaces = take(TRIM_SPACES) or take({"type": "WhitespaceSplit"})
-    rules.add_dummy_prefix = take(parts.prepend_space())
+    rules.remove_extra_whitespaces = take(from_sentencepiece.TRIM_SPACES) or take(Other("WhitespaceSplit"))
+    rules.add_dummy_prefix = take(Prepend(SPACE))
     splits = False
-    if take(parts.replace(" ", SPACE)):
+    if take(Replace(" ", SPACE)):
         take(_NEVER_FIRES)
-    elif steps and steps[0]["type"] == "Metaspace" and steps[0]["replacement"] == SPACE:
-        metaspace = steps.pop(0)
-        splits = metaspace["split"]
-        if metaspace["prepend_scheme"] != "never" and not rules.add_dummy_prefix:
+    elif steps and isinstance(metaspace := steps[0], Metaspace) and metaspace.replacement == SPACE and take(metaspace):
+        splits = metaspace.split
+        if metaspace.prepend_scheme != "never" and not rules.add_dummy_prefix:
             rules.add_dummy_prefix = True
             differences += [_LEADING_SPACE] * (not rules.remove_extra_whitespaces)
     elif not steps:
@@ -108,58 +95,58 @@ def _set_pipeline(rules: Any, spec: Json) -> tuple[bool, list[str]]:
     return splits, differences
 
 
-def _character_map(step: Json) -> tuple[str, bytes]:
-    if step["type"] == "Precompiled":
-        return "user_defined", base64.b64decode(step["precompiled_charsmap"] or "")
+def _character_map(step: Other) -> tuple[str, bytes]:
+    if step.name == "Precompiled":
+        return "user_defined", base64.b64decode(step.options["precompiled_charsmap"] or "")
     from sentencepiece import SentencePieceNormalizer
 
-    builtin = new_model()
+    builtin = from_sentencepiece.new_model()
     builtin.ParseFromString(SentencePieceNormalizer(rule_name="nfkc").serialized_model_proto())
     return "nfkc", builtin.normalizer_spec.precompiled_charsmap
 
 
-def _set_pieces(proto: Any, spec: Json) -> None:
-    model, trainer = spec["model"], proto.trainer_spec
-    kinds = dict.fromkeys(BYTE_TOKENS * model["byte_fallback"], BYTE)
-    for token in spec["added_tokens"]:
-        if not token["special"] and (token["lstrip"] or token["rstrip"] or token["single_word"]):
+def _set_pieces(proto: Any, spec: Spec) -> None:
+    model, trainer = spec.model, proto.trainer_spec
+    kinds = dict.fromkeys(BYTE_TOKENS * model.byte_fallback, BYTE)
+    for added in spec.added_tokens:
+        if not added.special and (added.lstrip or added.rstrip or added.single_word):
             raise Inexpressible(
-                f"its added tokens match plainly, unlike {token['content']!r} (lstrip, rstrip or single_word)"
+                f"its added tokens match plainly, unlike {added.content!r} (lstrip, rstrip or single_word)"
             )
-        kinds.setdefault(token["content"], CONTROL if token["special"] else USER_DEFINED)
-    unknown = unknown_token(model) or ("<unk>" if model["byte_fallback"] else None)
-    ids = token_ids(spec)
-    if unknown not in ids:
+        kinds.setdefault(added.content, CONTROL if added.special else USER_DEFINED)
+    unknown = model.unk_token or ("<unk>" if model.byte_fallback else None)
+    ids = spec.ids
+    if unknown is None or unknown not in ids:
         raise Inexpressible("it needs an unknown token, and this tokenizer has none")
     kinds[unknown] = UNKNOWN
-    scores = _merge_scores(model) if model["type"] == "BPE" else dict(model["vocab"])
+    scores = _merge_scores(model) if isinstance(model, Bpe) else dict(model.vocab)
     names = {index: token for token, index in ids.items() if token and "\0" not in token}
-    for index in range(id_count(spec)):
+    for index in range(spec.id_count):
         # A control piece holds the place of whatever no text can reach.
         token = names.get(index, f"<unused id {index}>")
         kind = kinds.get(token, NORMAL if token in scores else CONTROL)
         proto.pieces.add(piece=token, type=kind, score=scores[token] if kind == NORMAL else 0.0)
-    trainer.model_prefix, trainer.model_type = WRITER, BPE if model["type"] == "BPE" else UNIGRAM
-    trainer.vocab_size, trainer.byte_fallback = len(proto.pieces), model["byte_fallback"]
+    trainer.model_prefix, trainer.model_type = WRITER, BPE if isinstance(model, Bpe) else UNIGRAM
+    trainer.vocab_size, trainer.byte_fallback = len(proto.pieces), model.byte_fallback
     trainer.unk_id, trainer.unk_piece = ids[unknown], unknown
 
 
-def _merge_scores(model: Json) -> dict[str, float]:
+def _merge_scores(model: Bpe) -> dict[str, float]:
     """An earlier merge scores higher. Single characters come last, as in SentencePiece's own models."""
-    if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+    if any(model.affixes):
         raise Inexpressible("it has no subword prefix or end-of-word suffix")
-    if not model["byte_fallback"] and not model["fuse_unk"]:
+    if not model.byte_fallback and not model.fuse_unk:
         raise Inexpressible("it makes one token of a run of unknown characters, and this tokenizer does not (fuse_unk)")
-    made = [left + right for left, right in model["merges"]]
-    ordered = dict.fromkeys(made + [token for token in model["vocab"] if len(token) == 1])
+    made = [left + right for left, right in model.merges]
+    ordered = dict.fromkeys(made + [token for token in model.vocab if len(token) == 1])
     return {token: -float(rank) for rank, token in enumerate(ordered)}
 
 
-def _set_roles(proto: Any, base: Base) -> None:
-    config = portable_config(base)
+def _set_roles(proto: Any, definition: Definition) -> None:
+    config = definition.config.portable(definition.spec)
     controls = {piece.piece: index for index, piece in enumerate(proto.pieces) if piece.type == CONTROL}
     for role in ("bos", "eos", "pad"):
-        token = role_token(config, role)
+        token = config.role(role)
         setattr(proto.trainer_spec, f"{role}_id", controls.get(token, -1))
         if token in controls:
             setattr(proto.trainer_spec, f"{role}_piece", token)

@@ -6,11 +6,13 @@ from itertools import pairwise
 import orjson
 
 from tokenmill.errors import TokenmillError
-from tokenmill.spec.base import Base
-from tokenmill.spec.patterns import GPT2, flatten
+from tokenmill.spec.definition import Definition
+from tokenmill.spec.models import Bpe
+from tokenmill.spec.patterns import GPT2
+from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.spec.steps import ByteLevel, Regex, Split, Step, flatten
 from tokenmill.tokenizer.convert.conversion import WRITER, Conversion, Inexpressible, describe_step, trial_texts
-from tokenmill.types import Json
 
 VERSION = 1
 SUFFIXES = (".tiktoken", ".tiktoken.json")
@@ -18,9 +20,18 @@ SUFFIXES = (".tiktoken", ".tiktoken.json")
 _BYTE_OF = {character: byte for byte, character in enumerate(BYTE_CHARACTERS)}
 
 
-def convert(base: Base) -> Conversion:
-    spec = base.spec
-    pattern, ranks, specials = _pattern(spec), _ranks(spec), _specials(spec)
+def convert(definition: Definition) -> Conversion:
+    spec = definition.spec
+    *splitters, last = flatten(spec.pre_tokenizer) or [Step()]
+    if not isinstance(spec.model, Bpe) or not isinstance(last, ByteLevel):
+        raise Inexpressible("it holds only byte-level BPE, which this is not (try --to sentencepiece)")
+    if normalizers := flatten(spec.normalizer):
+        raise Inexpressible(f"it never alters text, and this tokenizer normalises it ({describe_step(normalizers[0])})")
+    if any(spec.model.affixes):
+        raise Inexpressible("it has no subword prefix or end-of-word suffix")
+    pattern, ranks, specials = _pattern(splitters, last), _ranks(spec, spec.model), spec.specials
+    if plain := [token for token in spec.added if token not in specials]:
+        raise Inexpressible(f"it has no added tokens but special ones, and {plain[0]!r} is not special")
     try:
         import tiktoken
     except ImportError as error:
@@ -41,41 +52,24 @@ def is_own(files: dict[str, bytes]) -> bool:
     return f'"writer": "{WRITER}"'.encode() in files.get(SUFFIXES[1], b"")
 
 
-def _pattern(spec: Json) -> str:
-    model, steps = spec["model"], flatten(spec["pre_tokenizer"])
-    if model["type"] != "BPE" or not steps or steps[-1]["type"] != "ByteLevel":
-        raise Inexpressible("it holds only byte-level BPE, which this is not (try --to sentencepiece)")
-    if normalizers := flatten(spec["normalizer"]):
-        raise Inexpressible(f"it never alters text, and this tokenizer normalises it ({describe_step(normalizers[0])})")
-    if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
-        raise Inexpressible("it has no subword prefix or end-of-word suffix")
-    *splitters, byte_level = steps
-    if byte_level["add_prefix_space"]:
+def _pattern(splitters: list[Step], last: ByteLevel) -> str:
+    if last.add_prefix_space:
         raise Inexpressible("it cannot put a space before the text (add_prefix_space)")
-    if not splitters:
-        return GPT2 if byte_level["use_regex"] else r"(?s).+"
-    first = splitters[0]
-    keeps_matches = (first.get("behavior"), first.get("invert")) in (("Isolated", False), ("Removed", True))
-    if len(splitters) > 1 or byte_level["use_regex"] or not keeps_matches or "Regex" not in first["pattern"]:
-        raise Inexpressible(f"it splits by one pattern, and this splits by {', then '.join(map(describe_step, steps))}")
-    pattern: str = first["pattern"]["Regex"]
-    return pattern
+    match splitters:
+        case []:
+            return GPT2 if last.use_regex else r"(?s).+"
+        case [Split(Regex(text), "Isolated", False) | Split(Regex(text), "Removed", True)] if not last.use_regex:
+            return text
+    steps = ", then ".join(map(describe_step, [*splitters, last]))
+    raise Inexpressible(f"it splits by one pattern, and this splits by {steps}")
 
 
-def _specials(spec: Json) -> dict[str, int]:
-    for token in spec["added_tokens"]:
-        if not token["special"]:
-            raise Inexpressible(f"it has no added tokens but special ones, and {token['content']!r} is not special")
-    return {token["content"]: token["id"] for token in spec["added_tokens"]}
-
-
-def _ranks(spec: Json) -> dict[bytes, int]:
-    vocab = spec["model"]["vocab"]
-    made = [vocab[left + right] for left, right in spec["model"]["merges"]]
+def _ranks(spec: Spec, model: Bpe) -> dict[bytes, int]:
+    vocab, added = model.vocab, spec.added
+    made = [vocab[left + right] for left, right in model.merges]
     first_made = list(dict.fromkeys(made))
     if any(later < earlier for earlier, later in pairwise(first_made)):
         raise Inexpressible("its ids are also the order of merging, and this tokenizer's ids are in another order")
-    added = {token["content"] for token in spec["added_tokens"]}
     if missing := [character for character in BYTE_CHARACTERS if character not in vocab or character in added]:
         raise Inexpressible(f"it needs a token for every byte, and this has none for 0x{_BYTE_OF[missing[0]]:02X}")
     return {
