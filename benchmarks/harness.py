@@ -39,6 +39,7 @@ class Failure(Exception):
 class Run:
     who: str
     seconds: float
+    processor_seconds: float
     peak: int
     anonymous: int  # The peak without mapped files, as far as polling sees it.
     stopped: bool
@@ -104,8 +105,12 @@ class Bench:
         output = "out.parquet" if arguments[0] == "count" else "out"
         run = self.run("tokenmill", sys.executable, "-m", "tokenmill", *arguments, "-o", output, "--json")
         if not keep:
-            shutil.rmtree(run.out, ignore_errors=True)
+            self.discard(run)
         return run
+
+    def discard(self, run: Run) -> None:
+        """Frees the disk of its output."""
+        shutil.rmtree(run.out, ignore_errors=True)
 
     def library(self, job: str, *arguments: object) -> Run:
         """A function of library_jobs.py."""
@@ -138,7 +143,7 @@ class Bench:
         kept, repeats, best = self._runs, self.repeats, []
         try:
             self.repeats = 1
-            for _ in range(TURNS):
+            for _ in range(min(TURNS, 2 * repeats - 1)):
                 self._runs = {}
                 runs = [job() for job in jobs]
                 pairs = [sorted(pair, key=lambda run: run.seconds) for pair in zip(runs, best, strict=False)]
@@ -165,7 +170,9 @@ class Bench:
                 shutil.rmtree(run.folder)
         return self._runs[key]
 
-    def run_once(self, who: str, *command: object, limit: float = LIMIT_SECONDS, **variables: str) -> Run:
+    def run_once(
+        self, who: str, *command: object, limit: float = LIMIT_SECONDS, check: bool = True, **variables: str
+    ) -> Run:
         os.sync()  # Or this job would share the disk with what the one before it wrote and deleted.
         folder = Path(tempfile.mkdtemp(dir=self.work))
         launcher = [sys.executable, "-I", "-S", Path(__file__).with_name("measure.py"), "cost.json", limit]
@@ -176,7 +183,7 @@ class Bench:
         cost = json.loads((folder / "cost.json").read_text())
         status = cost.pop("status")
         run = Run(who, folder=folder, **cost)
-        if status and not run.stopped:
+        if check and status and not run.stopped:
             reasons = re.findall(r"(?im)^.*(?:error|exception): .*", run.printed("stderr")) or [f"status {status}"]
             raise Failure(f"{who} failed ({reasons[-1][:120]})")
         shown = " ".join(Path(str(argument)).name for argument in command[3:])

@@ -18,6 +18,8 @@ MB = 1_000_000
 HELD_OUT_BYTES = 2 * MB
 SMALLEST_SLICE = 300_000
 SMALLEST_VOCABULARY = 4_000
+FILES = 60
+FORMS = {"zst": f"{FILES} zstd files", "gz": f"{FILES} gzip files", "parquet": f"{FILES} Parquet files"}
 HUB = {
     "GPT-2": "openai-community/gpt2",
     "T5": "google-t5/t5-small",
@@ -106,6 +108,25 @@ class Inputs:
             f"{corpus.stem}.parquet",
             lambda path: pyarrow.parquet.write_table(_table(corpus, "text"), path, row_group_size=1000),
         )
+
+    def as_files(self, corpus: Path, form: str) -> Path:
+        """A folder of files of about equal size, each written with its tool's defaults."""
+        import pyarrow.parquet
+
+        def write(folder: Path) -> None:
+            folder.mkdir()
+            lines = _lines(corpus)
+            for number in range(FILES):
+                size = corpus.stat().st_size // FILES if number < FILES - 1 else corpus.stat().st_size
+                rows = list(_up_to(size, lines))
+                if form == "parquet":
+                    table = pyarrow.table({"text": [orjson.loads(line)["text"] for line in rows]})
+                    pyarrow.parquet.write_table(table, folder / f"{number:02}.parquet")
+                else:
+                    codec = pyarrow.Codec("zstd", 3) if form == "zst" else pyarrow.Codec("gzip", 6)
+                    (folder / f"{number:02}.jsonl.{form}").write_bytes(codec.compress(b"".join(rows)))
+
+        return self._made(f"{corpus.stem}-{form}", write)
 
     def dataset(self, corpus: Path) -> Path:
         """A `save_to_disk` folder with the column `content`."""
@@ -221,10 +242,10 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 def _up_to(size: int, pieces: Iterable[bytes]) -> Iterator[bytes]:
     for piece in pieces:
-        if size <= 0:
-            return
         yield piece
         size -= len(piece)
+        if size <= 0:
+            return
 
 
 def _table(corpus: Path, column: str):

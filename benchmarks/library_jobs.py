@@ -1,6 +1,7 @@
 """tokenmill's jobs that the command cannot run. Usage: python -m benchmarks.library_jobs JOB ARGUMENT..."""
 
 import time
+from dataclasses import replace
 from timeit import timeit
 from types import SimpleNamespace
 
@@ -64,12 +65,12 @@ def count(corpus: str, interval: str) -> None:
     """Counts with the first checkpoint after so many seconds. Prints how many there were."""
     from unittest import mock
 
-    from tokenmill.counts import counter
+    from tokenmill.counts.work import WorkFolder
+    from tokenmill.execution.resources import Resources
 
-    counter.CHECKPOINT_SECONDS = float(interval)
-    checkpoint = counter.Counter.checkpoint
-    with mock.patch.object(counter.Counter, "checkpoint", autospec=True, side_effect=checkpoint) as watched:
-        tokenmill.count(corpus, like="gpt2", output="out.parquet", work_dir="work")
+    resources = replace(Resources.of(), checkpoint_seconds=float(interval))
+    with mock.patch.object(WorkFolder, "checkpoint", autospec=True, side_effect=WorkFolder.checkpoint) as watched:
+        tokenmill.count(corpus, like="gpt2", output="out.parquet", work_dir="work", memory=resources)
     print(watched.call_count)
 
 

@@ -11,11 +11,13 @@ import tokenmill
 from benchmarks.encoding import tokenize
 from benchmarks.harness import COMPILE_NOTICE, GB, Bench, Failure, Result, Run, row
 from benchmarks.inputs import MB
+from benchmarks.scaling import require_same_output
 from benchmarks.training import train
-from tokenmill.counts.counter import CHECKPOINT_SECONDS
+from tokenmill.execution.resources import Resources
 from tokenmill.progress import format_size
 
 BLOCK_SIZE = 8192
+CHECKPOINT_SECONDS = Resources.checkpoint_seconds
 BUDGET = ("--memory", "1G")
 BUDGET_BYTES = 1 << 30
 
@@ -33,13 +35,6 @@ _SHARDED_JOBS = {"count": _count, "tokenize": _tokenize}
 
 def _tenth_of_code(bench: Bench) -> Path:
     return bench.inputs.head("code", 125)
-
-
-def _require_same_output(one: Run, other: Run) -> None:
-    """A manifest has the checksum of every file of its store."""
-    name = "out.parquet" if (one.folder / "out.parquet").exists() else "out/manifest.json"
-    if (one.folder / name).read_bytes() != (other.folder / name).read_bytes():
-        raise Failure("the outputs of the two runs differ")
 
 
 @row
@@ -145,7 +140,7 @@ def threads(bench: Bench) -> Iterator[Result]:
     code, crumb = bench.inputs.whole("code"), bench.inputs.crumb("code")
     for name, job in _SHARDED_JOBS.items():
         one, two = bench.by_turns(partial(job, bench, code, "--threads", 1), partial(job, bench, code, "--threads", 2))
-        _require_same_output(one, two)
+        require_same_output(one, two)
         idle, ratio = job(bench, crumb), one.seconds / two.seconds
         steady = (one.seconds - idle.seconds) / (two.seconds - idle.seconds)
         notes = [f"one thread: {one.cost()}", f"{steady:.2f}× without the {idle.seconds:.2f} s of start-up"]
@@ -166,7 +161,7 @@ def cluster(bench: Bench) -> Iterator[Result]:
             job = partial(bench.library, "timed", name, gpt2)
             small = job(_tenth_of_code(bench), workers.scheduler_address)
             large, local = bench.by_turns(partial(job, code, workers.scheduler_address), partial(job, code))
-            _require_same_output(large, local)
+            require_same_output(large, local)
             there, here = float(large.printed()), float(local.printed())
             notes = [f"the call: {there:.2f} s against {here:.2f} s", f"the local process: {local.cost()}"]
             figure = f"{here / there:.0%} of the local rate"

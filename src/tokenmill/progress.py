@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
+from tokenmill.terminal import printable
+
 BYTES = "B"
 FIRST_REPORT_SECONDS = 0.5  # A shorter phase passes in silence.
 REDRAW_SECONDS = 0.2
@@ -33,14 +35,14 @@ def quietly(quiet: bool) -> Iterator[None]:
 def note(message: str) -> None:
     """Tells the user one line."""
     if not _quiet.get():
-        _show(f"tokenmill: {message}", lasting=True)
+        _show(f"tokenmill: {printable(message)}", lasting=True)
 
 
 class Phase:
     """A stretch of work. Any thread may advance it, and `total` may be set once it is known."""
 
     def __init__(self, name: str, total: int | None, unit: str, done: int) -> None:
-        self.name, self.total, self.unit, self.done = name, total, unit, done
+        self.name, self.total, self.unit, self.done = printable(name), total, unit, done
         self._done_before = done
         self._started = time.monotonic()
         self._lock = threading.Lock()
@@ -75,7 +77,7 @@ class Phase:
 
     def _elapsed_and_rate(self) -> tuple[float, float]:
         elapsed = time.monotonic() - self._started
-        return elapsed, (self.done - self._done_before) / elapsed
+        return elapsed, (self.done - self._done_before) / elapsed if elapsed else 0.0  # Some clocks tick slowly.
 
     def _amount(self, amount: float) -> str:
         if self.unit == BYTES:
@@ -98,22 +100,19 @@ def phase(name: str, total: int | None = None, unit: str = BYTES, done: int = 0)
     ended, shown = threading.Event(), threading.Event()
     reporter = threading.Thread(target=_report, args=(current, ended, shown), daemon=True)
     _open_phases.append(current)
-    reporter.start()
+    with suppress(RuntimeError):  # The system allows no more threads.
+        reporter.start()
     last_line = ""
     try:
         yield current
         last_line = current.result()
     finally:
         ended.set()
-        reporter.join()
+        if reporter.is_alive():
+            reporter.join()
         _open_phases.remove(current)
         if shown.is_set():
             _show(last_line, lasting=bool(last_line))
-
-
-def clear_line() -> None:
-    """Wipes a half-drawn bar."""
-    _show("", lasting=False)
 
 
 def format_size(size: float) -> str:

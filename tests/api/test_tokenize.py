@@ -5,16 +5,17 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from support.command import write_jsonl
-from support.stores import EOS, expected_ids, files_in, sample_documents, small, small_tokenizer, tokenizer_file  # noqa: F401
+from support.interrupted import SMALL, tokenize
+from support.stores import EOS, expected_ids, files_in, sample_documents, small_tokenizer, tokenizer_file  # noqa: F401
 
-from tokenmill import Corpus, Tokenizer, TokenmillError, Tokens, tokenize
+from tokenmill import Corpus, Tokenizer, TokenmillError, Tokens
 from tokenmill.errors import UsageError
-from tokenmill.execution import resources
 
-pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("small")]
+pytestmark = pytest.mark.kernels
 
 DOCUMENTS = sample_documents()
 
@@ -49,13 +50,13 @@ def test_ids_and_ledger(corpus, tokenizer_file, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("form", ["rows", "archive", "generator"])
-def test_bytes_do_not_depend_on_threads_or_batches(corpus, tokenizer_file, tmp_path, monkeypatch, form):
+def test_bytes_do_not_depend_on_threads_or_batches(corpus, tokenizer_file, tmp_path, form):
     archive, stores = tmp_path / "corpus.jsonl.gz", []
     archive.write_bytes(gzip.compress(corpus.read_bytes()))
     for threads, batch_bytes in [(1, 1 << 21), (2, 100), (3, 1234)]:
-        monkeypatch.setattr(resources, "BATCH_BYTES", batch_bytes)
+        sizes = replace(SMALL, batch_bytes=batch_bytes)
         source = {"rows": corpus, "archive": archive, "generator": iter(DOCUMENTS)}[form]
-        tokens = tokenize(source, tokenizer_file, tmp_path / str(threads), threads=threads)
+        tokens = tokenize(source, tokenizer_file, tmp_path / str(threads), threads=threads, memory=sizes)
         stores.append(files_in(tmp_path / str(threads)))
     assert stores[0] == stores[1] == stores[2]
     assert listed(tokens) == expected_ids(DOCUMENTS)

@@ -8,14 +8,13 @@ import pytest
 from support.cluster import running_cluster
 from support.cluster_work import DeadlyShard
 from support.command import write_jsonl
+from support.interrupted import SMALL, tokenize
 from support.s3 import bucket, s3_server  # noqa: F401
-from support.stores import expected_ids, files_in, sample_documents, small, tokenizer_file  # noqa: F401
+from support.stores import expected_ids, files_in, sample_documents, tokenizer_file  # noqa: F401
 
-from tokenmill import TokenmillError, Tokens, tokenize
+from tokenmill import TokenmillError, Tokens
 from tokenmill.api import tokenize as job
 from tokenmill.storage import folders
-
-pytestmark = pytest.mark.usefixtures("small")
 
 DOCUMENTS = sample_documents(150)
 
@@ -33,7 +32,7 @@ def corpus(tmp_path):
 
 
 @pytest.fixture
-def local(corpus, tokenizer_file, tmp_path, small):
+def local(corpus, tokenizer_file, tmp_path):
     tokenize(corpus, tokenizer_file, tmp_path / "local")
     return files_in(tmp_path / "local")
 
@@ -68,7 +67,7 @@ def test_what_workers_cannot_see_fails_at_once(cluster, corpus, tokenizer_file, 
     with pytest.raises(TokenmillError, match=r"worker tcp://.* cannot write to memory://"):
         tokenize(corpus, tokenizer_file, f"memory://{tmp_path.name}", cluster=cluster)
     list_shards = job.shards_of
-    monkeypatch.setattr(job, "shards_of", lambda source: (list_shards(source), corpus.unlink())[0])
+    monkeypatch.setattr(job, "shards_of", lambda *given: (list_shards(*given), corpus.unlink())[0])
     with pytest.raises(TokenmillError, match=r"worker tcp://.* cannot read the corpus .*corpus.jsonl"):
         tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster)
     assert not (tmp_path / "out").exists()
@@ -82,9 +81,9 @@ def test_from_a_bucket_to_a_bucket_on_workers(cluster, corpus, tokenizer_file, t
 
 
 def test_a_worker_killed_inside_a_shard(cluster, corpus, tokenizer_file, tmp_path, local, monkeypatch):
-    shards = job.shards_of(job.as_text(corpus))
+    shards = job.shards_of(job.as_text(corpus), SMALL.shard_bytes)
     shards[1] = DeadlyShard(shards[1], tmp_path / "died", at=4)
-    monkeypatch.setattr(job, "shards_of", lambda _: shards)
+    monkeypatch.setattr(job, "shards_of", lambda *_: shards)
     tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster)
     assert (tmp_path / "died").exists()
     assert files_in(tmp_path / "out") == local

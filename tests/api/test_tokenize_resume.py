@@ -2,17 +2,16 @@
 import gzip
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from support import interrupted
 from support.command import write_jsonl
-from support.stores import expected_ids, files_in, sample_documents, small, tokenizer_file  # noqa: F401
+from support.interrupted import SMALL, tokenize
+from support.stores import expected_ids, files_in, sample_documents, tokenizer_file  # noqa: F401
 
-from tokenmill import TokenmillError, Tokens, tokenize
-from tokenmill.execution import resources
+from tokenmill import TokenmillError, Tokens
 from tokenmill.store import job as encoding
-
-pytestmark = pytest.mark.usefixtures("small")
 
 DOCUMENTS = sample_documents()
 
@@ -35,21 +34,20 @@ def break_runs(mishap, corpus, tokenizer, out, *older):
 
 
 @pytest.mark.parametrize("mishap", ["kill", "full"])
-def test_a_broken_run_resumes_to_the_same_bytes(corpus, tokenizer_file, tmp_path, monkeypatch, mishap):
+def test_a_broken_run_resumes_to_the_same_bytes(corpus, tokenizer_file, tmp_path, mishap):
     folders, errors = break_runs(mishap, corpus, tokenizer_file, tmp_path)
     assert len(folders) > 12
     if mishap == "full":
         assert "File too large" in errors[0]
         assert len(errors) == len(folders) - 1
         assert all(error.startswith("cannot write") and "No space left" in error for error in errors[1:])
-    monkeypatch.setattr(resources, "BATCH_BYTES", 4000)
     for point, folder in enumerate(folders):
         if not (folder / "manifest.json").exists():
             with pytest.raises(TokenmillError, match=r"unfinished|not a token store"):
                 Tokens.open(folder)
         vouched = [folder / f"{receipt.stem}.bin" for receipt in folder.glob("unfinished/0*.json")]
         kept = {path: path.stat().st_ino for path in vouched if path.exists() and mishap == "kill"}
-        tokenize(corpus, tokenizer_file, folder, threads=2 - point % 2)
+        tokenize(corpus, tokenizer_file, folder, threads=2 - point % 2, memory=replace(SMALL, batch_bytes=4000))
         assert files_in(folder) == files_in(tmp_path / "unbroken")
         assert kept == {path: path.stat().st_ino for path in kept}
 

@@ -16,8 +16,8 @@ from tokenmill.counts import counts as counts_module
 from tokenmill.counts import parquet, runs
 from tokenmill.counts.runs import MemoryRun, WordCounts, summed
 from tokenmill.counts.sampling import Selection
-from tokenmill.execution import resources
-from tokenmill.execution.resources import Resources
+from tokenmill.counts.spill import RunFile
+from tokenmill.execution.resources import PROCESS_BYTES, THREAD_BYTES, Resources
 from tokenmill.text.strings import Strings
 
 pytestmark = pytest.mark.kernels
@@ -54,12 +54,11 @@ def test_added_tokens_are_cut_out():
 def test_the_file_is_the_same_for_any_threads_batch_size_and_spilling(tmp_path, monkeypatch, like):
     monkeypatch.setattr(parquet, "_ROW_GROUP_BYTES", 20_000)
     tokenmill.count(DOCUMENTS, like=like, output=tmp_path / "roomy.parquet", threads=1)
-    spills, append = [], runs.RunFile.append
-    monkeypatch.setattr(runs.RunFile, "append", lambda file, run: spills.append(1) or append(file, run))
-    monkeypatch.setattr(Resources, "spare", 100_000)
+    spills, append = [], RunFile.append
+    monkeypatch.setattr(RunFile, "append", lambda file, run: spills.append(1) or append(file, run))
     for threads, batch_bytes in [(1, 1000), (2, 7777), (3, 100_000)]:
-        monkeypatch.setattr(resources, "BATCH_BYTES", batch_bytes)
-        tokenmill.count(DOCUMENTS, like=like, output=tmp_path / "tight.parquet", threads=threads, overwrite=True)
+        tight = Resources(threads, PROCESS_BYTES + threads * THREAD_BYTES + 100_000, batch_bytes)
+        tokenmill.count(DOCUMENTS, like=like, output=tmp_path / "tight.parquet", memory=tight, overwrite=True)
         assert (tmp_path / "tight.parquet").read_bytes() == (tmp_path / "roomy.parquet").read_bytes()
     assert len(spills) > 10
 

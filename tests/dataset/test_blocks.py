@@ -6,7 +6,7 @@ from itertools import chain, groupby
 
 import numpy as np
 import pytest
-from support.stores import PAD, files_in, make_store, numbered
+from support.stores import PAD, PartLimits, files_in, make_store, numbered
 
 from tokenmill.dataset import plan
 from tokenmill.dataset.blocks import Blocks
@@ -14,7 +14,6 @@ from tokenmill.dataset.packing import Packing
 from tokenmill.dataset.tokens import reader_of
 from tokenmill.errors import UsageError
 from tokenmill.store import cache
-from tokenmill.store.writer import PartLimits
 
 WAYS = [("concat", "drop"), ("concat", "pad"), ("document", "drop"), ("document", "pad"), ("best-fit", "drop")]
 

@@ -4,34 +4,37 @@ import time
 from functools import partial
 
 import pytest
-from support.cluster import cluster  # noqa: F401
-from support.cluster_work import describe, fail_or_linger, square_or_die
+from support.cluster import LOOPBACK, cluster  # noqa: F401
+from support.cluster_work import EachShard, Numbers, describe, fail_or_linger, list_or_die, square_or_die
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution import cluster as module
-from tokenmill.execution.cluster import connect
-from tokenmill.progress import Phase
+from tokenmill.execution.resources import Resources
+
+connect = partial(module.connect, resources=Resources(4, 1 << 40, batch_bytes=77), shards=[])
 
 
-def counter():
-    return Phase("working", None, "items", 0)
+def results_of(job, sizes, where, advance=int):
+    with connect(where) as workers:
+        workers.run(job, dict(enumerate(map(Numbers, sizes))), advance)
+    return job.results
 
 
-def test_results_come_in_order_from_both_workers_with_progress(cluster):
-    phase = counter()
-    with connect(cluster.scheduler.address) as workers:
-        results = workers.map(describe, range(20), phase)
+@pytest.mark.parametrize("grouping", [{}, {"round_shards": 3, "task_bytes": 30}])
+def test_results_come_in_order_from_both_workers_with_progress(cluster, grouping):
+    done = []
+    results = results_of(EachShard(describe, **grouping), range(20), cluster.scheduler.address, done.append)
     squares, processes, allowances = zip(*results, strict=True)
     assert squares == tuple(item * item for item in range(20))
     assert len(set(processes)) == 2
-    assert all(each.threads == 1 and 1 << 30 < each.memory < 2 << 30 for each in allowances)
-    assert phase.done == sum(range(20))
+    assert all(each.threads == 1 and 1 << 30 < each.memory < 2 << 30 and each.batch_bytes == 77 for each in allowances)
+    assert sum(done) == sum(range(20))
 
 
 def test_an_error_comes_through_and_stops_the_other_tasks(cluster, tmp_path):
     marker = tmp_path / "running"
-    with connect(cluster) as workers, pytest.raises(UsageError, match=r"^row 3 is bad$"):
-        workers.map(partial(fail_or_linger, marker), [0, 1], counter())
+    with pytest.raises(UsageError, match=r"^row 3 is bad$"):
+        results_of(EachShard(partial(fail_or_linger, marker)), [0, 1], cluster)
     for _ in range(500):
         if marker.exists():
             time.sleep(0.01)
@@ -50,19 +53,27 @@ def test_another_version_is_refused(cluster, monkeypatch):
         pass
 
 
-def test_a_killed_worker_loses_nothing(cluster, tmp_path):
-    with connect(cluster) as workers:
-        squares = workers.map(partial(square_or_die, tmp_path / "died"), range(10), counter())
-    assert squares == [item * item for item in range(10)]
+@pytest.mark.parametrize("when", ["working", "merging"])
+def test_a_killed_worker_loses_nothing(cluster, tmp_path, when):
+    working, merging = (tmp_path / "died" if when == now else tmp_path for now in ("working", "merging"))
+    job = EachShard(partial(square_or_die, working), partial(list_or_die, merging))
+    assert results_of(job, range(10), cluster) == [item * item for item in range(10)]
     assert (tmp_path / "died").exists()
 
 
-def test_no_scheduler_at_the_address(monkeypatch):
-    monkeypatch.setattr(module, "CONNECT_SECONDS", 0.3)
+def test_an_adaptive_cluster_that_starts_with_no_worker():
+    from distributed import Client, LocalCluster
+
+    with LocalCluster(n_workers=0, **LOOPBACK) as local, Client(local, set_as_default=False) as client:
+        local.adapt(minimum=0, maximum=1, interval="100ms")
+        assert [square for square, *_ in results_of(EachShard(describe), [2, 3], client)] == [4, 9]
+
+
+def test_no_scheduler_at_the_address():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(TokenmillError, match="cannot reach a Dask scheduler"):
-            connect(f"tcp://127.0.0.1:{deaf.getsockname()[1]}").__enter__()
+            connect(f"tcp://127.0.0.1:{deaf.getsockname()[1]}", timeout=0.3).__enter__()
 
 
 @pytest.mark.parametrize("given", ["", 8786])

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.stores import files_in, make_store, numbered
+from support.stores import PartLimits, files_in, make_store, numbered
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import Resources
 from tokenmill.export.formats import FORMATS, export_tokens
-from tokenmill.store.writer import PartLimits
 
 DOCUMENTS = numbered([0, *random.Random(0).choices([0, 1, 3, 8, 21], k=40), 0])
 

@@ -3,32 +3,29 @@ import mmap
 import os
 import random
 import sys
-from contextlib import closing
 
 import numpy as np
 import pytest
 from support.stores import make_store
 
 from tokenmill import TokenmillError
+from tokenmill.execution.threads import Pool
 from tokenmill.storage import direct
 
 BUFFER_BYTES = 2 * mmap.PAGESIZE
 
 
-@pytest.fixture(autouse=True)
-def small_buffers(monkeypatch):
-    monkeypatch.setattr(direct, "BUFFER_BYTES", BUFFER_BYTES)
-
-
 def check_writing(folder):
     rng = random.Random(0)
     ids = np.arange(5 * BUFFER_BYTES, dtype=np.int32)
-    with closing(direct.DirectWriter()) as writer:
+    buffers = direct.Buffers(BUFFER_BYTES, queued=2)
+    with Pool(1) as thread:
         for number, size in enumerate([len(ids), 0, 1, BUFFER_BYTES // 4, BUFFER_BYTES // 4 + 1, len(ids) - 1]):
             with (folder / str(number)).open("wb") as file:
+                writer = direct.DirectWriter(file, buffers, thread.submit)
                 for piece in np.split(ids[:size], sorted(rng.choices(range(size + 1), k=7))):
-                    writer.append(file, piece)
-                writer.finish(file)
+                    writer.append(piece)
+                writer.finish()
             assert (folder / str(number)).read_bytes() == ids[:size].tobytes()
 
 
@@ -80,6 +77,6 @@ def test_a_full_disk_is_reported_and_leaves_no_part(tmp_path, monkeypatch, room)
     with monkeypatch.context() as patch:
         patch.setattr(os, "write", until_full)
         with pytest.raises(TokenmillError, match=r"cannot write .*000000-0000\.bin: No space left"):
-            make_store(tmp_path, documents)
+            make_store(tmp_path, documents, write_bytes=BUFFER_BYTES)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["tokenizer", "unfinished"]
     assert [ids.tolist() for ids in make_store(tmp_path, documents)] == documents

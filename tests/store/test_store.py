@@ -8,13 +8,12 @@ import sys
 
 import numpy as np
 import pytest
-from support.stores import make_store, numbered
+from support.stores import PartLimits, make_store, numbered
 
 from tokenmill import TokenmillError, Tokens
 from tokenmill.storage.folders import folder_at
 from tokenmill.store import megatron, reader
 from tokenmill.store.manifest import digest, seal, unseal
-from tokenmill.store.writer import PartLimits
 from tokenmill.version import __version__
 
 

@@ -11,6 +11,17 @@ from contextlib import contextmanager
 import pytest
 
 WORKERS = 2
+# With a host given, Dask never looks for an outward address. Its HTTP routes run even with the dashboard off.
+LOOPBACK = {
+    "host": "127.0.0.1",
+    "protocol": "tcp://",
+    "threads_per_worker": 1,
+    "processes": True,
+    "memory_limit": "2GiB",
+    "dashboard_address": None,
+    "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    "silence_logs": logging.CRITICAL,
+}
 
 
 @contextmanager
@@ -18,22 +29,7 @@ def running_cluster(workers=WORKERS):
     """The workers inherit the environment as it is now."""
     from distributed import Client, LocalCluster
 
-    # With a host given, Dask never looks for an outward address. Its HTTP routes run even with the dashboard off.
-    loopback = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(
-            host="127.0.0.1",
-            protocol="tcp://",
-            n_workers=workers,
-            threads_per_worker=1,
-            processes=True,
-            memory_limit="2GiB",
-            dashboard_address=None,
-            scheduler_kwargs=loopback,
-            silence_logs=logging.CRITICAL,
-        ) as local,
-        Client(local, set_as_default=False) as client,
-    ):
+    with LocalCluster(n_workers=workers, **LOOPBACK) as local, Client(local, set_as_default=False) as client:
         yield client
 
 

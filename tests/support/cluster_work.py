@@ -3,10 +3,50 @@
 import os
 import signal
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenmill.errors import UsageError
+from tokenmill.text.batch import Shard
+
+
+@dataclass
+class Numbers(Shard):
+    """A shard that is only a size."""
+
+    size: int
+    name = "numbers"
+    portable = True
+
+    def chunks(self, batch_bytes):
+        return iter(())
+
+
+@dataclass
+class EachShard:
+    """A job that calls `work(size, resources, advance)` for each shard, and takes the results through `look`."""
+
+    work: Callable
+    look: Callable = list
+    round_shards: int = 100
+    task_bytes: int = 1
+    results: list = field(default_factory=list)
+
+    def task(self):
+        return self.run
+
+    def run(self, shards, resources, advance):
+        return [self.work(shard.size, resources, advance) for shard in shards.values()]
+
+    def merge(self, results):
+        [listed] = results.reduce([self.look], list)
+        self.results += [result for task in listed for result in task]
+
+
+def list_or_die(marker, results):
+    die_once(marker)
+    return results
 
 
 def describe(item, resources, advance):
@@ -54,9 +94,12 @@ class DeadlyShard:
     at: int
 
     def __getattr__(self, name):
-        if name in ("name", "size", "portable"):
+        if name in ("name", "size", "portable", "remote", "pinned"):
             return getattr(self.shard, name)
         raise AttributeError(name)
+
+    def pieces(self):
+        return [self]
 
     def chunks(self, batch_bytes):
         for number, chunk in enumerate(self.shard.chunks(min(batch_bytes, 2000))):

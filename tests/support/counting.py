@@ -12,15 +12,15 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from support.interrupted import at_call
+
 import tokenmill
-from tokenmill.corpus import corpus
-from tokenmill.counts import counter
 from tokenmill.counts.counts import tallies_of
 from tokenmill.counts.table import WordTable
-from tokenmill.execution import resources
+from tokenmill.execution.resources import Resources
 from tokenmill.progress import Phase
 
-EAGER = [(corpus, "SHARD_BYTES", 30_000), (resources, "BATCH_BYTES", 3000), (counter, "CHECKPOINT_SECONDS", 0)]
+EAGER = Resources(2, 2 << 30, batch_bytes=3000, shard_bytes=30_000, checkpoint_seconds=0)
 TRAINING = {"like": "mistral", "vocab_size": 900}
 FAILED = 3
 
@@ -39,30 +39,31 @@ def no_space():
 
 
 def main(mishap, source, out):
-    from support.interrupted import at_call
-
-    for owner, name, value in EAGER:
-        setattr(owner, name, value)
-    tokenmill.train(source, output=f"{out}/unbroken", threads=1, quiet=True, **TRAINING)
+    tokenmill.train(source, output=f"{out}/unbroken", threads=1, memory=EAGER, quiet=True, **TRAINING)
     for point in itertools.count():
-        folder = Path(out, f"broken-{point}")
-        if not os.fork():
-            if mishap == "kill":
-                places = [(os, "fsync"), (os, "replace"), (os, "unlink"), (WordTable, "add")]
-                at_call(7 * point, places, lambda: os.kill(os.getpid(), signal.SIGKILL))
-            else:
-                at_call(3 * point, [(os, "fsync")], no_space)
-            options = {"work_dir": folder / "work", "threads": 1 + point % 2, "quiet": True, **TRAINING}
-            try:
-                tokenmill.train(source, output=folder / "tok", **options)
-            except tokenmill.TokenmillError as error:
-                print(error, flush=True)
-                os._exit(FAILED)
-            os._exit(0)
-        status = os.waitstatus_to_exitcode(os.wait()[1])
-        if status == 0:
+        if point % 3 == 1:
+            run_to_its_end(mishap, point, source, Path(out, f"threads-{point}"), threads=4)
+        if run_to_its_end(mishap, point, source, Path(out, f"broken-{point}"), threads=1) == 0:
             return
-        assert status == (-signal.SIGKILL if mishap == "kill" else FAILED)
+
+
+def run_to_its_end(mishap, point, source, folder, threads):
+    if not os.fork():
+        if mishap == "kill":
+            places = [(os, "fsync"), (os, "replace"), (os, "unlink"), (WordTable, "add")]
+            at_call(13 * point, places, lambda: os.kill(os.getpid(), signal.SIGKILL))
+        else:
+            at_call(7 * point, [(os, "fsync")], no_space)
+        options = {"work_dir": folder / "work", "threads": threads, "memory": EAGER, "quiet": True, **TRAINING}
+        try:
+            tokenmill.train(source, output=folder / "tok", **options)
+        except tokenmill.TokenmillError as error:
+            (folder / "error").write_text(str(error))
+            os._exit(FAILED)
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+    assert status in (0, -signal.SIGKILL if mishap == "kill" else FAILED)
+    return status
 
 
 if __name__ == "__main__":

@@ -12,18 +12,16 @@ import resource
 import shutil
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import tokenmill
-from tokenmill.corpus import corpus
-from tokenmill.execution import resources
+from tokenmill.execution.resources import Resources
 from tokenmill.store import writer
 
-SMALL = [
-    (corpus, "SHARD_BYTES", 12_000),
-    (resources, "BATCH_BYTES", 1500),
-    (writer, "PART_LIMITS", writer.PartLimits(tokens=2500, documents=40)),
-]
+# Shards, batches and parts so small that a few pages of text make many.
+SMALL = Resources(2, 2 << 30, batch_bytes=1500, shard_bytes=12_000, part_tokens=2500, part_documents=40)
+tokenize = partial(tokenmill.tokenize, memory=SMALL)
 FAILED = 3
 
 
@@ -44,7 +42,7 @@ def at_call(number, places, mishap):
 
 
 def kill(point):
-    places = [(os, "fsync"), (os, "replace"), (os, "unlink"), (writer.Writer, "add")]
+    places = [(os, "fsync"), (os, "replace"), (os, "unlink"), (writer.ShardWriter, "add")]
     at_call(5 * point, places, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
@@ -55,15 +53,13 @@ def fill_disk(point):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if point == 0:
-        at_call(0, [(writer.Writer, "add")], lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)))
+        at_call(0, [(writer.ShardWriter, "add")], lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)))
     else:
         at_call(2 * (point - 1), [(os, "fsync")], no_space)
 
 
 def main(mishap, source, tokenizer, out, older=None):
-    for owner, name, value in SMALL:
-        setattr(owner, name, value)
-    tokenmill.tokenize(source, tokenizer, f"{out}/unbroken", threads=1, quiet=True)
+    tokenize(source, tokenizer, f"{out}/unbroken", threads=1, quiet=True)
     for point in itertools.count():
         folder = Path(out, f"broken-{point}")
         if older:
@@ -71,7 +67,7 @@ def main(mishap, source, tokenizer, out, older=None):
         if not os.fork():
             {"kill": kill, "full": fill_disk}[mishap](point)
             try:
-                tokenmill.tokenize(source, tokenizer, folder, threads=1 + point % 2, overwrite=bool(older), quiet=True)
+                tokenize(source, tokenizer, folder, threads=1 + 3 * (point % 2), overwrite=bool(older), quiet=True)
             except tokenmill.TokenmillError as error:
                 print(error, flush=True)
                 os._exit(FAILED)

@@ -2,22 +2,25 @@
 
 import hashlib
 import random
+from collections import namedtuple
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.interrupted import SMALL
 from support.text import stdlib_documents
 
 from tokenmill.dataset.tokens import Tokens
+from tokenmill.execution.resources import Resources
 from tokenmill.storage.folders import folder_at
 from tokenmill.store.builder import StoreBuilder
 from tokenmill.store.manifest import StoreSettings, digest
-from tokenmill.store.writer import PART_LIMITS, Writer
+from tokenmill.store.writer import ShardWriter, StoreWriter
 
 PAD = 0
 EOS = "<eos>"
+
+PartLimits = namedtuple("PartLimits", ["tokens", "documents"])
 
 
 def numbered(lengths):
@@ -25,17 +28,18 @@ def numbered(lengths):
     return [ids.tolist() for ids in np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths))[:-1]]
 
 
-def make_store(path, documents, *, vocab_size=65_536, limits=PART_LIMITS, shard_documents=10**9):
+def make_store(path, documents, *, vocab_size=65_536, limits=None, shard_documents=10**9, **sizes):
+    sizes |= {"part_tokens": limits.tokens, "part_documents": limits.documents} if limits else {}
     files = {"tokenizer.json": b"{}"}
     name = digest(repr(documents).encode())
     settings = StoreSettings(name, {name: digest(files[name]) for name in files}, [], [], False, vocab_size, PAD)
     builder = StoreBuilder(folder_at(path), settings)
     shards = [documents[first : first + shard_documents] for first in range(0, len(documents), shard_documents)]
     stored = builder.prepare(len(shards), files, overwrite=True, verify=True)
-    with Writer(builder.folder, builder.job, settings.dtype, limits) as writer:
+    with StoreWriter(builder.folder, builder.job, settings.dtype, Resources(1, 1 << 30, **sizes)) as store:
         for number, shard in enumerate(shards):
             ids = np.array([token for document in shard for token in document], settings.dtype)
-            writer.begin(number, stored[number])
+            writer = ShardWriter(store, number, stored[number])
             writer.add(ids, np.array(list(map(len, shard)), np.int64), np.zeros(len(shard), np.int64), False)
             writer.end({"documents": len(shard), "empty": shard.count([])})
     builder.finish(stored)
@@ -73,13 +77,6 @@ def sample_documents(count=70):
     documents = [text[-rng.randrange(1, 900) :][: rng.choice([0, 9, 300, 900])] for _ in range(count)]
     documents[count // 2] = f"{text} {EOS} "[-3000:] * 3
     return [document + EOS * (number % 3 == 1) for number, document in enumerate(documents)]
-
-
-@pytest.fixture
-def small(monkeypatch):
-    """Shards, batches and parts so small that a few pages of text make many."""
-    for owner, name, value in SMALL:
-        monkeypatch.setattr(owner, name, value)
 
 
 @pytest.fixture(scope="session")

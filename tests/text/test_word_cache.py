@@ -1,4 +1,5 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -45,3 +46,13 @@ def test_each_word_is_asked_for_once_while_there_is_room(seed):
 def test_a_full_cache_asks_again_and_stays_right(seed):
     asked = asked_while_translating(growing_batches(seed), 0)
     assert len(asked) > len(set(asked))
+
+
+@pytest.mark.parametrize("size", [0, 16 << 20])
+def test_threads_share_a_cache_while_it_grows_or_starts_afresh(size):
+    cache = WordCache(lambda words: Strings.of(map(value_of, words.to_list())), size)
+    batches = growing_batches(0, 40_000)
+    layouts = [Words.whole(Sections.of(Batch(Strings.of(batch * 5)))).layout for batch in batches]
+    with ThreadPoolExecutor(8) as pool:
+        values = list(pool.map(cache.translate, layouts * 4))
+    assert [each.to_list() for each in values] == [list(map(value_of, batch)) * 5 for batch in batches] * 4

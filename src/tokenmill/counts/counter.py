@@ -1,18 +1,26 @@
-"""Counts the words of shards on this machine's threads."""
+"""Counts the words of shards on this machine's threads, and takes checkpoints without stopping them.
+
+Time falls into periods, each with its own tables and runs. A chunk belongs to the period in which it was read, so the
+periods up to any one hold exactly a start of each piece. When a checkpoint is due, the next period begins. The thread
+that counts the old one's last chunk then saves it, while the others go on.
+"""
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.counts.runs import MemoryRun, Run, StoredRun, WordCounts
+from tokenmill.counts.runs import WordCounts
+from tokenmill.counts.spill import Disk, RunFile, RunStore
 from tokenmill.counts.table import WordTable
-from tokenmill.counts.work import Position, WorkFolder
+from tokenmill.counts.work import Position
+from tokenmill.execution.job import Advance, Shards
 from tokenmill.execution.resources import MIB, Resources
+from tokenmill.execution.scheduler import Task, run_shards
 from tokenmill.execution.threads import ScratchPool, ordered_map
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
@@ -20,9 +28,7 @@ from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
 from tokenmill.text.strings import PADDING, Strings
 from tokenmill.types import Int64s
 
-CHECKPOINT_SECONDS = 60.0
-CHECKPOINT_SHARE = 0.03  # Checkpoints grow rarer, to take at most this share of the time.
-SAMPLE_BYTES = 1 << 15
+SAMPLE_BYTES = 1 << 11  # Of each document.
 SAMPLE_DOCUMENTS = 16
 
 _TABLE_SHARE = 0.25  # Of a thread's spare memory. Growing or emptying a table takes up to twice its size besides.
@@ -31,123 +37,138 @@ _HELD_SHARE = 0.15  # Of the spare memory, for runs that need not go to disk.
 _MAX_HELD_BYTES = 512 * MIB
 _BYTES_PER_BYTE = 8  # To count one giant word.
 
-
-class _Step(NamedTuple):
-    """A chunk to count, or else what was passed over, or else the end of a shard."""
-
-    chunk: Chunk | None = None
-    read: Ledger = Ledger()
-    source_bytes: int = 0
-    ends_shard: bool = False
+Inspect = Callable[[WordCounts], None]  # Sees words as they leave a table, and may stop the count by raising.
+Save = Callable[[Position, list[RunFile]], None]
 
 
+class _Read(NamedTuple):
+    ledger: Ledger
+    source_bytes: int
+    sample: tuple[str, ...] = ()
+    nbytes: int = 0
+
+
+@dataclass(eq=False)
+class _Period:
+    runs: RunStore
+    tables: ScratchPool[WordTable]
+    position: Position = field(default_factory=Position)
+    uncounted: int = 0  # Chunks that have been read.
+
+
+def run_store(disk: Disk, resources: Resources, files: list[RunFile]) -> RunStore:
+    return RunStore(disk, min(int(resources.spare * _HELD_SHARE), _MAX_HELD_BYTES), resources.threads, files)
+
+
+@dataclass(eq=False)
 class Counter:
-    """Holds the runs counted so far. Without a work folder they all stay in memory. `inspect` sees each new one."""
+    """Adds to `runs`, which hold the words of the text before `position`."""
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        resources: Resources,
-        work: WorkFolder | None,
-        inspect: Callable[[WordCounts], None] | None,
-    ) -> None:
-        self._pipeline, self._resources, self._work, self._inspect = pipeline, resources, work, inspect
-        self.position, self._stored = work.resume() if work else (Position(), list[StoredRun]())
-        self._held: list[MemoryRun] = []
-        self._keeping = threading.Lock()
-        self.sample: list[str] = []  # The start of the corpus's first documents, to check a tokenizer on.
+    pipeline: Pipeline
+    resources: Resources
+    disk: Disk
+    runs: RunStore
+    position: Position
+    inspect: Inspect | None = None
+    save: Save | None = None
+    sample: list[str] = field(default_factory=list)  # The start of some documents, to check a tokenizer on.
 
-    @property
-    def runs(self) -> list[Run]:
-        return [*self._stored, *self._held]
+    def count(self, shards: Shards, advance: Advance) -> None:
+        self._lock, self._inspecting = threading.Lock(), threading.Lock()
+        self._period, self._due = self._new_period(), time.monotonic() + self.resources.checkpoint_seconds
+        self._is_first = True
+        run_shards(shards, partial(_ShardCount, self, self.position, advance), self.resources)
+        self._close(self._period, self.resources.threads)
 
-    def count(self, shards: Sequence[Shard], advance: Callable[[int], None]) -> None:
-        """Goes on from `position` to the end of the shards."""
-        threads = self._resources.threads
-        table_bytes = min(int(self._resources.spare * _TABLE_SHARE) // threads, _MAX_TABLE_BYTES)
-        tables = ScratchPool(lambda: WordTable(table_bytes, self._spill))
+    def task(self, place: tuple[int, int], chunk: Chunk) -> Task:
+        """For the chunk that was just read from a shard's piece."""
+        with self._lock:
+            self._period.uncounted += 1
+            is_first, self._is_first = self._is_first, False
+            return partial(self._count, self._period, place, chunk, is_first)
 
-        def work(step: _Step) -> tuple[_Step, Batch | None]:
-            if step.chunk is None:
-                return step, None
-            batch = step.chunk.parse()
-            words = self._pipeline.split(batch)
-            with tables.borrow() as table:
-                table.add(words.layout)
-                # The look at the first batch need not wait for a full table or a checkpoint.
-                if self._inspect and not (self.position.read.bytes or self.position.text_bytes):
-                    table.flush()
-            return _Step(None, Ledger.of(batch), batch.source_bytes), batch
+    def finish(self, shard: int, read: Ledger) -> None:
+        with self._lock:
+            self._period.position.finished.add(shard)
+            self._period.position.read += read
 
-        steps, in_shard, interval = self._steps(shards, self.position), Ledger(), CHECKPOINT_SECONDS
-        while self.position.shards < len(shards):
-            # All threads stop for a checkpoint, so that the runs hold exactly the text before the position.
-            with closing(ordered_map(work, _until(steps, time.monotonic() + interval), threads)) as results:
-                for step, batch in results:
-                    in_shard += step.read
-                    advance(step.source_bytes)
-                    if batch is not None:
-                        self._add_to_sample(batch.documents)
-                        self.position = replace(self.position, text_bytes=in_shard.bytes)
-                    elif step.ends_shard:
-                        self.position, in_shard = (
-                            Position(self.position.shards + 1, self.position.read + in_shard),
-                            Ledger(),
-                        )
-            started = time.monotonic()
-            list(ordered_map(WordTable.flush, tables.recall(), threads))
-            if self.position.shards < len(shards):
-                self.checkpoint()
-            interval = CHECKPOINT_SECONDS and max(interval, (time.monotonic() - started) / CHECKPOINT_SHARE)
+    def _count(self, period: _Period, place: tuple[int, int], chunk: Chunk, is_first: bool) -> _Read:
+        batch = chunk.parse()
+        words = self.pipeline.split(batch)
+        with period.tables.borrow() as table:
+            table.add(words.layout)
+            if self.inspect and is_first:  # The first look need not wait for a full table.
+                table.flush()
+        with self._lock:
+            period.position.begun[place] += batch.documents.size
+            period.uncounted -= 1
+            if self.save and time.monotonic() >= self._due:
+                self._period, self._due = self._new_period(), float("inf")
+            is_last = period is not self._period and not period.uncounted
+        if is_last and self.save:
+            self._close(period, 1)
+            self.runs.spill()
+            self.save(self.position, self.runs.files)
+            self._due = time.monotonic() + self.resources.checkpoint_seconds
+        sample = _starts_of(batch.documents) if len(self.sample) < SAMPLE_DOCUMENTS else ()
+        return _Read(Ledger.of(batch), batch.source_bytes, sample)
 
-    def keep(self, run: MemoryRun) -> None:
-        with self._keeping:
-            if self._inspect:
-                self._inspect(run.tally)
-            self._held.append(run)
-            room = min(self._resources.spare * _HELD_SHARE, _MAX_HELD_BYTES)
-            if sum(held.tally.nbytes for held in self._held) > room:
-                self._store()
+    def _new_period(self) -> _Period:
+        runs, threads = run_store(self.disk, self.resources, []), self.resources.threads
+        table_bytes = min(int(self.resources.spare * _TABLE_SHARE) // threads, _MAX_TABLE_BYTES)
+        return _Period(runs, ScratchPool(partial(WordTable, table_bytes, partial(self._keep, runs))))
 
-    def checkpoint(self) -> None:
-        if self._work and self._work.can_resume:
-            self._store()
-            self._work.checkpoint(self.position, self._stored)
+    def _keep(self, runs: RunStore, words: Strings, counts: Int64s) -> None:
+        tally = WordCounts(self.pipeline.spell(words), counts)
+        if self.inspect:
+            with self._inspecting:
+                self.inspect(tally)
+        runs.add(tally)
 
-    def _store(self) -> None:
-        while self._work and self._held:
-            self._stored.append(self._work.runs().append(self._held.pop()))
+    def _close(self, period: _Period, threads: int) -> None:
+        tables = period.tables.recall()
+        list(ordered_map(WordTable.flush, (tables.pop() for _ in range(len(tables))), threads))
+        self.runs.absorb(period.runs)
+        self.position += period.position
 
-    def _spill(self, words: Strings, counts: Int64s) -> None:
-        self.keep(MemoryRun.of(WordCounts(self._pipeline.spell(words), counts)))
 
-    def _steps(self, shards: Sequence[Shard], start: Position) -> Iterator[_Step]:
-        counted = start.text_bytes
-        for shard in shards[start.shards :]:
-            chunks = recut(self._pipeline, shard, self._resources.batch_bytes, self._resources.memory, _BYTES_PER_BYTE)
-            # Text that is already counted is read again, for the ledger. That needs no seeking, so any input resumes.
-            while counted and (chunk := next(chunks, None)) is not None:
+@dataclass
+class _ShardCount:
+    counter: Counter
+    start: Position
+    advance: Advance
+    number: int
+    shard: Shard
+    read: Ledger = field(default_factory=Ledger)
+
+    def pieces(self) -> list[Iterator[Task]]:
+        return [self._tasks((self.number, at), piece) for at, piece in enumerate(self.shard.pieces())]
+
+    def take(self, result: _Read) -> None:
+        self.read += result.ledger
+        self.counter.sample += result.sample[: max(SAMPLE_DOCUMENTS - len(self.counter.sample), 0)]
+        self.advance(result.source_bytes)
+
+    def finish(self) -> None:
+        self.counter.finish(self.number, self.read)
+
+    def _tasks(self, place: tuple[int, int], piece: Shard) -> Iterator[Task]:
+        """Text that is already counted is read again, for the ledger. That needs no seeking, so any input resumes."""
+        counter, counted = self.counter, self.start.begun[place]
+        batch_bytes, memory = counter.resources.batch_bytes, counter.resources.memory
+        for chunk in recut(counter.pipeline, piece, batch_bytes, memory, _BYTES_PER_BYTE):
+            rest: Chunk | None = chunk
+            if counted:
                 head, rest = _part(chunk.parse(), counted)
                 counted -= head.documents.size
-                yield _Step(None, Ledger.of(head), head.source_bytes)
-                if rest:
-                    yield _Step(rest)
-            yield from map(_Step, chunks)
-            yield _Step(ends_shard=True)
-
-    def _add_to_sample(self, documents: Strings) -> None:
-        if len(self.sample) < SAMPLE_DOCUMENTS:
-            for index in np.flatnonzero(documents.lengths)[: SAMPLE_DOCUMENTS - len(self.sample)]:
-                begin = documents.offsets[index]
-                end = min(documents.offsets[index + 1], begin + SAMPLE_BYTES // SAMPLE_DOCUMENTS)
-                self.sample.append(documents.text[begin:end].tobytes().decode(errors="ignore"))
+                yield partial(_Read, Ledger.of(head), head.source_bytes)
+            if rest:
+                yield counter.task(place, rest)
 
 
-def _until(steps: Iterator[_Step], deadline: float) -> Iterator[_Step]:
-    for step in steps:
-        yield step
-        if step.chunk is not None and time.monotonic() >= deadline:
-            return
+def _starts_of(documents: Strings) -> tuple[str, ...]:
+    ranges = (documents.offsets[at : at + 2] for at in np.flatnonzero(documents.lengths)[:SAMPLE_DOCUMENTS])
+    return tuple(documents.text[begin:end][:SAMPLE_BYTES].tobytes().decode(errors="ignore") for begin, end in ranges)
 
 
 def _part(batch: Batch, size: int) -> tuple[Batch, Batch | None]:

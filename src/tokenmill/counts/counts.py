@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from tokenmill import progress
 from tokenmill.counts import parquet
-from tokenmill.counts.runs import MemoryRun, Run, RunFile, WordCounts, summed
+from tokenmill.counts.runs import MemoryRun, Run, WordCounts, summed
 from tokenmill.counts.settings import WordSettings
+from tokenmill.counts.spill import TemporaryFiles
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.files import cache_folder, remove_partial_files
 from tokenmill.storage.folders import LocalFolder, Location, file_at
@@ -47,7 +48,7 @@ class Counts:
             for tally in parquet.read(path):
                 nbytes += tally.nbytes
                 if nbytes > _LOADED_IN_MEMORY:
-                    overflow = overflow or RunFile.temporary(cache_folder())
+                    overflow = overflow or TemporaryFiles(cache_folder()).new_file()
                 runs.append(overflow.append(MemoryRun.of(tally)) if overflow else MemoryRun.of(tally))
                 phase.advance(len(tally.counts))
         return cls(settings, ledger, runs)

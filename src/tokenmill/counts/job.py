@@ -1,29 +1,32 @@
 """Runs a count, here or on a cluster, in a work folder that outlives a failure."""
 
 import time
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Corpus, fingerprint_of, shards_of
-from tokenmill.counts.counter import Counter
+from tokenmill.counts.counter import Counter, Inspect, run_store
 from tokenmill.counts.counts import Counts
 from tokenmill.counts.parquet import DamagedCounts
-from tokenmill.counts.runs import PARTITIONS, MemoryRun, Run, WordCounts, sum_of
+from tokenmill.counts.runs import Run, WordCounts, ranges_of, read_range, sizes_of, sum_of
 from tokenmill.counts.settings import WordSettings
+from tokenmill.counts.spill import TemporaryFiles
 from tokenmill.counts.work import Position, WorkFolder
+from tokenmill.execution.executor import execute, executor_for
+from tokenmill.execution.job import Advance, Held, Shards, Task
 from tokenmill.execution.options import RunOptions
 from tokenmill.execution.resources import Resources
 from tokenmill.split.pipeline import Pipeline
-from tokenmill.text.batch import Ledger, Shard
+from tokenmill.storage.files import cache_folder
+from tokenmill.types import Int64s
 
-SHARDS_PER_ROUND = 16  # For each thread of a cluster. A checkpoint follows each round.
-TASK_BYTES = 1 << 30  # Shards that one task counts share a table, so their common words are handled once.
-MAX_REDUCTIONS = 32
+REDUCED_BYTES = 8 << 20  # What one worker sums at a time, if a partition is no larger.
 
 
 class Counted(NamedTuple):
@@ -35,14 +38,10 @@ class Counted(NamedTuple):
 
 @contextmanager
 def counting(
-    corpus: Corpus,
-    settings: WordSettings,
-    run: RunOptions,
-    inspect: Callable[[WordCounts], None] | None = None,
+    corpus: Corpus, settings: WordSettings, run: RunOptions, inspect: Inspect | None = None
 ) -> Iterator[Counted]:
     """The work folder is cleared only if the block ends without an error."""
-    started, resources, cluster = time.monotonic(), run.resources, run.cluster
-    shards = shards_of(corpus)
+    started, shards = time.monotonic(), shards_of(corpus, run.resources.shard_bytes)
     fingerprint = None if settings.live else fingerprint_of(corpus)
     sizes = [shard.size for shard in shards]
     identity = {"corpus": fingerprint, "shards": sizes, "split": settings.split, **settings.essence()}
@@ -50,11 +49,14 @@ def counting(
     try:
         counts, sample = _earlier_counts(work), list[str]()
         if counts is None:
-            with progress.phase("preparing"):
-                counter = Counter(settings.pipeline(), resources, work, inspect)
-            _count(counter, shards, settings, cluster)
-            counts, sample = Counts(settings, counter.position.read, counter.runs, resources.threads), counter.sample
-            del counter
+            job = _CountJob(settings, run.resources, work, inspect)
+            with executor_for(run, shards) as executor:
+                execute(executor, job, shards, job.counter.position.finished, "counting words")
+            read, sample = job.counter.position.read, job.counter.sample
+            counts = Counts(settings, read, job.counter.runs.runs, run.resources.threads)
+            del job
+            if read.skipped:
+                progress.note(f"skipped {read.skipped:,} bad {'row' if read.skipped == 1 else 'rows'}")
         yield Counted(counts, sample, time.monotonic() - started, work)
     except BaseException:
         work.close(keep=True)
@@ -65,86 +67,79 @@ def counting(
 def _earlier_counts(work: WorkFolder) -> Counts | None:
     if not work.has_counts:
         return None
+    path = work.counts_file()
     try:
-        counts = Counts.load(work.counts_file())
+        counts = Counts.load(path)
     except DamagedCounts:
-        progress.note(
-            f"the counts that an earlier run left in {work.counts_file()} are damaged, so they are made again"
-        )
-        work.counts_file().unlink()
+        progress.note(f"the counts that an earlier run left in {path} are damaged, so they are made again")
+        path.unlink()
         return None
-    progress.note(f"using the counts that an earlier run left in {work.counts_file()}")
+    progress.note(f"using the counts that an earlier run left in {path}")
     return counts
 
 
-def _count(counter: Counter, shards: Sequence[Shard], settings: WordSettings, cluster: Any) -> None:
-    sizes = [shard.size for shard in shards]
-    total = None if None in sizes else sum(filter(None, sizes))
-    if counter.position != Position():
-        counted = progress.format_size(counter.position.read.bytes + counter.position.text_bytes)
-        progress.note(f"going on from an earlier run, which counted {counted}")
-    with progress.phase("counting words", total, done=sum(filter(None, sizes[: counter.position.shards]))) as phase:
-        if cluster is not None:
-            if counter.position.text_bytes:  # A cluster takes only whole shards.
-                counter.count(shards[: counter.position.shards + 1], phase.advance)
-            _count_on_cluster(counter, shards, settings, cluster, phase)
-        counter.count(shards, phase.advance)
-    if skipped := counter.position.read.skipped:
-        progress.note(f"skipped {skipped:,} bad {'row' if skipped == 1 else 'rows'}")
-
-
-class _ShardCounts(NamedTuple):
+class _WorkerCounts(NamedTuple):
     runs: list[Run]
-    read: Ledger
+    position: Position
     sample: list[str]
+
+    def outline(self) -> tuple[Int64s, Position, list[str]]:
+        return sizes_of(self.runs), self.position, self.sample
+
+    def read(self, first: int, stop: int) -> WordCounts:
+        return WordCounts.concatenate(read_range(first, stop, self.runs))
 
 
 @dataclass
-class _CountShards:
-    """Runs on the workers, which build the pipeline once."""
+class _CountTask:
+    """Counts on a worker, which spills to its own disk."""
 
     settings: WordSettings
-    pipeline: Pipeline | None = field(default=None, init=False)
+    start: Position
 
-    def __call__(self, shards: Sequence[Shard], resources: Resources, advance: Callable[[int], None]) -> _ShardCounts:
-        self.pipeline = self.pipeline or self.settings.pipeline()
-        counter = Counter(self.pipeline, resources, None, None)
+    @cached_property
+    def _pipeline(self) -> Pipeline:
+        return self.settings.pipeline()
+
+    def __call__(self, shards: Shards, resources: Resources, advance: Advance) -> _WorkerCounts:
+        disk = TemporaryFiles(resources.scratch or cache_folder())
+        counter = Counter(self._pipeline, resources, disk, run_store(disk, resources, []), self.start)
         counter.count(shards, advance)
-        return _ShardCounts(counter.runs, counter.position.read, counter.sample)
+        counter.runs.spill(keep=REDUCED_BYTES)  # Its worker holds the results of many tasks until the round ends.
+        return _WorkerCounts(counter.runs.runs, replace(counter.position, begun=Position().begun), counter.sample)
 
 
-def _count_on_cluster(
-    counter: Counter, shards: Sequence[Shard], settings: WordSettings, cluster: Any, phase: progress.Phase
-) -> None:
-    """Workers count shards, then sum a range of partitions each. The driver gets only these sums, one at a time."""
-    from tokenmill.execution.shards import workers_for
+class _CountJob:
+    task_bytes = 1 << 30  # Shards that one task counts share a table, so their common words are handled once.
+    round_shards = 16  # A checkpoint follows each round.
 
-    with workers_for(cluster, shards) as workers:
-        submit = workers.client.submit
-        while (done := counter.position.shards) < len(shards):
-            threads = max(sum(workers.client.nthreads().values()), 1)
-            taken = shards[done : done + threads * SHARDS_PER_ROUND]
-            results = workers.run(_CountShards(settings), _tasks(taken, threads), phase)
-            ranges = min(2 * threads, MAX_REDUCTIONS)
-            edges = [PARTITIONS * step // ranges for step in range(ranges + 1)]
-            sums = [submit(sum_of, [submit(_slice, result, *edge) for result in results]) for edge in pairwise(edges)]
-            ledgers = workers.gather([submit(getattr, result, "read") for result in results])
-            counter.sample = counter.sample or workers.gather([submit(getattr, results[0], "sample")])[0]
-            while sums:
-                counter.keep(MemoryRun.of(workers.gather([sums.pop()])[0]))
-            counter.position = Position(done + len(taken), sum(ledgers, counter.position.read))
-            if counter.position.shards < len(shards):
-                counter.checkpoint()
+    def __init__(self, settings: WordSettings, resources: Resources, work: WorkFolder, inspect: Inspect | None) -> None:
+        position, files = work.resume()
+        if counted := position.read.bytes + position.begun.total():
+            progress.note(f"going on from an earlier run, which counted {progress.format_size(counted)}")
+        with progress.phase("preparing"):
+            pipeline = settings.pipeline()
+        runs, save = run_store(work, resources, files), work.checkpoint if work.can_resume else None
+        self._settings, self.counter = settings, Counter(pipeline, resources, work, runs, position, inspect, save)
 
+    def run(self, shards: Shards, resources: Resources, advance: Advance) -> None:
+        self.counter.count(shards, advance)
 
-def _tasks(shards: Sequence[Shard], threads: int) -> list[Sequence[Shard]]:
-    """Runs of shards of about equal size, as many for each thread."""
-    ends = list(accumulate(TASK_BYTES if shard.size is None else shard.size + 1 for shard in shards))
-    count = threads * -(-ends[-1] // (threads * TASK_BYTES))
-    middles = [(begin + end) // 2 for begin, end in pairwise([0, *ends])]
-    edges = sorted({bisect_left(middles, ends[-1] * task // count) for task in range(count)} | {len(shards)})
-    return [shards[first:stop] for first, stop in pairwise(edges)]
+    def task(self) -> Task:
+        return _CountTask(self._settings, Position(begun=self.counter.position.begun))
 
-
-def _slice(counts: _ShardCounts, first: int, stop: int) -> WordCounts:
-    return WordCounts.concatenate([run.read(first, stop) for run in counts.runs])
+    def merge(self, results: Held) -> None:
+        """Workers sum a range of partitions each, so the driver gets each distinct word once."""
+        counter = self.counter
+        sizes, positions, samples = zip(*results.map(_WorkerCounts.outline), strict=True)
+        ranges = ranges_of(np.sum(sizes, axis=0), REDUCED_BYTES)
+        sums = run_store(counter.disk, counter.resources, [])
+        for tally in results.reduce([partial(_WorkerCounts.read, first=a, stop=b) for a, b in ranges], sum_of):
+            if counter.inspect:
+                counter.inspect(tally)
+            sums.add(tally)
+        counter.runs.absorb(sums)
+        counter.position, counter.sample = sum(positions, counter.position), counter.sample or samples[0]
+        if counter.save:
+            counter.runs.spill()
+            counter.save(counter.position, counter.runs.files)

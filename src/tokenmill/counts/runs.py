@@ -1,28 +1,20 @@
-"""Counts that have left a table: runs, in memory or on disk, and their exact sum.
+"""Counts that have left a table: runs, and their exact sum.
 
 A run is grouped by the top bits of its words' hashes, so the same few partitions of every run can be summed on their
 own. The sum is ordered by hash, and so does not depend on how the corpus fell into runs.
 """
 
-import os
-import tempfile
-import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-import xxhash
 
-from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.storage.files import writing
 from tokenmill.text.hashing import hashes_of, same_bytes
-from tokenmill.text.strings import Strings, offsets_of, padded
+from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.types import Array, Bytes, Int64s
 
 PARTITIONS = 1 << 10
@@ -79,85 +71,24 @@ class MemoryRun:
         return self.tally.slice(self.index[0, first], self.index[0, stop])
 
 
-class RunFile:
-    """Runs one after another, each as its index, counts, offsets and text. Thread-safe."""
-
-    def __init__(self, file: BinaryIO, name: object) -> None:
-        self._file, self._name = file, name
-        self._lock = threading.Lock()
-        self._checksum = xxhash.xxh3_64()
-        weakref.finalize(self, file.close)
-
-    @classmethod
-    def temporary(cls, folder: Path) -> "RunFile":
-        """A file without a name, which the system removes however the process ends."""
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            return cls(tempfile.TemporaryFile(dir=folder, buffering=0), folder)
-
-    def append(self, run: MemoryRun) -> "StoredRun":
-        words = run.tally.words
-        with self._lock, writing(self._name):
-            start = self._file.seek(0, os.SEEK_END)
-            for array in (run.index, run.tally.counts, words.offsets, words.text[: words.size]):
-                rest = array.data.cast("B")
-                self._checksum.update(rest)
-                while len(rest):
-                    rest = rest[self._file.write(rest) :]
-        return StoredRun(self, start, run.index)
-
-    def run_at(self, start: int) -> "StoredRun":
-        index = np.empty((2, PARTITIONS + 1), np.int64)
-        self.read_into(index, start)
-        return StoredRun(self, start, index)
-
-    def read_into(self, array: Array, position: int) -> None:
-        rest = array.data.cast("B")
-        with self._lock:
-            self._file.seek(position)
-            while len(rest):
-                if not (count := self._file.readinto(rest)):  # type: ignore[attr-defined]
-                    raise TokenmillError(f"{self._name} is cut short; delete its folder and rerun")
-                rest = rest[count:]
-
-    def sync(self) -> tuple[int, str]:
-        """Makes sure that all is on disk, and returns its size and checksum."""
-        with self._lock, writing(self._name):
-            os.fsync(self._file.fileno())
-            return self._file.seek(0, os.SEEK_END), self._checksum.hexdigest()
-
-    def read_through(self) -> None:
-        """Takes what an earlier process wrote into the checksum."""
-        self._file.seek(0)
-        while piece := self._file.read(_STEP_BYTES):
-            self._checksum.update(piece)
+def sizes_of(runs: Sequence[Run]) -> Int64s:
+    """The bytes of all runs before each partition, and after the last."""
+    return sum((run.index[1] + WORD_OVERHEAD * run.index[0] for run in runs), np.zeros(PARTITIONS + 1, np.int64))
 
 
-@dataclass(frozen=True, eq=False)
-class StoredRun:
-    file: RunFile
-    start: int
-    index: Int64s
+def ranges_of(sizes: Int64s, step: int) -> list[tuple[int, int]]:
+    """All partitions, in ranges of about `step` bytes."""
+    return list(pairwise(sorted({0, *(np.flatnonzero(np.diff(sizes // step)) + 1).tolist(), PARTITIONS})))
 
-    def read(self, first: int, stop: int) -> WordCounts:
-        (first_word, stop_word), (first_byte, stop_byte) = self.index[:, [first, stop]].tolist()
-        counts_at = self.start + self.index.nbytes
-        offsets_at = counts_at + 8 * int(self.index[0, -1])
-        text_at = offsets_at + 8 * int(self.index[0, -1] + 1)
-        counts, offsets = np.empty(stop_word - first_word, np.int64), np.empty(stop_word - first_word + 1, np.int64)
-        text = padded(stop_byte - first_byte)
-        self.file.read_into(counts, counts_at + 8 * first_word)
-        self.file.read_into(offsets, offsets_at + 8 * first_word)
-        self.file.read_into(text[: stop_byte - first_byte], text_at + first_byte)
-        return WordCounts(Strings(text, offsets - first_byte), counts)
+
+def read_range(first: int, stop: int, runs: Sequence[Run]) -> list[WordCounts]:
+    return [run.read(first, stop) for run in runs if run.index[0, first] < run.index[0, stop]]
 
 
 def summed(runs: Sequence[Run], threads: int) -> Iterator[WordCounts]:
     """The distinct words of all runs with their total counts, a few partitions at a time."""
-    nbytes = sum((run.index[1] + WORD_OVERHEAD * run.index[0] for run in runs), np.zeros(PARTITIONS + 1, np.int64))
     step = min(max(_STEP_BYTES, len(runs) * _STEP_BYTES_PER_RUN), _MAX_STEP_BYTES)
-    edges = sorted({0, *(np.flatnonzero(np.diff(nbytes // step)) + 1).tolist(), PARTITIONS})
-    return ordered_map(lambda edge: sum_of([run.read(*edge) for run in runs]), pairwise(edges), threads)
+    return ordered_map(lambda edges: sum_of(read_range(*edges, runs)), ranges_of(sizes_of(runs), step), threads)
 
 
 def sum_of(tallies: Sequence[WordCounts]) -> WordCounts:
@@ -173,7 +104,10 @@ def sum_of(tallies: Sequence[WordCounts]) -> WordCounts:
 
 @kernel
 def _sum_equal(text: Bytes, offsets: Int64s, hashes: Int64s, order: Int64s, counts: Int64s) -> int:
-    """Keeps in `order` the first of each set of equal words, gives it their counts, and returns how many it kept."""
+    """Keeps in `order` the first of each set of equal words, gives it their counts, and returns how many it kept.
+
+    `hashes` and `counts` have an item for each word, and `order` lists the words by hash.
+    """
     kept = 0
     for index in range(len(order)):
         word, earlier = order[index], kept - 1

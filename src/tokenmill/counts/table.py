@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import copy16, copy_bytes, prefetch
+from tokenmill.jit.intrinsics import copy16, copy_bytes, prefetch, unsigned
 from tokenmill.text.hashing import same_bytes
 from tokenmill.text.strings import PADDING, Strings, padded
 from tokenmill.text.word_table import (
@@ -23,12 +23,13 @@ from tokenmill.text.word_table import (
     SLOT_BYTES,
     Layout,
     at,
+    home_of,
     key_length,
     load_group,
+    move_slot,
     new_group,
     new_slots,
     next_slot,
-    regrown,
 )
 from tokenmill.types import Bytes, Int64s
 
@@ -75,12 +76,13 @@ class WordTable:
         elif 2 * self._slots.nbytes + used > self._size:
             self.flush()
         else:
-            self._slots = regrown(self._slots, 2 * len(self._slots) // SLOT, by_first=True)
+            old, self._slots = self._slots, new_slots(2 * len(self._slots) // SLOT)
+            _rehash(old, self._slots)
 
 
 @kernel
 def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: Layout, group: Int64s) -> bool:
-    """Goes on from the counters. Returns False if it stopped for lack of room."""
+    """Counts `words` from the counters on. Long words are kept in `arena`. Returns False if it runs out of room."""
     section, position = counters[_SECTION], counters[_POSITION]
     while section < len(words.begins):
         position = max(position, words.begins[section])
@@ -94,9 +96,9 @@ def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: Layout, group: 
             return False
         for index in range(count):
             slot, low, high = at(group, HOMES + index), at(group, LOWS + index), at(group, HIGHS + index)
-            if at(slots, slot + LOW) ^ low | at(slots, slot + HIGH) ^ high or high >= LONG_KEY:
+            if (at(slots, slot + LOW) ^ low) | (at(slots, slot + HIGH) ^ high) or high >= LONG_KEY:
                 slot = _find_or_add(slots, arena, counters, words.text, at(group, BEGINS + index), slot, low, high)
-            slots[np.uint64(slot + _COUNT)] += 1
+            slots[unsigned(slot + _COUNT)] += 1
         position = stop
     return True
 
@@ -106,8 +108,8 @@ def _find_or_add(
     slots: Int64s, arena: Bytes, counters: Int64s, text: Bytes, begin: int, slot: int, low: int, high: int
 ) -> int:
     length = key_length(high)
-    while slots[np.uint64(slot + HIGH)]:
-        same_key = slots[np.uint64(slot + LOW)] == low and slots[np.uint64(slot + HIGH)] == high
+    while slots[unsigned(slot + HIGH)]:
+        same_key = slots[unsigned(slot + LOW)] == low and slots[unsigned(slot + HIGH)] == high
         if same_key and (high < LONG_KEY or same_bytes(arena, slots[slot + _ARENA_PLACE], text, begin, length)):
             return slot
         slot = next_slot(slots, slot)
@@ -122,10 +124,22 @@ def _find_or_add(
 
 
 @kernel
+def _rehash(old: Int64s, slots: Int64s) -> None:
+    """Fills a larger table. Only a word at home needs no search, so of two that want one the commoner gets it."""
+    for source in range(0, len(old), SLOT):
+        if old[source + HIGH]:
+            slot, home = move_slot(old, source, slots), home_of(slots, old[source + LOW], old[source + HIGH])
+            if slots[slot + _COUNT] > slots[home + _COUNT]:
+                for field in range(SLOT):
+                    slots[slot + field], slots[home + field] = slots[home + field], slots[slot + field]
+
+
+@kernel
 def _move_out(slots: Int64s, arena: Bytes, text: Bytes, offsets: Int64s, counts: Int64s) -> None:
+    """Empties the table into a list of strings and their counts."""
     word = size = 0
     for slot in range(0, len(slots), SLOT):
-        prefetch(arena, slots[(slot + _LOOK_AHEAD & len(slots) - SLOT) + _ARENA_PLACE])
+        prefetch(arena, slots[((slot + _LOOK_AHEAD) & (len(slots) - SLOT)) + _ARENA_PLACE])
         high = slots[slot + HIGH]
         if high:
             if high >= LONG_KEY:

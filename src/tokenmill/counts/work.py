@@ -1,35 +1,44 @@
 """The folder where a count keeps its progress, so that a killed run can go on."""
 
 import hashlib
+import os
 import shutil
+import threading
 import uuid
-from collections.abc import Sequence
+from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import orjson
+import xxhash
 
 from tokenmill import progress
-from tokenmill.counts.runs import RunFile, StoredRun
+from tokenmill.counts.spill import RunFile, TemporaryFiles
 from tokenmill.storage.files import cache_folder, write_file, writing
 from tokenmill.text.batch import Ledger
 from tokenmill.types import Json
 from tokenmill.version import __version__
 
-FORMAT_VERSION = 1
+NAMING_VERSION = 1  # Of the folder's name, under which any release finds the finished counts of the same job.
+FORMAT_VERSION = 2  # Of the progress in it.
 
-_RUNS, _STATE, _LOCK, _COUNTS = "runs.bin", "progress.json", "lock", "counts.parquet"
+_RUNS, _STATE, _LOCK, _COUNTS = "runs", "progress.json", "lock", "counts.parquet"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Position:
-    """How far a count has come: so many whole shards, and so many bytes of the next one's text."""
+    """What some runs hold: whole shards, and the first so many bytes of the text of some other shards' pieces."""
 
-    shards: int = 0
-    read: Ledger = field(default_factory=Ledger)  # In the whole shards.
-    text_bytes: int = 0
+    finished: set[int] = field(default_factory=set)
+    read: Ledger = field(default_factory=Ledger)  # In the finished shards.
+    begun: Counter[tuple[int, int]] = field(default_factory=Counter)  # By shard and piece.
+
+    def __add__(self, later: "Position") -> "Position":
+        finished = self.finished | later.finished
+        begun = {place: size for place, size in (self.begun + later.begun).items() if place[0] not in finished}
+        return Position(finished, self.read + later.read, Counter(begun))
 
 
 class WorkFolder:
@@ -41,10 +50,11 @@ class WorkFolder:
     def __init__(self, parent: Path | None, identity: Json | None) -> None:
         self._parent = parent or cache_folder() / "work"
         self.can_resume = identity is not None
-        name = _digest([FORMAT_VERSION, __version__, identity]) if self.can_resume else uuid.uuid4().hex
+        name = _digest([NAMING_VERSION, __version__, identity]) if self.can_resume else uuid.uuid4().hex
         self._path = self._named(name)
         self._lock: Any = None
-        self._runs: RunFile | None = None
+        self._claiming = threading.Lock()
+        self._saved: set[Path] = set()  # The files of the last checkpoint.
         if parent or self._path.exists():  # A folder that the user chose must fail now, if it is to fail.
             self._claim()
 
@@ -55,60 +65,81 @@ class WorkFolder:
     def counts_file(self) -> Path:
         return self._claim() / _COUNTS
 
-    def runs(self) -> RunFile:
-        return self._open_runs(0) if self._runs is None else self._runs
+    def new_file(self) -> RunFile:
+        path = self._claim() / f"{_RUNS}-{uuid.uuid4().hex[:16]}.bin"
+        if not self.can_resume:
+            return TemporaryFiles(self._path).new_file()
+        with writing(path):
+            return RunFile(path.open("w+b"), path)
 
-    def resume(self) -> tuple[Position, list[StoredRun]]:
-        if self._lock is None or not (self._path / _STATE).exists():
-            return Position(), []
-        with suppress(OSError, ValueError, KeyError, TypeError), progress.phase("checking what an earlier run counted"):
-            state = orjson.loads((self._path / _STATE).read_bytes())
-            if state.pop("checksum") == _digest(state):
-                runs = self._open_runs(state["file"][0])
-                runs.read_through()
-                if list(runs.sync()) == state["file"]:
-                    position = Position(state["shards"], Ledger(**state["read"]), state["text_bytes"])
-                    return position, list(map(runs.run_at, state["runs"]))
-        progress.note(f"the progress saved in {self._path} is damaged, so the count starts again")
-        (self._path / _STATE).unlink()
-        self._runs = None
-        return Position(), []
+    def discard(self, file: RunFile) -> None:
+        if self.can_resume and file.path not in self._saved:
+            _remove({file.path})
 
-    def checkpoint(self, position: Position, runs: Sequence[StoredRun]) -> None:
-        state = {**asdict(position), "file": self.runs().sync(), "runs": [run.start for run in runs]}
-        write_file(self._path / _STATE, orjson.dumps({**state, "checksum": _digest(state)}))
+    def resume(self) -> tuple[Position, list[RunFile]]:
+        """The last checkpoint. Runs that it does not name are deleted."""
+        position, files = Position(), list[RunFile]()
+        if self._lock is None:
+            return position, files
+        try:
+            with progress.phase("checking what an earlier run counted"):
+                position, files = self._read_checkpoint()
+        except (OSError, ValueError, KeyError, TypeError):
+            if (self._path / _STATE).exists():
+                progress.note(
+                    f"the progress in {self._path} is another release's or is damaged, so the count starts again"
+                )
+        self._saved = {file.path for file in files}
+        _remove({*self._path.glob(f"{_RUNS}*.bin"), *([] if files else [self._path / _STATE])} - self._saved)
+        return position, files
+
+    def checkpoint(self, position: Position, files: list[RunFile]) -> None:
+        for file in files:
+            with writing(file.path):
+                os.fsync(file.file.fileno())
+        state = {
+            "version": FORMAT_VERSION,
+            "finished": sorted(position.finished),
+            "read": asdict(position.read),
+            "begun": [[*place, size] for place, size in position.begun.items()],
+            "files": [[file.path.name, file.size, file.checksum.hexdigest()] for file in files],
+        }
+        write_file(self._claim() / _STATE, orjson.dumps({**state, "checksum": _digest(state)}))
+        older, self._saved = self._saved, {file.path for file in files}
+        _remove(older - self._saved)
 
     def close(self, *, keep: bool) -> None:
         """Open runs stay readable either way. A folder that holds nothing to go on from is never kept."""
         if self._lock is not None:
             if not (keep and (self.has_counts or (self._path / _STATE).exists())):
-                with suppress(OSError):
-                    (self._path / _STATE).unlink()  # First, since it speaks for the rest.
+                _remove({self._path / _STATE})  # First, since it speaks for the rest.
                 shutil.rmtree(self._path, ignore_errors=True)
             self._lock.release()
             self._lock = None
 
+    def _read_checkpoint(self) -> tuple[Position, list[RunFile]]:
+        state = orjson.loads((self._path / _STATE).read_bytes())
+        if state.pop("checksum") != _digest(state) or state["version"] != FORMAT_VERSION:
+            raise ValueError("not this release's sound checkpoint")
+        files = []
+        for name, size, checksum in state["files"]:
+            files.append(file := RunFile((self._path / name).open("r+b"), self._path / name))
+            file.checksum = hashlib.file_digest(file.file, xxhash.xxh3_64)  # type: ignore[call-overload]
+            if file.checksum.hexdigest() != checksum:
+                raise ValueError("the runs are damaged")
+            file.find_runs(size)
+        begun = Counter({(shard, piece): size for shard, piece, size in state["begun"]})
+        return Position(set(state["finished"]), Ledger(**state["read"]), begun), files
+
     def _named(self, digest: str) -> Path:
         return self._parent / f"count-{digest[:20]}"
-
-    def _open_runs(self, size: int) -> RunFile:
-        """Drops what was written after the first `size` bytes."""
-        path = self._claim() / _RUNS
-        if not self.can_resume:
-            self._runs = RunFile.temporary(self._path)
-            return self._runs
-        with writing(path):
-            file = path.open("a+b", buffering=0)
-            file.truncate(size)
-        self._runs = RunFile(file, path)
-        return self._runs
 
     def _claim(self) -> Path:
         import filelock
 
-        while self._lock is None:
-            lock = filelock.FileLock(self._path / _LOCK, thread_local=False)
-            with writing(self._parent):
+        with self._claiming, writing(self._parent):
+            while self._lock is None:
+                lock = filelock.FileLock(self._path / _LOCK, thread_local=False)
                 self._path.mkdir(parents=True, exist_ok=True)
                 try:
                     if self.can_resume:
@@ -118,6 +149,12 @@ class WorkFolder:
                     progress.note(f"{self._path} is in use or cannot be locked, so this count cannot be resumed")
                     self._path, self.can_resume = self._named(uuid.uuid4().hex), False
         return self._path
+
+
+def _remove(paths: set[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
 
 
 def _digest(value: object) -> str:

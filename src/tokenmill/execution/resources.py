@@ -12,7 +12,9 @@ from tokenmill.errors import UsageError, require_integer
 
 MIB = 1 << 20
 PROCESS_BYTES = 250 * MIB  # The interpreter, its libraries and the compiler.
-THREAD_BYTES = 48 * MIB  # The batches that one thread has in flight, and its scratch arrays.
+THREAD_BYTES = 32 * MIB  # The batch that one thread has in flight, and its scratch arrays.
+THREADS_SHARE = 0.55  # Of what the process leaves of the budget. Fewer threads run if they would take more.
+WAITING_BYTES = 16 * MIB  # For each thread: results that are ready before their turn.
 MIN_MEMORY = 400 * MIB
 DEFAULT_SHARE = 0.8  # Of the machine's or the cgroup's limit.
 MAX_THREADS = 1024
@@ -34,26 +36,32 @@ class Resources:
     memory: int
     batch_bytes: int = BATCH_BYTES
     shard_bytes: int = SHARD_BYTES
+    write_bytes: int = 4 * MIB  # Of one write to a store.
     part_tokens: int = 1 << 27  # A part of a store ends with the first document that takes it to either limit.
     part_documents: int = 1 << 21
     checkpoint_seconds: float = 60.0
+    scratch: Path | None = None  # For temporary files, if not the cache folder.
 
     @classmethod
     def of(cls, threads: int | None = None, memory: "int | str | Resources | None" = None) -> "Resources":
         """Checks the user's options and fills in the machine's defaults. Ready-made resources are taken as they are."""
+        threads = None if threads is None else require_integer("threads", threads, maximum=MAX_THREADS)
         if isinstance(memory, Resources):
             return replace(memory, threads=threads or memory.threads)
         budget = int(available_memory() * DEFAULT_SHARE) if memory is None else parse_size(memory)
         if memory is not None and budget < MIN_MEMORY:
             raise UsageError(f"memory={memory!r} is less than tokenmill needs to run; give at least 400M")
-        wanted = available_cores() if threads is None else require_integer("threads", threads, maximum=MAX_THREADS)
-        affordable = (budget - PROCESS_BYTES) // (2 * THREAD_BYTES)
-        return cls(max(1, min(wanted, affordable)), budget, BATCH_BYTES)
+        affordable = int((budget - PROCESS_BYTES) * THREADS_SHARE) // THREAD_BYTES
+        return cls(max(1, min(threads or available_cores(), affordable)), budget)
 
     @property
     def spare(self) -> int:
         """The bytes left for a job's own tables, over all threads."""
-        return max(self.memory - PROCESS_BYTES - self.threads * THREAD_BYTES, MIB)
+        return max(self.memory - PROCESS_BYTES - self.threads * THREAD_BYTES, 0)
+
+    @property
+    def waiting_bytes(self) -> int:
+        return min(self.threads * WAITING_BYTES, self.spare // 10)
 
 
 def parse_size(size: int | str) -> int:
@@ -66,7 +74,9 @@ def parse_size(size: int | str) -> int:
 
 def available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    quotas = (limit.split() for limit in _cgroup_values("", "cpu.max"))
+    quotas = [limit.split() for limit in _cgroup_values("", "cpu.max")]
+    version_1 = (_cgroup_values("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+    quotas += map(list, zip(*version_1, strict=False))
     return min([cores, *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])
 
 

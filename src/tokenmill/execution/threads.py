@@ -1,13 +1,14 @@
 """Threads, never forks: kernels release the GIL."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from queue import SimpleQueue
+from typing import Any, Generic, Self, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -15,22 +16,57 @@ Result = TypeVar("Result")
 TASKS_PER_THREAD = 4  # Enough to keep every thread busy while one slow item holds up the order, or the caller.
 
 
-@dataclass
-class _Task(Generic[Result]):
-    future: Future[Result]
-    run: Callable[[], Result] | None = None
+class Pool:
+    """Up to `size` threads that take calls in order. Where the system allows none, a call runs as it is submitted.
 
-    def take_over(self) -> bool:
-        """Runs it on this thread, unless another has begun it."""
-        if self.run is None or not self.future.cancel():
-            return False
-        self.future = Future()
+    `ThreadPoolExecutor` would refuse work once the main thread has ended, and a job may outlive that.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self.threads: list[threading.Thread] = []
+        with suppress(RuntimeError):
+            for _ in range(size):
+                thread = threading.Thread(target=copy_context().run, args=[self._serve], name="tokenmill", daemon=True)
+                thread.start()
+                self.threads.append(thread)
+
+    def submit(self, call: Callable[[], Result]) -> Future[Result]:
+        if not self.threads:
+            return _run(Future(), call)
+        self._calls.put((future := Future[Result](), call))
+        return future
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Waits for all calls that were not cancelled."""
+        self.close()
+        for thread in self.threads:
+            thread.join()
+
+    def close(self) -> None:
+        """Lets the threads end once they have done what was submitted."""
+        for _ in self.threads:
+            self._calls.put(None)
+
+    def _serve(self) -> None:
+        for future, call in iter(self._calls.get, None):
+            try:
+                _run(future, call)
+            except BaseException as error:
+                future.set_exception(error)
+            del future, call  # Or an idle thread would keep a result in memory.
+
+
+def _run(future: Future[Result], call: Callable[[], Result]) -> Future[Result]:
+    if future.set_running_or_notify_cancel():
         try:
-            self.future.set_result(self.run())
+            future.set_result(call())
         except Exception as error:
-            self.future.set_exception(error)
-        self.run = None
-        return True
+            future.set_exception(error)
+    return future
 
 
 def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Generator[Result]:
@@ -39,35 +75,39 @@ def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], threads: 
     `items` is read on the caller's thread, so it may be any generator of the user's. That thread also works instead of
     waiting: with more threads than cores, the one that holds the GIL would often be paused.
     """
-    if threads == 1:
-        yield from map(work, items)
-        return
-    pool = ThreadPoolExecutor(threads - 1, thread_name_prefix="tokenmill")
-    tasks: deque[_Task[Result]] = deque()
+    pool, tasks = Pool(threads - 1), deque[tuple[Future[Result], Callable[[], Result]]]()
+
+    def take_over() -> bool:
+        """Runs here the first task that no thread has begun."""
+        for index, (future, call) in enumerate(tasks):
+            if future.cancel():
+                tasks[index] = _run(Future(), call), call
+                return True
+        return False
 
     def finish(allowed: int) -> Iterator[Result]:
-        while tasks and (tasks[0].future.done() or len(tasks) > allowed):
-            if tasks[0].future.done() or not any(task.take_over() for task in tasks):
-                yield tasks.popleft().future.result()
+        while tasks and (tasks[0][0].done() or len(tasks) > allowed):
+            if tasks[0][0].done() or not take_over():
+                yield tasks.popleft()[0].result()
 
     try:
-        for task in _submit(pool, work, items):
-            tasks.append(task)
+        for call in _calls(work, items):
+            tasks.append((pool.submit(call), call))
             yield from finish(threads * TASKS_PER_THREAD - 1)
         yield from finish(0)
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        for future, _ in tasks:
+            future.cancel()
+        pool.close()
 
 
-def _submit(pool: ThreadPoolExecutor, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[_Task[Result]]:
+def _calls(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Callable[[], Result]]:
     try:
-        for item in items:
-            run = partial(work, item)
-            yield _Task(pool.submit(copy_context().run, run), run)
+        yield from (partial(work, item) for item in items)
     except Exception as error:  # Waits its turn, so that the first error is the same for any number of threads.
         failed: Future[Result] = Future()
         failed.set_exception(error)
-        yield _Task(failed)
+        yield failed.result
 
 
 class ScratchPool(Generic[Item]):

@@ -1,4 +1,4 @@
-"""Writing a large file past the system's page cache.
+"""Writing large files past the system's page cache.
 
 Ids are written once and read much later. Filling the cache with them costs as much time as making them, and pushes out
 the corpus.
@@ -8,58 +8,70 @@ import errno
 import mmap
 import os
 import sys
+import threading
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 
 from tokenmill.types import Array, Bytes
 
-BUFFER_BYTES = 4 << 20  # A multiple of any disk's block size, as direct writes demand.
-MAX_BUFFERS = 8  # Disks take writes unevenly. With fewer, the threads wait through each slow spell.
+Submit = Callable[[Callable[[], None]], Future[None]]  # Runs calls in order, on a thread that may wait for the disk.
+
+
+class Buffers:
+    """Page-aligned buffers of `size` bytes, a multiple of any disk's block. At most `queued` wait for the disk."""
+
+    def __init__(self, size: int, queued: int) -> None:
+        self.room = threading.Semaphore(queued)
+        self.idle: list[Bytes] = []
+        self._size = size
+
+    def take(self) -> Bytes:
+        with suppress(IndexError):
+            return self.idle.pop()
+        spare = np.empty(self._size + mmap.PAGESIZE, np.uint8)
+        return spare[-spare.ctypes.data % mmap.PAGESIZE :][: self._size]
 
 
 class DirectWriter:
-    """Appends to one empty, unwritten file after another. A thread of its own waits for the disk."""
+    """Appends to an empty, unwritten file. Its caller waits only while too many buffers are queued."""
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="tokenmill-write")
-        self._writing: deque[tuple[Future[None], Bytes]] = deque()
-        self._idle: list[Bytes] = []
-        self._buffer, self._used = _aligned_buffer(), 0
+    def __init__(self, file: BinaryIO, buffers: Buffers, submit: Submit) -> None:
+        self._file, self._buffers, self._submit = file, buffers, submit
+        self._writing: deque[Future[None]] = deque()
+        self._buffer, self._used = buffers.take(), 0
 
-    def append(self, file: BinaryIO, array: Array) -> None:
+    def append(self, array: Array) -> None:
         rest = array.view(np.uint8)
         while len(rest):
             size = min(len(rest), len(self._buffer) - self._used)
             self._buffer[self._used : self._used + size] = rest[:size]
             self._used, rest = self._used + size, rest[size:]
             if self._used == len(self._buffer):
-                self._writing.append((self._thread.submit(_write, file, self._buffer, True), self._buffer))
-                self._wait(MAX_BUFFERS - 1)
-                self._buffer, self._used = self._idle.pop() if self._idle else _aligned_buffer(), 0
+                self._buffers.room.acquire()
+                self._writing.append(self._submit(partial(self._write_queued, self._buffer)))
+                self._buffer, self._used = self._buffers.take(), 0
+        while self._writing and self._writing[0].done():
+            self._writing.popleft().result()
 
-    def finish(self, file: BinaryIO) -> None:
-        """Writes what is left for `file`."""
-        self._wait(0)
-        _write(file, self._buffer[: self._used], False)
-        self._used = 0
+    def finish(self) -> None:
+        """Waits for the disk, and writes the rest."""
+        while self._writing:
+            self._writing.popleft().result()
+        _write(self._file, self._buffer[: self._used], direct=False)
+        self._buffers.idle.append(self._buffer)
 
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
-
-    def _wait(self, allowed: int) -> None:
-        while len(self._writing) > allowed:
-            written, buffer = self._writing.popleft()
-            written.result()
-            self._idle.append(buffer)
-
-
-def _aligned_buffer() -> Bytes:
-    spare = np.empty(BUFFER_BYTES + mmap.PAGESIZE, np.uint8)
-    return spare[-spare.ctypes.data % mmap.PAGESIZE :][:BUFFER_BYTES]
+    def _write_queued(self, buffer: Bytes) -> None:
+        try:
+            _write(self._file, buffer, direct=True)
+        finally:
+            self._buffers.idle.append(buffer)
+            self._buffers.room.release()
 
 
 def _write(file: BinaryIO, content: Bytes, direct: bool) -> None:

@@ -1,141 +1,134 @@
-"""Shards in, parts out. A local run sends all its shards through here, and a cluster's worker one at a time."""
+"""Shards in, parts out: on this machine's threads, or one shard at a time on a cluster's workers."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from tokenmill.encode.encoder import Encoded, Encoder
 from tokenmill.errors import TokenmillError
+from tokenmill.execution import scheduler
+from tokenmill.execution.job import Advance, Held, Shards, Task
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.execution.threads import ordered_map
 from tokenmill.spec.spec import Spec
 from tokenmill.store.builder import StoreBuilder
-from tokenmill.store.manifest import StoreSettings
-from tokenmill.store.writer import PartLimits, Stored, Writer, stored_of
+from tokenmill.store.writer import ShardWriter, Stored, StoreWriter, stored_of
 from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
 
-MAX_CACHE_BYTES = 192 * MIB
-CACHE_SHARE = 0.6  # Of the spare memory. The rest is for the vocabulary's tables, the readers and the index.
-
-
-class Task(NamedTuple):
-    number: int
-    shard: Shard
-    stored: Stored
-
-
-class _Passed(NamedTuple):
-    """Documents that an earlier run stored. They are read again, for the ledger, but not encoded."""
-
-    ledger: Ledger
-    source_bytes: int
-
-
-class _Done(NamedTuple):
-    batch: Batch
-    ledger: Ledger
-    encoded: Encoded
-
-
-class _End:
-    pass
-
+CACHE_BYTES = 210 * MIB  # For every four threads, which share one cache.
+CACHE_SHARE = 0.4  # Of the spare memory. A cache that grows or starts afresh holds its old table for a moment.
 
 _building = threading.Lock()
 
 
-class Encoding:
-    """All that it takes to write the parts of any shard. It pickles, until it has run."""
+class _Done(NamedTuple):
+    ledger: Ledger
+    source_bytes: int
+    encoded: Encoded | None = None  # None for documents that an earlier run stored.
+    continues: bool = False
 
-    def __init__(self, builder: StoreBuilder, spec: Spec, limits: PartLimits) -> None:
-        self._builder, self._spec, self._limits = builder, spec, limits
-        self._encoder: Encoder | None = None
+    @property
+    def nbytes(self) -> int:
+        return self.encoded.ids.nbytes + 2 * self.encoded.lengths.nbytes if self.encoded else 0
 
-    def run(self, tasks: Iterable[Task], resources: Resources, advance: Callable[[int], None]) -> None:
-        """Brings the `stored` of each task up to date."""
-        builder = self._builder
+
+@dataclass
+class StoreJob:
+    """Writes the parts of shards, and brings `stored` up to date for each. It pickles, until it has run."""
+
+    task_bytes = 1
+    round_shards = 1 << 30  # Parts need no checkpoint, so one round takes all.
+
+    builder: StoreBuilder
+    spec: Spec
+    stored: dict[int, Stored]
+    _encoder: Encoder | None = None
+
+    def run(self, shards: Shards, resources: Resources, advance: Advance) -> None:
+        builder, settings = self.builder, self.builder.settings
         with _building:
-            self._encoder = self._encoder or _encoder_for(self._spec, builder.settings, resources)
-        with Writer(builder.folder, builder.job, builder.settings.dtype, self._limits) as writer:
-            _encode_shards(tasks, self._encoder, writer, resources, advance)
+            encoder = self._encoder = self._encoder or Encoder(
+                self.spec,
+                parse_special=settings.parse_special,
+                prefix=settings.bos,
+                suffix=settings.eos,
+                dtype=settings.dtype,
+                cache_bytes=min(int(resources.spare * CACHE_SHARE), CACHE_BYTES * -(-resources.threads // 4)),
+            )
 
-    def run_on_worker(self, task: Task, resources: Resources, advance: Callable[[int], None]) -> Stored:
-        """Reads the receipts afresh, since a worker that died may have done some or all of this shard."""
-        builder = self._builder
+        def work_on(number: int, shard: Shard) -> _ShardEncoding:
+            stored = self.stored[number]
+            documents = sum(part.documents for part in stored.parts)
+            return _ShardEncoding(shard, documents, encoder, ShardWriter(store, number, stored), resources, advance)
+
+        with StoreWriter(builder.folder, builder.job, settings.dtype, resources) as store:
+            scheduler.run_shards(shards, work_on, resources)
+
+    def task(self) -> Task:
+        return replace(self, stored={})._run_on_worker
+
+    def merge(self, results: Held) -> None:
+        for stored in results.map(dict):
+            self.stored |= stored
+
+    def _run_on_worker(self, shards: Shards, resources: Resources, advance: Advance) -> dict[int, Stored]:
+        """Reads the receipts afresh, since a worker that died may have done some or all of a shard."""
+        builder = self.builder
         builder.require_begun()
-        stored = stored_of(builder.folder, builder.job, task.number, builder.is_present)
-        if stored.ledger is None:
-            self.run([task._replace(stored=stored)], resources, advance)
-        else:
-            advance(task.shard.size or 0)
-        return stored
+        for number, shard in shards.items():
+            self.stored[number] = stored_of(builder.folder, builder.job, number, builder.is_present)
+            if self.stored[number].ledger:
+                advance(shard.size or 0)
+            else:
+                self.run({number: shard}, resources, advance)
+        return {number: self.stored[number] for number in shards}
 
 
-def _encoder_for(spec: Spec, settings: StoreSettings, resources: Resources) -> Encoder:
-    return Encoder(
-        spec,
-        parse_special=settings.parse_special,
-        prefix=settings.bos,
-        suffix=settings.eos,
-        dtype=settings.dtype,
-        cache_bytes=min(int(resources.spare * CACHE_SHARE), MAX_CACHE_BYTES),
-    )
+@dataclass
+class _ShardEncoding:
+    shard: Shard
+    stored_documents: int
+    encoder: Encoder
+    writer: ShardWriter
+    resources: Resources
+    advance: Advance
+    read: Ledger = field(default_factory=Ledger)
 
+    def pieces(self) -> list[Iterator[scheduler.Task]]:
+        """Receipts count documents, not pieces, so a shard that was begun is read in order."""
+        pieces = [self.shard] if self.stored_documents else self.shard.pieces()
+        return [self._tasks(piece) for piece in pieces]
 
-def _encode_shards(
-    tasks: Iterable[Task], encoder: Encoder, writer: Writer, resources: Resources, advance: Callable[[int], None]
-) -> None:
-    """One stream of chunks runs through the threads, so that they do not drain between shards."""
+    def take(self, done: _Done) -> None:
+        if done.encoded:
+            self.writer.add(*done.encoded, done.continues)
+        self.read += done.ledger
+        self.advance(done.source_bytes)
 
-    def steps() -> Iterator[Task | Chunk | _Passed | _End]:
-        for task in tasks:
-            yield task
-            yield from _after_stored(task, encoder.chunks(task.shard, resources.batch_bytes, resources.memory))
-            yield _End()
+    def finish(self) -> None:
+        self.writer.end(asdict(self.read))
 
-    def work(step: Task | Chunk | _Passed | _End) -> Task | _Done | _Passed | _End:
-        if isinstance(step, Task | _Passed | _End):
-            return step
-        batch = step.parse()
-        return _Done(batch, Ledger.of(batch), encoder.encode(batch))
+    def _encode(self, chunk: Chunk) -> _Done:
+        batch = chunk.parse()
+        return _Done(Ledger.of(batch), batch.source_bytes, self.encoder.encode(batch), batch.continues)
 
-    read = Ledger()
-    with closing(ordered_map(work, steps(), resources.threads)) as results:
-        for result in results:
-            match result:
-                case _Done(batch, ledger, encoded):
-                    writer.add(encoded.ids, encoded.lengths, encoded.special_spellings, batch.continues)
-                    read += ledger
-                    advance(batch.source_bytes)
-                case _Passed(ledger, source_bytes):
-                    read += ledger
-                    advance(source_bytes)
-                case Task(number, _, stored):
-                    writer.begin(number, stored)
-                    read = Ledger()
-                case _End():
-                    writer.end(asdict(read))
-
-
-def _after_stored(task: Task, chunks: Iterator[Chunk]) -> Iterator[Chunk | _Passed]:
-    """The chunks, with the stored documents passed over. This needs no seeking, so any input can resume."""
-    documents = sum(part.documents for part in task.stored.parts)
-    while documents:
-        if (chunk := next(chunks, None)) is None:
+    def _tasks(self, piece: Shard) -> Iterator[Callable[[], _Done]]:
+        """Stored documents are read again, for the ledger. That needs no seeking, so any input can resume."""
+        left = self.stored_documents
+        for chunk in self.encoder.chunks(piece, self.resources.batch_bytes, self.resources.memory):
+            if left:
+                batch = chunk.parse()
+                if (ledger := Ledger.of(batch)).documents <= left:
+                    left -= ledger.documents
+                    yield partial(_Done, ledger, batch.source_bytes)
+                    continue
+                # Which empty rows were skipped ones is known only for the whole batch, so the rest carries that count.
+                yield partial(_Done, Ledger.of(Batch(batch.documents.slice(0, left))), 0)
+                chunk, left = replace(batch, documents=batch.documents.slice(left, len(batch.documents))), 0
+            yield partial(self._encode, chunk)
+        if left:
             raise TokenmillError(
-                f"{task.shard.name} is not what an earlier run began to store, as it has fewer documents; "
+                f"{self.shard.name} is not what an earlier run began to store, as it has fewer documents; "
                 "give it a new fingerprint= and use --overwrite"
             )
-        batch = chunk.parse()
-        ledger = Ledger.of(batch)
-        if ledger.documents <= documents:
-            documents -= ledger.documents
-            yield _Passed(ledger, batch.source_bytes)
-        else:
-            # Which empty rows were skipped ones is known only for the whole batch, so the rest carries that count.
-            yield _Passed(Ledger.of(Batch(batch.documents.slice(0, documents))), 0)
-            yield Batch(batch.documents.slice(documents, len(batch.documents)), batch.source_bytes, batch.skipped)
-            documents = 0
-    yield from chunks

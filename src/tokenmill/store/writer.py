@@ -1,36 +1,28 @@
-"""Writing one shard's ids as `.bin`/`.idx` parts, each with a receipt from which a later run can go on."""
+"""Writing shards' ids as `.bin`/`.idx` parts, each with a receipt from which a later run can go on."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from types import TracebackType
-from typing import BinaryIO, NamedTuple
+from typing import Self
 
 import numpy as np
 import xxhash
 
-from tokenmill.storage.direct import DirectWriter
+from tokenmill.execution.resources import Resources
+from tokenmill.execution.threads import Pool
+from tokenmill.storage.direct import Buffers, DirectWriter
 from tokenmill.storage.files import writing
 from tokenmill.storage.folders import Folder
 from tokenmill.store.manifest import UNFINISHED, Part, part_name, seal, unseal
 from tokenmill.store.megatron import index_bytes
 from tokenmill.types import Array, Int64s
 
-MAX_UNSEALED = 2  # Full parts that may wait for the disk before the work waits for them.
+QUEUED_BUFFERS = 8  # Disks take writes unevenly. With fewer, the threads wait through each slow spell.
 INDEX_RUN = 1 << 17
-
-
-class PartLimits(NamedTuple):
-    """A part ends with the first document that takes it to either limit."""
-
-    tokens: int
-    documents: int
-
-
-PART_LIMITS = PartLimits(tokens=1 << 27, documents=1 << 21)
 
 
 @dataclass
@@ -65,28 +57,29 @@ def stored_of(folder: Folder, job: str, shard: int, is_sound: Callable[[Part], b
 
 
 class _OpenPart:
-    def __init__(self, folder: Folder, name: str, disk: DirectWriter) -> None:
-        self._folder, self._name, self._disk = folder, name, disk
+    """A thread of its own waits for the disk, and then for the upload, so that no thread that encodes does."""
+
+    def __init__(self, folder: Folder, name: str, buffers: Buffers) -> None:
+        self._folder, self._name = folder, name
         self._closing = ExitStack()
-        self._file: BinaryIO = self._closing.enter_context(folder.create(f"{name}.bin"))
+        file = self._closing.enter_context(folder.create(f"{name}.bin"))
+        self.thread = Pool(1)
+        self._file = DirectWriter(file, buffers, self.thread.submit)
         self._checksum = xxhash.xxh3_64()
         self._lengths = bytearray()  # One buffer, since a batch may hold a single document.
         self.documents = self.tokens = 0
 
     def append(self, ids: Array, lengths: Int64s) -> None:
         with writing(f"{self._folder}/{self._name}.bin"):
-            self._disk.append(self._file, ids)
+            self._file.append(ids)
         self._checksum.update(ids.data)
-        self._lengths += lengths.tobytes()
+        self._lengths += lengths.data
         self.documents += len(lengths)
         self.tokens += len(ids)
 
-    def finish(self) -> None:
-        with writing(f"{self._folder}/{self._name}.bin"):
-            self._disk.finish(self._file)
-
     def seal(self, dtype: str) -> Part:
-        self._closing.close()
+        with self._closing, writing(f"{self._folder}/{self._name}.bin"):
+            self._file.finish()
         lengths, checksum = np.frombuffer(self._lengths, np.int64), xxhash.xxh3_64()
         runs = np.split(lengths, range(INDEX_RUN, len(lengths), INDEX_RUN))
         with self._folder.create(f"{self._name}.idx") as file:
@@ -96,98 +89,109 @@ class _OpenPart:
             size = file.tell()
         return Part(self._name, self.documents, self.tokens, size, self._checksum.hexdigest(), checksum.hexdigest())
 
-    def discard(self) -> None:
-        """Does nothing to a part that was sealed."""
-        try:
-            with self._closing:
-                raise _Discarded
-        except Exception:  # Closing flushes, which fails again on a full disk.
-            pass
+    def close(self) -> None:
+        """Waits for its thread, and deletes the file unless it was sealed."""
+        with suppress(Exception), self._closing, self.thread:  # Closing flushes, which fails again on a full disk.
+            raise InterruptedError
 
 
-class _Discarded(Exception):
-    pass
+class StoreWriter:
+    """What the writers of all shards share. Leaving its block waits until every full part is sealed."""
 
+    def __init__(self, folder: Folder, job: str, dtype: str, resources: Resources) -> None:
+        self.folder, self.job, self.dtype, self.resources = folder, job, dtype, resources
+        self._buffers = Buffers(resources.write_bytes, QUEUED_BUFFERS + resources.threads // 2)
+        self._open: set[_OpenPart] = set()
+        self._sealing: deque[tuple[_OpenPart, Future[None]]] = deque()
+        self._lock = threading.Lock()
 
-class Writer:
-    """Takes shards one after another. A thread of its own waits for the disk, so that the caller never does."""
-
-    def __init__(self, folder: Folder, job: str, dtype: str, limits: PartLimits) -> None:
-        self._folder, self._job, self._dtype, self._limits = folder, job, dtype, limits
-        self._sealer = ThreadPoolExecutor(1, thread_name_prefix="tokenmill-seal")
-        self._disk = DirectWriter()
-        self._sealing: deque[tuple[Future[None], _OpenPart | None]] = deque()
-        self._part: _OpenPart | None = None
-        self.begin(0, Stored())
-
-    def __enter__(self) -> "Writer":
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         try:
-            if error is None:
+            if kind is None:
                 self._wait(0)
         finally:
-            self._disk.close()
-            self._sealer.shutdown(cancel_futures=isinstance(error, KeyboardInterrupt))
-            for part in (self._part, *(part for _, part in self._sealing)):
-                if part:
-                    part.discard()
+            for part in self._open:
+                part.close()
 
-    def begin(self, shard: int, stored: Stored) -> None:
-        """Goes on after what `stored` holds. It is brought up to date by the time that this writer is closed."""
-        self._shard, self._stored = shard, stored
+    def open(self, name: str) -> _OpenPart:
+        self._open.add(part := _OpenPart(self.folder, name, self._buffers))
+        return part
+
+    def seal_later(self, part: _OpenPart, call: Callable[[], None]) -> Future[None]:
+        """Full parts may wait for the disk, one for each thread and one more, before the work waits for them."""
+        self._sealing.append((part, future := part.thread.submit(call)))
+        self._wait(self.resources.threads + 1)
+        return future
+
+    def _wait(self, allowed: int) -> None:
+        with self._lock:
+            while self._sealing and (len(self._sealing) > allowed or self._sealing[0][1].done()):
+                part, future = self._sealing.popleft()
+                future.result()
+                part.close()
+                self._open.remove(part)
+
+
+class ShardWriter:
+    """Goes on after what `stored` holds, and has brought it up to date by the time that `store` is closed."""
+
+    def __init__(self, store: StoreWriter, shard: int, stored: Stored) -> None:
+        self._store, self._shard, self._stored = store, shard, stored
         self._number, self._spellings = len(stored.parts), stored.special_spellings
+        self._part: _OpenPart | None = None
+        self._sealed: Future[None] | None = None  # Of the part before.
         self._open_document = 0  # The ids so far of a document that comes in fragments.
 
     def add(self, ids: Array, lengths: Int64s, spellings: Int64s, continues: bool) -> None:
-        """Appends a batch."""
+        """Appends a batch: its ids, and each document's length and spellings of special tokens."""
         if continues:
             self._current().append(ids, lengths[:0])
             self._open_document += len(ids)
             self._spellings += int(spellings.sum())
             return
-        done = 0
-        while done < len(lengths):
+        limits = self._store.resources
+        while len(lengths):
             part = self._current()
-            taken = lengths[done : done + self._limits.documents - part.documents]
-            size, room = int(taken.sum()), self._limits.tokens - part.tokens
+            taken = lengths[: limits.part_documents - part.documents]
+            size, room = int(taken.sum()), limits.part_tokens - part.tokens
             if size >= room:
                 taken = taken[: int(np.searchsorted(taken.cumsum(), room)) + 1]
                 size = int(taken.sum())
             part.append(ids[:size], taken + self._open_document if self._open_document else taken)
-            ids, done, self._open_document = ids[size:], done + len(taken), 0
-            if part.tokens >= self._limits.tokens or part.documents >= self._limits.documents:
-                self._seal(self._spellings + int(spellings[:done].sum()), None)
-        self._spellings += int(spellings.sum())
+            self._spellings += int(spellings[: len(taken)].sum())
+            ids, lengths, spellings, self._open_document = ids[size:], lengths[len(taken) :], spellings[len(taken) :], 0
+            if part.tokens >= limits.part_tokens or part.documents >= limits.part_documents:
+                self.end(None)
 
-    def end(self, ledger: dict[str, int]) -> None:
-        self._seal(self._spellings, ledger)
+    def end(self, ledger: dict[str, int] | None) -> None:
+        """Ends the part, and with a `ledger` the shard."""
+        part, self._part = self._part, None
+        write = partial(self._write_receipt, self._number, part, self._sealed, self._spellings, ledger)
+        self._number += 1
+        if part:
+            self._sealed = self._store.seal_later(part, write)
+        else:
+            write()
 
     def _current(self) -> _OpenPart:
-        if self._part is None:
-            self._part = _OpenPart(self._folder, part_name(self._shard, self._number), self._disk)
+        self._part = self._part or self._store.open(part_name(self._shard, self._number))
         return self._part
 
-    def _seal(self, spellings: int, ledger: dict[str, int] | None) -> None:
-        if self._part:
-            self._part.finish()
-        name = receipt_name(self._shard, self._number)
-        task = partial(self._write_receipt, name, self._part, self._stored, spellings, ledger)
-        self._sealing.append((self._sealer.submit(task), self._part))
-        self._part, self._number = None, self._number + 1
-        self._wait(MAX_UNSEALED)
-
-    def _wait(self, allowed: int) -> None:
-        while self._sealing and (len(self._sealing) > allowed or self._sealing[0][0].done()):
-            self._sealing[0][0].result()
-            self._sealing.popleft()
-
     def _write_receipt(
-        self, name: str, part: _OpenPart | None, stored: Stored, spellings: int, ledger: dict[str, int] | None
+        self,
+        number: int,
+        part: _OpenPart | None,
+        earlier: Future[None] | None,
+        spellings: int,
+        ledger: dict[str, int] | None,
     ) -> None:
-        parts = [part.seal(self._dtype)] if part else []
-        receipt = {"job": self._job, "parts": list(map(list, parts)), "special_spellings": spellings, "ledger": ledger}
-        self._folder.write(name, seal(receipt))
-        stored.parts += parts
-        stored.special_spellings, stored.ledger = spellings, ledger
+        parts = [part.seal(self._store.dtype)] if part else []
+        if earlier:
+            earlier.result()
+        receipt = {"parts": list(map(list, parts)), "special_spellings": spellings, "ledger": ledger}
+        self._store.folder.write(receipt_name(self._shard, number), seal({"job": self._store.job, **receipt}))
+        self._stored.parts += parts
+        self._stored.special_spellings, self._stored.ledger = spellings, ledger

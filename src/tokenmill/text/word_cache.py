@@ -1,7 +1,10 @@
 """Translates words to bytes, asking for each distinct word only once: for its ids, or for its normal form.
 
-A round copies the known words' values to a draft and leaves a hole for each of the others. Those are then translated
+A round copies the known words' values to a draft, and leaves a hole for each of the others. Those are then translated
 in one call, stored, and spliced in.
+
+All threads share one table, and read it without a lock. That is safe because a slot never changes once it has a key:
+one thread at a time fills empty slots, writing the key last, and a table that must grow or be emptied is replaced.
 """
 
 import threading
@@ -10,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel, subroutine
-from tokenmill.jit.intrinsics import copy16, copy_bytes, load8, prefetch
-from tokenmill.text.hashing import load_short, same_bytes
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import copy16, copy_bytes, load8, prefetch, unsigned
+from tokenmill.text.hashing import hash_bytes, load_short, same_bytes
 from tokenmill.text.strings import PADDING, Strings, offsets_of, padded
 from tokenmill.text.word_table import (
     BEGINS,
@@ -20,230 +23,265 @@ from tokenmill.text.word_table import (
     HIGH,
     HIGHS,
     HOMES,
-    LONG_KEY,
     LOW,
     LOWS,
     MAX_GROUP,
     SECOND,
     SHORT,
     SLOT,
-    SLOT_BYTES,
     TOP_BYTE,
     Layout,
     at,
+    home_of,
     key_length,
+    key_of,
     load_group,
+    move_slot,
     new_group,
     new_slots,
     next_slot,
-    regrown,
-    swap_slots,
+    publish,
+    published,
 )
-from tokenmill.types import Bytes, Int64s
+from tokenmill.types import Bytes, Int32s, Int64s
 
-# A short word's value of up to 15 bytes fills FIRST and SECOND, with its length in the top byte. Or that byte is:
-_STORED = (SHORT + 1) << TOP_BYTE  # FIRST points into the arena, at the word and then its value; SECOND has its length.
-_PENDING = (SHORT + 2) << TOP_BYTE  # FIRST is the word's number among this round's misses.
-_FORGOTTEN = (SHORT + 3) << TOP_BYTE  # The value found no room, so the slot matches nothing.
+# A short word's value of up to 15 bytes fills FIRST and SECOND, with its length in the top byte. For any other word,
+# FIRST points into the arena, at the word and then its value, and SECOND is the value's length plus this mark.
+_IN_ARENA = (SHORT + 1) << TOP_BYTE
 
 _MAX_STORED = 1024  # The longest word, and the longest value, worth keeping.
-_NO_SLOT = -1
 _FIRST_SLOTS = 1 << 12
 _MANY_SLOTS = 1 << 20  # A smaller table grows fourfold, a larger one twofold.
 _ARENA_BYTES_PER_SLOT = 16
-_ROUND_HOLES = 1 << 16
+_BYTES_PER_SLOT = 8 * SLOT + _ARENA_BYTES_PER_SLOT + 2  # At most half of the slots have an item in `order`.
+_ROUND_HOLES = 1 << 15
 _ROUND_BYTES = 4 << 20
 _LOOK_AHEAD = 8
 
-_SECTION, _POSITION, _DRAFTED, _HOLES, _MISSES, _USED_SLOTS, _USED_ARENA, _COUNTERS = range(8)
+_SECTION, _POSITION, _DRAFTED, _HOLES, _COUNTERS = range(5)
+_WORDS, _USED_ARENA = range(2)
 
 
 class _Table(NamedTuple):
     slots: Int64s
     arena: Bytes
+    order: Int32s  # The full slots, by age.
+    used: Int64s  # The number of words, and the bytes in the arena.
 
 
 class _Round(NamedTuple):
+    """One thread's scratch space."""
+
     counters: Int64s
+    group: Int64s
     draft: Bytes
-    hole_places: Int64s  # In the draft.
-    hole_misses: Int64s
-    miss_begins: Int64s
-    miss_lengths: Int64s
-    miss_slots: Int64s
+    places: Int64s  # Of each hole, in the draft.
+    begins: Int64s  # Of each hole's word, in the text. `_find_distinct` leaves each word once.
+    lengths: Int64s
+    words: Int64s  # For each hole, which of the distinct words it has.
 
 
 class WordCache:
-    """Thread-safe. Grows to `size` bytes, and when that is full it starts afresh: frequent words soon return."""
+    """Thread-safe. It grows to `size` bytes, and when that is full it starts afresh: frequent words soon return."""
 
     def __init__(self, translate: Callable[[Strings], Strings], size: int) -> None:
-        self._translate, self._lock = translate, threading.Lock()
-        affordable = max(size // (SLOT_BYTES + _ARENA_BYTES_PER_SLOT), _FIRST_SLOTS)
-        self._max_slots = 1 << affordable.bit_length() - 1
-        self._group = new_group()
-        lists = np.empty((5, _ROUND_HOLES + MAX_GROUP), np.int64)
-        self._round = _Round(np.zeros(_COUNTERS, np.int64), padded(_ROUND_BYTES + MAX_GROUP * _MAX_STORED), *lists)
-        # Pages are paid for only when touched, so the arena need not grow.
-        self._table = _Table(new_slots(_FIRST_SLOTS), padded(self._max_slots * _ARENA_BYTES_PER_SLOT))
+        self._translate = translate
+        self._max_slots = 1 << max(size // _BYTES_PER_SLOT, _FIRST_SLOTS).bit_length() - 1
+        self._table = self._empty_table(_FIRST_SLOTS)
+        self._storing = threading.Lock()
+        self._idle_rounds: list[_Round] = []
 
     def translate(self, words: Layout) -> Strings:
         """For each section, the values of its words, joined."""
-        with self._lock:
-            return self._translate_all(words)
-
-    def _translate_all(self, words: Layout) -> Strings:
-        counters, sections = self._round.counters, len(words.begins)
+        this, sections = self._take_round(), len(words.begins)
         offsets, holes_before = np.zeros(sections + 1, np.int64), np.empty(sections, np.int64)
         ends, pieces, size = offsets[1:], [], 0
-        counters[_SECTION] = counters[_POSITION] = 0
-        while (first := int(counters[_SECTION])) < sections:
-            counters[[_DRAFTED, _HOLES, _MISSES]] = 0
-            _draft(self._table, self._round, words, self._group, ends, holes_before)
-            piece, filled = self._fill_holes(words.text)
-            finished = slice(first, counters[_SECTION])
+        this.counters[:] = 0
+        while (first := int(this.counters[_SECTION])) < sections:
+            table = self._table
+            _draft(table.slots, table.arena, this, words, ends, holes_before)
+            piece, filled = self._fill_holes(this, words.text)
+            finished = slice(first, this.counters[_SECTION])
             ends[finished] += filled[holes_before[finished]] + size
             pieces.append(piece[:-PADDING])
             size += len(pieces[-1])
-            self._make_room()
+        self._idle_rounds.append(this)
         return Strings(piece if len(pieces) == 1 else np.concatenate([*pieces, padded(0)]), offsets)
 
-    def _fill_holes(self, text: Bytes) -> tuple[Bytes, Int64s]:
+    def _take_round(self) -> _Round:
+        try:
+            return self._idle_rounds.pop()
+        except IndexError:
+            draft = padded(_ROUND_BYTES + MAX_GROUP * _MAX_STORED)
+            lists = np.empty((4, _ROUND_HOLES + MAX_GROUP), np.int64)
+            return _Round(np.zeros(_COUNTERS, np.int64), new_group(), draft, *lists)
+
+    def _fill_holes(self, this: _Round, text: Bytes) -> tuple[Bytes, Int64s]:
         """The round's padded result, and the running total of the bytes that went into its holes."""
-        this = self._round
-        drafted, holes, misses = this.counters[[_DRAFTED, _HOLES, _MISSES]].tolist()
+        _, _, drafted, holes = this.counters.tolist()
         if not holes:
             return this.draft[: drafted + PADDING].copy(), np.zeros(1, np.int64)
-        values = self._translate(Strings.gather(text, this.miss_begins[:misses], this.miss_lengths[:misses]))
-        filled = offsets_of(values.lengths[this.hole_misses[:holes]])
+        count = _find_distinct(this, text, np.zeros(2 << holes.bit_length(), np.int32))
+        missed = Strings.gather(text, this.begins[:count], this.lengths[:count])
+        values = self._translate(missed)
+        with self._storing:
+            self._make_room(count)
+            _store(self._table, this.group, missed.text, missed.offsets, values.text, values.offsets)
+        filled = offsets_of(values.lengths[this.words[:holes]])
         piece = padded(drafted + int(filled[-1]))
-        _store(self._table, this, text, values.text, values.offsets)
         _splice(this, values.text, values.offsets, piece)
         return piece, filled
 
-    def _make_room(self) -> None:
-        counters, slots = self._round.counters, len(self._table.slots) // SLOT
-        arena_is_full = counters[_USED_ARENA] + 2 * _MAX_STORED + PADDING > len(self._table.arena)
-        is_crowded = counters[_USED_SLOTS] > slots // 2
-        if arena_is_full or (is_crowded and slots == self._max_slots):
-            self._table.slots[:] = counters[[_USED_SLOTS, _USED_ARENA]] = 0
+    def _make_room(self, more: int) -> None:
+        old = self._table
+        (words, arena_bytes), slots = old.used.tolist(), len(old.slots) // SLOT
+        is_crowded = words + more > len(old.order)
+        if arena_bytes + 2 * _MAX_STORED + PADDING > len(old.arena) or (is_crowded and slots == self._max_slots):
+            self._table = self._empty_table(slots)
         elif is_crowded:
-            wanted = slots * (4 if slots < _MANY_SLOTS else 2)
-            larger = regrown(self._table.slots, min(wanted, self._max_slots), by_first=False)
-            self._table = self._table._replace(slots=larger)
+            wanted = max(slots * (4 if slots < _MANY_SLOTS else 2), 2 << (words + more).bit_length())
+            larger = self._empty_table(min(wanted, self._max_slots))._replace(arena=old.arena, used=old.used)
+            _move_by_age(old, larger)
+            self._table = larger
+
+    def _empty_table(self, slots: int) -> _Table:
+        """Pages are paid for only when touched, so the arena need not grow."""
+        arena = padded(self._max_slots * _ARENA_BYTES_PER_SLOT)
+        return _Table(new_slots(slots), arena, np.empty(slots // 2, np.int32), np.zeros(2, np.int64))
 
 
 @kernel
-def _draft(table: _Table, this: _Round, words: Layout, group: Int64s, ends: Int64s, holes_before: Int64s) -> None:
-    """Goes on from the counters until the words end or something is full. Notes where each section ends."""
+def _draft(slots: Int64s, arena: Bytes, this: _Round, words: Layout, ends: Int64s, holes_before: Int64s) -> None:
+    """Drafts from the counters on, until the words end or the round is full.
+
+    For each section that it finishes, `ends` gets the draft's size and `holes_before` the number of holes.
+    """
     counters, size = this.counters, 0
-    section, position = counters[_SECTION], counters[_POSITION]
+    section, position, counters[_HOLES] = counters[_SECTION], counters[_POSITION], 0
     while section < len(words.begins):
         position = max(position, words.begins[section])
         if position >= words.ends[section]:
             ends[section], holes_before[section] = size, counters[_HOLES]
             section += 1
-        elif (
-            size > _ROUND_BYTES
-            or counters[_HOLES] > _ROUND_HOLES
-            or counters[_USED_SLOTS] * 2 * SLOT > len(table.slots)
-        ):
+        elif size > _ROUND_BYTES or counters[_HOLES] > _ROUND_HOLES:
             break
         else:
-            count, position = load_group(words, position, words.ends[section], table.slots, group)
-            size = _draft_group(table, this, words.text, group, count, size)
+            count, position = load_group(words, position, words.ends[section], slots, this.group)
+            size = _draft_group(slots, arena, this, words.text, count, size)
     counters[_SECTION], counters[_POSITION], counters[_DRAFTED] = section, position, size
 
 
 @inline
-def _draft_group(table: _Table, this: _Round, text: Bytes, group: Int64s, count: int, size: int) -> int:
-    slots = table.slots
+def _draft_group(slots: Int64s, arena: Bytes, this: _Round, text: Bytes, count: int, size: int) -> int:
+    """One branch asks whether a word is at home and has its value in the slot: a mark lies above SHORT."""
+    group = this.group
     for index in range(count):
         slot, low, high = at(group, HOMES + index), at(group, LOWS + index), at(group, HIGHS + index)
-        value_length = load8(slots, 8 * slot + SLOT_BYTES - 1)  # The top byte of SECOND: a mark is above SHORT.
-        if at(slots, slot + LOW) ^ low | at(slots, slot + HIGH) ^ high | value_length & ~SHORT:
-            size = _draft_by_search(table, this, text, at(group, BEGINS + index), slot, low, high, size)
+        other_key = (published(slots, slot + HIGH) ^ high) | (at(slots, slot + LOW) ^ low)
+        value_length = load8(slots, 8 * (slot + SECOND) + 7)  # Its top byte.
+        if other_key | (value_length & ~SHORT):
+            size = _draft_by_search(slots, arena, this, text, at(group, BEGINS + index), slot, low, high, size)
         else:
-            copy16(this.draft, size, slots, (slot + FIRST) * 8)  # The bytes past the value are overwritten next.
+            copy16(this.draft, size, slots, 8 * (slot + FIRST))  # The bytes past the value are overwritten next.
             size += value_length
     return size
 
 
 @inline
 def _draft_by_search(
-    table: _Table, this: _Round, text: Bytes, begin: int, home: int, low: int, high: int, size: int
+    slots: Int64s, arena: Bytes, this: _Round, text: Bytes, begin: int, home: int, low: int, high: int, size: int
 ) -> int:
-    slots, slot, length = table.slots, home, key_length(high)
-    while slots[slot + HIGH]:
-        if slots[slot + LOW] == low and slots[slot + HIGH] == high:
-            first, second = slots[slot + FIRST], slots[slot + SECOND]
-            if second < _STORED:
-                copy16(this.draft, size, slots, (slot + FIRST) * 8)
-                # Frequent words thus settle at home. The word that gives way moves along full slots, so it is still
-                # found. It is never a pending one, as those take slots that were empty when this round began.
-                swap_slots(slots, home, slot)
-                return size + int(second >> TOP_BYTE)
-            if second < _PENDING and (high < LONG_KEY or same_bytes(table.arena, first, text, begin, length)):
-                value_length = second - _STORED
-                for done in range(0, value_length, 16):
-                    copy16(this.draft, size + done, table.arena, first + length + done)
-                return size + int(value_length)
-            if second == _PENDING and same_bytes(text, this.miss_begins[first], text, begin, length):
-                _add_hole(this, size, first)
-                return size
-        slot = next_slot(slots, slot)
-    _add_hole(this, size, _add_miss(slots, this, begin, slot, low, high))
-    return size
-
-
-@subroutine
-def _add_miss(slots: Int64s, this: _Round, begin: int, slot: int, low: int, high: int) -> int:
-    miss: int = this.counters[_MISSES]
-    this.counters[_MISSES] += 1
-    if key_length(high) > _MAX_STORED:
-        slot = _NO_SLOT
-    else:
-        slots[slot + LOW], slots[slot + HIGH], slots[slot + FIRST], slots[slot + SECOND] = low, high, miss, _PENDING
-        this.counters[_USED_SLOTS] += 1
-    this.miss_begins[miss], this.miss_lengths[miss], this.miss_slots[miss] = begin, key_length(high), slot
-    return miss
+    slot, length = _search(slots, arena, text, begin, home, low, high), key_length(high)
+    if slot < 0:
+        hole = this.counters[_HOLES]
+        this.places[hole], this.begins[hole], this.lengths[hole], this.counters[_HOLES] = size, begin, length, hole + 1
+        return size
+    first, second = at(slots, slot + FIRST), at(slots, slot + SECOND)
+    if second < _IN_ARENA:
+        copy16(this.draft, size, slots, 8 * (slot + FIRST))
+        return size + (second >> TOP_BYTE)
+    for done in range(0, second - _IN_ARENA, 16):
+        copy16(this.draft, size + done, arena, first + length + done)
+    return size + second - _IN_ARENA
 
 
 @inline
-def _add_hole(this: _Round, place: int, miss: int) -> None:
-    hole = this.counters[_HOLES]
-    this.hole_places[hole], this.hole_misses[hole] = place, miss
-    this.counters[_HOLES] += 1
+def _search(slots: Int64s, arena: Bytes, text: Bytes, begin: int, slot: int, low: int, high: int) -> int:
+    """The word's slot, searched for from its home; else `~` the empty slot that ended the search."""
+    length = key_length(high)
+    while True:
+        found = published(slots, slot + HIGH)
+        if not found:
+            return ~slot
+        same_key = found == high and at(slots, slot + LOW) == low
+        if same_key and (length <= SHORT or same_bytes(arena, at(slots, slot + FIRST), text, begin, length)):
+            return slot
+        slot = next_slot(slots, slot)
 
 
 @kernel
-def _store(table: _Table, this: _Round, text: Bytes, values: Bytes, offsets: Int64s) -> None:
-    slots, used, misses = table.slots, this.counters[_USED_ARENA], len(offsets) - 1
-    for miss in range(misses):
-        prefetch(slots, this.miss_slots[min(miss + _LOOK_AHEAD, misses - 1)] * 8)
-        slot, length, value_length = this.miss_slots[miss], this.miss_lengths[miss], offsets[miss + 1] - offsets[miss]
-        if slot == _NO_SLOT:
-            continue
-        if length <= SHORT and value_length <= SHORT:
-            first, second = load_short(values, offsets[miss], value_length)
-            slots[slot + FIRST], slots[slot + SECOND] = first, second | value_length << TOP_BYTE
-        elif value_length <= _MAX_STORED and used + length + value_length + PADDING <= len(table.arena):
-            copy_bytes(table.arena, used, text, this.miss_begins[miss], length)
-            copy_bytes(table.arena, used + length, values, offsets[miss], value_length)
-            slots[slot + FIRST], slots[slot + SECOND] = used, _STORED + value_length
-            used += length + value_length
+def _find_distinct(this: _Round, text: Bytes, seen: Int32s) -> int:
+    """Numbers the holes' distinct words, and counts them. `seen` is an empty hash table, for those numbers plus one."""
+    count, mask = 0, len(seen) - 1
+    for hole in range(this.counters[_HOLES]):
+        begin, length = this.begins[hole], this.lengths[hole]
+        slot = hash_bytes(text, begin, length) & mask
+        while seen[unsigned(slot)]:
+            word = seen[unsigned(slot)] - 1
+            if this.lengths[word] == length and same_bytes(text, this.begins[word], text, begin, length):
+                break
+            slot = (slot + 1) & mask
         else:
-            slots[slot + SECOND] = _FORGOTTEN
-    this.counters[_USED_ARENA] = used
+            this.begins[count], this.lengths[count], seen[slot] = begin, length, count + 1
+            count += 1
+        this.words[hole] = seen[unsigned(slot)] - 1
+    return count
+
+
+@kernel
+def _store(table: _Table, group: Int64s, text: Bytes, offsets: Int64s, values: Bytes, value_offsets: Int64s) -> None:
+    """Stores words and their values, as far as they fit and no other thread has stored them since they were missed."""
+    slots, arena = table.slots, table.arena
+    for word in range(min(len(offsets) - 1, len(table.order) - table.used[_WORDS])):
+        begin, length = offsets[word], offsets[word + 1] - offsets[word]
+        value, value_length = value_offsets[word], value_offsets[word + 1] - value_offsets[word]
+        low, high = key_of(group, text, begin, length)
+        slot, used = ~_search(slots, arena, text, begin, home_of(slots, low, high), low, high), table.used[_USED_ARENA]
+        if slot < 0 or max(length, value_length) > _MAX_STORED or used + length + value_length + PADDING > len(arena):
+            continue
+        if max(length, value_length) <= SHORT:
+            first, second = load_short(values, value, value_length)
+            slots[slot + FIRST], slots[slot + SECOND] = first, second | (value_length << TOP_BYTE)
+        else:
+            copy_bytes(arena, used, text, begin, length)
+            copy_bytes(arena, used + length, values, value, value_length)
+            slots[slot + FIRST], slots[slot + SECOND] = used, _IN_ARENA + value_length
+            table.used[_USED_ARENA] += length + value_length
+        slots[slot + LOW], table.order[table.used[_WORDS]] = low, slot
+        table.used[_WORDS] += 1
+        publish(slots, slot + HIGH, high)
+
+
+@kernel
+def _move_by_age(old: _Table, new: _Table) -> None:
+    """Fills a larger table. Frequent words were met first, so in this order they get their homes."""
+    words = old.used[_WORDS]
+    for age in range(words):
+        prefetch(old.slots, 8 * old.order[min(age + 2 * _LOOK_AHEAD, words - 1)])
+        soon, source = old.order[min(age + _LOOK_AHEAD, words - 1)], old.order[age]
+        prefetch(new.slots, 8 * home_of(new.slots, old.slots[soon + LOW], old.slots[soon + HIGH]))
+        new.order[age] = move_slot(old.slots, source, new.slots)
 
 
 @kernel
 def _splice(this: _Round, values: Bytes, offsets: Int64s, piece: Bytes) -> None:
+    """Copies the draft to `piece`, with the value of each hole's word in its place."""
     size = copied = 0
     for hole in range(this.counters[_HOLES]):
-        place, miss = this.hole_places[hole], this.hole_misses[hole]
+        place, word = this.places[hole], this.words[hole]
         copy_bytes(piece, size, this.draft, copied, place - copied)
         size += place - copied
-        copy_bytes(piece, size, values, offsets[miss], offsets[miss + 1] - offsets[miss])
-        size += offsets[miss + 1] - offsets[miss]
+        copy_bytes(piece, size, values, offsets[word], offsets[word + 1] - offsets[word])
+        size += offsets[word + 1] - offsets[word]
         copied = place
     copy_bytes(piece, size, this.draft, copied, this.counters[_DRAFTED] - copied)

@@ -1,15 +1,19 @@
 """Words as keys of a hash table, a group at a time, so that their slots are fetched from memory side by side.
 
-A slot is four numbers, half a cache line: the key's two, then two for the table's own use. A word of up to 15 bytes is
-its own key, with its length in the top byte. A longer word's key is its hash and its length, and the table has to
-compare the bytes. The key of an empty slot is 0.
+A slot is four numbers, half a cache line. The key of an empty slot is 0.
+
+                     LOW              HIGH                           FIRST, SECOND
+    " the"           " the" 0 0 0 0   0 0 0 0 0 0 0, length 4        for the table's own use
+    over 15 bytes    its hash         its length + LONG_KEY          the table has to compare the bytes
+
+A word's search begins at its home, a slot chosen by its key, and goes on to the first empty slot.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.decorators import inline, operation
 from tokenmill.jit.intrinsics import BLOCK, copy16, count_bits, load64, low_bits, prefetch, store64, store_widened
 from tokenmill.text.bits import has_bit
 from tokenmill.text.hashing import hash_bytes, mix
@@ -26,7 +30,7 @@ MAX_GROUP = _GROUP_TARGET + BLOCK
 
 # A group is one array with a row for each of these, then `_SHORT_KEYS`, so that a loop over it needs one register.
 _ROW = MAX_GROUP + 16
-BEGINS, _ENDS, LOWS, HIGHS, HOMES, _ROWS_END = range(0, 6 * _ROW, _ROW)  # A word's search begins at its home.
+BEGINS, _ENDS, LOWS, HIGHS, HOMES, _ROWS_END = range(0, 6 * _ROW, _ROW)
 
 # By a short word's length: the masks of its bytes in LOW and in HIGH, and the length as HIGH holds it.
 _LENGTHS = np.arange(SHORT + 1)
@@ -58,14 +62,15 @@ def new_slots(count: int) -> Int64s:
     return spare[skip : skip + count * SLOT]
 
 
-def regrown(slots: Int64s, count: int, *, by_first: bool) -> Int64s:
-    """The same entries in `count` slots.
+@operation
+def publish(builder: Any, numbers: Any, index: Any, value: Any) -> None:
+    """Stores an `int64`. A thread that reads it with `published` also sees all that this one stored before."""
+    builder.store_atomic(value, numbers.pointer(builder.mul(index, index.type(8)), index.type, 8), "release", 8)
 
-    Only a word at home is found without a search. With `by_first`, the higher FIRST wins a home that two words want.
-    """
-    larger = new_slots(count)
-    _rehash(slots, larger, by_first)
-    return larger
+
+@operation
+def published(builder: Any, numbers: Any, index: Any) -> Any:
+    return builder.load_atomic(numbers.pointer(builder.mul(index, index.type(8)), index.type, 8), "acquire", 8)
 
 
 @inline
@@ -76,7 +81,7 @@ def at(numbers: Int64s, index: int) -> int:
 
 @inline
 def next_slot(slots: Int64s, slot: int) -> int:
-    return slot + SLOT & len(slots) - SLOT
+    return (slot + SLOT) & (len(slots) - SLOT)
 
 
 @inline
@@ -85,11 +90,14 @@ def key_length(high: int) -> int:
 
 
 @inline
-def swap_slots(slots: Int64s, one: int, other: int) -> None:
-    for field in range(SLOT):
-        kept = at(slots, one + field)
-        store64(slots, 8 * (one + field), at(slots, other + field))
-        store64(slots, 8 * (other + field), kept)
+def move_slot(old: Int64s, source: int, slots: Int64s) -> int:
+    """Copies a slot into another table, and returns its place there."""
+    slot = home_of(slots, old[source + LOW], old[source + HIGH])
+    while slots[slot + HIGH]:
+        slot = next_slot(slots, slot)
+    copy16(slots, 8 * (slot + LOW), old, 8 * (source + LOW))
+    copy16(slots, 8 * (slot + FIRST), old, 8 * (source + FIRST))
+    return slot
 
 
 @inline
@@ -101,8 +109,8 @@ def load_group(words: Layout, position: int, end: int, slots: Int64s, group: Int
         count, ends = _drop_gaps(words, count, group), _ENDS
     for index in range(count):
         begin = at(group, BEGINS + index)
-        low, high = _key_of(group, words.text, begin, at(group, ends + index) - begin)
-        home = _home_of(slots, low, high)
+        low, high = key_of(group, words.text, begin, at(group, ends + index) - begin)
+        home = home_of(slots, low, high)
         prefetch(slots, home * 8)
         store64(group, 8 * (LOWS + index), low)
         store64(group, 8 * (HIGHS + index), high)
@@ -111,7 +119,7 @@ def load_group(words: Layout, position: int, end: int, slots: Int64s, group: Int
 
 
 @inline
-def _key_of(group: Int64s, text: Bytes, begin: int, length: int) -> tuple[int, int]:
+def key_of(group: Int64s, text: Bytes, begin: int, length: int) -> tuple[int, int]:
     if length > SHORT:
         return hash_bytes(text, begin, length), LONG_KEY + length
     low = load64(text, begin) & at(group, _LOW_MASKS + length)
@@ -120,13 +128,17 @@ def _key_of(group: Int64s, text: Bytes, begin: int, length: int) -> tuple[int, i
 
 
 @inline
-def _home_of(slots: Int64s, low: int, high: int) -> int:
-    return mix(low, high) & len(slots) - SLOT
+def home_of(slots: Int64s, low: int, high: int) -> int:
+    return mix(low, high) & (len(slots) - SLOT)
 
 
 @inline
 def _list_bounds(words: Layout, position: int, end: int, group: Int64s) -> int:
-    """Writes `position` and the word ends after it. Writing eight places for each eight bits saves every branch."""
+    """Writes `position` and the word ends after it to BEGINS. Returns their number.
+
+    Each eight bits write eight places, of which only the first few count. That saves every branch:
+    the bits 0100 1001, lowest first, write the places 1 4 7 and five that the next eight bits overwrite.
+    """
     group[BEGINS] = position
     block, count = position >> 6, 0
     mask = words.starts[block] & ~low_bits((position & 63) + 1)
@@ -153,16 +165,3 @@ def _drop_gaps(words: Layout, count: int, group: Int64s) -> int:
         store64(group, 8 * (BEGINS + kept), begin)
         kept += not has_bit(words.gaps, begin)
     return kept
-
-
-@kernel
-def _rehash(old: Int64s, slots: Int64s, by_first: bool) -> None:
-    for source in range(0, len(old), SLOT):
-        if old[source + HIGH]:
-            slot = home = _home_of(slots, old[source + LOW], old[source + HIGH])
-            while slots[slot + HIGH]:
-                slot = next_slot(slots, slot)
-            copy16(slots, slot * 8, old, source * 8)
-            copy16(slots, slot * 8 + 16, old, source * 8 + 16)
-            if by_first and slots[slot + FIRST] > slots[home + FIRST]:
-                swap_slots(slots, home, slot)

@@ -1,0 +1,37 @@
+"""What a job must offer to be run on threads and on a cluster alike."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from tokenmill.execution.resources import Resources
+from tokenmill.text.batch import Shard
+
+Shards = Mapping[int, Shard]  # By their number in the corpus, ascending.
+Advance = Callable[[int], None]  # Reports bytes of source as done. Raises if the job has failed elsewhere.
+Task = Callable[[Shards, Resources, Advance], Any]
+
+
+class Held(Protocol):
+    """The results of one round of tasks, which stay on the workers that made them."""
+
+    def map(self, function: Callable[[Any], Any]) -> list[Any]:
+        """`function` of each result."""
+
+    def reduce(self, parts: Sequence[Callable[[Any], Any]], combine: Callable[[list[Any]], Any]) -> Iterator[Any]:
+        """For each function in `parts`: `combine` of what it takes from every result. Few are held at a time."""
+
+
+class Job(Protocol):
+    """Work on shards, each of which can be done apart from the others."""
+
+    task_bytes: int  # The source that one task on a cluster should have. A shard is never divided.
+    round_shards: int  # The shards for each thread of a cluster, between two calls of `merge`.
+
+    def run(self, shards: Shards, resources: Resources, advance: Advance) -> object:
+        """Does these shards in this process."""
+
+    def task(self) -> Task:
+        """What does shards in another process, and returns what `merge` needs. It pickles."""
+
+    def merge(self, results: Held) -> None:
+        """Takes in the results of tasks, as if `run` had done their shards. Changes nothing if it fails."""

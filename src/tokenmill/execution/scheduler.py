@@ -1,0 +1,253 @@
+"""Runs the work of many shards on threads, none of which has a special part.
+
+Whichever thread is free reads the next chunk of a piece, or runs a chunk that has been read, or hands a shard's results
+on. Only one thread at a time can read a piece or hand on a shard's results, so each prefers the earliest work that is
+not taken, and opens another piece or shard when there is none:
+
+    shard 0   piece 0   done done running read   <- being unpacked by one thread
+              piece 1   done done running        <- by another; these results wait for piece 0, as far as there is room
+    shard 1   piece 0   running                  <- by a third; these wait for nothing
+
+So the number of files that are open follows what unpacking costs. Results and errors come in the corpus's order.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Any, Protocol
+
+from tokenmill.execution.job import Shards
+from tokenmill.execution.resources import Resources
+from tokenmill.execution.threads import Pool
+from tokenmill.text.batch import Shard
+
+REQUESTS = 8  # Further threads, which only wait for a network.
+RESULT_BYTES = 1 << 12  # What a result weighs besides its arrays.
+
+Step = Callable[[], None]
+
+
+class Result(Protocol):
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes while it waits."""
+
+
+Task = Callable[[], Result]
+
+
+class ShardWork(Protocol):
+    def pieces(self) -> Iterable[Iterator[Task]]:
+        """For each piece, a task for each chunk. Asking for the next task reads its chunk."""
+
+    def take(self, result: Any) -> None:
+        """Gets each task's result, in order."""
+
+    def finish(self) -> None: ...
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A task's place in the order."""
+
+    done: bool = False
+    result: Any = None
+    error: Exception | None = None
+    nbytes: int = 0
+
+
+@dataclass(eq=False)
+class _Piece:
+    tasks: Iterator[Task] | None  # None once it is read to the end.
+    slots: deque[_Slot] = field(default_factory=deque)
+    nbytes: int = 0  # Of the results in its slots.
+    busy: bool = False
+
+
+@dataclass(eq=False)
+class _Shard:
+    work: ShardWork
+    unopened: deque[Iterator[Task]] = field(default_factory=deque)
+    pieces: deque[_Piece] = field(default_factory=deque)  # Those opened, until all their results are handed on.
+    busy: bool = True
+
+    def has_results(self) -> bool:
+        """Whether the next result is there, or the end of a piece or of the shard."""
+        if not self.pieces:
+            return not self.unopened
+        first = self.pieces[0]
+        return first.slots[0].done if first.slots else first.tasks is None
+
+
+def run_shards(shards: Shards, work_on: Callable[[int, Shard], ShardWork], resources: Resources) -> None:
+    """Returns when all is done. Raises the error that one thread would have met first."""
+    for _, run in groupby(shards.items(), key=lambda numbered: numbered[1].pinned):
+        _Scheduler(dict(run), work_on, resources).run()
+
+
+class _Scheduler:
+    """All state is under one lock. A step is chosen under it, and runs outside it."""
+
+    def __init__(self, shards: Shards, work_on: Callable[[int, Shard], ShardWork], resources: Resources) -> None:
+        self._coming, self._work_on = deque(shards.items()), work_on
+        self._pinned = any(shard.pinned for shard in shards.values())
+        self._cores, self._room = resources.threads, resources.waiting_bytes
+        self._threads = self._cores + REQUESTS * any(shard.remote for shard in shards.values())
+        self._error: Exception | None = None
+        self._shards: list[_Shard] = []
+        self._ready: deque[tuple[_Piece, _Slot, Task]] = deque()
+        self._reading = self._running = self._waiting_bytes = 0
+        self._lock = threading.Lock()
+        self._idle, self._idle_caller = threading.Condition(self._lock), threading.Condition(self._lock)
+
+    def run(self) -> None:
+        # Unless it must read, the caller only waits. It has the work before and after, which no threads can share.
+        with Pool(self._threads - (self._pinned or self._threads == 1)) as pool:
+            try:
+                running = [pool.submit(partial(self._work, is_caller=False)) for _ in pool.threads]
+                if self._pinned or not running:
+                    self._work(is_caller=True)
+                for thread in running:
+                    thread.result()
+            finally:
+                self._stop()
+        if self._error:
+            raise self._error
+
+    def _work(self, *, is_caller: bool) -> None:
+        try:
+            while step := self._next_step(is_caller):
+                step()
+        finally:
+            self._stop()
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._shards, self._coming = [], deque()
+            self._idle.notify_all()
+            self._idle_caller.notify()
+
+    def _next_step(self, is_caller: bool) -> Step | None:
+        with self._lock:
+            while self._shards or self._coming:
+                if not self._pinned:
+                    step = self._handing_on() or self._running_a_task() or self._reading_on()
+                else:  # The one thread that may read keeps the others fed first.
+                    step = (self._reading_on() if is_caller else None) or self._handing_on() or self._running_a_task()
+                if step:
+                    self._idle.notify()  # There may be more to do. That thread wakes the next, and so on.
+                    self._idle_caller.notify()
+                    return step
+                if not is_caller:
+                    self._idle_caller.notify()
+                (self._idle_caller if is_caller else self._idle).wait()
+        return None
+
+    def _handing_on(self) -> Step | None:
+        for shard in self._shards:
+            if not shard.busy and shard.has_results():
+                shard.busy = True
+                return partial(self._with_shard, self._hand_on, shard)
+        return None
+
+    def _running_a_task(self) -> Step | None:
+        if not self._ready or self._running >= self._cores:
+            return None
+        self._running += 1
+        return partial(self._run, *self._ready.popleft())
+
+    def _reading_on(self) -> Step | None:
+        """A shard's first piece has room of its own, or results that wait for it could keep it from being read."""
+        if len(self._ready) + self._reading >= self._threads:
+            return None
+        first_bytes = sum(shard.pieces[0].nbytes for shard in self._shards if shard.pieces)
+        room_ahead = self._waiting_bytes - first_bytes < self._room
+        unread = [(shard, piece) for shard in self._shards for piece in shard.pieces if piece.tasks is not None]
+        for shard, piece in unread:
+            room_first = first_bytes < self._room or not piece.slots
+            if not piece.busy and (room_first if piece is shard.pieces[0] else room_ahead):
+                return self._read_step(piece)
+        if len(unread) >= self._threads:
+            return None
+        for shard in self._shards:
+            if shard.unopened and (room_ahead or not shard.pieces):
+                shard.pieces.append(_Piece(shard.unopened.popleft()))
+                return self._read_step(shard.pieces[-1])
+        # The user's own iterables are read one after another: the second may go on from the first.
+        if not self._coming or len(self._shards) >= (1 if self._pinned else self._threads):
+            return None
+        self._shards.append(_Shard(self._work_on(*self._coming.popleft())))
+        return partial(self._with_shard, self._list_pieces, self._shards[-1])
+
+    def _read_step(self, piece: _Piece) -> Step:
+        piece.busy = True
+        self._reading += 1
+        return partial(self._read, piece)
+
+    def _read(self, piece: _Piece) -> None:
+        task, slot = None, _Slot()
+        try:
+            task = next(piece.tasks or iter(()), None)
+        except Exception as error:
+            slot.done, slot.error = True, error
+        with self._lock:
+            piece.busy = False
+            self._reading -= 1
+            if task or slot.error:
+                piece.slots.append(slot)
+            if task:
+                self._ready.append((piece, slot, task))
+            else:
+                piece.tasks = None
+
+    def _run(self, piece: _Piece, slot: _Slot, task: Task) -> None:
+        try:
+            slot.result = task()
+            slot.nbytes = slot.result.nbytes + RESULT_BYTES
+        except Exception as error:
+            slot.error = error
+        with self._lock:
+            slot.done = True
+            piece.nbytes += slot.nbytes
+            self._waiting_bytes += slot.nbytes
+            self._running -= 1
+
+    def _with_shard(self, step: Callable[[_Shard], None], shard: _Shard) -> None:
+        """After a failure only the shards before go on, since one of them may hold an earlier one."""
+        try:
+            step(shard)
+        except Exception as error:
+            with self._lock:
+                if shard in self._shards:
+                    self._error, self._coming = error, deque()
+                    del self._shards[self._shards.index(shard) :]
+        with self._lock:
+            shard.busy = False
+
+    def _list_pieces(self, shard: _Shard) -> None:
+        pieces = deque(shard.work.pieces())
+        with self._lock:
+            shard.unopened = pieces
+
+    def _hand_on(self, shard: _Shard) -> None:
+        """The next result, or else the end of a piece or of the shard."""
+        if not shard.pieces:
+            shard.work.finish()
+            with self._lock:
+                self._shards = [other for other in self._shards if other is not shard]
+            return
+        piece = shard.pieces[0]
+        if not piece.slots:
+            with self._lock:
+                shard.pieces.popleft()
+            return
+        if error := piece.slots[0].error:
+            raise error
+        shard.work.take(piece.slots[0].result)
+        with self._lock:
+            nbytes = piece.slots.popleft().nbytes
+            piece.nbytes -= nbytes
+            self._waiting_bytes -= nbytes

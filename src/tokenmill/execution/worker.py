@@ -1,0 +1,100 @@
+"""What runs on a Dask worker."""
+
+import asyncio
+import pickle
+import threading
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tokenmill.errors import TokenmillError
+from tokenmill.execution.allocator import keep_freed_memory
+from tokenmill.execution.job import Task
+from tokenmill.execution.resources import MIN_MEMORY, available_memory
+from tokenmill.version import __version__
+
+REPORT_SECONDS = 0.5
+STOP_SECONDS = 1.0  # How long a failed job waits for its running tasks to stop.
+WORKER_SHARE = 0.6  # Of a worker's memory limit. Dask starts spilling there, and later pauses and kills the worker.
+
+
+@dataclass
+class _Job:
+    task: Task
+    stopped: bool = False
+    running: set[int] = field(default_factory=set)
+
+
+_jobs: dict[str, _Job] = {}
+_loading = threading.Lock()
+
+
+def lost() -> TokenmillError:
+    return TokenmillError("the Dask scheduler went away or cancelled the job; rerun to go on from what is finished")
+
+
+def require_version(worker: str, found: str | None, wanted: str) -> None:
+    if found != wanted:
+        has = f"tokenmill {found}" if found else "no tokenmill"
+        raise TokenmillError(f"worker {worker} has {has}, and this process has {wanted}; install that on every worker")
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+async def failure_of(check: Callable[[], object]) -> str | None:
+    try:
+        await asyncio.to_thread(check)  # The worker's event loop must go on sending heartbeats.
+    except Exception as error:
+        return one_line(error)
+    return None
+
+
+async def stop(name: str) -> None:
+    """Frees a job's tables, and lets its tasks close their files before the driver reports an error."""
+    if job := _jobs.pop(name, None):
+        job.stopped = True
+        deadline = time.monotonic() + STOP_SECONDS
+        while job.running and time.monotonic() < deadline:
+            await asyncio.sleep(STOP_SECONDS / 50)
+        keep_freed_memory(bool(_jobs))
+
+
+def run_task(name: str, version: str, packed: bytes, number: int, shards: bytes) -> Any:
+    """One thread does the shards, in its share of the memory. The threads of a worker share one copy of the task."""
+    from distributed import get_worker
+
+    worker = get_worker()
+    require_version(worker.address, __version__, version)  # It may have joined after the check.
+    with _loading:
+        if name not in _jobs:
+            for other, idle in list(_jobs.items()):
+                if not idle.running:  # Its driver may have been killed. If not, it is loaded again.
+                    _jobs.pop(other, None)
+        job = _jobs.get(name) or _jobs.setdefault(name, _Job(pickle.loads(zlib.decompress(packed))))
+        job.running.add(number)
+        keep_freed_memory(True)
+    task, done, reported_at = worker.state.tasks[name, number], 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, reported_at
+        if job.stopped or task.state == "cancelled":  # Dask cannot end a thread, even when the driver is gone.
+            raise lost()
+        done += amount
+        if time.monotonic() - reported_at > REPORT_SECONDS:
+            reported_at = time.monotonic()
+            worker.log_event(name, (number, done))
+
+    limit = worker.memory_manager.memory_limit or available_memory()
+    share = max(int(limit * WORKER_SHARE) // worker.state.nthreads, MIN_MEMORY)
+    numbered, sizes = pickle.loads(shards)
+    resources = replace(sizes, threads=1, memory=share, scratch=Path(worker.local_directory))
+    try:
+        return job.task(numbered, resources, advance)
+    finally:
+        job.running.discard(number)
+        worker.log_event(name, (number, done))
