@@ -32,7 +32,7 @@ def plan(store: str, documents: str, block_size: str) -> None:
     """Prints the seconds to plan and save best-fit blocks for lengths drawn from a store's, and to argsort them."""
     import numpy as np
 
-    from tokenmill.dataset.plan import _write
+    from tokenmill.dataset.plan import WINDOW, _write
     from tokenmill.dataset.tokens import reader_of
 
     reader = reader_of(tokenmill.Tokens.open(store))
@@ -42,7 +42,7 @@ def plan(store: str, documents: str, block_size: str) -> None:
         lengths=lambda run: (lengths[at : at + run].copy() for at in range(0, len(lengths), run)),
     )
     with (OUT / "plan").open("wb") as file:
-        planning = timeit(lambda: _write(file, drawn, int(block_size), "best-fit"), number=1)
+        planning = timeit(lambda: _write(file, drawn, int(block_size), "best-fit", WINDOW), number=1)
     print(planning, timeit(lengths.argsort, number=1))
 
 
