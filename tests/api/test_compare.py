@@ -13,7 +13,7 @@ from support.text import messy_documents, stdlib_documents
 
 import tokenmill
 from tokenmill.comparison.counting import count_ids, count_words
-from tokenmill.comparison.passages import Cutter
+from tokenmill.comparison.page import Cutter
 from tokenmill.comparison.table import SHOWN_SOURCES, render_table
 from tokenmill.execution.resources import Resources
 from tokenmill.text.strings import Strings

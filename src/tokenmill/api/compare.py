@@ -1,7 +1,6 @@
 """Shows which of several tokenizers suits a corpus best."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
@@ -14,6 +13,7 @@ from tokenmill.counts.sources import as_text
 from tokenmill.errors import TokenmillError, UsageError, local_path
 from tokenmill.execution.resources import Resources
 from tokenmill.storage.files import write_file, writing
+from tokenmill.tokenizer.folder import check_writable
 from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
 from tokenmill.types import Json
 
@@ -77,5 +77,5 @@ def _checked_page(path: Path, overwrite: bool) -> Path:
             if not overwrite:
                 raise TokenmillError(f"{path} already exists; choose another name, or pass --overwrite")
         path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+    check_writable(path.parent)
     return path

@@ -40,9 +40,8 @@ def extend(
     with progress.quietly(quiet):
         add = require_integer("add", add, maximum=MAX_VOCABULARY)
         recipe = Recipe.of(add, min_frequency, max_token_length)
-        options = TrainingOptions.of(
-            RunOptions.of(threads, memory, cluster, work_dir), split, max_words, output, overwrite
-        )
+        run = RunOptions.of(threads, memory, cluster, work_dir)
+        options = TrainingOptions.of(run, split, max_words, output, overwrite)
         source = as_source(corpus, **reading)
         base = extensible(definition_of(Tokenizer.load(tokenizer)).with_named_tokens())
         recipe = replace(recipe, vocab_size=len(base.spec.model.vocab) + add, reserved=tuple(base.spec.added))

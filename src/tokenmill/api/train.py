@@ -48,9 +48,8 @@ def train(
         vocab_size = require_integer("vocab_size", vocab_size, maximum=MAX_VOCABULARY)
         recipe = Recipe.of(vocab_size, min_frequency, max_token_length)
         specials = special_tokens(special)
-        options = TrainingOptions.of(
-            RunOptions.of(threads, memory, cluster, work_dir), split, max_words, output, overwrite
-        )
+        run = RunOptions.of(threads, memory, cluster, work_dir)
+        options = TrainingOptions.of(run, split, max_words, output, overwrite)
         source = as_source(corpus, **reading)
         if like is None and isinstance(source, Counts):
             base = _base_of_counts(source)

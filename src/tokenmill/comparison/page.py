@@ -2,12 +2,12 @@
 
 import unicodedata
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from html import escape
 from importlib import resources
 from itertools import islice, zip_longest
 from statistics import median_high
 
-from tokenmill.comparison.passages import Cutter, Span
 from tokenmill.comparison.table import COLUMNS, caption, cells, footnotes, shown_sources
 from tokenmill.spec.spec import Spec
 from tokenmill.terminal import printable
@@ -26,6 +26,41 @@ _CHARTS = (
     ("tokens_per_word", "Tokens per word", "fewer is better", ".2f"),
     ("vocabulary_used", "Vocabulary used", "ids that occur", ".0%"),
 )
+
+
+@dataclass
+class Span:
+    """A stretch of text and its tokens: several if a character was split, and none if the text was dropped."""
+
+    text: str
+    tokens: list[tuple[int, str]]
+    unknown: bool = False
+
+
+class Cutter:
+    """Finds where a tokenizer cuts a passage. It asks the library, since tokenmill's encoders do not track offsets."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._library = replace(spec, post_processor=None).in_library()  # It would trim spaces off the offsets.
+        self._library.encode_special_tokens = True
+        self._unknown = spec.model.unknown_ids
+
+    def cut(self, passage: str) -> list[Span]:
+        """Spans that spell `passage` exactly."""
+        encoding = self._library.encode(passage, add_special_tokens=False)
+        spans: list[Span] = []
+        covered = 0
+        for token, piece, (start, end) in zip(encoding.ids, encoding.tokens, encoding.offsets, strict=True):
+            if start > covered:
+                spans.append(Span(passage[covered:start], []))
+                covered = start
+            if start == covered or not spans:
+                spans.append(Span("", []))
+            spans[-1].text += passage[covered:end]
+            spans[-1].tokens.append((token, piece))
+            spans[-1].unknown |= token in self._unknown
+            covered = max(covered, end)
+        return spans + [Span(passage[covered:], [])] * (covered < len(passage))
 
 
 def render_page(summary: Json, specs: Sequence[Spec], passages: dict[str, list[str]]) -> str:

@@ -20,7 +20,7 @@ from tokenmill.spec.steps import Other, Step, map_steps
 from tokenmill.tokenizer.assemble import recipe_for
 from tokenmill.tokenizer.bases import load_base, special_tokens
 from tokenmill.tokenizer.loading import read_tokenizer
-from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
+from tokenmill.tokenizer.tokenizer import spec_of
 from tokenmill.tokenizer.training import TrainingOptions, train_tokenizer
 from tokenmill.types import Json
 
@@ -48,8 +48,11 @@ def train_new_from_iterator(
     `text_iterator` yields texts or batches of them, or is a `Corpus` or `Counts`. `kwargs` are the options of the
     library's trainer for this model. `split` defaults to "auto", and the other named keywords are those of `train`.
     """
-    loader = _transformers_class()
-    _check_length(length)
+    try:
+        from transformers import PreTrainedTokenizerFast
+    except ImportError as error:
+        raise TokenmillError("this needs transformers; run: pip install 'tokenmill[transformers]'") from error
+    require_integer("length", 0 if length is None else length, minimum=0)  # Unused: progress is shown in bytes.
     options = TrainingOptions.of(RunOptions.of(threads, memory, None, work_dir), split, max_words)
     with progress.quietly(quiet or kwargs.get("show_progress") is False):
         base = load_base(old)
@@ -60,7 +63,11 @@ def train_new_from_iterator(
         base = _following_model(with_settings(base, settings), base.spec.model)
         recipe = recipe_for(base, recipe_of(settings))
         tokenizer = train_tokenizer(as_source(text_iterator), base, recipe, options)
-    return _as_transformers(tokenizer, loader)
+    with tempfile.TemporaryDirectory() as folder:  # So that the result is what a later `from_pretrained` gives.
+        tokenizer.save(folder)
+        loaded = PreTrainedTokenizerFast.from_pretrained(folder)
+    loaded.name_or_path = loaded.init_kwargs["name_or_path"] = ""
+    return loaded
 
 
 def train_from_iterator(
@@ -95,7 +102,7 @@ def train_from_iterator(
             f"train_from_iterator takes a tokenizers.Tokenizer, not {type(tokenizer).__name__}; for a transformers "
             "tokenizer, use train_new_from_iterator"
         )
-    _check_length(length)
+    require_integer("length", 0 if length is None else length, minimum=0)  # Unused: progress is shown in bytes.
     options = TrainingOptions.of(RunOptions.of(threads, memory, None, work_dir), split, max_words)
     with _without_custom_components(tokenizer) as custom:
         base = read_tokenizer(tokenizer)
@@ -114,29 +121,6 @@ def train_from_iterator(
     tokenizer.encode_special_tokens = as_text
 
 
-def _check_length(length: object) -> None:
-    """Upstream sizes its progress bar with this. tokenmill's counts bytes."""
-    if length is not None:
-        require_integer("length", length, minimum=0)
-
-
-def _transformers_class() -> Any:
-    try:
-        from transformers import PreTrainedTokenizerFast
-    except ImportError as error:
-        raise TokenmillError("this needs transformers; run: pip install 'tokenmill[transformers]'") from error
-    return PreTrainedTokenizerFast
-
-
-def _as_transformers(tokenizer: Tokenizer, loader: Any) -> Any:
-    """Goes through the saved folder, so that the result is what a later `from_pretrained` gives."""
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save(folder)
-        loaded = loader.from_pretrained(folder)
-    loaded.name_or_path = loaded.init_kwargs["name_or_path"] = ""
-    return loaded
-
-
 def _following_model(base: Definition, old: Model) -> Definition:
     """`base` with a decoder and a configuration that know of any new affix or unknown token of its model."""
     model, decoder = base.spec.model, base.spec.decoder
@@ -150,9 +134,8 @@ def _following_model(base: Definition, old: Model) -> Definition:
     base = replace(base, spec=replace(base.spec, decoder=decoder and map_steps(decoder, follow)))
     if model.unk_token == old.unk_token:
         return base
-    return replace(base, config=base.config | {"unk_token": model.unk_token}).with_specials(
-        special_tokens([model.unk_token])
-    )
+    base = replace(base, config=base.config | {"unk_token": model.unk_token})
+    return base.with_specials(special_tokens([model.unk_token]))
 
 
 def _with_new_names(base: Definition, mapping: object) -> Definition:

@@ -16,6 +16,8 @@ Speller = Callable[[str], list[int]]
 class WordEncoder:
     """What `encode.py` defines: the ids of the `tokenizers` library, for distinct words."""
 
+    stand_ins: list[int]  # Of a model that merges: the unknown and byte tokens, which stand in for missing ones.
+
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
         """All ids, and the offsets of each word's. Thread-safe."""
         raise NotImplementedError

@@ -1,20 +1,34 @@
-"""Which characters a new vocabulary holds."""
+"""Which characters a new vocabulary holds, and the roles that they play in words."""
 
 import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.jit.decorators import kernel
+from tokenmill.jit.decorators import inline, kernel
 from tokenmill.models.recipe import Recipe
+from tokenmill.spec.models import Affixes
 from tokenmill.text.strings import Strings
 from tokenmill.text.utf8 import CODE_POINTS, read_character
 from tokenmill.types import Bytes, Int64s
 
+# A character's role in its word is a sum of these.
+CONTINUES, ENDS = 1, 2
+ROLES = 4
 
-def count_characters(words: Strings, counts: Int64s) -> Int64s:
-    """How often each code point occurs in the corpus."""
-    totals = np.zeros(CODE_POINTS, np.int64)
-    _count_characters(words.text, words.offsets, counts, totals)
+
+@inline
+def role_of(position: int, width: int, begin: int, end: int) -> int:
+    return CONTINUES * (position > begin) + ENDS * (position + width == end)
+
+
+def spell(affixes: Affixes, character: str, role: int) -> str:
+    return (affixes.prefix if role & CONTINUES else "") + character + (affixes.suffix if role & ENDS else "")
+
+
+def count_characters(words: Strings, counts: Int64s, *, by_role: bool = False) -> Int64s:
+    """How often each code point occurs in the corpus; with `by_role`, each `code point * ROLES + role`."""
+    totals = np.zeros(CODE_POINTS * (ROLES if by_role else 1), np.int64)
+    _count_characters(words.text, words.offsets, counts, by_role, totals)
     return totals
 
 
@@ -48,11 +62,11 @@ def choose_alphabet(totals: Int64s, recipe: Recipe, *, byte_fallback: bool) -> l
 
 
 @kernel
-def _count_characters(text: Bytes, offsets: Int64s, counts: Int64s, totals: Int64s) -> None:
-    """Adds `counts[word]` to `totals[code point]` for each character of each word."""
+def _count_characters(text: Bytes, offsets: Int64s, counts: Int64s, by_role: bool, totals: Int64s) -> None:
+    """Adds `counts[word]` to `totals` for each character of `text[offsets[word] : offsets[word + 1]]`."""
     for word in range(len(counts)):
-        position = offsets[word]
-        while position < offsets[word + 1]:
+        position, end = offsets[word], offsets[word + 1]
+        while position < end:
             code, width = read_character(text, position)
-            totals[code] += counts[word]
+            totals[code * ROLES + role_of(position, width, offsets[word], end) if by_role else code] += counts[word]
             position += width

@@ -35,8 +35,5 @@ class Recipe:
     def of(cls, vocab_size: int, min_frequency: object, max_token_length: object) -> "Recipe":
         """Checks the limits that a user gave."""
         longest = None if max_token_length is None else require_integer("max_token_length", max_token_length)
-        return cls(
-            vocab_size,
-            min_frequency=require_integer("min_frequency", min_frequency, minimum=0),
-            max_token_length=longest,
-        )
+        rarest = require_integer("min_frequency", min_frequency, minimum=0)
+        return cls(vocab_size, min_frequency=rarest, max_token_length=longest)

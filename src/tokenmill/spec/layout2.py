@@ -3,22 +3,11 @@
 import re
 
 from tokenmill.errors import TokenmillError
+from tokenmill.spec import steps
+from tokenmill.spec.models import parse_model
 from tokenmill.spec.patterns import GPT2
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.steps import (
-    CHAIN_KEYS,
-    SPACE,
-    ByteLevel,
-    Metaspace,
-    Other,
-    Regex,
-    Slot,
-    Split,
-    Step,
-    Template,
-    chain,
-    parse_step,
-)
+from tokenmill.spec.steps import SPACE, ByteLevel, Metaspace, Other, Regex, Slot, Split, Step, Template, chain
 from tokenmill.types import Json
 
 # Anchors and possessive counts, which fancy-regex and Oniguruma read differently.
@@ -55,12 +44,12 @@ def _unsupported(what: str) -> TokenmillError:
 
 def _steps(step: Json | None) -> list[Step]:
     if step is None or step["type"] == "Sequence":
-        return [inner for key in CHAIN_KEYS for member in (step or {}).get(key, ()) for inner in _steps(member)]
+        return [inner for key in steps.CHAIN_KEYS for member in (step or {}).get(key, ()) for inner in _steps(member)]
     if isinstance(regex := step.get("pattern", {}).get("Regex"), dict):
         if regex.get("syntax") != "oniguruma" and _ENGINE_SPECIFIC.search(regex["pattern"]):
             raise _unsupported(f"the fancy-regex pattern {regex['pattern']!r}")
         step = {**step, "pattern": {"Regex": regex["pattern"]}}
-    return [parse_step(_DEFAULTS.get(step["type"], {}) | step)]
+    return [steps.parse_step(_DEFAULTS.get(step["type"], {}) | step)]
 
 
 def _with_metaspace(pieces: Json, splitters: list[Step]) -> list[Step]:
@@ -84,19 +73,12 @@ def _with_byte_level(splitters: list[Step], *, prefix_space: bool) -> list[Step]
 
 def _template(raw: Json) -> Template:
     """The new layout has bare ids where the old one names tokens."""
-    vocab = raw["model"]["vocab"]
-    names = (
-        dict(enumerate(piece for piece, _ in vocab))
-        if isinstance(vocab, list)
-        else {at: token for token, at in vocab.items()}
-    )
-    names |= {token["id"]: token["content"] for token in raw.get("added_tokens") or []}
-    single: list[Slot] = []
-    pair: list[Slot] = []
-    tokens: dict[str, list[tuple[str, int]]] = {}
-    for slots, side in ((single, "single"), (pair, "pair")):
+    ids = parse_model(raw["model"]).ids | {token["content"]: token["id"] for token in raw.get("added_tokens") or []}
+    names = {index: token for token, index in ids.items()}
+    sides: dict[str, list[Slot]] = {"single": [], "pair": []}
+    for side, slots in sides.items():
         for item in raw["post_processor"][side]:
             slots += [Slot(True, item["seq"], item.get("type_id", 0))] if "seq" in item else []
             slots += [Slot(False, names[index], item.get("type_id", 0)) for index in item.get("ids", [])]
-            tokens |= {names[index]: [(names[index], index)] for index in item.get("ids", [])}
-    return Template(tuple(single), tuple(pair), tokens)
+    tokens = {name: [(name, ids[name])] for is_text, name, _ in sides["single"] + sides["pair"] if not is_text}
+    return Template(tuple(sides["single"]), tuple(sides["pair"]), tokens)

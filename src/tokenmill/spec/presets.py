@@ -16,6 +16,7 @@ DEFAULT_PRESET = "llama3"
 BERT_INPUTS = ["input_ids", "token_type_ids", "attention_mask"]
 
 _END_OF_TEXT = "<|endoftext|>"
+_GENERIC = {"tokenizer_class": GENERIC_CLASS}
 _MARK_SPACES = Replace(" ", SPACE)
 _bpe_with_empty_affixes = partial(Bpe, continuing_subword_prefix="", end_of_word_suffix="")
 
@@ -32,9 +33,7 @@ def matching_preset(repository: str) -> str | None:
 
 def _define(spec: Spec, **config: object) -> Definition:
     """The few tokens of a preset's model are its special ones."""
-    return Definition(
-        spec.with_added(map(AddedToken, spec.model.ids)), Config(config) | {"tokenizer_class": GENERIC_CLASS}
-    )
+    return Definition(spec.with_added(map(AddedToken, spec.model.ids)), Config(config | _GENERIC))
 
 
 def _byte_level(model: Bpe, regex: str | None, *after: Step, normalizer: Step | None = None) -> Spec:
@@ -62,22 +61,20 @@ def _qwen2() -> Definition:
     return _define(_byte_level(model, QWEN2, normalizer=Other("NFC")), eos_token=_END_OF_TEXT, pad_token=_END_OF_TEXT)
 
 
-def _with_byte_fallback(
-    ids: dict[str, int], bos: str, normalizer: Step | None, splitter: Step | None, strip: bool
-) -> Spec:
+def _pieces(ids: dict[str, int], bos: str, normalizer: Step | None, splitter: Step | None, strip: bool) -> Spec:
     model = Bpe(vocab=ids, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
     return Spec(model, normalizer, splitter, Template.surround([bos], [], ids), steps.piece_decoder(strip=strip))
 
 
 def _llama_family(normalizer: Step | None = None, splitter: Step | None = None) -> Definition:
     unk, bos, eos = ids = numbered(["<unk>", "<s>", "</s>"])
-    spec = _with_byte_fallback(ids, bos, normalizer, splitter, strip=True)
+    spec = _pieces(ids, bos, normalizer, splitter, strip=True)
     return _define(spec, bos_token=bos, eos_token=eos, unk_token=unk)
 
 
 def _gemma() -> Definition:
     pad, eos, bos, unk = ids = numbered(["<pad>", "<eos>", "<bos>", "<unk>"])
-    spec = _with_byte_fallback(ids, bos, _MARK_SPACES, Split(" ", "MergedWithPrevious"), strip=False)
+    spec = _pieces(ids, bos, _MARK_SPACES, Split(" ", "MergedWithPrevious"), strip=False)
     return _define(spec, bos_token=bos, eos_token=eos, unk_token=unk, pad_token=pad)
 
 

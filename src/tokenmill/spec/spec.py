@@ -92,15 +92,15 @@ class Spec:
 
     def surroundings(self) -> tuple[list[int], list[int]]:
         """The ids that the post-processor puts before and after a single text."""
-        ids: list[int | None] = [None]  # None stands for the text.
+        ids = [-1]  # This stands for the text.
         for step in flatten(self.post_processor):
             if isinstance(step, BertProcessing):
                 ids = [step.cls[1], *ids, step.sep[1]]
             elif isinstance(step, Template):
                 parts = [ids if slot.is_text else [at for _, at in step.tokens[slot.name]] for slot in step.single]
                 ids = [index for part in parts for index in part]
-        text = [*ids, None].index(None)
-        return [at for at in ids[:text] if at is not None], [at for at in ids[text:] if at is not None]
+        text = [*ids, -1].index(-1)
+        return ids[:text], ids[text + 1 :]
 
     def referenced_tokens(self) -> Iterator[tuple[str, int]]:
         """The tokens that the post-processor and the padding put in, each with the id that they give it."""
@@ -134,10 +134,10 @@ class Spec:
             return name(token[0]), ids[name(token[0])]
 
         def renumber(step: Step) -> Step:
+            if isinstance(step, BertProcessing):
+                return replace(step, sep=anew(step.sep), cls=anew(step.cls))
             if not isinstance(step, Template):
-                return (
-                    replace(step, sep=anew(step.sep), cls=anew(step.cls)) if isinstance(step, BertProcessing) else step
-                )
+                return step
             single, pair = (
                 tuple(Slot(is_text, key if is_text else name(key), kind) for is_text, key, kind in slots)
                 for slots in (step.single, step.pair)

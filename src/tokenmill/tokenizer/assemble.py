@@ -26,10 +26,8 @@ def recipe_for(base: Definition, recipe: Recipe) -> Recipe:
         prefix, suffix = spec.model.affixes
         forms = filter(any, [(prefix, ""), ("", suffix), (prefix, suffix)])
         affixed = [before + byte + after for before, after in forms for byte in BYTE_CHARACTERS]
-        reserved, alphabet = (
-            tuple(dict.fromkeys([*reserved, *affixed])),
-            "".join(dict.fromkeys(BYTE_CHARACTERS + alphabet)),
-        )
+        reserved = tuple(dict.fromkeys([*reserved, *affixed]))
+        alphabet = "".join(dict.fromkeys(BYTE_CHARACTERS + alphabet))
     if (needed := len({*reserved, *alphabet})) > recipe.vocab_size:
         raise UsageError(
             f"a vocabulary of {recipe.vocab_size:,} cannot hold the {needed:,} added and single-character or byte "

@@ -35,10 +35,8 @@ _TOKENIZER_FILES = (SPEC, CONFIG, NEW_TOKENS, ROLES, TEMPLATE, MORE_TEMPLATES, "
 def folder_files(definition: Definition) -> dict[str, bytes]:
     """The folder's files, in the order of writing."""
     # Not orjson: transformers spells "no length limit" as an integer of 100 bits.
-    config = json.dumps(
-        definition.config.portable(definition.spec).settings, indent=2, sort_keys=True, ensure_ascii=False
-    )
-    files = {CONFIG: f"{config}\n".encode()}
+    settings = definition.config.portable(definition.spec).settings
+    files = {CONFIG: f"{json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False)}\n".encode()}
     if definition.new_tokens:
         files[NEW_TOKENS] = _dumps({"version": VERSION, "tokens": definition.new_tokens})
     files[SPEC] = _dumps(definition.spec.to_json())

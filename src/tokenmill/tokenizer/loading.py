@@ -81,9 +81,7 @@ def _read_file(path: Path, config: Config) -> Definition:
     roles = {f"{role.removesuffix('_token')}_token": name for role, name in (raw.get("role_to_token") or {}).items()}
     loaded = Definition(spec, Config(roles | config.settings))
     record = files.read_record(path.parent) if path.name == SPEC else {}
-    if not record or record.get("sha256") != files.digest(
-        content
-    ):  # What tokenmill noted is not true of an edited file.
+    if not record or record.get("sha256") != files.digest(content):  # The record is not true of an edited file.
         return loaded
     new_tokens = files.read_settings(path.with_name(NEW_TOKENS)).get("tokens", [])
     return replace(loaded, history=record.get("history", {}), new_tokens=new_tokens)

@@ -36,6 +36,8 @@ from tokenmill.types import Json
 WORTH_KEEPING_SECONDS = 3.0  # Counts that took this long are saved if training fails.
 _SELECTION_SHARE = 0.3  # Of the spare memory, for words that wait to be chosen.
 
+Inspect = Callable[[WordCounts], None] | None
+
 
 class _TooLarge(TokenmillError):
     """The words do not fit in memory. A rerun with other options can use the same counts."""
@@ -100,7 +102,7 @@ def train_tokenizer(source: Corpus | Counts, base: Definition, recipe: Recipe, o
 
 @contextmanager
 def _count(
-    source: Corpus | Counts, settings: WordSettings, run: RunOptions, inspect: Callable[[WordCounts], None] | None
+    source: Corpus | Counts, settings: WordSettings, run: RunOptions, inspect: Inspect
 ) -> Iterator[tuple[Counts, list[str]]]:
     """The counts, and a sample of the text. Counts that were costly outlive a block that fails."""
     if isinstance(source, Counts):
@@ -129,7 +131,7 @@ def _save(counted: Counted) -> Path:
     return counted.work.counts_file()
 
 
-def _alphabet_check(model: Model, recipe: Recipe) -> Callable[[WordCounts], None] | None:
+def _alphabet_check(model: Model, recipe: Recipe) -> Inspect:
     """Fails a count as soon as its characters cannot fit the vocabulary; before it starts, if that is known."""
     totals = np.zeros(CODE_POINTS, np.int64)
 

@@ -10,10 +10,10 @@ from tokenmill.errors import TokenmillError
 from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import load8
 from tokenmill.models.algorithms import WordEncoder
+from tokenmill.models.alphabet import CONTINUES, ENDS, ROLES, role_of, spell
 from tokenmill.models.bpe.apply import apply_merges
 from tokenmill.models.bpe.cuts import add_safe_cuts
 from tokenmill.models.bpe.ranks import ranks_of
-from tokenmill.models.bpe.symbols import CONTINUES, ENDS, ROLES, role_of, spell
 from tokenmill.models.recipe import MAX_VOCABULARY
 from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe
 from tokenmill.split.pipeline import Pipeline
@@ -45,7 +45,6 @@ class BpeEncoder(WordEncoder):
         fallback = vocab if model.byte_fallback else {}
         byte_ids = np.array([fallback.get(token, NO_ID) for token in BYTE_TOKENS], np.int32)
         unknown = (model.unknown_ids or [NO_ID])[0]
-        # The tokens that stand in for a missing character.
         self.stand_ins = [index for index in (*byte_ids.tolist(), unknown) if index != NO_ID]
         # Where nothing else could stand for it, a special token of one character has to stand for itself.
         replaceable = unknown != NO_ID or (byte_ids != NO_ID).all()

@@ -8,10 +8,9 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.execution.threads import ordered_map
 from tokenmill.models.algorithms import Speller, WordEncoder
-from tokenmill.models.alphabet import count_characters
+from tokenmill.models.alphabet import ROLES, count_characters
 from tokenmill.models.bpe.encode import BpeEncoder
-from tokenmill.models.bpe.merge import GAP, Spelled, check_size
-from tokenmill.models.bpe.symbols import ROLES
+from tokenmill.models.bpe.merge import GAP, Cells, Spelled, check_size
 from tokenmill.models.bpe.train import learn_merges, symbols_of
 from tokenmill.models.recipe import Recipe
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, numbered
@@ -24,8 +23,7 @@ _WORDS_PER_TASK = 1 << 16
 def extend(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
     """Goes on merging from where the old merges leave each word, so that encoding reaches every new token."""
     model = model.with_tokens(new_characters(model, words, counts, recipe))
-    encoder = BpeEncoder(model, frozenset())
-    return continue_from(model, encoder, encoder.stand_ins, words, counts, recipe, threads)
+    return merge_more(model, BpeEncoder(model, frozenset()), words, counts, recipe, threads)
 
 
 def new_characters(model: Model, words: Strings, counts: Int64s, recipe: Recipe) -> dict[str, int]:
@@ -37,10 +35,8 @@ def new_characters(model: Model, words: Strings, counts: Int64s, recipe: Recipe)
     return numbered(missing[: (recipe.vocab_size - len(vocab) + 1) // 2], model.id_count)
 
 
-def continue_from(
-    model: Bpe, encoder: WordEncoder, stand_ins: list[int], words: Strings, counts: Int64s, recipe: Recipe, threads: int
-) -> Bpe:
-    """Learns merges between the tokens that `encoder` gives. The `stand_ins` for missing characters never merge."""
+def merge_more(model: Bpe, encoder: WordEncoder, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
+    """Learns merges between the tokens that `encoder` gives. Its stand-ins for missing characters never merge."""
     with progress.phase("encoding words with the old vocabulary"):
         order = np.argsort(counts, kind="stable")
         tasks = np.array_split(order, len(order) // _WORDS_PER_TASK + 1)
@@ -48,7 +44,7 @@ def continue_from(
         ids = np.concatenate([ids for ids, _ in parts]).view(np.int32)
         ends = np.cumsum(np.concatenate([np.diff(offsets) for _, offsets in parts]))
         check_size(len(ids) + len(ends) + 1, recipe)
-        ids[np.isin(ids, stand_ins)] = GAP
+        ids[np.isin(ids, encoder.stand_ins)] = GAP
         cells = np.insert(ids, np.append(0, ends), GAP)
         del parts, ids
     affixes = model.affixes
@@ -58,7 +54,7 @@ def continue_from(
         spelled[index] = Spelled(token, token[len(affixes.prefix) :], len(bare))
     # Remaking an old token would add none, and could set off old merges that the cells do not show.
     recipe = replace(recipe, reserved=tuple(model.vocab))
-    return learn_merges(model, cells, ends + np.arange(1, len(ends) + 1), counts[order], spelled, recipe)
+    return learn_merges(model, Cells(cells, ends + np.arange(1, len(ends) + 1), counts[order]), spelled, recipe)
 
 
 def speller(old: Bpe, new: Bpe) -> Speller:

@@ -19,6 +19,7 @@ from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import prefetch, unsigned, wrapping_add, wrapping_multiply
 from tokenmill.models.bpe.queue import ENTRY, PAIR, SLICE, push, remove_head, replace_head
 from tokenmill.models.recipe import Recipe
+from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.types import Array, Ids, Int32s, Int64s
 
 GAP = -1
@@ -39,6 +40,14 @@ class Spelled(NamedTuple):
     text: str
     tail: str
     length: int
+
+
+class Cells(NamedTuple):
+    """Words as numbers of symbols, with a GAP before, between and after them."""
+
+    symbols: Int32s
+    word_ends: Int64s
+    counts: Int64s  # Of each word, in rising order.
 
 
 class _Words(NamedTuple):
@@ -85,20 +94,10 @@ class _Scratch(NamedTuple):
 
 
 class Merger:
-    """Yields the merges in order. The n-th makes the token numbered `len(symbols) + n`.
+    """Yields the merges in order. The n-th makes the token numbered `len(symbols) + n`."""
 
-    `cells` holds indices into `symbols`, with a GAP before, between and after the words, whose `counts` must be sorted.
-    """
-
-    def __init__(
-        self,
-        cells: Int32s,
-        word_ends: Int64s,
-        counts: Int64s,
-        symbols: list[Spelled],
-        forbidden: Iterable[str],
-        recipe: Recipe,
-    ) -> None:
+    def __init__(self, words: Cells, symbols: list[Spelled], recipe: Recipe) -> None:
+        cells, word_ends, counts = words
         band_lasts = np.flatnonzero(np.diff(counts, append=-1))
         band_ends = np.append(word_ends[band_lasts], len(cells))
         block_bands = np.searchsorted(band_ends, np.arange(0, len(cells), 1 << _WEIGHT_BLOCK_BITS), side="right")
@@ -111,7 +110,7 @@ class Merger:
             _hashes(symbol.text for symbol in symbols),
             _hashes(symbol.tail for symbol in symbols),
             _wrapped(pow(_HASH_BASE, len(symbol.tail), 1 << 64) for symbol in symbols),
-            np.sort(_hashes(forbidden)),
+            np.sort(_hashes([*BYTE_TOKENS, *recipe.reserved])),
             recipe.max_token_length or UNLIMITED,
             max(recipe.min_frequency, 1),
         )
@@ -330,10 +329,8 @@ def _queue_pairs(
     for index in range(distinct):
         partner = scratch.seen[index]
         size, sizes[partner] = sizes[partner], at
-        if (
-            weights[partner] >= tokens.min_count
-            and tokens.lengths[token] + tokens.lengths[partner] <= tokens.max_length
-        ):
+        fits = tokens.lengths[token] + tokens.lengths[partner] <= tokens.max_length
+        if fits and weights[partner] >= tokens.min_count:
             pair = token << _HALF | partner if is_left else partner << _HALF | token
             push(pairs.queue, pairs.counters[_QUEUED], weights[partner], pair, at << _HALF | size)
             pairs.counters[_QUEUED] += 1

@@ -8,13 +8,12 @@ from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import unsigned
-from tokenmill.models.alphabet import choose_alphabet, count_characters
-from tokenmill.models.bpe.merge import GAP, Merger, Spelled, check_size
-from tokenmill.models.bpe.symbols import ROLES, role_of, spell
+from tokenmill.models.alphabet import ROLES, choose_alphabet, count_characters, role_of, spell
+from tokenmill.models.bpe.merge import GAP, Cells, Merger, Spelled, check_size
 from tokenmill.models.recipe import Recipe
-from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe, numbered
+from tokenmill.spec.models import Affixes, Bpe, numbered
 from tokenmill.text.strings import Strings
-from tokenmill.text.utf8 import CODE_POINTS, read_character
+from tokenmill.text.utf8 import read_character
 from tokenmill.types import Bytes, Int32s, Int64s
 
 MAX_WORDS = {"auto": 4_000_000}
@@ -36,15 +35,13 @@ def train(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: i
     affixes, byte_fallback = model.affixes, model.byte_fallback
     with progress.phase("preparing words"):
         alphabet = choose_alphabet(count_characters(words, counts), recipe, byte_fallback=byte_fallback)
-        tokens = list(dict.fromkeys([*recipe.reserved, *alphabet]))
         symbols = symbols_of(alphabet, affixes, words)
-        tokens = list(dict.fromkeys([*tokens, *symbols.values()]))
-        if len(tokens) > recipe.vocab_size:
+        vocab = numbered(dict.fromkeys([*recipe.reserved, *alphabet, *symbols.values()]))
+        if len(vocab) > recipe.vocab_size:
             raise TokenmillError(
                 f"a vocabulary of {recipe.vocab_size:,} cannot hold the reserved tokens and the characters with their "
-                f"affixes; raise --vocab-size to at least {len(tokens):,}"
+                f"affixes; raise --vocab-size to at least {len(vocab):,}"
             )
-        vocab = numbered(tokens)
         # Upstream deletes a character that has no token, and joins its neighbours. Byte tokens will keep them apart.
         table = np.full(max(symbols, default=0) + 2, GAP if byte_fallback else _SKIPPED, np.int32)
         table[list(symbols)] = [vocab[token] for token in symbols.values()]
@@ -52,21 +49,21 @@ def train(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: i
         order = np.argsort(counts, kind="stable")
         cells, ends = np.empty(words.size + len(words) + 1, np.int32), np.empty(len(words), np.int64)
         size = _lay_out(words.text, words.offsets, order, table, cells, ends)
-    spelled = [Spelled(token, token[len(affixes.prefix) :], 1) for token in tokens]
-    return learn_merges(replace(model, vocab=vocab, merges=[]), cells[:size], ends, counts[order], spelled, recipe)
+    spelled = [Spelled(token, token[len(affixes.prefix) :], 1) for token in vocab]
+    return learn_merges(
+        replace(model, vocab=vocab, merges=[]), Cells(cells[:size], ends, counts[order]), spelled, recipe
+    )
 
 
-def learn_merges(
-    model: Bpe, cells: Int32s, ends: Int64s, counts: Int64s, symbols: list[Spelled], recipe: Recipe
-) -> Bpe:
+def learn_merges(model: Bpe, words: Cells, symbols: list[Spelled], recipe: Recipe) -> Bpe:
+    """`model` with more merges of `words`, until it has the recipe's size."""
     vocab, affixes = dict(model.vocab), model.affixes
-    forbidden = {*BYTE_TOKENS, *recipe.reserved}
     texts, next_id = [symbol.text for symbol in symbols], len(symbols)
     merges: dict[tuple[str, str], None] = {}
     with progress.phase("merging", recipe.vocab_size - len(vocab), "merges") as phase:
-        merger = Merger(cells, ends, counts, symbols, forbidden, recipe)
+        merger = Merger(words, symbols, recipe)
         # With affixes two merges can spell one token, as `#` + `###` and the bare `##` do. Then more are needed.
-        while wanted := min(recipe.vocab_size - len(vocab), len(cells)):
+        while wanted := min(recipe.vocab_size - len(vocab), len(words.symbols)):
             known = len(texts)
             for left, right in merger.merges(wanted, phase):
                 merges[texts[left], texts[right]] = None
@@ -89,21 +86,9 @@ def symbols_of(alphabet: list[str], affixes: Affixes, words: Strings) -> dict[in
     """By `code point * ROLES + role`, in order: the spelling of each character in each role that it plays."""
     places = [ord(character) * ROLES + role for character in alphabet for role in range(ROLES)]
     if any(affixes):
-        played = np.zeros(CODE_POINTS * ROLES, np.uint8)
-        _mark_roles(words.text, words.offsets, played)
+        played = count_characters(words, np.ones(len(words), np.int64), by_role=True)
         places = [place for place in places if played[place]]
     return {place: spell(affixes, chr(place // ROLES), place % ROLES) for place in places}
-
-
-@kernel
-def _mark_roles(text: Bytes, offsets: Int64s, played: Bytes) -> None:
-    """Sets `played[code point * ROLES + role]` for each role that a character has in some word."""
-    for word in range(len(offsets) - 1):
-        position = offsets[word]
-        while position < offsets[word + 1]:
-            code, width = read_character(text, position)
-            played[code * ROLES + role_of(position, width, offsets[word], offsets[word + 1])] = True
-            position += width
 
 
 @kernel

@@ -9,8 +9,9 @@ from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import load8, unsigned
 from tokenmill.models.algorithms import WordEncoder
 from tokenmill.models.trie import NONE, ROOT, Trie, advance, build_trie, last_piece, longest_prefix
-from tokenmill.models.unigram.scores import read_scores
+from tokenmill.spec import library
 from tokenmill.spec.models import BYTE_TOKENS, Unigram
+from tokenmill.spec.spec import Spec
 from tokenmill.text.strings import Strings
 from tokenmill.text.utf8 import character_start, character_width
 from tokenmill.types import Bytes, Floats, Ids, Int32s, Int64s
@@ -35,7 +36,7 @@ class _Paths(NamedTuple):
 class UnigramEncoder(WordEncoder):
     def __init__(self, model: Unigram, hidden: frozenset[int]) -> None:
         pieces = ["" if index in hidden else piece for index, (piece, _) in enumerate(model.vocab)]
-        scores = read_scores([score for _, score in model.vocab])
+        scores = _read_scores([score for _, score in model.vocab])
         byte_ids = np.full(256, NONE, np.int32)
         if model.byte_fallback:
             found = {piece: index for index, (piece, _) in enumerate(model.vocab) if piece.startswith("<0x")}
@@ -55,6 +56,13 @@ class UnigramEncoder(WordEncoder):
                 "and the model has no unknown token; set the model's unk_id"
             )
         return ids[: ends[-1]], ends
+
+
+def _read_scores(scores: list[float]) -> Floats:
+    """The values that the library reads. Its parser is one bit off for a quarter of T5's, and that breaks ties."""
+    distinct, places = np.unique(np.array(scores, np.float64), return_inverse=True)
+    read = library.describe(Spec(Unigram(None, [("", score) for score in distinct.tolist()])).in_library())
+    return np.array([score for _, score in read["model"]["vocab"]], np.float64)[places]
 
 
 @kernel

@@ -12,7 +12,7 @@ from tokenmill.models.recipe import Recipe
 from tokenmill.models.unigram.encode import UNKNOWN_PENALTY
 from tokenmill.models.unigram.fit import fit
 from tokenmill.models.unigram.stretches import cut_words
-from tokenmill.models.unigram.train import find_candidates, ranked
+from tokenmill.models.unigram.train import find_candidates
 from tokenmill.spec.models import Unigram
 from tokenmill.spec.spec import Spec
 from tokenmill.text.strings import Strings
@@ -27,16 +27,15 @@ def extend(model: Unigram, words: Strings, counts: Int64s, recipe: Recipe, threa
     totals = count_characters(words, counts)
     added = _new_characters(totals, old, room, byte_fallback=model.byte_fallback)
     stretches, seen = cut_words(words, counts), by_frequency(totals)
-    alphabet = [*added, *(character for character in seen if character in old)]
-    taken = {*old, *recipe.reserved}
-    candidates = find_candidates(stretches, totals, alphabet, taken, room - len(added), recipe, threads)
+    known, recipe = {*old, *added}, replace(recipe, reserved=(*old, *recipe.reserved))
+    candidates = find_candidates(stretches, [at for at in seen if at in known], room - len(added), recipe, threads)
     # Old pieces that cannot occur in this text are left out, and unknown characters score as they do in the encoder.
     present, unknown_score = set(seen), min(old.values(), default=0.0) - UNKNOWN_PENALTY
     frozen = dict.fromkeys(sorted(present - set(added)), unknown_score)
     frozen |= {piece: score for piece, score in old.items() if piece and present.issuperset(piece)}
     required = {character: float(totals[ord(character)]) for character in added}
     scores = fit(stretches, frozen, required, candidates, room - len(added), recipe, threads)
-    return replace(model, vocab=model.vocab + ranked(scores))
+    return replace(model, vocab=[*model.vocab, *scores.items()])
 
 
 def _new_characters(totals: Int64s, old: Collection[str], room: int, *, byte_fallback: bool) -> list[str]:

@@ -5,7 +5,6 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.models.recipe import Recipe
 from tokenmill.models.unigram.lattice import Lattice
-from tokenmill.models.unigram.scores import SCORE_STEP, round_scores
 from tokenmill.models.unigram.stretches import Stretches
 from tokenmill.types import Floats, Int64s
 
@@ -14,21 +13,18 @@ MIN_COUNT = 0.5  # In the final scores, a piece counts at least this often.
 SETTLED = 0.1  # After a pass that changes the counts by less than this share, another changes next to nothing.
 SCORE_LIMIT = 100.0  # Frozen scores are clipped to this size, to keep their products in the range of a float.
 PROSPECT_SHARE = 0.1
+SCORE_STEP = 1 / 1024  # Every parser reads its multiples exactly, and they add up exactly even in 32-bit floats.
 
 _COUNT_FLOOR = 1e-3  # Keeps every probability above zero.
 _LIKELIHOOD_WEIGHT = 1e-3  # In a piece's loss, likelihood only breaks ties between tokens saved.
 
+Pieces = dict[str, float]  # Each with its score, or with its count.
+
 
 def fit(
-    stretches: Stretches,
-    frozen: dict[str, float],
-    required: dict[str, float],
-    candidates: dict[str, float],
-    wanted: int,
-    recipe: Recipe,
-    threads: int,
-) -> dict[str, float]:
-    """Log-probabilities for the `required` pieces and the best `wanted` of the `candidates`.
+    text: Stretches, frozen: Pieces, required: Pieces, candidates: Pieces, wanted: int, recipe: Recipe, threads: int
+) -> Pieces:
+    """Log-probabilities for the `required` pieces and the best `wanted` of the `candidates`, highest first.
 
     Both come with their counts. The `frozen` pieces take part in splits with the scores given. Every character of the
     text must be frozen or required.
@@ -42,9 +38,9 @@ def fit(
         raised = np.maximum(counts[len(frozen) :], floor)
         return np.concatenate([frozen_scores, np.log(raised / (raised.sum() + counts[: len(frozen)].sum()))])
 
-    sizes, characters = _schedule(len(candidates), wanted, recipe.shrinking_factor), int(stretches.starts[-1])
+    sizes, characters = _schedule(len(candidates), wanted, recipe.shrinking_factor), int(text.starts[-1])
     with progress.phase("training Unigram", (len(sizes) + 1) * characters, "characters") as phase:
-        lattice = Lattice(stretches, pieces, threads)
+        lattice = Lattice(text, pieces, threads)
         for size in [*sizes, None]:
             for repeat in range(recipe.n_sub_iterations):
                 if repeat and phase.total:
@@ -61,7 +57,8 @@ def fit(
                 lattice.keep(kept)
                 alive, counts = alive[kept], counts[kept]
     scores = _lift(lattice, scores_of(counts, MIN_COUNT), len(frozen))
-    return {pieces[alive[index]]: float(scores[index]) for index in range(len(frozen), len(alive))}
+    learned = ((pieces[alive[index]], float(scores[index])) for index in range(len(frozen), len(alive)))
+    return dict(sorted(learned, key=lambda item: (-item[1], item[0])))
 
 
 def _schedule(size: int, wanted: int, shrinking_factor: float) -> list[int]:
@@ -93,9 +90,13 @@ def _choose(gains: Floats, counts: Floats, occurrences: Floats, wanted: int, siz
 
 def _lift(lattice: Lattice, scores: Floats, first: int) -> Floats:
     """Rounds the scores from `first` on, and raises that of any piece that would always lose to its own split."""
-    scores[first:] = round_scores(scores[first:])
+    scores[first:] = _rounded(scores[first:])
     while True:  # A piece depends only on shorter ones, so this ends.
-        needed = round_scores(lattice.alternatives(scores)[0][first:]) + SCORE_STEP
+        needed = _rounded(lattice.alternatives(scores)[0][first:]) + SCORE_STEP
         if (scores[first:] >= needed).all():
             return scores
         scores[first:] = np.maximum(scores[first:], needed)
+
+
+def _rounded(scores: Floats) -> Floats:
+    return np.round(scores / SCORE_STEP) * SCORE_STEP

@@ -47,6 +47,13 @@ class _Sums(NamedTuple):
     terms: Floats  # For each edge, the probability of the prefix before it, times its own.
 
 
+class Splits(NamedTuple):
+    """The best splits of some texts: the total score of each, and its number of pieces."""
+
+    scores: Floats
+    sizes: Int64s
+
+
 class Lattice:
     """The pieces are distinct, and every character of the text and of the pieces is one of them."""
 
@@ -57,14 +64,12 @@ class Lattice:
         lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
         self._pieces = _Pieces(lengths, trie.shorter)
         self._text = self._match(trie.nodes, stretches)
-        self._insides = self._match(
-            trie.nodes, Stretches(spelled.text, spelled.offsets, offsets_of(lengths), stretches.counts)
-        )
-        self._counts = stretches.counts.astype(np.float64)
-        sizes = np.diff(stretches.starts)
+        insides = Stretches(spelled.text, spelled.offsets, offsets_of(lengths), stretches.counts)
+        self._insides = self._match(trie.nodes, insides)
+        counts, sizes = stretches.counts.astype(np.float64), np.diff(stretches.starts)
         self._widest = int(sizes.max(initial=0))
-        characters = max(float((self._counts * sizes).sum()), 1.0)
-        self._unit = 2.0 ** math.floor(math.log2(_FIXED_POINT_RANGE / characters))
+        self._unit = 2.0 ** math.floor(math.log2(_FIXED_POINT_RANGE / max(float((counts * sizes).sum()), 1.0)))
+        self._weights = counts * self._unit  # In fixed point. The unit is a power of two, so this is exact.
 
     def expect(self, probabilities: Floats, report: Callable[[int], object]) -> tuple[Floats, float]:
         """How often each piece is expected in the text, and the text's log-likelihood. Reports characters done."""
@@ -82,26 +87,25 @@ class Lattice:
 
         def add_up(task: tuple[int, int]) -> float:
             with sums.borrow() as own:
-                likelihood = _expect(self._text, self._pieces, probabilities, self._counts, self._unit, *task, own)
+                likelihood = _expect(self._text, self._pieces, probabilities, self._weights, *task, own)
             report(int(self._text.starts[task[1]] - self._text.starts[task[0]]))
             return likelihood
 
         likelihood = sum(ordered_map(add_up, tasks(self._text.starts), self._threads))
         totals = sum((own.totals for own in sums.recall()), np.zeros(len(probabilities), np.int64))
-        return totals / self._unit, likelihood
+        return totals / self._unit, likelihood / self._unit
 
-    def alternatives(self, scores: Floats) -> tuple[Floats, Int64s]:
-        """The score and the size of each piece's best split into other pieces. A character has -inf and 0."""
-        totals, sizes = np.empty(len(scores)), np.empty(len(scores), np.int64)
+    def alternatives(self, scores: Floats) -> Splits:
+        """Each piece's best split into other pieces. A character has the score -inf and the size 0."""
+        wholes = Splits(np.empty(len(scores)), np.empty(len(scores), np.int64))
         room = int(self._pieces.lengths.max(initial=0)) + 1
 
         def split(task: tuple[int, int]) -> None:
-            _split_pieces(
-                self._insides, self._pieces, scores, *task, np.zeros(room), np.zeros(room, np.int64), totals, sizes
-            )
+            prefixes = Splits(np.zeros(room), np.zeros(room, np.int64))
+            _split_pieces(self._insides, self._pieces, scores, *task, prefixes, wholes)
 
         list(ordered_map(split, tasks(self._insides.starts), self._threads))
-        return totals, sizes
+        return wholes
 
     def keep(self, kept: Array) -> None:
         """Drops the pieces where `kept` is false, and renumbers the rest in order."""
@@ -142,14 +146,7 @@ def _renumber(longest: Int32s, numbers: Int32s) -> None:
 
 @kernel
 def _expect(
-    text: _Matches,
-    pieces: _Pieces,
-    probabilities: Floats,
-    counts: Floats,
-    unit: float,
-    first: int,
-    last: int,
-    sums: _Sums,
+    text: _Matches, pieces: _Pieces, probabilities: Floats, weights: Floats, first: int, last: int, sums: _Sums
 ) -> float:
     """The E-step on stretches `first` to `last`: adds expected counts to `sums.totals`. Returns the log-likelihood."""
     likelihood = 0.0
@@ -157,8 +154,8 @@ def _expect(
         start = text.starts[stretch]
         size = text.starts[stretch + 1] - start
         edges = _sum_forward(text.longest, start, size, pieces, probabilities, sums)
-        likelihood += counts[stretch] * (math.log(sums.mantissas[size]) + sums.exponents[size] * math.log(2.0))
-        sums.flows[0], sums.flows[size] = 0.0, counts[stretch] * unit
+        likelihood += weights[stretch] * (math.log(sums.mantissas[size]) + sums.exponents[size] * math.log(2.0))
+        sums.flows[0], sums.flows[size] = 0.0, weights[stretch]
         _share_backward(edges, sums)
     return likelihood
 
@@ -208,20 +205,10 @@ def _share_backward(edges: int, sums: _Sums) -> None:
 
 @kernel
 def _split_pieces(
-    insides: _Matches,
-    pieces: _Pieces,
-    scores: Floats,
-    first: int,
-    last: int,
-    best: Floats,
-    steps: Int64s,
-    totals: Floats,
-    sizes: Int64s,
+    insides: _Matches, pieces: _Pieces, scores: Floats, first: int, last: int, prefixes: Splits, wholes: Splits
 ) -> None:
-    """For pieces `first` to `last`, fills `totals` and `sizes` as `Lattice.alternatives` returns them.
-
-    `best` and `steps` are scratch: the score and the size of the best split of each prefix.
-    """
+    """Viterbi inside pieces `first` to `last`: fills `wholes` by piece, using `prefixes` by length as scratch."""
+    best, steps = prefixes
     for whole in range(first, last):
         size = pieces.lengths[whole]
         for end in range(1, size + 1):
@@ -236,4 +223,4 @@ def _split_pieces(
                     top, top_steps = score, steps[begin] + 1
                 piece = pieces.shorter[unsigned(piece)]
             best[end], steps[end] = top, top_steps
-        totals[whole], sizes[whole] = best[size], steps[size]
+        wholes.scores[whole], wholes.sizes[whole] = best[size], steps[size]

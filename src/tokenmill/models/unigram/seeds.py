@@ -18,7 +18,7 @@ from tokenmill.jit.intrinsics import prefetch, unsigned
 from tokenmill.models.unigram.stretches import TASK_CHARACTERS, Stretches, tasks
 from tokenmill.text.strings import offsets_of
 from tokenmill.text.utf8 import CODE_POINTS, read_character
-from tokenmill.types import Array, Floats, Ids, Int64s
+from tokenmill.types import Array, Floats, Ids, Int32s, Int64s
 
 # A cell of the text holds a character's symbol in its low half, and the rank of its word's count in its high half.
 _HALF = 16
@@ -97,9 +97,9 @@ class _Best:
 def find_seeds(
     stretches: Stretches,
     letters: Int64s,
-    *,
     limit: int,
     max_length: int,
+    *,
     min_count: int,
     branching: bool,
     threads: int,
@@ -123,9 +123,8 @@ def find_seeds(
         pending = last - first
         groups.begins[:pending], groups.ends[:pending] = bounds[first:last], bounds[first + 1 : last + 1]
         groups.weights[:pending] = weights[first:last]
-        followers = _Followers(
-            np.zeros(symbols, np.int64), np.zeros(symbols), np.empty(symbols, np.int64), np.empty(size, np.uint32)
-        )
+        sizes, kinds = np.zeros((2, symbols), np.int64)
+        followers = _Followers(sizes, np.zeros(symbols), kinds, np.empty(size, np.uint32))
         found = _Found(np.empty(task_size // 2), *np.empty((2, task_size // 2), np.int64))
         while pending:
             pending, count = _search(text, groups, pending, followers, found, best.min_weight, branching)
@@ -149,7 +148,7 @@ def _index(stretches: Stretches, letters: Int64s, max_length: int) -> tuple[_Tex
     if len(distinct) > _SYMBOL:
         fractions, exponents = np.frexp(distinct)
         distinct = np.unique(np.ldexp(np.floor(np.ldexp(fractions, _COUNT_BITS)), exponents - _COUNT_BITS))
-    symbols = np.full(CODE_POINTS, _STOP, np.uint16)
+    symbols = np.full(CODE_POINTS, _STOP, np.int32)
     symbols[letters] = np.arange(1, len(letters) + 1)
     text = _Text(np.full(size, _STOP, np.uint32), distinct, np.empty(size, np.uint32), max_length)
     sizes, weights = np.zeros(len(letters) + 1, np.int64), np.zeros(len(letters) + 1)
@@ -169,7 +168,7 @@ def _spell(cells: Ids, letters: Int64s, seeds: Array) -> list[str]:
 
 @kernel
 def _fill_cells(
-    text: _Text, stretches: Stretches, ranks: Int64s, symbols: Array, sizes: Int64s, weights: Floats
+    text: _Text, stretches: Stretches, ranks: Int64s, symbols: Int32s, sizes: Int64s, weights: Floats
 ) -> None:
     """Writes a cell for each character, with a _STOP between stretches. Sums `sizes` and `weights` by symbol."""
     place = 0
@@ -180,8 +179,8 @@ def _fill_cells(
             code, width = read_character(stretches.text, position)
             symbol = symbols[unsigned(code)]
             text.cells[unsigned(place)] = rank << _HALF | symbol
-            sizes[symbol] += 1
-            weights[symbol] += text.counts[rank]
+            sizes[unsigned(symbol)] += 1
+            weights[unsigned(symbol)] += text.counts[rank]
             position += width
             place += 1
 
@@ -213,7 +212,7 @@ def _search(
         if length < text.max_length:
             kinds = _count_followers(text, begin, end, length, followers)
             extends = kinds == 1 and followers.symbols[0] != _STOP
-            pending = _split(text, begin, end, length, followers, kinds, groups, pending, min_weight)
+            pending = _split(text, groups, pending, followers, kinds, min_weight)
         if length > 1 and not (branching and extends):
             found.weights[count], found.places[count], found.lengths[count] = weight, first_place, length
             count += 1
@@ -238,19 +237,9 @@ def _count_followers(text: _Text, begin: int, end: int, length: int, followers: 
 
 
 @inline
-def _split(
-    text: _Text,
-    begin: int,
-    end: int,
-    length: int,
-    followers: _Followers,
-    kinds: int,
-    groups: _Groups,
-    pending: int,
-    min_weight: float,
-) -> int:
-    """Regroups the places by their next symbol, keeping their order, and stacks the parts that are heavy enough."""
-    start = 0
+def _split(text: _Text, groups: _Groups, pending: int, followers: _Followers, kinds: int, min_weight: float) -> int:
+    """Sorts the group at `pending` by its next symbol, stably, and stacks in its place the parts that weigh enough."""
+    begin, end, length, start = groups.begins[pending], groups.ends[pending], groups.lengths[pending], 0
     for symbol in followers.symbols[:kinds]:
         size = followers.sizes[symbol]
         if symbol != _STOP and followers.weights[symbol] >= min_weight:

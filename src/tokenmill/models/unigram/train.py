@@ -1,6 +1,5 @@
 """Unigram training: find many candidate pieces, then keep the most useful."""
 
-from collections.abc import Collection
 from functools import partial
 from itertools import islice
 
@@ -9,7 +8,7 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.models.alphabet import by_frequency, choose_alphabet, count_characters
 from tokenmill.models.recipe import Recipe
-from tokenmill.models.unigram.fit import fit
+from tokenmill.models.unigram.fit import Pieces, fit
 from tokenmill.models.unigram.seeds import find_seeds
 from tokenmill.models.unigram.stretches import Stretches, cut_words
 from tokenmill.spec.models import BYTE_TOKENS, Unigram
@@ -33,13 +32,13 @@ def train(model: Unigram, words: Strings, counts: Int64s, recipe: Recipe, thread
     totals = count_characters(words, counts)
     alphabet = choose_alphabet(totals, recipe, byte_fallback=model.byte_fallback)
     wanted = recipe.vocab_size - len({*recipe.reserved, *alphabet})
-    stretches = cut_words(words, counts)
-    candidates = find_candidates(stretches, totals, alphabet, recipe.reserved, wanted, recipe, threads)
+    stretches, seen, kept = cut_words(words, counts), by_frequency(totals), set(alphabet)
+    candidates = find_candidates(stretches, [letter for letter in seen if letter in kept], wanted, recipe, threads)
     # Characters that get no id still take part, so that every word has a split.
-    characters = {character: float(totals[ord(character)]) for character in [*alphabet, *by_frequency(totals)]}
+    characters = {character: float(totals[ord(character)]) for character in [*alphabet, *seen]}
     scores = fit(stretches, {}, characters, candidates, wanted, recipe, threads)
-    dropped = characters.keys() - alphabet
-    learned = {piece: score for piece, score in ranked(scores) if piece not in dropped}
+    dropped = characters.keys() - kept
+    learned = {piece: score for piece, score in scores.items() if piece not in dropped}
     # So low that the text "<0x41>" is spelled out, and does not come back as "A".
     byte_score = len(BYTE_TOKENS[0]) * min(learned.values(), default=0.0) - 1.0
     reserved = {token: learned.get(token, byte_score if token in BYTE_TOKENS else 0.0) for token in recipe.reserved}
@@ -56,30 +55,19 @@ def _seed_limit(pieces: int, recipe: Recipe) -> int:
     return min(max(SEEDS_PER_PIECE * pieces, MIN_SEEDS), recipe.seed_size)
 
 
-def find_candidates(
-    stretches: Stretches,
-    totals: Int64s,
-    alphabet: list[str],
-    taken: Collection[str],
-    wanted: int,
-    recipe: Recipe,
-    threads: int,
-) -> dict[str, float]:
-    """Substrings over `alphabet` with their counts. Says why, if there are fewer than `wanted`."""
+def find_candidates(text: Stretches, letters: list[str], wanted: int, recipe: Recipe, threads: int) -> Pieces:
+    """Substrings over `letters` (the commonest first) with their counts. Says why, if there are too few."""
     if wanted <= 0:
         return {}
-    allowed, barred = set(alphabet), {*taken, *BYTE_TOKENS}
-    letters = np.array([ord(character) for character in by_frequency(totals) if character in allowed], np.int64)
+    codes, barred = np.array(list(map(ord, letters)), np.int64), {*recipe.reserved, *BYTE_TOKENS}
     length = min(DEFAULT_LENGTH if recipe.max_token_length is None else recipe.max_token_length, MAX_LENGTH)
-    search = partial(find_seeds, stretches, letters, max_length=length, threads=threads)
     limit = _seed_limit(wanted, recipe)
-    candidates: dict[str, float] = {}
+    search = partial(find_seeds, text, codes, limit + len(barred), length, threads=threads)
+    candidates: Pieces = {}
     # A small text may have too few repeated, branching substrings to fill the vocabulary: then any will do.
     for min_count, branching in ((2, True), (1, False)):
         if len(candidates) < wanted:
-            seeds = search(
-                limit=limit + len(barred), min_count=max(min_count, recipe.min_frequency), branching=branching
-            )
+            seeds = search(min_count=max(min_count, recipe.min_frequency), branching=branching)
             candidates |= {seed: count for seed, count in seeds.items() if seed not in barred}
     candidates = dict(islice(candidates.items(), limit))
     if len(candidates) < wanted:
@@ -90,7 +78,3 @@ def find_candidates(
         size = recipe.vocab_size - wanted + len(candidates)
         progress.note(f"the vocabulary has {size:,} tokens, not {recipe.vocab_size:,}: {cause}")
     return candidates
-
-
-def ranked(scores: dict[str, float]) -> list[tuple[str, float]]:
-    return sorted(scores.items(), key=lambda item: (-item[1], item[0]))

@@ -29,15 +29,11 @@ class WordPieceEncoder(WordEncoder):
     def __init__(self, model: WordPiece, hidden: frozenset[int]) -> None:
         visible = {token: id_ for token, id_ in model.vocab.items() if id_ not in hidden}
         prefix = Strings.of([model.continuing_subword_prefix])
-        self._unk_token = model.unk_token
+        self._unk_token, self.stand_ins = model.unk_token, model.unknown_ids
         self._trie = build_trie(Strings.of(visible))
-        self._rules = _Rules(
-            ids=np.fromiter(visible.values(), np.uint32, len(visible)),
-            prefix_node=find_node(self._trie.nodes, prefix.text, prefix.size),
-            prefix_length=prefix.size,
-            unknown=model.vocab.get(self._unk_token, NONE),
-            max_characters=min(model.max_input_chars_per_word, _NO_LIMIT),
-        )
+        ids, unknown = np.fromiter(visible.values(), np.uint32), model.vocab.get(model.unk_token, NONE)
+        prefix_node = find_node(self._trie.nodes, prefix.text, prefix.size)
+        self._rules = _Rules(ids, prefix_node, prefix.size, unknown, min(model.max_input_chars_per_word, _NO_LIMIT))
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
         ids, ends = np.empty(words.size, np.uint32), np.zeros(len(words) + 1, np.int64)

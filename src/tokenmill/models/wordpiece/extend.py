@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenmill.models.algorithms import Speller
-from tokenmill.models.bpe.extend import continue_from, new_characters
+from tokenmill.models.bpe.extend import merge_more, new_characters
 from tokenmill.models.recipe import Recipe
 from tokenmill.models.wordpiece.encode import WordPieceEncoder
 from tokenmill.spec.models import Bpe, WordPiece
@@ -14,8 +14,7 @@ from tokenmill.types import Int64s
 def extend(model: WordPiece, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> WordPiece:
     model = model.with_tokens(new_characters(model, words, counts, recipe))
     merging, encoder = Bpe(vocab=model.vocab).with_affixes(*model.affixes), WordPieceEncoder(model, frozenset())
-    merged = continue_from(merging, encoder, model.unknown_ids, words, counts, recipe, threads)
-    return replace(model, vocab=merged.vocab)
+    return replace(model, vocab=merge_more(merging, encoder, words, counts, recipe, threads).vocab)
 
 
 def speller(old: WordPiece, new: WordPiece) -> Speller:
