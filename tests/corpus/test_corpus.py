@@ -5,11 +5,12 @@ import pickle
 import subprocess
 import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support.reading import read
 
 from tokenmill import Corpus, TokenmillError
-from tokenmill.corpus import corpus
 from tokenmill.corpus.corpus import as_corpus, fingerprint_of, parts_of, shards_of
 from tokenmill.errors import UsageError
 
@@ -87,15 +88,13 @@ def test_options_stay_with_their_corpus_unless_a_job_gives_others(tmp_path):
     assert read(as_corpus(inner), column="y") == ["2"]
 
 
-def test_small_files_share_shards_and_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "SHARD_BYTES", 1000)
+def test_small_files_share_shards_and_batches(tmp_path):
     fill(tmp_path, {f"{number:02}.txt": "x" * 100 for number in range(25)} | {"big.jsonl": '{"text": "y"}\n' * 300})
-    shards = shards_of(as_corpus(tmp_path))
+    shards = shards_of(as_corpus(tmp_path), 1000)
     assert [shard.size for shard in shards] == [1000, 1000, 500, 1050, 1050, 1050, 1050]
     assert [len(chunk.parse().documents) for chunk in shards[0].chunks(4096)] == [10]
     assert all(shard.portable for shard in shards) and len(pickle.dumps(shards[-1])) < 1000
-    monkeypatch.setattr(corpus, "MAX_SHARDS", 2)
-    assert len(shards_of(as_corpus(tmp_path))) == 2
+    assert len(shards_of(as_corpus(tmp_path), 1000, max_shards=2)) == 2
 
 
 def test_the_first_error_is_the_one_reported(tmp_path):
@@ -148,3 +147,16 @@ def test_json_lines_from_a_pipe_needs_no_heavy_library():
     """
     done = subprocess.run([sys.executable, "-c", script], input='{"text": "a"}', capture_output=True, text=True)
     assert done.stdout.splitlines() == ["[['a']]", "set()"], done.stderr
+
+
+@pytest.mark.parametrize("batch_bytes", [16, 4096])
+@pytest.mark.parametrize("shard_bytes", [50, 1 << 20])
+def test_batches_say_where_each_file_ends(tmp_path, batch_bytes, shard_bytes):
+    fill(tmp_path, {"a.jsonl": '{"text": "a"}\n' * 30, "b.jsonl": "", "c.txt": "c" * 500, "d.csv": "text\n1\n2"})
+    pq.write_table(pa.table({"text": list("abcdefg")}), tmp_path / "e.parquet", row_group_size=2)
+    ends, documents = [], 0
+    for shard in shards_of(as_corpus(tmp_path), shard_bytes):
+        for batch in (chunk.parse() for chunk in shard.chunks(batch_bytes)):
+            ends += [documents + end for end in batch.file_ends]
+            documents += len(batch.documents) - batch.continues
+    assert ends == [30, 30, 31, 33, 40]

@@ -7,8 +7,8 @@ from support.reading import read, read_with_ledger
 from support.text import every_character, messy_documents, messy_text
 
 from tokenmill import TokenmillError
-from tokenmill.corpus import corpus, json_rows, json_spooling, records
 from tokenmill.corpus.corpus import as_corpus, shards_of
+from tokenmill.corpus.readers.jsonl import JsonRows
 from tokenmill.text.batch import Ledger
 
 pytestmark = pytest.mark.kernels
@@ -25,7 +25,7 @@ def write(tmp_path):
 
 @pytest.fixture
 def kernel_only(monkeypatch):
-    monkeypatch.delattr(json_rows.JsonRows, "_decide")
+    monkeypatch.delattr(JsonRows, "_decide")
 
 
 def any_value(rng, depth=0):
@@ -61,14 +61,13 @@ def dumped(rng, row):
 
 @pytest.mark.parametrize("path", [("text",), ("a", "text"), ("é", "a", "b"), ()])
 @pytest.mark.parametrize("batch_bytes", [16, 700, 1 << 20])
-def test_kernel_agrees_with_json(write, kernel_only, monkeypatch, path, batch_bytes):
-    monkeypatch.setattr(corpus, "SHARD_BYTES", 3000)
+def test_kernel_agrees_with_json(write, kernel_only, path, batch_bytes):
     rng = random.Random(batch_bytes)
     texts = [*messy_documents(batch_bytes, 300), None]
     lines = [dumped(rng, any_row(rng, path, text)) + rng.choice(["\n", "\r\n", " \n\n", "\n \t\n"]) for text in texts]
     file = write("".join(lines).rstrip())
-    assert len(shards_of(as_corpus(file, column=".".join(path) or None))) > 5
-    assert read(file, batch_bytes, column=".".join(path) or None) == [text or "" for text in texts]
+    assert len(shards_of(as_corpus(file, column=".".join(path) or None), 3000)) > 5
+    assert read(file, batch_bytes, 3000, column=".".join(path) or None) == [text or "" for text in texts]
 
 
 @pytest.mark.parametrize("ensure_ascii", [True, False])
@@ -121,8 +120,7 @@ def test_damaged_rows_are_judged_as_json_judges_them(write, seed):
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a"])
 @pytest.mark.parametrize("layout", ["array", "indented array", "indented objects", "lines", "old mac"])
-def test_layouts(write, kernel_only, monkeypatch, name, layout):
-    monkeypatch.setattr(corpus, "SHARD_BYTES", 50_000)
+def test_layouts(write, kernel_only, name, layout):
     rng, texts = random.Random(1), messy_documents(1, 1200)
     rows = [{"first": 1} | any_row(rng, ("text",), text) for text in texts]
     content = {
@@ -132,7 +130,7 @@ def test_layouts(write, kernel_only, monkeypatch, name, layout):
         "lines": lambda: "\n".join(map(json.dumps, rows)),
         "old mac": lambda: "\r".join(map(json.dumps, rows)),
     }[layout]()
-    assert read(write(content, name)) == texts
+    assert read(write(content, name), shard_bytes=50_000) == texts
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -208,13 +206,12 @@ def test_an_unclear_column_is_refused_with_the_choices(write):
     ],
     ids=range(9),
 )
-def test_a_bad_row_is_located_or_skipped(write, monkeypatch, row, cause, batch_bytes):
-    monkeypatch.setattr(corpus, "SHARD_BYTES", 4000)
+def test_a_bad_row_is_located_or_skipped(write, row, cause, batch_bytes):
     good = b'{"text": "ok"}\n'
     file = write(good * 700 + b"\n" + good * 300 + row + b"\n" + good)
     with pytest.raises(TokenmillError, match=rf"a\.jsonl, line 1,002: .*{cause}.*--on-error skip"):
-        read(file, batch_bytes)
-    assert read_with_ledger(file, batch_bytes, on_error="skip") == (
+        read(file, batch_bytes, 4000)
+    assert read_with_ledger(file, batch_bytes, 4000, on_error="skip") == (
         ["ok"] * 1000 + ["", "ok"],
         Ledger(1002, 2002, 0, 1),
     )
@@ -236,7 +233,7 @@ def test_bad_arrays(write, content, message, kept):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_rows_too_long_for_memory_are_judged_as_short_ones_are(write, monkeypatch, seed):
+def test_rows_too_long_for_memory_are_judged_as_short_ones_are(write, seed):
     rng, lines = random.Random(seed), [b'{"text": "first"}']
     for _ in range(60):
         texts = ["".join(rng.choices(rng.sample('\\\\"u\n a中😀', 3), k=rng.choice([0, 300]))) for _ in range(3)]
@@ -249,18 +246,13 @@ def test_rows_too_long_for_memory_are_judged_as_short_ones_are(write, monkeypatc
     file = write(b"\n".join(lines))
     expected = read_with_ledger(file, 1 << 20, on_error="skip")
     assert 0 < expected[1].skipped < 30
-    monkeypatch.setattr(json_rows, "HELD_BYTES", 0)
-    monkeypatch.setattr(json_spooling, "MIN_PIECE_BYTES", 40)
-    assert read_with_ledger(file, rng.randint(1, 50), on_error="skip") == expected
+    assert read_with_ledger(file, rng.randint(10, 40), on_error="skip") == expected
 
 
-def test_a_long_row_is_never_whole_in_memory(write, monkeypatch):
+def test_a_long_row_is_never_whole_in_memory(write):
     text = 'a "line"\\ é😀\n' * 150_000
-    file = write(json.dumps({"text": text, "raw": text}))
-    monkeypatch.setattr(json_rows, "HELD_BYTES", 1 << 18)
-    monkeypatch.setattr(records, "_FIRST_ROOM", 1)
-    assert read(file, 1 << 16, column="text") == [text]
-    monkeypatch.setattr(json_rows, "SEARCHES", json_rows.SEARCHES[:1])
+    file = write('{"text": ""}\n' + json.dumps({"text": text, "raw": text}))
+    assert read(file, 1 << 16, column="text") == ["", text]
     size = len(text.encode())
     (shard,) = shards_of(as_corpus(file, column="text"))
     tracemalloc.start()

@@ -10,21 +10,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.reading import read
-from support.s3 import bucket, s3_server, serving  # noqa: F401
+from support.s3 import bucket, no_pauses, s3_server, serving  # noqa: F401
 from support.text import messy_documents
 from werkzeug.wrappers import Request, Response
 
 from tokenmill import TokenmillError
-from tokenmill.corpus import corpus, remote
 from tokenmill.corpus.corpus import as_corpus, fingerprint_of, parts_of, shards_of
 
 DOCUMENTS = messy_documents(7, 300)
 LINES = "".join(json.dumps({"text": text}) + "\n" for text in DOCUMENTS).encode()
 
 
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0, 0))
+pytestmark = pytest.mark.usefixtures("no_pauses")
 
 
 def parquet_bytes():
@@ -33,13 +30,12 @@ def parquet_bytes():
     return sink.getvalue()
 
 
-def test_formats_and_ranges_in_a_bucket(s3_server, bucket, monkeypatch, capsys):
-    monkeypatch.setattr(corpus, "SHARD_BYTES", 8000)
+def test_formats_and_ranges_in_a_bucket(s3_server, bucket, capsys):
     files = {"a.jsonl": LINES, "b/c.jsonl.gz": gzip.compress(LINES), "d.parquet": parquet_bytes()}
     for name, content in {**files, ".hidden/e.jsonl": LINES, "_SUCCESS": b""}.items():
         s3_server.put(f"{bucket}/data/{name}", content)
-    assert len(shards_of(as_corpus(f"{bucket}/data/a.jsonl"))) > 2
-    assert read(f"{bucket}/data") == DOCUMENTS * 3
+    assert len(shards_of(as_corpus(f"{bucket}/data/a.jsonl"), 8000)) > 2
+    assert read(f"{bucket}/data", shard_bytes=8000) == DOCUMENTS * 3
     assert "left out _SUCCESS" in capsys.readouterr().err
     assert read(f"{bucket}/data/**/*.gz") == DOCUMENTS
 
@@ -65,8 +61,7 @@ def test_dropped_connections_are_retried(s3_server, bucket, monkeypatch, capsys)
         read(f"{bucket}/a.jsonl")
 
 
-def test_missing_changed_and_bad_objects(s3_server, bucket, monkeypatch):
-    monkeypatch.setattr(corpus, "SHARD_BYTES", 20_000)
+def test_missing_changed_and_bad_objects(s3_server, bucket):
     url = f"{bucket}/a.jsonl"
     with pytest.raises(TokenmillError, match="does not exist"):
         as_corpus(url)
@@ -76,15 +71,14 @@ def test_missing_changed_and_bad_objects(s3_server, bucket, monkeypatch):
     s3_server.put(url, LINES[:-3] + b"  \n")
     assert fingerprint_of(listed) != fingerprint_of(as_corpus(url))
     with pytest.raises(TokenmillError, match="changed after the job began"):
-        read(listed)
+        read(listed, shard_bytes=20_000)
     with pytest.raises(TokenmillError, match=r"a\.jsonl, line 300: the JSON is cut off"):
-        read(url)
+        read(url, shard_bytes=20_000)
 
 
 @pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_web_servers_that_fail_now_and_then(name, ranges, monkeypatch):
-    monkeypatch.setattr(corpus, "SHARD_BYTES", 20_000)
+def test_web_servers_that_fail_now_and_then(name, ranges):
     content, requests = LINES if name == "a.jsonl" else parquet_bytes(), []
 
     def app(environ, start_response):
@@ -101,7 +95,7 @@ def test_web_servers_that_fail_now_and_then(name, ranges, monkeypatch):
             yield body
 
     with serving(app) as url:
-        assert read(f"{url}/{name}?signature=secret") == DOCUMENTS
+        assert read(f"{url}/{name}?signature=secret", shard_bytes=20_000) == DOCUMENTS
         assert requests.count("GET") > 3
         with pytest.raises(TokenmillError, match="does not exist") as caught:
             as_corpus(f"{url}/other.jsonl?signature=secret")

@@ -1,6 +1,7 @@
 import gzip
 import random
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 import datasets
@@ -10,12 +11,14 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from support.reading import read, read_with_ledger
+from support import reading
 from support.text import messy_documents
 
 from tokenmill import TokenmillError
-from tokenmill.corpus import arrow, corpus, table_files, tables
 from tokenmill.corpus.corpus import as_corpus, fingerprint_of, shards_of
+from tokenmill.corpus.options import ReadOptions
+from tokenmill.corpus.readers import parquet, tables
+from tokenmill.corpus.readers.arrow_columns import WINDOW_ROWS, column_at
 
 pytestmark = pytest.mark.kernels
 
@@ -24,11 +27,7 @@ TEXTS = [value or "" for value in VALUES]
 KINDS = [pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.dictionary(pa.int32(), pa.string())]
 
 
-@pytest.fixture(autouse=True)
-def small_units(monkeypatch):
-    monkeypatch.setattr(corpus, "SHARD_BYTES", 3000)
-    for module in (arrow, tables):
-        monkeypatch.setattr(module, "WINDOW_ROWS", 23)
+read, read_with_ledger = (partial(way, shard_bytes=3000) for way in (reading.read, reading.read_with_ledger))
 
 
 def write_stream(table, path):
@@ -82,7 +81,7 @@ def test_invalid_utf8_is_located_or_skipped(tmp_path, batch_bytes):
     table = pa.table({"text": pa.array(values).view(pa.string())})
     for name, write in WRITERS.items():
         write(table, tmp_path / name)
-    assert len(shards_of(as_corpus(tmp_path / "a.parquet"))) > 2
+    assert len(shards_of(as_corpus(tmp_path / "a.parquet"), 3000)) > 2
     for source in [table, *tmp_path.iterdir()]:
         with pytest.raises(TokenmillError, match=r"row 151: invalid UTF-8 \(byte 0xC3\).*--on-error skip"):
             read(source, batch_bytes)
@@ -165,24 +164,21 @@ def test_shards_and_fingerprint_ignore_chunking():
     cuts = [0, *sorted(random.Random(0).choices(range(200), k=9)), 200]
     whole = pa.array(VALUES)
     chunked = pa.chunked_array([whole[begin:end] for begin, end in pairwise(cuts)])
-    sizes = [[shard.size for shard in shards_of(as_corpus(column))] for column in (whole, chunked)]
+    sizes = [[shard.size for shard in shards_of(as_corpus(column), 3000)] for column in (whole, chunked)]
     assert sizes[0] == sizes[1] and len(sizes[0]) > 3
     assert fingerprint_of(as_corpus(whole)) == fingerprint_of(as_corpus(chunked))
     assert fingerprint_of(as_corpus(pa.array(["ab", "c"]))) != fingerprint_of(as_corpus(pa.array(["a", "bc"])))
 
 
 @pytest.mark.parametrize("limit", [0, 1 << 30])
-def test_a_dataset_with_the_old_fingerprint_and_other_rows_is_another(monkeypatch, limit):
-    monkeypatch.setattr(tables, "MAX_DIGEST_BYTES", limit)
-    monkeypatch.setattr(tables, "SAMPLE_ROWS", 9)
+def test_a_dataset_with_the_old_fingerprint_and_other_rows_is_another(limit):
     whole = datasets.Dataset.from_dict({"text": TEXTS}).shuffle(seed=0)
     changed = [whole.map(lambda row, end=end: {"text": row["text"] + end}, new_fingerprint="same") for end in "aab"]
-    first, again, other = (fingerprint_of(as_corpus(dataset)) for dataset in changed)
+    first, again, other = (tables.table_source(rows, ReadOptions(), "").identity(limit) for rows in changed)
     assert first == again != other
 
 
-def test_ranks_whose_datasets_have_random_fingerprints_agree(monkeypatch):
-    monkeypatch.setattr(tables, "BATCH_BYTES", 200)
+def test_ranks_whose_datasets_have_random_fingerprints_agree():
     whole = datasets.Dataset.from_dict({"text": TEXTS})
     same = [whole.shuffle(seed=0, new_fingerprint=name) for name in "ab"]
     assert len({fingerprint_of(as_corpus(dataset)) for dataset in [*same, same[0].flatten_indices()]}) == 1
@@ -200,14 +196,10 @@ def test_damage_never_takes_rows_from_parquet_unnoticed(tmp_path):
 
 @pytest.mark.parametrize(("length", "most_rows"), [(10_000, 16), (1, 1024)])
 def test_parquet_is_decoded_by_size_though_repeats_are_stored_once(tmp_path, monkeypatch, length, most_rows):
-    monkeypatch.setattr(table_files, "DECODE_BYTES", 100_000)
-    monkeypatch.setattr(table_files, "MAX_DECODE_ROWS", 1024)
     pq.write_table(pa.table({"text": ["x" * length] * 2000}), tmp_path / "a.parquet")
     rows = []
-    monkeypatch.setattr(
-        table_files, "column_at", lambda batch, path: rows.append(len(batch)) or arrow.column_at(batch, path)
-    )
-    assert read(tmp_path) == ["x" * length] * 2000
+    monkeypatch.setattr(parquet, "column_at", lambda batch, path: rows.append(len(batch)) or column_at(batch, path))
+    assert read(tmp_path, 50_000) == ["x" * length] * 2000
     assert max(rows) == most_rows
 
 
@@ -252,3 +244,18 @@ def test_an_absurd_unpacked_size_names_the_file(tmp_path):
     file.write_bytes(file.read_bytes().replace(np.int64(1001).tobytes() + lz4, np.int64(1 << 60).tobytes() + lz4))
     with pytest.raises(TokenmillError, match=r"a\.feather, from row 1: damaged, or too large"):
         read(file)
+
+
+def test_more_rows_than_are_placed_at_a_time():
+    numbers = np.arange(WINDOW_ROWS + 50)
+    dataset = datasets.Dataset(pa.table({"text": pa.array(numbers).cast(pa.string())}))
+    for order in (numbers, numbers[::-1]):
+        assert reading.read(dataset.select(order), 1 << 20) == order.astype(str).tolist()
+
+
+def test_a_large_parquet_file_offers_its_row_groups_as_pieces(tmp_path):
+    texts = [random.Random(number).randbytes(50_000).hex() for number in range(100)]
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", row_group_size=10, compression="none")
+    (shard,) = shards_of(as_corpus(tmp_path))
+    assert len(shard.pieces()) == 2 and sum(piece.size for piece in shard.pieces()) == shard.size
+    assert reading.read(tmp_path, 1 << 20) == texts

@@ -10,12 +10,13 @@ import tarfile
 import numpy as np
 import pyarrow as pa
 import pytest
+import zstandard
 from support.reading import read, read_with_ledger
 from support.text import messy_documents, messy_text
 
 from tokenmill import TokenmillError
-from tokenmill.corpus import corpus, records, streams
 from tokenmill.corpus.chunks import invalid_rows
+from tokenmill.corpus.scanning import find_separators
 from tokenmill.text.batch import Ledger
 from tokenmill.text.strings import Strings
 
@@ -68,17 +69,15 @@ def test_a_file_is_one_unaltered_document(tmp_path, batch_bytes):
 
 
 @pytest.mark.parametrize("separator", [None, "\n\n", "<|end|>", "aba", "é", "\0"])
-def test_cutting_agrees_with_split(file, monkeypatch, separator):
+def test_cutting_agrees_with_split(file, separator):
     rng = random.Random(separator or "")
     for _ in range(60):
-        monkeypatch.setattr(corpus, "SHARD_BYTES", rng.choice([7, 40, 10**6]))
-        monkeypatch.setattr(records, "_FIRST_REACH", rng.choice([1, 2, 3, 1024]))
         pieces = [separator or "\n", "\n", "\r\n", "\r", "a", "ab", "<|", "中", "é", "x" * 70, "😀" * 30]
         text = "x\n" + "".join(rng.choices(rng.sample(pieces, rng.randint(2, 8)), k=rng.randrange(30)))
         file.write_bytes(text.encode())
         expected = text.split(separator) if separator else re.split("\r?\n", text)
         options = {"separator": separator} if separator else {"documents": "line"}
-        documents = read(file, rng.choice([1, 3, 16, 4096]), encoding="utf-8", **options)
+        documents = read(file, rng.choice([1, 3, 16, 4096]), rng.choice([7, 40, 10**6]), encoding="utf-8", **options)
         assert documents == (expected if expected[-1] else expected[:-1])
 
 
@@ -121,14 +120,13 @@ def test_wrong_encodings_are_named(file):
 @pytest.mark.parametrize("batch_bytes", [16, 1 << 20])
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 @pytest.mark.parametrize("bad", [b"\xff", b"x" * 300 + b"\xe4\xb8", b"\xed\xa0\x80" + b"y" * 300])
-def test_invalid_utf8_is_located_or_skipped(file, monkeypatch, batch_bytes, compress, bad):
-    monkeypatch.setattr(corpus, "SHARD_BYTES", 200)
+def test_invalid_utf8_is_located_or_skipped(file, batch_bytes, compress, bad):
     file.write_bytes(compress(b"z" * 200 + b"\n" + b"ok\n" * 200 + bad + b"\nend"))
     for options in ({}, {"documents": "line"}, {"separator": "k"}):
         with pytest.raises(TokenmillError, match=r"a\.txt, line 202: invalid UTF-8.*--encoding.*--on-error skip"):
-            read(file, batch_bytes, **options)
+            read(file, batch_bytes, 200, **options)
     assert read_with_ledger(file, batch_bytes, on_error="skip") == ([""], Ledger(1, 0, 0, 1))
-    assert read(file, batch_bytes, documents="line", on_error="skip") == ["z" * 200, *["ok"] * 200, "", "end"]
+    assert read(file, batch_bytes, 200, documents="line", on_error="skip") == ["z" * 200, *["ok"] * 200, "", "end"]
 
 
 def test_binary_files(file):
@@ -163,24 +161,24 @@ def test_archives(tmp_path, extension, capsys):
 
 
 @pytest.mark.parametrize("separator", [b"a", b"aa", b"aaa", b"ab", b"aba", b"abab", b"aabaa"])
-def test_the_last_cut_is_that_of_split(monkeypatch, separator):
+def test_separators_are_found_where_split_finds_them(separator):
     rng = random.Random(separator)
     for _ in range(2000):
-        monkeypatch.setattr(records, "_FIRST_REACH", rng.randint(1, 9))
-        raw = b"".join(rng.choices([b"a", b"b", b"ab", separator], k=rng.randrange(20)))
-        assert records._last_cut(np.frombuffer(raw, np.uint8), separator) == len(raw) - len(raw.split(separator)[-1])
+        raw = b"".join(rng.choices([b"a", b"b", b"ab", separator], k=rng.randrange(60)))
+        found = np.empty(rng.choice([1, 3, 200]), np.int64)
+        count = find_separators(Strings.of([raw]).text, len(raw), np.frombuffer(separator, np.uint8), found)
+        assert found[:count].tolist() == [match.start() for match in re.finditer(separator, raw)][: len(found)]
 
 
 @pytest.mark.parametrize("extension", ["gz", "bz2", "xz"])
-def test_joined_and_padded_archives(file, monkeypatch, extension):
+def test_joined_and_padded_archives(file, extension):
     rng = random.Random(0)
     for _ in range(60):
-        monkeypatch.setattr(streams, "PACKED_BYTES", rng.randint(10, 200))
-        monkeypatch.setattr(streams, "PIECE_BYTES", rng.choice([7, 100, 4096]))
         texts = [messy_text(rng, rng.choice([0, 50])) * rng.choice([1, 20]) for _ in range(3)]
-        members = (COMPRESSORS[extension](text.encode()) + bytes(rng.choice([0, 0, 4, 512])) for text in ["a", *texts])
-        file.write_bytes(b"".join(members))
-        assert read(file, encoding="utf-8") == ["".join(["a", *texts])]
+        first, *members = (COMPRESSORS[extension](text.encode()) for text in ["a", *texts])
+        first = first.ljust(rng.choice([0, 1 << 16, 1 << 18]) - rng.randrange(30), b"\0")  # A read ends in a header.
+        file.write_bytes(first + b"".join(member + bytes(rng.choice([0, 0, 4, 512])) for member in members))
+        assert read(file, rng.choice([7, 100, 4096]), encoding="utf-8") == ["".join(["a", *texts])]
 
 
 @pytest.mark.parametrize("extension", COMPRESSORS)
@@ -191,7 +189,7 @@ def test_no_damage_to_a_later_member_passes_for_the_end(file, extension):
         with pytest.raises(TokenmillError, match="cut off or damaged"):
             read(file)
         documents, ledger = read_with_ledger(file, documents="line", on_error="skip")
-        assert ledger.skipped == 1 and (extension == "zst" or documents[:2] == ["one", "two"])
+        assert ledger.skipped == 1 and documents[:2] == ["one", "two"]
 
 
 @pytest.mark.parametrize("at", [-8, -1])
@@ -201,3 +199,24 @@ def test_a_wrong_checksum_or_length_in_gzip(file, at):
     file.write_bytes(packed)
     with pytest.raises(TokenmillError, match="gzip archive is cut off or damaged"):
         read(file)
+
+
+def test_zstd_with_the_largest_window_and_any_skippable_frame(file):
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    packed = packer.compress(b"one\ntwo\n") + packer.flush()
+    assert zstandard.get_frame_parameters(packed).window_size == 1 << 31
+    for mark in range(0x50, 0x60):
+        skippable = bytes([mark]) + b"\x2a\x4d\x18\x03\0\0\0abc"
+        file.write_bytes(skippable + packed + skippable)
+        assert read(file, documents="line") == ["one", "two"]
+
+
+@pytest.mark.parametrize("content", [random.Random(0).randbytes(60).hex().encode(), b"a" * 200_000, b"ab"], ids=len)
+@pytest.mark.parametrize("checksum", [True, False])
+def test_zstd_that_is_cut_anywhere_is_noticed(file, content, checksum):
+    packed = zstandard.ZstdCompressor(write_checksum=checksum).compress(content)
+    for size in range(4, len(packed)):
+        file.write_bytes(packed[:size])
+        with pytest.raises(TokenmillError, match="zstd archive is cut off"):
+            read(file)

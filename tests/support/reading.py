@@ -3,16 +3,17 @@
 import pickle
 
 from tokenmill.corpus.corpus import as_corpus, shards_of
+from tokenmill.execution.resources import SHARD_BYTES
 from tokenmill.text.batch import Ledger
 from tokenmill.text.strings import PADDING
 
 
-def read_with_ledger(source, batch_bytes=4096, **reading):
+def read_with_ledger(source, batch_bytes=4096, shard_bytes=SHARD_BYTES, **reading):
     documents, ledger = [], Ledger()
-    for shard in shards_of(as_corpus(source, **reading)):
+    for shard in shards_of(as_corpus(source, **reading), shard_bytes):
         shard = pickle.loads(pickle.dumps(shard)) if shard.portable else shard
         source_bytes, is_open = 0, False
-        for chunk in shard.chunks(batch_bytes):
+        for chunk in (chunk for piece in shard.pieces() for chunk in piece.chunks(batch_bytes)):
             batch = chunk.parse()
             strings, texts = batch.documents, batch.documents.to_list()
             assert len(strings.text) >= strings.size + PADDING and strings.offsets[0] == 0
@@ -35,5 +36,5 @@ def read_with_ledger(source, batch_bytes=4096, **reading):
     return documents, ledger
 
 
-def read(source, batch_bytes=4096, **reading):
-    return read_with_ledger(source, batch_bytes, **reading)[0]
+def read(source, batch_bytes=4096, shard_bytes=SHARD_BYTES, **reading):
+    return read_with_ledger(source, batch_bytes, shard_bytes, **reading)[0]

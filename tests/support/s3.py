@@ -9,6 +9,7 @@ import socket
 import threading
 import uuid
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -99,6 +100,14 @@ def s3_server():
             s3fs.S3FileSystem.clear_instance_cache()
             yield server
             s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    """Requests are made again at once. Gives the list of the pauses that were asked for."""
+    pauses = []
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
+    return pauses
 
 
 @pytest.fixture

@@ -1,18 +1,28 @@
 """Making batches: put off for a worker, checked, joined, or cut into fragments."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import accumulate
+from tempfile import TemporaryFile
+from typing import Any
 
 import numpy as np
 
-from tokenmill.corpus.options import BadRow, Options
+from tokenmill.corpus.files import FileRange
+from tokenmill.corpus.options import BadRow, ReadOptions
 from tokenmill.corpus.scanning import find_invalid
+from tokenmill.storage.files import cache_folder, writing
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, padded
+from tokenmill.types import Bytes
 
 LONG_BATCHES = 4  # A document longer than so many batches comes in fragments.
+HELD_BATCHES = 14  # So much of a row that has to wait stays in memory.
 ROW_BYTES = 8  # What a row weighs besides its text, so that a batch of empty rows is bounded too.
+
+_NO_DOCUMENTS = Strings.of([])
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +59,14 @@ def first_invalid(text: bytes | bytearray) -> int:
     return len(text)
 
 
-def checked(documents: Strings, options: Options, complain: Callable[[int], Exception]) -> Batch:
+def encode_text(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRow(f"the text holds a lone surrogate (U+{ord(text[error.start]):04X})") from None
+
+
+def checked(documents: Strings, options: ReadOptions, complain: Callable[[int], Exception]) -> Batch:
     """The batch of documents that may not be UTF-8. `complain` makes the error for the first bad one."""
     invalid = invalid_rows(documents)
     if not invalid:
@@ -61,48 +78,81 @@ def checked(documents: Strings, options: Options, complain: Callable[[int], Exce
     return Batch(Strings.gather(documents.text, documents.offsets[:-1], lengths), skipped=len(invalid))
 
 
-def undecodable_value(value: bytes) -> BadRow:
-    return BadRow(f"invalid UTF-8 (byte 0x{value[first_invalid(value)]:02X})")
+def character_end(text: Bytes, position: int) -> int:
+    """The first place from `position` on where `text` can be cut between characters."""
+    limit = min(position + 3, len(text))
+    while position < limit and text[position] & 0xC0 == 0x80:
+        position += 1
+    return min(position, limit)
 
 
-def whole_characters(pieces: Iterable[bytes]) -> Iterator[Strings]:
-    """The same bytes, as non-empty strings that are cut only between characters."""
-    held = b""
-    for piece in pieces:
-        held += piece
-        cut = max(len(held) - 1, 0)
-        while cut > max(len(held) - 4, 0) and held[cut] & 0xC0 == 0x80:
-            cut -= 1
-        if cut:
-            yield Strings.of([held[:cut]])
-            held = held[cut:]
-    if held:
-        yield Strings.of([held])
+def one_string(text: Bytes) -> Strings:
+    """A padded copy."""
+    return Strings(np.concatenate([text, padded(0)]), np.array([0, len(text)]))
 
 
-def linked(parts: Iterator[Strings]) -> Iterator[Batch]:
-    """One document, from its valid and non-empty parts."""
-    current, continued = next(parts, Strings.of([b""])), False
-    for following in parts:
+def parts_of_text(text: Bytes, batch_bytes: int) -> Iterator[Strings]:
+    """Cuts a long text between characters. The parts are copies, so that none keeps the whole in memory."""
+    while len(text):
+        end = character_end(text, batch_bytes)
+        yield one_string(text[:end])
+        text = text[end:]
+
+
+def fragments(parts: Iterable[Strings]) -> Iterator[Batch]:
+    """The batches of one document, from its valid parts."""
+    filled = (part for part in parts if part.size)
+    current, continued = next(filled, Strings.of([b""])), False
+    for following in filled:
         yield Batch(current, current.size, continued=continued, continues=True)
         current, continued = following, True
     yield Batch(current, current.size, continued=continued)
 
 
-def fragments(document: memoryview, batch_bytes: int) -> Iterator[Batch]:
-    """One valid document. Fragments are copies, so that none keeps the whole in memory."""
+class Spool(ExitStack):
+    """Holds the parts of a long row until all of it is known to be sound: the first in memory, the others on disk."""
 
-    def parts() -> Iterator[Strings]:
-        text, begin = np.frombuffer(document, np.uint8), 0
-        while begin < len(text):
-            end = min(begin + batch_bytes, len(text))
-            while end < len(text) and text[end] & 0xC0 == 0x80:
-                end += 1
-            part = Strings(padded(end - begin), np.array([0, end - begin]))
-            part.text[: part.size], begin = text[begin:end], end
+    def __init__(self, batch_bytes: int) -> None:
+        super().__init__()
+        self._room = HELD_BATCHES * batch_bytes
+        self._parts: list[Strings | tuple[int, int]] = []  # Each is the text, or its offset and size in the file.
+
+    @cached_property
+    def _file(self) -> Any:
+        return self.enter_context(TemporaryFile(dir=cache_folder()))
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def add(self, text: Bytes) -> None:
+        self._room -= len(text)
+        if self._room >= 0:
+            self._parts.append(one_string(text))
+            return
+        with writing(cache_folder()):
+            self._parts.append((self._file.tell(), self._file.write(text)))
+            self._file.flush()
+
+    def parts(self, start: int, stop: int) -> Iterator[Strings]:
+        for part in self._parts[start:stop]:
+            if isinstance(part, tuple):
+                self._file.seek(part[0])
+                part = one_string(np.frombuffer(self._file.read(part[1]), np.uint8))
             yield part
 
-    return linked(parts())
+
+def long_document(parts: Iterable[Batch], options: ReadOptions, batch_bytes: int, size: int = 0) -> Iterator[Batch]:
+    """One document from its `checked` parts. No fragment can be taken back, so one that may be skipped has to wait."""
+    if not options.skips:
+        yield from fragments(part.documents for part in parts)
+        return
+    with Spool(batch_bytes) as spool:
+        for part in parts:
+            if part.skipped:
+                yield skipped_row(size)
+                return
+            spool.add(part.documents.text[: part.documents.size])
+        yield from fragments(spool.parts(0, len(spool)))
 
 
 def batches_of(rows: Iterable[bytes | None], batch_bytes: int) -> Iterator[Batch]:
@@ -117,17 +167,12 @@ def batches_of(rows: Iterable[bytes | None], batch_bytes: int) -> Iterator[Batch
             waiting.append(row)
             size += len(row) + ROW_BYTES
         if waiting and (is_long or size >= batch_bytes):
-            yield _batch(waiting, skipped)
+            yield Batch(documents := Strings.of(waiting), documents.size, skipped)
             waiting, size, skipped = [], 0, 0
         if is_long:
-            yield from fragments(memoryview(row), batch_bytes)
+            yield from fragments(parts_of_text(np.frombuffer(row, np.uint8), batch_bytes))
     if waiting:
-        yield _batch(waiting, skipped)
-
-
-def _batch(rows: list[bytes], skipped: int) -> Batch:
-    documents = Strings.of(rows)
-    return Batch(documents, documents.size, skipped)
+        yield Batch(documents := Strings.of(waiting), documents.size, skipped)
 
 
 def joined(chunks: Iterable[AnyChunk], batch_bytes: int) -> Iterator[AnyChunk]:
@@ -162,16 +207,18 @@ def _join(chunks: list[AnyChunk], size: int) -> AnyChunk:
 
 def _parse_all(chunks: list[AnyChunk]) -> Batch:
     batches = [chunk.parse() for chunk in chunks]
-    documents = Strings.concatenate([batch.documents for batch in batches])
-    return Batch(documents, skipped=sum(batch.skipped for batch in batches))
+    filled = [batch.documents for batch in batches if len(batch.documents)]
+    documents = filled[0] if len(filled) == 1 else Strings.concatenate(filled)
+    starts = accumulate((len(batch.documents) for batch in batches), initial=0)
+    file_ends = tuple(start + end for batch, start in zip(batches, starts, strict=False) for end in batch.file_ends)
+    return Batch(documents, skipped=sum(batch.skipped for batch in batches), file_ends=file_ends)
 
 
-def metered(chunks: Iterable[AnyChunk], size: int | None, consumed: Callable[[], int]) -> Iterator[AnyChunk]:
-    """Gives each chunk the source bytes consumed since the one before, so that they add up to `size`."""
+def metered(chunks: Iterable[AnyChunk], part: FileRange, consumed: Callable[[], int]) -> Iterator[AnyChunk]:
+    """Gives each chunk of a range the source bytes consumed since the one before. An empty batch ends the range."""
     done = 0
     for chunk in chunks:
-        step = max((consumed() if size is None else min(consumed(), size)) - done, 0)
+        step = max((consumed() if part.size is None else min(consumed(), part.size)) - done, 0)
         done += step
         yield replace(chunk, source_bytes=step)
-    if size is not None and done < size:
-        yield Batch(Strings.of([]), source_bytes=size - done)
+    yield Batch(_NO_DOCUMENTS, (part.size or done) - done, file_ends=(0,) if part.is_last else ())

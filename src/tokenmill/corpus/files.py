@@ -1,13 +1,11 @@
 """A file of the corpus, wherever it is, and what its name says of it."""
 
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any
 
 from tokenmill.errors import TokenmillError
+from tokenmill.storage.remote import is_url, shown
 
 STDIN = "-"
 COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "xz"}
@@ -33,16 +31,11 @@ class File:
 
     @property
     def name(self) -> str:
-        """For messages. A URL's query may be a secret signature."""
-        return "standard input" if self.path == STDIN else self.path.partition("?")[0] if self.is_web else self.path
+        return "standard input" if self.path == STDIN else shown(self.path)
 
     @property
     def is_remote(self) -> bool:
         return is_url(self.path)
-
-    @property
-    def is_web(self) -> bool:
-        return self.path.startswith(("http://", "https://"))
 
     @property
     def is_pipe(self) -> bool:
@@ -58,41 +51,17 @@ class File:
     def format(self) -> str | None:
         return FORMATS.get(self.extension)
 
-    def changed(self) -> TokenmillError:
-        return TokenmillError(f"{self.name} changed after the job began; rerun once nothing is writing to it")
-
-    def unseen(self) -> TokenmillError:
-        return TokenmillError(
-            f"{self.name} was there when the job began, but the process that reads it cannot see it; "
-            "keep it in place, and on a cluster use a path or URL that every worker can read"
-        )
+    def require_same(self, size: int | None, version: str | None) -> None:
+        if (size, version) != (self.size, self.version):
+            raise TokenmillError(f"{self.name} changed after the job began; rerun once nothing is writing to it")
 
 
-def is_url(location: str) -> bool:
-    return "://" in location and not os.path.isabs(location)
+@dataclass(frozen=True, slots=True)
+class FileRange:
+    """A file, or a `span` of it: row groups of Parquet, else the records that start in a range of bytes."""
 
-
-@contextmanager
-def open_local(file: File) -> Iterator[BinaryIO]:
-    if file.path == STDIN:
-        yield sys.stdin.buffer
-        return
-    try:
-        with open(file.path, "rb") as source:
-            _require_unchanged(file, source)
-            yield source
-            _require_unchanged(file, source)
-    except (FileNotFoundError, NotADirectoryError):
-        raise file.unseen() from None
-    except OSError as error:
-        raise TokenmillError(f"cannot read {file.name}: {error.strerror or error}; fix that and rerun") from error
-
-
-def local_version(status: os.stat_result) -> str:
-    return str(status.st_mtime_ns)
-
-
-def _require_unchanged(file: File, source: BinaryIO) -> None:
-    status = os.fstat(source.fileno())
-    if not file.is_pipe and (status.st_size, local_version(status)) != (file.size, file.version):
-        raise file.changed()
+    file: File
+    size: int | None
+    span: tuple[int, int] | None = None
+    is_last: bool = True  # Whether the file ends with it.
+    footer: Any = None  # What was parsed of a Parquet file to cut it into pieces, so that no piece parses it again.

@@ -6,13 +6,15 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tokenmill import progress
-from tokenmill.corpus.files import STDIN, File, is_url, local_version
-from tokenmill.corpus.streams import open_file
+from tokenmill.corpus.files import STDIN, File
+from tokenmill.corpus.opening import END, open_file
+from tokenmill.corpus.remote import list_url
 from tokenmill.errors import TokenmillError
+from tokenmill.storage.remote import is_url, is_web, request, shown
 
 MAX_NAMED = 5
 
@@ -20,12 +22,6 @@ _PATTERN = re.compile(r"[*?[]")
 _ABOUT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _STATE, _INFO = "state.json", "dataset_info.json"  # What `save_to_disk` writes beside the data.
 _OUTPUT_SIGNS = (("tokenmill.json",), ("unfinished/job.json",), ("manifest.json", "tokenizer/tokenizer.json"))
-
-
-@dataclass(frozen=True)
-class Listing:
-    files: list[File]
-    notices: tuple[str, ...] = ()  # What was left out.
 
 
 def absolute(location: str) -> str:
@@ -38,88 +34,74 @@ def absolute(location: str) -> str:
         return os.path.abspath(path)
     if _PATTERN.search(path) and "\n" not in path:
         return os.path.join(glob.escape(os.getcwd()), path)
-    shown = location if location.isprintable() and 0 < len(location) < 1000 else repr(location[:60])
-    raise TokenmillError(f"{shown} does not exist; give a file, folder, glob or URL (in Python, text goes in a list)")
+    given = location if location.isprintable() and 0 < len(location) < 1000 else repr(location[:60])
+    raise TokenmillError(f"{given} does not exist; give a file, folder, glob or URL (in Python, text goes in a list)")
 
 
-def list_files(location: str) -> Listing:
+def list_files(location: str, notices: list[str]) -> list[File]:
+    """The files at a location. Adds a line to `notices` for each folder in which some were left out."""
     if location == STDIN:
-        return Listing([File(STDIN, seekable=False)])
-    is_pattern = bool(_PATTERN.search(location)) and not os.path.exists(location) and not File(location).is_web
-    if is_url(location):
-        listing = _list_remote(location, is_pattern)
-    else:
-        listing = _list_matches(location) if is_pattern else _list_local(location)
-    if not listing.files:
+        return [File(STDIN, seekable=False)]
+    is_pattern = bool(_PATTERN.search(location)) and not os.path.exists(location) and not is_web(location)
+    files = (_list_remote if is_url(location) else _list_local)(location, is_pattern, notices)
+    if not files:
         problem = "matches no file" if is_pattern else "holds no file, or only hidden ones"
         raise TokenmillError(f"{location} {problem}; check the location")
-    for file in listing.files:
+    for file in files:
         if not file.is_remote and not os.access(file.path, os.R_OK):
             raise TokenmillError(f"cannot read {file.name}: permission denied; fix that and rerun")
-    return listing
+    return files
 
 
-def _list_local(path: str) -> Listing:
-    if not os.path.isdir(path):
-        return Listing([_local_file(path)])
-    return _choose(path, _in_order(map(_local_file, _walk(path, ()))))
-
-
-def _list_matches(pattern: str) -> Listing:
+def _list_local(location: str, is_pattern: bool, notices: list[str]) -> list[File]:
     """A folder that matches is read as if a shell had named it, unless `**` goes into folders already."""
-    paths = {os.path.normpath(path) for path in glob.iglob(pattern, recursive=True)}
-    listings = [_list_local(path) for path in sorted(paths) if not ("**" in pattern and os.path.isdir(path))]
-    files = _in_order(file for listing in listings for file in listing.files)
-    return Listing(files, tuple(notice for listing in listings for notice in listing.notices))
+    files = []
+    try:
+        for path in sorted(
+            {*map(os.path.normpath, glob.iglob(location, recursive=True))} if is_pattern else [location]
+        ):
+            if not os.path.isdir(path):
+                files.append(_local_file(path))
+            elif not (is_pattern and "**" in location):
+                files += _choose(path, map(_local_file, _walk(path, ())), notices)
+    except OSError as error:
+        raise TokenmillError(f"cannot read {error.filename}: {error.strerror}; fix that and rerun") from error
+    return _in_order(files) if is_pattern else files
 
 
-def _list_remote(url: str, is_pattern: bool) -> Listing:
-    from tokenmill.corpus.remote import list_url
-
-    with progress.phase(f"listing {File(url).name}"):
-        folder, files = list_url(url, is_pattern)
-    if folder is not None or is_pattern:
-        files = _in_order(_without_hidden(files, folder or url))
-    return Listing(files) if folder is None else _choose(folder, files)
+def _list_remote(url: str, is_pattern: bool, notices: list[str]) -> list[File]:
+    try:
+        with progress.phase(f"listing {shown(url)}"):
+            folder, files = request("read", url, partial(list_url, url, is_pattern))
+    except FileNotFoundError:
+        raise TokenmillError(f"{shown(url)} does not exist, or cannot be reached; check the URL") from None
+    if folder or is_pattern:  # Hidden names that the location itself spells out are meant.
+        files = [file for file in files if file.path.count("/.") <= (folder or url).count("/.")]
+    return _choose(folder, files, notices) if folder else _in_order(files)
 
 
 def _in_order(files: Iterable[File]) -> list[File]:
     return sorted(files, key=lambda file: file.path.replace(os.sep, "/").split("/"))
 
 
-def _without_hidden(files: list[File], location: str) -> list[File]:
-    """Hidden names that the location itself spells out are meant."""
-    spelled = [name for name in location.split("/") if name.startswith(".")]
-    return [file for file in files if sum(name.startswith(".") for name in file.path.split("/")) <= len(spelled)]
-
-
 def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in above:  # A link back to a folder that is being read already.
-        return
-    try:
-        with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not entry.name.startswith(".")]
-    except OSError as error:
-        raise TokenmillError(f"cannot list {folder}: {error.strerror}; fix that and rerun") from error
-    for entry in entries:
-        yield from _walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
+    """The files under a folder that are not hidden. A link back to one of the folders `above` is not followed."""
+    if (real := os.path.realpath(folder)) not in above:
+        for entry in [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]:
+            yield from _walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
 
 
 def _local_file(path: str) -> File:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        raise TokenmillError(f"cannot read {path}: {error.strerror}; fix that and rerun") from error
+    status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         return File(path, seekable=False)
-    return File(path, status.st_size, local_version(status))
+    return File(path, status.st_size, str(status.st_mtime_ns))
 
 
-def _choose(folder: str, files: list[File]) -> Listing:
+def _choose(folder: str, files: Iterable[File], notices: list[str]) -> list[File]:
     """The data files of a folder; or, if it has none, all its files as plain text."""
     start = len(folder.partition("::")[0])
-    names = {file.path.partition("::")[0][start:].replace(os.sep, "/").lstrip("/"): file for file in files}
+    names = {file.path.partition("::")[0][start:].replace(os.sep, "/").lstrip("/"): file for file in _in_order(files)}
     if "dataset_dict.json" in names:
         splits = ", ".join(_read_list(names["dataset_dict.json"], "splits"))
         raise TokenmillError(f"{folder} holds several splits of a dataset ({splits}); name the folder of one of them")
@@ -136,12 +118,11 @@ def _choose(folder: str, files: list[File]) -> Listing:
     data |= {name for name in others if names[name].format and not _ABOUT_DATA.fullmatch(os.path.basename(name))}
     chosen = data or others
     used = chosen | {prefix + name for prefix in saved for name in (_STATE, _INFO)}
-    left_out = [name for name in names if name not in used]
-    more = f" and {len(left_out) - MAX_NAMED:,} more" if len(left_out) > MAX_NAMED else ""
-    notice = (
-        f"in {folder}, left out {', '.join(left_out[:MAX_NAMED])}{more}; to read such files, name them or use a glob"
-    )
-    return Listing([file for name, file in names.items() if name in chosen], (notice,) if left_out else ())
+    if left_out := [name for name in names if name not in used]:
+        more = f" and {len(left_out) - MAX_NAMED:,} more" if len(left_out) > MAX_NAMED else ""
+        some = ", ".join(left_out[:MAX_NAMED]) + more
+        notices.append(f"in {folder}, left out {some}; to read such files, name them or use a glob")
+    return [file for name, file in names.items() if name in chosen]
 
 
 def _outputs(names: dict[str, File]) -> Iterator[str]:
@@ -154,8 +135,8 @@ def _outputs(names: dict[str, File]) -> Iterator[str]:
 
 
 def _read_list(file: File, key: str) -> list[Any]:
-    with open_file(file) as source:
+    with open_file(file) as read_range:
         try:
-            return list(json.load(source)[key])
+            return list(json.load(read_range(0, END))[key])
         except (ValueError, KeyError, TypeError):
             raise TokenmillError(f"{file.name} is damaged; save or copy the dataset again") from None

@@ -6,23 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 from tokenmill.corpus.columns import choose_column, columns_of, value_at
-from tokenmill.corpus.iterables import Items, is_instance
-from tokenmill.corpus.options import Options
+from tokenmill.corpus.options import ReadOptions
+from tokenmill.corpus.readers.iterables import Items, is_instance
 from tokenmill.corpus.sources import Source
 from tokenmill.errors import UsageError
 
 
-def source_of(thing: Any, options: Options) -> Source:
+def source_of(thing: Any, options: ReadOptions) -> Source:
     name = f"the {type(thing).__name__}"
     if is_instance(thing, "datasets", "DatasetDict", "IterableDatasetDict"):
-        splits = [str(split) for split in thing]
-        raise UsageError(
-            f"{name} has splits ({', '.join(splits)}); pass one, as in dataset[{next(iter(splits), 'train')!r}]"
-        )
-    if is_instance(thing, "datasets", "IterableDataset"):
+        example = f"dataset[{str(next(iter(thing), 'train'))!r}]"
+        raise UsageError(f"{name} has splits ({', '.join(map(str, thing))}); pass one, as in {example}")
+    is_transformed = is_instance(thing, "datasets", "Dataset") and thing.format["type"] == "custom"
+    if is_transformed or is_instance(thing, "datasets", "IterableDataset"):  # Each row is made as it is asked for.
         return Items(thing, options, name, batched=False)
-    if is_instance(thing, "datasets", "Dataset") and thing.format["type"] == "custom":
-        return Items(thing, options, name, batched=False)  # A transform makes each row as it is asked for.
     if is_instance(thing, "datasets.arrow_dataset", "Column"):  # What `dataset["text"]` is.
         names: list[str] = []
         while is_instance(thing, "datasets.arrow_dataset", "Column"):
@@ -31,18 +28,15 @@ def source_of(thing: Any, options: Options) -> Source:
     if is_instance(thing, "pandas", "DataFrame"):
         return _frame_source(thing, options, name)
     if _is_arrow(thing):
-        from tokenmill.corpus.tables import table_source
+        from tokenmill.corpus.readers.tables import table_source
 
         return table_source(thing, options, name)
     if isinstance(thing, Mapping):
         return Items([thing], options, name)
     if isinstance(thing, bytes | bytearray) or not (isinstance(thing, Iterable) or hasattr(thing, "__getitem__")):
         raise UsageError(f"a corpus is a path, a URL, a dataset or an iterable of strings, not {type(thing).__name__}")
-    if (
-        isinstance(thing, list | tuple | set)
-        and thing
-        and all(isinstance(item, str) and os.path.isfile(item) for item in thing)
-    ):
+    is_list = isinstance(thing, list | tuple | set) and len(thing) > 0
+    if is_list and all(isinstance(item, str) and os.path.isfile(item) for item in thing):
         raise UsageError("strings in a list are text, but these all name files; to read the files, pass Corpus(*paths)")
     return Items(thing, options, name)
 
@@ -57,11 +51,11 @@ def _is_arrow(thing: Any) -> bool:
     )
 
 
-def _frame_source(frame: Any, options: Options, name: str) -> Source:
+def _frame_source(frame: Any, options: ReadOptions, name: str) -> Source:
     series = {str(label): frame.iloc[:, index] for index, label in enumerate(frame.columns)}
     firsts = {label: next(iter(column[column.notna()].head(1)), None) for label, column in series.items()}
     label, *inside = choose_column(columns_of([firsts]), options.column, name)
     column = series[label]
     if inside:
         column = column.map(lambda value: value_at(value, tuple(inside), ".".join(inside)), na_action="ignore")
-    return source_of(column, Options(on_error=options.on_error))
+    return source_of(column, ReadOptions(on_error=options.on_error))

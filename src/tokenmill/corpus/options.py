@@ -1,15 +1,16 @@
-"""The options that say how a corpus is read."""
+"""The options that say how a corpus is read, and what becomes of a row that cannot be."""
 
 import codecs
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
+from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError, require_choice
-
-SKIP_HINT = "pass --on-error skip to leave it out"
 
 
 class Reading(TypedDict, total=False):
+    """The keywords of `Corpus`, which every function that takes a corpus takes too."""
+
     column: str | None
     documents: str | None
     separator: str | None
@@ -18,7 +19,7 @@ class Reading(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """`Reading`, checked."""
 
     column: str | None = None
@@ -45,17 +46,17 @@ class Options:
     @property
     def chosen(self) -> dict[str, Any]:
         """Those not at their defaults. Fingerprints hold these, so that a new option changes no older one."""
-        given = ((field, getattr(self, field.name)) for field in fields(self))
-        return {field.name: value for field, value in given if value != field.default}
+        return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) != field.default}
 
     @property
     def skips(self) -> bool:
         return self.on_error == "skip"
 
-    @property
-    def cuts_text(self) -> bool:
-        """Whether a plain text file holds many documents."""
-        return self.documents == "line" or self.separator is not None
+    def skip_rest(self, problem: str, remedy: str = "fetch it again") -> None:
+        """Gives up on the rest of a file: with an error, or with a message if bad rows are skipped."""
+        if not self.skips:
+            raise TokenmillError(f"{problem}; {remedy}, or pass --on-error skip to leave out the rest") from None
+        progress.note(f"{problem}; the rest of it counts as one skipped row")
 
 
 def _require_text(name: str, value: object) -> None:
@@ -69,21 +70,15 @@ class BadRow(Exception):
     def __init__(self, cause: str, remedy: str = "fix it") -> None:
         self.cause, self.remedy = cause, remedy
 
-    def at(self, place: str) -> TokenmillError:
-        return TokenmillError(f"{place}: {self.cause}; {self.remedy}, or {SKIP_HINT}")
+    def at(self, place: object) -> TokenmillError:
+        return TokenmillError(f"{place}: {self.cause}; {self.remedy}, or pass --on-error skip to leave it out")
 
     @classmethod
     def not_text(cls, kind: str) -> "BadRow":
         return cls(f"the value is not text but {kind}", "name another column with --column")
 
     @classmethod
-    def undecodable(cls, byte: int, encoding: str) -> "BadRow":
-        cause = f"invalid UTF-8 (byte 0x{byte:02X})" if encoding == "utf-8" else f"invalid {encoding}"
-        return cls(cause, "name the file's encoding with --encoding (such as cp1252)")
-
-
-def encode_text(text: str) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        raise BadRow(f"the text holds a lone surrogate (U+{ord(text[error.start]):04X})") from None
+    def undecodable(cls, byte: int, encoding: str | None = None) -> "BadRow":
+        """`encoding` is the one that a text file was read in. Values of tables and iterables have none to choose."""
+        cause = f"invalid UTF-8 (byte 0x{byte:02X})" if encoding in (None, "utf-8") else f"invalid {encoding}"
+        return cls(cause, "name the file's encoding with --encoding (such as cp1252)" if encoding else "fix it")

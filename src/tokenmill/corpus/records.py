@@ -1,168 +1,127 @@
-"""Cutting a stream into blocks of whole records, and knowing which line each block is at."""
+"""Cutting a stream into runs of whole records, and knowing which line each run is at."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import BinaryIO
 
 import numpy as np
 
-from tokenmill.corpus.chunks import LONG_BATCHES, first_invalid
+from tokenmill.corpus.chunks import LONG_BATCHES, ROW_BYTES, character_end, first_invalid
 from tokenmill.corpus.files import File
+from tokenmill.corpus.opening import ReadRange, open_file
 from tokenmill.corpus.options import BadRow
-from tokenmill.corpus.scanning import count_byte
-from tokenmill.corpus.streams import HEAD_BYTES, Stream, open_file
+from tokenmill.corpus.scanning import count_byte, find_separators
+from tokenmill.corpus.streams import HEAD_BYTES, Stream
 from tokenmill.errors import TokenmillError
-from tokenmill.text.strings import PADDING, Strings, padded
-from tokenmill.types import Bytes
-
-_FIRST_REACH = 1 << 10
-_FIRST_ROOM = 30 << 20  # Room costs nothing until it is written to.
+from tokenmill.types import Bytes, Int64s
 
 
 @dataclass(frozen=True)
-class Place:
-    """A point in a file. If it has an `offset`, the lines before it are counted only when an error asks for them."""
+class Position:
+    """A point in a file, for messages: so many `lines` after byte `start`. Earlier lines are counted only on demand."""
 
     file: File
     encoding: str
-    offset: int | None
-    lines: int = 0
     newline: bytes = b"\n"
     unit: str = "line"
+    start: int = 0
+    lines: int = 0
 
-    def after(self, raw: Bytes, size: int) -> "Place":
-        """The place `size` bytes into `raw`, which starts here and is padded."""
-        if self.offset is not None:
-            return replace(self, offset=self.offset + size)
-        return replace(self, lines=self.lines + count_byte(raw, size, ord(self.newline)))
+    def after(self, raw: Bytes) -> "Position":
+        return replace(self, lines=self.lines + count_byte(raw, ord(self.newline)))
 
     def __str__(self) -> str:
         lines = self.lines
-        if self.offset:
-            with open_file(self.file) as source:
-                lines = sum(piece.count(self.newline) for piece in Stream(source, self.offset).pieces())
+        if self.start:
+            with open_file(self.file) as read_range:
+                lines += sum(piece.count(self.newline) for piece in read_range(0, self.start).pieces())
         return f"{self.file.name}, {self.unit} {lines + 1:,}"
-
-    def undecodable(self, raw: Bytes, size: int) -> TokenmillError:
-        """The error for `raw`, which starts here and is not UTF-8."""
-        position = first_invalid(raw[:size].tobytes())
-        return BadRow.undecodable(raw[position], self.encoding).at(str(self.after(raw, position)))
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
-    """Whole records, each with its separator unless the stream ends there. `raw` is padded."""
+class Records:
+    """Records as they stand in `raw[:size]`, which is padded. `ends` says where each stops, before its separator."""
 
     raw: Bytes
     size: int
-    place: Place
+    ends: Int64s
+    position: Position
+
+    def undecodable(self) -> TokenmillError:
+        """The error for the first byte that is not UTF-8."""
+        at = first_invalid(self.raw[: self.size].tobytes())
+        return BadRow.undecodable(self.raw[at], self.position.encoding).at(self.position.after(self.raw[:at]))
 
 
-@dataclass(frozen=True, eq=False)
-class LongRecord:
-    """One record, too long for a block, and without its separator. Its pieces must be read before the next block."""
+def cut_records(
+    stream: Stream, separator: bytes | None, position: Position, batch_bytes: int
+) -> Iterator[Records | Iterator[Records]]:
+    """Cuts a stream where `bytes.split` would. With no separator, it is one record.
 
-    pieces: Iterator[bytes]
-    place: Place
+    A record too long for a batch comes as an iterator of its parts, which are cut between characters.
+    """
+    pattern, width = np.frombuffer(separator or b"", np.uint8), len(separator or b"")
+    scratch = np.empty(batch_bytes // ROW_BYTES + 1, np.int64)  # Its length bounds the rows of a batch.
 
-    def whole(self) -> Block:
-        raw, size = padded(_FIRST_ROOM), 0
-        for piece in self.pieces:
-            if size + len(piece) + PADDING > len(raw):
-                smaller, raw = raw, padded(4 * (size + len(piece)))
-                raw[:size] = smaller[:size]
-                del smaller
-            raw[size : size + len(piece)] = np.frombuffer(piece, np.uint8)
-            size += len(piece)
-        return Block(raw, size, self.place)
+    def look(wanted: int, most: int) -> tuple[Bytes, int, Int64s]:
+        raw, size = stream.take(wanted)
+        return raw, size, scratch[: find_separators(raw, size, pattern, scratch[:most]) if width else 0].copy()
 
+    def keep(raw: Bytes, size: int, ends: Int64s, used: int) -> Records:
+        nonlocal position
+        stream.put_back(raw[used:size])
+        records = Records(raw, used, ends, position)
+        if separator == position.newline and len(ends) and ends[-1] < used:  # The lines have just been counted.
+            position = replace(position, lines=position.lines + len(ends))
+        else:
+            position = position.after(raw[:used])
+        return records
 
-class Records:
-    """Cuts where `bytes.split` would. With no separator, the stream is one record."""
-
-    def __init__(self, stream: Stream, separator: bytes | None, place: Place, batch_bytes: int) -> None:
-        self._stream, self._separator, self._place, self._batch_bytes = stream, separator, place, batch_bytes
-        self._rest = b""  # Of a long record, and what follows it.
-        self.at_end = False  # Whether the last long record ended with the stream, not with a separator.
-
-    def __iter__(self) -> Iterator[Block | LongRecord]:
-        rest = np.empty(0, np.uint8)
+    def long_record() -> Iterator[Records]:
+        wanted = batch_bytes + width + 4  # So that no character, separator or CRLF is seen only in part.
         while True:
-            wanted = self._batch_bytes
-            if len(head := self._stream.peek(min(wanted, HEAD_BYTES))) < min(wanted, HEAD_BYTES):
-                wanted = len(head) + 1  # A small file gets a small buffer.
-            held = len(rest)
-            raw = padded(held + wanted)
-            raw[:held] = rest
-            size = held + self._stream.readinto(raw[held : held + wanted].data)
-            ended = size < held + wanted
-            cut = size if ended else _last_cut(raw[:size], self._separator)
-            rest = raw[cut:size]
-            if cut:
-                block = Block(raw, cut, self._place)
-                self._place = block.place.after(raw, cut)
-                yield block
-            elif size >= LONG_BATCHES * self._batch_bytes:
-                self._rest = rest.tobytes()
-                yield LongRecord(self._long_record(), self._place)
-                rest = np.frombuffer(self._rest, np.uint8)
-            if ended:
+            raw, size, found = look(wanted, 1)
+            if len(found):
+                yield keep(raw, size, found, int(found[0]) + width)
+                return
+            end = size if size < wanted else character_end(raw[:size], batch_bytes)
+            yield keep(raw, size, np.array([end]), end)
+            if size < wanted:
                 return
 
-    def _long_record(self) -> Iterator[bytes]:
-        width = len(self._separator or b"")
-        while True:
-            found = self._rest.find(self._separator) if self._separator else -1
-            more = self._stream.read(self._batch_bytes) if found < 0 else b""
-            self.at_end = found < 0 and not more
-            waiting = width - 1 if more and width else 0  # These last bytes may be the start of a separator.
-            size = found if found >= 0 else max(len(self._rest) - waiting, 0)
-            piece, taken = self._rest[:size], size + (width if found >= 0 else 0)
-            counted = self._rest if self._place.offset is None else b""
-            self._place = self._place.after(Strings.of([counted]).text, taken)
-            self._rest = self._rest[taken:] + more
-            yield from (piece[at : at + self._batch_bytes] for at in range(0, size, self._batch_bytes))
-            if not more:
-                return
+    wanted = batch_bytes
+    while stream.peek(1):
+        raw, size, ends = look(wanted, len(scratch))
+        if len(ends):
+            yield keep(raw, size, ends, int(ends[-1]) + width)
+        elif size < wanted:
+            yield keep(raw, size, np.array([size]), size)
+        else:
+            stream.put_back(raw[:size])
+            if (wanted := 2 * wanted) <= LONG_BATCHES * batch_bytes:
+                continue
+            yield (parts := long_record())
+            for _ in parts:  # What the reader left of a bad record.
+                pass
+        wanted = batch_bytes
 
 
-def _last_cut(raw: Bytes, separator: bytes | None) -> int:
-    """The end of the last separator, or 0. It is searched for in ever longer tails."""
-    start, reach = len(raw), _FIRST_REACH
-    while separator and start:
-        start, reach = max(len(raw) - reach, 0), 8 * reach
-        tail = raw[start:].tobytes()
-        if (found := tail.rfind(separator)) < 0:
-            continue
-        # Occurrences may overlap, as in three newlines. The first of such a run is a true one; go on from there.
-        while (earlier := _overlapping(tail, separator, found)) >= 0:
-            found = earlier
-        if found >= len(separator) or not start:
-            while (later := tail.find(separator, found + len(separator))) >= 0:
-                found = later
-            return start + found + len(separator)
-    return 0
+def record_start(read_range: ReadRange, separator: bytes, position: int, limit: int) -> int:
+    """The first sure start of a record in `position..limit`, else `limit`. Shards that meet there agree on it.
 
-
-def _overlapping(raw: bytes, separator: bytes, found: int) -> int:
-    """An earlier occurrence that overlaps the one at `found`, or -1."""
-    return raw.find(separator, max(found - len(separator) + 1, 0), found + len(separator) - 1)
-
-
-def record_start(source: BinaryIO, separator: bytes, position: int, limit: int) -> int:
-    """The first sure start of a record in `position..limit`, else `limit`. Shards that meet there agree on it."""
+    A separator that overlaps an earlier one is not sure: of three newlines, a blank line is only the first two.
+    """
     width = len(separator)
+    begin = max(position - 2 * width, 0)
+    stream = read_range(begin, limit)
     while position < limit:
-        begin = max(position - 2 * width, 0)
-        stop = min(position + HEAD_BYTES, limit)
-        source.seek(begin)
-        window = source.read(stop - begin)
+        window = stream.peek(position + HEAD_BYTES - begin)
         found = window.find(separator, max(position - width - begin, 0))
-        while found >= 0 and _overlapping(window, separator, found) >= 0:
+        while found >= 0 and window.find(separator, max(found - width + 1, 0), found + width - 1) >= 0:
             found = window.find(separator, found + 1)
         if found >= 0:
             return begin + found + width
-        position = stop
+        position += HEAD_BYTES
+        begin += len(stream.read(max(position - 2 * width - begin, 0)))
     return limit
 
 

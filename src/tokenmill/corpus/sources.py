@@ -1,35 +1,38 @@
 """What every kind of source offers, and the source that is made of files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Protocol
 
 import xxhash
 
+from tokenmill import progress
 from tokenmill.corpus.chunks import joined
-from tokenmill.corpus.files import File
-from tokenmill.corpus.formats import FileRange, parts_of_file, read_part
-from tokenmill.corpus.options import Options
+from tokenmill.corpus.files import File, FileRange
+from tokenmill.corpus.formats import chunks_of, ranges_of
+from tokenmill.corpus.opening import open_file
+from tokenmill.corpus.options import ReadOptions
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.text.batch import Chunk, Shard
 from tokenmill.types import Bytes, Int64s
 
 MAX_SHARD_FILES = 10_000
-PIECE_BYTES = 1 << 20  # Of source.
+PIECE_BYTES = 1 << 20  # Of small files.
+PARQUET_PIECE_BYTES = 1 << 22
 REMOTE_REQUESTS = 8  # At once.
 
 
 class Source(Protocol):
-    @property
-    def name(self) -> str: ...
+    """Some files, a table or an iterable, with the options to read them by."""
 
     @property
     def size(self) -> int | None: ...
 
     @property
-    def options(self) -> Options: ...
+    def options(self) -> ReadOptions: ...
 
     def shards(self, shard_bytes: int) -> Sequence[Shard]: ...
 
@@ -37,19 +40,13 @@ class Source(Protocol):
         """Data for JSON that changes when the content does; None if that cannot be known."""
 
 
-class Digest:
-    """Of the documents that an object in this process holds."""
-
-    def __init__(self) -> None:
-        self._text, self._lengths = xxhash.xxh3_128(), xxhash.xxh3_128()
-
-    def add(self, text: Bytes, lengths: Int64s) -> None:
-        self._text.update(text.data)
-        self._lengths.update(lengths.data)
-
-    @property
-    def value(self) -> str:
-        return self._text.hexdigest() + self._lengths.hexdigest()
+def digest_of(documents: Iterable[tuple[Bytes, Int64s]]) -> str:
+    """Identifies documents in this process by their text and their lengths, however these come in batches."""
+    of_text, of_lengths = xxhash.xxh3_128(), xxhash.xxh3_128()
+    for text, lengths in documents:
+        of_text.update(text.data)
+        of_lengths.update(lengths.data)
+    return of_text.hexdigest() + of_lengths.hexdigest()
 
 
 def already_read(name: str) -> TokenmillError:
@@ -57,7 +54,7 @@ def already_read(name: str) -> TokenmillError:
 
 
 class FileShard(Shard):
-    def __init__(self, parts: Sequence[FileRange], options: Options, drained: set[str]) -> None:
+    def __init__(self, parts: Sequence[FileRange], options: ReadOptions, drained: set[str]) -> None:
         """`drained` holds the pipes that have been read."""
         self.parts, self.options, self._drained = parts, options, drained
         file, span = parts[0].file, parts[0].span
@@ -73,14 +70,14 @@ class FileShard(Shard):
             if file.path in self._drained:
                 raise already_read(file.name)
             self._drained.add(file.path)
-        every = (read_part(part, self.options, batch_bytes) for part in self.parts)
+        every = (chunks_of(part, self.options, batch_bytes) for part in self.parts)
         return joined(chain.from_iterable(every), batch_bytes)
 
     def pieces(self) -> list["FileShard"]:
         """Small local files stay together, to fill a batch. Each remote one stands alone, so that requests overlap."""
         runs: list[list[FileRange]] = []
         size = PIECE_BYTES
-        for part in self.parts:
+        for part in chain.from_iterable(map(self._row_groups, self.parts)):
             if size >= PIECE_BYTES or self.remote:
                 runs.append([])
                 size = 0
@@ -88,12 +85,23 @@ class FileShard(Shard):
             size += part.size or 0
         return [FileShard(run, self.options, self._drained) for run in runs]
 
+    def _row_groups(self, part: FileRange) -> list[FileRange]:
+        """Where damage is skipped, the rest of a shard's rows count as one, and so they stay together."""
+        is_parquet = part.file.seekable and part.file.name.lower().endswith((".parquet", ".pq"))
+        if not is_parquet or self.options.skips or (part.size or 0) < 2 * PARQUET_PIECE_BYTES:
+            return [part]
+        from tokenmill.corpus.readers.parquet import row_group_ranges
+
+        with open_file(part.file):
+            return row_group_ranges(part, self.options, PARQUET_PIECE_BYTES, share=True)
+
 
 @dataclass(frozen=True)
 class Files:
     files: list[File]
-    options: Options
+    options: ReadOptions
     drained: set[str]
+    notices: list[str]  # What the listing left out. It is said once, by the job that reads the files.
 
     @property
     def name(self) -> str:
@@ -104,10 +112,12 @@ class Files:
         return sum(file.size or 0 for file in self.files)
 
     def shards(self, shard_bytes: int) -> list[FileShard]:
-        threads = (
-            REMOTE_REQUESTS if any(file.is_remote and (file.size or 0) > shard_bytes for file in self.files) else 1
-        )
-        parts = ordered_map(lambda file: parts_of_file(file, self.options, shard_bytes), self.files, threads)
+        """Small files share a shard, and a large one is cut into several. These cuts decide a store's bytes."""
+        while self.notices:
+            progress.note(self.notices.pop(0))
+        must_ask = any(file.is_remote and (file.size or 0) > shard_bytes for file in self.files)
+        cut = partial(ranges_of, options=self.options, range_bytes=shard_bytes)
+        parts = ordered_map(cut, self.files, REMOTE_REQUESTS if must_ask else 1)
         runs: list[list[FileRange]] = []
         room = -1
         for part in chain.from_iterable(parts):

@@ -1,64 +1,33 @@
-"""A folder to write in and read back, on this machine or at any fsspec URL."""
+"""A folder to write in and read back, on this machine or at any fsspec URL.
+
+Its files go by names that may hold `/`. It pickles as its location, which is also its `str`. Reading a missing file
+raises FileNotFoundError, and every other failure is a TokenmillError.
+"""
 
 import os
 import stat
 import tempfile
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, cast
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.storage.files import atomic_file, writing
+from tokenmill.storage.remote import request
 
 Location = str | os.PathLike[str]
-Result = TypeVar("Result")
-
-RETRY_PAUSES = (0.1, 0.5, 2.0)  # Seconds, on top of whatever a file system's own client retries.
 
 
-class Folder(ABC):
-    """Files by name, where a name may hold `/`. It pickles as its location, which is also its `str`.
-
-    Reading a missing file raises FileNotFoundError. Every other failure is a TokenmillError.
-    """
-
-    @abstractmethod
-    def create(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """A seekable file that takes the name only when the block ends without an error. Makes the folders above."""
-
-    @abstractmethod
-    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        """A range of a file's bytes, by default all."""
-
-    @abstractmethod
-    def size(self, name: str) -> int | None:
-        """A file's bytes, or None if there is no such file."""
-
-    @abstractmethod
-    def sizes(self, subfolder: str = "") -> dict[str, int | None]:
-        """What lies directly in the folder, or in a subfolder, by name from the top. A folder's size is None."""
-
-    @abstractmethod
-    def remove(self, names: Iterable[str]) -> None:
-        """Deletes those of the files that exist, and the subfolders that this leaves empty."""
-
-    def write(self, name: str, content: bytes) -> None:
-        with self.create(name) as file:
-            file.write(content)
-
-
-def folder_at(location: Location) -> Folder:
+def folder_at(location: Location) -> "Folder":
     """The folder at a path or URL. It need not exist."""
     text = _spelled(location).removeprefix("file://")
     scheme, is_url, rest = text.partition("://")
     return RemoteFolder(f"{scheme}://{rest.rstrip('/')}") if is_url else LocalFolder(Path(text).expanduser().absolute())
 
 
-def file_at(location: Location) -> tuple[Folder, str]:
+def file_at(location: Location) -> tuple["Folder", str]:
     """The folder that holds the file at a path or URL, and the file's name."""
     parent, name = os.path.split(_spelled(location))
     return folder_at(f"{parent}//" if parent.endswith(":") else parent or "."), name
@@ -71,13 +40,14 @@ def _spelled(location: Location) -> str:
 
 
 @dataclass(frozen=True)
-class LocalFolder(Folder):
+class LocalFolder:
     path: Path
 
     def __str__(self) -> str:
         return str(self.path)
 
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """A seekable file that takes the name only when the block ends without an error. Makes the folders above."""
         path = self.path / name
         with writing(path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -93,12 +63,17 @@ class LocalFolder(Folder):
         except OSError as error:
             raise TokenmillError(f"cannot read {self}/{name}: {error.strerror or error}") from error
 
+    def write(self, name: str, content: bytes) -> None:
+        with self.create(name) as file:
+            file.write(content)
+
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         with self.open(name) as file:
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)
 
     def size(self, name: str) -> int | None:
+        """A file's bytes, or None if there is no such file."""
         try:
             status = os.stat(self.path / name)
         except OSError:
@@ -106,6 +81,7 @@ class LocalFolder(Folder):
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
     def sizes(self, subfolder: str = "") -> dict[str, int | None]:
+        """What lies directly in the folder, or in a subfolder, by name from the top. A folder's size is None."""
         found: dict[str, int | None] = {}
         try:
             entries = list(os.scandir(self.path / subfolder))
@@ -119,6 +95,7 @@ class LocalFolder(Folder):
         return found
 
     def remove(self, names: Iterable[str]) -> None:
+        """Deletes those of the files that exist, and the subfolders that this leaves empty."""
         parents = set()
         for path in (self.path / name for name in names):
             with writing(path):
@@ -130,7 +107,7 @@ class LocalFolder(Folder):
 
 
 @dataclass(frozen=True)
-class RemoteFolder(Folder):
+class RemoteFolder:
     """Object stores cannot rename, but an object appears only once its upload is complete."""
 
     url: str
@@ -145,20 +122,23 @@ class RemoteFolder(Folder):
             yield cast(BinaryIO, staged)
             staged.flush()
             try:
-                self._call("write", name, lambda system, path: _upload(system, staged.name, path))
+                request("write", self._url_of(name), lambda system, path: _upload(system, staged.name, path))
             except FileNotFoundError as error:
                 raise TokenmillError(f"cannot write {self}/{name}: {error}; create the bucket first") from error
 
+    def write(self, name: str, content: bytes) -> None:
+        with self.create(name) as file:
+            file.write(content)
+
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        if start == stop:
-            return b""
-        return bytes(
-            self._call("read", name, lambda system, path: system.cat_file(path, start=start or None, end=stop))
-        )
+        def fetch(system: Any, path: str) -> bytes:
+            return bytes(system.cat_file(path, start=start or None, end=stop))
+
+        return b"" if start == stop else request("read", self._url_of(name), fetch)
 
     def size(self, name: str) -> int | None:
         try:
-            return _size_of(self._call("read", name, lambda system, path: system.info(path)))
+            return _size_of(request("read", self._url_of(name), lambda system, path: system.info(path)))
         except FileNotFoundError:
             return None
 
@@ -169,35 +149,21 @@ class RemoteFolder(Folder):
             return {f"{subfolder}/{os.path.basename(key)}".lstrip("/"): _size_of(entries[key]) for key in entries}
 
         try:
-            return self._call("list", subfolder, children)
+            return request("list", self._url_of(subfolder), children)
         except FileNotFoundError:
             return {}
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
             with suppress(FileNotFoundError):
-                self._call("delete", name, lambda system, path: system.rm_file(path))
+                request("delete", self._url_of(name), lambda system, path: system.rm_file(path))
 
-    def _call(self, verb: str, name: str, action: Callable[[Any, str], Result]) -> Result:
-        import fsspec
+    def _url_of(self, name: str) -> str:
+        first, chain, rest = self.url.partition("::")
+        return f"{first}{'' if first.endswith('/') or not name else '/'}{name}{chain}{rest}"
 
-        try:
-            system, root = fsspec.core.url_to_fs(self.url)
-        except (ImportError, ValueError) as error:
-            raise TokenmillError(f"cannot open {self}: {error}") from error
-        pauses = list(RETRY_PAUSES)
-        while True:
-            try:
-                system.invalidate_cache()  # Other machines write here too.
-                return action(system, f"{root.rstrip('/')}/{name}".rstrip("/"))
-            except FileNotFoundError:
-                raise
-            except Exception as error:  # Each file system raises its own client's errors.
-                if not pauses or isinstance(error, PermissionError | NotImplementedError):
-                    cause = " ".join(str(error).split()) or type(error).__name__
-                    advice = "check the address and your access to it, and rerun"
-                    raise TokenmillError(f"cannot {verb} {self}/{name}: {cause}; {advice}") from error
-                time.sleep(pauses.pop(0))
+
+Folder = LocalFolder | RemoteFolder
 
 
 def _upload(system: Any, source: str, path: str) -> None:

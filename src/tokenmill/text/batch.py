@@ -20,6 +20,7 @@ class Batch:
     skipped: int = 0  # Bad rows that `on_error="skip"` left empty.
     continued: bool = False  # The document began in the batch before.
     continues: bool = False  # The document goes on in the batch after.
+    file_ends: tuple[int, ...] = ()  # For each file that ends in this batch, the batch's documents up to that end.
 
     def parse(self) -> "Batch":
         return self

@@ -9,10 +9,10 @@ from weakref import WeakSet
 
 import numpy as np
 
-from tokenmill.corpus.chunks import batches_of, first_invalid, undecodable_value
+from tokenmill.corpus.chunks import batches_of, encode_text, first_invalid
 from tokenmill.corpus.columns import ColumnPath, choose_column, columns_of, value_at
-from tokenmill.corpus.options import BadRow, Options, encode_text
-from tokenmill.corpus.sources import Digest, already_read
+from tokenmill.corpus.options import BadRow, ReadOptions
+from tokenmill.corpus.sources import already_read, digest_of
 from tokenmill.errors import TokenmillError
 from tokenmill.text.batch import Batch, Shard
 
@@ -33,7 +33,7 @@ class Items(Shard):
     size = None
     pinned = True
 
-    def __init__(self, items: Iterable[Any], options: Options, name: str, *, batched: bool = True) -> None:
+    def __init__(self, items: Iterable[Any], options: ReadOptions, name: str, *, batched: bool = True) -> None:
         self.name, self._items, self.options, self._batched = name, items, options, batched
         self._started: Iterator[Any] | None = None
         self._path: ColumnPath | None = None
@@ -41,18 +41,14 @@ class Items(Shard):
 
     def shards(self, shard_bytes: int) -> list["Items"]:
         """Takes the first item now: a DataLoader then forks its workers, which is safe only before threads start."""
-        if self._started is None:
-            self._started = self._start()
+        self._started = self._started or self._start()
         return [self]
 
     def identity(self) -> object | None:
         if not _is_stored(self._items):
             return None
-        digest = Digest()
-        for batch in batches_of(self._rows(iter(_elements(self._items))), DIGEST_BATCH_BYTES):
-            documents = batch.documents
-            digest.add(documents.text[: documents.size], documents.lengths)
-        return digest.value
+        every = (batch.documents for batch in batches_of(self._rows(_elements(self._items)), DIGEST_BATCH_BYTES))
+        return digest_of((documents.text[: documents.size], documents.lengths) for documents in every)
 
     def chunks(self, batch_bytes: int) -> Iterator[Batch]:
         iterator, self._started = self._started or self._start(), None
@@ -73,7 +69,7 @@ class Items(Shard):
             raise TokenmillError(f"{self.name} is empty, or has been read before; make it anew")
         return chain(first, iterator)
 
-    def _rows(self, items: Iterator[Any]) -> Iterator[bytes | None]:
+    def _rows(self, items: Iterable[Any]) -> Iterator[bytes | None]:
         count = 0
         for item in items:
             for value in (item,) if type(item) is str else self._values(item):
@@ -103,19 +99,14 @@ class Items(Shard):
 
     def _field(self, row: Mapping[Any, Any]) -> Any:
         if self._path is None:
-            first = {
-                name: next(iter(_elements(value)), "") if _is_stored(value, 0) else value for name, value in row.items()
-            }
+            first = {key: next(iter(_elements(cell)), "") if _is_stored(cell, 0) else cell for key, cell in row.items()}
             self._path = choose_column(columns_of([first]), self.options.column, self.name)
         return value_at(row, self._path, self.options.column)
 
 
 def _is_batch(item: object) -> bool:
-    return (
-        isinstance(item, Iterable)
-        and not isinstance(item, str | bytes | bytearray | Mapping)
-        and getattr(item, "ndim", 1) > 0
-    )
+    is_one_value = isinstance(item, str | bytes | bytearray | Mapping) or getattr(item, "ndim", 1) == 0
+    return isinstance(item, Iterable) and not is_one_value
 
 
 def _is_stored(items: Any, levels: int = 2) -> bool:
@@ -139,16 +130,16 @@ def _elements(batch: Any) -> Iterable[Any]:
     return elements
 
 
-def _other_value(value: object) -> bytes:
+def _other_value(value: Any) -> bytes:
     if is_instance(value, "pyarrow", "Scalar"):
-        value = value.as_py()  # type: ignore[attr-defined]
+        value = value.as_py()
     if isinstance(value, str):
         return value.encode()
     if value is None or (isinstance(value, float) and value != value) or type(value).__name__ == "NAType":
         return b""
     if isinstance(value, bytes | bytearray):
-        if first_invalid(value) < len(value):
-            raise undecodable_value(bytes(value))
+        if (at := first_invalid(value)) < len(value):
+            raise BadRow.undecodable(value[at])
         return bytes(value)
     if hasattr(value, "__fspath__"):
         raise TokenmillError(f"{value} is a path among strings of text; to read files, pass Corpus(*paths)")

@@ -1,6 +1,7 @@
 """Kernels that check JSON and copy out one column. They word no errors: what they doubt, Python decides.
 
-Their input is padded and ends with a newline. No JSON token can hold one, so it stops every loop here.
+Their input is padded and ends with a newline. No JSON token can hold one, so it stops every loop here. They are our own
+because PyArrow's reader refuses very long rows, and orjson holds the GIL.
 """
 
 import numpy as np
@@ -27,7 +28,9 @@ MAX_DEPTH = 62  # The open brackets are the bits of one number.
 TAB, NEWLINE, RETURN, SPACE, QUOTE, BACKSLASH, COMMA, COLON = b'\t\n\r "\\,:'
 OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT = b"[]{}"
 PLUS, MINUS, POINT, ZERO, NINE, LETTER_E, LETTER_N, LETTER_U = b"+-.09enu"
-LOWER_CASE = 0x20
+LOWER_CASE = 0x20  # The bit that turns E into e, and also [ into { and ] into }.
+SPACES = 1 << SPACE | 1 << TAB | 1 << RETURN  # A set of bytes: bit 9 stands for a tab.
+OUTSIDE, IN_STRING, AFTER_BACKSLASH = range(3)
 UNICODE_ESCAPE = BACKSLASH | LETTER_U << 8
 NULL, TRUE, FALSE, NAN, INFINITY = (int.from_bytes(word, "little") for word in b"null true false NaN Infinity".split())
 
@@ -41,9 +44,10 @@ _HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 def read_rows(
     raw: Bytes, position: int, size: int, names: Bytes, name_offsets: Int64s, text: Bytes, offsets: Int64s, count: int
 ) -> tuple[int, int]:
-    """Appends the value under the nested `names` of each line to the `count` strings in `text` and `offsets`.
+    """Appends one string from each line of `raw[position:size]` to the `count` strings in `text` and `offsets`.
 
-    Returns where it stopped, at `size` or at a line in doubt, and the new count. `text` needs as much room as `raw`.
+    `names` and `name_offsets[levels + 1]` hold the nested keys that lead to it. `text` needs as much room as `raw`, and
+    `offsets` one more than the lines. Returns where it stopped, at `size` or at a line in doubt, and the new count.
     """
     # After a doubt, checking all the rest again could take quadratic time.
     checked = position == 0 and is_utf8(raw, position, size)
@@ -65,9 +69,12 @@ def read_rows(
 def _read_row(
     raw: Bytes, position: int, names: Bytes, name_offsets: Int64s, text: Bytes, start: int
 ) -> tuple[int, int]:
-    """Writes the wanted string at `text[start]`. Returns the next line's position and the string's end."""
+    """Writes the wanted string at `text[start]`. Returns the next line's position and the string's end.
+
+    `objects` is a stack of the open brackets, with a 1 for each `{`: inside `{"a": [{` it is 0b101.
+    """
     levels = len(name_offsets) - 1
-    depth = objects = matched = 0  # `objects` has a bit per open bracket. `matched` of the open keys are in `names`.
+    depth = objects = matched = 0  # `matched` of the open keys are in `names`.
     end = MISSING
     at_key = False
     while True:
@@ -77,8 +84,9 @@ def _read_row(
         if byte == QUOTE:
             at = start if wanted else max(start, end)  # Other strings are checked by unescaping them into spare room.
             position, stop = _unescape(raw, position + 1, text, at, wanted)
-            if position == DOUBT:
+            if load8(raw, position) != QUOTE:
                 return DOUBT, end
+            position += 1
             if at_key:
                 matched = min(matched, depth - 1)
                 if matched == depth - 1 < levels and _is_name(text, at, stop, names, name_offsets, matched):
@@ -122,15 +130,21 @@ def _is_name(text: Bytes, begin: int, end: int, names: Bytes, name_offsets: Int6
 @inline
 def _skip_spaces(raw: Bytes, position: int) -> int:
     byte = load8(raw, position)
-    while byte <= SPACE and (1 << SPACE | 1 << TAB | 1 << RETURN) >> byte & 1:
+    while byte <= SPACE and SPACES >> byte & 1:
         position += 1
         byte = load8(raw, position)
     return position
 
 
+@kernel
+def unescape_string(raw: Bytes, text: Bytes) -> tuple[int, int]:
+    """Copies the inside of a string from `raw` to `text`, which is as large. Returns the bytes read and written."""
+    return _unescape(raw, 0, text, 0, True)
+
+
 @inline
 def _unescape(raw: Bytes, position: int, text: Bytes, at: int, wanted: bool) -> tuple[int, int]:
-    """Copies the rest of a string to `text[at]`. Returns the position after its closing quote, and the copy's end."""
+    """Copies a string to `text[at]`, up to its closing quote or a fault. Returns that position, and the copy's end."""
     while True:
         block = position
         marks = bytes_equal(raw, block, BACKSLASH) | bytes_equal(raw, block, QUOTE) | bytes_between(raw, block, 0, 0x1F)
@@ -139,7 +153,7 @@ def _unescape(raw: Bytes, position: int, text: Bytes, at: int, wanted: bool) -> 
             copy64(text, at, raw, position)  # What it copies from the mark on is overwritten next.
             at += mark - position
             if load8(raw, mark) != BACKSLASH:
-                return (mark + 1 if load8(raw, mark) == QUOTE else DOUBT), at
+                return mark, at
             plain = load8(_ESCAPED, load8(raw, mark + 1))
             if plain:
                 store64(text, at, plain)
@@ -147,7 +161,7 @@ def _unescape(raw: Bytes, position: int, text: Bytes, at: int, wanted: bool) -> 
             else:
                 position, at = _unescape_characters(raw, mark, text, at, wanted)
                 if position == mark:
-                    return DOUBT, at
+                    return mark, at
             marks &= ~low_bits(position - block)
         if position < block + BLOCK:
             copy64(text, at, raw, position)
@@ -157,7 +171,10 @@ def _unescape(raw: Bytes, position: int, text: Bytes, at: int, wanted: bool) -> 
 
 @inline
 def _unescape_characters(raw: Bytes, position: int, text: Bytes, at: int, wanted: bool) -> tuple[int, int]:
-    """Converts a run of Unicode escapes. A lone surrogate stops it only in the string that is wanted."""
+    """Converts a run of Unicode escapes. A lone surrogate stops it only in the string that is wanted.
+
+    The halves of a pair give ten bits each: D83D and DE00 are 0x10000 + (0x03D << 10 | 0x200), which is U+1F600.
+    """
     code = _escaped_unit(raw, position)
     while code >= 0:
         following = _escaped_unit(raw, position + 6)
@@ -174,7 +191,7 @@ def _unescape_characters(raw: Bytes, position: int, text: Bytes, at: int, wanted
 
 @inline
 def _escaped_unit(raw: Bytes, position: int) -> int:
-    """The value of the Unicode escape at `position`; negative if there is none."""
+    """The value of the Unicode escape at `position`. A byte that is no digit gives -1, which makes it all negative."""
     six = load64(raw, position)
     if six & 0xFFFF != UNICODE_ESCAPE:
         return DOUBT
@@ -188,6 +205,7 @@ def _digit(byte: int) -> int:
 
 @inline
 def _write_character(text: Bytes, at: int, code: int) -> int:
+    """Stores UTF-8, the first byte lowest, and returns its width. U+00E9 is 0x80C0 | 0x03 | 0x29 << 8, or C3 A9."""
     if code < 0x80:
         store64(text, at, code)
         return 1
@@ -237,24 +255,27 @@ def _skip_digits(raw: Bytes, position: int) -> int:
 def one_value_a_line(
     raw: Bytes, size: int, floor: int, depth: int, quoted: int, lines: Bytes
 ) -> tuple[int, int, int, int]:
-    """Rewrites a piece of an array (`floor` 1), or of a run of objects (`floor` 0), as JSON Lines in `lines`.
+    """Rewrites a piece of an array (`floor` 1), or of a run of objects (`floor` 0), as JSON Lines in `lines[2 * size]`.
 
-    `depth` counts the open brackets; `quoted` is 1 inside a string and 2 after a backslash there. Stops after the
-    array's end. Returns the bytes read and written, and the new `depth` and `quoted`. Any bytes may end this input.
+    `depth` counts the open brackets, and `quoted` starts as OUTSIDE. Stops after the array's end. Returns the bytes
+    read and written, and the `depth` and `quoted` for the next piece. Any bytes may end this input.
     """
     position = at = 0
     while position < size and depth >= floor:
-        if quoted == 1:
+        if quoted == IN_STRING:
             marks = bytes_equal(raw, position, BACKSLASH) | bytes_equal(raw, position, QUOTE)
             run = min(lowest_bit(marks | bytes_equal(raw, position, NEWLINE)), size - position - 1)
             copy64(lines, at, raw, position)
             position, at = position + run, at + run
         byte = load8(raw, position)
         if quoted:
-            quoted = 1 if quoted == 2 else 2 if byte == BACKSLASH else 0 if byte == QUOTE else 1
+            if quoted == AFTER_BACKSLASH:
+                quoted = IN_STRING
+            else:
+                quoted = OUTSIDE if byte == QUOTE else AFTER_BACKSLASH if byte == BACKSLASH else IN_STRING
             byte = RETURN if byte == NEWLINE else byte  # Just as illegal in a string, but it ends no row.
         elif byte == QUOTE:
-            quoted = 1
+            quoted = IN_STRING
         elif byte | LOWER_CASE == OPEN_OBJECT:
             depth += 1
         elif byte | LOWER_CASE == CLOSE_OBJECT and (depth > floor or (floor and byte == CLOSE_ARRAY)):

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from tokenmill import progress
 from tokenmill.corpus.chunks import batches_of
 from tokenmill.corpus.columns import ColumnPath, choose_column, named_column
-from tokenmill.corpus.options import BadRow, Options
-from tokenmill.corpus.records import Place
-from tokenmill.corpus.streams import Stream, file_of
+from tokenmill.corpus.options import BadRow, ReadOptions
+from tokenmill.corpus.records import Position
+from tokenmill.corpus.streams import HEAD_BYTES, Stream
 from tokenmill.errors import TokenmillError
 from tokenmill.text.batch import Batch
 
@@ -39,37 +39,37 @@ class _Layout(NamedTuple):
     column: int
 
 
-def delimited_chunks(stream: Stream, place: Place, options: Options, batch_bytes: int) -> Iterator[Batch]:
+def delimited_chunks(stream: Stream, position: Position, options: ReadOptions, batch_bytes: int) -> Iterator[Batch]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD))
     head = stream.peek().decode(errors="surrogateescape")
     if not head.strip():
         return iter(())
-    layout = _find_layout(head, place, options)
+    layout = _find_layout(head, position, options)
     if layout.header.start and not _SEPARATOR_LINE.match(head):
         progress.note(
-            f"{place.file.name}: the header is on line {layout.header.start + 1}; what is above it is left out"
+            f"{position.file.name}: the header is on line {layout.header.start + 1}; what is above it is left out"
         )
-    lines = io.TextIOWrapper(file_of(stream.pieces()), "utf-8", "surrogateescape", newline="")
-    return batches_of(_texts(islice(lines, layout.header.stop, None), layout, place, options), batch_bytes)
+    lines = io.TextIOWrapper(io.BufferedReader(stream, HEAD_BYTES), "utf-8", "surrogateescape", newline="")
+    return batches_of(_texts(islice(lines, layout.header.stop, None), layout, position, options), batch_bytes)
 
 
-def _find_layout(head: str, place: Place, options: Options) -> _Layout:
+def _find_layout(head: str, position: Position, options: ReadOptions) -> _Layout:
     declared = _SEPARATOR_LINE.match(head)
-    delimiters = declared[1] if declared else DELIMITERS.get(place.file.extension, DELIMITERS["csv"])
+    delimiters = declared[1] if declared else DELIMITERS.get(position.file.extension, DELIMITERS["csv"])
     samples = {delimiter: _sample(head, delimiter, int(bool(declared))) for delimiter in delimiters}
     named = _header_by_name(samples, options.column)
     delimiter, index = named or _header_by_shape(samples)
     if not samples[delimiter]:
-        raise TokenmillError(f"{place.file.name}: there is no header row; add one that names the columns")
+        raise TokenmillError(f"{position.file.name}: there is no header row; add one that names the columns")
     header, *data = samples[delimiter][index:]
     spaced = len(header.cells) > 1 and all(name.startswith(" ") for name in header.cells[1:])
     cells = next(csv.reader(_lines(head)[header.start : header.stop], delimiter=delimiter, skipinitialspace=spaced))
     names: list[ColumnPath] = [(name.strip(),) for name in cells]
     columns = {name: _holds_text(data, at) for at, name in enumerate(names) if name[0]}
-    column = names.index(choose_column(columns, options.column, place.file.name))
+    column = names.index(choose_column(columns, options.column, position.file.name))
     if not named and not _looks_like_header(cells):
         raise TokenmillError(
-            f"{place.file.name}, line {header.start + 1}: cannot tell whether this is a header or data; "
+            f"{position.file.name}, line {header.start + 1}: cannot tell whether this is a header or data; "
             f"pass --column {names[column][0][:60]!r} if it is a header, or else add one"
         )
     return _Layout(delimiter, spaced, header._replace(cells=cells), column)
@@ -127,7 +127,7 @@ def _looks_like_header(row: list[str]) -> bool:
     return all(len(name.split()) <= 1 and not (name.strip() and _NUMBER.fullmatch(name)) for name in row)
 
 
-def _texts(lines: Iterator[str], layout: _Layout, place: Place, options: Options) -> Iterator[bytes | None]:
+def _texts(lines: Iterator[str], layout: _Layout, position: Position, options: ReadOptions) -> Iterator[bytes | None]:
     """The text of each row, or None for a skipped one."""
     taken: list[str] = []  # The lines of the current row.
     returned: deque[str] = deque()
@@ -153,10 +153,10 @@ def _texts(lines: Iterator[str], layout: _Layout, place: Place, options: Options
                 reader = new_reader()
                 row = _without_quoting(taken[0], layout, error)
             if row and (len(taken) > 1 or taken[0].replace(layout.delimiter, "").strip()):
-                yield _text(row, layout, place)
+                yield _text(row, layout, position)
         except BadRow as bad:
             if not options.skips:
-                raise bad.at(f"{place.file.name}, line {number:,}") from None
+                raise bad.at(f"{position.file.name}, line {number:,}") from None
             yield None
         number += len(taken)
         taken.clear()
@@ -172,7 +172,7 @@ def _without_quoting(line: str, layout: _Layout, error: csv.Error) -> list[str]:
     raise BadRow("a quoted field has a stray quote in it or text after it", 'write a quote inside quotes as ""')
 
 
-def _text(row: list[str], layout: _Layout, place: Place) -> bytes:
+def _text(row: list[str], layout: _Layout, position: Position) -> bytes:
     width = len(layout.header.cells)
     if len(row) != width and ("".join(row[width:]) or "".join(layout.header.cells[len(row) :]).strip()):
         if row[0].startswith("```"):
@@ -182,4 +182,4 @@ def _text(row: list[str], layout: _Layout, place: Place) -> bytes:
     try:
         return row[layout.column].encode()
     except UnicodeEncodeError as error:
-        raise BadRow.undecodable(ord(error.object[error.start]) & 0xFF, place.encoding) from None
+        raise BadRow.undecodable(ord(error.object[error.start]) & 0xFF, position.encoding) from None

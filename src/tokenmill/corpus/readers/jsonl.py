@@ -2,38 +2,32 @@
 
 import json
 import re
-from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
 from functools import partial
-from itertools import accumulate, chain, islice
-from tempfile import TemporaryFile
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
-from tokenmill.corpus.chunks import AnyChunk, Deferred, fragments, linked, skipped_row, whole_characters
+from tokenmill.corpus.chunks import AnyChunk, Deferred, Spool, encode_text, fragments, invalid_rows, skipped_row
 from tokenmill.corpus.columns import ColumnPath, choose_column, columns_of, list_columns, named_column, value_at
 from tokenmill.corpus.files import File
-from tokenmill.corpus.json_scanning import NEWLINE, one_value_a_line, read_rows
-from tokenmill.corpus.json_spooling import SpooledRow
-from tokenmill.corpus.options import BadRow, Options, encode_text
-from tokenmill.corpus.records import Block, LongRecord, Place, Records, line_end
+from tokenmill.corpus.options import BadRow, ReadOptions
+from tokenmill.corpus.readers.json_kernels import NEWLINE, one_value_a_line, read_rows
+from tokenmill.corpus.readers.json_outline import outline, restored
+from tokenmill.corpus.records import Position, Records, cut_records, line_end
 from tokenmill.corpus.scanning import count_byte
-from tokenmill.corpus.streams import HEAD_BYTES, POISON, Stream
+from tokenmill.corpus.streams import HEAD_BYTES, PIECE_BYTES, POISON, Stream
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.files import cache_folder, writing
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, padded
 
 MAX_NESTING = 500
-HELD_BYTES = 28 << 20  # A longer row keeps its long strings on disk.
+SHORT_STRING_BYTES = 1 << 12  # Such strings of a long row are parsed in place.
 SEARCHES = ((HEAD_BYTES, 1), (HEAD_BYTES, 20), (1 << 22, 1000))  # The bytes and rows to look for the column in.
 
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', re.DOTALL)
-_BRACKET = re.compile(r"[][{}]")
-_LINE_END = re.compile(rb"\n")
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|([][{}])', re.DOTALL)
 _BLANK = b" \t\r\n"
 _KINDS = {bool: "true or false", float: "a number", list: "a list", dict: "an object"}
 _decode = json.JSONDecoder(parse_int=float).decode  # int() refuses thousands of digits.
@@ -47,30 +41,26 @@ def is_json_lines(head: bytes, file: File) -> bool:
     return file.format == "jsonl" or b"\n" not in head or not first.endswith((b",", b"[", b"{", b":"))
 
 
-def as_json_lines(stream: Stream, file: File, options: Options) -> Iterator[bytes]:
-    is_array = stream.peek().lstrip(_BLANK).startswith(b"[")
-    if is_array:
+def as_json_lines(stream: Stream, file: File, options: ReadOptions) -> Iterator[Any]:
+    """The pieces of an array, or of a run of objects, with each row on a line of its own."""
+    floor = depth = int(stream.peek().lstrip(_BLANK).startswith(b"["))
+    if floor:
         stream.read(stream.peek().index(b"[") + 1)
-    floor = depth = int(is_array)
     quoted = rows = 0
-    problem = None
-    for piece in stream.pieces():
-        lines = padded(2 * len(piece))
-        read, size, depth, quoted = one_value_a_line(Strings.of([piece]).text, len(piece), floor, depth, quoted, lines)
-        yield (rewritten := lines[:size].tobytes())
-        rows += rewritten.count(b"\n")
-        if piece[read:].strip(_BLANK):
-            problem = "more follows the end of the JSON array"
-            break
-    if is_array and depth:
-        problem = "the JSON array is cut off"
-    if problem and not options.skips:
-        raise BadRow(problem).at(f"{file.name}, row {rows + 1:,}")
-    if problem:
+    while depth >= floor and stream.peek(1):
+        raw, size = stream.take(PIECE_BYTES)
+        lines = padded(2 * size)
+        read, written, depth, quoted = one_value_a_line(raw, size, floor, depth, quoted, lines)
+        stream.put_back(raw[read:size])
+        rows += count_byte(lines[:written], NEWLINE)
+        yield lines[:written]
+    if floor and (depth or any(piece.strip(_BLANK) for piece in stream.pieces())):
+        problem = "the JSON array is cut off" if depth else "more follows the end of the JSON array"
+        options.skip_rest(f"{file.name}, row {rows + 1:,}: {problem}", "fix it")
         yield POISON if quoted or depth > floor else b"\n" + POISON
 
 
-def find_column(stream: Stream, file: File, options: Options) -> ColumnPath:
+def find_column(stream: Stream, file: File, options: ReadOptions) -> ColumnPath:
     """Looks further only while no column has the wanted name. The path `()` means that the rows are bare strings."""
     wanted = options.column or "text"
     for size, count in SEARCHES:
@@ -107,17 +97,22 @@ def _closed(line: bytes) -> bytes:
     text = line.decode(errors="replace")
     if (escape := text.rfind("\\", -len("\\u0000"))) >= 0:
         text = text[:escape].rstrip("\\")
-    opened: list[str] = []
-    for bracket in _BRACKET.findall(_STRING.sub("", text)):
-        opened = [*opened[-MAX_NESTING:], bracket] if bracket in "[{" else opened[:-1]
-    return (text + '"' + "".join("]" if bracket == "[" else "}" for bracket in reversed(opened))).encode()
+    closers: list[str] = []
+    for bracket in _brackets(text):
+        closers = ["]" if bracket == "[" else "}", *closers] if bracket in "[{" else closers[1:]
+        if len(closers) > MAX_NESTING:
+            return b""
+    return (text + '"' + "".join(closers)).encode()
+
+
+def _brackets(line: str) -> Iterator[str]:
+    return (found[1] for found in _STRING_OR_BRACKET.finditer(line) if found[1])
 
 
 def _load(line: str) -> Any:
-    if line.count("[") + line.count("{") > MAX_NESTING:
-        steps = (1 if bracket in "[{" else -1 for bracket in _BRACKET.findall(_STRING.sub("", line)))
-        if any(depth > MAX_NESTING for depth in accumulate(steps)):
-            raise BadRow(f"the JSON is nested more than {MAX_NESTING} levels deep")
+    depths = accumulate(1 if bracket in "[{" else -1 for bracket in _brackets(line))
+    if line.count("[") + line.count("{") > MAX_NESTING and any(depth > MAX_NESTING for depth in depths):
+        raise BadRow(f"the JSON is nested more than {MAX_NESTING} levels deep")
     try:
         return _decode(line.removeprefix("\ufeff"))  # Joined files have a byte order mark at each seam.
     except json.JSONDecodeError as error:
@@ -130,59 +125,62 @@ def _load(line: str) -> Any:
         raise BadRow(f"invalid JSON ({reason} at character {error.pos + 1:,}, {excerpt!r})") from None
 
 
-@dataclass(frozen=True)
 class JsonRows:
     """Reads the column `path` of JSON Lines."""
 
-    path: ColumnPath
-    options: Options
+    def __init__(self, path: ColumnPath, options: ReadOptions) -> None:
+        self.path, self.options = path, options
+        self._names = Strings.of(name.encode(errors="surrogatepass") for name in path)
 
-    def chunks(self, stream: Stream, place: Place, batch_bytes: int) -> Iterator[AnyChunk]:
-        for record in Records(stream, b"\n", place, batch_bytes):
-            if isinstance(record, Block):
-                yield Deferred(partial(self._parse, record), record.size)
+    def chunks(self, stream: Stream, position: Position, batch_bytes: int) -> Iterator[AnyChunk]:
+        for records in cut_records(stream, b"\n", position, batch_bytes):
+            if isinstance(records, Records):
+                yield Deferred(partial(self._parse, records), records.size)
             else:
-                yield from self._long_row(record, batch_bytes)
+                yield from self._long_row(next(records), records, batch_bytes)
 
-    def _long_row(self, record: LongRecord, batch_bytes: int) -> Iterator[Batch]:
-        held = deque(islice(record.pieces, HELD_BYTES // batch_bytes))
-        pieces = chain((held.popleft() for _ in range(len(held))), record.pieces)
-        with ExitStack() as stack:
-            row = None
-            if len(held) == HELD_BYTES // batch_bytes:
-                with writing(cache_folder()):
-                    row = SpooledRow(stack.enter_context(TemporaryFile(dir=cache_folder())))
-            batch = self._parse(replace(record, pieces=row.shortened(pieces) if row else pieces).whole())
-            value = batch.documents.text[: batch.documents.size]
-            if batch.skipped:
+    def _long_row(self, first: Records, others: Iterator[Records], batch_bytes: int) -> Iterator[Batch]:
+        is_valid = True
+
+        def pieces() -> Iterator[Any]:
+            nonlocal is_valid
+            for part in chain([first], others):
+                text = Strings(part.raw, np.array([0, part.ends[0]]))
+                if not (is_valid := not invalid_rows(text)):
+                    if self.options.skips:
+                        return
+                    raise part.undecodable()
+                yield part.raw[: text.size]
+
+        # A key of the path has to stay in the outline, even if each of its bytes is spelled as an escape.
+        short_bytes = min(batch_bytes, SHORT_STRING_BYTES) + len(r"\u0000") * len(ascii(self.path))
+        with Spool(batch_bytes) as spool:
+            row = Strings.of([memoryview(outline(Stream.of(pieces()), spool, short_bytes, batch_bytes))])
+            batch = self._parse(Records(row.text, row.size, row.offsets[1:], first.position))
+            if batch.skipped or not is_valid:
                 yield skipped_row()
-            elif len(batch.documents) and row:
-                yield from linked(whole_characters(row.restored(value, batch_bytes)))
             elif len(batch.documents):
-                yield from fragments(value.data, batch_bytes)
+                yield from fragments(restored(batch.documents[0], spool, batch_bytes))
 
-    def _parse(self, block: Block) -> Batch:
-        raw, size = block.raw, block.size
-        if raw[size - 1] != NEWLINE:
-            raw[size] = NEWLINE
-            size += 1
-        names = Strings.of(name.encode(errors="surrogatepass") for name in self.path)
-        text, offsets = padded(size), np.empty(count_byte(raw, size, NEWLINE) + 2, np.int64)
-        offsets[0] = position = count = skipped = 0
+    def _parse(self, records: Records) -> Batch:
+        raw, size, names = records.raw, int(records.ends[-1]) + 1, self._names
+        raw[size - 1] = NEWLINE  # The file's last line may lack it.
+        text, offsets = padded(size), np.empty(len(records.ends) + 1, np.int64)
+        offsets[0] = begin = count = skipped = 0
         while True:
-            position, count = read_rows(raw, position, size, names.text, names.offsets, text, offsets, count)
-            if position == size:
+            begin, count = read_rows(raw, begin, size, names.text, names.offsets, text, offsets, count)
+            if begin == size:
                 return Batch(Strings(text, offsets[: count + 1]), skipped=skipped)
-            end = next(_LINE_END.finditer(raw.data, position)).start()
+            end = int(records.ends[records.ends.searchsorted(begin)])
             try:
-                value = self._decide(raw[position:end].data, block.place.encoding)
+                value = self._decide(raw[begin:end].data, records.position.encoding)
             except BadRow as bad:
                 if not self.options.skips:
-                    raise bad.at(str(block.place.after(raw, position))) from None
+                    raise bad.at(records.position.after(raw[:begin])) from None
                 value, skipped = b"", skipped + 1
             offsets[count + 1] = offsets[count] + len(value)
             text[offsets[count] : offsets[count + 1]] = np.frombuffer(value, np.uint8)
-            position, count = end + 1, count + 1
+            begin, count = end + 1, count + 1
 
     def _decide(self, line: memoryview, encoding: str) -> bytes:
         """The text of a row that the kernel doubts."""

@@ -9,33 +9,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.corpus.chunks import (
-    LONG_BATCHES,
-    ROW_BYTES,
-    AnyChunk,
-    Deferred,
-    checked,
-    fragments,
-    invalid_rows,
-    skipped_row,
-    undecodable_value,
-    whole_characters,
-)
+from tokenmill.corpus import chunks
+from tokenmill.corpus.chunks import LONG_BATCHES, ROW_BYTES, AnyChunk, Deferred
 from tokenmill.corpus.columns import ColumnPath, Columns, choose_column, list_columns
-from tokenmill.corpus.options import Options
+from tokenmill.corpus.options import BadRow, ReadOptions
 from tokenmill.errors import TokenmillError
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, offsets_of, padded
 from tokenmill.types import Array, Bytes, Int64s
 
-WINDOW_ROWS = 1 << 18  # The rows whose places are worked out at a time.
+WINDOW_ROWS = 1 << 18  # The rows whose places in memory are worked out at a time.
 
 _NARROW = (pa.string(), pa.binary())
 _WIDE = (pa.large_string(), pa.large_binary())
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 
 
-def text_path(schema: Any, options: Options, place: str) -> ColumnPath:
+def text_path(schema: Any, options: ReadOptions, place: str) -> ColumnPath:
     kinds: dict[ColumnPath, Any] = {}
     for path, kind in _fields(schema, ()):
         kinds.setdefault(path, kind)  # Of two columns with one name, `column_at` takes the first.
@@ -102,7 +92,7 @@ def _offsets(array: Any) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Spans:
+class Rows:
     """Where some rows lie in `memory`, which `owner` keeps alive. `first_row` of them came before."""
 
     memory: Bytes
@@ -111,59 +101,43 @@ class Spans:
     first_row: int
     owner: object
 
-    def chunks(self, place: str, options: Options, batch_bytes: int) -> Iterator[AnyChunk]:
-        """Each chunk's `source_bytes` are those of its text."""
-        weights = offsets_of(self.lengths + ROW_BYTES)
-        start = 0
+    def runs(self, batch_bytes: int) -> Iterator[tuple[int, int, int]]:
+        """The start, stop and bytes of runs of rows that fill a batch. A longer row stands alone."""
+        weights, start = offsets_of(self.lengths + ROW_BYTES), 0
         while start < len(self.lengths):
             stop = max(int(weights.searchsorted(weights[start] + batch_bytes, "right")) - 1, start + 1)
-            size = int(weights[stop] - weights[start]) - ROW_BYTES * (stop - start)
-            if size > LONG_BATCHES * batch_bytes:
-                yield from self._long_row(start, place, options, batch_bytes)
-            else:
-                yield Deferred(
-                    partial(self._parse, start, stop, place, options), size + ROW_BYTES * (stop - start), size
-                )
+            yield start, stop, int(weights[stop] - weights[start]) - ROW_BYTES * (stop - start)
             start = stop
 
     def text(self, start: int, stop: int) -> Bytes:
         """The bytes of some rows, end to end. Not a copy, if that is how they lie."""
         begins, lengths = self.begins[start:stop], self.lengths[start:stop]
-        if _are_adjacent(begins, lengths):
+        if np.array_equal(begins[1:], (begins + lengths)[:-1]):
             return self.memory[begins[0] : begins[-1] + lengths[-1]]
-        rows = Strings.gather(self.memory, begins, lengths)
-        return rows.text[: rows.size]
+        return Strings.gather(self.memory, begins, lengths).text[: lengths.sum()]
 
-    def _parse(self, start: int, stop: int, place: str, options: Options) -> Batch:
-        begins, lengths = self.begins[start:stop], self.lengths[start:stop]
-        if _are_adjacent(begins, lengths):
-            offsets = offsets_of(lengths)
-            documents = Strings(padded(int(offsets[-1])), offsets)
-            documents.text[: documents.size] = self.memory[begins[0] : begins[0] + documents.size]
-        else:
-            documents = Strings.gather(self.memory, begins, lengths)
-        return checked(documents, options, lambda row: self._invalid(documents[row], start + row, place))
+    def chunks(self, place: str, options: ReadOptions, batch_bytes: int) -> Iterator[AnyChunk]:
+        """Each chunk's `source_bytes` are those of its text."""
 
-    def _long_row(self, row: int, place: str, options: Options, batch_bytes: int) -> Iterator[Batch]:
-        document = self.memory[self.begins[row] : self.begins[row] + self.lengths[row]].data
-        pieces = (bytes(document[at : at + batch_bytes]) for at in range(0, len(document), batch_bytes))
-        invalid = next((part[0] for part in whole_characters(pieces) if invalid_rows(part)), None)
-        if invalid is None:
-            yield from fragments(document, batch_bytes)
-        elif options.skips:
-            yield skipped_row(len(document))
-        else:
-            raise self._invalid(invalid, row, place)
+        def checked(start: int, documents: Strings) -> Batch:
+            def complain(row: int) -> TokenmillError:
+                byte = documents[row][chunks.first_invalid(documents[row])]
+                return BadRow.undecodable(byte).at(f"{place}, row {self.first_row + start + row + 1:,}")
 
-    def _invalid(self, value: bytes, row: int, place: str) -> TokenmillError:
-        return undecodable_value(value).at(f"{place}, row {self.first_row + row + 1:,}")
+            return chunks.checked(documents, options, complain)
+
+        def parse(start: int, stop: int) -> Batch:
+            return checked(start, Strings.gather(self.memory, self.begins[start:stop], self.lengths[start:stop]))
+
+        for start, stop, size in self.runs(batch_bytes):
+            if size > LONG_BATCHES * batch_bytes:
+                parts = map(partial(checked, start), chunks.parts_of_text(self.text(start, stop), batch_bytes))
+                yield from chunks.long_document(parts, options, batch_bytes, size)
+            else:
+                yield Deferred(partial(parse, start, stop), size + ROW_BYTES * (stop - start), size)
 
 
-def _are_adjacent(begins: Int64s, lengths: Int64s) -> bool:
-    return np.array_equal(begins[1:], (begins + lengths)[:-1])
-
-
-def spans_in_order(column: Any, first_row: int) -> Iterator[Spans]:
+def rows_in_order(column: Any, first_row: int) -> Iterator[Rows]:
     for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
         for start in range(0, len(chunk), WINDOW_ROWS):
             array = _flat(chunk.slice(start, WINDOW_ROWS))
@@ -171,7 +145,7 @@ def spans_in_order(column: Any, first_row: int) -> Iterator[Spans]:
             lengths = np.diff(offsets)
             if offsets[0] < 0 or offsets[-1] > data.size or lengths.min() < 0:
                 raise pa.ArrowInvalid("the offsets of its strings are out of order")
-            yield Spans(_memory(data.address, data.size), offsets[:-1], lengths, first_row, array)
+            yield Rows(_memory(data.address, data.size), offsets[:-1], lengths, first_row, array)
             first_row += len(array)
 
 
@@ -193,7 +167,7 @@ class Scattered:
         self._widths = np.array([own.itemsize for own in offsets], np.int64)
         self._data_at = np.array([buffer.address - lowest for buffer in data], np.int64)
 
-    def spans(self, rows: Int64s, first_row: int) -> Spans:
+    def take(self, rows: Int64s, first_row: int) -> Rows:
         chunk = self._first_rows.searchsorted(rows, "right") - 1
         widths = self._widths[chunk]
         entries = self._offsets_at[chunk] + (rows - self._first_rows[chunk]) * widths
@@ -202,7 +176,7 @@ class Scattered:
             alike = widths == width
             pairs = Strings.gather(self._memory, entries[alike], 2 * widths[alike])
             bounds[alike] = pairs.text[: pairs.size].view(kind).reshape(-1, 2)
-        return Spans(self._memory, self._data_at[chunk] + bounds[:, 0], bounds[:, 1] - bounds[:, 0], first_row, self)
+        return Rows(self._memory, self._data_at[chunk] + bounds[:, 0], bounds[:, 1] - bounds[:, 0], first_row, self)
 
 
 def _memory(address: int, size: int) -> Bytes:

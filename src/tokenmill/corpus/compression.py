@@ -1,0 +1,105 @@
+"""Unpacking gzip, zstd, bz2 and xz. Joined archives are read to the end, and no damage passes for the end."""
+
+import bz2
+import lzma
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, BinaryIO, cast
+
+import zstandard
+from isal import isal_zlib
+
+from tokenmill.corpus.options import ReadOptions
+from tokenmill.corpus.scanning import count_byte
+from tokenmill.corpus.streams import HEAD_BYTES, PIECE_BYTES, POISON, Stream
+from tokenmill.types import Bytes
+
+MAX_ZSTD_WINDOW = 1 << 31  # What `zstd --long=31` asks for.
+
+# A zstd file may start with a skippable frame, whose first byte is one of the sixteen from `P` to `_`.
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[P-_]\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\x00)"
+    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
+)
+
+
+def unpacked(packed: Stream, name: str, options: ReadOptions) -> Stream:
+    """The content of a stream. Its first bytes tell, since browsers and tools unpack files without renaming them."""
+    if not (magic := _MAGIC.match(packed.peek())):
+        return packed
+    reader = _reader(packed, str(magic.lastgroup))
+    read, lines, done = reader.readinto, 0, 0
+
+    def read_into(target: Bytes) -> int:
+        nonlocal read, lines, done
+        try:
+            size: int = read(target)
+        except (EOFError, OSError, isal_zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            if getattr(error, "errno", None) or isinstance(error, FileNotFoundError):  # Not the archive's fault.
+                raise
+            sound = target[: reader.tell() - done]
+            line = lines + count_byte(sound, ord("\n")) + 1
+            options.skip_rest(f"{name}, line {line:,}: the {magic.lastgroup} archive is cut off or damaged ({error})")
+            read = Stream.of([sound.copy(), POISON]).readinto
+            size = read(target)
+        lines, done = lines + count_byte(target[:size], ord("\n")), done + size
+        return size
+
+    return Stream(read_into)
+
+
+def _reader(packed: Stream, compression: str) -> Any:
+    """A file of the content. After a failure, its `tell` counts what was unpacked before the damage."""
+    if compression == "gzip":
+        # Over twice as fast as zlib. `igzip.open` wraps this in a reader that copies every byte again, with the GIL.
+        return isal_zlib._GzipReader(packed, PIECE_BYTES)
+    if compression == "zstd":
+        return _ZstdFrames(packed)
+    begin = bz2.BZ2Decompressor if compression == "bz2" else partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)
+    return Stream.of(_members(packed, begin))
+
+
+def _members(packed: Stream, begin: Callable[[], Any]) -> Iterator[bytes]:
+    """`BZ2File` and `LZMAFile` would take a damaged later member for the end, and drop the rest without a word."""
+    piece = b""
+    while piece := piece or packed.read(HEAD_BYTES):
+        if piece := piece.lstrip(b"\0"):  # Members may be padded.
+            member = begin()
+            yield member.decompress(piece, PIECE_BYTES)
+            while not member.eof:
+                if member.needs_input and not packed.peek(1):
+                    raise EOFError("it ends early, or other bytes follow it")
+                yield member.decompress(packed.read(HEAD_BYTES) if member.needs_input else b"", PIECE_BYTES)
+            piece = member.unused_data
+
+
+class _ZstdFrames:
+    """Only `zstandard` unpacks into the caller's buffer without the GIL, but it takes a cut-off frame for the end.
+
+    So a frame of our own follows the file's. It comes out as it went in only if the frame before it was whole.
+    """
+
+    def __init__(self, packed: Stream) -> None:
+        self._own_frame = own_frame = Stream.of([zstandard.compress(POISON)])
+        self._done = 0
+
+        def read(wanted: int) -> Any:
+            raw, size = packed.take(wanted)
+            return raw[:size] if size else own_frame.read(wanted)
+
+        unpacker = zstandard.ZstdDecompressor(max_window_size=MAX_ZSTD_WINDOW)
+        self._reader = unpacker.stream_reader(cast(BinaryIO, SimpleNamespace(read=read)), PIECE_BYTES)
+
+    def tell(self) -> int:
+        return self._done
+
+    def readinto(self, target: Bytes) -> int:
+        size: int = self._reader.readinto1(target)  # It never reads on once it has something to give.
+        if not self._own_frame.tell():
+            self._done += size
+            return size
+        if target[:size].tobytes() != POISON:
+            raise EOFError("it ends early")
+        return 0
