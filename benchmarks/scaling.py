@@ -1,6 +1,7 @@
 """The rows on using many cores. Two cores cannot show that directly, so they measure what would hold many back."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +11,7 @@ from benchmarks.encoding import AS_PEERS_DO
 from benchmarks.harness import Bench, Failure, Result, Run, row
 from benchmarks.inputs import FORMS
 
-SAMPLES_PER_SECOND = 250
+SAMPLES_PER_SECOND = 500
 BUDGET_BYTES = 4 << 30
 
 
@@ -28,19 +29,16 @@ def _command(bench: Bench, job: str, corpus: Path, threads: int, *flags: str) ->
     return [sys.executable, "-m", "tokenmill", job, corpus, *own, "--threads", threads, *flags]
 
 
-def _samples(bench: Bench, command: list[object], which: str) -> list[tuple[str, int]]:
-    """py-spy's stacks, each with its number of samples. Those taken inside an import are left out."""
-    spy = [Path(sys.executable).with_name("py-spy"), "record", "-f", "raw", "-o", "stacks", "-r", SAMPLES_PER_SECOND]
-    run = bench.run_once("py-spy", *spy, which, "--", *command, check=False)
-    bench.discard(run)
-    lines = (line.rpartition(" ") for line in (run.folder / "stacks").read_text().splitlines())
-    return [(stack, int(count)) for stack, _, count in lines if "_find_and_load" not in stack]
-
-
 def _gil_share(bench: Bench, command: list[object]) -> float:
-    """The samples in which any thread holds the GIL, over those in which the job's thread exists."""
-    held = sum(count for _, count in _samples(bench, command, "--gil"))
-    return held / sum(count for stack, count in _samples(bench, command, "--idle") if "_call (" in stack)
+    """py-spy looks at the process without pausing it. A look that failed, as the stack changed, counts as holding."""
+    spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking", "-f", "raw", "-o", "stacks"]
+    run = bench.run_once("py-spy", *spy, "-r", SAMPLES_PER_SECOND, "--", *command, check=False)
+    bench.discard(run)
+    stacks = [line.rpartition(" ") for line in (run.folder / "stacks").read_text().splitlines()]
+    importing = sum(int(count) for stack, _, count in stacks if "_find_and_load" in stack)
+    held, failed = map(int, re.search(r"Samples: (\d+) Errors: (\d+)", run.printed()).groups())
+    importing *= 1 + failed / held
+    return (held + failed - importing) / (run.seconds * SAMPLES_PER_SECOND - importing)
 
 
 def _scaling(bench: Bench, form: str) -> Iterator[Result]:

@@ -10,7 +10,7 @@ from support import counting as support
 from support.cluster import running_cluster
 from support.cluster_work import DeadlyShard
 from support.command import run, write_jsonl
-from support.s3 import bucket, s3_server  # noqa: F401
+from support.s3 import bucket, no_pauses, s3_server  # noqa: F401
 from support.stores import files_in
 from support.text import messy_documents, stdlib_documents
 
@@ -18,7 +18,6 @@ import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.corpus.sources import FileShard
 from tokenmill.counts import job as counting
-from tokenmill.storage import folders
 
 SIZES = replace(support.EAGER, shard_bytes=6000, checkpoint_seconds=60)  # Two rounds on two workers.
 count, train, extend = (partial(job, memory=SIZES) for job in (tokenmill.count, tokenmill.train, tokenmill.extend))
@@ -66,8 +65,7 @@ def test_a_bad_row_is_located_and_the_finished_rounds_are_kept(cluster, corpus, 
     assert summaries[0] == summaries[1] and summaries[0]["skipped"] == 1
 
 
-def test_from_a_bucket_to_a_bucket(cluster, corpus, tmp_path, s3_server, bucket, monkeypatch):
-    monkeypatch.setattr(folders, "RETRY_PAUSES", (0,))
+def test_from_a_bucket_to_a_bucket(cluster, corpus, tmp_path, s3_server, bucket, no_pauses):
     s3_server.put(f"{bucket}/corpus.jsonl", corpus.read_bytes())
     s3_server.drop("PUT", "counts.parquet")
     dropped = s3_server.dropped

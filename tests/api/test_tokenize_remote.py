@@ -9,7 +9,7 @@ from support.cluster import running_cluster
 from support.cluster_work import DeadlyShard
 from support.command import write_jsonl
 from support.interrupted import SMALL, tokenize
-from support.s3 import bucket, s3_server  # noqa: F401
+from support.s3 import bucket, no_pauses, s3_server  # noqa: F401
 from support.stores import expected_ids, files_in, sample_documents, tokenizer_file  # noqa: F401
 
 from tokenmill import TokenmillError, Tokens
@@ -89,9 +89,8 @@ def test_a_worker_killed_inside_a_shard(cluster, corpus, tokenizer_file, tmp_pat
     assert files_in(tmp_path / "out") == local
 
 
-def test_a_store_in_a_bucket(corpus, tokenizer_file, tmp_path, local, s3_server, bucket, monkeypatch):
+def test_a_store_in_a_bucket(corpus, tokenizer_file, tmp_path, local, s3_server, bucket, no_pauses):
     out = f"{bucket}/deep/out"
-    monkeypatch.setattr(folders, "RETRY_PAUSES", (0,))
     s3_server.drop("PUT", "000001-0000.bin")
     tokens = tokenize(corpus, tokenizer_file, out)
     assert s3_server.dropped

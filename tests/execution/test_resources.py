@@ -30,6 +30,26 @@ def test_a_small_budget_runs_fewer_threads():
     assert Resources.of(64, "400M").threads < Resources.of(64, "2G").threads < Resources.of(64, "20G").threads == 64
 
 
+def test_batches_grow_with_the_source_where_memory_allows():
+    def batch_mib(threads, memory, size):
+        return Resources.of(threads, memory).for_source(size).batch_bytes >> 20
+
+    assert [batch_mib(2, "20G", size) for size in (0, 50 << 20, 90 << 20, 1 << 40)] == [2, 2, 4, 8]
+    assert [batch_mib(64, memory, 1 << 40) for memory in ("4G", "64G")] == [2, 8]
+
+
+def test_a_processor_quota_of_cgroup_version_1(tmp_path, monkeypatch):
+    (tmp_path / "cpu" / "job").mkdir(parents=True)
+    for folder, quota in (("cpu", -1), ("cpu/job", 100_000)):
+        (tmp_path / folder / "cpu.cfs_quota_us").write_text(f"{quota}\n")
+        (tmp_path / folder / "cpu.cfs_period_us").write_text("100000\n")
+    (tmp_path / "membership").write_text("4:cpu,cpuacct:/job\n")
+    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    assert Resources.of().threads == 1
+
+
 def test_the_tightest_cgroup_above_the_process_sets_the_defaults(tmp_path, monkeypatch):
     (tmp_path / "job" / "step").mkdir(parents=True)
     (tmp_path / "job" / "step" / "memory.max").write_text("max\n")

@@ -123,6 +123,7 @@ class _CountJob:
         self._settings, self.counter = settings, Counter(pipeline, resources, work, runs, position, inspect, save)
 
     def run(self, shards: Shards, resources: Resources, advance: Advance) -> None:
+        self.counter.resources = resources
         self.counter.count(shards, advance)
 
     def task(self) -> Task:

@@ -27,7 +27,7 @@ class _Threads:
         """There is no other process."""
 
     def run(self, job: Job, shards: Shards, advance: Advance) -> None:
-        job.run(shards, self.resources, advance)
+        job.run(shards, self.resources.for_source(sum(shard.size or 0 for shard in shards.values())), advance)
 
 
 @contextmanager

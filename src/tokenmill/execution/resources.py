@@ -12,13 +12,15 @@ from tokenmill.errors import UsageError, require_integer
 
 MIB = 1 << 20
 PROCESS_BYTES = 250 * MIB  # The interpreter, its libraries and the compiler.
-THREAD_BYTES = 32 * MIB  # The batch that one thread has in flight, and its scratch arrays.
+THREAD_BYTES = 32 * MIB  # One thread's batch of BATCH_BYTES, and its scratch arrays.
 THREADS_SHARE = 0.55  # Of what the process leaves of the budget. Fewer threads run if they would take more.
 WAITING_BYTES = 16 * MIB  # For each thread: results that are ready before their turn.
 MIN_MEMORY = 400 * MIB
 DEFAULT_SHARE = 0.8  # Of the machine's or the cgroup's limit.
 MAX_THREADS = 1024
 BATCH_BYTES = 2 * MIB
+MAX_BATCH_SCALE = 4
+BATCHES_PER_THREAD = 10
 SHARD_BYTES = 128 * MIB  # Of the source.
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -54,10 +56,19 @@ class Resources:
         affordable = int((budget - PROCESS_BYTES) * THREADS_SHARE) // THREAD_BYTES
         return cls(max(1, min(threads or available_cores(), affordable)), budget)
 
+    def for_source(self, size: int) -> "Resources":
+        """With larger batches, as far as memory allows and `size` bytes of source still keep every thread busy.
+
+        Python takes about a millisecond for a batch of any size, and only one thread at a time can run it.
+        """
+        affordable = (self.memory - PROCESS_BYTES) // (4 * self.threads * THREAD_BYTES)
+        scale = min(size // (self.threads * BATCHES_PER_THREAD * BATCH_BYTES), affordable, MAX_BATCH_SCALE)
+        return replace(self, batch_bytes=self.batch_bytes * max(scale, 1))
+
     @property
     def spare(self) -> int:
         """The bytes left for a job's own tables, over all threads."""
-        return max(self.memory - PROCESS_BYTES - self.threads * THREAD_BYTES, 0)
+        return max(self.memory - PROCESS_BYTES - self.threads * THREAD_BYTES * -(-self.batch_bytes // BATCH_BYTES), 0)
 
     @property
     def waiting_bytes(self) -> int:

@@ -94,7 +94,7 @@ def run_task(name: str, version: str, packed: bytes, number: int, shards: bytes)
     numbered, sizes = pickle.loads(shards)
     resources = replace(sizes, threads=1, memory=share, scratch=Path(worker.local_directory))
     try:
-        return job.task(numbered, resources, advance)
+        return job.task(numbered, resources.for_source(sum(shard.size or 0 for shard in numbered.values())), advance)
     finally:
         job.running.discard(number)
         worker.log_event(name, (number, done))
