@@ -28,6 +28,7 @@ FLAGS = {
     "export": f"-o --output --to --block-size --packing --last {RUNNING}",
     "compare": f"--on --html {READING} {RUNNING}",
     "info": "--quiet --json",
+    "compile": "--threads --memory --quiet --json",
 }
 POSITIONAL = {
     "train": ["corpus"],

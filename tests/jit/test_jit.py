@@ -1,21 +1,19 @@
-import importlib
+"""Calling kernels. These run directly, and again as plain Numba functions."""
+
 import os
-import sys
 from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support.command import run
 
-from tokenmill.jit import machine_code
 from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import load64
+from tokenmill.jit.kernels import is_plain
+from tokenmill.jit.processors import x86_levels
+from tokenmill.jit.search import all_kernels
+from tokenmill.types import Array, Floats
 
-SCRIPT = """
-import sys, numpy as np
-from tokenmill.text.strings import Strings
-print(Strings.of(["a", "bc"]).take(np.array([1, 0])).to_list(), "numba" in sys.modules)
-"""
+pytestmark = pytest.mark.kernels
 
 
 class Inner(NamedTuple):
@@ -41,6 +39,16 @@ def allocates(size):
     return np.random.randint(size)
 
 
+@kernel
+def scaled(values: Floats, by: tuple[float, int]) -> float:
+    return values[0] * by[0] + by[1]
+
+
+@kernel
+def first_of(values: Array) -> int:
+    return values[0]
+
+
 def test_arguments_and_results_of_every_kind_cross_over():
     target, values = np.zeros(3), np.frombuffer(np.array([9, -1, 2, 3], np.int32).tobytes(), np.int32)[1:]
     assert mixed(target, Inner(1.5, True, values), np.int64(2**40)) == (3, 3.0, True, -1)
@@ -49,18 +57,18 @@ def test_arguments_and_results_of_every_kind_cross_over():
     assert target[0] == 13
 
 
-@pytest.mark.parametrize("array", [np.zeros(32, np.uint8)[::2], np.zeros((1, 16), np.uint8)])
+@pytest.mark.parametrize("array", [np.zeros(32, np.uint8)[::2], np.zeros((1, 16), np.uint8), np.zeros((), np.uint8)])
 def test_an_array_that_a_kernel_would_misread_is_refused(array):
     with pytest.raises(TypeError, match="flat contiguous"):
         read_at(array, 0)
 
 
+@pytest.mark.skipif(is_plain(), reason="Numba is there at run time")
 def test_code_that_needs_numba_at_run_time_is_refused():
     with pytest.raises(TypeError, match="cannot stand alone"):
         allocates(3)
 
 
-@pytest.mark.kernels
 @pytest.mark.skipif(not os.environ.get("NUMBA_BOUNDSCHECK"), reason="needs NUMBA_BOUNDSCHECK=1")
 def test_bounds_checks_reach_raw_loads():
     assert read_at(np.zeros(16, np.uint8), 8) == 0
@@ -69,38 +77,39 @@ def test_bounds_checks_reach_raw_loads():
             read_at(np.zeros(16, np.uint8), position)
 
 
-def test_numba_is_needed_only_to_compile_and_a_damaged_cache_heals(tmp_path):
-    def output(**variables):
-        done = run("-c", SCRIPT, command=[sys.executable], env={"TOKENMILL_CACHE": str(tmp_path), **variables})
-        assert ("compiling kernels" in done.stderr) == ("True" in done.stdout)
-        return done.stdout
-
-    compiled, cached = "['bc', 'a'] True\n", "['bc', 'a'] False\n"
-    assert (output(), output()) == (compiled, cached)
-    [path] = tmp_path.glob("kernels/*")
-    path.write_bytes(path.read_bytes()[:-1] + b"?")
-    assert (output(), output(), output(NUMBA_CPU_NAME="generic")) == (compiled, cached, compiled)
+def test_annotations_give_one_signature_which_narrower_numbers_fit():
+    values = np.array([2.0])
+    assert [scaled(values, by) for by in [(1.5, 1), (2, True), (np.float32(3), np.int32(0))]] == [4, 5, 6]
+    assert scaled.called_with == {scaled.signature} == {(tuple, np.dtype(float), (tuple, float, int))}
 
 
-def test_an_edit_to_an_imported_file_changes_the_key(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine_code, "_PACKAGE", tmp_path)
-    (tmp_path / "top.py").write_text("from tokenmill.middle import A")
-    (tmp_path / "middle.py").write_text("from tokenmill.leaf import B")
-    digests = set()
-    for constant in (1, 2):
-        (tmp_path / "leaf.py").write_text(f"B = {constant}")
-        machine_code._scan.cache_clear()
-        digests.add(machine_code._sources_digest.__wrapped__(str(tmp_path / "top.py")))
-    machine_code._scan.cache_clear()
-    assert len(digests) == 2
+def test_a_loose_or_wrong_annotation_compiles_at_the_call():
+    assert first_of.signature is None
+    assert [first_of(np.array([7], kind)) for kind in (np.uint16, np.int64)] == [7, 7]
+    assert scaled.function.__annotations__["values"] is Floats
+    assert kernel(scaled.function)(np.array([3], np.int32), (0.5, 0)) == 1.5
 
 
-def test_kernels_take_no_constant_through_a_module_which_the_key_would_miss():
-    package = machine_code._PACKAGE
-    names = (".".join(path.relative_to(package.parent).with_suffix("").parts) for path in package.rglob("[a-z]*.py"))
-    sources = [value for name in names for value in vars(importlib.import_module(name)).values()]
-    functions = {source.function for source in sources if isinstance(source, machine_code.Source)}
-    assert len(functions) > 100
-    for function in functions:
-        used = (function.__globals__.get(name) for name in function.__code__.co_names)
-        assert not [value for value in used if type(value) is type(sys) and "tokenmill" in value.__name__], function
+def test_every_kernel_of_the_package_can_be_compiled_ahead():
+    """`conftest.py` checks that the whole suite calls them with no other types."""
+    kernels = all_kernels()
+    assert len(kernels) > 40
+    assert [each.name for each in kernels if each.signature is None] == []
+
+
+V2 = "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3"
+V3 = f"{V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
+
+
+@pytest.mark.parametrize(
+    ("features", "levels"),
+    [
+        ("", ["x86-64"]),
+        (f"{V2} avx", ["x86-64-v2"]),
+        (V3.replace("popcnt", ""), ["x86-64"]),
+        (f"{V3} avx512f avx512cd", ["x86-64-v3"]),
+        (f"{V3} avx512f avx512cd avx512bw avx512dq avx512vl", ["x86-64-v4", "x86-64-v3"]),
+    ],
+)
+def test_a_processor_takes_only_code_whose_instructions_it_has(features, levels):
+    assert [level.name for level in x86_levels(features.split())] == levels

@@ -9,6 +9,7 @@ from tokenmill.version import __version__
 _BASES = "llama3 (default), gpt2, o200k, qwen2, llama2, mistral, gemma, bert, unigram, a path or a Hub id"
 _FORMATS = "for tokens: arrow, megatron, nanotron, llmc, nanogpt; for a tokenizer: sentencepiece, tiktoken"
 _TAKE_TEXT = ("--separator", "--special", "--bos-token", "--eos-token")
+_PARSE_SPECIAL = "--parse-special"
 _SHIELD = "\0"  # No argument can hold one. In front of a value such as `---`, it keeps argparse from seeing a flag.
 
 
@@ -28,19 +29,21 @@ class Parser(argparse.ArgumentParser):
     def options_in(self, arguments: list[str]) -> dict[str, Any]:
         """Flags may stand between sources, text may start with a dash, and nothing after `--` is a flag."""
         shielded: list[str] = []
-        rest = iter(arguments)
+        rest, parsed = iter(arguments), []
         for argument in rest:
             flag, equals, value = argument.partition("=")
             wants_text = bool(shielded) and shielded[-1] in _TAKE_TEXT
             if argument == "--" and not wants_text:
                 shielded += [_SHIELD + source for source in rest]
+            elif equals and flag == _PARSE_SPECIAL and flag in self._option_string_actions:
+                parsed.append(value)  # Only after `=`, since a source may follow the bare flag.
             elif equals and flag in _TAKE_TEXT:
                 shielded += [flag, _SHIELD + value]
             elif wants_text and flag not in self._option_string_actions:
                 shielded.append(_SHIELD + argument)
             else:
                 shielded.append(argument)
-        return vars(self.parse_intermixed_args(shielded))
+        return ({"parse_special": parsed} if parsed else {}) | vars(self.parse_intermixed_args(shielded))
 
     def valued(self, name: str, metavar: str, text: str, **options: Any) -> None:
         self.add_argument(name, metavar=metavar, help=text, type=int if metavar == "N" else _unshielded, **options)
@@ -58,7 +61,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     top = Parser(prog="tokenmill", description=about)
     top.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for define in (_train, _count, _extend, _tokenize, _export, _compare, _info):
+    for define in (_train, _count, _extend, _tokenize, _export, _compare, _info, _compile):
         command = commands.add_parser(define.__name__[1:], help=define.__doc__, description=define.__doc__)
         define(command)
         command.switch("--quiet", "show errors only")
@@ -108,7 +111,7 @@ def _tokenize(command: Parser) -> None:
     command.add_argument("--eos", action=either, help="end each document with EOS; default: yes")
     command.valued("--bos-token", "TOKEN", "the token to use as BOS")
     command.valued("--eos-token", "TOKEN", "the token to use as EOS")
-    command.switch("--parse-special", "turn a special token's spelling in the text into its id")
+    command.switch(_PARSE_SPECIAL, "turn special tokens' spellings into their ids; with =TOKEN, repeatable, only those")
     command.valued("--fingerprint", "NAME", "name what comes from a pipe, so that a rerun can resume or reuse it")
     _reading(command)
     _running(command, cluster=True)
@@ -138,6 +141,12 @@ def _compare(command: Parser) -> None:
 def _info(command: Parser) -> None:
     """Describe a tokenizer, a counts file or a token store."""
     command.valued("path", "PATH", "what an earlier command wrote, or any tokenizer")
+
+
+def _compile(command: Parser) -> None:
+    """Compile everything now, for an image or a shared cache, so that no job has to."""
+    command.valued("--threads", "N", "the processes to compile in; default: all cores")
+    command.valued("--memory", "SIZE", "the budget, such as 2G; default: from the machine")
 
 
 def _corpus(command: Parser) -> None:

@@ -18,6 +18,7 @@ from tokenmill.counts.runs import Run, WordCounts, ranges_of, read_range, sizes_
 from tokenmill.counts.settings import WordSettings
 from tokenmill.counts.spill import TemporaryFiles
 from tokenmill.counts.work import Position, WorkFolder
+from tokenmill.execution.compiling import expecting, prepare
 from tokenmill.execution.executor import execute, executor_for
 from tokenmill.execution.job import Advance, Held, Shards, Task
 from tokenmill.execution.options import RunOptions
@@ -49,7 +50,8 @@ def counting(
     try:
         counts, sample = _earlier_counts(work), list[str]()
         if counts is None:
-            job = _CountJob(settings, run.resources, work, inspect)
+            with expecting(run.resources, shards):
+                job = _CountJob(settings, run.resources, work, inspect)
             with executor_for(run, shards) as executor:
                 execute(executor, job, shards, job.counter.position.finished, "counting words")
             read, sample = job.counter.position.read, job.counter.sample
@@ -99,11 +101,14 @@ class _CountTask:
 
     @cached_property
     def _pipeline(self) -> Pipeline:
-        return self.settings.pipeline()
+        pipeline = self.settings.pipeline()
+        prepare(pipeline, Counter)
+        return pipeline
 
     def __call__(self, shards: Shards, resources: Resources, advance: Advance) -> _WorkerCounts:
         disk = TemporaryFiles(resources.scratch or cache_folder())
-        counter = Counter(self._pipeline, resources, disk, run_store(disk, resources, []), self.start)
+        with expecting(resources, shards):
+            counter = Counter(self._pipeline, resources, disk, run_store(disk, resources, []), self.start)
         counter.count(shards, advance)
         counter.runs.spill(keep=REDUCED_BYTES)  # Its worker holds the results of many tasks until the round ends.
         return _WorkerCounts(counter.runs.runs, replace(counter.position, begun=Position().begun), counter.sample)
@@ -119,6 +124,7 @@ class _CountJob:
             progress.note(f"going on from an earlier run, which counted {progress.format_size(counted)}")
         with progress.phase("preparing"):
             pipeline = settings.pipeline()
+        prepare(pipeline, Counter, Counts)
         runs, save = run_store(work, resources, files), work.checkpoint if work.can_resume else None
         self._settings, self.counter = settings, Counter(pipeline, resources, work, runs, position, inspect, save)
 

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tokenmill.encode.specials import ParseSpecial, parsing
+from tokenmill.execution.compiling import prepare
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import copy_bytes, store64
-from tokenmill.models.algorithms import word_encoder
+from tokenmill.models.algorithms import encoder_class, word_encoder
 from tokenmill.spec.spec import Spec
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
@@ -50,14 +52,16 @@ class Encoder:
         self,
         spec: Spec,
         *,
-        parse_special: bool = False,
+        parse_special: ParseSpecial = False,
         prefix: Sequence[int] = (),
         suffix: Sequence[int] = (),
         dtype: DTypeLike = np.uint32,
         cache_bytes: int = 64 << 20,
     ) -> None:
-        self._pipeline = Pipeline(spec, parse_special=parse_special)
-        self._model = word_encoder(spec.model, frozenset(() if parse_special else spec.specials.values()))
+        spec = parsing(spec, parse_special)
+        self._pipeline = Pipeline(spec, parse_special=False)
+        prepare(Encoder, self._pipeline, encoder_class(spec.model))
+        self._model = word_encoder(spec.model, frozenset(spec.specials.values()))
         self._model.add_cuts(self._pipeline)
         self._prefix, self._suffix = np.array(prefix, np.int64), np.array(suffix, np.int64)
         self._dtype = np.dtype(dtype)

@@ -1,6 +1,5 @@
-"""From a kernel's Python source to an object file. The only module that imports Numba."""
+"""From a kernel's Python source to LLVM code. The only module that imports Numba."""
 
-import re
 from collections.abc import Callable
 from functools import cache
 from types import FunctionType
@@ -14,13 +13,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tokenmill.errors import TokenmillError
-from tokenmill.jit.machine_code import Code, Signature, Source
+from tokenmill.jit.backend import Lowered
+from tokenmill.jit.source import Signature, Source, names_in
 
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_PLAIN = {"error_model": "numpy", "nogil": True}
+_DIRECT = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
-_PARAMETER_CODES = {"double": "d", "i8": "?"}  # Any other is 64 bits wide.
-_OUTSIDE_CALL = re.compile(r"^declare .*?@(?!llvm\.)([\w.]+)\(", re.MULTILINE)
-_C_LIBRARY = {"ldexp", "memmove", "memset"}
 _I8, _I64 = ir.IntType(8), ir.IntType(64)
 
 
@@ -49,28 +47,44 @@ class Memory:
         return self._builder.load(self.pointer(position, kind, size), align=1)
 
 
-def compile_kernel(source: Source, signature: Signature) -> Code:
-    if numba.config.DISABLE_JIT:
-        raise TokenmillError("NUMBA_DISABLE_JIT is set, and tokenmill cannot run without compiling; unset it")
-    dispatcher, arguments = _for_numba(source), tuple(map(_type_of, signature[1:]))
+def lower(source: Source, signature: Signature) -> Lowered:
+    """The LLVM code of a kernel that we call directly."""
+    dispatcher, arguments = _for_numba(source, False), tuple(map(_type_of, signature[1:]))
     dispatcher.compile(arguments)
     result = dispatcher.overloads[arguments]
-    # Either would point into this process, or into Numba, which the next process does not load.
-    outside = set(_OUTSIDE_CALL.findall(result.library.get_llvm_str())) - _C_LIBRARY
-    if outside or result.library.has_dynamic_globals:
-        raise TypeError(f"{source.function.__qualname__} cannot stand alone: it needs {outside or 'a global'}")
-    parameters = result.target_context.get_arg_packer(arguments).argument_types
     returned = result.signature.return_type
     returns_tuple = isinstance(returned, types.BaseTuple)
     results = returned.types if returns_tuple else [] if returned == types.none else [returned]
-    _, _, (object_file, _) = result.library.serialize_using_object_code()
-    return Code(
-        result.fndesc.llvm_func_name,
-        "".join(_PARAMETER_CODES.get(str(parameter), "q") for parameter in parameters),
-        "".join(np.dtype(types.unliteral(kind).name).char for kind in results),
-        returns_tuple,
-        object_file,
-    )
+    spelled = "".join(np.dtype(types.unliteral(kind).name).char for kind in results)
+    return Lowered(source.name, result.library.get_llvm_str(), result.fndesc.llvm_func_name, spelled, returns_tuple)
+
+
+def plain(source: Source, signature: Signature) -> Callable[..., Any]:
+    """The kernel as an ordinary `numba.njit` function, which rests on no calling convention."""
+    dispatcher: Callable[..., Any] = _for_numba(source, True)
+    dispatcher.compile(tuple(map(_type_of, signature[1:])))  # type: ignore[attr-defined]
+    return dispatcher
+
+
+def skip_numbas_back_end() -> None:
+    """Saves the quarter of the time in which Numba optimises and assembles each subroutine on its own.
+
+    Afterwards nothing that Numba compiles can run, except through `lower`. So this is only for our own processes.
+    """
+    from numba.core import codegen
+
+    def nothing(*_: object) -> int:
+        return 0
+
+    for step in ("_optimize_functions", "_optimize_final_module", "_finalize_specific"):
+        setattr(codegen.JITCodeLibrary, step, nothing)
+    codegen.JITCodeLibrary.get_pointer_to_function = lambda library, _: nothing(library._ensure_finalized())
+    codegen.JITCPUCodegen._add_module = codegen.JITCPUCodegen.set_env = nothing
+
+
+def require_enabled() -> None:
+    if numba.config.DISABLE_JIT:
+        raise TokenmillError("NUMBA_DISABLE_JIT is set, and tokenmill cannot run without compiling; unset it")
 
 
 def _type_of(kind: Any) -> Any:
@@ -82,15 +96,15 @@ def _type_of(kind: Any) -> Any:
 
 
 @cache
-def _for_numba(source: Source) -> Any:
+def _for_numba(source: Source, is_plain: bool) -> Any:
     """A twin of the function, in whose globals each subroutine and operation is Numba's own kind."""
     function = source.function
     if source.emits:
         return _intrinsic(function)
-    used = {name: function.__globals__.get(name) for name in function.__code__.co_names}
-    compiled = {name: _for_numba(value) for name, value in used.items() if isinstance(value, Source)}
+    used = {name: function.__globals__.get(name) for name in names_in(function.__code__)}
+    compiled = {name: _for_numba(value, is_plain) for name, value in used.items() if isinstance(value, Source)}
     twin = FunctionType(function.__code__, function.__globals__ | compiled)
-    return numba.njit(forceinline=source.inline, **_OPTIONS)(twin)
+    return numba.njit(forceinline=source.inline, **(_PLAIN if is_plain else _DIRECT))(twin)
 
 
 def _intrinsic(emit: Callable[..., Any]) -> Any:

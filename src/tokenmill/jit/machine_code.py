@@ -1,130 +1,89 @@
-"""Compiled kernels: keeping them on disk, and loading them into this process."""
+"""Loads a kernel's machine code into this process, without Numba.
+
+The code has one entry, `int32 enter(int64 *frame)`. The frame has room for the results, and then a word for each
+argument: a number itself, or the address of an array's Python object. `backend.py` writes the other side.
+"""
 
 import ctypes
-import os
-import re
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import orjson
-import xxhash
+import numpy as np
 from llvmlite import binding as llvm
 
-from tokenmill.errors import TokenmillError
-from tokenmill.storage.files import cache_folder, write_file
+from tokenmill.jit.processors import triple
+from tokenmill.jit.source import Signature, leaves
 
-# The class of a tuple, then for each item a NumPy dtype (an array), `int`, `float`, `bool` or another signature.
-Signature = tuple[Any, ...]
 Routine = Callable[[list[float]], Any]
 
-_PACKAGE = Path(__file__).parent.parent
-_IMPORT = re.compile(rb"^ *from tokenmill\.([\w.]+) import", re.MULTILINE)
-_SETTINGS = ("NUMBA_BOUNDSCHECK", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "NUMBA_OPT")
-_C_TYPES = {"q": ctypes.c_int64, "d": ctypes.c_double, "?": ctypes.c_bool}
-_CHECKSUM_BYTES = 8
-_engines: list[Any] = []  # Each owns the memory of one kernel's code.
+WORD = 8
+MISSHAPEN = -100  # The status for an array that is not flat and contiguous. One above 0 is for an exception.
 
-
-class Source:
-    """A Python function that is to be compiled, or that `emits` LLVM code itself."""
-
-    def __init__(self, function: Callable[..., Any], *, inline: bool = False, emits: bool = False) -> None:
-        self.function, self.inline, self.emits = function, inline, emits
+_ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)  # ctypes releases the GIL for the call.
+_addresses: dict[str, int] = {}
 
 
 class Code(NamedTuple):
-    """Types are spelled as the `struct` module spells them."""
-
-    symbol: str
-    parameters: str
-    results: str
+    entry: str  # The only symbol that the object file exports. Other code has another.
+    results: str  # Their types, as the `struct` module spells them.
     returns_tuple: bool
     object_file: bytes
 
 
-def read(source: Source, signature: Signature) -> Code | None:
-    """None unless the cache holds sound code for this machine."""
-    with suppress(OSError):
-        content = _path(source, signature).read_bytes()
-        checksum, body = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-        if checksum == xxhash.xxh3_64_digest(body):
-            head, _, object_file = body.partition(b"\n")
-            return Code._make([*orjson.loads(head), object_file])
-    return None
+def flatten(values: tuple[Any, ...], words: list[float]) -> Signature:
+    """Appends `values` to `words` as a frame holds them, and returns their types. The caller keeps them alive."""
+    kinds: list[Any] = [type(values)]
+    for value in values:
+        if isinstance(value, np.ndarray):
+            words.append(id(value))
+            kinds.append(value.dtype)
+        elif isinstance(value, tuple):
+            kinds.append(flatten(value, words))
+        else:
+            number = value.item() if isinstance(value, np.generic) else value
+            words.append(number)
+            kinds.append(type(number))
+    return tuple(kinds)
 
 
-def write(source: Source, signature: Signature, code: Code) -> None:
-    path, body = _path(source, signature), orjson.dumps(code[:-1]) + b"\n" + code.object_file
-    with suppress(OSError, TokenmillError):  # A full disk costs only the time to compile again.
-        path.parent.mkdir(exist_ok=True)
-        write_file(path, xxhash.xxh3_64_digest(body) + body)
+def load(code: Code, signature: Signature, name: str) -> Routine:
+    """A function that runs `code` on flattened arguments."""
+    if code.entry not in _addresses:
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
+        _engine().finalize_object()
+        _addresses[code.entry] = _engine().get_function_address(code.entry)
+    enter = _ENTRY_TYPE(_addresses[code.entry])
+    arguments = struct.Struct("".join("d" if kind is float else "q" for kind in leaves(signature)))
+    results, returns_tuple, start = struct.Struct(code.results), code.returns_tuple, result_words(code.results) * WORD
+    new_frame = ctypes.c_char * (start + arguments.size)
 
-
-def load(code: Code) -> Routine:
-    """The routine takes its arguments as `jit` flattens them. ctypes releases the GIL while it runs."""
-    target = llvm.Target.from_triple(_triple()).create_target_machine(jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
-    engine.finalize_object()
-    _engines.append(engine)
-    # Numba's convention: a place for the result, a place for an exception, the arguments; a status comes back.
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, *map(_C_TYPES.get, code.parameters))  # type: ignore[arg-type]
-    function, results = prototype(engine.get_function_address(code.symbol)), struct.Struct(code.results)
-    place = ctypes.c_int64 * max(len(code.results), 1)
-
-    def routine(numbers: list[float]) -> Any:
-        result = place()
-        if function(result, place(), *numbers) > 0:
-            raise IndexError(f"an index is out of bounds in {code.symbol}")
-        values = results.unpack_from(result)
-        return values if code.returns_tuple else values[0] if values else None
+    def routine(words: list[float]) -> Any:
+        frame = new_frame()
+        arguments.pack_into(frame, start, *words)
+        status = enter(frame)
+        if status == MISSHAPEN:
+            raise misshapen(name)
+        if status > 0:
+            raise IndexError(f"an index is out of bounds in {name}")
+        values = results.unpack_from(frame)
+        return values if returns_tuple else values[0] if values else None
 
     return routine
 
 
 @cache
-def _triple() -> str:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return str(llvm.get_process_triple())
+def _engine() -> Any:
+    """It owns the memory of all loaded code."""
+    target = llvm.Target.from_triple(triple()).create_target_machine(jit=True)
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
 
 
-@cache
-def _machine() -> str:
-    """All that decides which instructions the code may hold. A cache folder may be shared by unlike machines."""
-    features = ""
-    with suppress(RuntimeError):  # Some systems do not say.
-        features = llvm.get_host_cpu_features().flatten()
-    return repr([_triple(), llvm.get_host_cpu_name(), features, *map(os.environ.get, _SETTINGS)])
+def result_words(results: str) -> int:
+    """Numba writes a word even for None."""
+    return max(len(results), 1)
 
 
-def _path(source: Source, signature: Signature) -> Path:
-    function = source.function
-    described = f"{_machine()} {_sources_digest(function.__code__.co_filename)} {function.__qualname__} {signature}"
-    return (
-        cache_folder() / "kernels" / f"{function.__name__.strip('_')}-{xxhash.xxh3_128_hexdigest(described.encode())}"
-    )
-
-
-@cache
-def _sources_digest(filename: str) -> str:
-    """Covers all that a file imports, and so every constant and subroutine that its kernels can hold."""
-    found: dict[Path, bytes] = {}
-    pending = [Path(filename)]
-    while pending:
-        if (path := pending.pop()) not in found:
-            found[path], imported = _scan(path)
-            pending += imported
-    return xxhash.xxh3_128_hexdigest(b"".join(sorted(found.values())))
-
-
-@cache
-def _scan(path: Path) -> tuple[bytes, list[Path]]:
-    """A module's digest, and the modules that it takes names from."""
-    text = path.read_bytes() if path.is_file() else b""
-    names = (name.decode().replace(".", "/") for name in _IMPORT.findall(text))
-    return xxhash.xxh3_128_digest(text), [_PACKAGE / f"{name}.py" for name in names]
+def misshapen(name: str) -> TypeError:
+    return TypeError(f"kernels take flat contiguous arrays, and {name} was given another")

@@ -50,7 +50,11 @@ class Extender(Protocol):
 
 def word_encoder(model: Model, hidden: frozenset[int]) -> WordEncoder:
     """The `hidden` ids never arise from text, except as the unknown token."""
-    return cast(WordEncoder, getattr(_module(model, "encode"), f"{type(model).__name__}Encoder")(model, hidden))
+    return cast(WordEncoder, encoder_class(model)(model, hidden))
+
+
+def encoder_class(model: Model) -> Any:
+    return getattr(_module(model, "encode"), f"{type(model).__name__}Encoder")
 
 
 def trainer(model: Model) -> Trainer:

@@ -16,10 +16,12 @@ from tokenmill.counts.job import Counted, counting
 from tokenmill.counts.runs import WordCounts
 from tokenmill.counts.sampling import Selection
 from tokenmill.counts.settings import SPLITS, WordSettings
+from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import TokenmillError, local_path, require_choice, require_integer
+from tokenmill.execution.compiling import expecting, prepare
 from tokenmill.execution.options import RunOptions
 from tokenmill.execution.resources import MIB, PROCESS_BYTES, Resources
-from tokenmill.models.algorithms import extender, trainer
+from tokenmill.models.algorithms import encoder_class, extender, trainer
 from tokenmill.models.alphabet import choose_alphabet, count_characters
 from tokenmill.models.recipe import Recipe
 from tokenmill.spec.definition import Definition
@@ -83,8 +85,9 @@ def train_tokenizer(source: Corpus | Counts, base: Definition, recipe: Recipe, o
     max_words = options.max_words or trainer(model).MAX_WORDS.get(split)
     inspect = _alphabet_check(model, recipe) if model.has_pieces and not extending else None
     fit = extender(model).extend if extending else trainer(model).train
+    later_steps = expecting(resources, inspect, _select, fit, Encoder, encoder_class(model))
 
-    with _count(source, settings, options.run, inspect) as (counts, sample):
+    with later_steps, _count(source, settings, options.run, inspect) as (counts, sample):
         words, history = _select(counts, model, recipe, max_words, resources)
         model = fit(model, *words, recipe, resources.threads)
         del words
@@ -107,6 +110,9 @@ def _count(
     """The counts, and a sample of the text. Counts that were costly outlive a block that fails."""
     if isinstance(source, Counts):
         settings_of(source).require_same(settings, "these counts were not made under this training's settings")
+        with progress.quietly(True):
+            pipeline = settings.pipeline()  # Only the final check splits text.
+        prepare(pipeline)
         yield source, []
         return
     with counting(source, settings, run, inspect) as counted:
