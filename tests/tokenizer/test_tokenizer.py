@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.real import GPT2, hub_file, mistral_folder
+from support.real import BERT_CASED, GPT2, T5, hub_file, mistral_folder
 from support.retraining import TEXTS, library_ids, library_tokenizer, own_ids
 from support.text import messy_documents, stdlib_documents
 
@@ -35,6 +35,36 @@ def test_a_special_spelling_stays_text_unless_asked(gpt2):
     assert gpt2.encode("a<|endoftext|>", parse_special=True).tolist() == [64, 50256]
 
 
+def test_a_collection_names_the_special_tokens_to_parse():
+    t5, text = Tokenizer.load(hub_file(T5)), "<pad></s>"
+    pad, eos = 0, 1
+    for choice, parsed in [([], []), ({"</s>"}, [eos]), (("<pad>",), [pad]), (["</s>", "<pad>"], [pad, eos])]:
+        for ids in (t5.encode(text, parse_special=choice), *t5.encode_batch([text], parse_special=choice)):
+            assert [each for each in ids.tolist() if each in (pad, eos)] == parsed
+
+
+def test_tokens_and_ids(gpt2):
+    assert (gpt2.id_to_token(np.int32(995)), gpt2.token_to_id("Ġworld")) == ("Ġworld", 995)
+    assert (gpt2.id_to_token(50256), gpt2.token_to_id("<|endoftext|>")) == ("<|endoftext|>", 50256)
+    assert [gpt2.id_to_token(50257), gpt2.id_to_token(-1), gpt2.token_to_id(" world")] == [None] * 3
+    assert gpt2.decode([15496, 50256, 995], skip_special=True) == "Hello world"
+    assert gpt2.offsets("Hi there") == [(0, 2), (2, 8)]
+
+
+@pytest.mark.parametrize(
+    ("source", "roles"),
+    [
+        (lambda: hub_file(GPT2), (50256, 50256, None)),
+        (lambda: hub_file(T5), (None, 1, 0)),
+        (lambda: hub_file(BERT_CASED), (101, 102, 0)),
+        (mistral_folder, (1, 2, None)),
+    ],
+)
+def test_the_ids_of_bos_eos_and_padding(source, roles):
+    tokenizer = Tokenizer.load(source())
+    assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.pad_id) == roles
+
+
 @pytest.mark.parametrize("source", [lambda: hub_file(GPT2), mistral_folder])
 def test_a_large_batch_with_documents_of_any_size(source):
     texts = [
@@ -56,7 +86,10 @@ def test_it_pickles_after_use_and_cannot_be_changed(gpt2):
     with pytest.raises(AttributeError):
         gpt2.vocab_size = 1
     public = [name for name in dir(gpt2) if not name.startswith("_")]
-    assert public == ["decode", "encode", "encode_batch", "load", "save", "summary", "vocab_size"]
+    assert public == [
+        *("bos_id", "decode", "encode", "encode_batch", "eos_id", "id_to_token", "load", "offsets", "pad_id", "save"),
+        *("summary", "token_to_id", "vocab_size"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +104,15 @@ def test_it_pickles_after_use_and_cannot_be_changed(gpt2):
         (lambda tokenizer: tokenizer.decode([[1], [2]]), "one sequence"),
         (lambda tokenizer: tokenizer.decode([[1], [2, 3]]), "one sequence"),
         (lambda tokenizer: tokenizer.decode([1.5]), "whole numbers"),
+        (lambda tokenizer: tokenizer.decode([1], skip_special="no"), "True or False"),
+        (lambda tokenizer: tokenizer.encode("b\ud800"), "character 1"),
+        (lambda tokenizer: tokenizer.offsets("b\ud800"), "character 1"),
+        (lambda tokenizer: tokenizer.offsets(["a"]), "one str"),
+        (lambda tokenizer: tokenizer.id_to_token("a"), "whole number"),
+        (lambda tokenizer: tokenizer.token_to_id(1), "one str"),
+        (lambda tokenizer: tokenizer.encode("a", parse_special="none"), "not the one string 'none'"),
+        (lambda tokenizer: tokenizer.encode_batch(["a"], parse_special=2), "True, False or a list"),
+        (lambda tokenizer: tokenizer.encode("a", parse_special=["<s>"]), "'<s>', which is not a special.*endoftext"),
         (lambda tokenizer: Tokenizer("tok/"), "Tokenizer.load"),
     ],
 )

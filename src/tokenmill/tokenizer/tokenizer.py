@@ -4,18 +4,21 @@ import copy
 import operator
 import os
 from collections.abc import Iterable, Iterator
-from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tokenmill.encode.short import MAX_CHARACTERS
+from tokenmill.encode.specials import Parsed, ParseSpecial, parsed_specials
 from tokenmill.errors import TokenmillError, UsageError, local_path
 from tokenmill.execution.resources import BATCH_BYTES, Resources
 from tokenmill.execution.threads import ordered_map
+from tokenmill.jit.forks import delaying_forks
 from tokenmill.spec.config import Config
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.spec import Spec
+from tokenmill.tokenizer.engines import Engines
 from tokenmill.tokenizer.folder import folder_files, write_folder
 from tokenmill.tokenizer.loading import read_tokenizer
 from tokenmill.types import Array, Int32s, Json
@@ -35,7 +38,7 @@ class Tokenizer:
         if not isinstance(definition, Definition):
             raise UsageError("a Tokenizer is not made directly; use Tokenizer.load(...) or tokenmill.train(...)")
         self._definition = definition
-        self._encoders: dict[bool, Encoder] = {}
+        self._engines = Engines(definition)
 
     @classmethod
     def load(cls, source: Any) -> "Tokenizer":
@@ -65,44 +68,85 @@ class Tokenizer:
             **copy.deepcopy(self._definition.history),
         }
 
-    def encode(self, text: str, *, parse_special: bool = False) -> Int32s:
-        """The ids of `text`, with no BOS or EOS. A special token's spelling stays text, unless `parse_special`."""
+    @property
+    def bos_id(self) -> int | None:
+        """The id that starts a document, or None if the tokenizer names none."""
+        return self._engines.roles()["bos"]
+
+    @property
+    def eos_id(self) -> int | None:
+        """The id that ends a document, or None if the tokenizer names none."""
+        return self._engines.roles()["eos"]
+
+    @property
+    def pad_id(self) -> int | None:
+        """The id of the padding token, or None if the tokenizer names none."""
+        return self._engines.roles()["pad"]
+
+    def id_to_token(self, id: int) -> str | None:
+        """The token as the vocabulary spells it, such as `Ġworld`, or None if there is no such id."""
+        try:
+            return self._engines.tokens().get(operator.index(id))
+        except TypeError as error:
+            raise UsageError(f"id_to_token takes one whole number, not {type(id).__name__}") from error
+
+    def token_to_id(self, token: str) -> int | None:
+        """The id of a token as the vocabulary spells it, or None if there is no such token."""
+        if not isinstance(token, str):
+            raise UsageError(f"token_to_id takes one str, not {type(token).__name__}")
+        return self._engines.ids().get(token)
+
+    def encode(self, text: str, *, parse_special: ParseSpecial = False) -> Int32s:
+        """The ids of `text`, with no BOS or EOS.
+
+        A special token's spelling stays text, unless `parse_special` is True or a collection that holds that token.
+        """
         if not isinstance(text, str):
             raise UsageError(f"encode takes one str, not {type(text).__name__}; for many texts, use encode_batch")
-        return self.encode_batch([text], parse_special=parse_special)[0]
+        parsed = parse_special if parse_special is False or parse_special is True else self._parsed(parse_special)
+        if len(text) <= MAX_CHARACTERS and (ids := self._engines.short_encoder(parsed).encode(text)) is not None:
+            return ids
+        with delaying_forks():
+            return _encode_all(self._engines.encoder(parsed), [text])[0]
 
-    def encode_batch(self, texts: Iterable[str], *, parse_special: bool = False) -> list[Int32s]:
+    def encode_batch(self, texts: Iterable[str], *, parse_special: ParseSpecial = False) -> list[Int32s]:
         """`encode` for each text, on all cores if there is enough to do."""
-        texts = _checked_texts(texts)
-        encoder = self._encoder(bool(parse_special))
+        texts, parsed = _checked_texts(texts), self._parsed(parse_special)
+        with delaying_forks():
+            return _encode_all(self._engines.encoder(parsed), texts) if texts else []
 
-        def encode(chunk: "Chunk") -> tuple[bool, list[Array]]:
-            batch = chunk.parse()
-            encoded = encoder.encode(batch)
-            return batch.continued, [encoded.ids[a:b] for a, b in pairwise([0, *encoded.lengths.cumsum().tolist()])]
+    def offsets(self, text: str, *, parse_special: ParseSpecial = False) -> list[tuple[int, int]]:
+        """For each id that `encode` gives, its `(start, stop)` in characters of `text`, as `tokenizers` has it.
 
-        if sum(map(len, texts)) <= BATCH_BYTES // 4:
-            return encode(_one_batch(texts))[1] if texts else []
-        documents: list[Array] = []
-        fragments: dict[int, list[Array]] = {}
-        for continued, ids in ordered_map(encode, _chunks(encoder, texts), Resources.of().threads):
-            if continued:
-                fragments.setdefault(len(documents) - 1, [documents[-1]]).extend(ids)
-            else:
-                documents += ids
-        for index, pieces in fragments.items():
-            documents[index] = np.concatenate(pieces)
-        return documents
+        Tokens that share the bytes of one character share its span. With GPT-2, "Hi there" gives [(0, 2), (2, 8)].
+        """
+        if not isinstance(text, str):
+            raise UsageError(f"offsets takes one str, not {type(text).__name__}")
+        parsed, engines = self._parsed(parse_special), self._engines
+        short_encoder = engines.short_encoder(parsed)
+        try:
+            encoding = engines.library().encode(text, add_special_tokens=False)
+            if not short_encoder.agrees_with(encoding):
+                encoding = engines.library_parsing(parsed).encode(text, add_special_tokens=False)
+        except Exception as error:
+            self.encode(text, parse_special=parsed)  # Fails too, and says why.
+            raise TokenmillError(f"the tokenizers library finds no offsets for this text: {error}") from error
+        spans: list[tuple[int, int]] = encoding.offsets
+        return spans
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, special tokens included."""
+    def decode(self, ids: Iterable[int], skip_special: bool = False) -> str:
+        """The text of `ids`, with their special tokens unless `skip_special`."""
+        if skip_special not in (False, True):
+            raise UsageError(f"skip_special must be True or False, not {skip_special!r}")
         try:
             numbers = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
         except TypeError as error:
             raise UsageError(f"decode takes one sequence of whole numbers ({error})") from error
-        if unknown := set(numbers) - self._known_ids:
-            raise TokenmillError(f"this tokenizer has no id {min(unknown)}; were the ids made by another one?")
-        text: str = self._library.decode(numbers, skip_special_tokens=False)
+        tokens = self._engines.tokens()
+        if not all(map(tokens.__contains__, numbers)):
+            unknown = min(number for number in numbers if number not in tokens)
+            raise TokenmillError(f"this tokenizer has no id {unknown}; were the ids made by another one?")
+        text: str = self._engines.library().decode(numbers, skip_special_tokens=bool(skip_special))
         return text
 
     def __reduce__(self) -> tuple[type["Tokenizer"], tuple[Definition]]:
@@ -111,20 +155,8 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"<tokenmill.Tokenizer: {self._definition.spec.model.name}, {self.vocab_size:,} tokens>"
 
-    def _encoder(self, parse_special: bool) -> "Encoder":
-        if parse_special not in self._encoders:
-            from tokenmill.encode.encoder import Encoder
-
-            self._encoders[parse_special] = Encoder(self._definition.spec, parse_special=parse_special, dtype=np.int32)
-        return self._encoders[parse_special]
-
-    @cached_property
-    def _library(self) -> Any:
-        return self._definition.spec.in_library()
-
-    @cached_property
-    def _known_ids(self) -> frozenset[int]:
-        return frozenset(self._definition.spec.ids.values())
+    def _parsed(self, parse_special: object) -> Parsed:
+        return parsed_specials(self._definition.spec, parse_special)
 
 
 def definition_of(tokenizer: Tokenizer) -> Definition:
@@ -152,6 +184,26 @@ def _checked_texts(texts: Iterable[str]) -> list[str]:
         if not isinstance(text, str):
             raise UsageError(f"text {index} is {type(text).__name__}, not str; decode it or leave it out")
     return texts
+
+
+def _encode_all(encoder: "Encoder", texts: list[str]) -> list[Int32s]:
+    def encode(chunk: "Chunk") -> tuple[bool, list[Array]]:
+        batch = chunk.parse()
+        encoded = encoder.encode(batch)
+        return batch.continued, [encoded.ids[a:b] for a, b in pairwise(accumulate(encoded.lengths.tolist(), initial=0))]
+
+    if sum(map(len, texts)) <= BATCH_BYTES // 4:
+        return encode(_one_batch(texts))[1]
+    documents: list[Array] = []
+    fragments: dict[int, list[Array]] = {}
+    for continued, ids in ordered_map(encode, _chunks(encoder, texts), Resources.of().threads):
+        if continued:
+            fragments.setdefault(len(documents) - 1, [documents[-1]]).extend(ids)
+        else:
+            documents += ids
+    for index, pieces in fragments.items():
+        documents[index] = np.concatenate(pieces)
+    return documents
 
 
 def _one_batch(texts: list[str]) -> "Batch":

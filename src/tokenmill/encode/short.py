@@ -1,0 +1,131 @@
+"""Encodes one short string. Setting up a batch for the kernels takes longer than a whole line does this way.
+
+The text is split into words, and each distinct word goes to the model of the `tokenizers` library once. That leaves
+out what the library spends most time on: offsets, masks and token strings. No kernel runs, so nothing is compiled.
+"""
+
+import re
+from array import array
+from collections.abc import Callable, Iterable
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+
+from tokenmill.encode.short_words import short_splitter
+from tokenmill.spec.models import BYTE_TOKENS, Bpe
+from tokenmill.spec.spec import Spec
+from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.spec.steps import flatten
+from tokenmill.types import Int32s
+
+MAX_CHARACTERS = 1024  # From here on the kernels are faster.
+CACHED_WORDS = 1 << 16
+
+_LONGEST_CACHED = 64
+_INT32 = np.dtype(np.int32)
+_BY_CHARACTER = ("NFC", "NFD", "NFKC", "NFKD", "Nmt", "Precompiled")  # To these, no ASCII character affects the next.
+_PLAIN = bytes(range(ord(" "), ord("~") + 1)).decode()
+_first, _id_of, _join = itemgetter(0), attrgetter("id"), bytearray().join
+
+
+class _Differs(Exception):
+    """The library's ids might not be tokenmill's."""
+
+
+class ShortEncoder:
+    """Thread-safe. The special tokens of `spec` stay text, as `specials.parsing` has it; `library` parses them all."""
+
+    def __init__(self, spec: Spec, library: Any, cached_words: int = CACHED_WORDS) -> None:
+        self._library = library
+        self._normalize = library.normalizer.normalize_str if library.normalizer else None
+        self._keeps_plain = all(step.name in _BY_CHARACTER for step in flatten(spec.normalizer)) and (
+            not self._normalize or self._normalize(_PLAIN) == _PLAIN
+        )
+        self._split = library.pre_tokenizer.pre_tokenize_str if library.pre_tokenizer else lambda text: [(text, None)]
+        spellings = [*spec.added]
+        if self._normalize:
+            spellings += [self._normalize(token.content) for token in spec.added_tokens if token.normalized]
+        self._find_added = _finder(spellings)
+        # Metaspace's `first` asks where a word stood before normalising, which a plain string does not remember.
+        schemes = [getattr(step, "prepend_scheme", None) for step in flatten(spec.pre_tokenizer)]
+        self._by_word = not (self._normalize and "first" in schemes)
+        self._hidden, self._find_hidden = frozenset(spec.specials.values()), _finder(spec.specials)
+        self._may_drop = _may_drop(spec)
+        self._splitter = short_splitter(spec)
+        self._ids_of_word = _Words(spec, library.model, str, cached_words).__getitem__
+        if self._splitter:
+            self._ids_of_match = _Words(spec, library.model, self._splitter.spell, cached_words).__getitem__
+
+    def encode(self, text: str) -> Int32s | None:
+        """None where only the kernels are sure to give the right ids, or the right error."""
+        try:
+            normal = text
+            if self._normalize and not (self._keeps_plain and text.isascii() and text.isprintable()):
+                normal = self._normalize(text)
+                if self._find_added(text):
+                    return self._encode_whole(text)
+            if self._find_added(normal) or not normal or not self._by_word:
+                return self._encode_whole(text)
+            if self._splitter and (matches := self._splitter.split(normal)) is not None:
+                return np.frombuffer(_join(map(self._ids_of_match, matches)), _INT32)
+            return np.frombuffer(_join(map(self._ids_of_word, map(_first, self._split(normal)))), _INT32)
+        except Exception:  # The library raises no narrower kind, as for a lone surrogate or a missing unknown token.
+            return None
+
+    def agrees_with(self, encoding: Any) -> bool:
+        """Whether an encoding by the library owes nothing to a token that should have stayed text.
+
+        Such a token shows as an id. Or BPE merged it into a longer one, and then it shows in that one's spelling.
+        """
+        if not self._hidden:
+            return True
+        return self._hidden.isdisjoint(encoding.ids) and not self._find_hidden("".join(encoding.tokens))
+
+    def _encode_whole(self, text: str) -> Int32s | None:
+        encoding = self._library.encode(text, add_special_tokens=False)
+        return np.array(encoding.ids, _INT32) if self.agrees_with(encoding) and not self._may_drop else None
+
+
+class _Words(dict[str, bytes]):
+    """The ids of the words seen so far. When full it starts afresh: frequent words soon return."""
+
+    __slots__ = ("_capacity", "_find_hidden", "_hidden", "_may_drop", "_spell", "_tokenize")
+
+    def __init__(self, spec: Spec, model: Any, spell: Callable[[str], str], capacity: int) -> None:
+        self._spell, self._tokenize, self._capacity, self._may_drop = spell, model.tokenize, capacity, _may_drop(spec)
+        self._hidden = frozenset(index for token, index in spec.specials.items() if token != spec.model.unk_token)
+        self._find_hidden = _finder(spec.specials)
+
+    def __missing__(self, word: str) -> bytes:
+        spelled = self._spell(word)
+        tokens = self._tokenize(spelled)
+        ids = array("i", map(_id_of, tokens))
+        if self._find_hidden(spelled) or not self._hidden.isdisjoint(ids):
+            raise _Differs
+        if self._may_drop and (tokens[-1].offsets[1] if tokens else 0) != len(spelled.encode()):
+            raise _Differs  # The library says nothing when it leaves a character out. The kernels do.
+        packed = ids.tobytes()
+        if len(word) <= _LONGEST_CACHED:
+            if len(self) >= self._capacity:
+                self.clear()
+            self[word] = packed
+        return packed
+
+
+def _finder(spellings: Iterable[str]) -> Callable[[str], object]:
+    """A function that says whether a text holds any of `spellings`."""
+    pattern = "|".join(map(re.escape, filter(None, dict.fromkeys(spellings))))
+    return re.compile(pattern).search if pattern else lambda _: None
+
+
+def _may_drop(spec: Spec) -> bool:
+    """Whether the model can meet a character that it has neither a token nor a stand-in for."""
+    model = spec.model
+    if not isinstance(model, Bpe) or model.unk_token in model.vocab:
+        return False
+    if any(model.affixes):
+        return True
+    ends_in_bytes = any(step.name == "ByteLevel" for step in flatten(spec.pre_tokenizer)[-1:])
+    alphabet = BYTE_TOKENS if model.byte_fallback else BYTE_CHARACTERS if ends_in_bytes else None
+    return alphabet is None or not all(token in model.vocab for token in alphabet)
