@@ -7,16 +7,26 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 DEMO := build/demo
 STDLIB = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
 
-.PHONY: demo test lint bench clean
+.PHONY: demo wheel test test-plain lint bench clean
 
 demo: .venv/.package
 	$(BIN)/tokenmill train "$(STDLIB)/*.py" --like mistral --vocab-size 8192 -o $(DEMO)/tokenizer --overwrite
 	$(BIN)/tokenmill tokenize "$(STDLIB)/*.py" --tokenizer $(DEMO)/tokenizer -o $(DEMO)/tokens --overwrite
 	$(BIN)/python examples/show_blocks.py $(DEMO)/tokenizer $(DEMO)/tokens
 
+wheel: .venv/.package
+	$(BIN)/python tools/make_wheel.py
+
 test: .venv/.dev .venv-v1/.ready
+	$(BIN)/tokenmill compile
 	$(BIN)/pytest -n 2
+	NUMBA_BOUNDSCHECK=1 $(BIN)/tokenmill compile
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 -m kernels
+	TOKENMILL_PLAIN_NUMBA=1 $(BIN)/pytest tests/jit/test_jit.py tests/text
+
+# Each process compiles for itself, so `test` runs only a few of these.
+test-plain: .venv/.dev .venv-v1/.ready
+	TOKENMILL_PLAIN_NUMBA=1 $(BIN)/pytest -n 2 -m kernels
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -28,7 +38,7 @@ bench: .venv/.dev .venv-peers/.ready
 	$(BIN)/python -m benchmarks $(BENCH)
 
 clean:
-	rm -rf .venv .venv-v1 .venv-peers build
+	rm -rf .venv .venv-v1 .venv-peers build dist
 
 .venv/.package: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,16 +1,23 @@
 """The package as users get it: in a clean environment, away from the checkout, with no extra."""
 
+import json
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support.command import run, write_jsonl
-from support.text import stdlib_documents
+from support.text import messy_documents, stdlib_documents
+
+from tokenmill.jit.processors import usable_levels
 
 ROOT = Path(__file__).parents[1]
-NOTICE = "compiling kernels"
+DOCUMENTS = [*stdlib_documents(200_000), *messy_documents(0, 50)]
+JOBS = [(like, corpus) for like in ("mistral", "unigram", "bert") for corpus in ("code.jsonl", "code.parquet")]
 READ_BLOCKS = """
 import importlib.util, sys, tokenmill
 assert tokenmill.__file__.startswith(sys.prefix)
@@ -19,15 +26,49 @@ print(tokenmill.Tokenizer.load("tok").decode(tokenmill.Tokens.open("tokens").blo
 """
 
 
-def wheel(folder):
-    run("-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT, command=[sys.executable])
-    return next(folder.glob("tokenmill-*.whl"))
+class Install:
+    """An environment in `folder`, where commands run on a read-only package, and say what they import."""
+
+    def __init__(self, folder):
+        self.folder, self.python = folder, [folder / "environment" / "bin" / "python"]
+        run("-m", "venv", folder / "environment", command=[sys.executable])
+        write_jsonl(folder / "code.jsonl", DOCUMENTS)
+        pq.write_table(pa.table({"text": DOCUMENTS}), folder / "code.parquet")
+
+    def install(self, source, *flags):
+        run("-R", "u+w", self.folder / "environment", command=["chmod"])
+        pip = "-m", "pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt"
+        run(*pip, *flags, source, command=self.python, env={"PYTHONPATH": ""})
+        [self.package] = self.folder.glob("environment/lib/*/site-packages/tokenmill")
+        run("-R", "a-w", self.package, command=["chmod"])
+
+    def run(self, *arguments, cache, command=None):
+        """No command may import Numba. Compiling takes place in other processes."""
+        variables = {"TOKENMILL_CACHE": str(self.folder / cache), "PYTHONPATH": "", "PYTHONPROFILEIMPORTTIME": "1"}
+        variables["PYTHONDONTWRITEBYTECODE"] = ""
+        command = command or [self.folder / "environment" / "bin" / "tokenmill"]
+        done = run(*arguments, command=command, cwd=self.folder, env=variables)
+        imported = set(re.findall(r"(?m)^import time:.*\| +(\w+)", done.stderr))
+        assert "tokenmill" in imported and "numba" not in imported
+        done.stderr = re.sub(r"(?m)^import time:.*\n", "", done.stderr)
+        return done
+
+    def train_and_tokenize(self, like, corpus, cache):
+        """What the jobs said, and the bytes of what they made."""
+        train = f"train {corpus} --like {like} --vocab-size 2000 -o tok --overwrite"
+        shutil.rmtree(self.folder / "tokens", ignore_errors=True)
+        jobs = train, f"tokenize {corpus} --tokenizer tok -o tokens"
+        said = "".join(self.run(*job.split(), cache=cache).stderr for job in jobs)
+        made = [self.folder / "tok" / "tokenizer.json", *sorted(self.folder.glob("tokens/0*"))]
+        assert len(made) > 2
+        return said, [path.read_bytes() for path in made]
 
 
 def git_url(folder):
     """A repository of the files as they are now, committed or not."""
     repository = folder / "repository"
-    shutil.copytree(ROOT / "src", repository / "src")
+    for name in ("src", "tools"):
+        shutil.copytree(ROOT / name, repository / name)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, repository)
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
@@ -40,38 +81,45 @@ def files_in(folder):
     return {path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_a_read_only_install_runs_the_main_job_and_compiles_once(tmp_path, source):
-    if source is git_url and not shutil.which("git"):
+def test_the_wheel_never_compiles_and_an_install_from_git_gives_the_same_bytes(tmp_path):
+    """One test, since the second half saves a minute by taking over the environment of the first."""
+    building = ROOT / "tools" / "make_wheel.py", "--level", usable_levels()[0].name, "--output", tmp_path
+    wheel = Path(run(*building, command=[sys.executable]).stdout.strip())
+    assert not wheel.name.endswith("-any.whl")
+    there = Install(tmp_path)
+    there.install(wheel)
+    installed, made = files_in(there.package), {}
+    for job in JOBS:
+        said, made[job] = there.train_and_tokenize(*job, cache="empty")
+        assert "compiling" not in said
+    there.run("compare", "tok", "--on", "code.jsonl", "--html", "page.html", cache="empty")
+    assert not files_in(tmp_path / "empty")  # So it has the Unicode tables too.
+    assert files_in(there.package) == installed  # Permissions do not bind root, so look.
+
+    if not shutil.which("git"):
         pytest.skip("git is not on the PATH")
-    environment = tmp_path / "environment"
-    python, tokenmill = [environment / "bin" / "python"], [environment / "bin" / "tokenmill"]
-    run("-m", "venv", environment, command=[sys.executable])
-    run(
-        "-m",
-        "pip",
-        "install",
-        "--no-compile",
-        "--constraint",
-        ROOT / "constraints.txt",
-        source(tmp_path),
-        command=python,
-    )
-    [package] = environment.glob("lib/*/site-packages/tokenmill")
-    installed = files_in(package)
-    run("-R", "a-w", package, command=["chmod"])
+    there.install(git_url(tmp_path), "--no-deps", "--force-reinstall")
+    assert not (there.package / "jit" / "shipped").exists()
+    installed = files_in(there.package)
+    said, bytes_made = there.train_and_tokenize(*JOBS[0], cache="own")
+    assert bytes_made == made[JOBS[0]]
+    assert DOCUMENTS[0][:1000] in there.run("-c", READ_BLOCKS, cache="own", command=there.python).stdout
+    assert said.count("tokenmill: compiling") == 1  # Training checks its result, so tokenizing finds all it needs.
+    assert "counting words" not in said.rpartition("compiling kernels")[0]
+    first_job = {path.name for path in tmp_path.glob("own/kernels/*")}
 
-    documents = stdlib_documents(200_000)
-    write_jsonl(tmp_path / "code.jsonl", documents)
-    there = {"cwd": tmp_path, "env": {"TOKENMILL_CACHE": str(tmp_path / "cache"), "PYTHONPATH": ""}}
-    train = "train code.jsonl --like mistral --vocab-size 2000 -o tok --overwrite"
-    tokenize = "tokenize code.jsonl --tokenizer tok -o tokens --overwrite"
-    said = [run(*job.split(), command=tokenmill, **there).stderr for job in (train, tokenize, train, tokenize)]
-    assert said[0].count(NOTICE) == 1
-    assert NOTICE not in said[2] + said[3]
-    assert documents[0][:1000] in run("-c", READ_BLOCKS, command=python, **there).stdout
-    run("compare", "tok", "--on", "code.jsonl", "--html", "page.html", command=tokenmill, **there)
-
-    assert files_in(package) == installed  # Permissions do not bind root, so look.
-    run("-R", "u+w", package, command=["chmod"])
-    shutil.rmtree(environment)
+    # Code is named for what it is made of, so the wheel can give all but two of the other kernels.
+    shutil.unpack_archive(wheel, tmp_path / "unpacked", "zip")
+    rest = {path.name for path in tmp_path.glob("unpacked/tokenmill/jit/shipped/kernels/*")} - first_job
+    for name in sorted(rest)[2:]:
+        shutil.copy(tmp_path / "unpacked/tokenmill/jit/shipped/kernels" / name, tmp_path / "own" / "kernels")
+    summary = json.loads(there.run("compile", "--json", cache="own").stdout)
+    assert summary["compiled"] >= 2 and len(first_job) < 0.75 * summary["kernels"]
+    prepared = files_in(tmp_path / "own")
+    for job in JOBS[2:]:
+        said, bytes_made = there.train_and_tokenize(*job, cache="own")
+        assert "compiling" not in said and bytes_made == made[job]
+    assert files_in(tmp_path / "own") == prepared
+    assert files_in(there.package) == installed
+    run("-R", "u+w", there.package, command=["chmod"])
+    shutil.rmtree(tmp_path / "environment")

@@ -1,0 +1,49 @@
+"""Builds a platform wheel that carries the machine code of every kernel, and the Unicode tables."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import tokenmill
+from tokenmill.execution.compiling import compile_everything
+from tokenmill.jit import cache
+from tokenmill.jit.processors import Level, common_levels
+from tokenmill.jit.search import all_kernels
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def gather(levels: list[Level], shipped: Path) -> None:
+    """Fills a folder as a cache would be. Cached code is reused, since its name says what it was made of."""
+    compile_everything(levels)
+    (shipped / cache.KERNELS).mkdir()
+    for kernel in all_kernels():
+        if not kernel.signature:
+            sys.exit(f"the annotations of {kernel.name} do not give its types exactly, so it cannot be shipped")
+        for level in levels:
+            name = cache.file_name(kernel, kernel.signature, level)
+            (shipped / cache.KERNELS / name).write_bytes(cache.pack(name, cache.read(name)))
+    learn = "from tokenmill.api.compile import learn_unicode; learn_unicode()"
+    subprocess.run([sys.executable, "-c", learn], env=os.environ | {"TOKENMILL_CACHE": str(shipped)}, check=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=ROOT / "dist", help="default: dist/")
+    parser.add_argument("--level", action="append", help=f"default: {', '.join(each.name for each in common_levels())}")
+    options = parser.parse_args()
+    if Path(tokenmill.__file__).resolve().parent != ROOT / "src" / "tokenmill":
+        sys.exit(f"this Python imports tokenmill from {tokenmill.__file__}, not from {ROOT}; use `make wheel`")
+    with tempfile.TemporaryDirectory() as shipped:
+        gather([Level(name) for name in options.level] if options.level else common_levels(), Path(shipped))
+        hook = {"HATCH_BUILD_HOOK_ENABLE_CUSTOM": "1", "TOKENMILL_SHIPPED": shipped}
+        build = ["pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", options.output, ROOT]
+        subprocess.run([sys.executable, "-m", *build], env=os.environ | hook, check=True)
+    print(max(options.output.glob("tokenmill-*.whl"), key=os.path.getmtime))
+
+
+if __name__ == "__main__":
+    main()
