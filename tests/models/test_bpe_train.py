@@ -20,7 +20,7 @@ from tokenmill.text.strings import Strings
 
 pytestmark = pytest.mark.kernels
 
-BPE_PRESETS = ["llama3", "gpt2", "o200k", "qwen2", "llama2", "mistral", "gemma"]
+BPE_PRESETS = ["llama3", "gpt2", "o200k", "qwen2", "qwen3.5", "deepseek", "tekken", "llama2", "mistral", "gemma"]
 EMPTY = {"type": "BPE", "vocab": {}, "merges": []}
 
 

@@ -101,11 +101,14 @@ def test_a_gated_or_missing_model_names_the_way_out(ask):
         ("org/Meta-Llama-3.1-8B", "llama3"),
         ("org/llama-30b", None),
         ("org/Mixtral-8x7B-v0.1", "mistral"),
-        ("org/Mistral-Nemo-Base", None),
+        ("org/Mistral-Nemo-Base", "tekken"),
+        ("org/Qwen3.5-9B", "qwen3.5"),
+        ("org/Qwen3-0.6B", "qwen2"),
+        ("org/DeepSeek-V3.1", "deepseek"),
         ("org/Qwen2.5-7B", "qwen2"),
         ("org/phi-2", "gpt2"),
         ("bert-large-uncased", "bert"),
-        ("bert-large-cased", None),
+        ("bert-large-cased", "bert-cased"),
     ],
 )
 def test_matching_preset(name, preset):

@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 import tokenizers
 from support.pipelines import json_of
-from support.real import BERT_UNCASED, GPT2, SMOLLM2, T5, hub_file, mistral_folder, mistral_model
+from support.real import BERT_CASED, BERT_UNCASED, GPT2, SMOLLM2, T5, hub_file, mistral_folder, mistral_model
 from support.retraining import (
     TEXTS,
     code_lines,
@@ -25,11 +25,16 @@ from tokenmill.spec.presets import PRESETS
 from tokenmill.tokenizer.bases import load_base, special_tokens
 from tokenmill.tokenizer.tokenizer import config_of, files_of, spec_of
 
+DEEPSEEK = ["<\uff5cbegin▁of▁sentence\uff5c>", "<\uff5cend▁of▁sentence\uff5c>", "<\uff5c▁pad▁\uff5c>"]
 SPECIALS = {
     "llama3": (["<|begin_of_text|>", "<|end_of_text|>"], "<|begin_of_text|>", "<|end_of_text|>"),
     "gpt2": (["<|endoftext|>"], "", "<|endoftext|>"),
     "o200k": (["<|endoftext|>"], "", "<|endoftext|>"),
     "qwen2": (["<|endoftext|>", "<|im_start|>", "<|im_end|>"], "", "<|endoftext|>"),
+    "qwen3.5": (["<|endoftext|>", "<|im_start|>", "<|im_end|>"], "", "<|endoftext|>"),
+    "deepseek": (DEEPSEEK, *DEEPSEEK[:2]),
+    "tekken": (["<unk>", "<s>", "</s>"], "<s>", "</s>"),
+    "bert-cased": (["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"], "[CLS]", "[SEP]"),
     "llama2": (["<unk>", "<s>", "</s>"], "<s>", "</s>"),
     "mistral": (["<unk>", "<s>", "</s>"], "<s>", "</s>"),
     "gemma": (["<pad>", "<eos>", "<bos>", "<unk>"], "<bos>", "<eos>"),
@@ -55,7 +60,7 @@ def test_a_preset_is_canonical_and_has_its_special_tokens(name):
     assert eos in ends or base.config.role("eos") == eos
 
 
-@pytest.mark.parametrize(("name", "repo"), [("gpt2", GPT2), ("bert", BERT_UNCASED)])
+@pytest.mark.parametrize(("name", "repo"), [("gpt2", GPT2), ("bert", BERT_UNCASED), ("bert-cased", BERT_CASED)])
 def test_a_preset_has_the_published_pipeline(name, repo):
     ours, published = json_of(load_base(name)), json_of(load_base(hub_file(repo)))
     assert all(ours[stage] == published[stage] for stage in ("normalizer", "pre_tokenizer", "decoder"))

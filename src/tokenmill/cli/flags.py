@@ -6,7 +6,10 @@ from typing import Any, NoReturn
 from tokenmill.errors import UsageError
 from tokenmill.version import __version__
 
-_BASES = "llama3 (default), gpt2, o200k, qwen2, llama2, mistral, gemma, bert, unigram, a path or a Hub id"
+_BASES = (
+    "llama3 (default), gpt2, o200k, qwen2, qwen3.5, deepseek, tekken, llama2, mistral, gemma, bert, bert-cased, "
+    "unigram, a path or a Hub id"
+)
 _FORMATS = "for tokens: arrow, megatron, nanotron, llmc, nanogpt; for a tokenizer: sentencepiece, tiktoken"
 _TAKE_TEXT = ("--separator", "--special", "--bos-token", "--eos-token")
 _PARSE_SPECIAL = "--parse-special"

@@ -1,14 +1,14 @@
 """The pipelines of well-known families, without their vocabularies. Importing this loads no kernel."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tokenmill.spec import steps
 from tokenmill.spec.config import GENERIC_CLASS, Config
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Unigram, WordPiece, numbered
-from tokenmill.spec.patterns import LLAMA3, O200K, QWEN2
+from tokenmill.spec.patterns import DEEPSEEK, LLAMA3, O200K, QWEN2, QWEN3_5, TEKKEN
 from tokenmill.spec.spec import AddedToken, Spec
 from tokenmill.spec.steps import SPACE, ByteLevel, Metaspace, Other, Regex, Replace, Split, Step, Template, chain
 
@@ -36,29 +36,42 @@ def _define(spec: Spec, **config: object) -> Definition:
     return Definition(spec.with_added(map(AddedToken, spec.model.ids)), Config(config | _GENERIC))
 
 
-def _byte_level(model: Bpe, regex: str | None, *after: Step, normalizer: Step | None = None) -> Spec:
-    splitter = chain("pretokenizers", Split(Regex(regex)), ByteLevel(use_regex=False)) if regex else ByteLevel()
+def _byte_level(model: Bpe, regexes: Sequence[str], *after: Step, normalizer: Step | None = None) -> Spec:
+    splitter = chain("pretokenizers", *(Split(Regex(regex)) for regex in regexes), ByteLevel(use_regex=not regexes))
     processor = chain("processors", ByteLevel(add_prefix_space=True, trim_offsets=False), *after)
     return Spec(model, normalizer, splitter, processor, ByteLevel(add_prefix_space=True))
 
 
 def _llama3() -> Definition:
     bos, eos = ids = numbered(["<|begin_of_text|>", "<|end_of_text|>"])
-    spec = _byte_level(Bpe(vocab=ids, ignore_merges=True), LLAMA3, Template.surround([bos], [], ids))
+    spec = _byte_level(Bpe(vocab=ids, ignore_merges=True), [LLAMA3], Template.surround([bos], [], ids))
     return _define(spec, bos_token=bos, eos_token=eos)
 
 
 def _gpt2() -> Definition:
-    return _define(_byte_level(_bpe_with_empty_affixes(vocab={_END_OF_TEXT: 0}), None), eos_token=_END_OF_TEXT)
+    return _define(_byte_level(_bpe_with_empty_affixes(vocab={_END_OF_TEXT: 0}), []), eos_token=_END_OF_TEXT)
 
 
 def _o200k() -> Definition:
-    return _define(_byte_level(Bpe(vocab={_END_OF_TEXT: 0}, ignore_merges=True), O200K), eos_token=_END_OF_TEXT)
+    return _define(_byte_level(Bpe(vocab={_END_OF_TEXT: 0}, ignore_merges=True), [O200K]), eos_token=_END_OF_TEXT)
 
 
-def _qwen2() -> Definition:
+def _qwen(regex: str) -> Definition:
     model = _bpe_with_empty_affixes(vocab=numbered([_END_OF_TEXT, "<|im_start|>", "<|im_end|>"]))
-    return _define(_byte_level(model, QWEN2, normalizer=Other("NFC")), eos_token=_END_OF_TEXT, pad_token=_END_OF_TEXT)
+    return _define(_byte_level(model, [regex], normalizer=Other("NFC")), eos_token=_END_OF_TEXT, pad_token=_END_OF_TEXT)
+
+
+def _deepseek() -> Definition:
+    names = ["begin▁of▁sentence", "end▁of▁sentence", "▁pad▁"]
+    bos, eos, pad = ids = numbered([f"<\uff5c{name}\uff5c>" for name in names])  # Between full-width bars.
+    spec = _byte_level(Bpe(vocab=ids), DEEPSEEK, Template.surround([bos], [], ids))
+    return _define(spec, bos_token=bos, eos_token=eos, pad_token=pad)
+
+
+def _tekken() -> Definition:
+    unk, bos, eos = ids = numbered(["<unk>", "<s>", "</s>"])
+    spec = _byte_level(Bpe(vocab=ids, ignore_merges=True), [TEKKEN], Template.surround([bos], [], ids))
+    return _define(spec, bos_token=bos, eos_token=eos, unk_token=unk)
 
 
 def _pieces(ids: dict[str, int], bos: str, normalizer: Step | None, splitter: Step | None, strip: bool) -> Spec:
@@ -78,9 +91,9 @@ def _gemma() -> Definition:
     return _define(spec, bos_token=bos, eos_token=eos, unk_token=unk, pad_token=pad)
 
 
-def _bert() -> Definition:
+def _bert(*, lowercase: bool) -> Definition:
     pad, unk, cls, sep, mask = ids = numbered(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"])
-    cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
+    cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": lowercase}
     template = Template.of([cls, "$A", sep], [cls, "$A", sep, "$B", sep], ids)
     decoder = Other("WordPiece", {"prefix": "##", "cleanup": True})
     spec = Spec(WordPiece(vocab=ids), Other("BertNormalizer", cleaning), Other("BertPreTokenizer"), template, decoder)
@@ -99,22 +112,30 @@ _MAKERS: dict[str, Callable[[], Definition]] = {
     "llama3": _llama3,
     "gpt2": _gpt2,
     "o200k": _o200k,
-    "qwen2": _qwen2,
+    "qwen2": partial(_qwen, QWEN2),
+    "qwen3.5": partial(_qwen, QWEN3_5),
+    "deepseek": _deepseek,
+    "tekken": _tekken,
     "llama2": partial(_llama_family, normalizer=chain("normalizers", steps.Prepend(SPACE), _MARK_SPACES)),
     "mistral": partial(_llama_family, splitter=Metaspace(prepend_scheme="first", split=False)),
     "gemma": _gemma,
-    "bert": _bert,
+    "bert": partial(_bert, lowercase=True),
+    "bert-cased": partial(_bert, lowercase=False),
     "unigram": _unigram,
 }
 PRESETS = tuple(_MAKERS)
 
 _FAMILIES = (
+    ("qwen3.5", r"qwen-?3\.[5-9](?!\d*b)"),
     ("qwen2", r"qwen-?(1\.5|[23])"),
     ("llama3", r"llama-?3(?!\d*b)"),
     ("llama2", r"llama-?2|codellama|tinyllama"),
     ("mistral", r"mistral-7b|mixtral|^mistral$"),
+    ("tekken", r"tekken|mistral-nemo"),
+    ("deepseek", r"deepseek-(v[34]|r1(?!-distill))"),
     ("gemma", r"gemma"),
     ("gpt2", r"gpt-?2|phi-[12]"),
     ("o200k", r"gpt-oss|gpt-4o|o200k"),
     ("bert", r"^(distil)?bert\b(?!.*-cased)"),
+    ("bert-cased", r"^(distil)?bert\b"),
 )
