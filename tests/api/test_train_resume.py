@@ -152,7 +152,8 @@ def test_an_alphabet_that_cannot_fit_stops_the_count_at_once():
 
 
 @pytest.mark.parametrize(
-    ("pattern", "size"), [(patterns.GPT2, 21_000_000), (r"\w{2}", 1_000_000), (r"\w{2}", 9_000_000)]
+    ("pattern", "size"),
+    [(patterns.GPT2, 21_000_000), (r"\w{2}", 21_000_000), (r"(\w)\1", 1_000_000), (r"(\w)\1", 9_000_000)],
 )
 def test_a_document_that_can_be_neither_cut_nor_held_is_refused(pattern, size, tmp_path):
     (tmp_path / "dna.txt").write_text("ACGT" * (size // 4))

@@ -3,22 +3,13 @@ import random
 
 import pytest
 from support import pipelines as p
+from support.pipelines import assert_same_words
 from support.real import hub_file
 from support.text import messy_documents, stdlib_documents
 
 from tokenmill.split.pipeline import Pipeline
 
 pytestmark = pytest.mark.kernels
-
-
-def assert_same_words(spec, documents):
-    pipeline, tokenizer = Pipeline(p.typed(spec), parse_special=True), p.in_library(spec)
-    expected = [p.library_words(tokenizer, document) for document in documents]
-    if p.our_words(pipeline, documents) != [word for words in expected for word in words]:
-        for document, words in sorted(zip(documents, expected, strict=True), key=lambda pair: len(pair[0])):
-            assert p.our_words(pipeline, [document]) == words, (document, spec["normalizer"], spec["pre_tokenizer"])
-        pytest.fail("each document is right on its own, but not beside the others")
-    return pipeline
 
 
 @pytest.mark.parametrize("family", p.FAMILIES)
@@ -39,7 +30,7 @@ def test_randomly_composed_pipelines_give_the_words_of_the_library():
         assert_same_words(p.make_spec(*p.random_components(rng)), messy_documents(seed, 40)).is_compiled
         for seed in range(300)
     ]
-    assert 100 < sum(compiled) < 300
+    assert 220 < sum(compiled) < 300
 
 
 def test_an_unknown_step_is_named_in_one_line(capsys):

@@ -1,15 +1,33 @@
 """Pipelines, and the words that tokenmill and the library make with them."""
 
 import json
+from pathlib import Path
 
+import pytest
 import tokenizers
 
-from tokenmill.spec import patterns
 from tokenmill.spec.reading import read_spec
 from tokenmill.split.classes import BEHAVIORS
+from tokenmill.split.pipeline import Pipeline
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
 from tokenmill.tokenizer.tokenizer import spec_of
+
+# The normalizers, pre-tokenizers and model flags that published models have.
+PUBLISHED = json.loads(Path(__file__).with_name("pipelines.json").read_text(encoding="utf-8"))
+
+
+def patterns_of(model):
+    steps = PUBLISHED[model]["pre_tokenizer"].get("pretokenizers", [])
+    return [step["pattern"]["Regex"] for step in steps if step["type"] == "Split"]
+
+
+def is_pattern(text):
+    try:
+        tokenizers.Regex(text)
+    except Exception:
+        return False
+    return True
 
 
 def sequence(key, *steps):
@@ -46,11 +64,12 @@ def added(content, index=0, **flags):
     return {"id": index, "content": content, **off, **flags}
 
 
+[LLAMA3], [QWEN2], [O200K] = map(patterns_of, ["smollm3", "qwen3", "gpt-oss"])
 FAMILIES = {
     "gpt2": (None, byte_level()),
-    "llama3": (None, regex_bytes(patterns.LLAMA3)),
-    "qwen2": ({"type": "NFC"}, regex_bytes(patterns.QWEN2)),
-    "o200k": (None, regex_bytes(patterns.O200K)),
+    "llama3": (None, regex_bytes(LLAMA3)),
+    "qwen2": ({"type": "NFC"}, regex_bytes(QWEN2)),
+    "o200k": (None, regex_bytes(O200K)),
     "smollm": (None, sequence("pretokenizers", {"type": "Digits", "individual_digits": True}, byte_level())),
     "llama2": (sequence("normalizers", {"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")), None),
     "mistral": (None, metaspace("first", splits=False)),
@@ -99,6 +118,16 @@ def our_words(pipeline, documents):
     return pipeline.spell(Strings.of(pipeline.split(Batch(Strings.of(documents))).to_list())).to_list()
 
 
+def assert_same_words(spec, documents):
+    pipeline, tokenizer = Pipeline(typed(spec), parse_special=True), in_library(spec)
+    expected = [library_words(tokenizer, document) for document in documents]
+    if our_words(pipeline, documents) != [word for words in expected for word in words]:
+        for document, words in sorted(zip(documents, expected, strict=True), key=lambda pair: len(pair[0])):
+            assert our_words(pipeline, [document]) == words, (document, spec["normalizer"], spec["pre_tokenizer"])
+        pytest.fail("each document is right on its own, but not beside the others")
+    return pipeline
+
+
 def our_ids(encoder, documents):
     encoded = encoder.encode(Batch(Strings.of(documents)))
     ids, ends = encoded.ids.tolist(), encoded.lengths.cumsum().tolist()
@@ -110,13 +139,13 @@ def library_ids(tokenizer, documents):
 
 
 NORMALIZERS = [
-    *({"type": kind} for kind in ["NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "Nmt"]),
+    *({"type": kind} for kind in ["NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "Nmt", "ByteLevel"]),
     *({"type": "Strip", "strip_left": left, "strip_right": right} for left, right in [(True, False), (True, True)]),
     *({"type": "Prepend", "prepend": text} for text in ["▁", "a "]),
     *(replace(*pair) for pair in [(" ", "▁"), (" ", "▁"), ("  ", " "), ("'s", ""), ("\n", " <nl> "), ("中", "x" * 70)]),
     bert_normalizer(True),
     bert_normalizer(False),
-    replace(" {2,}", " ", kind="Regex"),
+    *(replace(*pair, kind="Regex") for pair in [(" {2,}", " "), (r"\s+", " "), (r"\A +| +\z", ""), (r"(\d)\1", "#")]),
 ]
 PRE_TOKENIZERS = [
     *({"type": kind} for kind in ["Whitespace", "WhitespaceSplit", "BertPreTokenizer"]),
@@ -124,8 +153,15 @@ PRE_TOKENIZERS = [
     *({"type": "Digits", "individual_digits": single} for single in [True, False]),
     *(metaspace(scheme, splits=splits) for scheme in ["always", "first", "never"] for splits in [True, False]),
     *(split(character, behavior, kind="String") for character, behavior in zip(" 中/a ", BEHAVIORS, strict=True)),
-    *(split(pattern) for pattern in [patterns.GPT2, patterns.LLAMA3, patterns.QWEN2, patterns.O200K, r"\d{2}"]),
-    split(patterns.LLAMA3, "Removed", invert=True),
+    *(
+        split(pattern)
+        for pattern in [LLAMA3, QWEN2, O200K, *patterns_of("deepseek-v3"), *patterns_of("superbpe"), r"\d{2}"]
+    ),
+    split(LLAMA3, "Removed", invert=True),
+    split(r"[▁Ġ]\w", "MergedWithNext"),
+    split("'s", "Removed", kind="String"),
+    {"type": "FixedLength", "length": 5},
+    {"type": "UnicodeScripts"},
     byte_level(),
     byte_level(regex=False, prefix=True),
     metaspace(marker="_"),

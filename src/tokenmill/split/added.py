@@ -10,7 +10,7 @@ from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import BLOCK, bytes_equal, clear_lowest, load8, low_bits, lowest_bit
 from tokenmill.spec.spec import AddedToken
 from tokenmill.split import unicode
-from tokenmill.split.sections import NO_TOKEN, Sections
+from tokenmill.split.sections import NO_TOKEN, Sections, Words
 from tokenmill.split.strip import WHITESPACE, strip_back, strip_forward
 from tokenmill.text.utf8 import character_start, read_character
 from tokenmill.types import Bytes, Int32s, Int64s
@@ -60,7 +60,10 @@ class AddedTokens:
         first_bytes = np.array(sorted({spelling[0] for spelling, _ in tokens}), np.uint8)
         self._tokens = _Tokens(first_bytes, columns, width, children, ids, flags, classes)
 
-    def __call__(self, sections: Sections) -> Sections:
+    def __call__(self, words: Words) -> Words:
+        return Words.whole(self.cut(words.sections))
+
+    def cut(self, sections: Sections) -> Sections:
         firsts, as_text = np.empty((2, len(sections.begins) + 1), np.int64)
         count = len(firsts) + sections.size // 256
         while True:

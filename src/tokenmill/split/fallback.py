@@ -1,49 +1,67 @@
-"""Runs a normalizer and a pre-tokenizer in the `tokenizers` library, for pipelines that have no compiled steps."""
+"""Steps that run in the `tokenizers` library, for want of a compiled form."""
 
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from tokenmill.spec import library
 from tokenmill.split.added import AddedTokens
-from tokenmill.split.sections import Sections, Words, mark_all
+from tokenmill.split.sections import Sections, Words
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, offsets_of
+from tokenmill.types import Int64s
 
 
-class LibrarySplitter:
-    """`components` has the library's `normalizer` and `pre_tokenizer`; `added` cuts tokens out between the two."""
+class LibraryPreTokenizer:
+    """One of the library's pre-tokenizers, which splits each word on its own."""
 
-    def __init__(self, components: Any, added: AddedTokens | None, *, unmark: str | None = None) -> None:
-        self._normalizer, self._pre_tokenizer = components.normalizer, components.pre_tokenizer
-        self._added = added
-        self._unmark = unmark
+    def __init__(self, pre_tokenizer: Any) -> None:
+        self._pre_tokenizer = pre_tokenizer
         self._turn = threading.Lock()  # The library holds the GIL, so more threads would only take more memory.
 
-    def __call__(self, sections: Sections) -> Words:
+    def __call__(self, words: Words) -> Words:
+        strings, firsts = words.to_strings()
         with self._turn:
-            return self._split(sections)
+            split = [_pre_tokenize(self._pre_tokenizer, library.NormalizedString(word)) for word in strings.to_list()]
+            pieces, first_pieces = _joined(split)
+        return Words.of_strings(words.sections, pieces, first_pieces[firsts])
+
+    def settled(self, words: Words) -> Words:
+        """The words that are whole."""
+        starts = words.start_positions()
+        inner = starts[(starts > words.sections.begins[0]) & (starts < words.sections.size)].tolist() or [0]
+        return self(words.narrowed(inner[0], inner[-1]))
+
+
+class LibrarySteps:
+    """The library's normalizer, and perhaps its pre-tokenizer; `added` cuts tokens out between the two."""
+
+    growth = 4  # Not known. That of the library's ByteLevel is 2.
+
+    def __init__(self, normalizer: Any, pre_tokenizer: Any = None, added: AddedTokens | None = None) -> None:
+        self._normalizer, self._pre_tokenizer = normalizer, pre_tokenizer
+        self._added = added
+        self._turn = threading.Lock()
+
+    def __call__(self, words: Words) -> Words:
+        with self._turn:
+            return self._split(words.sections)
+
+    def settled(self, words: Words) -> Words:
+        """Nothing is known of how far these steps look."""
+        return words.narrowed(0, 0)
 
     def _split(self, sections: Sections) -> Words:
         contents = Strings.gather(sections.text, sections.begins, sections.ends - sections.begins).to_list()
         normal = [self._normalize(text, leading) for text, leading in zip(contents, sections.leading, strict=True)]
         parts, followers, firsts, left_as_text = self._cut_added(normal, sections)
-        split = [self._pre_tokenize(part) for part in parts]
-        words = Strings.of(word for part in split for word in part)
-        offsets = words.offsets[offsets_of(np.array([len(part) for part in split], np.int64))]
-        result = Words.whole(
-            replace(
-                sections.rewritten(Strings(words.text, offsets)),
-                followers=followers,
-                documents=firsts[sections.documents],
-                special_spellings=sections.special_spellings + np.diff(offsets_of(left_as_text)[sections.documents]),
-            )
-        )
-        mark_all(result.starts, words.offsets)
-        return result
+        spellings = sections.special_spellings + np.diff(offsets_of(left_as_text)[sections.documents])
+        cut = replace(sections, followers=followers, documents=firsts[sections.documents], special_spellings=spellings)
+        return Words.of_strings(cut, *_joined([_pre_tokenize(self._pre_tokenizer, part) for part in parts]))
 
     def _normalize(self, text: str, leading: bool) -> Any:
         """The library's string remembers where it began, which Metaspace's `first` asks."""
@@ -58,19 +76,24 @@ class LibrarySplitter:
         if self._added is None:
             return normal, sections.followers, np.arange(len(normal) + 1), np.zeros(len(normal), np.int64)
         texts = Strings.of(string.normalized for string in normal)
-        cut = self._added(replace(Sections.of(Batch(texts)), followers=sections.followers))
+        cut = self._added.cut(replace(Sections.of(Batch(texts)), followers=sections.followers))
         return list(_slices(normal, texts, cut)), cut.followers, cut.documents, cut.special_spellings
 
-    def _pre_tokenize(self, string: Any) -> list[str]:
-        if string is None or not string.normalized:
-            return []
-        words = [string.normalized]
-        if self._pre_tokenizer is not None:
-            pieces = library.PreTokenizedString(" ")
-            pieces.split(lambda _index, _placeholder: [string])
-            self._pre_tokenizer.pre_tokenize(pieces)
-            words = [word for word, _, _ in pieces.get_splits(offset_referential="normalized", offset_type="byte")]
-        return [word.replace(self._unmark, " ") for word in words] if self._unmark else words
+
+def _pre_tokenize(pre_tokenizer: Any, string: Any) -> list[str]:
+    if string is None or not string.normalized:
+        return []
+    if pre_tokenizer is None:
+        return [string.normalized]
+    pieces = library.PreTokenizedString(" ")
+    pieces.split(lambda _index, _placeholder: [string])
+    pre_tokenizer.pre_tokenize(pieces)
+    return [word for word, _, _ in pieces.get_splits(offset_referential="normalized", offset_type="byte")]
+
+
+def _joined(lists: list[list[str]]) -> tuple[Strings, Int64s]:
+    """All words, and the index of each list's first."""
+    return Strings.of(chain.from_iterable(lists)), offsets_of(np.array([len(words) for words in lists], np.int64))
 
 
 def _slices(normal: list[Any], texts: Strings, cut: Sections) -> Iterator[Any]:

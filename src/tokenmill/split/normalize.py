@@ -1,29 +1,40 @@
 """Normalizers that look no further than a character and its marks: NFC and its kin, Lowercase, BertNormalizer,
 Precompiled and so on.
 
-Plain ASCII goes through a table. Everything else falls into units that cannot affect one another, and the library
-normalises each distinct unit once.
+Plain text is copied: ASCII through a table, and the characters that the normalizer leaves alone as they are. All else
+falls into units that cannot affect one another, and the library normalises each distinct unit once.
 """
 
-from functools import cache
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import BLOCK, bytes_between, copy_bytes, load8, low_bits, lowest_bit, unsigned
+from tokenmill.jit.intrinsics import (
+    BLOCK,
+    bytes_between,
+    clear_lowest,
+    copy_bytes,
+    load8,
+    low_bits,
+    lowest_bit,
+    unsigned,
+)
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Step
 from tokenmill.split import unicode
-from tokenmill.split.sections import Sections
-from tokenmill.text.bits import new_bits, set_bit
+from tokenmill.split.sections import Sections, Words
+from tokenmill.text.bits import continuations, new_bits, set_bit
 from tokenmill.text.strings import Strings, padded
-from tokenmill.text.utf8 import read_character
+from tokenmill.text.utf8 import character_start, read_character
 from tokenmill.text.word_cache import WordCache
 from tokenmill.text.word_table import Layout
 from tokenmill.types import Bits, Bytes, Int64s
 
-LOCAL_NORMALIZERS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormalizer", "Precompiled", "Nmt")
+# Each with the most that it multiplies the bytes of a text by: the three of "ﷺ" become 33.
+LOCAL_NORMALIZERS = {"StripAccents": 1, "Nmt": 1, "Lowercase": 2, "NFC": 3, "NFD": 3, "BertNormalizer": 3}
+LOCAL_NORMALIZERS |= {"NFKC": 11, "NFKD": 11, "Precompiled": 11}
 
 # Every character that may compose with, reorder across or share a grapheme with a neighbour, or vanish from between
 # two. A unit never ends beside one. Listing too many costs only speed, so unassigned code points are here as well.
@@ -37,7 +48,9 @@ _CLINGING = (
 )
 _ALONE, _CLINGS, _PLAIN = range(3)
 _TAB, _LINE_FEED, _SPACE, _TILDE = b"\t\n ~"
-_PLAIN_RANGES = [[_TAB, _LINE_FEED + 1], [_SPACE, _TILDE + 1]]
+_PLAIN_RANGES = ((_TAB, _LINE_FEED + 1), (_SPACE, _TILDE + 1))
+_ASCII = 0x80
+_KEEP_CONTROLS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase")  # These neither change nor join an ASCII control.
 _CACHE_BYTES = 12 << 20
 
 
@@ -48,9 +61,11 @@ class _Runs(NamedTuple):
     ends: Int64s
 
 
-@cache
-def _kinds() -> Bytes:
-    return unicode.table_of(unicode.matching(_CLINGING), _PLAIN_RANGES)
+def _kinds_for(normalizer: Step) -> Bytes:
+    """_ALONE, _CLINGS or _PLAIN for each code point."""
+    clinging = unicode.matching(_CLINGING)
+    plain = unicode.unchanged_by(normalizer.to_json(), unicode.complement(clinging)) + _PLAIN_RANGES
+    return unicode.table_of(clinging, plain + ((0, _ASCII),) * (normalizer.name in _KEEP_CONTROLS))
 
 
 class LocalNormalizer:
@@ -58,26 +73,39 @@ class LocalNormalizer:
         self._normalize = Spec(normalizer=normalizer).in_library().normalizer.normalize_str
         plain = {byte: self._normalize(chr(byte)).encode() for pair in _PLAIN_RANGES for byte in range(*pair)}
         self.is_supported = all(len(image) == 1 for image in plain.values())
+        self.growth = LOCAL_NORMALIZERS[normalizer.name]
         self._keeps_plain = all(image == bytes([byte]) for byte, image in plain.items())
-        self._plain = np.array([(plain.get(byte) or b"\0")[0] for byte in range(256)], np.uint8)
+        self._plain = np.array([(plain.get(byte) or [byte])[0] for byte in range(256)], np.uint8)
+        self._kinds = _kinds_for(normalizer)
         self._cache = WordCache(self._normalize_units, _CACHE_BYTES)
 
-    def __call__(self, sections: Sections) -> Sections:
-        starts = new_bits(sections.size)
-        room = _Runs(*np.empty((2, sections.size // 2 + len(sections.begins)), np.int64))
-        count = _find_units(sections.text, sections.begins, sections.ends, _kinds(), room, starts)
-        if not count and self._keeps_plain:
-            return sections
-        runs = _Runs(room.begins[:count], room.ends[:count])
+    def __call__(self, words: Words) -> Words:
+        sections = words.sections
+        runs, starts = _units_of(sections, self._kinds)
+        if not len(runs.begins) and self._keeps_plain:
+            return words
         normal = self._cache.translate(Layout(sections.text, runs.begins, runs.ends, starts, np.empty(0, np.int64)))
         result = Strings(padded(sections.size + normal.size), np.zeros(len(sections.begins) + 1, np.int64))
         table = self._plain[:0] if self._keeps_plain else self._plain
         whole = _Runs(sections.begins, sections.ends)
         _assemble(sections.text, whole, runs, table, normal.text, normal.offsets, result.text, result.offsets)
-        return sections.rewritten(result)
+        return Words.whole(sections.rewritten(result))
+
+    def longest_unit(self, sections: Sections) -> int:
+        """In bytes. The library takes it whole."""
+        runs, starts = _units_of(sections, self._kinds)
+        units = Words(replace(sections, begins=runs.begins, ends=runs.ends), starts, np.empty(0, np.int64))
+        return int(units.to_strings()[0].lengths.max(initial=0))
 
     def _normalize_units(self, units: Strings) -> Strings:
         return Strings.of(map(self._normalize, units.to_list()))
+
+
+def _units_of(sections: Sections, kinds: Bytes) -> tuple[_Runs, Bits]:
+    starts = new_bits(sections.size)
+    room = _Runs(*np.empty((2, sections.size // 2 + len(sections.begins)), np.int64))
+    count = _find_units(sections.text, sections.begins, sections.ends, kinds, room, starts)
+    return _Runs(room.begins[:count], room.ends[:count]), starts
 
 
 @kernel
@@ -90,11 +118,11 @@ def _find_units(text: Bytes, begins: Int64s, ends: Int64s, kinds: Bytes, runs: _
     for section in range(len(begins)):
         position, end = begins[section], ends[section]
         while True:
-            found = _next_not_plain(text, position, end)
+            found = _next_not_plain(text, kinds, position, end)
             if found == end:
                 break
             if found > position and kinds[read_character(text, found)[0]] == _CLINGS:
-                found -= 1
+                found = character_start(text, found - 1)
             position = _mark_units(text, kinds, found, end, starts)
             runs.begins[count], runs.ends[count] = found, position
             count += 1
@@ -102,12 +130,15 @@ def _find_units(text: Bytes, begins: Int64s, ends: Int64s, kinds: Bytes, runs: _
 
 
 @inline
-def _next_not_plain(text: Bytes, position: int, end: int) -> int:
+def _next_not_plain(text: Bytes, kinds: Bytes, position: int, end: int) -> int:
     while position < end:
         plain = bytes_between(text, position, _TAB, _LINE_FEED) | bytes_between(text, position, _SPACE, _TILDE)
-        others = ~plain & low_bits(end - position)
-        if others:
-            return position + lowest_bit(others)
+        others = ~(plain | continuations(text, position)) & low_bits(end - position)
+        while others:
+            found = position + lowest_bit(others)
+            if kinds[unsigned(read_character(text, found)[0])] != _PLAIN:
+                return found
+            others = clear_lowest(others)
         position += BLOCK
     return end
 

@@ -1,123 +1,177 @@
-"""Turns the normalizer and pre-tokenizer of a tokenizer.json into compiled steps, where there are exact ones."""
+"""Turns the added tokens, the normalizer and the pre-tokenizer of a tokenizer.json into compiled steps.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+A step that has no exact compiled form runs in the library, between the others.
+"""
+
 from functools import partial
+from typing import Any
 
+from tokenmill import progress
 from tokenmill.spec import patterns
 from tokenmill.spec import steps as given
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import AS_IS, BYTE_LEVEL, Spelling, with_marker
-from tokenmill.spec.steps import SPACE, ByteLevel, Metaspace, Other, Regex, Replace, Split, Step, flatten
+from tokenmill.spec.spelling import AS_IS, BYTE_LEVEL, with_marker
+from tokenmill.spec.steps import SPACE, ByteLevel, Metaspace, Other, Regex, Replace, Split, Step, chain, flatten
 from tokenmill.split import unicode
+from tokenmill.split.added import AddedTokens
 from tokenmill.split.classes import SplitAtClasses
+from tokenmill.split.fallback import LibraryPreTokenizer, LibrarySteps
 from tokenmill.split.normalize import LOCAL_NORMALIZERS, LocalNormalizer
-from tokenmill.split.regex.o200k import split_o200k
-from tokenmill.split.regex.scanners import split_gpt2, split_llama3
+from tokenmill.split.regex import syntax
+from tokenmill.split.regex.steps import ReplaceMatches, split_step
+from tokenmill.split.regex.syntax import UnsupportedPatternError
 from tokenmill.split.rewrite import BARE_FIRST_WORD, BARE_WORDS, EVERY_WORD, NO_WORD, Rewrite
-from tokenmill.split.sections import Sections, Words
+from tokenmill.split.sections import CompiledStep, Normalizer
+from tokenmill.split.spell import Speller, in_compact_text
 from tokenmill.split.strip import Strip
 
-Normalizer = Callable[[Sections], Sections]
-Splitter = Callable[[Words], Words]
-
-_SCANNERS: dict[str, Splitter] = {
-    patterns.GPT2: split_gpt2,
-    patterns.LLAMA3: split_llama3,
-    patterns.QWEN2: partial(split_llama3, single_digits=True),
-    patterns.O200K: split_o200k,
-}
 _PREFIXED = {"always": BARE_WORDS, "first": BARE_FIRST_WORD, "never": NO_WORD}
 _MARK_SPACES = Replace(" ", SPACE)
 _BLIND_TO_MARKERS = ("Digits", "Punctuation")  # These treat a space and the marker alike.
 _KEEP_FIRST_CHARACTER = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase")
 
 
-class UnknownStep(Exception):
-    """The pipeline has a step, named in the message, that only the library can run."""
+class Compiler:
+    """Makes `steps`. `components` is the library's form of `spec`; if it `is_live`, it has a part written in Python."""
+
+    def __init__(self, spec: Spec, components: Any, *, parse_special: bool, is_live: bool) -> None:
+        self.steps: list[CompiledStep] = []
+        self.normalizers: list[Normalizer] = []  # Those of `steps` that are.
+        self.spelling = AS_IS  # Of the text after the steps so far.
+        self.token_spellings: set[bytes] = set()
+        self.is_compiled = True
+        added = partial(self._added_tokens, spec, components.normalizer, parse_special)
+        normalizers, splitters = flatten(spec.normalizer), flatten(spec.pre_tokenizer)
+        self.steps += filter(None, [added(normalized=False)])
+        together = _needs_offsets([Other("Python")] if is_live else normalizers, splitters)
+        if is_live:  # `spec` lacks the parts in Python, so a pre-tokenizer that it has is the library's own.
+            together = len(splitters) if together else 0
+            pre_tokenizer = None if splitters and not together else components.pre_tokenizer
+            in_python = LibrarySteps(components.normalizer, pre_tokenizer, added(normalized=True))
+            self._use_library("a component written in Python", in_python)
+        elif together:
+            head = Spec(pre_tokenizer=chain("pretokenizers", *splitters[:together])).in_library().pre_tokenizer
+            reason = "the steps up to a Metaspace with prepend_scheme 'first'"
+            self._use_library(reason, LibrarySteps(components.normalizer, head, added(normalized=True)))
+        else:
+            if normalizers[-1:] == [_MARK_SPACES] and all(map(_works_on_marked_text, splitters)):
+                normalizers[-1], self.spelling = Replace(SPACE, " "), with_marker(SPACE)  # Spaces stand for markers.
+            elif normalizers[-1:] == [Other("ByteLevel")] and not any(token.normalized for token in spec.added_tokens):
+                normalizers, self.spelling = normalizers[:-1], BYTE_LEVEL
+            self.normalizers = list(map(self._normalizer, normalizers))
+            self.steps += [*self.normalizers, *filter(None, [added(normalized=True)])]
+        for splitter in splitters[together:]:
+            self._add_splitter(splitter)
+
+    def _added_tokens(self, spec: Spec, normalizer: Any, parse: bool, *, normalized: bool) -> AddedTokens | None:
+        """The step for the tokens that are cut out of the raw text, or else of the normalized text."""
+        is_marked, tokens = self.spelling != AS_IS, []
+        for token in spec.added_tokens:
+            if token.normalized == normalized:
+                content = normalizer.normalize_str(token.content) if normalized and normalizer else token.content
+                if content:
+                    tokens.append(((content.replace(SPACE, " ") if is_marked else content).encode(), token))
+        self.token_spellings |= {spelling for spelling, _ in tokens}
+        return AddedTokens(tokens, parse_special=parse, space_is_marker=is_marked) if tokens else None
+
+    def _normalizer(self, step: Step) -> Normalizer:
+        reason = step.name
+        match step:
+            case given.Strip(left, right):
+                return Strip(left=left, right=right)
+            case given.Prepend(text):
+                return Rewrite(prefix=text.encode(), on=EVERY_WORD)
+            case Replace(str(text), content) if text:
+                return Rewrite(pattern=text.encode(), content=content.encode())
+            case Replace(pattern, content):
+                try:
+                    return ReplaceMatches(_tree_of(pattern), content)
+                except UnsupportedPatternError as unsupported:
+                    reason = f"a Replace whose pattern has {unsupported}"
+            case _ if step.name in LOCAL_NORMALIZERS and (local := LocalNormalizer(step)).is_supported:
+                return local
+        self._note_library(reason)
+        return LibrarySteps(Spec(normalizer=step).in_library().normalizer)
+
+    def _add_splitter(self, step: Step) -> None:
+        match step:
+            case ByteLevel(add_prefix_space=prefix, use_regex=use_regex):
+                self._spell_out()
+                if prefix:
+                    self.steps.append(Rewrite(prefix=b" ", on=BARE_WORDS))
+                if use_regex:
+                    self._add_splitter(Split(Regex(patterns.GPT2)))
+                self.spelling = BYTE_LEVEL
+            case Metaspace(marker, scheme, splits):
+                if self.spelling != with_marker(marker):
+                    self._spell_out()
+                self.steps.append(Rewrite(pattern=marker.encode(), content=b" ", prefix=b" ", on=_PREFIXED[scheme]))
+                self.spelling = with_marker(marker)
+                if splits:
+                    self.steps.append(SplitAtClasses([(unicode.only(" "), "MergedWithNext")]))
+            case Other("CharDelimiterSplit", {"delimiter": delimiter}):
+                self._add_splitter(Split(delimiter, "Removed"))
+            case Other("FixedLength", {"length": length}) if length:
+                self._add_splitter(Split(Regex(f"(?m:.){{1,{length}}}")))
+            case Split(pattern, behavior, invert):
+                try:
+                    tree = syntax.map_sets(_tree_of(pattern), self._compact)
+                    if invert or tree != syntax.Chars(()):  # Gemma splits at spaces when none is left.
+                        self.steps.append(split_step(tree, behavior, invert, bytewise=self.spelling == BYTE_LEVEL))
+                except UnsupportedPatternError as unsupported:
+                    self._add_in_library(step, f"a Split whose pattern has {unsupported}")
+            case _ if rules := _class_rules(step):
+                rules = [(self._compact(ranges), behavior) for ranges, behavior in rules]
+                self.steps.append(SplitAtClasses(rules, bytewise=self.spelling == BYTE_LEVEL))
+            case _:
+                self._add_in_library(step, step.name)
+
+    def _compact(self, ranges: unicode.Ranges) -> unicode.Ranges:
+        return in_compact_text(self.spelling, ranges)
+
+    def _spell_out(self) -> None:
+        if self.spelling != AS_IS:
+            self.steps.append(Speller(self.spelling).words)
+            self.spelling = AS_IS
+
+    def _add_in_library(self, step: Step, reason: str) -> None:
+        self._spell_out()
+        self._use_library(reason, LibraryPreTokenizer(Spec(pre_tokenizer=step).in_library().pre_tokenizer))
+
+    def _use_library(self, reason: str, step: CompiledStep) -> None:
+        self._note_library(reason)
+        self.steps.append(step)
+
+    def _note_library(self, reason: str) -> None:
+        self.is_compiled = False
+        progress.note(f"no compiled form of {reason}: the tokenizers library does that part, alike but far slower")
 
 
-@dataclass
-class CompiledSteps:
-    normalizers: list[Normalizer] = field(default_factory=list)
-    splitters: list[Splitter] = field(default_factory=list)
-    spelling: Spelling = AS_IS
-    marks_early: bool = False  # Spaces stand for markers as soon as the normalizers are done.
+def _tree_of(pattern: str | Regex) -> syntax.Node:
+    return syntax.parse(pattern.text) if isinstance(pattern, Regex) else syntax.literal(pattern)
 
 
-def recognise(spec: Spec) -> CompiledSteps:
-    normalizers, splitters = flatten(spec.normalizer), flatten(spec.pre_tokenizer)
-    steps = CompiledSteps()
-    if normalizers[-1:] == [_MARK_SPACES] and all(map(_works_on_marked_text, splitters)):
-        unmark = Rewrite(pattern=SPACE.encode(), content=b" ")
-        steps.normalizers = [*map(_normalizer, normalizers[:-1]), unmark.sections]
-        steps.spelling, steps.marks_early = with_marker(SPACE), True
-    else:
-        steps.normalizers = list(map(_normalizer, normalizers))
-    for place, splitter in enumerate(splitters):
-        if steps.spelling == BYTE_LEVEL or not (steps.spelling == AS_IS or _works_on_marked_text(splitter)):
-            raise UnknownStep(f"{splitter.name} after {splitters[place - 1].name}")
-        # The library asks whether a word began the original text, which other steps may have shortened or split.
-        moved = place or any(step.name not in _KEEP_FIRST_CHARACTER and step != _MARK_SPACES for step in normalizers)
-        if moved and isinstance(splitter, Metaspace) and splitter.prepend_scheme == "first":
-            raise UnknownStep("Metaspace with prepend_scheme 'first' after other steps")
-        _add_splitter(steps, splitter)
-    return steps
+def _needs_offsets(normalizers: list[Step], splitters: list[Step]) -> int:
+    """How many of `splitters` must run in the library together with the normalizers; mostly none.
+
+    Metaspace's `first` asks whether a word began the original text, which earlier steps may have shortened or split.
+    """
+    keeps_first = all(step.name in _KEEP_FIRST_CHARACTER or step == _MARK_SPACES for step in normalizers)
+    asking = (
+        place + 1
+        for place, step in enumerate(splitters)
+        if isinstance(step, Metaspace) and step.prepend_scheme == "first" and (place or not keeps_first)
+    )
+    return max(asking, default=0)
 
 
 def _works_on_marked_text(splitter: Step) -> bool:
-    if isinstance(splitter, Metaspace):
-        return splitter.replacement == SPACE
-    return splitter.name in _BLIND_TO_MARKERS or _delimiter_of(splitter) == " "
-
-
-def _delimiter_of(splitter: Step) -> str | None:
-    """The one character at which a step splits, if it is such a step."""
     match splitter:
-        case Other("CharDelimiterSplit", {"delimiter": str(text)}) | Split(str(text), invert=False) if len(text) == 1:
-            return text
-    return None
-
-
-def _normalizer(step: Step) -> Normalizer:
-    if step.name in LOCAL_NORMALIZERS and (local := LocalNormalizer(step)).is_supported:
-        return local
-    match step:
-        case given.Strip(left, right):
-            return Strip(left=left, right=right)
-        case given.Prepend(text):
-            return Rewrite(prefix=text.encode(), on=EVERY_WORD).sections
-        case Replace(str(pattern), content) if pattern:
-            return Rewrite(pattern=pattern.encode(), content=content.encode()).sections
-    raise UnknownStep("Replace with a regex" if isinstance(step, Replace) else step.name)
-
-
-def _add_splitter(steps: CompiledSteps, step: Step) -> None:
-    add = steps.splitters.append
-    if isinstance(step, ByteLevel):
-        if step.add_prefix_space:
-            add(Rewrite(prefix=b" ", on=BARE_WORDS).words)
-        if step.use_regex:
-            add(split_gpt2)
-        steps.spelling = BYTE_LEVEL
-    elif isinstance(step, Metaspace) and step.replacement == SPACE:
-        add(Rewrite(pattern=SPACE.encode(), content=b" ", prefix=b" ", on=_PREFIXED[step.prepend_scheme]).words)
-        if step.split:
-            add(SplitAtClasses([(_only(" "), "MergedWithNext")]))
-        steps.spelling = with_marker(SPACE)
-    elif delimiter := _delimiter_of(step):
-        if steps.spelling == AS_IS:  # Marked text has no spaces left to split at.
-            add(SplitAtClasses([(_only(delimiter), step.behavior if isinstance(step, Split) else "Removed")]))
-    else:
-        add(_scanner(step) if isinstance(step, Split) else SplitAtClasses(_class_rules(step)))
-
-
-def _scanner(step: Split) -> Splitter:
-    """The known patterns match all of any text, so keeping only their matches is the same as isolating them."""
-    keeps_matches = step.behavior == "Isolated" or (step.behavior == "Removed" and step.invert)
-    if not keeps_matches or not isinstance(step.pattern, Regex) or step.pattern.text not in _SCANNERS:
-        raise UnknownStep("Split with this pattern")
-    return _SCANNERS[step.pattern.text]
+        case Metaspace(replacement):
+            return replacement == SPACE
+        case Other("CharDelimiterSplit", {"delimiter": " "}) | Split(" ", invert=False):
+            return True
+    return splitter.name in _BLIND_TO_MARKERS
 
 
 def _class_rules(step: Step) -> list[tuple[unicode.Ranges, str]]:
@@ -132,8 +186,4 @@ def _class_rules(step: Step) -> list[tuple[unicode.Ranges, str]]:
             return [(unicode.punctuation(), behavior)]
         case Other("Digits", {"individual_digits": singly}):
             return [(unicode.numeric(), "Isolated" if singly else "Contiguous")]
-    raise UnknownStep(step.name)
-
-
-def _only(character: str) -> unicode.Ranges:
-    return [[ord(character), ord(character) + 1]]
+    return []

@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import BLOCK, bytes_equal, copy64, copy_bytes, load8, low_bits, lowest_bit
-from tokenmill.split.sections import Sections, Words
+from tokenmill.split.sections import Words
 from tokenmill.text.bits import has_bit, new_bits, next_bit, set_bit
 from tokenmill.text.hashing import same_bytes
 from tokenmill.text.strings import Strings, padded
@@ -34,17 +34,14 @@ class Rewrite:
         literals = Strings.of([pattern, content, prefix])
         pattern_end, content_end, prefix_end = literals.offsets[1:].tolist()
         self._rules = _Rules(literals.text, pattern_end, content_end, prefix_end, on)
-        self._growth = max(-(-len(content) // len(pattern)), 1)
+        self.growth = max(-(-len(content) // len(pattern)), 1)
         self._prefix_bytes = len(prefix)
 
-    def sections(self, sections: Sections) -> Sections:
-        return self.words(Words.whole(sections)).sections
-
-    def words(self, words: Words) -> Words:
+    def __call__(self, words: Words) -> Words:
         """Gaps are left out of the new text."""
         sections = words.sections
         word_count = int(np.bitwise_count(words.starts.view(np.uint64)).sum())
-        room = sections.size * self._growth + word_count * self._prefix_bytes
+        room = sections.size * self.growth + word_count * self._prefix_bytes
         text, starts, offsets = padded(room), new_bits(room), np.zeros(len(sections.begins) + 1, np.int64)
         size = _rewrite(self._rules, words.layout, sections.leading, sections.continued, text, starts, offsets)
         return Words(sections.rewritten(Strings(text, offsets)), starts[: size // BLOCK + 2], np.empty(0, np.int64))

@@ -1,28 +1,34 @@
-"""Moves the cuts in a long document to places where they cannot change its words."""
+"""Moves the cuts in a long document to places where they cannot change its words.
+
+A cut is tried out: the text around it is split with it and without. That is proof if nothing outside this window can
+bear on the result, and each step says when that is so. Most steps forget all that came before at a *quiet place*, such
+as one space between two letters. A `FarReaching` step, such as a regex, says for itself where it has forgotten.
+"""
 
 import re
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 
 import numpy as np
 
-from tokenmill.errors import TokenmillError
-from tokenmill.execution.resources import MIB, MIN_MEMORY, PROCESS_BYTES
-from tokenmill.progress import format_size
 from tokenmill.split.pipeline import Pipeline
+from tokenmill.split.room import Demand, Room
+from tokenmill.split.sections import CompiledStep, FarReaching, Sections, Words
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.strings import PADDING, Strings
 
-# One whitespace character between two others. No compiled step carries its state across such a place, except by a
-# literal that spans it, so what a cut there does can be seen in the text nearby.
+# The quiet places. Unless a literal spans it, one whitespace character between two others is one.
 _LONE_WHITESPACE = re.compile(rb"(?<=[!-~\x80-\xbf])(?:[ \t\n]|\r\n)(?=[!-~\xc2-\xf4])")
-# The same holds for a mark of punctuation after a letter, which serves for Chinese, Japanese and minified text.
+# So is a mark of punctuation after a letter, which serves for Chinese, Japanese and minified text.
 _PUNCTUATION = re.compile(rb'(?<=[A-Za-z\x80-\xbf])(?:[",.:;]|%b)(?=[!-~\xc2-\xf4])' % "、|。|\uff0c".encode())
-_LIBRARY_COST = 240  # The memory that the library takes to split one byte.
-_CONTEXT = 256
+_CONTEXT = 256  # On each side of a cut; four times as much if a step reaches far.
 _TAIL_BYTES = 1 << 12
+_LANDMARK_BYTES = 6
+_WIDEST_CHARACTER = 4
 _TRIES = 16
+_LIBRARY_SHARE = 16  # The library's batches are so much smaller, for it takes much memory for each byte.
 
 
 def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None, cost: int) -> Iterator[Chunk]:
@@ -30,73 +36,115 @@ def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None
 
     The caller takes up to `cost` bytes for each byte of a chunk. A chunk that would not fit in `memory` is refused.
     """
-    cost = cost if pipeline.is_compiled else _LIBRARY_COST
-    held = bytearray()
+    room = None if memory is None else Room(pipeline, shard.name, memory, cost)
+    held, demand = bytearray(), Demand()  # The demand is of as much of `held` as had to be measured.
     source_bytes, continued = 0, False
-    for chunk in shard.chunks(batch_bytes):
-        if memory is not None and not pipeline.is_compiled:
-            chunk = chunk.parse()
-            _require_room(shard, int(chunk.documents.lengths.max(initial=0)), cost, memory)
+    for chunk in shard.chunks(batch_bytes if pipeline.is_compiled else max(batch_bytes // _LIBRARY_SHARE, _TAIL_BYTES)):
         if not isinstance(chunk, Batch) or not (chunk.continues or held):
-            yield chunk
+            yield room.guard(chunk) if room else chunk
             continue
         if not held:
             continued = chunk.continued
         held += chunk.documents.text[: chunk.documents.size].data
         source_bytes += chunk.source_bytes
-        if memory is not None:
-            _require_room(shard, len(held), cost, memory)
+        if room and not room.is_ample(len(held)):
+            demand = demand.plus(room.measure(Batch(Strings.of([bytes(held[demand.size :])]))))
+            room.require(demand)
         cut = _last_safe_cut(pipeline, held, chunk.documents.size) if chunk.continues else len(held)
         if cut:
-            whole, held = held, held[cut:]
+            whole, held, demand = held, held[cut:], Demand()
             whole += bytes(PADDING)
             text = Strings(np.frombuffer(whole, np.uint8), np.array([0, cut]))
-            yield Batch(text, source_bytes, continued=continued, continues=chunk.continues)
+            yield replace(chunk, documents=text, source_bytes=source_bytes, continued=continued)
             source_bytes, continued = 0, True
-
-
-def _require_room(shard: Shard, size: int, cost: int, memory: int) -> None:
-    if PROCESS_BYTES + cost * size > max(memory, MIN_MEMORY):
-        raise TokenmillError(
-            f"a document in {shard.name} has {format_size(size)} or more that this pipeline must take in one piece, "
-            f"at about {cost} times that in memory, and {memory // MIB}M are allowed; give a larger --memory, or make "
-            "shorter documents, as --documents line and --separator do"
-        )
 
 
 def _last_safe_cut(pipeline: Pipeline, text: bytearray, fresh: int) -> int:
     """A safe place among the last `fresh` bytes or so, else 0."""
-    if not pipeline.is_compiled:  # An unknown regex may look any distance.
-        return 0
-    reach = _CONTEXT + 4 * max(map(len, pipeline.literals), default=0)
+    reach = _CONTEXT * (4 if pipeline.reaches_far else 1) + 4 * max(map(len, pipeline.literals), default=0)
     stop = max(len(text) - reach, 0)
     for span in sorted({min(_TAIL_BYTES, fresh), fresh}):
-        searches = (gaps.finditer(text, max(stop - span, reach), stop) for gaps in (_LONE_WHITESPACE, _PUNCTUATION))
-        for match in chain.from_iterable(islice(search, _TRIES) for search in searches):
-            begin, end = match.span()
+        begin = max(stop - span, reach)
+        quiet = (_quiet_places(pipeline, text, kind, begin, stop) for kind in (_LONE_WHITESPACE, _PUNCTUATION))
+        cuts = chain.from_iterable(chain.from_iterable(islice(places, _TRIES) for places in quiet))
+        if pipeline.reaches_far:
+            cuts = chain(islice(_word_starts(pipeline, text, begin, stop), _TRIES), cuts)
+        for cut in cuts:
             # Decoding leaves out a character that the window cuts in two.
-            left = text[begin - reach : begin].decode(errors="ignore")
-            right = text[end : end + reach].decode(errors="ignore")
-            spanned = any(_overlaps(literal, text, begin, end) for literal in pipeline.literals)
-            if spanned or not (_is_solid(left[-1]) and _is_solid(right[0])):
+            head, tail = (
+                text[cut - reach : cut].decode(errors="ignore"),
+                text[cut : cut + reach].decode(errors="ignore"),
+            )
+            apart = _words(pipeline, head, continues=True) + _words(pipeline, tail, continued=True)
+            if apart != _words(pipeline, head + tail):
                 continue
-            if match.re is _PUNCTUATION and not left[-1].isalpha():
-                continue
-            gap = match[0].decode()
-            together = _words(pipeline, left + gap + right)
-            for cut, head, tail in ((begin, left, gap + right), (end, left + gap, right)):
-                if _words(pipeline, head, continues=True) + _words(pipeline, tail, continued=True) == together:
-                    return cut
+            if not pipeline.reaches_far or (_forgets(pipeline, head) and _forgets(pipeline, tail)):
+                return cut
     return 0
+
+
+def _quiet_places(
+    pipeline: Pipeline, text: bytearray, kind: re.Pattern[bytes], start: int, stop: int
+) -> Iterator[tuple[int, int]]:
+    for match in islice(kind.finditer(text, start, stop), _TAIL_BYTES):
+        begin, end = match.span()
+        left = text[max(begin - _WIDEST_CHARACTER, 0) : begin].decode(errors="ignore")[-1:]
+        right = text[end : end + _WIDEST_CHARACTER].decode(errors="ignore")[:1]
+        if (
+            _is_solid(left)
+            and _is_solid(right)
+            and (kind is _LONE_WHITESPACE or left.isalpha())
+            and not any(_overlaps(literal, text, begin, end) for literal in pipeline.literals)
+        ):
+            yield begin, end
+
+
+def _word_starts(pipeline: Pipeline, text: bytearray, begin: int, stop: int) -> Iterator[int]:
+    """Places where words seem to start, which serve where they are rarely quiet, as between superwords.
+
+    Steps may move the text, so each is found again by the bytes around it. A wrong guess only fails its trial.
+    """
+    excerpt = text[begin : min(begin + _TAIL_BYTES * (4 if pipeline.is_compiled else 1), stop)].decode(errors="ignore")
+    words = pipeline.split(Batch(Strings.of([excerpt])))
+    for start in words.start_positions().tolist():
+        if _LANDMARK_BYTES <= start <= words.sections.size - _LANDMARK_BYTES:
+            landmark = words.sections.text[start - _LANDMARK_BYTES : start + _LANDMARK_BYTES].tobytes()
+            found = text.find(landmark, begin, begin + 2 * len(excerpt.encode()))
+            if 0 <= found < stop - _LANDMARK_BYTES and not 0x80 <= text[found + _LANDMARK_BYTES] < 0xC0:
+                yield found + _LANDMARK_BYTES
+
+
+def _forgets(pipeline: Pipeline, text: str) -> bool:
+    """Whether some part of `text` comes through all steps the same, whatever stands before and after `text`.
+
+    Nothing on one side of that part can then bear on the other.
+    """
+    words = Words.whole(Sections.of(Batch(Strings.of([text]), continued=True, continues=True)))
+    for step in pipeline.steps:
+        words = step.settled(words) if isinstance(step, FarReaching) else _between_quiet_places(pipeline, step, words)
+        if not (words.sections.ends > words.sections.begins).any():
+            return False
+    return True
+
+
+def _between_quiet_places(pipeline: Pipeline, step: CompiledStep, words: Words) -> Words:
+    """What `step` makes of the text between its first quiet place and its last."""
+    begin, end = int(words.sections.begins[0]), words.sections.size
+    text = bytearray(words.sections.text[:end].data)
+    found = (_quiet_places(pipeline, text, kind, begin + 1, end) for kind in (_LONE_WHITESPACE, _PUNCTUATION))
+    places = sorted(chain.from_iterable(found))
+    span = (places[0][1], places[-1][0]) if places else (0, 0)
+    result = step(words)
+    return result.narrowed(*span) if result.sections.text is words.sections.text else step(words.narrowed(*span))
 
 
 def _is_solid(character: str) -> bool:
     """Whether it is sure to be neither whitespace nor removed."""
-    return character.isascii() or unicodedata.category(character)[0] in "LNP"
+    return bool(character) and (character.isascii() or unicodedata.category(character)[0] in "LNP")
 
 
 def _overlaps(literal: bytes, text: bytearray, begin: int, end: int) -> bool:
-    return len(literal) > 1 and text.find(literal, begin - len(literal) + 1, end + len(literal) - 1) >= 0
+    return len(literal) > 1 and text.find(literal, max(begin - len(literal) + 1, 0), end + len(literal) - 1) >= 0
 
 
 def _words(pipeline: Pipeline, text: str, *, continued: bool = False, continues: bool = False) -> list[bytes | int]:

@@ -1,12 +1,14 @@
 """A batch on its way through the pipeline: first as sections between added tokens, then as words."""
 
-from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from tokenmill.jit.decorators import kernel
+from tokenmill.jit.intrinsics import BLOCK
 from tokenmill.text.batch import Batch
 from tokenmill.text.bits import new_bits, set_bit
 from tokenmill.text.strings import Strings
@@ -50,6 +52,14 @@ class Sections:
         """The same sections with new contents."""
         return replace(self, text=strings.text, begins=strings.offsets[:-1], ends=strings.offsets[1:])
 
+    def narrowed(self, begin: int, end: int) -> "Sections":
+        """What lies in `text[begin:end]`, as part of one long document, without the added tokens."""
+        first, stop = np.searchsorted(self.ends, begin, side="right"), np.searchsorted(self.begins, end)
+        kept = slice(first, stop) if begin < end else slice(0)
+        begins, ends = np.maximum(self.begins[kept], begin), np.minimum(self.ends[kept], end)
+        followers, documents = np.full(len(begins), NO_TOKEN), np.array([0, len(begins)])
+        return Sections(self.text, begins, ends, followers, documents, True, True, np.zeros(1, np.int64))
+
 
 @dataclass(frozen=True, eq=False)
 class Words:
@@ -67,25 +77,67 @@ class Words:
         mark_all(starts, sections.ends)
         return cls(sections, starts, np.empty(0, np.int64))
 
+    @classmethod
+    def of_strings(cls, sections: Sections, strings: Strings, firsts: Int64s) -> "Words":
+        """New words for the same sections: section `i` has the strings `firsts[i]` to `firsts[i + 1]`."""
+        words = cls.whole(sections.rewritten(Strings(strings.text, strings.offsets[firsts])))
+        mark_all(words.starts, strings.offsets)
+        return words
+
     @property
     def layout(self) -> Layout:
         return Layout(self.sections.text, self.sections.begins, self.sections.ends, self.starts, self.gaps)
 
+    def narrowed(self, begin: int, end: int) -> "Words":
+        """What lies in `text[begin:end]`, with the words at its edges cut short."""
+        edges = Words.whole(self.sections.narrowed(begin, end))
+        blocks = edges.sections.size // BLOCK + 2
+        return Words(edges.sections, edges.starts | self.starts[:blocks], self.gaps[:blocks])
+
+    def start_positions(self) -> Int64s:
+        """Where words and gaps start, and sections end. Text outside the sections may have some too."""
+        return np.flatnonzero(_unpacked(self.starts)[: self.sections.size + 1])
+
+    def to_strings(self) -> tuple[Strings, Int64s]:
+        """A copy of the words, and the `firsts` that `of_strings` takes."""
+        sections, positions = self.sections, self.start_positions()
+        begins, owners = positions[:-1], np.searchsorted(sections.ends, positions[:-1], side="right")
+        is_word = begins >= sections.begins[owners]
+        if len(self.gaps):
+            is_word &= _unpacked(self.gaps)[begins] == 0
+        firsts = np.searchsorted(owners[is_word], np.arange(len(sections.begins) + 1))
+        return Strings.gather(sections.text, begins[is_word], np.diff(positions)[is_word]), firsts
+
     def to_list(self) -> list[bytes | int]:
         """Words and added tokens in order. For short texts only."""
-        sections, gaps = self.sections, set(_positions(self.gaps))
-        starts = _positions(self.starts)
+        strings, firsts = self.to_strings()
+        text, offsets = strings.text[: strings.size].tobytes(), strings.offsets.tolist()
         items: list[bytes | int] = []
-        for begin, end, follower in zip(sections.begins, sections.ends, sections.followers.tolist(), strict=True):
-            inside = starts[bisect_left(starts, begin) : bisect_right(starts, end)]
-            items += [sections.text[left:right].tobytes() for left, right in pairwise(inside) if left not in gaps]
+        for (first, stop), follower in zip(pairwise(firsts.tolist()), self.sections.followers.tolist(), strict=True):
+            items += [text[begin:end] for begin, end in pairwise(offsets[first : stop + 1])]
             items += [] if follower == NO_TOKEN else [follower]
         return items
 
 
-def _positions(bits: Bits) -> list[int]:
-    positions: list[int] = np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little")).tolist()
-    return positions
+CompiledStep = Callable[[Words], Words]  # Until the first splitter, each section is one word.
+
+
+class Normalizer(Protocol):
+    growth: int  # It makes text at most so many times as long.
+
+    def __call__(self, words: Words) -> Words: ...
+
+
+@runtime_checkable
+class FarReaching(Protocol):
+    """A step that may look any distance, where the others look only as far as the next quiet place of `safe_cuts`."""
+
+    def settled(self, words: Words) -> Words:
+        """Its result for an excerpt, narrowed to the part that no text around the excerpt could change."""
+
+
+def _unpacked(bits: Bits) -> Bytes:
+    return np.unpackbits(bits.view(np.uint8), bitorder="little")
 
 
 @kernel

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenmill.jit.decorators import kernel, subroutine
 from tokenmill.split import unicode
-from tokenmill.split.sections import Sections
+from tokenmill.split.sections import Words
 from tokenmill.text.utf8 import character_start, read_character
 from tokenmill.types import Bytes, Int64s
 
@@ -12,16 +12,19 @@ WHITESPACE = 1  # Its number in a table of classes.
 
 
 class Strip:
+    growth = 1
+
     def __init__(self, *, left: bool, right: bool) -> None:
         self._left, self._right = left, right
         self._classes = unicode.table_of(unicode.whitespace())
 
-    def __call__(self, sections: Sections) -> Sections:
+    def __call__(self, words: Words) -> Words:
+        sections = words.sections
         begins, ends, count = sections.begins.copy(), sections.ends.copy(), len(sections.begins)
         first_left = int(sections.continued) if self._left else count
         stop_right = count - sections.continues if self._right else 0
         _strip(self._classes, sections.text, begins, ends, first_left, stop_right)
-        return replace(sections, begins=begins, ends=ends)
+        return Words.whole(replace(sections, begins=begins, ends=ends))
 
 
 @kernel

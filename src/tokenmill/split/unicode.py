@@ -3,34 +3,59 @@
 Each class is learned by letting the library split a string of every character, once, and is then kept on disk.
 """
 
-import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 import orjson
+import xxhash
+from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError
+from tokenmill.jit.cache import SHIPPED
 from tokenmill.spec import library
 from tokenmill.storage.files import cache_folder, write_file
 from tokenmill.text.utf8 import CODE_POINTS
-from tokenmill.types import Bytes, Json
+from tokenmill.types import Array, Bytes, Int64s, Json
 
-Ranges = list[list[int]]  # [first, stop) pairs of code points.
+Ranges = tuple[tuple[int, ...], ...]  # Ascending (first, stop) pairs of code points, which do not touch.
 
 NO_SCRIPT = 0
 
 _SURROGATES = range(0xD800, 0xE000)
-_PROBE_CHARACTERS = 1 << 16  # The library holds the GIL while it splits.
+_PROBE_CHARACTERS = 1 << 14  # The library holds the GIL while it splits.
+_CHECKSUM_BYTES = 16
 
 
 @cache
 def matching(pattern: str) -> Ranges:
     """The characters that a character class of the library's regex engine matches."""
-    split = {"type": "Split", "pattern": {"Regex": f"{pattern}+"}, "behavior": "Removed", "invert": False}
-    return _remembered(pattern, lambda: _removed_by(split))
+    return _remembered(pattern, lambda: _matched_among(pattern, _all_characters()))
+
+
+@cache
+def any_case(character: str) -> Ranges:
+    """The characters that the library's regex engine takes for this one when it ignores case."""
+    pattern = f"(?i:\\x{{{ord(character):X}}})"
+
+    def probe() -> Ranges:
+        cased = table_of(matching(r"\p{Cased}"), only(character))
+        return _matched_among(pattern, iter([np.flatnonzero(cased)]))
+
+    return _remembered(pattern, probe)
+
+
+def unchanged_by(normalizer: Json, among: Ranges) -> Ranges:
+    """Those characters of a class that the normalizer leaves as they are, when each stands alone."""
+
+    def probe() -> Ranges:
+        normalize = library.components({"normalizer": normalizer}).normalizer.normalize_str
+        characters = _text_of(np.flatnonzero(table_of(among)))
+        return only("".join([each for each in characters if normalize(each) == each]))
+
+    return _remembered(f"unchanged by {orjson.dumps([normalizer, among]).decode()}", probe)
 
 
 @cache
@@ -74,54 +99,104 @@ def table_of(*classes: Ranges) -> Bytes:
     return table
 
 
+def only(characters: str) -> Ranges:
+    return ranges_of(np.array(sorted({*map(ord, characters)}), np.int64))
+
+
+def ranges_of(codes: Array) -> Ranges:
+    """The runs in ascending code points: 1, 2, 3, 7 gives (1, 4), (7, 8)."""
+    firsts, lasts = np.diff(codes, prepend=-2) != 1, np.diff(codes, append=-1) != 1
+    return tuple(zip(codes[firsts].tolist(), (codes[lasts] + 1).tolist(), strict=True))
+
+
+def joined(stretches: Int64s) -> Ranges:
+    """Ascending [n, (first, stop)], with those that touch made one."""
+    edges, counts = np.unique(stretches, return_counts=True)
+    return tuple(map(tuple, edges[counts == 1].reshape(-1, 2).tolist()))
+
+
+def complement(ranges: Ranges) -> Ranges:
+    """All other characters."""
+    firsts, members = partition([ranges, ((_SURROGATES.start, _SURROGATES.stop),)])
+    return joined(np.column_stack([firsts, np.append(firsts[1:], CODE_POINTS)])[~members.any(axis=0)])
+
+
+def holds(ranges: Ranges, codes: Sequence[int] | Array) -> NDArray[np.bool_]:
+    """Whether each code point is in the class, which is so if an odd number of its edges lie at or below it."""
+    return (np.searchsorted(np.ravel(ranges), codes, side="right") % 2).astype(np.bool_)
+
+
+def partition(classes: Sequence[Ranges]) -> tuple[Int64s, NDArray[np.bool_]]:
+    """The first code point of each stretch in which no class begins or ends; and by [class, stretch], membership."""
+    edges = sorted({0, *(edge for ranges in classes for pair in ranges for edge in pair)} - {CODE_POINTS})
+    firsts = np.array(edges, np.int64)
+    return firsts, np.array([holds(ranges, firsts) for ranges in classes], bool).reshape(len(classes), len(firsts))
+
+
 def _remembered(name: str, probe: Callable[[], Ranges]) -> Ranges:
-    path = cache_folder() / "unicode" / f"{library.VERSION}-{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"
-    with suppress(OSError, orjson.JSONDecodeError):
-        known: Ranges = orjson.loads(path.read_bytes())
-        return known
+    """What `probe` returns. Its file's checksum covers the name too, so one file cannot pass for another."""
+    key = f"{library.VERSION} {name}\n".encode()
+    for folder in (SHIPPED, cache_folder()):  # Only the last is written to.
+        path = folder / "unicode" / f"{library.VERSION}-{xxhash.xxh3_128_hexdigest(key)}"
+        with suppress(OSError):
+            content = path.read_bytes()
+            checksum, body = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+            if checksum == xxhash.xxh3_128_digest(key + body):
+                return tuple(map(tuple, orjson.loads(body)))
     ranges = probe()
+    body = orjson.dumps(ranges)
     with suppress(OSError, TokenmillError):  # A full disk costs only the time to probe again.
         path.parent.mkdir(exist_ok=True)
-        write_file(path, orjson.dumps(ranges))
+        write_file(path, xxhash.xxh3_128_digest(key + body) + body)
     return ranges
+
+
+def _all_characters() -> Iterator[Int64s]:
+    for first, stop in ((0, _SURROGATES.start), (_SURROGATES.stop, CODE_POINTS)):
+        for start in range(first, stop, _PROBE_CHARACTERS):
+            yield np.arange(start, min(start + _PROBE_CHARACTERS, stop))
+
+
+def _text_of(codes: Array) -> str:
+    return codes.astype("<u4").tobytes().decode("utf-32-le")
+
+
+def _missing(codes: Int64s, kept: str) -> Int64s:
+    return codes[np.isin(codes, np.frombuffer(kept.encode("utf-32-le"), "<u4"), invert=True, kind="table")]
+
+
+def _matched_among(pattern: str, candidates: Iterator[Int64s]) -> Ranges:
+    step = {"type": "Replace", "pattern": {"Regex": f"{pattern}+"}, "content": ""}
+    remove = library.components({"normalizer": step}).normalizer.normalize_str
+    return ranges_of(np.concatenate([_missing(codes, remove(_text_of(codes))) for codes in candidates]))
 
 
 def _splitter(pre_tokenizer: Json) -> Callable[[str], list[str]]:
     component: Any = library.components({"pre_tokenizer": pre_tokenizer}).pre_tokenizer
-    return lambda text: [piece for piece, _ in component.pre_tokenize_str(text)]
 
+    def split(text: str) -> list[str]:
+        pieces = library.PreTokenizedString(text)
+        component.pre_tokenize(pieces)  # `pre_tokenize_str` spends most of its time on offsets in characters.
+        return [piece for piece, _, _ in pieces.get_splits(offset_referential="normalized", offset_type="byte")]
 
-def _text_of(codes: np.ndarray[Any, Any]) -> str:
-    return codes.astype("<u4").tobytes().decode("utf-32-le")
-
-
-def _pieces(pre_tokenizer: Json) -> list[str]:
-    """The runs of consecutive code points that `pre_tokenizer` makes of all characters."""
-    split = _splitter(pre_tokenizer)
-    return [
-        piece
-        for first, stop in ((0, _SURROGATES.start), (_SURROGATES.stop, CODE_POINTS))
-        for start in range(first, stop, _PROBE_CHARACTERS)
-        for piece in split(_text_of(np.arange(start, min(start + _PROBE_CHARACTERS, stop))))
-    ]
+    return split
 
 
 def _removed_by(pre_tokenizer: Json) -> Ranges:
-    kept = sorted([*([ord(run[0]), ord(run[-1]) + 1] for run in _pieces(pre_tokenizer)), [0xD800, 0xE000]])
-    edges = np.array([0, *np.ravel(kept), CODE_POINTS]).reshape(-1, 2)
-    removed: Ranges = edges[edges[:, 0] < edges[:, 1]].tolist()
-    return removed
+    split = _splitter(pre_tokenizer)
+    return ranges_of(np.concatenate([_missing(codes, "".join(split(_text_of(codes)))) for codes in _all_characters()]))
 
 
 def _runs_like(example: str, pre_tokenizer: Json) -> Ranges:
     """The runs that `pre_tokenizer` would join to `example`."""
     split = _splitter(pre_tokenizer)
-    runs = _pieces(pre_tokenizer)
-    return [[ord(run[0]), ord(run[-1]) + 1] for run in runs if split(example + run[0]) == [example + run[0]]]
+    runs = (run for codes in _all_characters() for run in split(_text_of(codes)))
+    joined = "".join(run for run in runs if split(example + run[0]) == [example + run[0]])
+    return ranges_of(np.frombuffer(joined.encode("utf-32-le"), "<u4").astype(np.int64))
 
 
 def _script_runs() -> Ranges:
-    """[first, stop, script] for each run of letters. A letter newer than the library's table joins its neighbours."""
+    """(first, stop, script) for each run of letters. A letter newer than the library's table joins its neighbours."""
     split = _splitter({"type": "UnicodeScripts"})
     examples: list[str] = []
     runs = []
@@ -129,5 +204,5 @@ def _script_runs() -> Ranges:
         known = [number for number, example in enumerate(examples, 1) if len(split(example + run[0])) == 1]
         if not known:
             examples.append(run[0])
-        runs.append([ord(run[0]), ord(run[-1]) + 1, known[0] if known else len(examples)])
-    return runs
+        runs.append((ord(run[0]), ord(run[-1]) + 1, known[0] if known else len(examples)))
+    return tuple(runs)

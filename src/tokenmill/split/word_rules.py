@@ -10,8 +10,8 @@ from functools import cache
 from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, clear_lowest, load8, lowest_bit
 from tokenmill.split import unicode
-from tokenmill.split.classes import Classifier, in_class
-from tokenmill.split.regex.scanners import CARRIAGE_RETURN, LETTER, LINE_FEED, SPACE, classes_of
+from tokenmill.split.classes import Classifier, Planes, in_class
+from tokenmill.split.regex.masks import CARRIAGE_RETURN, LETTER, LINE_FEED, SPACE, classes_of
 from tokenmill.split.sections import Words
 from tokenmill.split.unicode import NO_SCRIPT
 from tokenmill.text.bits import after, before, continuations, has_bit, multibyte_leads, runs_from, set_bit
@@ -37,8 +37,8 @@ def split_by_word_rules(words: Words) -> Words:
 
 
 @kernel
-def _scan(text: Bytes, planes: Bits, walls: Bits, starts: Bits) -> None:
-    """Adds to `starts` the words of all rules but that of scripts. The arrays and masks are as in `regex.scanners`."""
+def _scan(text: Bytes, planes: Planes, walls: Bits, starts: Bits) -> None:
+    """Adds to `starts` the words of all rules but that of scripts. The arrays and masks are as in `regex.masks`."""
     old_letter = old_other = old_space = old_absorbed = old_loose = 0
     for block in range(len(walls) - 1):
         base = block * BLOCK
@@ -59,7 +59,7 @@ def _scan(text: Bytes, planes: Bits, walls: Bits, starts: Bits) -> None:
 
 
 @kernel
-def _part_scripts(text: Bytes, size: int, planes: Bits, walls: Bits, scripts: Bytes, starts: Bits) -> None:
+def _part_scripts(text: Bytes, size: int, planes: Planes, walls: Bits, scripts: Bytes, starts: Bits) -> None:
     """Adds to `starts` each place between letters of two `scripts` [CODE_POINTS].
 
     ASCII letters are all Latin, so a script can change only beside another character. Marks inherit theirs.

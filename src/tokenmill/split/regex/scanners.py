@@ -1,59 +1,68 @@
-"""The GPT-2, Llama-3 and Qwen2 patterns, as arithmetic on the class masks of 64 bytes at a time.
-
-A scanner splits each word of its input on its own: `walls` are those words' starts, and nothing looks across one. What
-is too rare or too far-reaching for masks is put right afterwards, one place at a time.
-
-`walls` and `starts` have a mask for each block, and `planes` has PLANES of them. `old_x` is `x` of the block before.
-"""
+"""Mask scanners for the patterns of GPT-2, Llama 3 and DeepSeek, and for groups of digits. `masks` has the terms."""
 
 from dataclasses import replace
-from functools import cache
 
-import numpy as np
-
-from tokenmill.jit.decorators import inline, kernel, subroutine
-from tokenmill.jit.intrinsics import BLOCK, bytes_equal, clear_lowest, load8, low_bits, lowest_bit, shift_right
-from tokenmill.split import unicode
-from tokenmill.split.classes import PLANES, Classifier, in_class, plane
+from tokenmill.jit.decorators import kernel
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, clear_lowest, low_bits, lowest_bit
+from tokenmill.split.classes import Classifier, Planes, plane
+from tokenmill.split.regex.masks import (
+    APOSTROPHE,
+    LETTER,
+    NUMBER,
+    SPACE,
+    before_visible,
+    classes_of,
+    contraction_length,
+    newlines,
+    start_characters,
+    start_groups,
+    start_whitespace,
+)
 from tokenmill.split.sections import Words
-from tokenmill.text.bits import after, before, clear_bit, continuations, has_bit, runs_from, set_bit
-from tokenmill.text.utf8 import character_start, character_width
+from tokenmill.text.bits import after, before, clear_bit, continuations, runs_from, set_bit
 from tokenmill.types import Bits, Bytes
 
-ABSORBED, LETTER, NUMBER, WHITESPACE = range(PLANES)
-SPACE, LINE_FEED, CARRIAGE_RETURN, APOSTROPHE = b" \n\r'"
-
-_S, _T, _M, _D, _R, _V, _L, _E = b"stmdrvle"
-_LONG_S_LEAD, _LONG_S_TAIL = "ſ".encode()  # The one character outside ASCII that folds to a letter of a contraction.
-_LOWER_CASE_BIT = 0x20
+_LAST_ASCII = 0x7F
+_ONLY_CLASS = 1
 
 
-@cache
-def _classifier() -> Classifier:
-    return Classifier(unicode.matching(r"\p{L}"), unicode.matching(r"\p{N}"), unicode.matching(r"\s"))
-
-
-def split_gpt2(words: Words) -> Words:
-    text, starts = words.sections.text, np.zeros_like(words.starts)
-    _scan_gpt2(text, _classifier().planes(words.sections), words.starts, starts)
+def split_gpt2(classifier: Classifier, words: Words) -> Words:
+    """The classes are letters, numbers and whitespace."""
+    text, starts = words.sections.text, words.starts.copy()
+    _scan_gpt2(text, classifier.planes(words.sections), words.starts, starts)
     _end_contractions(text, words.sections.size, words.starts, False, starts)
     return replace(words, starts=starts)
 
 
-def split_llama3(words: Words, *, single_digits: bool = False) -> Words:
-    text, starts = words.sections.text, np.zeros_like(words.starts)
-    _scan_llama3(text, _classifier().planes(words.sections), words.starts, single_digits, starts)
+def split_llama3(classifier: Classifier, most_digits: int, words: Words) -> Words:
+    """The classes are letters, numbers and whitespace."""
+    text, starts = words.sections.text, words.starts.copy()
+    _scan_llama3(text, classifier.planes(words.sections), words.starts, most_digits, starts)
     _end_contractions(text, words.sections.size, words.starts, True, starts)
     return replace(words, starts=starts)
 
 
+def split_deepseek(classifier: Classifier, words: Words) -> Words:
+    """The classes are letters, symbols and whitespace."""
+    starts = words.starts.copy()
+    _scan_deepseek(words.sections.text, classifier.planes(words.sections), words.starts, starts)
+    return replace(words, starts=starts)
+
+
+def split_groups(classifier: Classifier, most_digits: int, words: Words) -> Words:
+    """The one class is the digits."""
+    starts = words.starts.copy()
+    _scan_groups(words.sections.text, classifier.planes(words.sections), words.starts, most_digits, starts)
+    return replace(words, starts=starts)
+
+
 @kernel
-def _scan_gpt2(text: Bytes, planes: Bits, walls: Bits, starts: Bits) -> None:
-    """Fills `starts` by GPT-2's pattern, but for contractions. A word starts wherever none goes on.
+def _scan_gpt2(text: Bytes, planes: Planes, walls: Bits, starts: Bits) -> None:
+    """Adds to `starts` by GPT-2's pattern, but for contractions. A word starts wherever none goes on.
 
     text     a b _ _ c 1
     goes_on  0 1 0 1 1 0
-    starts   1 0 1 1 0 1     The last space before "c" is then given back: "ab", " ", " c", "1".
+    starts   1 0 1 0 0 1     The last space before "c" is then given back: "ab", " ", " c", "1".
     """
     old_letter = old_number = old_white = old_other = old_space = 0
     for block in range(len(walls) - 1):
@@ -66,109 +75,80 @@ def _scan_gpt2(text: Bytes, planes: Bits, walls: Bits, starts: Bits) -> None:
             | white & after(white, old_white)  # \s+
             | after(space, old_space)  # The ` ?` before each of the first three.
         )
-        starts[block] = ~goes_on | walls[block]
-        _start_characters(text, block, white & before_visible(planes, walls, block), starts)  # \s+(?!\S)
+        starts[block] |= ~goes_on
+        start_characters(text, block, white & before_visible(planes, walls, block), starts)  # \s+(?!\S)
         old_letter, old_number, old_white, old_other, old_space = letter, number, white, other, space
 
 
 @kernel
-def _scan_llama3(text: Bytes, planes: Bits, walls: Bits, single_digits: bool, starts: Bits) -> None:
-    """Fills the zeroed `starts` by Llama 3's pattern, but for contractions. With N for a newline:
+def _scan_llama3(text: Bytes, planes: Planes, walls: Bits, most_digits: int, starts: Bits) -> None:
+    """Adds to `starts` by Llama 3's pattern, but for contractions. With N for a newline:
 
     text         ( a ) ; N _ _ b
     punctuation  1 0 1 0 0 0 0 0     The first of each run, which is the prefix if a letter follows.
     absorbed     0 0 0 0 1 0 0 0
-    loose        0 0 0 0 0 1 1 0
     starts       1 0 1 0 0 1 1 0     "(a", ");N", " ", " b"
     """
-    old_letter = old_number = old_other = old_space = old_blank = old_newline = old_absorbed = old_prefix = 0
+    old_letter = old_other = old_space = old_absorbed = old_prefix = 0
+    old_white = (0, 0, 0)
     for block in range(len(walls) - 1):
         base, joined = block * BLOCK, ~walls[block]
-        letter, number, white, other = classes_of(planes, block)
-        space, tails = bytes_equal(text, base, SPACE), continuations(text, base)
-        newline = (bytes_equal(text, base, LINE_FEED) | bytes_equal(text, base, CARRIAGE_RETURN)) & white
-        blank = white & ~newline
-        absorbed = runs_from(after(other, old_other | old_absorbed), newline & joined)  # The [\r\n]* after punctuation.
+        letter, _, _, other = classes_of(planes, block)
+        space = bytes_equal(text, base, SPACE)
+        absorbed = runs_from(after(other, old_other | old_absorbed), newlines(text, base) & joined)  # [\r\n]*
         punctuation = other & ~(after(other | space, old_other | old_space) & joined)
-        prefix = punctuation | runs_from(after(punctuation, old_prefix), tails)  # All of that character's bytes.
-        loose = white & ~absorbed
-        numbers = number & ~(after(number, old_number) & joined)
-        planes[block * PLANES + ABSORBED] = absorbed
+        prefix = punctuation | runs_from(after(punctuation, old_prefix), continuations(text, base))  # All its bytes.
+        white = start_whitespace(text, planes, walls, block, absorbed, old_white, starts)
+        prefix |= white[0]
         starts[block] |= (
-            walls[block]
-            | punctuation  # ` ?[^\s\p{L}\p{N}]+`, unless the space starts it.
-            | letter & ~after(letter | blank | prefix, old_letter | old_blank | old_prefix)  # [^\r\n\p{L}\p{N}]?\p{L}+
-            | (number & ~tails if single_digits else numbers)  # \p{N}, or the first group of \p{N}{1,3}
-            | loose & ~after(loose, old_blank | old_newline & ~old_absorbed)  # \s+
-            | blank & after(newline, old_newline)  # The end of \s*[\r\n]+, unless a later newline undoes it.
+            punctuation  # ` ?[^\s\p{L}\p{N}]+`, unless the space starts it.
+            | letter & ~after(letter | prefix, old_letter | old_prefix)  # [^\r\n\p{L}\p{N}]?\p{L}+
         )
-        _start_characters(text, block, blank & before_visible(planes, walls, block), starts)  # \s+(?!\S)
-        _join_blank_lines(text, planes, walls, block, newline & after(blank, old_blank) & joined, starts)
-        if not single_digits:
-            _group_digits(text, planes, walls, block, numbers, starts)
-        old_letter, old_number, old_other, old_space = letter, number, other, space
-        old_blank, old_newline, old_absorbed, old_prefix = blank, newline, absorbed, prefix
+        start_groups(text, planes, walls, block, NUMBER, most_digits, starts)  # \p{N}{1,3}
+        old_letter, old_other, old_space, old_absorbed, old_prefix = letter, other, space, absorbed, prefix
+        old_white = white
 
 
-@inline
-def classes_of(planes: Bits, block: int) -> tuple[int, int, int, int]:
-    """Letters, numbers, whitespace and everything else."""
-    letter, number, white = plane(planes, block, LETTER), plane(planes, block, NUMBER), plane(planes, block, WHITESPACE)
-    return letter, number, white, ~(letter | number | white)
+@kernel
+def _scan_deepseek(text: Bytes, planes: Planes, walls: Bits, starts: Bits) -> None:
+    """Adds to `starts` by the last of DeepSeek's three patterns. Digits and controls, the `rest`, match nothing.
+
+    text     . a é 1 2 b + +
+    led      0 1 0 0 0 0 0 0     The ASCII letters that one ASCII symbol leads.
+    starts   1 0 1 1 1 0 1 0     ".a", "é", "1", "2b", "++"
+    """
+    old_symbol = old_space = old_absorbed = old_leader = old_led = old_rest = old_joiner = 0
+    old_white = (0, 0, 0)
+    for block in range(len(walls) - 1):
+        base, joined = block * BLOCK, ~walls[block]
+        letter, symbol, _, rest = classes_of(planes, block)
+        space, narrow = bytes_equal(text, base, SPACE), bytes_between(text, base, 0, _LAST_ASCII)
+        absorbed = runs_from(after(symbol, old_symbol | old_absorbed), newlines(text, base) & joined)  # [\r\n]*
+        punctuation = symbol & ~(after(symbol | space, old_symbol | old_space) & joined)
+        leader = punctuation & narrow
+        led = runs_from(after(leader, old_leader | old_led), letter & narrow & joined)  # [!-/:-@...][A-Za-z]+
+        white = start_whitespace(text, planes, walls, block, absorbed, old_white, starts)
+        joiner = letter & ~led | white[0] | rest
+        starts[block] |= (
+            punctuation  # ` ?[\p{P}\p{S}]+`, unless the space starts it.
+            | letter & ~led & ~after(joiner, old_joiner)  # [^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+
+            | rest & ~after(rest, old_rest)  # The text between matches,
+        )
+        next_letter = plane(planes, block + 1, LETTER) & ~walls[block + 1]
+        start_characters(text, block, rest & before(letter & joined, next_letter), starts)  # but for a prefix.
+        old_symbol, old_space, old_absorbed, old_leader, old_led = symbol, space, absorbed, leader, led
+        old_rest, old_joiner, old_white = rest, joiner, white
 
 
-@inline
-def before_visible(planes: Bits, walls: Bits, block: int) -> int:
-    """The bytes that something other than whitespace follows."""
-    here = plane(planes, block, WHITESPACE) | walls[block]
-    return before(~here, ~(plane(planes, block + 1, WHITESPACE) | walls[block + 1]))
-
-
-@inline
-def _start_characters(text: Bytes, block: int, last_bytes: int, starts: Bits) -> None:
-    """Starts a word at each character that ends with one of `last_bytes`."""
-    tails = last_bytes & continuations(text, block * BLOCK)
-    starts[block] |= last_bytes & ~tails
-    while tails:
-        set_bit(starts, character_start(text, block * BLOCK + lowest_bit(tails)))
-        tails = clear_lowest(tails)
-
-
-@inline
-def _join_blank_lines(text: Bytes, planes: Bits, walls: Bits, block: int, line_ends: int, starts: Bits) -> None:
-    """Blanks after a newline start a word, unless another newline follows them: `\\s*[\\r\\n]+` takes the last one."""
-    while line_ends:
-        first = block * BLOCK + lowest_bit(line_ends) - 1
-        while not has_bit(walls, first) and in_class(planes, first - 1, WHITESPACE):
-            if is_newline(load8(text, first - 1)):
-                if not in_class(planes, first - 1, ABSORBED):
-                    clear_bit(starts, first)
-                break
-            first -= 1
-        line_ends = clear_lowest(line_ends)
-
-
-@inline
-def _group_digits(text: Bytes, planes: Bits, walls: Bits, block: int, numbers: int, starts: Bits) -> None:
-    """Starts a word at every third character of each number."""
-    # Three bytes on, a long number still goes on, or has left this block.
-    numbers &= ~shift_right(~plane(planes, block, NUMBER), 3)
-    while numbers:
-        position, digits = block * BLOCK + lowest_bit(numbers), 0
-        while True:
-            position += character_width(load8(text, position))
-            digits += 1
-            if has_bit(walls, position) or not in_class(planes, position, NUMBER):
-                break
-            if digits == 3:
-                set_bit(starts, position)
-                digits = 0
-        numbers = clear_lowest(numbers)
-
-
-@inline
-def is_newline(byte: int) -> bool:
-    return (byte == LINE_FEED) | (byte == CARRIAGE_RETURN)
+@kernel
+def _scan_groups(text: Bytes, planes: Planes, walls: Bits, most_digits: int, starts: Bits) -> None:
+    r"""Adds to `starts` the matches of `\p{N}{1,3}`, and the text between them."""
+    old_digits = 0
+    for block in range(len(walls) - 1):
+        digits = plane(planes, block, _ONLY_CLASS)
+        starts[block] |= after(digits, old_digits) & ~digits
+        start_groups(text, planes, walls, block, _ONLY_CLASS, most_digits, starts)
+        old_digits = digits
 
 
 @kernel
@@ -186,19 +166,3 @@ def _end_contractions(text: Bytes, size: int, walls: Bits, any_case: bool, start
                 clear_bit(starts, position + 1)
                 set_bit(starts, position + length)
             apostrophes = clear_lowest(apostrophes)
-
-
-@subroutine
-def contraction_length(text: Bytes, walls: Bits, apostrophe: int, any_case: bool) -> int:
-    """The bytes in the 's, 't, 'm, 'd, 're, 've or 'll that starts at `apostrophe`; else 0."""
-    if has_bit(walls, apostrophe + 1):
-        return 0
-    first, second = load8(text, apostrophe + 1), load8(text, apostrophe + 2)
-    if any_case:
-        if first == _LONG_S_LEAD and second == _LONG_S_TAIL:
-            return 3
-        first, second = first | _LOWER_CASE_BIT, second | _LOWER_CASE_BIT
-    if first in (_S, _T, _M, _D):
-        return 2
-    two_letters = (first in (_R, _V) and second == _E) or (first == _L and second == _L)
-    return 3 if two_letters and not has_bit(walls, apostrophe + 2) else 0

@@ -1,0 +1,99 @@
+"""Refuses text that a pipeline could not split within the memory budget, before it tries."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from tokenmill.errors import TokenmillError
+from tokenmill.execution.resources import MIB, MIN_MEMORY, PROCESS_BYTES
+from tokenmill.progress import format_size
+from tokenmill.split.normalize import LocalNormalizer
+from tokenmill.split.pipeline import Pipeline
+from tokenmill.split.sections import Sections, Words
+from tokenmill.text.batch import Batch, Chunk
+
+_SPLIT_COST = 240  # The memory that the library takes to split one byte,
+_NORMALIZE_COST = 80  # and to normalize one.
+_TRIAL_BYTES = 1 << 18  # Of text that is normalized at a time, to see how it grows;
+_TRIAL_RESULT_BYTES = 1 << 23  # fewer, if it might grow past this.
+
+
+class Demand(NamedTuple):
+    """In bytes: some text, the most that it comes to as it is normalized, and its long units."""
+
+    size: int = 0
+    grown: int = 0
+    in_long_units: int = 0
+
+    def plus(self, other: "Demand") -> "Demand":
+        return Demand(*map(sum, zip(self, other, strict=True)))
+
+
+class Room:
+    """The caller takes up to `cost` bytes for each byte of normalized text, and all must fit in `memory`."""
+
+    def __init__(self, pipeline: Pipeline, place: str, memory: int, cost: int) -> None:
+        self._pipeline, self._place, self._memory = pipeline, place, memory
+        self._cost = cost if pipeline.is_compiled else _SPLIT_COST
+        self._growth = prod(step.growth for step in pipeline.normalizers)
+        self._has_units = any(isinstance(step, LocalNormalizer) for step in pipeline.normalizers)
+
+    def guard(self, chunk: Chunk) -> Chunk:
+        """The same whole documents, which are checked as they are parsed."""
+        return _Guarded(chunk, self) if self._pipeline.normalizers or not self._pipeline.is_compiled else chunk
+
+    def require_for_batch(self, batch: Batch) -> None:
+        """A batch's own size is in every budget, so only what it may take beyond that counts."""
+        if not self._pipeline.is_compiled:
+            longest = int(batch.documents.lengths.max(initial=0))
+            self.require(Demand(longest, longest))
+        if not self.is_ample(size := batch.documents.size):
+            demand = self.measure(batch)
+            self.require(demand._replace(grown=demand.grown - size))
+
+    def is_ample(self, size: int) -> bool:
+        """Whether any text of this size fits."""
+        return self._fits(self._needed(Demand(size, size * self._growth, size * self._has_units)))
+
+    def measure(self, batch: Batch) -> Demand:
+        """Normalizes the batch in small pieces. Their edges may be wrong, which does not matter for the sizes."""
+        sections, total = Sections.of(batch), Demand()
+        step = min(_TRIAL_BYTES, _TRIAL_RESULT_BYTES // self._growth + 1)
+        for begin in range(0, sections.size, step):
+            size = grown = min(step, sections.size - begin)
+            words, longest = Words.whole(sections.narrowed(begin, begin + size)), 0
+            for normalizer in self._pipeline.normalizers:
+                if isinstance(normalizer, LocalNormalizer):
+                    longest = max(longest, normalizer.longest_unit(words.sections))
+                words = normalizer(words)
+                grown = max(grown, int((words.sections.ends - words.sections.begins).sum()))
+            total = total.plus(Demand(size, grown, longest if longest > step // 4 else 0))  # It may span many pieces.
+        return total
+
+    def require(self, demand: Demand) -> None:
+        if not self._fits(needed := self._needed(demand)):
+            cause = "that this pipeline must take in one piece"
+            if demand.grown > 2 * demand.size:
+                cause += f", and that its normalizer makes {demand.grown // demand.size} times as long"
+            raise TokenmillError(
+                f"{self._place} has {format_size(demand.size)} or more of text {cause}; that needs at least "
+                f"{needed // MIB + 1}M, and {self._memory // MIB}M are allowed; give a larger --memory, or make "
+                "shorter documents, as --documents line and --separator do"
+            )
+
+    def _needed(self, demand: Demand) -> int:
+        return PROCESS_BYTES + max(self._cost * demand.grown, _NORMALIZE_COST * demand.in_long_units)
+
+    def _fits(self, needed: int) -> bool:
+        return needed <= max(self._memory, MIN_MEMORY)
+
+
+@dataclass(frozen=True)
+class _Guarded:
+    chunk: Chunk
+    room: Room
+
+    def parse(self) -> Batch:
+        batch = self.chunk.parse()
+        self.room.require_for_batch(batch)
+        return batch

@@ -1,0 +1,63 @@
+"""Damaged caches, and text that would not fit in memory."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support import pipelines as p
+
+import tokenmill
+from tokenmill import TokenmillError
+
+PROGRAM = r"""
+import json
+from tokenmill.split import unicode
+print(json.dumps([unicode.matching(r"\s"), unicode.matching("[0-9]")]))"""
+
+
+@pytest.mark.parametrize("damage", ["one bit", "cut short", "swapped"])
+def test_a_wrong_unicode_table_is_rebuilt(damage, tmp_path):
+    def classes():
+        environment = os.environ | {"TOKENMILL_CACHE": str(tmp_path)}
+        return json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment))
+
+    expected = classes()
+    assert expected[1] == [[48, 58]]
+    files = {path: path.read_bytes() for path in (tmp_path / "unicode").iterdir()}
+    for (path, content), other in zip(files.items(), reversed(files.values()), strict=True):
+        flipped = content[:-3] + bytes([content[-3] ^ 1]) + content[-2:]  # Still valid JSON.
+        path.write_bytes({"one bit": flipped, "cut short": content[:-1], "swapped": other}[damage])
+    assert classes() == expected
+    assert len(files) == 2 and files == {path: path.read_bytes() for path in files}
+
+
+def count_with(like, text, folder, memory="400M"):
+    (folder / "odd.txt").write_bytes(text.encode())
+    return tokenmill.count(folder / "odd.txt", like=like, split="pipeline", memory=memory, quiet=True)
+
+
+@pytest.mark.parametrize(
+    ("like", "piece", "count"), [("qwen2", "\u0301", 3_000_000), ("bert", "\r", 6_000_000), ("bert", "a\r", 1_020_000)]
+)
+def test_a_run_that_the_library_must_normalize_whole_is_refused(like, piece, count, tmp_path):
+    with pytest.raises(
+        TokenmillError, match=r"odd\.txt.* in one piece; that needs at least \d+M, and 400M are allowed"
+    ):
+        count_with(like, piece * count, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("normalizer", "text"),
+    [({"type": "NFKC"}, ("\ufdfa" * 99 + " ") * 7000), (p.replace("a+", "b" * 1000, kind="Regex"), "a " * 100_000)],
+    ids=["NFKC", "Replace"],
+)
+def test_text_that_a_normalizer_swells_is_refused(normalizer, text, tmp_path):
+    with pytest.raises(TokenmillError, match=r"odd\.txt.* makes \d+ times as long; that needs at least \d+M"):
+        count_with(p.in_library(p.make_spec(normalizer, p.metaspace())), text, tmp_path)
+
+
+@pytest.mark.parametrize("text", ["Cafe\u0301 中文 " * 400_000, "中" * 1_500_000], ids=["ordinary", "uncut"])
+def test_as_much_text_that_neither_swells_nor_clings_is_taken(text, tmp_path):
+    assert count_with("unigram", text, tmp_path).summary["bytes"] == len(text.encode())

@@ -1,0 +1,135 @@
+"""The pipelines of published models: their words, their ids, and long documents in pieces."""
+
+import json
+import random
+from functools import cache
+
+import pytest
+from support import pipelines as p
+from support import real
+from support.text import every_character, messy_documents, messy_text, stdlib_documents
+
+import tokenmill
+from tokenmill.corpus.corpus import as_corpus, shards_of
+from tokenmill.encode.encoder import Encoder
+from tokenmill.split.pipeline import Pipeline
+from tokenmill.split.safe_cuts import recut
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import Strings
+from tokenmill.tokenizer.bases import load_base
+
+pytestmark = pytest.mark.kernels
+
+
+def stages(spec):
+    return spec["normalizer"], spec["pre_tokenizer"]
+
+
+DISTINCT = list({json.dumps(stages(facts)): name for name, facts in p.PUBLISHED.items()}.values())
+SCANNED = ["deepseek-v3", "qwen3", "qwen3.5", "gpt-oss", "mistral-tekken", "phi-4", "phi-4-mini", "nanochat", "smollm3"]
+
+
+def spec_of(name):
+    return p.make_spec(*stages(p.PUBLISHED[name]))
+
+
+@cache
+def sampled_characters():
+    """The encoder's tests take every code point through the presets."""
+    characters = every_character()
+    contexts = [f"a{each}1 {each}'s{each}A!!{each}\n" for each in [*characters[:0x500], *characters[0x500:0x20000:61]]]
+    return ["".join(contexts[at : at + 20]) for at in range(0, len(contexts), 20)]
+
+
+@pytest.mark.parametrize("name", DISTINCT)
+def test_it_is_compiled_and_gives_the_words_of_the_library(name):
+    documents = [
+        *messy_documents(1, 600, ["<|endoftext|>", "\u3007"]),
+        *stdlib_documents(20_000),
+        *sampled_characters(),
+    ]
+    assert p.assert_same_words(spec_of(name), documents).is_compiled
+
+
+@pytest.mark.parametrize("name", SCANNED)
+def test_it_needs_no_automaton(name):
+    assert not Pipeline(p.typed(spec_of(name)), parse_special=True).reaches_far
+
+
+@pytest.mark.parametrize("name", DISTINCT)
+def test_a_vocabulary_trained_on_it_gives_the_ids_of_the_library(name):
+    facts, documents = p.PUBLISHED[name], [*stdlib_documents(30_000), *messy_documents(2, 200)]
+    unknown = [p.added(token, special=True) for token in [facts["model"].get("unk_token")] if token]
+    model = {**facts["model"], "vocab": {token["content"]: 0 for token in unknown}, "merges": []}
+    base = p.in_library(p.make_spec(*stages(facts), unknown, model))
+    spec = p.json_of(tokenmill.train(documents, like=base, vocab_size=1200, split="pipeline", quiet=True))
+    texts = [*messy_documents(3, 200), *stdlib_documents(40_000)]
+    assert p.our_ids(Encoder(p.typed(spec), parse_special=True), texts) == p.library_ids(p.in_library(spec), texts)
+
+
+def cuts_that_keep_the_words(spec, document, batch_bytes=3000):
+    pipeline = Pipeline(p.typed(spec), parse_special=True)
+    [shard] = shards_of(as_corpus([document]))
+    batches = [chunk.parse() for chunk in recut(pipeline, shard, batch_bytes, None, 1)]
+    in_pieces = [word for batch in batches for word in pipeline.split(batch).to_list()]
+    assert in_pieces == pipeline.split(Batch(Strings.of([document]))).to_list()
+    return sum(batch.continues for batch in batches)
+
+
+@cache
+def long_document():
+    rng = random.Random(4)
+    return " ".join([*stdlib_documents(40_000), *(messy_text(rng, 6) for _ in range(1500))])
+
+
+@pytest.mark.parametrize("name", [name for name in DISTINCT if not name.startswith("gemma")])  # Gemma has one word.
+def test_a_long_document_streams(name):
+    assert cuts_that_keep_the_words(spec_of(name), long_document()) >= 8
+
+
+@pytest.mark.parametrize(
+    "normalizers",
+    [
+        [p.replace(" {2,}", " ", kind="Regex")],
+        [p.replace(r"\A +| +\z| +(?= )", "", kind="Regex")],
+    ],
+    ids=["marian", "sentencepiece"],
+)
+def test_a_regex_after_a_precompiled_normalizer(normalizers):
+    precompiled = json.loads(real.hub_file(real.T5).read_bytes())["normalizer"]
+    splitter = p.sequence("pretokenizers", {"type": "WhitespaceSplit"}, p.metaspace())
+    spec = p.make_spec(p.sequence("normalizers", precompiled, *normalizers), splitter)
+    assert p.assert_same_words(spec, messy_documents(5, 600)).is_compiled
+    assert cuts_that_keep_the_words(spec, long_document()) >= 8
+
+
+@pytest.mark.parametrize(
+    ("pattern", "document"),
+    [
+        ('"[^"]*"|.', 'say "' + "one two, " * 3000 + '" and stop'),
+        (r"\w+ (?=[^!]*!)|(?m:.)", "one two, " * 3000 + "!"),
+        (r"(?:\w+ ){2}", "one " * 7001),
+    ],
+    ids=["begun far before", "decided far after", "in step from the start"],
+)
+def test_no_cut_is_made_where_distant_text_decides(pattern, document):
+    assert cuts_that_keep_the_words(p.make_spec(None, p.split(pattern)), document) == 0
+
+
+def test_a_step_in_the_library_slows_only_itself_and_streams_between_words(capsys):
+    splitters = p.split(p.LLAMA3), {"type": "UnicodeScripts"}, p.split(r"\d{2}"), p.byte_level(regex=False)
+    spec = p.make_spec({"type": "NFC"}, p.sequence("pretokenizers", *splitters))
+    steps = p.assert_same_words(spec, messy_documents(6, 300)).steps
+    assert ["Library" in type(step).__name__ for step in steps] == [False, False, True, False]
+    assert "UnicodeScripts" in capsys.readouterr().err
+    assert cuts_that_keep_the_words(spec, long_document()) >= 8
+
+
+@pytest.mark.parametrize(
+    ("preset", "name"), [("qwen3.5", "qwen3.5"), ("deepseek", "deepseek-v3"), ("tekken", "mistral-tekken")]
+)
+def test_a_preset_has_the_published_pipeline(preset, name):
+    ours, facts = p.json_of(load_base(preset)), p.PUBLISHED[name]
+    assert ours["pre_tokenizer"] == facts["pre_tokenizer"]
+    assert ours["normalizer"] == (None if name == "deepseek-v3" else facts["normalizer"])  # That is an empty Sequence.
+    assert ours["model"]["ignore_merges"] == facts["model"]["ignore_merges"]
