@@ -1,57 +1,67 @@
-"""Trains a tiny causal model on blocks, with PyTorch's DistributedDataParallel.
+"""Trains a tiny Llama on a mix of corpora, with PyTorch's DistributedDataParallel.
 
-    torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/train_distributed.py CORPUS TOKENIZER TOKENS
+    torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/train_distributed.py RUN STEPS TOKENIZER CORPUS...
 
-Every rank calls `tokenize`: one builds the store in the folder TOKENS while the others wait for it.
+The folder RUN gets a token store for each corpus, and a checkpoint. Run it again with more STEPS, on any number of
+processes that divides the global batch, and it goes on with the very batches that an unbroken run would have seen.
 """
 
 import sys
+from pathlib import Path
 
 import torch
-from torch import distributed, nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch import distributed
+from torch.utils.data import DataLoader
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import tokenmill
 
 BLOCK_SIZE = 64
-BATCH_SIZE = 8
-WIDTH = 32
+GLOBAL_BATCH = 12
 
 
-class TinyModel(nn.Module):
-    def __init__(self, vocab_size):
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocab_size, WIDTH), nn.Embedding(BLOCK_SIZE, WIDTH)
-        self.layer = nn.TransformerEncoderLayer(WIDTH, 2, 4 * WIDTH, dropout=0.0, batch_first=True)
-        self.head = nn.Linear(WIDTH, vocab_size)
-
-    def forward(self, input_ids, labels):
-        causal = nn.Transformer.generate_square_subsequent_mask(BLOCK_SIZE)
-        logits = self.head(self.layer(self.tokens(input_ids) + self.positions.weight, causal, is_causal=True))
-        # Labels come unshifted, and cross-entropy leaves out the -100 of padding.
-        return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
-
-
-def train(corpus, tokenizer, out):
-    """Yields each batch of one epoch, with its loss."""
-    tokens = tokenmill.tokenize(corpus, tokenizer, out)
-    blocks = tokens.blocks(BLOCK_SIZE, packing="best-fit")
+def train(run, steps, tokenizer, *corpora):
+    """Yields each step's number, this rank's batch and its loss."""
+    sources = {}
+    for corpus in map(Path, corpora):
+        tokens = tokenmill.tokenize(corpus, tokenizer, Path(run, corpus.stem))  # One rank builds it; the others wait.
+        kept, _held_out = tokens.split(0.01)
+        sources[corpus.stem] = kept.blocks(BLOCK_SIZE, packing="best-fit", boundaries=True)
+    data = tokenmill.mix(sources, weights=dict.fromkeys(sources, 1), length=int(steps) * GLOBAL_BATCH, max_epochs=4)
 
     distributed.init_process_group("gloo")  # After tokenizing, which may take longer than a process group waits.
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    if GLOBAL_BATCH % ranks:
+        sys.exit(f"{ranks} processes cannot share a batch of {GLOBAL_BATCH}")
     torch.manual_seed(0)
-    model = nn.parallel.DistributedDataParallel(TinyModel(tokens.summary["vocab_size"]))
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=tokens.summary["vocab_size"], **sizes))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    sampler = DistributedSampler(blocks, drop_last=True)  # Otherwise it evens the ranks out by repeating blocks.
-    for batch in DataLoader(blocks, BATCH_SIZE, sampler=sampler, num_workers=2):
-        loss = model(**batch)
+    checkpoint, step = Path(run, "checkpoint.pt"), 0
+    if checkpoint.exists():
+        saved = torch.load(checkpoint)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        step = saved["step"]  # This is all the state that the data has.
+
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    mine = data[step * GLOBAL_BATCH :][rank::ranks]
+    for batch in DataLoader(mine, GLOBAL_BATCH // ranks, collate_fn=tokenmill.collate, num_workers=1):
+        # The loss is a mean over the global batch's targets, so that it does not depend on the number of ranks.
+        targets = (batch["labels"] != -100).sum()
+        distributed.all_reduce(targets)
+        loss = parallel(**batch, num_items_in_batch=targets / ranks).loss
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        yield batch, loss.item()
+        yield step, batch, loss.item()
+        step += 1
+    if rank == 0:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, checkpoint)
     distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    for step, (_, loss) in enumerate(train(*sys.argv[1:])):
+    for step, _, loss in train(*sys.argv[1:]):
         if step % 10 == 0:
             print(f"rank {distributed.get_rank()}, step {step}: loss {loss:.2f}")

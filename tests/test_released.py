@@ -38,3 +38,25 @@ def test_a_token_store(release, capsys):
     assert tokens.blocks(8, packing="best-fit").summary["kept"] == sum(map(len, expected))
     tokenmill.tokenize(DOCUMENTS, tokenizer, release / "tokens")
     assert "reusing" in capsys.readouterr().err
+
+
+def test_a_token_store_splits_mixes_and_grows(release):
+    tokens = tokenmill.Tokens.open(release / "tokens")
+    assert tokens.origin(2) == {"file": None, "row": 2}
+    sides = dict(zip("ab", tokens.split(0.5), strict=True))
+    data = tokenmill.mix({name: side.blocks(4, packing="best-fit") for name, side in sides.items()})
+    mixed = [token for item in data for token in item["labels"].tolist() if token >= 0]
+    assert sorted(mixed) == sorted(token for ids in tokens for token in ids.tolist())
+    corpus = tokenmill.Corpus(DOCUMENTS, DOCUMENTS[:1])
+    grown = tokenmill.tokenize(corpus, release / "tokenizer", release / "tokens", append=True)
+    assert [ids.tolist() for ids in grown] == [ids.tolist() for ids in (*tokens, tokens[0])]
+
+
+def test_a_store_that_was_appended_to():
+    folder = Path(__file__).with_name("released") / "0.2"
+    tokens, whole = (tokenmill.Tokens.open(folder / name) for name in ("appended", "tokens"))
+    assert [ids.tolist() for ids in tokens] == [ids.tolist() for ids in whole]
+    assert [tuple(tokens.origin(index).values()) for index in range(4)] == [
+        *(("memory://corpus/b.jsonl", row) for row in range(3)),
+        ("memory://corpus/a.txt", 0),
+    ]

@@ -14,6 +14,7 @@ from tokenmill.cli.flags import parsers
 NAMES = {
     *("train", "count", "extend", "tokenize", "compare", "train_from_iterator", "train_new_from_iterator"),
     *("Corpus", "Counts", "Tokenizer", "Tokens", "Blocks", "TokenmillError"),
+    *("mix", "Mix", "collate"),
 }
 READING = "--column --documents --separator --encoding --on-error"
 RUNNING = "--threads --memory --overwrite --quiet --json"
@@ -24,8 +25,10 @@ FLAGS = {
     "extend": f"-o --output --tokenizer --add --split --min-frequency --max-token-length --max-words --work-dir "
     f"--cluster {READING} {RUNNING}",
     "tokenize": "-o --output --tokenizer --bos --no-bos --eos --no-eos --bos-token --eos-token --parse-special "
-    f"--fingerprint --cluster {READING} {RUNNING}",
-    "export": f"-o --output --to --block-size --packing --last {RUNNING}",
+    f"--fingerprint --append --cluster {READING} {RUNNING}",
+    "export": f"-o --output --to --block-size --packing --last --weights --seed --validation --tokenizer-name "
+    f"{RUNNING}",
+    "show": "--document --block --block-size --packing --quiet --json",
     "compare": f"--on --html {READING} {RUNNING}",
     "info": "--quiet --json",
     "compile": "--threads --memory --quiet --json",
@@ -36,6 +39,7 @@ POSITIONAL = {
     "extend": ["corpus", "tokenizer"],
     "tokenize": ["corpus", "tokenizer", "out"],
     "compare": [],
+    "mix": ["sources"],
     "Corpus": [],
 }
 

@@ -13,11 +13,14 @@ _HOMES = {
     "Blocks": "dataset.blocks",
     "Corpus": "corpus.corpus",
     "Counts": "counts.counts",
+    "Mix": "dataset.mixing",
     "Tokenizer": "tokenizer.tokenizer",
     "Tokens": "dataset.tokens",
+    "collate": "dataset.batches",
     "compare": "api.compare",
     "count": "api.count",
     "extend": "api.extend",
+    "mix": "dataset.mixing",
     "tokenize": "api.tokenize",
     "train": "api.train",
     "train_from_iterator": "huggingface.dropins",
@@ -28,12 +31,15 @@ __all__ = [
     "Blocks",
     "Corpus",
     "Counts",
+    "Mix",
     "Tokenizer",
     "TokenmillError",
     "Tokens",
+    "collate",
     "compare",
     "count",
     "extend",
+    "mix",
     "tokenize",
     "train",
     "train_from_iterator",
@@ -48,7 +54,9 @@ if TYPE_CHECKING:
     from tokenmill.api.train import train
     from tokenmill.corpus.corpus import Corpus
     from tokenmill.counts.counts import Counts
+    from tokenmill.dataset.batches import collate
     from tokenmill.dataset.blocks import Blocks
+    from tokenmill.dataset.mixing import Mix, mix
     from tokenmill.dataset.tokens import Tokens
     from tokenmill.huggingface.dropins import train_from_iterator, train_new_from_iterator
     from tokenmill.tokenizer.tokenizer import Tokenizer

@@ -68,6 +68,33 @@ def test_marks_and_special_spellings(tokenizer_file, tmp_path):
     assert listed(tokens) == [[a, a, 0], []]
 
 
+@pytest.mark.parametrize("batch_bytes", [20, 1500])
+def test_unknown_tokens_are_counted_and_the_closing_line_names_the_marks(tmp_path, capsys, batch_bytes):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    library = Tokenizer(models.WordPiece({"[UNK]": 0, "[SEP]": 1, "a": 2}))
+    library.pre_tokenizer = pre_tokenizers.Whitespace()
+    library.add_special_tokens(["[UNK]", "[SEP]"])
+    sizes = replace(SMALL, batch_bytes=batch_bytes)
+    tokens = tokenize(["x y a z", "", "a x y"], library, tmp_path / "few", eos="[SEP]", memory=sizes)
+    assert (tokens.summary["unknown"], tokens.summary["tokens"]) == (5, 9)
+    assert "no BOS, EOS '[SEP]', 5 unknown tokens, 55.56% of all" in capsys.readouterr().err
+    documents = ["a x " * 2000, *["y"] * 99]
+    assert (
+        tokenize(documents, library, tmp_path / "many", bos="[UNK]", eos="[UNK]", memory=sizes).summary["unknown"]
+        == 2099
+    )
+
+
+@pytest.mark.parametrize("parse_special", [False, True])
+def test_a_doubled_bos_or_eos_is_said(tokenizer_file, tmp_path, capsys, parse_special):
+    documents = [f"{EOS}a", "", f"a{EOS}", f"a{EOS}a", EOS, f"a {EOS} " * 2000 + EOS, "a"]
+    summary = tokenize(documents, tokenizer_file, tmp_path, bos=True, parse_special=parse_special).summary
+    assert (summary["doubled_bos"], summary["doubled_eos"]) == ((2, 3) if parse_special else (0, 0))
+    said = capsys.readouterr().err
+    assert ("2 documents begin with BOS" in said) == ("3 documents end with EOS" in said) == parse_special
+
+
 def test_a_shuffled_dataset_to_blocks(tokenizer_file, tmp_path):
     from datasets import Dataset
 

@@ -1,6 +1,7 @@
 """On a Dask cluster, and to object storage."""
 
 # ruff: noqa: F811
+import gzip
 import pickle
 
 import fsspec
@@ -9,12 +10,14 @@ from support.cluster import running_cluster
 from support.cluster_work import DeadlyShard
 from support.command import write_jsonl
 from support.interrupted import SMALL, tokenize
-from support.s3 import bucket, no_pauses, s3_server  # noqa: F401
+from support.s3 import bucket, no_pauses, s3_server, serving  # noqa: F401
 from support.stores import expected_ids, files_in, sample_documents, tokenizer_file  # noqa: F401
 
-from tokenmill import TokenmillError, Tokens
-from tokenmill.api import tokenize as job
+from tokenmill import Corpus, TokenmillError, Tokens
+from tokenmill.corpus.corpus import shards_of
+from tokenmill.corpus.sources import FileShard
 from tokenmill.storage import folders
+from tokenmill.store.sources import Sources
 
 DOCUMENTS = sample_documents(150)
 
@@ -45,7 +48,7 @@ def downloaded(url, folder):
 
 
 def test_workers_write_the_same_bytes(cluster, corpus, tokenizer_file, tmp_path, local, monkeypatch):
-    monkeypatch.setattr(type(job.shards_of(job.as_text(corpus))[0]), "chunks", None)  # The driver reads no text.
+    monkeypatch.setattr(FileShard, "chunks", None)  # The driver reads no text.
     tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster.scheduler.address)
     assert files_in(tmp_path / "out") == local
 
@@ -66,8 +69,8 @@ def test_a_bad_row_is_located_and_a_local_run_resumes(cluster, corpus, tokenizer
 def test_what_workers_cannot_see_fails_at_once(cluster, corpus, tokenizer_file, tmp_path, monkeypatch):
     with pytest.raises(TokenmillError, match=r"worker tcp://.* cannot write to memory://"):
         tokenize(corpus, tokenizer_file, f"memory://{tmp_path.name}", cluster=cluster)
-    list_shards = job.shards_of
-    monkeypatch.setattr(job, "shards_of", lambda *given: (list_shards(*given), corpus.unlink())[0])
+    list_shards = Sources.shards
+    monkeypatch.setattr(Sources, "shards", lambda *given: (list_shards(*given), corpus.unlink())[0])
     with pytest.raises(TokenmillError, match=r"worker tcp://.* cannot read the corpus .*corpus.jsonl"):
         tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster)
     assert not (tmp_path / "out").exists()
@@ -81,9 +84,9 @@ def test_from_a_bucket_to_a_bucket_on_workers(cluster, corpus, tokenizer_file, t
 
 
 def test_a_worker_killed_inside_a_shard(cluster, corpus, tokenizer_file, tmp_path, local, monkeypatch):
-    shards = job.shards_of(job.as_text(corpus), SMALL.shard_bytes)
+    shards = shards_of(Corpus(corpus), SMALL.shard_bytes)
     shards[1] = DeadlyShard(shards[1], tmp_path / "died", at=4)
-    monkeypatch.setattr(job, "shards_of", lambda *_: shards)
+    monkeypatch.setattr(Sources, "shards", lambda *_: [shards])
     tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster)
     assert (tmp_path / "died").exists()
     assert files_in(tmp_path / "out") == local
@@ -101,7 +104,34 @@ def test_a_store_in_a_bucket(corpus, tokenizer_file, tmp_path, local, s3_server,
     expected = Tokens.open(tmp_path / "local").blocks(500, packing="best-fit")[-1]
     assert block["input_ids"].tolist() == expected["input_ids"].tolist()
     assert len(tokenize(["other"], tokenizer_file, out, overwrite=True)) == 1
-    assert len(downloaded(out, tmp_path / "second")) == 5
+    assert len(downloaded(out, tmp_path / "second")) == 6
+
+
+def test_workers_append_in_a_bucket(cluster, corpus, tokenizer_file, tmp_path, bucket):
+    files = [write_jsonl(tmp_path / "old.jsonl", DOCUMENTS[:5]), corpus]
+    for out, where in ((tmp_path / "local", None), (f"{bucket}/out", cluster)):
+        tokenize(files[:1], tokenizer_file, out)
+        tokens = tokenize(files, tokenizer_file, out, append=True, cluster=where)
+    assert downloaded(out, tmp_path / "copy") == files_in(tmp_path / "local")
+    assert tokens.origin(-1) == {"file": str(corpus), "row": len(DOCUMENTS) - 1}
+
+
+def test_a_store_never_holds_a_urls_query(tokenizer_file, tmp_path):
+    from werkzeug.wrappers import Response
+
+    def app(environ, start_response):
+        text = b"other" if "page=2" in environ["QUERY_STRING"] else b"first"
+        return Response(text, headers={"ETag": '"1"'})(environ, start_response)
+
+    with serving(app) as url:
+        tokens = tokenize(f"{url}/a.txt?signature=SECRET", tokenizer_file, tmp_path)
+        assert tokens.origin(0) == {"file": f"{url}/a.txt", "row": 0}
+        assert len(tokenize(f"{url}/a.txt?signature=RENEWED", tokenizer_file, tmp_path)) == 1
+        with pytest.raises(TokenmillError, match=r"a.txt has changed"):
+            tokenize(f"{url}/a.txt?page=2", tokenizer_file, tmp_path)
+    (inputs,) = tmp_path.glob("inputs-*")
+    held = gzip.decompress(inputs.read_bytes()) + (tmp_path / "manifest.json").read_bytes()
+    assert b"a.txt" in held and b"signature" not in held
 
 
 def test_a_listing_of_over_a_thousand_objects(s3_server, bucket):

@@ -1,13 +1,10 @@
 # ruff: noqa: F811
 import gzip
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
-from support import interrupted
 from support.command import write_jsonl
-from support.interrupted import SMALL, tokenize
+from support.interrupted import SMALL, break_runs, tokenize
 from support.stores import expected_ids, files_in, sample_documents, tokenizer_file  # noqa: F401
 
 from tokenmill import TokenmillError, Tokens
@@ -24,13 +21,6 @@ def corpus(tmp_path):
     rows = write_jsonl(folder / "a.jsonl", DOCUMENTS)
     (folder / "b.jsonl.gz").write_bytes(gzip.compress(rows.read_bytes()))
     return folder
-
-
-def break_runs(mishap, corpus, tokenizer, out, *older):
-    command = [sys.executable, "-P", interrupted.__file__, mishap, corpus, tokenizer, out, *older]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return sorted(out.glob("broken-*"), key=lambda path: int(path.name.partition("-")[2])), done.stdout.splitlines()
 
 
 @pytest.mark.parametrize("mishap", ["kill", "full"])

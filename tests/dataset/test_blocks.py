@@ -98,7 +98,10 @@ def test_loss_is_reported_with_a_hint_when_it_is_high(tmp_path, capsys):
     tokens.blocks(100)
     assert capsys.readouterr().err == ""
     tokens.blocks(99)
-    assert capsys.readouterr().err == "tokenmill: 2 blocks of 99: 198 tokens kept, 2 dropped, 0 of padding\n"
+    assert (
+        capsys.readouterr().err
+        == f"tokenmill: 2 blocks of 99 from {tmp_path}: 198 tokens kept, 2 dropped, 0 of padding\n"
+    )
     tokens.blocks(100, packing="document")
     assert '100 dropped, 0 of padding; packing="best-fit"' in capsys.readouterr().err
     assert len(tokens.blocks(201)) == 0
@@ -122,6 +125,28 @@ def test_a_damaged_plan_is_made_again(tmp_path, keep):
     (path,) = tmp_path.glob("cache/*.plan")
     path.write_bytes(path.read_bytes()[:keep])
     assert list(map(text_of, tokens.blocks(4, packing="best-fit"))) == expected
+
+
+@pytest.mark.parametrize("suffix", ["plan", "runs"])
+def test_any_changed_bit_in_a_cached_file_is_noticed(tmp_path, suffix):
+    tokens = make_store(tmp_path, numbered([9, 3, 2, 1, 6, 2]))
+
+    def texts():
+        return list(map(text_of, tokens.split(0.3)[0].blocks(4, packing="best-fit")))
+
+    expected, path = texts(), max(tmp_path.glob(f"cache/*.{suffix}"))
+    content = path.read_bytes()
+    for at in range(0, len(content), 8):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+        assert (texts(), path.read_bytes()) == (expected, content)
+
+
+def test_a_plan_under_anothers_name_is_made_again(tmp_path):
+    tokens = make_store(tmp_path, numbered([9, 3, 2, 1]))
+    assert [len(tokens.blocks(size, packing="best-fit")) for size in (4, 8)] == [4, 2]
+    first, second = sorted(tmp_path.glob("cache/*.plan"))
+    second.write_bytes(first.read_bytes())
+    assert len(tokens.blocks(8, packing="best-fit")) == 2
 
 
 def test_a_read_only_store_keeps_its_plan_in_the_users_cache(tmp_path, monkeypatch):

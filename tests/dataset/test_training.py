@@ -5,61 +5,80 @@ import json
 import os
 import random
 import socket
-import subprocess
 import sys
 from pathlib import Path
 from statistics import mean
 
 import pytest
-from support.command import write_jsonl
-from support.stores import make_store, numbered, tokenizer_file  # noqa: F401
+from support.command import run, write_jsonl
+from support.stores import EOS, make_store, numbered, tokenizer_file  # noqa: F401
 from support.text import stdlib_documents
 
-from tokenmill import Tokens
+from tokenmill import TokenmillError, collate, mix
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+IN_ORDER = {"train_sampling_strategy": "sequential"}
 
-# The ranks meet through a file, since PyTorch's TCP store would listen on every interface.
-RANK = """if True:
-    import functools, json, sys
+# Each run has processes of its own, forked from one that has paid for the imports. The ranks meet through a file, since
+# PyTorch's TCP store would listen on every interface.
+RUNS = """if True:
+    import functools, json, multiprocessing, pathlib, shutil, sys
+    import torch._dynamo
     from torch import distributed
     from train_distributed import train
-    rank, meeting, record, *arguments = sys.argv[1:]
-    distributed.init_process_group = functools.partial(
-        distributed.init_process_group, init_method=f"file://{meeting}", rank=int(rank), world_size=2
-    )
-    steps = [(batch["input_ids"].tolist(), loss) for batch, loss in train(*arguments)]
-    with open(record, "w") as file:
-        json.dump(steps, file)
+    folder, arguments = pathlib.Path(sys.argv[1]), sys.argv[2:]
+
+    def work(name, steps, rank, ranks):
+        distributed.init_process_group = functools.partial(
+            distributed.init_process_group, init_method=f"file://{folder}/{name}.met", rank=rank, world_size=ranks
+        )
+        run = train(folder / name, steps, *arguments)
+        seen = [(step, batch["input_ids"].tolist(), loss) for step, batch, loss in run]
+        (folder / f"{name}-{rank}.json").write_text(json.dumps(seen))
+
+    for name, steps, ranks in [("stopped", 6, 2), ("one", 15, 1), ("three", 15, 3), ("unbroken", 15, 2)]:
+        if name != "stopped":
+            left_out = shutil.ignore_patterns("*.pt") if name == "unbroken" else None
+            shutil.copytree(folder / "stopped", folder / name, ignore=left_out)
+        fork = multiprocessing.get_context("fork")
+        processes = [fork.Process(target=work, args=(name, steps, rank, ranks)) for rank in range(ranks)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(200)
+            process.kill()
+        assert [process.exitcode for process in processes] == [0] * ranks
 """
 
 
-def test_two_ranks_tokenize_once_and_share_an_epoch(tokenizer_file, tmp_path):
+def test_a_run_resumes_on_any_number_of_ranks(tokenizer_file, tmp_path):
     text = "".join(stdlib_documents(50_000))
-    corpus = write_jsonl(tmp_path / "corpus.jsonl", [text[at : at + 500] for at in range(0, len(text), 500)])
+    documents = [text[at : at + 150] for at in range(0, 50_000, 150)]
+    corpora = [
+        write_jsonl(tmp_path / "big.jsonl", documents[30:]),
+        write_jsonl(tmp_path / "small.jsonl", documents[:30]),
+    ]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(EXAMPLES)}
-    records, arguments = [tmp_path / "0.json", tmp_path / "1.json"], [corpus, tokenizer_file, tmp_path / "tokens"]
-    commands = [[sys.executable, "-c", RANK, path.stem, tmp_path / "meeting", path, *arguments] for path in records]
-    ranks = [subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) for command in commands]
-    try:
-        said = "".join(rank.communicate(timeout=300)[1] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0], said
-    assert (said.count("tokenmill: wrote"), said.count("tokenmill: reusing")) == (1, 1)
+    paths = os.pathsep.join(filter(None, [str(EXAMPLES), os.environ.get("PYTHONPATH")]))
+    env = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
+    said = run("-c", RUNS, tmp_path, tokenizer_file, *corpora, command=[sys.executable], env=env).stderr
+    assert (said.count("tokenmill: wrote"), said.count("tokenmill: reusing")) == (2, 2 * 8 - 2)
 
-    first, second = (json.loads(path.read_text()) for path in records)
-    assert len(first) == len(second) > 10
-    unseen = [item["input_ids"].tolist() for item in Tokens.open(tmp_path / "tokens").blocks(64, packing="best-fit")]
-    left_over = len(unseen) % 2
-    for batch, _ in first + second:
-        for block in batch:
-            unseen.remove(block)
-    assert len(unseen) == left_over
-    for steps in (first, second):
-        assert mean(loss for _, loss in steps[-3:]) < steps[0][1] - 0.5
+    def steps_of(name):
+        """The number, the global batch and the loss of each."""
+        ranks = [json.loads(path.read_text()) for path in sorted(tmp_path.glob(f"{name}-*.json"))]
+        for step in zip(*ranks, strict=True):
+            numbers, batches, losses = zip(*step, strict=True)
+            yield numbers[0], [row for rows in zip(*batches, strict=True) for row in rows], mean(losses)
+
+    unbroken = list(steps_of("unbroken"))
+    assert [(number, len(batch)) for number, batch, _ in unbroken] == [(number, 12) for number in range(15)]
+    assert unbroken[-1][2] < unbroken[0][2] - 0.5
+    for name in ("one", "three"):
+        resumed = [*steps_of("stopped"), *steps_of(name)]
+        assert [step[:2] for step in resumed] == [step[:2] for step in unbroken]
+        assert [step[2] for step in resumed] == pytest.approx([step[2] for step in unbroken], abs=1e-3)
 
 
 def test_spawned_loader_workers(tmp_path):
@@ -72,15 +91,15 @@ def test_spawned_loader_workers(tmp_path):
     }
 
 
-def tiny_model(family):
+def tiny_model(family, attention=None, use_cache=False):
     import torch
     import transformers
 
     torch.manual_seed(0)
     sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(family, **sizes, intermediate_size=32, bos_token_id=0, eos_token_id=0)
-    config.use_cache = False
-    return transformers.AutoModelForCausalLM.from_config(config)
+    config.use_cache = use_cache
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -90,8 +109,7 @@ def test_trainer(tmp_path):
     rng = random.Random(0)
     documents = [list(range(1, rng.randrange(3, 40))) for _ in range(120)]
     blocks = make_store(tmp_path / "tokens", documents).blocks(16, packing="best-fit", boundaries=True)
-    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
-    arguments = TrainingArguments(tmp_path / "run", num_train_epochs=1, learning_rate=0.02, logging_steps=1, **quiet)
+    arguments = TrainingArguments(tmp_path / "run", num_train_epochs=1, learning_rate=0.02, logging_steps=1, **QUIET)
     trainer = Trainer(tiny_model("gpt2"), arguments, train_dataset=blocks)
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
@@ -110,3 +128,103 @@ def test_boundaries_keep_a_document_from_its_neighbour(tmp_path, family, boundar
         blocks = make_store(tmp_path, [first, [4, 5, 6, 4]]).blocks(8, last="pad", boundaries=boundaries)
         logits.append(model(**default_collate([blocks[0]])).logits[0, 3:7])
     assert torch.equal(*logits) == boundaries
+
+
+def two_blocks(path, first):
+    """The second block starts with `first`, and ends with padding."""
+    return make_store(path, [[3, 4, 5], [6, 7, 8, 9, 3], first, [4, 5, 6, 4]]).blocks(8, last="pad", boundaries=True)
+
+
+def test_a_batch(tmp_path):
+    items = list(two_blocks(tmp_path, [1, 2]))
+    batch = collate(items)
+    assert {name: value.tolist() if hasattr(value, "tolist") else value for name, value in batch.items()} == {
+        "input_ids": [[3, 4, 5, 6, 7, 8, 9, 3], [1, 2, 4, 5, 6, 4, 0, 0]],
+        "labels": [[-100, 4, 5, -100, 7, 8, 9, 3], [-100, 2, -100, 5, 6, 4, -100, -100]],
+        "position_ids": [[0, 1, 2, 0, 1, 2, 3, 4], [0, 1, 0, 1, 2, 3, 0, 1]],
+        **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], [0, 3, 8, 10, 14, 16]),  # noqa: RUF024
+        **dict.fromkeys(["max_length_q", "max_length_k"], 5),
+        "use_cache": False,
+    }
+    assert items[0]["labels"].tolist() == items[0]["input_ids"].tolist()
+
+
+def test_collate_without_boundaries_says_so_and_refuses_unlike_items(tmp_path, capsys):
+    tokens = make_store(tmp_path, numbered([3, 5]))
+    assert collate(list(tokens.blocks(4)))["labels"].tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+    assert "boundaries=True" in capsys.readouterr().err
+    for others in (tokens.blocks(2), tokens.blocks(4, boundaries=True)):
+        with pytest.raises(TokenmillError, match="blocks of one size"):
+            collate([tokens.blocks(4)[0], others[0]])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize(("attention", "collator"), [("eager", collate), ("sdpa", collate), ("sdpa", None)])
+def test_through_trainer_collate_keeps_a_document_from_its_neighbour(
+    tmp_path, tokenizer_file, family, attention, collator
+):
+    """Without it, the collator that a tokenizer brings lets them meet."""
+    import torch
+    from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments
+
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(tokenizer_file), pad_token=None if collator else EOS)
+    arguments = TrainingArguments(tmp_path / "run", max_steps=1, per_device_train_batch_size=2, **QUIET, **IN_ORDER)
+    logits = []
+    for first in ([1, 2], [7, 8]):
+        model, blocks = tiny_model(family, attention), two_blocks(tmp_path / "tokens", first)
+        model.register_forward_hook(lambda model, inputs, outputs: logits.append(outputs.logits.detach()))
+        Trainer(model, arguments, collator, train_dataset=blocks, processing_class=tokenizer).train()
+    assert not torch.equal(logits[0][1, :2], logits[1][1, :2])
+    assert torch.equal(logits[0][1, 2:6], logits[1][1, 2:6]) == bool(collator)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_trainer_keeps_a_mixs_order_and_resumes_it(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    data = mix({"all": make_store(tmp_path / "tokens", numbered([3] * 16)).blocks(4, boundaries=True)})
+    options = QUIET | IN_ORDER | {"save_strategy": "steps", "save_steps": 4, "per_device_train_batch_size": 2}
+    arguments, seen = TrainingArguments(tmp_path / "run", num_train_epochs=1, **options), []
+    for checkpoint in (None, str(tmp_path / "run/checkpoint-4")):
+        model = tiny_model("llama")
+        model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].tolist()))
+        Trainer(model, arguments, train_dataset=data, data_collator=collate).train(checkpoint)
+    assert seen == [item["input_ids"].tolist() for item in (*data, *data[8:])]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_flash_attention_gets_what_transformers_would_give_it(tmp_path, monkeypatch, family):
+    """Its kernels need a GPU. So transformers' own code runs, down to a stand-in for the variable-length kernel."""
+    import torch
+    from transformers import DataCollatorWithFlattening
+    from transformers import modeling_flash_attention_utils as flash
+
+    blocks = two_blocks(tmp_path, [1, 2])
+    batch = collate(list(blocks))
+    sequences = batch["input_ids"].flatten().split([3, 5, 2, 4, 2])
+    theirs = DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": ids} for ids in sequences])
+    for name in flash.FlashAttentionKwargs.__annotations__.keys() & theirs.keys() | {"cu_seq_lens_q", "max_length_k"}:
+        assert type(batch[name]) is type(theirs[name])
+        torch.testing.assert_close(batch[name], theirs[name])
+
+    calls = []
+
+    def kernel(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, softmax_scale=None):
+        calls.append((max_seqlen_q, max_seqlen_k))
+        parts = zip(*(each.transpose(0, 1).split(cu_seqlens_q.diff().tolist(), 1) for each in (q, k, v)), strict=True)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return (
+            torch.cat([attend(*part, is_causal=causal, scale=softmax_scale) for part in parts], 1)
+            .transpose(0, 1)
+            .contiguous()
+        )
+
+    functions = (None, kernel, None, None, None), (flash._lazy_define_process_function(kernel), None)
+    monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *_: functions)
+    model = tiny_model(family, "eager", use_cache=True).bfloat16().eval()
+    alone = torch.cat([model(ids[None]).logits[0] for ids in sequences])
+    torch.testing.assert_close(model(**batch).logits.flatten(0, 1), alone, atol=4e-3, rtol=0)
+    model.config._attn_implementation = "flash_attention_2"
+    torch.testing.assert_close(model(**batch).logits.flatten(0, 1), alone, atol=4e-3, rtol=0)
+    assert calls == [(5, 5)]

@@ -1,30 +1,42 @@
 """Each layout is read back by the package that trains on it, where there is one."""
 
+import json
 import pickle
 import random
+import threading
 from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.stores import PartLimits, files_in, make_store, numbered
+from support.command import summary_of
+from support.real import mistral_folder
+from support.stores import PartLimits, files_in, make_store, numbered, small_tokenizer
 
+import tokenmill
+from tokenmill import Tokens
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import Resources
-from tokenmill.export.formats import FORMATS, export_tokens
+from tokenmill.export.stores import FORMATS, export_tokens
+from tokenmill.storage.folders import LocalFolder
 
 DOCUMENTS = numbered([0, *random.Random(0).choices([0, 1, 3, 8, 21], k=40), 0])
 
 
-def run(tokens, out, to, **options):
+def run(tokens, out, to, threads=1, **options):
     return export_tokens(
-        tokens, out, to=to, resources=Resources(1, 1 << 30, batch_bytes=58, part_tokens=100), **options
+        tokens, out, to=to, resources=Resources(threads, 1 << 30, batch_bytes=58, part_tokens=100), **options
     )
+
+
+def real_store(path, documents):
+    """One whose tokenizer can be loaded."""
+    return make_store(path, documents, vocab_size=1000, tokenizer=small_tokenizer().to_str().encode(), part_tokens=60)
 
 
 @pytest.fixture
 def tokens(tmp_path):
-    return make_store(tmp_path / "store", DOCUMENTS, limits=PartLimits(60, 100))
+    return real_store(tmp_path / "store", DOCUMENTS)
 
 
 @pytest.fixture(params=[0, 70_000], ids=["narrow", "wide"])
@@ -77,7 +89,7 @@ def test_llmc(either, tmp_path):
 def test_nanogpt(tokens, tmp_path):
     run(tokens, tmp_path / "out", "nanogpt")
     assert np.fromfile(tmp_path / "out/train.bin", np.uint16).tolist() == list(chain(*DOCUMENTS))
-    assert pickle.loads((tmp_path / "out/meta.pkl").read_bytes()) == {"vocab_size": 65_536}
+    assert pickle.loads((tmp_path / "out/meta.pkl").read_bytes())["vocab_size"] == 1000
     with pytest.raises(TokenmillError, match="16-bit"):
         run(make_store(tmp_path / "wide", [[65_536]], vocab_size=65_537), tmp_path / "refused", "nanogpt")
     assert not (tmp_path / "refused").exists()
@@ -111,8 +123,9 @@ def test_a_dataset_of_no_blocks(tokens):
     assert tokens.blocks(10**6).to_datasets().to_dict() == {"input_ids": [], "labels": []}
 
 
+@pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("to", FORMATS)
-def test_a_flipped_bit_stops_the_export_and_leaves_the_earlier_one(tokens, tmp_path, to):
+def test_a_flipped_bit_stops_the_export_and_leaves_the_earlier_one(tokens, tmp_path, to, seed):
     run(tokens, tmp_path / "out", to)
     before, part = (
         files_in(tmp_path / "out"),
@@ -120,7 +133,7 @@ def test_a_flipped_bit_stops_the_export_and_leaves_the_earlier_one(tokens, tmp_p
     )
     part.write_bytes(part.read_bytes()[:-1] + b"\x40")
     with pytest.raises(TokenmillError, match=f"{part.name} is damaged"):
-        run(tokens, tmp_path / "out", to, overwrite=True)
+        run(tokens, tmp_path / "out", to, seed=seed, overwrite=True)
     assert files_in(tmp_path / "out") == before
 
 
@@ -140,9 +153,140 @@ def test_overwrite_replaces_only_an_earlier_export(tokens, tmp_path):
 
 @pytest.mark.parametrize(
     ("to", "options"),
-    [("megatron", {"block_size": 8}), ("arrow", {"packing": "best-fit"}), ("arrow", {"block_size": 0}), ("npy", {})],
+    [
+        ("megatron", {"block_size": 8}),
+        ("arrow", {"packing": "best-fit"}),
+        ("arrow", {"block_size": 0}),
+        ("npy", {}),
+        ("llmc", {"weights": [1, 2]}),
+        ("llmc", {"weights": [0]}),
+        ("llmc", {"weights": [-1]}),
+        ("llmc", {"seed": -1}),
+        ("llmc", {"validation": 1}),
+        ("llmc", {"tokenizer_name": "gpt2"}),
+    ],
 )
 def test_bad_options_write_nothing(tokens, tmp_path, to, options):
     with pytest.raises(UsageError):
         run(tokens, tmp_path / "out", to, **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("lengths", [[0, 0, 0, 0, 2, 0, 0, 0, 0, 1, 3, 0, 0, 0], [1, 1, 0]])
+def test_megatron_opens_every_part_though_some_shards_had_no_tokens(tmp_path, lengths):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    tokens = make_store(tmp_path, numbered(lengths), shard_documents=2)
+    parts = [IndexedDataset(str(path.with_suffix(""))) for path in sorted(tmp_path.glob("*.idx"))]
+    assert [ids.tolist() for part in parts for ids in part[:]] == list(filter(None, numbered(lengths)))
+    assert tokens.lengths.tolist() == lengths
+
+
+@pytest.mark.parametrize("kind", ["bytes", "mistral"])
+def test_nanogpts_sample_script_can_encode_and_decode(tmp_path, kind):
+    """It joins `itos[i]` for the ids, and looks up `stoi[c]` for the characters of a prompt: by default, a line end."""
+    text = "def main():\n    return the  end"
+    tokens = tokenmill.tokenize([text], small_tokenizer() if kind == "bytes" else mistral_folder(), tmp_path / "store")
+    run(tokens, tmp_path / "out", "nanogpt")
+    meta = pickle.loads((tmp_path / "out/meta.pkl").read_bytes())
+    assert set(meta["itos"]) == set(range(meta["vocab_size"]))
+    spelled = "".join(meta["itos"][token] for token in np.fromfile(tmp_path / "out/train.bin", np.uint16).tolist())
+    assert spelled == (f"{text}<eos>" if kind == "bytes" else f"<s> {text}</s>")
+    assert "".join(meta["itos"][meta["stoi"][character]] for character in text) == text
+
+
+def test_two_nanotron_exports_can_name_one_tokenizer(tokens, tmp_path, capsys):
+    """nanotron requires the same first line of each folder's metadata, and loads the tokenizer that it names."""
+    from transformers import AutoTokenizer
+
+    name = run(tokenmill.tokenize(["a"], small_tokenizer(), tmp_path / "one"), tmp_path / "a", "nanotron")["tokenizer"]
+    assert f"--tokenizer-name {name}" in capsys.readouterr().err
+    run(tokens, tmp_path / "b", "nanotron", tokenizer_name=name, validation=0.5)
+    assert [path.read_text().split("\n")[0] for path in tmp_path.rglob("*.metadata")] == [f"{name}|2"] * 3
+    assert len(AutoTokenizer.from_pretrained(name)) == 500
+
+
+def splits_in(out, to):
+    """The ids of an export's training and validation files, found as its trainer finds them."""
+    if to == "arrow":
+        from datasets import load_from_disk
+
+        return [list(chain(*load_from_disk(out)[name]["input_ids"])) for name in ("train", "validation")]
+    if to == "megatron":
+        from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+        found = (IndexedDataset(str(out / f"{name}_text_document")) for name in ("data", "valid"))
+        return [np.concatenate(data[:]).tolist() for data in found]
+    patterns = {
+        "nanotron": ("train/**/*.ds", "validation/**/*.ds"),
+        "llmc": ("*_train_*.bin", "*_val_*.bin"),
+        "nanogpt": ("train.bin", "val.bin"),
+    }[to]
+    files = (sorted(out.glob(pattern)) for pattern in patterns)
+    return [[int(i) for path in some for i in np.fromfile(path, "<u2", offset=1024 * (to == "llmc"))] for some in files]
+
+
+@pytest.fixture
+def joined(tmp_path):
+    real_store(tmp_path / "a", DOCUMENTS[:17])
+    real_store(tmp_path / "b", DOCUMENTS[17:])
+    return Tokens.open(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("to", FORMATS)
+def test_each_format_gets_its_validation_files(joined, tmp_path, to):
+    def sides(seed):
+        return [np.concatenate(list(side)).tolist() for side in joined.split(0.25, seed=seed)]
+
+    summary = run(joined, tmp_path / "plain", to, validation=0.25)
+    assert splits_in(tmp_path / "plain", to) == sides(0)
+    assert [summary["tokens"], summary["validation"]["tokens"]] == list(map(len, sides(0)))
+    run(joined, tmp_path / "shuffled", to, validation=0.25, seed=5)
+    train, validation = splits_in(tmp_path / "shuffled", to)
+    assert [sorted(train), sorted(validation)] == sides(5) != [train, validation]
+    run(joined, tmp_path / "threads", to, threads=3, validation=0.25, seed=5)
+    assert splits_in(tmp_path / "threads", to) == [train, validation]
+
+
+def test_weights_are_shares_of_tokens_all_along(tmp_path, capsys):
+    from datasets import load_from_disk
+
+    long, short = [[1] * 19 + [100 + at] for at in range(100)], [[2, 200 + at] for at in range(200)]
+    stores = [make_store(tmp_path / name, documents).summary["path"] for name, documents in (("a", long), ("b", short))]
+    summary = json.loads(json.dumps(run(Tokens.open(*stores), tmp_path / "out", "arrow", weights=[3, 1])))
+    rows = list(load_from_disk(tmp_path / "out")["input_ids"])
+    assert len(set(map(tuple, rows))) == len(rows)
+    assert sorted(row for row in rows if row[0] == 2) == short != [row for row in rows if row[0] == 2]
+    assert all(row in long for row in rows if row[0] == 1)
+    ahead = np.cumsum([len(row) * (1 if row[0] == 1 else -3) for row in rows])
+    assert abs(ahead).max() <= 20
+    assert [(each["tokens"], each["left_out"]) for each in summary["sources"]] == [(1220, 780), (400, 0)]
+    assert f"left out 780 tokens of {stores[0]}" in capsys.readouterr().err
+
+
+def test_the_command_exports_blocks_in_the_order_of_mix(joined, tmp_path):
+    from datasets import load_from_disk
+
+    stores, flags = joined.summary["paths"], ["--block-size", 9, "--packing", "best-fit", "--weights", "0.7,0.3"]
+    summary = summary_of("export", *stores, "--to", "arrow", *flags, "--seed", 4, "-o", tmp_path / "out")
+    sources = {path: Tokens.open(path).blocks(9, packing="best-fit") for path in stores}
+    data = tokenmill.mix(sources, weights=dict(zip(stores, [7, 3], strict=True)), seed=4)
+    assert list(load_from_disk(tmp_path / "out")["input_ids"]) == [item["input_ids"].tolist() for item in data]
+    assert summary["blocks"] == len(data) > 10
+
+
+def test_a_validation_share_that_holds_nothing_is_refused(tokens, tmp_path):
+    with pytest.raises(TokenmillError, match="give --validation a larger share"):
+        run(tokens, tmp_path / "out", "llmc", validation=1e-6)
+    assert not list(tmp_path.glob("out/[!.]*"))
+
+
+def test_threads_read_at_once(tmp_path, monkeypatch):
+    tokens = make_store(tmp_path / "store", numbered([29] * 6))  # Six batches.
+    together, read = threading.Barrier(2, timeout=20), LocalFolder.read
+    monkeypatch.setattr(
+        LocalFolder, "read", lambda folder, name, *span: (span and together.wait(), read(folder, name, *span))[1]
+    )
+    assert run(tokens, tmp_path / "out", "megatron", threads=2)["tokens"] == 174

@@ -12,8 +12,10 @@ from support.stores import PartLimits, make_store, numbered
 
 from tokenmill import TokenmillError, Tokens
 from tokenmill.storage.folders import folder_at
-from tokenmill.store import megatron, reader
+from tokenmill.store import megatron
 from tokenmill.store.manifest import digest, seal, unseal
+from tokenmill.store.reader import Reader
+from tokenmill.store.store import Store
 from tokenmill.version import __version__
 
 
@@ -80,7 +82,7 @@ def flip(path, at):
 
 
 @pytest.mark.parametrize(
-    "opened", [Tokens.open, lambda path: Tokens(reader.Reader(folder_at(path)))], ids=["open", "use"]
+    "opened", [Tokens.open, lambda path: Tokens(Reader(Store(folder_at(path))))], ids=["open", "use"]
 )
 @pytest.mark.parametrize(
     ("damage", "message"),

@@ -1,6 +1,6 @@
 """Runs `tokenize` to a bad end at one point after another, each time into a new folder.
 
-Usage: interrupted.py kill|full CORPUS TOKENIZER OUT [OLDER_STORE]
+Usage: interrupted.py kill|full CORPUS TOKENIZER OUT [OLDER_STORE [overwrite|append]]
 
 Each run is a fork of this process, so that only the first pays for loading the kernels.
 """
@@ -11,6 +11,7 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -58,8 +59,19 @@ def fill_disk(point):
         at_call(2 * (point - 1), [(os, "fsync")], no_space)
 
 
-def main(mishap, source, tokenizer, out, older=None):
-    tokenize(source, tokenizer, f"{out}/unbroken", threads=1, quiet=True)
+def break_runs(*arguments):
+    """Runs this program, and gives the folders that it left and the errors that it met."""
+    done = subprocess.run([sys.executable, "-P", __file__, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    folders = sorted(arguments[3].glob("broken-*"), key=lambda path: int(path.name.partition("-")[2]))
+    return folders, done.stdout.splitlines()
+
+
+def main(mishap, source, tokenizer, out, older=None, how="overwrite"):
+    options = {how: bool(older), "quiet": True}
+    if how == "append":
+        shutil.copytree(older, f"{out}/unbroken")
+    tokenize(source, tokenizer, f"{out}/unbroken", threads=1, **options)
     for point in itertools.count():
         folder = Path(out, f"broken-{point}")
         if older:
@@ -67,7 +79,7 @@ def main(mishap, source, tokenizer, out, older=None):
         if not os.fork():
             {"kill": kill, "full": fill_disk}[mishap](point)
             try:
-                tokenize(source, tokenizer, folder, threads=1 + 3 * (point % 2), overwrite=bool(older), quiet=True)
+                tokenize(source, tokenizer, folder, threads=1 + 3 * (point % 2), **options)
             except tokenmill.TokenmillError as error:
                 print(error, flush=True)
                 os._exit(FAILED)

@@ -14,6 +14,7 @@ from tokenmill.dataset.tokens import Tokens
 from tokenmill.execution.resources import Resources
 from tokenmill.storage.folders import folder_at
 from tokenmill.store.builder import StoreBuilder
+from tokenmill.store.inputs import Input
 from tokenmill.store.manifest import StoreSettings, digest
 from tokenmill.store.writer import ShardWriter, StoreWriter
 
@@ -28,9 +29,9 @@ def numbered(lengths):
     return [ids.tolist() for ids in np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths))[:-1]]
 
 
-def make_store(path, documents, *, vocab_size=65_536, limits=None, shard_documents=10**9, **sizes):
+def make_store(path, documents, *, vocab_size=65_536, limits=None, shard_documents=10**9, tokenizer=b"{}", **sizes):
     sizes |= {"part_tokens": limits.tokens, "part_documents": limits.documents} if limits else {}
-    files = {"tokenizer.json": b"{}"}
+    files = {"tokenizer.json": tokenizer}
     name = digest(repr(documents).encode())
     settings = StoreSettings(name, {name: digest(files[name]) for name in files}, [], [], False, vocab_size, PAD)
     builder = StoreBuilder(folder_at(path), settings)
@@ -40,9 +41,9 @@ def make_store(path, documents, *, vocab_size=65_536, limits=None, shard_documen
         for number, shard in enumerate(shards):
             ids = np.array([token for document in shard for token in document], settings.dtype)
             writer = ShardWriter(store, number, stored[number])
-            writer.add(ids, np.array(list(map(len, shard)), np.int64), np.zeros(len(shard), np.int64), False)
+            writer.add(ids, np.array(list(map(len, shard)), np.int64), {}, False)
             writer.end({"documents": len(shard), "empty": shard.count([])})
-    builder.finish(stored)
+    builder.finish(stored, [Input(None, None, name, "{}", len(documents))])
     return Tokens.open(path)
 
 

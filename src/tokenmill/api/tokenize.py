@@ -1,25 +1,24 @@
 """From a corpus to a token store."""
 
-from dataclasses import replace
+import sys
+from collections.abc import Mapping
 from typing import Any, Unpack
 
-import orjson
-
 from tokenmill import progress
-from tokenmill.corpus.corpus import Reading, fingerprint_of, shards_of
+from tokenmill.corpus.corpus import Reading
 from tokenmill.counts.sources import as_text
 from tokenmill.dataset.tokens import Tokens
 from tokenmill.encode.framing import Framing, Mark
-from tokenmill.errors import UsageError
-from tokenmill.execution.executor import execute, executor_for
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.options import RunOptions
+from tokenmill.spec.spec import Spec
 from tokenmill.storage.folders import Location, folder_at
-from tokenmill.store.builder import StoreBuilder
-from tokenmill.store.job import StoreJob
-from tokenmill.store.manifest import JOB, StoreSettings, digest
+from tokenmill.store.making import Making, Outcome
+from tokenmill.store.manifest import StoreSettings, digest, holds_store, is_plain_name
+from tokenmill.store.reader import Reader
+from tokenmill.store.sources import Sources
 from tokenmill.tokenizer.folder import RECORD
 from tokenmill.tokenizer.tokenizer import Tokenizer, config_of, files_of, spec_of
-from tokenmill.version import __version__
 
 
 def tokenize(
@@ -31,67 +30,87 @@ def tokenize(
     eos: Mark = None,
     parse_special: bool = False,
     fingerprint: str | None = None,
+    append: bool = False,
     overwrite: bool = False,
     threads: int | None = None,
     memory: int | str | None = None,
     cluster: Any = None,
     quiet: bool = False,
     **reading: Unpack[Reading],
-) -> Tokens:
-    """Encodes every document of `corpus` into the folder or URL `out`, and opens the result.
+) -> Any:
+    """Encodes every document of `corpus` into the folder or URL `out`, and gives the result as `Tokens`.
 
     Calling it again is safe, from any number of processes at once: a finished store of the same corpus, tokenizer and
-    options is reused, and an unfinished one is completed. Any other store is replaced only with `overwrite`.
+    options is reused, and an unfinished one is completed. With `append`, a store of only some of the corpus's files
+    gets the others after them. Any other store is replaced only with `overwrite`.
 
     `bos` and `eos` are None (the tokenizer's habit), a bool, or a token. With `parse_special`, a special token's
     spelling in the text becomes that token. `fingerprint` names a corpus that can be read only once, such as a
     generator, so that it can be recognised.
+
+    A `datasets.DatasetDict` gives a dict of `Tokens`, each in a subfolder that is named as its split is.
     """
     with progress.quietly(quiet):
         if fingerprint is not None and not (isinstance(fingerprint, str) and fingerprint):
             raise UsageError(f"fingerprint must be a string that names this version of the corpus, not {fingerprint!r}")
-        run, folder = RunOptions.of(threads, memory, cluster), folder_at(out)
-        source, loaded = as_text(corpus, **reading), Tokenizer.load(tokenizer)
+        if append and overwrite:
+            raise UsageError("--append keeps a store and --overwrite replaces it; give one of them")
+        run, folder, splits = RunOptions.of(threads, memory, cluster), folder_at(out), _splits_of(corpus)
+        if splits is not None and holds_store(folder):
+            raise TokenmillError(f"{folder} is a token store, and each split needs a subfolder; choose another folder")
+        places = {folder: corpus} if splits is None else {folder_at(f"{folder}/{n}"): splits[n] for n in splits}
+        texts = {place: as_text(each, **reading) for place, each in places.items()}
+        loaded = Tokenizer.load(tokenizer)
         spec, files = spec_of(loaded), files_of(loaded)
         del files[RECORD]  # How a tokenizer came about does not make it another one.
-        framing = Framing(spec, config_of(loaded))
-        settings = StoreSettings(
-            corpus=fingerprint_of(source, fingerprint),
-            tokenizer={name: digest(files[name]) for name in sorted(files)},
-            bos=framing.bos(bos),
-            eos=framing.eos(eos),
-            parse_special=bool(parse_special),
-            vocab_size=framing.vocab_size,
-            pad_id=framing.pad(framing.eos(eos)),
-        )
-        builder = StoreBuilder(folder, settings)
-        # This first look needs no lock, no cluster and no text, so a read-only store can be reused.
-        if folder.size(JOB) is None and (reader := builder.finished(overwrite)):
-            return _report("reusing", Tokens(reader))
-        shards = shards_of(source, run.resources.shard_bytes)
-        limits = [run.resources.part_tokens, run.resources.part_documents]
-        builder = replace(builder, layout=digest(orjson.dumps([__version__, limits, [shard.size for shard in shards]])))
-        with executor_for(run, shards) as executor, builder.locked():
-            if reader := builder.finished(overwrite):
-                builder.tidy()
-                return _report("reusing", Tokens(reader))
-            stored = builder.prepare(len(shards), files, overwrite, verify=cluster is None)
-            if kept := sum(part.documents for each in stored for part in each.parts):
-                progress.note(f"resuming: {kept:,} documents are already stored")
-            executor.require(builder.require_begun, f"write to {folder}")
-            job = StoreJob(builder, spec, dict(enumerate(stored)))
-            execute(executor, job, shards, {number for number, each in enumerate(stored) if each.ledger}, "tokenizing")
-            return _report("wrote", Tokens(builder.finish(job.stored.values())))
+        framing, made = Framing(spec, config_of(loaded)), []
+        for place, text in texts.items():
+            sources = Sources.of(text, fingerprint)
+            settings = StoreSettings(
+                corpus=sources.fingerprint,
+                tokenizer={name: digest(files[name]) for name in sorted(files)},
+                bos=framing.bos(bos),
+                eos=framing.eos(eos),
+                parse_special=bool(parse_special),
+                vocab_size=framing.vocab_size,
+                pad_id=framing.pad(framing.eos(eos)),
+            )
+            outcome = Making(place, settings, sources, spec, files, run, append, overwrite).store()
+            made.append(Tokens(Reader(outcome.store), settings.pad_id))
+            _report(outcome, spec)
+        return made[0] if splits is None else dict(zip(splits, made, strict=True))
 
 
-def _report(verb: str, tokens: Tokens) -> Tokens:
-    summary = tokens.summary
-    reframing = [f"{progress.format_size(summary['bytes'])} of text"]
-    reframing += [f"{summary[kind]:,} {kind}" for kind in ("empty", "skipped") if summary[kind]]
-    if summary["special_spellings"] and not summary["parse_special"]:
-        reframing += [f"{summary['special_spellings']:,} spellings of special tokens kept as text: see --parse-special"]
+def _splits_of(corpus: Any) -> Mapping[str, Any] | None:
+    """None unless it is a `DatasetDict`, which it cannot be if `datasets` was never imported."""
+    datasets = sys.modules.get("datasets")
+    if not (datasets and isinstance(corpus, datasets.DatasetDict | datasets.IterableDatasetDict)):
+        return None
+    splits = {str(name): dataset for name, dataset in corpus.items()}
+    for name in splits:
+        if not is_plain_name(name) or name == "." or {"/", "\\"} & set(name):
+            raise UsageError(f"the split {name!r} cannot be the name of a subfolder; rename it")
+    return splits
+
+
+def _report(outcome: Outcome, spec: Spec) -> None:
+    store, ledger, settings = outcome.store, outcome.store.manifest.ledger, outcome.store.manifest.settings
+    spellings = {number: token for token, number in spec.ids.items() if number in settings.bos + settings.eos}
+    remarks = [f"{progress.format_size(ledger['bytes'])} of text"]
+    remarks += [f"{ledger[kind]:,} {kind}" for kind in ("empty", "skipped") if ledger[kind]]
+    for role, ids in (("BOS", settings.bos), ("EOS", settings.eos)):
+        remarks += [f"{role} {' '.join(repr(spellings.get(token, token)) for token in ids)}" if ids else f"no {role}"]
+    if unknown := ledger.get("unknown"):
+        remarks += [f"{unknown:,} unknown tokens, {unknown / ledger['tokens']:.2%} of all"]
+    if ledger["special_spellings"] and not settings.parse_special:
+        remarks += [f"{ledger['special_spellings']:,} spellings of special tokens kept as text: see --parse-special"]
+    for role, verb in (("bos", "begin"), ("eos", "end")):
+        if doubled := ledger.get(f"doubled_{role}"):
+            progress.note(
+                f"{doubled:,} documents {verb} with {role.upper()} in their own text, and so have it twice; "
+                f"use --no-{role} ({role}=False) if all do"
+            )
     progress.note(
-        f"{verb} {summary['tokens']:,} tokens of {summary['documents']:,} documents in {summary['path']} "
-        f"({', '.join(reframing)})"
+        f"{outcome.verb} {ledger['tokens']:,} tokens of {ledger['documents']:,} documents in {store.folder} "
+        f"({', '.join(remarks)})"
     )
-    return tokens

@@ -51,6 +51,10 @@ def _run(arguments: list[str]) -> int:
         print(json.dumps(summary, indent=2), flush=True)
     elif name == "info":
         print(describe(summary), flush=True)
+    elif name == "show":
+        from tokenmill.api.show import render
+
+        print(render(summary), flush=True)
     elif name == "compare":
         from tokenmill.comparison.table import render_table
 

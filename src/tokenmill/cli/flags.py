@@ -20,6 +20,13 @@ def _unshielded(text: str) -> str:
     return text.removeprefix(_SHIELD)
 
 
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give numbers with commas between them, not {text!r}") from None
+
+
 class Parser(argparse.ArgumentParser):
     """A flag that is not given is left out, so that the library's default holds."""
 
@@ -64,7 +71,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     top = Parser(prog="tokenmill", description=about)
     top.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for define in (_train, _count, _extend, _tokenize, _export, _compare, _info, _compile):
+    for define in (_train, _count, _extend, _tokenize, _export, _show, _compare, _info, _compile):
         command = commands.add_parser(define.__name__[1:], help=define.__doc__, description=define.__doc__)
         define(command)
         command.switch("--quiet", "show errors only")
@@ -116,19 +123,33 @@ def _tokenize(command: Parser) -> None:
     command.valued("--eos-token", "TOKEN", "the token to use as EOS")
     command.switch(_PARSE_SPECIAL, "turn special tokens' spellings into their ids; with =TOKEN, repeatable, only those")
     command.valued("--fingerprint", "NAME", "name what comes from a pipe, so that a rerun can resume or reuse it")
+    command.switch("--append", "encode only the files that the store lacks, and put them after its documents")
     _reading(command)
     _running(command, cluster=True)
 
 
 def _export(command: Parser) -> None:
-    """Write a token store or a tokenizer in another tool's format."""
-    command.valued("source", "DIR", "a token store or a tokenizer")
+    """Write token stores or a tokenizer in another tool's format."""
+    command.valued("sources", "DIR", "one or more token stores, or a tokenizer", nargs="+")
     command.output("out", "OUT", "where to write")
     command.valued("--to", "FORMAT", _FORMATS, required=True)
     command.valued("--block-size", "N", "write blocks of this many tokens, not documents")
     command.valued("--packing", "concat|best-fit|document", "how to fill blocks; default: concat")
     command.valued("--last", "drop|pad", "what to do with a partial block; default: drop")
+    command.add_argument("--weights", metavar="W,W", type=_numbers, help="shuffle, with such shares of the stores")
+    command.valued("--seed", "N", "shuffle by this seed, which also chooses what --validation holds out")
+    command.add_argument("--validation", metavar="SHARE", type=float, help="hold out such a share of the documents")
+    command.valued("--tokenizer-name", "NAME", "the Hub id or path for nanotron to load; default: the export's copy")
     _running(command, cluster=False)
+
+
+def _show(command: Parser) -> None:
+    """Print a document or a block of a token store as text, with where it came from."""
+    command.valued("store", "STORE", "the folder or URL of a token store")
+    command.valued("--document", "N", "the document to print, from 0")
+    command.valued("--block", "N", "the block to print, from 0")
+    command.valued("--block-size", "N", "the tokens in a block")
+    command.valued("--packing", "concat|best-fit|document", "how blocks are filled; default: concat")
 
 
 def _compare(command: Parser) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
@@ -97,19 +97,22 @@ def as_corpus(source: Any, **reading: Unpack[Reading]) -> Corpus:
     return corpus
 
 
-def _sources_of(corpus: Corpus) -> list[Source]:
+def sources_of(corpus: Corpus) -> list[Source]:
     return [source for source, _ in as_corpus(corpus)._inputs]
 
 
 def shards_of(corpus: Corpus, shard_bytes: int = SHARD_BYTES, max_shards: int = MAX_SHARDS) -> list[Shard]:
     """The corpus in order, as shards. Call it before starting threads: a DataLoader forks its workers here."""
-    sources = _sources_of(corpus)
+    return [shard for some in shards_by_source(sources_of(corpus), shard_bytes, max_shards) for shard in some]
+
+
+def shards_by_source(sources: list[Source], shard_bytes: int, max_shards: int = MAX_SHARDS) -> list[Sequence[Shard]]:
     shard_bytes = max(shard_bytes, sum(source.size or 0 for source in sources) // max_shards)
-    return [shard for source in sources for shard in source.shards(shard_bytes)]
+    return [source.shards(shard_bytes) for source in sources]
 
 
 def files_of(corpus: Corpus) -> list[File]:
-    return [file for source in _sources_of(corpus) if isinstance(source, Files) for file in source.files]
+    return [file for source in sources_of(corpus) if isinstance(source, Files) for file in source.files]
 
 
 def fingerprint_of(corpus: Corpus, name: str | None = None) -> str | None:
@@ -117,9 +120,13 @@ def fingerprint_of(corpus: Corpus, name: str | None = None) -> str | None:
 
     A `name` stands in for what cannot be known. It never hides a change that can be seen.
     """
-    sources = _sources_of(corpus)
+    sources = sources_of(corpus)
     with progress.phase("identifying the corpus"):
-        identities = [source.identity() for source in sources]
+        return fingerprint_in(sources, [source.identity() for source in sources], name)
+
+
+def fingerprint_in(sources: list[Source], identities: list[object], name: str | None) -> str | None:
+    """`fingerprint_of`, for a caller that has each source's identity already."""
     if name is None and None in identities:
         return None
     options = [source.options.chosen for source in sources]

@@ -2,52 +2,57 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from tokenmill import progress
-from tokenmill.dataset.packing import Packing
+from tokenmill.dataset.packing import COLUMNS, Packing
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.threads import ordered_map
 from tokenmill.store.cache import cached
-from tokenmill.store.reader import Reader
-from tokenmill.types import Array
+from tokenmill.store.reader import Stream
+from tokenmill.types import Array, Int64s
 
 BATCH_TOKENS = 1 << 20
+MAX_BLOCKS = 1 << 12  # In a batch, however small they are.
 MAX_ROW = 2**31 - 1 - BATCH_TOKENS  # A list column has 32-bit offsets.
-
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 Column = tuple[Array, Array]  # All values, and where each row starts, with the end as well.
 
 
-def write_documents(file: BinaryIO, reader: Reader, batch_tokens: int) -> None:
+def write_documents(file: BinaryIO, runs: Iterable[Int64s], ids: Stream, batch_tokens: int) -> None:
+    """`runs` are the documents' lengths."""
+
     def batches() -> Iterator[list[Column]]:
-        position = 0
-        for lengths in reader.lengths(batch_tokens):
+        for lengths in runs:
             if lengths.max() > MAX_ROW:
                 raise TokenmillError(f"a document of {lengths.max():,} tokens is too long for a row; give --block-size")
             offsets, first = np.concatenate([[0], lengths.cumsum()]), 0
             while first < len(lengths):
                 stop = min(int(offsets.searchsorted(offsets[first] + batch_tokens)), len(lengths))
-                ids = reader.read([(position, int(offsets[stop] - offsets[first]))])
-                yield [(ids, offsets[first : stop + 1] - offsets[first])]
-                position, first = position + len(ids), stop
+                values = np.concatenate([np.empty(0, np.int32), *ids.take(int(offsets[stop] - offsets[first]))])
+                yield [(values, offsets[first : stop + 1] - offsets[first])]
+                first = stop
+        ids.finish()
 
-    _write(file, ["input_ids"], batches(), reader.tokens)
+    _write(file, ["input_ids"], batches())
 
 
-def write_packed(file: BinaryIO, packing: Packing, batch_tokens: int) -> None:
-    """`seq_lengths` is TRL's column. It must add up to the row, so padding counts as a sequence."""
+def write_packed(file: BinaryIO, blocks: Any, batch_tokens: int, threads: int) -> None:
+    """Writes `Blocks` or a `Mix`, with boundaries. TRL's `seq_lengths` fill the row, so padding is one of them."""
+    size = blocks.summary["block_size"]
 
-    def columns(first: int, stop: int) -> list[Column]:
-        rows = packing.rows(first, stop, np.int32, boundaries=True)
-        offsets = rows.stretches.cumsum().searchsorted(np.arange(stop - first + 1) * packing.size, "right")
-        return [_even(rows.input_ids), _even(rows.labels), (rows.stretches, offsets)]
+    def columns(indices: range) -> list[Column]:
+        items = blocks.__getitems__(indices)
+        ids, labels, positions = (
+            np.array([item[name] for item in items], np.int32) for name in ("input_ids", "labels", "position_ids")
+        )
+        starts = np.append(np.flatnonzero(positions == 0), positions.size)
+        return [_even(ids), _even(labels), (np.diff(starts), starts.searchsorted(_even(positions)[1]))]
 
-    _write_blocks(file, ["input_ids", "labels", "seq_lengths"], packing, columns, batch_tokens)
+    _write_blocks(file, ["input_ids", "labels", "seq_lengths"], columns, len(blocks), batch_tokens // size, threads)
 
 
 def dataset_of(packing: Packing, boundaries: bool) -> Any:
@@ -56,30 +61,39 @@ def dataset_of(packing: Packing, boundaries: bool) -> Any:
     except ImportError as error:
         raise TokenmillError("to_datasets() needs datasets; pip install 'tokenmill[datasets]'") from error
 
-    def columns(first: int, stop: int) -> list[Column]:
-        return list(map(_even, packing.columns(first, stop, np.int32, boundaries=boundaries).values()))
+    def columns(indices: range) -> list[Column]:
+        return list(map(_even, packing.columns(indices, np.int32, boundaries=boundaries).values()))
 
-    names = ["input_ids", "labels", *(["position_ids", "lengths"] if boundaries else [])]
-    name = f"{packing.packing}-{packing.last}-{packing.size}-{packing.pad_id}-{len(names)}-v1.arrow"
-    write = partial(_write_blocks, names=names, packing=packing, columns=columns, tokens=BATCH_TOKENS)
-    return datasets.Dataset.from_file(str(cached(packing.reader, name, write, _is_whole)))
+    reader, names = packing.reader, list(COLUMNS if boundaries else COLUMNS[:2])
+    name = f"{reader.identity}-{packing.packing}-{packing.last}-{packing.size}-{packing.pad_id}-{len(names)}-v2.arrow"
+    write = partial(
+        _write_blocks, names=names, columns=columns, blocks=packing.blocks, step=BATCH_TOKENS // packing.size
+    )
+    # Arrow stops at the stream's own end, and so never sees the cache's checksum.
+    return datasets.Dataset.from_file(str(cached(reader.stores[0].folder, name, write)))
 
 
 def _write_blocks(
-    file: BinaryIO, names: list[str], packing: Packing, columns: Callable[[int, int], list[Column]], tokens: int
+    file: BinaryIO, names: list[str], columns: Callable[[range], list[Column]], blocks: int, step: int, threads: int = 1
 ) -> None:
-    step = max(1, tokens // packing.size)
-    batches = (columns(first, min(first + step, packing.blocks)) for first in range(0, packing.blocks, step))
-    _write(file, names, batches, packing.blocks * packing.size)
+    """Asks `columns` for about `step` blocks at a time."""
+    step = min(max(step, 1), MAX_BLOCKS)
+    with progress.phase("writing Arrow", blocks, "blocks") as phase:
+
+        def batch(first: int) -> list[Column]:
+            indices = range(first, min(first + step, blocks))
+            phase.advance(len(indices))
+            return columns(indices)
+
+        _write(file, names, ordered_map(batch, range(0, blocks, step), threads))
 
 
-def _write(file: BinaryIO, names: list[str], batches: Iterable[list[Column]], tokens: int) -> None:
+def _write(file: BinaryIO, names: list[str], batches: Iterable[list[Column]]) -> None:
     schema = pa.schema([(name, pa.list_(pa.int32())) for name in names])
-    with progress.phase("writing Arrow", tokens, "tokens") as phase, pa.ipc.new_stream(file, schema) as stream:
+    with pa.ipc.new_stream(file, schema) as stream:
         for columns in batches:
             lists = [pa.ListArray.from_arrays(_int32(offsets), _int32(values)) for values, offsets in columns]
             stream.write_batch(pa.record_batch(lists, schema=schema))
-            phase.advance(len(columns[0][0]))
 
 
 def _even(table: Array) -> Column:
@@ -89,9 +103,3 @@ def _even(table: Array) -> Column:
 def _int32(values: Array) -> Any:
     """`pyarrow.array` would do, but it imports pandas."""
     return pa.Array.from_buffers(pa.int32(), len(values), [None, pa.py_buffer(values.astype(np.int32, copy=False))])
-
-
-def _is_whole(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - len(_END_OF_STREAM), 0))
-        return file.read() == _END_OF_STREAM

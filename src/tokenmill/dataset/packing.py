@@ -1,13 +1,15 @@
 """A store seen as blocks of one size."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
 from tokenmill import progress
 from tokenmill.dataset.plan import WINDOW, Plan
 from tokenmill.errors import require_choice, require_integer
-from tokenmill.store.reader import Reader
+from tokenmill.store.reader import Documents, Span
 from tokenmill.types import Array, Int64s, Json
 
 PACKINGS = ("concat", "best-fit", "document")
@@ -15,24 +17,20 @@ MAX_SIZE = 1 << 28
 MAX_ID = 2**31 - 1
 IGNORED = -100  # The label that PyTorch's cross-entropy leaves out.
 HIGH_LOSS = 0.05
+COLUMNS = ("input_ids", "labels", "position_ids", "lengths")  # The last two only with boundaries.
 
-
-class Rows(NamedTuple):
-    """Consecutive blocks. A stretch is the part of one document that lies in one block."""
-
-    input_ids: Array  # One row for each block, as is `labels`.
-    labels: Array
-    stretches: Int64s  # The lengths of all, in order. A block's padding counts as its last one.
-    padding: Int64s  # Of each block.
+_LENGTH = itemgetter(1)  # Of a span.
 
 
 class Packing:
-    def __init__(self, reader: Reader, size: int, packing: str, last: str, pad_id: int | None, window: int = WINDOW):
+    """A stretch is the part of one document that lies in one block."""
+
+    def __init__(self, reader: Documents, size: int, packing: str, last: str, pad_id: int | None, window: int = WINDOW):
         self.reader, self._window = reader, window
         self.size = require_integer("the block size", size, maximum=MAX_SIZE)
         self.packing = require_choice("packing", packing, PACKINGS)
         self.last = require_choice("last", last, ("drop", "pad"))
-        given = reader.manifest.settings.pad_id if pad_id is None else pad_id
+        given = reader.settings.pad_id if pad_id is None else pad_id
         self.pad_id = require_integer("pad_id", given, minimum=0, maximum=MAX_ID)
         self._plan: Plan | None = None
         if packing == "concat":
@@ -58,49 +56,54 @@ class Packing:
         hint = self._hint() if self.dropped + self.padded > HIGH_LOSS * self.reader.tokens else ""
         if self.dropped or hint:
             progress.note(
-                f"{self.blocks:,} blocks of {self.size:,}: {self.kept:,} tokens kept, {self.dropped:,} dropped, "
-                f"{self.padded:,} of padding{hint}"
+                f"{self.blocks:,} blocks of {self.size:,} from {self.reader.name}: {self.kept:,} tokens kept, "
+                f"{self.dropped:,} dropped, {self.padded:,} of padding{hint}"
             )
 
-    def rows(self, first: int, stop: int, dtype: type[np.integer], *, boundaries: bool) -> Rows:
-        """Fresh arrays of blocks `first` to `stop`. Without `boundaries`, the stretches may be left out."""
+    def spans(self, block: int) -> list[Span]:
+        """Where a block's ids lie. Under a plan, each span is one stretch."""
         if self._plan:
-            blocks = [self._plan.spans(block) for block in range(first, stop)]
-            ids = self.reader.read(span for spans in blocks for span in spans)
-            stretches = np.array([length for spans in blocks for _, length in spans], np.int64)
-            padding = np.array([self.size - sum(length for _, length in spans) for spans in blocks], np.int64)
-        else:
-            span = first * self.size, min(stop * self.size, self.kept) - first * self.size
-            ids, stretches = self.reader.read([span]), np.empty(0, np.int64)
-            padding = np.zeros(stop - first, np.int64)
-            padding[-1] = len(padding) * self.size - len(ids)
-            if boundaries:
-                ends = np.union1d(self.reader.cuts(*span).cumsum(), np.arange(0, len(ids), self.size))
-                stretches = ends[1:] - ends[:-1]
-        if len(ids) == len(padding) * self.size:
-            input_ids = ids.astype(dtype).reshape(-1, self.size)
-            return Rows(input_ids, input_ids.copy(), stretches, padding)
-        real = np.arange(self.size) < self.size - padding[:, None]
-        input_ids, labels = np.full(real.shape, self.pad_id, dtype), np.full(real.shape, IGNORED, dtype)
-        input_ids[real] = labels[real] = ids
-        if boundaries:
-            after = stretches.cumsum().searchsorted((self.size - padding).cumsum(), "right")
-            stretches = np.insert(stretches, after[padding > 0], padding[padding > 0])
-        return Rows(input_ids, labels, stretches, padding)
+            return self._plan.spans(block)
+        return [(block * self.size, min(self.size, self.kept - block * self.size))]
 
-    def columns(self, first: int, stop: int, dtype: type[np.integer], *, boundaries: bool) -> dict[str, Array]:
-        """What the items of `Blocks` hold, with a row for each block."""
-        rows = self.rows(first, stop, dtype, boundaries=boundaries)
-        columns = {"input_ids": rows.input_ids, "labels": rows.labels}
+    def origin(self, block: int) -> list[Json]:
+        stretches = []
+        for position, length in self.spans(block):
+            for taken in self.reader.cuts([(position, length)]).tolist():
+                number = self.reader.document_at(position)
+                start = position - self.reader.document(number)[0]
+                stretches.append(
+                    {"document": number, "start": start, "stop": start + taken} | self.reader.origin(number)
+                )
+                position += taken
+        return stretches
+
+    def columns(self, blocks: Sequence[int], dtype: type[np.integer], *, boundaries: bool) -> dict[str, Array]:
+        """What the items of `Blocks` hold, in fresh arrays with a row for each of `blocks`."""
+        spans, filled = [], []
+        for block in blocks:
+            spans += (some := self.spans(block))
+            filled.append(sum(map(_LENGTH, some)))
+        ids = self.reader.read(_merged(spans))
+        # One allocation: glibc would give several back to the system after each batch, and fault them in again.
+        table = np.empty((len(COLUMNS) if boundaries else 2, len(blocks), self.size), dtype)
+        _deal(ids, filled, self.pad_id, table[0])
+        _deal(ids, filled, IGNORED, table[1])
         if boundaries:
-            shape, starts = rows.labels.shape, rows.stretches.cumsum() - rows.stretches
-            positions = np.arange(rows.labels.size) - starts.repeat(rows.stretches)
-            block, offset = np.divmod(starts, self.size)
-            lengths = np.zeros(shape, dtype)
-            is_text = offset < self.size - rows.padding[block]
-            lengths[block, np.arange(len(block)) - block.searchsorted(block)] = rows.stretches * is_text
-            columns |= {"position_ids": positions.astype(dtype, copy=False).reshape(shape), "lengths": lengths}
-        return columns
+            stretches = np.array(list(map(_LENGTH, spans))) if self._plan else self.reader.cuts(spans)
+            self._mark_boundaries(stretches, np.array(filled), table[2], table[3])
+        return dict(zip(COLUMNS, table, strict=False))
+
+    def _mark_boundaries(self, stretches: Int64s, filled: Int64s, position_ids: Array, lengths: Array) -> None:
+        """For rows that the stretches fill in order. A row's padding has positions too, but no length."""
+        row = filled.cumsum().searchsorted(stretches.cumsum())
+        lengths[:] = 0
+        lengths[row, np.arange(len(row)) - row.searchsorted(row)] = stretches
+        runs = np.insert(stretches, row.searchsorted(np.arange(len(filled)), "right"), self.size - filled)
+        starts = (runs.cumsum() - runs) % self.size  # Of each run, within its row.
+        np.subtract(
+            np.arange(self.size), starts.repeat(runs).reshape(-1, self.size), out=position_ids, casting="unsafe"
+        )
 
     def _hint(self) -> str:
         if self.reader.tokens < self.size:
@@ -108,3 +111,25 @@ class Packing:
         if self.packing == "document":
             return '; packing="best-fit" drops nothing and pads little'
         return '; last="pad" drops nothing' if self.dropped else "; a smaller block size would pad less"
+
+
+def _deal(values: Array, filled: list[int], padding: int, rows: Array) -> None:
+    """Deals a value for each token out to rows that take so many each, and pads them."""
+    if len(values) == rows.size:
+        rows[:] = values.reshape(rows.shape)
+        return
+    start = 0
+    for row, count in zip(rows, filled, strict=True):
+        row[:count], row[count:] = values[start : start + count], padding
+        start += count
+
+
+def _merged(spans: list[Span]) -> list[Span]:
+    """The same ids in fewer reads: a span that starts where the one before it stops is joined to it."""
+    merged: list[Span] = []
+    for start, length in spans:
+        if merged and sum(merged[-1]) == start:
+            merged[-1] = merged[-1][0], merged[-1][1] + length
+        else:
+            merged.append((start, length))
+    return merged

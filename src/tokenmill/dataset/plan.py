@@ -1,32 +1,25 @@
 """Which stretches of a store go into which block, for the packings that respect documents.
 
 A plan is made for one window of documents at a time, so making it takes the same memory for any store. Its file is a
-row of int64: each window's arrays, a directory of their sizes, and a footer.
+row of int64: each window's arrays, a directory of their sizes, and the number of windows.
 """
 
-import os
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import lru_cache
-from itertools import accumulate
-from pathlib import Path
+from itertools import accumulate, chain, islice
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-import xxhash
 
 from tokenmill import progress
 from tokenmill.dataset.best_fit import NEW, Group, Step, pack
-from tokenmill.errors import TokenmillError
-from tokenmill.store.cache import cached
-from tokenmill.store.reader import Reader, Span
+from tokenmill.store.cache import cached, content_of
+from tokenmill.store.reader import Documents, Span
 from tokenmill.types import Int64s
 
-VERSION = 1
+VERSION = 2
 WINDOW = 1 << 21  # Documents.
-OPEN_WINDOWS = 8
 
-_FOOTER = 3  # The version, the number of windows and the directory's checksum.
 _NOTHING = np.empty(0, np.int64)
 
 
@@ -57,33 +50,26 @@ class _Window(NamedTuple):
 
 
 class Plan:
-    """A plan on disk, mapped a window at a time. `kind` is `best-fit`, `document-drop` or `document-pad`."""
+    """A plan on disk, mapped into memory. `kind` is `best-fit`, `document-drop` or `document-pad`."""
 
-    def __init__(self, reader: Reader, size: int, kind: str, window: int) -> None:
+    def __init__(self, reader: Documents, size: int, kind: str, window: int) -> None:
         self._size = size
-        name = f"{kind}-{size}-{window}-v{VERSION}.plan"
-        self._path = cached(reader, name, lambda file: _write(file, reader, size, kind, window), _is_sound)
-        directory = _directory(self._path)
-        self._sizes = directory[:, 2:].tolist()
-        self._offsets = [0, *accumulate(map(sum, self._sizes))]
+        name = f"{reader.identity}-{kind}-{size}-{window}-v{VERSION}.plan"
+        path = cached(reader.stores[0].folder, name, lambda file: _write(file, reader, size, kind, window))
+        numbers = content_of(path).view("<i8")
+        width = 2 + len(_Window._fields)  # A window's blocks, its tokens, and the sizes of its arrays.
+        directory = numbers[-1 - numbers.item(-1) * width : -1].reshape(-1, width)
+        arrays = iter(np.split(numbers, directory[:, 2:].cumsum()))
+        self._windows = [_Window(*islice(arrays, len(_Window._fields))) for _ in directory]
         self._first_blocks = [0, *accumulate(directory[:, 0].tolist())]
         self.blocks, self.kept = self._first_blocks[-1], int(directory[:, 1].sum())
-        self._window = lru_cache(OPEN_WINDOWS)(self._map)
 
     def spans(self, block: int) -> list[Span]:
         at = bisect_right(self._first_blocks, block) - 1
-        return self._window(at).spans(block - self._first_blocks[at], self._size)
-
-    def _map(self, at: int) -> _Window:
-        sizes = self._sizes[at]
-        try:
-            numbers = np.asarray(np.memmap(self._path, "<i8", "r", 8 * self._offsets[at], sum(sizes)))
-        except (OSError, ValueError) as error:
-            raise TokenmillError(f"cannot read the plan {self._path}: {error}; open the store again") from error
-        return _Window(*np.split(numbers, np.cumsum(sizes[:-1])))
+        return self._windows[at].spans(block - self._first_blocks[at], self._size)
 
 
-def _write(file: BinaryIO, reader: Reader, size: int, kind: str, documents: int) -> None:
+def _write(file: BinaryIO, reader: Documents, size: int, kind: str, documents: int) -> None:
     rows = []
     with progress.phase("planning blocks", reader.documents, "documents") as phase:
         for starts, lengths in _documents(reader, documents):
@@ -92,11 +78,10 @@ def _write(file: BinaryIO, reader: Reader, size: int, kind: str, documents: int)
                 file.write(array.astype("<i8", copy=False).data)
             rows.append([window.first_blocks[-1], kept, *map(len, window)])
             phase.advance(len(lengths))
-    directory = np.array(rows, "<i8").tobytes()
-    file.write(directory + np.array([VERSION, len(rows), _checksum(directory)], "<i8").tobytes())
+    file.write(np.array([*chain(*rows), len(rows)], "<i8").tobytes())
 
 
-def _documents(reader: Reader, run: int) -> Iterator[tuple[Int64s, Int64s]]:
+def _documents(reader: Documents, run: int) -> Iterator[tuple[Int64s, Int64s]]:
     position = 0
     for lengths in reader.lengths(run):
         starts = np.empty(len(lengths), np.int64)
@@ -141,28 +126,3 @@ def _sort(lengths: Int64s) -> tuple[Int64s, Int64s, Int64s]:
 
 def _running_totals(counts: Int64s) -> Int64s:
     return np.concatenate([[0], counts.cumsum()])
-
-
-def _checksum(content: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(content) >> 1
-
-
-def _directory(path: Path) -> Int64s:
-    """A row for each window: its blocks, its tokens, and the sizes of its arrays. Raises ValueError if damaged."""
-    width, total = 2 + len(_Window._fields), os.path.getsize(path) // 8
-    version, windows, checksum = np.fromfile(path, "<i8", offset=8 * max(total - _FOOTER, 0)).tolist()
-    start = total - _FOOTER - windows * width
-    if version != VERSION or not 0 <= start <= total - _FOOTER:
-        raise ValueError("the footer is wrong")
-    directory = np.fromfile(path, "<i8", windows * width, offset=8 * start).reshape(windows, width)
-    if checksum != _checksum(directory.tobytes()) or directory[:, 2:].sum() != start:
-        raise ValueError("the directory is wrong")
-    return directory
-
-
-def _is_sound(path: Path) -> bool:
-    try:
-        _directory(path)
-    except ValueError:
-        return False
-    return True

@@ -1,27 +1,47 @@
 """The public face of a token store."""
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
 
+import numpy as np
+
+from tokenmill import progress
 from tokenmill.dataset.blocks import Blocks
 from tokenmill.dataset.packing import Packing
+from tokenmill.dataset.split import RUN, Side, sides_of
 from tokenmill.storage.folders import Location, folder_at
 from tokenmill.store.manifest import TOKENIZER
-from tokenmill.store.reader import Reader, position_of
-from tokenmill.types import Array, Json
+from tokenmill.store.reader import Documents, Reader, position_of
+from tokenmill.store.store import Store
+from tokenmill.store.vocabulary import require_one_tokenizer
+from tokenmill.types import Array, Int64s, Json
 
 
 class Tokens:
     """The ids of a tokenized corpus, by document and in input order. Make one with `tokenize` or `Tokens.open`."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, reader: Documents, pad_id: int | None = None) -> None:
+        """`pad_id` takes the place of the one that the store was made with."""
+        self._reader, self._pad_id = reader, pad_id
 
     @classmethod
-    def open(cls, path: Location) -> "Tokens":
-        """Opens the output folder, or URL, of a finished `tokenize`."""
-        reader = Reader(folder_at(path))
-        reader.check_sizes()
-        return cls(reader)
+    def open(cls, path: Location, *more: Location) -> "Tokens":
+        """Opens the output folder, or URL, of a finished `tokenize`; or several of one tokenizer, joined."""
+        first, *others = stores = [Store(folder_at(location)) for location in (path, *more)]
+        require_one_tokenizer({str(store.folder): store for store in stores})
+        for store in stores:
+            store.check_sizes()
+        for option in ("bos", "eos"):
+            wanted = getattr(first.manifest.settings, option)
+            if other := next((store for store in others if getattr(store.manifest.settings, option) != wanted), None):
+                found = getattr(other.manifest.settings, option)
+                progress.note(f"{first.folder} was made with {option}={wanted}, but {other.folder} with {found}")
+        return cls(Reader(*stores))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokens, (self._reader, self._pad_id)
 
     def __len__(self) -> int:
         return self._reader.documents
@@ -34,7 +54,34 @@ class Tokens:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<Tokens at {self._reader.folder}: {len(self):,} documents, {self._reader.tokens:,} tokens>"
+        return f"<Tokens at {self._reader.name}: {len(self):,} documents, {self._reader.tokens:,} tokens>"
+
+    @cached_property
+    def lengths(self) -> Int64s:
+        """The number of ids in each document, read-only."""
+        lengths = np.empty(len(self), np.int64)
+        for at, run in enumerate(self._reader.lengths(RUN)):
+            lengths[at * RUN : (at + 1) * RUN] = run
+        lengths.flags.writeable = False
+        return lengths
+
+    def origin(self, index: int) -> Json:
+        """The `file` that a document came from, and its `row` among that file's documents, from 0.
+
+        `file` is None for text from memory or a pipe, and in a store that does not record its files.
+        """
+        return self._reader.origin(position_of(index, len(self), "document"))
+
+    def split(self, share: float, *, seed: int = 0) -> tuple["Tokens", "Tokens"]:
+        """Holds out a `share` of the documents, spread evenly. Gives the rest, then those. No id is copied.
+
+        A document's side depends only on its index, `share` and `seed`, so it stays there when the store grows.
+        """
+        kept, held_out = sides_of(self._reader, share, seed)
+        for side in (kept, held_out):
+            if not side.tokens:
+                progress.note(f"{side.name} has no tokens, as there are only {len(self):,} documents to split")
+        return Tokens(kept, self._pad_id), Tokens(held_out, self._pad_id)
 
     def blocks(
         self,
@@ -54,19 +101,27 @@ class Tokens:
             pad_id: By default the tokenizer's padding token, else its EOS.
             boundaries: Adds `position_ids` and `lengths` to each item, for attention that stays inside a document.
         """
-        packed = Packing(self._reader, size, packing, last, pad_id)
+        packed = Packing(self._reader, size, packing, last, self._pad_id if pad_id is None else pad_id)
         packed.report()
         return Blocks(packed, bool(boundaries))
 
     @property
     def summary(self) -> Json:
-        """What was read and written, ready for JSON."""
-        manifest, folder = self._reader.manifest, self._reader.folder
-        settings = manifest.settings
+        """What was read and written, ready for JSON. One side of a split knows only its documents and tokens."""
+        reader = self._reader
+        stores, settings, folder = reader.stores, reader.settings, reader.stores[0].folder
+        ledger: Counter[str] = Counter()
+        for store in stores:
+            ledger.update(store.manifest.ledger)
+        counts: Json = {name: total for name, total in ledger.items() if all(name in s.manifest.ledger for s in stores)}
+        if isinstance(reader, Side):
+            how = {"share": float(reader.share), "seed": reader.seed, "held_out": reader.held_out}
+            counts = {"documents": reader.documents, "tokens": reader.tokens, "split": how}
         return {
             "path": str(folder),
-            **manifest.ledger,
-            "shards": len(manifest.parts),
+            **({"paths": [str(store.folder) for store in stores]} if stores[1:] else {}),
+            **counts,
+            "shards": sum(len(store.manifest.parts) for store in stores),
             "dtype": settings.dtype,
             "vocab_size": settings.vocab_size,
             "bos": list(settings.bos),
@@ -76,5 +131,5 @@ class Tokens:
         }
 
 
-def reader_of(tokens: Tokens) -> Reader:
+def reader_of(tokens: Tokens) -> Documents:
     return tokens._reader

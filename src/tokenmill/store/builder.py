@@ -1,23 +1,28 @@
-"""An output folder from the first look to the manifest: reuse it, go on with it, clear it, or refuse it."""
+"""An output folder while a store is built in it: clear it or go on with it, and at the end write the manifest."""
 
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 
 import orjson
+import xxhash
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.resources import BATCH_BYTES
 from tokenmill.storage.files import PARTIAL_SUFFIX, cache_folder
 from tokenmill.storage.folders import Folder, LocalFolder
 from tokenmill.storage.locks import exclusively
+from tokenmill.store.empty import without_empty
+from tokenmill.store.inputs import Input, inputs_bytes
 from tokenmill.store.manifest import (
     CACHE,
+    INPUTS_FILE,
     JOB,
     LOCK,
     MANIFEST,
     PART_FILE,
+    REBUILD,
     TOKENIZER,
     UNFINISHED,
     Manifest,
@@ -25,17 +30,21 @@ from tokenmill.store.manifest import (
     StoreSettings,
     digest,
     holds_store,
+    inputs_name,
     is_plain_name,
     seal,
     settings_in,
     unseal,
 )
-from tokenmill.store.reader import Reader, stream_part
+from tokenmill.store.reuse import Differs, require_same_job
+from tokenmill.store.store import Store
+from tokenmill.store.tally import TALLIES
 from tokenmill.store.writer import Stored, receipt_name, stored_of
 from tokenmill.types import Json
 
-CACHE_SUFFIXES = (".plan", ".arrow", ".lock", PARTIAL_SUFFIX)
-_REPLACE = "use --overwrite to replace it, or choose another folder"
+LEDGER = ("documents", "bytes", "empty", "skipped", "tokens", *TALLIES)
+CACHE_SUFFIXES = (".plan", ".runs", ".arrow", ".lock", PARTIAL_SUFFIX)
+REPLACE = "use --overwrite to replace it, or choose another folder"
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class StoreBuilder:
     folder: Folder
     settings: StoreSettings
     layout: str = ""  # Covers whatever else decides the bytes of a part: how this release cuts this corpus.
+    first_shard: int = 0  # Past those of the store that is appended to.
 
     @property
     def job(self) -> str:
@@ -56,36 +66,125 @@ class StoreBuilder:
             return exclusively(self.folder.path / LOCK, self.folder)
         return exclusively(cache_folder() / "locks" / digest(str(self.folder).encode()), self.folder)
 
-    def finished(self, overwrite: bool) -> Reader | None:
-        """The store that stands here, if it is the one wanted. Raises if it is another that may not be replaced."""
-        if self.folder.size(MANIFEST) is None:
-            return None
-        try:
-            reader = Reader(self.folder)
-            if difference := self._difference(reader.manifest.settings):
-                raise TokenmillError(f"{self.folder} holds a token store {difference}; {_REPLACE}")
-            reader.check_sizes()
-            for name in self.settings.tokenizer:
-                reader.tokenizer_file(name)
-        except TokenmillError:
-            if overwrite:
-                return None
-            raise
-        if overwrite:
-            with progress.phase("checking the store", reader.tokens, "tokens") as phase:
-                if not all(self._is_intact(part, phase) for part in reader.manifest.parts):
-                    return None
-        return reader
-
     def prepare(self, shards: int, tokenizer: dict[str, bytes], overwrite: bool, verify: bool) -> list[Stored]:
         """Makes ready to write, and returns what an earlier run stored of each shard. Call it under the lock."""
         earlier = self._record(JOB)
-        resumable = earlier is not None and earlier["job"] == self.job and self.settings.corpus is not None
-        if not resumable or self.folder.size(MANIFEST) is not None:
+        if not self._is_resumable(earlier) or self.folder.size(MANIFEST) is not None:
             self._clear(earlier, tokenizer, overwrite)
             self._write_job(self.settings, self.job)
         for name, content in tokenizer.items():
             self.folder.write(f"{TOKENIZER}/{name}", content)
+        return self._resume(shards, verify)
+
+    def prepare_append(self, shards: int, base: Manifest, verify: bool) -> list[Stored]:
+        """As `prepare`, for parts that are to follow those of `base`. Nothing of that store is touched."""
+        if not self._is_resumable(self._record(JOB)):
+            self.tidy(base)
+            self._write_job(self.settings, self.job)
+        return self._resume(shards, verify)
+
+    def require_intact(self, store: Store) -> None:
+        """Verifies every checksum of a finished store."""
+        store.inputs()
+        parts = store.manifest.parts
+        with progress.phase("checking the store", sum(part.tokens for part in parts), "tokens") as phase:
+            if part := next((part for part in parts if not self._is_intact(part, phase)), None):
+                raise TokenmillError(f"{self.folder}/{part.name} is damaged; {REBUILD}")
+
+    def require_begun(self) -> None:
+        """Raises unless this process sees the folder that `prepare` made ready."""
+        record = self._record(JOB)
+        if record is None or record["job"] != self.job:
+            raise TokenmillError(f"{self.folder}/{JOB} is missing or belongs to another run")
+
+    def is_present(self, part: Part) -> bool:
+        return all(self.folder.size(name) == size for name, size in part.file_sizes(self.settings.dtype).items())
+
+    def finish(self, shards: list[Stored], inputs: list[Input], base: Manifest | None = None) -> Store:
+        parts = without_empty([part for stored in shards for part in stored.parts], self.folder, self.settings.dtype)
+        ledger = Counter(dict.fromkeys(LEDGER, 0))
+        for stored in shards:
+            ledger.update(stored.ledger)
+            ledger.update(stored.tallies, tokens=sum(part.tokens for part in stored.parts))
+        if base:  # A figure that the older store lacks would be too low, and so is left out.
+            self.publish(base.parts + parts, {name: old + ledger[name] for name, old in base.ledger.items()}, inputs)
+        else:
+            self.publish(parts, dict(ledger), inputs)
+        self.tidy((store := Store(self.folder)).manifest)
+        return store
+
+    def publish(self, parts: list[Part], ledger: dict[str, int], inputs: list[Input]) -> None:
+        """Writes the manifest, which is the one step that makes a store appear or grow."""
+        content = inputs_bytes(inputs)
+        self.folder.write(name := inputs_name(digest(content)), content)
+        self.folder.write(MANIFEST, Manifest(self.settings, ledger, parts, digest(content)).to_bytes())
+        self.folder.remove([other for other in self.folder.sizes() if INPUTS_FILE.fullmatch(other) and other != name])
+
+    def tidy(self, manifest: Manifest) -> None:
+        """Removes what only unfinished work needs. The job's record goes last, as the sign that there is any."""
+        self._remove_partial_files()
+        self.folder.remove(self._receipts())
+        listed = {name for part in manifest.parts for name in part.file_sizes(manifest.settings.dtype)}
+        listed.add(inputs_name(manifest.inputs_xxh3 or ""))
+        self.folder.remove(filter(_is_store_file, self.folder.sizes().keys() - listed))
+        self.folder.remove([JOB])
+
+    def tidy_after_kill(self) -> None:
+        """For a finished store. Where there are no locks, the work of another job may be an append that still runs."""
+        if self.folder.size(JOB) is None:
+            return
+        with self.locked():
+            record = self._record(JOB)
+            if isinstance(self.folder, LocalFolder) or (record and record["corpus"] == self.settings.corpus):
+                self.tidy(Store(self.folder).manifest)
+
+    def _is_resumable(self, earlier: Json | None) -> bool:
+        return earlier is not None and earlier["job"] == self.job and self.settings.corpus is not None
+
+    def _clear(self, earlier: Json | None, tokenizer: dict[str, bytes], overwrite: bool) -> None:
+        """Deletes an older store, and nothing else."""
+        names = [name for name in self.folder.sizes() if not name.startswith(".")]
+        if not holds_store(self.folder):
+            self._require_room(names, tokenizer, overwrite)
+            return
+        if earlier is not None and MANIFEST not in names and self._receipts():
+            self._give_up(earlier, overwrite)
+        older = earlier or self._record(MANIFEST)
+        older_settings = settings_in(older) if older else self.settings
+        # Should this be cut short, the record still marks the files as ours, and matches no job.
+        self._write_job(replace(older_settings, corpus=None), "")
+        self.folder.remove([MANIFEST, *self._receipts()])
+        self.folder.remove(filter(_is_store_file, names))
+        self.folder.remove(f"{TOKENIZER}/{name}" for name in older_settings.tokenizer if is_plain_name(name))
+        self.folder.remove(name for name in self.folder.sizes(CACHE) if name.endswith(CACHE_SUFFIXES))
+
+    def _give_up(self, earlier: Json, overwrite: bool) -> None:
+        settings = settings_in(earlier)
+        if settings.corpus is None:
+            progress.note("starting again: the unfinished run had no fingerprint= to show that its corpus is this one")
+        elif not overwrite:
+            difference = "begun by another version of tokenmill"
+            try:
+                require_same_job(settings, self.settings)
+            except Differs as found:
+                difference = found.difference
+            raise TokenmillError(f"{self.folder} holds an unfinished token store {difference}; {REPLACE}")
+
+    def _require_room(self, names: list[str], tokenizer: dict[str, bytes], overwrite: bool) -> None:
+        taken = [name for name in names if name == MANIFEST or _is_store_file(name)]
+        taken += [name for name in (JOB, *(f"{TOKENIZER}/{name}" for name in tokenizer)) if self.folder.size(name)]
+        if taken:
+            raise TokenmillError(
+                f"{self.folder}/{taken[0]} is in the way, and nothing shows that tokenmill wrote it; "
+                "move it, or choose another folder"
+            )
+        if (others := sorted(set(names) - {UNFINISHED})) and not overwrite:
+            raise TokenmillError(
+                f"{self.folder} holds other files, such as {others[0]}; "
+                "choose an empty folder, or use --overwrite to write beside them"
+            )
+
+    def _resume(self, shards: int, verify: bool) -> list[Stored]:
         self._remove_partial_files()
         receipts, sizes = self.folder.sizes(UNFINISHED), self.folder.sizes()
         with progress.phase("checking what an earlier run stored", unit="tokens") as phase:
@@ -102,91 +201,17 @@ class StoreBuilder:
                 for shard in range(shards)
             ]
 
-    def require_begun(self) -> None:
-        """Raises unless this process sees the folder that `prepare` made ready."""
-        record = self._record(JOB)
-        if record is None or record["job"] != self.job:
-            raise TokenmillError(f"{self.folder}/{JOB} is missing or belongs to another run")
-
-    def is_present(self, part: Part) -> bool:
-        return all(self.folder.size(name) == size for name, size in part.file_sizes(self.settings.dtype).items())
-
-    def finish(self, shards: Iterable[Stored]) -> Reader:
-        ledger = Counter(dict.fromkeys(["documents", "bytes", "empty", "skipped", "tokens", "special_spellings"], 0))
-        parts: list[Part] = []
-        for stored in shards:
-            ledger.update(stored.ledger)
-            ledger.update(tokens=sum(part.tokens for part in stored.parts), special_spellings=stored.special_spellings)
-            parts += stored.parts
-        self.folder.write(MANIFEST, Manifest(self.settings, dict(ledger), parts).to_bytes())
-        self.tidy()
-        return Reader(self.folder)
-
-    def tidy(self) -> None:
-        """Removes what only an unfinished store needs. The job's record goes last, as the sign that there is any."""
-        self._remove_partial_files()
-        self.folder.remove(self._receipts())
-        self.folder.remove([JOB])
-
-    def _clear(self, earlier: Json | None, tokenizer: dict[str, bytes], overwrite: bool) -> None:
-        """Deletes an older store, and nothing else."""
-        names = [name for name in self.folder.sizes() if not name.startswith(".")]
-        if not holds_store(self.folder):
-            self._require_room(names, tokenizer, overwrite)
-            return
-        if earlier is not None and MANIFEST not in names and self._receipts():
-            self._give_up(earlier, overwrite)
-        older = earlier or self._record(MANIFEST)
-        older_settings = settings_in(older) if older else self.settings
-        # Should this be cut short, the record still marks the files as ours, and matches no job.
-        self._write_job(replace(older_settings, corpus=None), "")
-        self.folder.remove([MANIFEST, *self._receipts()])
-        self.folder.remove(filter(PART_FILE.fullmatch, names))
-        self.folder.remove(f"{TOKENIZER}/{name}" for name in older_settings.tokenizer if is_plain_name(name))
-        self.folder.remove(name for name in self.folder.sizes(CACHE) if name.endswith(CACHE_SUFFIXES))
-
-    def _give_up(self, earlier: Json, overwrite: bool) -> None:
-        settings = settings_in(earlier)
-        if settings.corpus is None:
-            progress.note("starting again: the unfinished run had no fingerprint= to show that its corpus is this one")
-        elif not overwrite:
-            difference = self._difference(settings) or "begun by another version of tokenmill"
-            raise TokenmillError(f"{self.folder} holds an unfinished token store {difference}; {_REPLACE}")
-
-    def _require_room(self, names: list[str], tokenizer: dict[str, bytes], overwrite: bool) -> None:
-        taken = [name for name in names if name == MANIFEST or PART_FILE.fullmatch(name)]
-        taken += [name for name in (JOB, *(f"{TOKENIZER}/{name}" for name in tokenizer)) if self.folder.size(name)]
-        if taken:
-            raise TokenmillError(
-                f"{self.folder}/{taken[0]} is in the way, and nothing shows that tokenmill wrote it; "
-                "move it, or choose another folder"
-            )
-        if (others := sorted(set(names) - {UNFINISHED})) and not overwrite:
-            raise TokenmillError(
-                f"{self.folder} holds other files, such as {others[0]}; "
-                "choose an empty folder, or use --overwrite to write beside them"
-            )
-
-    def _difference(self, found: StoreSettings) -> str | None:
-        wanted = self.settings
-        if found.tokenizer != wanted.tokenizer:
-            return "made with another tokenizer"
-        for option in ("bos", "eos", "parse_special"):
-            if getattr(found, option) != getattr(wanted, option):
-                return f"made with {option}={getattr(found, option)}, not {getattr(wanted, option)}"
-        if wanted.corpus is None:
-            return "that may or may not be of this corpus, which can be read only once (name it with fingerprint=)"
-        if found.corpus is None:
-            return "that may or may not be of this corpus, since it was made without a fingerprint="
-        if found.corpus != wanted.corpus:
-            return "made from another corpus (its files, reading options or fingerprint have changed)"
-        return None
-
     def _is_intact(self, part: Part, phase: progress.Phase) -> bool:
+        name, checksum = f"{part.name}.bin", xxhash.xxh3_64()
+        size = part.file_sizes(self.settings.dtype)[name]
         try:
-            for ids in stream_part(self.folder, part, self.settings.dtype):
-                phase.advance(len(ids))
-            return digest(self.folder.read(f"{part.name}.idx")) == part.idx_xxh3
+            for start in range(0, size, BATCH_BYTES):
+                checksum.update(content := self.folder.read(name, start, min(start + BATCH_BYTES, size)))
+                phase.advance(len(content) * part.tokens // size)
+            return (checksum.hexdigest(), digest(self.folder.read(f"{part.name}.idx"))) == (
+                part.bin_xxh3,
+                part.idx_xxh3,
+            )
         except (TokenmillError, FileNotFoundError):
             return False
 
@@ -208,3 +233,8 @@ class StoreBuilder:
             names = self.folder.sizes(subfolder)
             hidden = (name for name in names if name.rpartition("/")[2].startswith("."))
             self.folder.remove(name for name in hidden if name.endswith(PARTIAL_SUFFIX))
+
+
+def _is_store_file(name: str) -> bool:
+    """Whether it is one of the files that the manifest lists."""
+    return bool(PART_FILE.fullmatch(name) or INPUTS_FILE.fullmatch(name))

@@ -1,7 +1,7 @@
 """Shards in, parts out: on this machine's threads, or one shard at a time on a cluster's workers."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -13,8 +13,11 @@ from tokenmill.execution.job import Advance, Held, Shards, Task
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.spec.spec import Spec
 from tokenmill.store.builder import StoreBuilder
+from tokenmill.store.manifest import StoreSettings
+from tokenmill.store.tally import Tally
 from tokenmill.store.writer import ShardWriter, Stored, StoreWriter, stored_of
 from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
+from tokenmill.types import Int64s
 
 CACHE_BYTES = 210 * MIB  # For every four threads, which share one cache.
 CACHE_SHARE = 0.4  # Of the spare memory. A cache that grows or starts afresh holds its old table for a moment.
@@ -25,12 +28,25 @@ _building = threading.Lock()
 class _Done(NamedTuple):
     ledger: Ledger
     source_bytes: int
+    file_ends: Sequence[int]
     encoded: Encoded | None = None  # None for documents that an earlier run stored.
+    tallies: Mapping[str, Int64s] = {}
     continues: bool = False
 
     @property
     def nbytes(self) -> int:
         return self.encoded.ids.nbytes + 2 * self.encoded.lengths.nbytes if self.encoded else 0
+
+
+def encoder_for(spec: Spec, settings: StoreSettings, resources: Resources) -> Encoder:
+    return Encoder(
+        spec,
+        parse_special=settings.parse_special,
+        prefix=settings.bos,
+        suffix=settings.eos,
+        dtype=settings.dtype,
+        cache_bytes=min(int(resources.spare * CACHE_SHARE), CACHE_BYTES * -(-resources.threads // 4)),
+    )
 
 
 @dataclass
@@ -48,21 +64,16 @@ class StoreJob:
     def run(self, shards: Shards, resources: Resources, advance: Advance) -> None:
         builder, settings = self.builder, self.builder.settings
         with _building:
-            encoder = self._encoder = self._encoder or Encoder(
-                self.spec,
-                parse_special=settings.parse_special,
-                prefix=settings.bos,
-                suffix=settings.eos,
-                dtype=settings.dtype,
-                cache_bytes=min(int(resources.spare * CACHE_SHARE), CACHE_BYTES * -(-resources.threads // 4)),
-            )
+            encoder = self._encoder = self._encoder or encoder_for(self.spec, settings, resources)
+        tally = Tally(settings, self.spec.model.unknown_ids)
 
         def work_on(number: int, shard: Shard) -> _ShardEncoding:
             stored = self.stored[number]
             documents = sum(part.documents for part in stored.parts)
-            return _ShardEncoding(shard, documents, encoder, ShardWriter(store, number, stored), resources, advance)
+            writer = ShardWriter(store, number, stored)
+            return _ShardEncoding(shard, documents, encoder, tally, writer, resources, advance)
 
-        with StoreWriter(builder.folder, builder.job, settings.dtype, resources) as store:
+        with StoreWriter(builder.folder, builder.job, settings.dtype, resources, builder.first_shard) as store:
             scheduler.run_shards(shards, work_on, resources)
 
     def task(self) -> Task:
@@ -90,10 +101,12 @@ class _ShardEncoding:
     shard: Shard
     stored_documents: int
     encoder: Encoder
+    tally: Tally
     writer: ShardWriter
     resources: Resources
     advance: Advance
     read: Ledger = field(default_factory=Ledger)
+    file_ends: list[int] = field(default_factory=list)
 
     def pieces(self) -> list[Iterator[scheduler.Task]]:
         """Receipts count documents, not pieces, so a shard that was begun is read in order."""
@@ -102,16 +115,19 @@ class _ShardEncoding:
 
     def take(self, done: _Done) -> None:
         if done.encoded:
-            self.writer.add(*done.encoded, done.continues)
+            self.writer.add(done.encoded.ids, done.encoded.lengths, done.tallies, done.continues)
+        self.file_ends += [self.read.documents + end for end in done.file_ends]
         self.read += done.ledger
         self.advance(done.source_bytes)
 
     def finish(self) -> None:
-        self.writer.end(asdict(self.read))
+        self.writer.end(asdict(self.read), self.file_ends)
 
     def _encode(self, chunk: Chunk) -> _Done:
         batch = chunk.parse()
-        return _Done(Ledger.of(batch), batch.source_bytes, self.encoder.encode(batch), batch.continues)
+        encoded = self.encoder.encode(batch)
+        tallies = self.tally.of(encoded, batch)
+        return _Done(Ledger.of(batch), batch.source_bytes, batch.file_ends, encoded, tallies, batch.continues)
 
     def _tasks(self, piece: Shard) -> Iterator[Callable[[], _Done]]:
         """Stored documents are read again, for the ledger. That needs no seeking, so any input can resume."""
@@ -121,11 +137,12 @@ class _ShardEncoding:
                 batch = chunk.parse()
                 if (ledger := Ledger.of(batch)).documents <= left:
                     left -= ledger.documents
-                    yield partial(_Done, ledger, batch.source_bytes)
+                    yield partial(_Done, ledger, batch.source_bytes, batch.file_ends)
                     continue
                 # Which empty rows were skipped ones is known only for the whole batch, so the rest carries that count.
-                yield partial(_Done, Ledger.of(Batch(batch.documents.slice(0, left))), 0)
-                chunk, left = replace(batch, documents=batch.documents.slice(left, len(batch.documents))), 0
+                yield partial(_Done, Ledger.of(Batch(batch.documents.slice(0, left))), 0, batch.file_ends)
+                rest = batch.documents.slice(left, len(batch.documents))
+                chunk, left = replace(batch, documents=rest, file_ends=()), 0
             yield partial(self._encode, chunk)
         if left:
             raise TokenmillError(

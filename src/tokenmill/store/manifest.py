@@ -18,17 +18,28 @@ VERSION = 1
 
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
+SPEC = "tokenizer.json"
 CACHE = "cache"
 LOCK = ".lock"
 UNFINISHED = "unfinished"
 JOB = f"{UNFINISHED}/job.json"
 PART_FILE = re.compile(r"\d{6,}-\d{4,}\.(bin|idx)")
+INPUTS_FILE = re.compile(r"inputs-[0-9a-f]{16}\.json\.gz")
 
 REBUILD = "restore it from a copy, or tokenize again with --overwrite"
 
 
 def part_name(shard: int, number: int) -> str:
     return f"{shard:06d}-{number:04d}"
+
+
+def shard_of(name: str) -> int:
+    return int(name.partition("-")[0])
+
+
+def inputs_name(checksum: str) -> str:
+    """A longer list gets another name, so that the manifest alone decides when it takes effect."""
+    return f"inputs-{checksum}.json.gz"
 
 
 def digest(content: Any) -> str:
@@ -71,11 +82,13 @@ class Manifest:
     settings: StoreSettings
     ledger: dict[str, int]
     parts: list[Part]
+    inputs_xxh3: str | None  # Of the file that lists the inputs. The oldest stores have none.
 
     def to_bytes(self) -> bytes:
         shards = [part._asdict() for part in self.parts]
         head = {"written_by": f"tokenmill {__version__}", "dtype": self.settings.dtype}
-        return seal({**head, **asdict(self.settings), "ledger": self.ledger, "shards": shards})
+        body = {"inputs_xxh3": self.inputs_xxh3, "ledger": self.ledger, "shards": shards}
+        return seal({**head, **asdict(self.settings), **body})
 
     @classmethod
     def parse(cls, content: bytes, folder: Folder) -> "Manifest":
@@ -84,7 +97,7 @@ class Manifest:
             raise TokenmillError(f"{folder}/{MANIFEST} is damaged, or is not a token store's; {REBUILD}")
         # Unknown keys are passed over, so that a later release can add some without a new version.
         parts = [Part(*(part[name] for name in Part._fields)) for part in record["shards"]]
-        return cls(settings_in(record), record["ledger"], parts)
+        return cls(settings_in(record), record["ledger"], parts, record.get("inputs_xxh3"))
 
 
 def holds_store(folder: Folder) -> bool:

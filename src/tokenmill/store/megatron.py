@@ -1,6 +1,7 @@
 """Megatron's `.idx` file, which says where the documents of a `.bin` file of bare ids begin."""
 
 import struct
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -64,6 +65,20 @@ class Index:
         """The position of a document's first id. For the one past the last, it is the number of ids."""
         sequence = self._first_sequences.item(document)
         return self._byte_starts.item(sequence) // self._itemsize if sequence < len(self._lengths) else self._tokens
+
+    def document_at(self, position: int) -> int:
+        """The document that holds an id. The arrays are not aligned, so NumPy's own search would copy them."""
+        return bisect_right(range(len(self._first_sequences)), position, key=self.start) - 1
+
+    def cuts(self, start: int, stop: int) -> Int64s:
+        """The lengths of the stretches into which the starts of documents cut the ids `start` to `stop`."""
+        first, last = self.document_at(start), self.document_at(stop - 1)
+        if first == last:
+            return np.array([stop - start])
+        lengths = self.lengths(first, last + 1)
+        lengths[0] -= start - self.start(first)
+        lengths[-1] -= self.start(last + 1) - stop
+        return lengths[lengths > 0]
 
     def lengths(self, first: int, stop: int) -> Int64s:
         """The ids in each of the documents `first` to `stop`."""

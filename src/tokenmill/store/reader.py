@@ -1,223 +1,206 @@
-"""A finished store as one long row of ids, with the places where documents begin."""
+"""Finished stores, one after the other, as one long row of ids with the places where documents begin."""
 
-import mmap
 import operator
-import os
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import lru_cache
-from itertools import accumulate, groupby
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
-import xxhash
 
-from tokenmill.errors import TokenmillError
-from tokenmill.execution.resources import BATCH_BYTES
-from tokenmill.storage.folders import Folder, LocalFolder
-from tokenmill.store.manifest import JOB, MANIFEST, REBUILD, TOKENIZER, Manifest, Part, digest
-from tokenmill.store.megatron import Index
-from tokenmill.types import Array, Int64s
+from tokenmill.execution.threads import ordered_map
+from tokenmill.store.manifest import StoreSettings, digest
+from tokenmill.store.store import Piece, Store
+from tokenmill.types import Array, Int64s, Json
 
-OPEN_INDEXES = 32  # Each mapped file holds a descriptor.
-CHECKED_AT_OPEN = 2048  # A store of more parts has each checked at its first use, so that it still opens at once.
+REQUESTS = 16  # To a remote store, at once.
+MAX_GAP = 1 << 17  # Bytes. Downloading so many for nothing costs less than another request.
 
 Span = tuple[int, int]  # The position of a first id, and a length.
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
-class Reader:
-    """Holds no `.bin` file open between calls, so any number of threads, forks and parts will do."""
+class Documents(Protocol):
+    """Documents whose ids lie end to end: those of whole stores (`Reader`), or of one side of a split."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
-        self._stamp = self._manifest_stamp()
-        content = self._manifest_bytes()
-        self.manifest = Manifest.parse(content, folder)
-        self.identity = digest(content)
-        self.dtype = self.manifest.settings.dtype
-        self._parts = self.manifest.parts
-        self._first_documents = [0, *accumulate(part.documents for part in self._parts)]
-        self._first_tokens = [0, *accumulate(part.tokens for part in self._parts)]
-        self.documents, self.tokens = self._first_documents[-1], self._first_tokens[-1]
-        self._sound_indexes: set[int] = set()
-        self._index = lru_cache(OPEN_INDEXES)(self._open_index)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.folder, self.identity)
-
-    def check_sizes(self) -> None:
-        if len(self._parts) <= CHECKED_AT_OPEN:
-            found = self.folder.sizes()
-            for part in self._parts:
-                for name, size in part.file_sizes(self.dtype).items():
-                    self._require_size(name, found.get(name), size)
-
-    def tokenizer_file(self, name: str) -> bytes:
-        with self._using(f"{TOKENIZER}/{name}"):
-            content = self.folder.read(f"{TOKENIZER}/{name}")
-        if digest(content) != self.manifest.settings.tokenizer[name]:
-            raise damaged(self.folder, f"{TOKENIZER}/{name}", "its checksum is wrong")
-        return content
+    name: str  # For messages.
+    identity: str  # Stands for the content, in the names of cached files.
+    stores: Sequence[Store]
+    settings: StoreSettings  # Those of the first store.
+    documents: int
+    tokens: int
 
     def document(self, number: int) -> Span:
-        at = bisect_right(self._first_documents, number) - 1
-        index, within = self._index(at), number - self._first_documents[at]
-        start = index.start(within)
-        return self._first_tokens[at] + start, index.start(within + 1) - start
+        """Where a document lies."""
+
+    def document_at(self, position: int) -> int:
+        """The number of the document that holds an id."""
+
+    def origin(self, number: int) -> Json:
+        """The file and row that a document came from."""
 
     def read(self, spans: Iterable[Span]) -> Array:
         """A copy of the ids in the spans, end to end."""
-        pieces, size, itemsize = [], 0, np.dtype(self.dtype).itemsize
-        for span in spans:
-            for at, start, stop in self._by_part(*span):
-                pieces.append((at, start * itemsize, size, (stop - start) * itemsize))
-                size += (stop - start) * itemsize
-        ids = np.empty(size, np.uint8)
-        target = ids.data
-        for at, group in groupby(sorted(pieces), key=lambda piece: piece[0]):
-            self._fill(self._parts[at], [(source, target[to : to + length]) for _, source, to, length in group])
-        self._require_same_store()
-        return ids.view(self.dtype)
 
-    def cuts(self, start: int, length: int) -> Int64s:
-        """The lengths of the stretches into which the starts of documents cut a span."""
-        stretches = [np.empty(0, np.int64)]
-        for at, begin, end in self._by_part(start, length):
-            index, documents = self._index(at), range(self._parts[at].documents + 1)
-            first = bisect_right(documents, begin, key=index.start) - 1
-            stop = bisect_left(documents, end, first, key=index.start)
-            lengths = index.lengths(first, stop)
-            lengths[0] -= begin - index.start(first)
-            lengths[-1] -= index.start(stop) - end
-            stretches.append(lengths[lengths > 0])
-        return np.concatenate(stretches)
+    def cuts(self, spans: Iterable[Span]) -> Int64s:
+        """The lengths of the stretches into which the starts of documents cut the spans."""
 
     def lengths(self, run: int) -> Iterator[Int64s]:
-        """The lengths of all documents, in runs of exactly `run` but for the last."""
-        held: list[Int64s] = []
-        room = run
-        for at, part in enumerate(self._parts):
-            index, first = self._open_index(at), 0
-            while first < part.documents:
-                stop = min(first + room, part.documents)
-                held.append(index.lengths(first, stop))
-                room, first = room - (stop - first), stop
-                if not room:
-                    whole, held, room = np.concatenate(held), [], run
-                    yield whole
-        if held:
-            yield np.concatenate(held)
+        """The lengths of all documents, in fresh runs of exactly `run` but for the last."""
 
-    def stream(self, batch_bytes: int) -> Iterator[Array]:
+    def stream(self, batch_bytes: int, threads: int = 1) -> Iterator[Array]:
         """All ids in order, each file checked against its checksum."""
-        for part in self._parts:
-            yield from stream_part(self.folder, part, self.dtype, batch_bytes)
-        self._require_same_store()
-
-    def _by_part(self, start: int, length: int) -> Iterator[tuple[int, int, int]]:
-        """The parts that a span touches, and its range within each."""
-        stop = start + length
-        while start < stop:
-            at = bisect_right(self._first_tokens, start) - 1
-            base, end = self._first_tokens[at], min(stop, self._first_tokens[at + 1])
-            yield at, start - base, end - base
-            start = end
-
-    def _fill(self, part: Part, pieces: list[tuple[int, memoryview]]) -> None:
-        name = f"{part.name}.bin"
-        expected = part.file_sizes(self.dtype)[name]
-        with self._using(name):
-            if isinstance(self.folder, LocalFolder):
-                with self.folder.open(name) as file:
-                    self._require_size(name, os.fstat(file.fileno()).st_size, expected)
-                    for position, target in pieces:
-                        file.seek(position)
-                        if file.readinto(target) != len(target):  # type: ignore[attr-defined]
-                            raise damaged(self.folder, name, "it ends early")
-                return
-            for position, target in pieces:
-                content = self.folder.read(name, position, position + len(target))
-                if len(content) != len(target):
-                    raise damaged(self.folder, name, "it ends early")
-                target[:] = content
-
-    def _open_index(self, at: int) -> Index:
-        part = self._parts[at]
-        name = f"{part.name}.idx"
-        content: Any
-        with self._using(name):
-            if isinstance(self.folder, LocalFolder):
-                with self.folder.open(name) as file:
-                    self._require_size(name, os.fstat(file.fileno()).st_size, part.idx_bytes)
-                    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            else:
-                content = self.folder.read(name)
-            if at not in self._sound_indexes and digest(content) != part.idx_xxh3:
-                raise damaged(self.folder, name, "its checksum is wrong")
-        self._require_same_store()
-        self._sound_indexes.add(at)
-        return Index(content, self.dtype, part.tokens)
-
-    @contextmanager
-    def _using(self, name: str) -> Iterator[None]:
-        """A file that looks damaged may only belong to a newer store."""
-        try:
-            yield
-        except (FileNotFoundError, TokenmillError) as error:
-            self._require_same_store()
-            if isinstance(error, FileNotFoundError):
-                raise damaged(self.folder, name, "it is missing") from None
-            raise
-
-    def _require_size(self, name: str, found: int | None, expected: int) -> None:
-        if found != expected:
-            cause = "it is missing" if found is None else f"it has {found:,} bytes instead of {expected:,}"
-            raise damaged(self.folder, name, cause)
-
-    def _require_same_store(self) -> None:
-        """Overwriting deletes the manifest first, so what was read before this check came from the store opened."""
-        stamp = self._manifest_stamp()
-        if stamp != self._stamp:
-            if stamp is None or digest(self._manifest_bytes()) != self.identity:
-                raise _replaced(self.folder)
-            self._stamp = stamp
-
-    def _manifest_stamp(self) -> tuple[int, ...] | None:
-        if isinstance(self.folder, LocalFolder):
-            with suppress(OSError):
-                status = os.stat(f"{self.folder}/{MANIFEST}")
-                return status.st_ino, status.st_ctime_ns, status.st_size
-        return None
-
-    def _manifest_bytes(self) -> bytes:
-        try:
-            return self.folder.read(MANIFEST)
-        except FileNotFoundError:
-            if self.folder.size(JOB) is not None:
-                problem = "is an unfinished token store; run the same tokenize again to finish it"
-            else:
-                problem = f"is not a token store, as it has no {MANIFEST}; give the output folder of tokenize"
-            raise TokenmillError(f"{self.folder} {problem}") from None
 
 
-def stream_part(folder: Folder, part: Part, dtype: str, batch_bytes: int = BATCH_BYTES) -> Iterator[Array]:
-    """The ids of one part. Raises at the end if they are not those that were written."""
-    name, checksum = f"{part.name}.bin", xxhash.xxh3_64()
-    size = part.file_sizes(dtype)[name]
-    step = max(batch_bytes // 4, 1) * 4  # Whole ids.
-    for start in range(0, size, step):
-        stop = min(start + step, size)
-        try:
-            content = folder.read(name, start, stop)
-        except FileNotFoundError:
-            raise damaged(folder, name, "it is missing") from None
-        if len(content) != stop - start:
-            raise damaged(folder, name, "it ends early")
-        checksum.update(content)
-        yield np.frombuffer(content, dtype)
-    if checksum.hexdigest() != part.bin_xxh3:
-        raise damaged(folder, name, "its checksum is wrong")
+class Reader(Documents):
+    def __init__(self, *stores: Store) -> None:
+        self.stores = stores
+        self.name = " + ".join(str(store.folder) for store in stores)
+        self.identity = digest(" ".join(store.identity for store in stores).encode())
+        self.settings = stores[0].manifest.settings
+        self._dtype = np.dtype(self.settings.dtype)
+        self._parts = [(store, part) for store in stores for part in store.manifest.parts]
+        self._first_documents = [0, *accumulate(part.documents for _, part in self._parts)]
+        self._first_tokens = [0, *accumulate(part.tokens for _, part in self._parts)]
+        self.documents, self.tokens = self._first_documents[-1], self._first_tokens[-1]
+        first_parts = accumulate((len(store.manifest.parts) for store in stores[:-1]), initial=0)
+        self._store_starts = [self._first_documents[at] for at in first_parts]
+        self._requests = REQUESTS if any(store.is_remote for store in stores) else 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, tuple(self.stores)
+
+    def document(self, number: int) -> Span:
+        at = bisect_right(self._first_documents, number) - 1
+        store, part = self._parts[at]
+        index, within = store.index(part), number - self._first_documents[at]
+        start = index.start(within)
+        return self._first_tokens[at] + start, index.start(within + 1) - start
+
+    def document_at(self, position: int) -> int:
+        at = bisect_right(self._first_tokens, position) - 1
+        store, part = self._parts[at]
+        return self._first_documents[at] + store.index(part).document_at(position - self._first_tokens[at])
+
+    def origin(self, number: int) -> Json:
+        at = bisect_right(self._store_starts, number) - 1
+        return self.stores[at].origins.of(number - self._store_starts[at])
+
+    def read(self, spans: Iterable[Span]) -> Array:
+        return self._gather(spans, ".bin", self._dtype)
+
+    def cuts(self, spans: Iterable[Span]) -> Int64s:
+        ranges = [(*self._parts[at], start, stop) for at, start, stop in self._by_part(spans)]
+        if self._requests > 1:
+            wanted = {(store, part) for store, part, _, _ in ranges if not store.has_index(part)}
+            overlapped(lambda each: each[0].index(each[1]), list(wanted), self._requests)
+        stretches = [store.index(part).cuts(start, stop) for store, part, start, stop in ranges]
+        return np.concatenate([np.empty(0, np.int64), *stretches])
+
+    def lengths(self, run: int) -> Iterator[Int64s]:
+        def by_part() -> Iterator[Int64s]:
+            indexes = ordered_map(lambda each: each[0].open_index(each[1]), self._parts, self._requests)
+            for (_, part), index in zip(self._parts, indexes, strict=True):
+                for first in range(0, part.documents, run):
+                    yield index.lengths(first, min(first + run, part.documents))
+
+        return in_runs(by_part(), run)
+
+    def stream(self, batch_bytes: int, threads: int = 1) -> Iterator[Array]:
+        width = self._dtype.itemsize
+        step = max(batch_bytes // width, 1) * width
+        for store, part in self._parts:
+            for content in store.stream(f"{part.name}.bin", part.tokens * width, part.bin_xxh3, step, threads):
+                yield np.frombuffer(content, self._dtype)
+        for store in self.stores:
+            store.require_unchanged()
+
+    def _by_part(self, spans: Iterable[Span]) -> Iterator[tuple[int, int, int]]:
+        """The parts that the spans touch, and the range within each."""
+        for start, length in spans:
+            stop = start + length
+            while start < stop:
+                at = bisect_right(self._first_tokens, start) - 1
+                base, end = self._first_tokens[at], min(stop, self._first_tokens[at + 1])
+                yield at, start - base, end - base
+                start = end
+
+    def _gather(self, spans: Iterable[Span], suffix: str, dtype: np.dtype[Any]) -> Array:
+        """Reads spans from the parts' files of one kind, which hold a `dtype` for each token. Each is opened once."""
+        ranges, width = list(self._by_part(spans)), dtype.itemsize
+        values = np.empty(sum(stop - start for _, start, stop in ranges), dtype)
+        target, filled = values.view(np.uint8).data, 0
+        pieces: dict[int, list[Piece]] = {}
+        for at, start, stop in ranges:
+            size = (stop - start) * width
+            pieces.setdefault(at, []).append((start * width, target[filled : filled + size]))
+            filled += size
+
+        def fill(request: tuple[int, list[Piece]]) -> Store:
+            store, part = self._parts[request[0]]
+            store.fill(part.name + suffix, part.tokens * width, request[1])
+            return store
+
+        requests = list(pieces.items())
+        if self._requests > 1:
+            requests = [(at, near) for at, some in requests for near in _neighbours(some)]
+        for store in set(overlapped(fill, requests, self._requests)):
+            store.require_unchanged()
+        return values
+
+
+class Stream:
+    """Hands out the ids of `Documents.stream` in other amounts than they come in."""
+
+    def __init__(self, runs: Iterator[Array]) -> None:
+        self._runs = runs
+        self._held: Array = np.empty(0)
+
+    def take(self, count: int) -> Iterator[Array]:
+        while count:
+            held = self._held if len(self._held) else next(self._runs)
+            self._held = held[count:]
+            yield held[:count]
+            count -= len(held) - len(self._held)
+
+    def finish(self) -> None:
+        """Runs the stream to its end, where the last checksum is verified."""
+        for _ in self._runs:
+            pass
+
+
+def _neighbours(pieces: list[Piece]) -> list[list[Piece]]:
+    """The pieces of one file, in groups that are each worth one request."""
+    groups: list[list[Piece]] = []
+    end = 0
+    for start, target in sorted(pieces, key=operator.itemgetter(0)):
+        if not groups or start > end + MAX_GAP:
+            groups.append([])
+        groups[-1].append((start, target))
+        end = max(end, start + len(target))
+    return groups
+
+
+def overlapped(work: Callable[[Item], Result], items: Sequence[Item], at_once: int) -> list[Result]:
+    """`map` for work that may wait on a network."""
+    threads = min(at_once, len(items))
+    return list(ordered_map(work, items, threads) if threads > 1 else map(work, items))
+
+
+def in_runs(arrays: Iterable[Int64s], run: int) -> Iterator[Int64s]:
+    """The same numbers, in fresh arrays of exactly `run` but for the last."""
+    held: list[Int64s] = []
+    room = run
+    for array in arrays:
+        while len(array):
+            held.append(array[:room])
+            array, room = array[room:], room - len(held[-1])
+            if not room:
+                whole, held, room = np.concatenate(held), [], run
+                yield whole
+    if held:
+        yield np.concatenate(held)
 
 
 def position_of(index: int, count: int, what: str) -> int:
@@ -228,18 +211,3 @@ def position_of(index: int, count: int, what: str) -> int:
     if not -count <= position < count:
         raise IndexError(f"there is no {what} {position:,}, only {count:,} {what}s")
     return position % count
-
-
-def damaged(folder: Folder, name: str, cause: str) -> TokenmillError:
-    return TokenmillError(f"{folder}/{name} is damaged: {cause}; {REBUILD}")
-
-
-def _replaced(folder: Folder) -> TokenmillError:
-    return TokenmillError(f"the token store {folder} was replaced or removed after it was opened; open it again")
-
-
-def _reopen(folder: Folder, identity: str) -> Reader:
-    reader = Reader(folder)
-    if reader.identity != identity:
-        raise _replaced(folder)
-    return reader

@@ -1,8 +1,8 @@
 """Writing shards' ids as `.bin`/`.idx` parts, each with a receipt from which a later run can go on."""
 
 import threading
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -30,8 +30,10 @@ class Stored:
     """What is safely written of one shard of the corpus."""
 
     parts: list[Part] = field(default_factory=list)
-    special_spellings: int = 0
-    ledger: dict[str, int] | None = None  # What was read. Known once the whole shard is written.
+    tallies: dict[str, int] = field(default_factory=dict)  # What was found in those parts, such as unknown tokens.
+    # These two are known once the whole shard is written.
+    ledger: dict[str, int] | None = None  # What was read.
+    file_ends: list[int] = field(default_factory=list)  # For each file that ends in it, its documents up to there.
 
 
 def receipt_name(shard: int, number: int) -> str:
@@ -47,13 +49,23 @@ def stored_of(folder: Folder, job: str, shard: int, is_sound: Callable[[Part], b
             receipt = unseal(folder.read(name), f"{folder}/{name}")
         except FileNotFoundError:
             break
-        if receipt is None or receipt["job"] != job:
+        if receipt is None or receipt["job"] != job or "tallies" not in receipt:
             break
         parts = [Part(*part) for part in receipt["parts"]]
         if not all(map(is_sound, parts)):
             break
-        stored = Stored(stored.parts + parts, receipt["special_spellings"], receipt["ledger"])
+        stored = Stored(stored.parts + parts, receipt["tallies"], receipt["ledger"], receipt["file_ends"])
     return stored
+
+
+def write_index(folder: Folder, part: str, runs: Callable[[], Iterable[Int64s]], dtype: str) -> tuple[int, str]:
+    """Writes the `.idx` file for some runs of lengths, and gives its size and checksum."""
+    checksum = xxhash.xxh3_64()
+    with folder.create(f"{part}.idx") as file:
+        for piece in index_bytes(runs, dtype):
+            file.write(piece)
+            checksum.update(piece)
+        return file.tell(), checksum.hexdigest()
 
 
 class _OpenPart:
@@ -80,14 +92,10 @@ class _OpenPart:
     def seal(self, dtype: str) -> Part:
         with self._closing, writing(f"{self._folder}/{self._name}.bin"):
             self._file.finish()
-        lengths, checksum = np.frombuffer(self._lengths, np.int64), xxhash.xxh3_64()
+        lengths = np.frombuffer(self._lengths, np.int64)
         runs = np.split(lengths, range(INDEX_RUN, len(lengths), INDEX_RUN))
-        with self._folder.create(f"{self._name}.idx") as file:
-            for piece in index_bytes(lambda: runs, dtype):
-                file.write(piece)
-                checksum.update(piece)
-            size = file.tell()
-        return Part(self._name, self.documents, self.tokens, size, self._checksum.hexdigest(), checksum.hexdigest())
+        size, checksum = write_index(self._folder, self._name, lambda: runs, dtype)
+        return Part(self._name, self.documents, self.tokens, size, self._checksum.hexdigest(), checksum)
 
     def close(self) -> None:
         """Waits for its thread, and deletes the file unless it was sealed."""
@@ -98,7 +106,8 @@ class _OpenPart:
 class StoreWriter:
     """What the writers of all shards share. Leaving its block waits until every full part is sealed."""
 
-    def __init__(self, folder: Folder, job: str, dtype: str, resources: Resources) -> None:
+    def __init__(self, folder: Folder, job: str, dtype: str, resources: Resources, first_shard: int = 0) -> None:
+        self.first_shard = first_shard  # The number that the job's first shard has in the names of parts.
         self.folder, self.job, self.dtype, self.resources = folder, job, dtype, resources
         self._buffers = Buffers(resources.write_bytes, QUEUED_BUFFERS + resources.threads // 2)
         self._open: set[_OpenPart] = set()
@@ -140,19 +149,19 @@ class ShardWriter:
 
     def __init__(self, store: StoreWriter, shard: int, stored: Stored) -> None:
         self._store, self._shard, self._stored = store, shard, stored
-        self._number, self._spellings = len(stored.parts), stored.special_spellings
+        self._number, self._tallies = len(stored.parts), Counter(stored.tallies)
         self._part: _OpenPart | None = None
         self._sealed: Future[None] | None = None  # Of the part before.
         self._open_document = 0  # The ids so far of a document that comes in fragments.
 
-    def add(self, ids: Array, lengths: Int64s, spellings: Int64s, continues: bool) -> None:
-        """Appends a batch: its ids, and each document's length and spellings of special tokens."""
+    def add(self, ids: Array, lengths: Int64s, tallies: Mapping[str, Int64s], continues: bool) -> None:
+        """Appends a batch: its ids, and each document's length and tallies."""
         if continues:
             self._current().append(ids, lengths[:0])
             self._open_document += len(ids)
-            self._spellings += int(spellings.sum())
+            self._tally(tallies, 0, len(lengths))
             return
-        limits = self._store.resources
+        limits, done = self._store.resources, 0
         while len(lengths):
             part = self._current()
             taken = lengths[: limits.part_documents - part.documents]
@@ -161,37 +170,36 @@ class ShardWriter:
                 taken = taken[: int(np.searchsorted(taken.cumsum(), room)) + 1]
                 size = int(taken.sum())
             part.append(ids[:size], taken + self._open_document if self._open_document else taken)
-            self._spellings += int(spellings[: len(taken)].sum())
-            ids, lengths, spellings, self._open_document = ids[size:], lengths[len(taken) :], spellings[len(taken) :], 0
+            self._tally(tallies, done, done + len(taken))
+            ids, lengths, done, self._open_document = ids[size:], lengths[len(taken) :], done + len(taken), 0
             if part.tokens >= limits.part_tokens or part.documents >= limits.part_documents:
                 self.end(None)
 
-    def end(self, ledger: dict[str, int] | None) -> None:
+    def end(self, ledger: dict[str, int] | None, file_ends: Sequence[int] = ()) -> None:
         """Ends the part, and with a `ledger` the shard."""
         part, self._part = self._part, None
-        write = partial(self._write_receipt, self._number, part, self._sealed, self._spellings, ledger)
+        found = Stored([], dict(+self._tallies), ledger, list(file_ends))
+        write = partial(self._write_receipt, self._number, part, self._sealed, found)
         self._number += 1
         if part:
             self._sealed = self._store.seal_later(part, write)
         else:
             write()
 
+    def _tally(self, tallies: Mapping[str, Int64s], first: int, stop: int) -> None:
+        for name, counts in tallies.items():
+            self._tallies[name] += int(counts[first:stop].sum())
+
     def _current(self) -> _OpenPart:
-        self._part = self._part or self._store.open(part_name(self._shard, self._number))
+        self._part = self._part or self._store.open(part_name(self._store.first_shard + self._shard, self._number))
         return self._part
 
-    def _write_receipt(
-        self,
-        number: int,
-        part: _OpenPart | None,
-        earlier: Future[None] | None,
-        spellings: int,
-        ledger: dict[str, int] | None,
-    ) -> None:
+    def _write_receipt(self, number: int, part: _OpenPart | None, earlier: Future[None] | None, found: Stored) -> None:
         parts = [part.seal(self._store.dtype)] if part else []
         if earlier:
             earlier.result()
-        receipt = {"parts": list(map(list, parts)), "special_spellings": spellings, "ledger": ledger}
-        self._store.folder.write(receipt_name(self._shard, number), seal({"job": self._store.job, **receipt}))
-        self._stored.parts += parts
-        self._stored.special_spellings, self._stored.ledger = spellings, ledger
+        receipt = {"job": self._store.job, **vars(found), "parts": list(map(list, parts))}
+        self._store.folder.write(receipt_name(self._shard, number), seal(receipt))
+        stored = self._stored
+        stored.parts += parts
+        stored.tallies, stored.ledger, stored.file_ends = found.tallies, found.ledger, found.file_ends

@@ -1,0 +1,151 @@
+"""Brings a folder to hold the store of a corpus: by reusing what is there, by adding to it, or from nothing."""
+
+import os
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import orjson
+
+from tokenmill import progress
+from tokenmill.errors import TokenmillError
+from tokenmill.execution.executor import execute, executor_for
+from tokenmill.execution.options import RunOptions
+from tokenmill.spec.spec import Spec
+from tokenmill.storage.folders import Folder, LocalFolder
+from tokenmill.store import reuse
+from tokenmill.store.builder import REPLACE, StoreBuilder
+from tokenmill.store.job import StoreJob, encoder_for
+from tokenmill.store.manifest import MANIFEST, Manifest, StoreSettings, digest, shard_of
+from tokenmill.store.reader import Reader
+from tokenmill.store.reuse import Differs, Match
+from tokenmill.store.sources import Sources
+from tokenmill.store.store import Store
+from tokenmill.version import __version__
+
+
+class Outcome(NamedTuple):
+    store: Store
+    verb: str  # What was done, as the closing line begins.
+
+
+class _Standing(NamedTuple):
+    """A finished store that may be kept."""
+
+    store: Store
+    match: Match | None  # None if the corpus is plainly the same.
+    tokenizer_difference: str | None
+
+
+@dataclass(frozen=True)
+class Making:
+    folder: Folder
+    settings: StoreSettings
+    sources: Sources
+    spec: Spec
+    tokenizer: dict[str, bytes]  # Its files.
+    run: RunOptions
+    append: bool
+    overwrite: bool
+
+    def store(self) -> Outcome:
+        """Each step looks at the folder again once it has the lock, since another process may have done the work."""
+        try:
+            # This first look needs no lock, no cluster and no text, so a read-only store can be reused.
+            standing = self._standing()
+            if standing and standing.match and standing.match.touched:
+                standing = self._check_touched()
+            if standing and not (standing.match and standing.match.new):
+                return self._reused(standing)
+            return self._write(standing) or self.store()
+        except Differs as found:
+            remedy = f"{found.remedy}, {REPLACE}" if found.remedy else REPLACE
+            raise TokenmillError(f"{self.folder} holds a token store {found.difference}; {remedy}") from None
+
+    def _standing(self) -> _Standing | None:
+        """Raises if another store stands here that may not be replaced."""
+        if self.folder.size(MANIFEST) is None:
+            return None
+        try:
+            store = Store(self.folder)
+            found = store.manifest.settings
+            difference = reuse.harmless_difference(store, self.tokenizer)
+            reuse.require_same_options(found, self.settings)
+            store.check_sizes()
+            if self.overwrite:
+                reuse.require_same_job(found, self.settings)
+                StoreBuilder(self.folder, found).require_intact(store)
+            is_same = found.corpus is not None and found.corpus == self.settings.corpus
+            return _Standing(store, None if is_same else reuse.match(store, self.sources, self.append), difference)
+        except (TokenmillError, Differs):
+            if self.overwrite:
+                return None
+            raise
+
+    def _reused(self, standing: _Standing) -> Outcome:
+        with suppress(TokenmillError):  # The folder may be read-only.
+            StoreBuilder(self.folder, standing.store.manifest.settings).tidy_after_kill()
+        self._remark_on(standing)
+        return Outcome(standing.store, "reusing")
+
+    def _remark_on(self, standing: _Standing) -> None:
+        if difference := standing.tokenizer_difference:
+            progress.note(f"this tokenizer has another {difference}, which changes no id; {self.folder} keeps its own")
+
+    def _check_touched(self) -> _Standing | None:
+        """Encodes the files that were touched. If no id differs, the store takes note of their versions, if it can."""
+        builder, resources = StoreBuilder(self.folder, self.settings), self.run.resources
+        is_read_only = isinstance(self.folder, LocalFolder) and not os.access(self.folder.path, os.W_OK)
+        with nullcontext() if is_read_only else builder.locked():
+            standing = self._standing()
+            if not (standing and (match := standing.match) and match.touched):
+                return standing
+            reader, inputs = Reader(standing.store), self.sources.inputs
+            encoder = encoder_for(self.spec, self.settings, resources)
+            total = sum(inputs[position].size or 0 for position, _ in match.touched)
+            with progress.phase("comparing touched files with the store", total) as phase:
+                for position, documents in match.touched:
+                    reuse.require_same_ids(reader, documents, self.sources.only([position]), encoder, resources)
+                    phase.advance(inputs[position].size or 0)
+            more = f" and {len(match.touched) - 1:,} more were" if match.touched[1:] else " was"
+            progress.note(f"{inputs[match.touched[0][0]].file}{more} touched, but no id has changed")
+            manifest, kept = standing.store.manifest, self.sources.only(match.positions)
+            with suppress(TokenmillError):
+                settings = replace(manifest.settings, corpus=kept.fingerprint)
+                replace(builder, settings=settings).publish(manifest.parts, manifest.ledger, match.kept)
+            return standing._replace(match=match._replace(touched=[]))
+
+    def _write(self, standing: _Standing | None) -> Outcome | None:
+        """Encodes what `standing` lacks. Gives None if the folder has changed meanwhile."""
+        sources, builder, resources = self.sources, StoreBuilder(self.folder, self.settings), self.run.resources
+        base: Manifest | None = None
+        if standing and standing.match:
+            base, sources = standing.store.manifest, self.sources.only(standing.match.new)
+            corpus = self.sources.only(standing.match.positions + standing.match.new).fingerprint
+            first_shard = shard_of(base.parts[-1].name) + 1 if base.parts else 0
+            builder = StoreBuilder(self.folder, replace(base.settings, corpus=corpus), first_shard=first_shard)
+        grouped = sources.shards(resources.shard_bytes)
+        shards = [shard for some in grouped for shard in some]
+        layout = [__version__, [resources.part_tokens, resources.part_documents], [shard.size for shard in shards]]
+        builder = replace(builder, layout=digest(orjson.dumps(layout + ([builder.first_shard] if base else []))))
+        with executor_for(self.run, shards) as executor, builder.locked():
+            now = self._standing()
+            if (now and now.store.identity) != (standing and standing.store.identity) or (now and not now.match):
+                return None
+            if base:
+                stored = builder.prepare_append(len(shards), base, verify=self.run.cluster is None)
+            else:
+                stored = builder.prepare(len(shards), self.tokenizer, self.overwrite, verify=self.run.cluster is None)
+            if kept := sum(part.documents for each in stored for part in each.parts):
+                progress.note(f"resuming: {kept:,} documents are already stored")
+            executor.require(builder.require_begun, f"write to {self.folder}")
+            job = StoreJob(builder, self.spec, dict(enumerate(stored)))
+            execute(executor, job, shards, {number for number, each in enumerate(stored) if each.ledger}, "tokenizing")
+            stored = list(job.stored.values())
+            old = standing.match.kept if standing and standing.match else []
+            store = builder.finish(stored, old + sources.counted(grouped, stored), base)
+        if not (standing and base):
+            return Outcome(store, "wrote")
+        self._remark_on(standing)
+        added = {name: store.manifest.ledger[name] - base.ledger[name] for name in ("tokens", "documents")}
+        return Outcome(store, "appended {tokens:,} tokens of {documents:,} documents, which makes".format(**added))

@@ -1,0 +1,36 @@
+"""What the ledger counts in the ids of each document."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.encode.encoder import Encoded
+from tokenmill.store.manifest import StoreSettings
+from tokenmill.text.batch import Batch
+from tokenmill.types import Int64s
+
+TALLIES = ("special_spellings", "unknown", "doubled_bos", "doubled_eos")
+
+
+class Tally(NamedTuple):
+    settings: StoreSettings
+    unknown_ids: list[int]  # One at most.
+
+    def of(self, encoded: Encoded, batch: Batch) -> dict[str, Int64s]:
+        """Some of `TALLIES`, each with a count for each document. The one pass over all ids releases the GIL."""
+        ids, lengths, bos, eos = encoded.ids, encoded.lengths, self.settings.bos, self.settings.eos
+        tallies = {"special_spellings": encoded.special_spellings}
+        unknown = np.flatnonzero(ids == self.unknown_ids[0]) if self.unknown_ids else lengths[:0]
+        may_double = self.settings.parse_special and bool(bos or eos)
+        if not len(ids) or not (len(unknown) or may_double):
+            return tallies
+        # A document's own text lies between its BOS and EOS. A fragment may lack either.
+        ends = lengths.cumsum()
+        starts, stops = ends - lengths + len(bos) * (not batch.continued), ends - len(eos) * (not batch.continues)
+        has_text = starts < stops
+        tallies["unknown"] = (unknown.searchsorted(stops) - unknown.searchsorted(starts)) * has_text
+        if may_double and bos and not batch.continued:
+            tallies["doubled_bos"] = (ids.take(starts, mode="clip") == bos[-1]) & has_text
+        if may_double and eos and not batch.continues:
+            tallies["doubled_eos"] = (ids.take(stops - 1, mode="clip") == eos[0]) & has_text
+        return tallies

@@ -1,0 +1,53 @@
+"""What the ids of a store mean, and whether those of two stores mean the same."""
+
+import tempfile
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from tokenmill.errors import UsageError
+from tokenmill.storage.folders import folder_at
+from tokenmill.store.manifest import SPEC, is_plain_name
+from tokenmill.store.store import Store
+
+if TYPE_CHECKING:
+    from tokenmill.tokenizer.tokenizer import Tokenizer
+
+# The post-processor is not among these, since a store records its BOS and EOS as ids.
+DECIDING_FIELDS = ("model", "added_tokens", "normalizer", "pre_tokenizer")
+
+
+def tokenizer_of(store: Store) -> "Tokenizer":
+    """It is loaded from a checked copy, since the store may be remote."""
+    from tokenmill.tokenizer.tokenizer import Tokenizer
+
+    with tempfile.TemporaryDirectory(prefix="tokenmill-") as copy:
+        for name in filter(is_plain_name, store.manifest.settings.tokenizer):
+            folder_at(copy).write(name, store.tokenizer_file(name))
+        return Tokenizer.load(copy)
+
+
+def require_one_tokenizer(stores: Mapping[str, Store]) -> None:
+    """The keys name the stores in the error. Tokenizers are read only if their checksums differ."""
+    (first_name, first), *others = stores.items()
+    alike = {_key(first)}
+    for name, store in others:
+        if _key(store) not in alike:
+            field = differing_field(first.tokenizer_file(SPEC), store.tokenizer_file(SPEC), DECIDING_FIELDS)
+            if field or store.manifest.settings.vocab_size != first.manifest.settings.vocab_size:
+                raise UsageError(
+                    f"{first_name} and {name} were made with different tokenizers (their {field or 'vocab_size'} "
+                    "differs), so their ids do not mean the same; tokenize both with one"
+                )
+            alike.add(_key(store))
+
+
+def differing_field(one: bytes, other: bytes, fields: tuple[str, ...] | None = None) -> str | None:
+    """The first of `fields`, by default of all, in which two JSON objects differ."""
+    first, second = orjson.loads(one), orjson.loads(other)
+    return next((name for name in fields or first | second if first.get(name) != second.get(name)), None)
+
+
+def _key(store: Store) -> tuple[Any, ...]:
+    return store.manifest.settings.tokenizer[SPEC], store.manifest.settings.vocab_size
