@@ -13,7 +13,7 @@ import traceback
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import encoding, limits, scaling, training  # noqa: F401 (they register their rows)
+from benchmarks import encoding, limits, loading, scaling, training  # noqa: F401 (they register their rows)
 from benchmarks.harness import ROWS, Bench, Failure, Result, Run
 from benchmarks.inputs import Inputs
 from tokenmill.execution.resources import available_cores, available_memory
