@@ -8,7 +8,20 @@ import tokenmill
 
 SOURCE = Path(tokenmill.__file__).parent
 LAYERS = [
-    *("version", "errors", "types", "terminal", "progress", "storage", "jit", "text", "execution", "spec", "corpus"),
+    *(
+        "version",
+        "wording",
+        "errors",
+        "types",
+        "terminal",
+        "progress",
+        "storage",
+        "jit",
+        "text",
+        "execution",
+        "spec",
+        "corpus",
+    ),
     *("split", "counts", "models", "encode", "tokenizer", "store", "dataset", "export", "comparison", "api"),
     *("huggingface", "__init__", "cli", "__main__"),
 ]

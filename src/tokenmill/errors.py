@@ -3,9 +3,14 @@
 import os
 from pathlib import Path
 
+from tokenmill.wording import for_caller
+
 
 class TokenmillError(Exception):
     """A problem that the user can fix. Its one line names the place, the cause and the way out."""
+
+    def __str__(self) -> str:
+        return for_caller(super().__str__())
 
 
 class UsageError(TokenmillError, ValueError):

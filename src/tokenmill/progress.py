@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 from tokenmill.terminal import printable
+from tokenmill.wording import for_caller
 
 BYTES = "B"
 FIRST_REPORT_SECONDS = 0.5  # A shorter phase passes in silence.
@@ -35,7 +36,7 @@ def quietly(quiet: bool) -> Iterator[None]:
 def note(message: str) -> None:
     """Tells the user one line."""
     if not _quiet.get():
-        _show(f"tokenmill: {printable(message)}", lasting=True)
+        _show(f"tokenmill: {printable(for_caller(message))}", lasting=True)
 
 
 class Phase:

@@ -12,6 +12,8 @@ from concurrent.futures import Future, wait
 from contextlib import redirect_stderr, suppress
 from typing import Any, NoReturn, TextIO, TypeVar, cast
 
+from tokenmill.wording import use_flags
+
 Result = TypeVar("Result")
 
 INTERRUPTED = 128 + signal.SIGINT
@@ -24,6 +26,7 @@ ALLOCATIONS_PER_COLLECTION = 100_000  # Importing and compiling make millions of
 def prepare() -> None:
     """Settings that suit a process of our own, and that a library must leave to its host."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a pool of spinning threads, unused here.
+    use_flags()
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, _interrupt)
