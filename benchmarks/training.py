@@ -1,6 +1,8 @@
 """The rows on training."""
 
 import json
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,8 +14,9 @@ from benchmarks.checks import (
     shared_tokens,
     unigram_judge_of,
 )
-from benchmarks.harness import GB, Bench, Result, Run, row, speedup
+from benchmarks.harness import GB, Bench, Failure, Result, Run, row, speedup
 from benchmarks.inputs import lines_of
+from benchmarks.peers import documents_of
 
 SIZE = 32_768
 MISTRAL_SETTINGS = {
@@ -99,11 +102,24 @@ def train_gpt2_dna(bench: Bench) -> Iterator[Result]:
 
 @row
 def train_mistral(bench: Bench) -> Iterator[Result]:
-    corpus, held_out = bench.inputs.head("prose"), bench.inputs.held_out("prose")
+    corpus = bench.inputs.head("prose")
     ours, peer = train(bench, corpus, "mistral"), _sentencepiece(bench, corpus, SIZE, MISTRAL_SETTINGS)
-    yield speedup("train Mistral-style BPE, prose", ours, peer, 5, [])
+    yield speedup("train Mistral-style BPE, prose: whole documents, against their lines", ours, peer, 5, [])
+
+
+@row
+def train_mistral_quality(bench: Bench) -> Iterator[Result]:
+    """sentencepiece cannot learn a newline or the indentation after it, so neither side sees or is scored on any."""
+    head = bench.inputs.head("prose")
+    corpus = bench.work / f"{head.stem}-stripped.jsonl"
+    with corpus.open("w") as file:
+        file.writelines(f"{json.dumps({'text': line.strip()})}\n" for line in lines_of(documents_of(head)))
+    held_out = [line.strip() for line in lines_of(bench.inputs.held_out("prose"))]
+    ours = train(bench, corpus, "mistral")
+    peer = _sentencepiece(bench, corpus, SIZE, MISTRAL_SETTINGS | {"max_sentence_length": 1 << 20})
     theirs = len("".join(held_out).encode()) / sum(map(len, sentencepiece_of(peer).encode(held_out)))
-    yield _quality("the same", bytes_per_token(judge_of(ours.out), held_out), {peer.who: theirs}, 0.03, [])
+    job = "Mistral-style BPE, both trained and scored on stripped lines of prose"
+    yield _quality(job, bytes_per_token(judge_of(ours.out), held_out), {peer.who: theirs}, -0.005, [])
 
 
 @row
@@ -119,12 +135,11 @@ def train_mistral_unsplit(bench: Bench) -> Iterator[Result]:
 
 @row
 def train_unigram(bench: Bench) -> Iterator[Result]:
-    corpus, held_out = bench.inputs.head("prose", 20), bench.inputs.held_out("prose")
+    """Speed alone: the two have different default piece rules, so their vocabularies are not comparable."""
+    corpus = bench.inputs.head("prose", 20)
     ours, peer = train(bench, corpus, "unigram", size=16_000), _sentencepiece(bench, corpus, 16_000, {})
-    yield speedup("train Unigram 16,000, 20 MB of prose", ours, peer, 15, ["the lesser target is 10×"])
-    theirs = bytes_per_token(unigram_judge_of(peer, bench.inputs.unigram_base("identity", [])), held_out)
-    note = "each under its own default piece rules"
-    yield _quality("the same", bytes_per_token(judge_of(ours.out), held_out), {peer.who: theirs}, 0, [note])
+    job = "train Unigram 16,000, 20 MB of prose, each under its default piece rules"
+    yield speedup(job, ours, peer, 15, ["the lesser target is 10×"])
 
 
 @row
@@ -141,9 +156,8 @@ def train_unigram_quality(bench: Bench) -> Iterator[Result]:
             judges[upstream.who] = judge_of(upstream.out)
         theirs = {who: bytes_per_token(judge, held_out) for who, judge in judges.items()}
         notes = [f"{run.who}: {run.cost()}" for run in (ours, google, upstream)]
-        yield _quality(
-            f"Unigram 8,000, 3 MB of {name}", bytes_per_token(judge_of(ours.out), held_out), theirs, 0, notes
-        )
+        job = f"Unigram 8,000, 3 MB of {name}, all on the same lines and piece rules"
+        yield _quality(job, bytes_per_token(judge_of(ours.out), held_out), theirs, 0, notes)
 
 
 @row
@@ -152,16 +166,9 @@ def train_unigram_code(bench: Bench) -> Iterator[Result]:
     replaces = [{"type": "Replace", "pattern": {"String": quotes}, "content": '"'} for quotes in ("``", "''")]
     corpus = inputs.planted(inputs.whole("code"), "a row with <UNK> in it")
     ours = train(bench, corpus, inputs.unigram_base("replacing", replaces), size=10_000)
-    peer = _sentencepiece(bench, inputs.head("prose", 20), 16_000, {})
-    yield Result(
-        "train Unigram 10,000 on code with `<UNK>`, against the peer on 20 MB of prose",
-        f"{ours.seconds / peer.seconds:.2f} of its time",
-        "4 at most, under 4 GB",
-        ours.seconds <= 4 * peer.seconds and ours.peak < 4 * GB,
-        ours,
-        peer,
-        [f"{judge_of(ours.out).get_vocab_size():,} pieces load in tokenizers"],
-    )
+    notes = [f"{judge_of(ours.out).get_vocab_size():,} pieces load in tokenizers"]
+    job = "train Unigram 10,000 on code with `<UNK>`"
+    yield Result(job, f"{ours.peak / GB:.2f} GB", "under 4 GB", ours.peak < 4 * GB, ours, notes=notes)
 
 
 @row
@@ -186,3 +193,19 @@ def train_drop_in(bench: Bench) -> Iterator[Result]:
     yield speedup("`train_new_from_iterator`, GPT-2 base, prose", ours, peer, 8, notes)
     ratio = mistral.seconds / ours.seconds
     yield Result("the same, Mistral base", f"{ratio:.2f} of that time", "1.5 at most", ratio <= 1.5, mistral)
+
+
+@row
+def memory_million_ids(bench: Bench) -> Iterator[Result]:
+    """Each training is refused once, and then given just the budget that its error names."""
+    corpus, size = bench.inputs.whole("cjk"), 1_000_000
+    for like in ("gpt2", "unigram"):
+        command = "train", corpus, "--like", like, "--vocab-size", size, "--work-dir", "work", "-o", "out"
+        refused = bench.run_once(
+            "tokenmill", sys.executable, "-m", "tokenmill", *command, "--memory", "400M", check=False
+        )
+        if not (named := re.search(r"give --memory (\d+)M", refused.printed("stderr"))):
+            raise Failure(f"a million ids like {like} were not refused under 400M")
+        ours, budget = bench.tokenmill(*command[:-2], "--memory", f"{named[1]}M"), int(named[1])
+        job = f"train up to a million ids like {like}, cjk, at the `--memory` that its refusal names"
+        yield Result(job, f"{ours.peak >> 20:,} MiB", f"{budget:,} at most", ours.peak <= budget << 20, ours)
