@@ -226,6 +226,15 @@ def test_affixes_come_from_the_trainer():
     assert wordpiece.get_vocab().keys() == {"[UNK]", "a", "b", "##b/", "ab/"}
 
 
+def test_an_affix_that_the_trainer_erases_is_named(capsys):
+    tokenizer = blank(models.BPE(end_of_word_suffix="</w>"))
+    train_from_iterator(tokenizer, ["ab ab"], trainers.BpeTrainer(end_of_word_suffix="</w>"))
+    assert "loses" not in capsys.readouterr().err
+    train_from_iterator(tokenizer, ["ab ab"], trainers.BpeTrainer())
+    assert "loses its end_of_word_suffix '</w>'" in capsys.readouterr().err
+    assert tokenizer.encode("ab").tokens == ["ab"]
+
+
 def test_a_unigram_trainers_options():
     def trained(**options):
         tokenizer = blank(models.Unigram(), pre_tokenizers.Metaspace())

@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import tokenizers
+from support import pipelines as p
 from support.pipelines import json_of
 from support.real import SMOLLM2, hub_file
 from support.retraining import (
@@ -14,12 +15,13 @@ from support.retraining import (
     library_tokenizer,
     own_ids,
     read_json,
+    russian_documents,
 )
 from tokenizers import AddedToken, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 import tokenmill
-from tokenmill import Tokenizer, TokenmillError
+from tokenmill import Tokenizer, TokenmillError, progress
 from tokenmill.errors import UsageError
 from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.spec.presets import PRESETS
@@ -151,7 +153,8 @@ def test_counts_bring_their_own_settings(tmp_path, options):
         ({"max_words": 0}, "max_words"),
         ({"threads": 0}, "threads"),
         ({"like": 3}, "expected a path"),
-        ({"vocabsize": 3}, "vocabsize"),
+        ({"max_words": 2**64}, "max_words"),
+        ({"vocabsize": 3}, "train has no option 'vocabsize'; did you mean 'vocab_size'.*min_frequency.*column"),
     ],
 )
 def test_bad_options_fail_before_any_work(tmp_path, options, message):
@@ -173,3 +176,41 @@ def test_it_sums_up_unless_quiet(capsys):
     assert capsys.readouterr() == ("", "")
     train(quiet=False)
     assert capsys.readouterr().err.splitlines()[-1] == "tokenmill: trained a BPE tokenizer of 700 tokens"
+
+
+@pytest.mark.parametrize("length", [2**63, 10**30])
+def test_a_huge_limit_is_no_limit(length):
+    assert json_of(train(max_token_length=length)) == json_of(train())
+
+
+def test_a_pipeline_whose_regex_keeps_words_together_gets_no_word_rules():
+    superwords = p.in_library(p.make_spec(None, p.regex_bytes(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)")))
+    russian = russian_documents(seed=1, count=100)
+    auto = train(russian, like=superwords)
+    assert auto.summary["rules"] is None
+    assert json_of(auto) == json_of(train(russian, like=superwords, split="pipeline"))
+
+
+@pytest.mark.parametrize(
+    ("like", "harm"),
+    [(None, "cuts them at each vowel sign"), ("bert", "deletes some"), ("o200k", None), ("mistral", None)],
+)
+def test_a_pipeline_that_harms_hindi_says_so(capsys, like, harm):
+    train(["मुझे किताबें पढ़ना बहुत पसंद है।"] * 300 + list(code_lines()[:500]), like=like, quiet=False)
+    said = [line for line in capsys.readouterr().err.splitlines() if "vowel sign" in line]
+    assert [harm in line for line in said] == [True] * bool(harm)
+    train([*code_lines()[:500], *TEXTS], like=like, quiet=False)
+    assert "vowel sign" not in capsys.readouterr().err
+
+
+def test_merging_predicts_no_time(monkeypatch):
+    lines, advance = [], progress.Phase.advance
+
+    def watch(phase, amount=1):
+        advance(phase, amount)
+        lines.append(phase.status(bar=False))
+
+    monkeypatch.setattr(progress.Phase, "advance", watch)
+    train()
+    merging = [line for line in lines if line.startswith("merging")]
+    assert merging and all(line.startswith("merging 442 pairs") and "left" not in line for line in merging)

@@ -196,6 +196,23 @@ def test_a_character_that_the_tokenizer_drops_is_reported(capsys):
 
 
 @pytest.mark.kernels
+def test_two_tokens_with_one_id():
+    spec = {"model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "c": 1, "ab": 2}, "merges": [["a", "b"]]}}
+    assert p.our_ids(Encoder(p.typed(spec)), ["ab", "acb"]) == p.library_ids(p.in_library(spec), ["ab", "acb"])
+    assert p.our_ids(Encoder(p.typed(spec)), ["ab"]) == [[2]]
+
+
+@pytest.mark.kernels
+def test_an_unknown_token_that_the_vocabulary_lacks_fails_as_in_the_library():
+    spec = {"model": {"type": "BPE", "vocab": {"a": 0}, "merges": [], "unk_token": "<unk>"}}
+    assert p.our_ids(Encoder(p.typed(spec)), ["aa"]) == [[0, 0]]
+    with pytest.raises(Exception, match="<unk>"):
+        p.library_ids(p.in_library(spec), ["a中"])
+    with pytest.raises(tokenmill.TokenmillError, match=r"U\+4E2D.*'<unk>'"):
+        p.our_ids(Encoder(p.typed(spec)), ["a中"])
+
+
+@pytest.mark.kernels
 def test_wordlevel():
     base = p.make_spec(None, {"type": "Whitespace"}, [p.added("[UNK]", special=True)])
     base["model"] = {"type": "WordLevel", "vocab": {"[UNK]": 0}, "unk_token": "[UNK]"}

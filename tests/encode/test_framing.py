@@ -67,3 +67,14 @@ def test_errors_show_the_way_out(choice, message):
 def test_padding_and_the_highest_id():
     assert [marks_of(build(), **config).pad([2]) for config in ({}, {"pad_token": "<x>"})] == [2, 3]
     assert marks_of(build(specials=["<new>"])).vocab_size == 5
+
+
+def test_the_end_of_a_turn_as_eos_is_said_once(capsys):
+    chat = build(specials=["<|endoftext|>", "<|im_end|>"])
+    marks_of(chat, eos_token="<|im_end|>").eos("<|im_end|>")
+    marks_of(chat, eos_token="<|endoftext|>").eos(None)
+    marks = marks_of(chat, eos_token="<|im_end|>")
+    assert not capsys.readouterr().err
+    assert marks.eos(None) == marks.eos(None) == [5]
+    [line] = capsys.readouterr().err.splitlines()
+    assert "'<|im_end|>' ends a turn" in line and "--eos-token '<|endoftext|>'" in line

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support.real import mistral_folder
 from support.retraining import read_json
+from transformers import AutoTokenizer
 
 from tokenmill import Tokenizer, TokenmillError
 from tokenmill.tokenizer.bases import load_base
@@ -74,3 +75,12 @@ def test_a_place_that_cannot_be_a_folder(tmp_path):
     for place in (tmp_path / "file", tmp_path / "file/below", "memory://bucket/tok", ""):
         with pytest.raises(TokenmillError, match=r"not a folder|path"):
             FIRST.save(place)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3_5", "qwen3", "llama", "phi3"])
+def test_a_model_whose_class_would_take_over_is_named(tmp_path, capsys, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    FIRST.save(tmp_path)
+    warned = "PreTrainedTokenizerFast.from_pretrained" in capsys.readouterr().err
+    assert warned == (AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer.normalizer is not None)
+    assert warned == (model_type in ("qwen2", "qwen3_5"))

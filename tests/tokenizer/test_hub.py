@@ -3,26 +3,33 @@
 import hashlib
 import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from support.pipelines import json_of
+from support.real import mistral_model
 
 from tokenmill.spec.presets import matching_preset
 from tokenmill.tokenizer.bases import load_base
 
 CLIENT = """
-import json, sys, tokenmill
+import json, sys, time, tokenmill
 from tokenmill.tokenizer.bases import load_base
+
+time.sleep = lambda seconds: None  # The Hub's client waits between its tries.
 
 def attempt(load, name):
     try:
         return load(name)
     except tokenmill.TokenmillError as error:
-        return str(error)
+        return error.args[0]
 
 loaders = (lambda name: load_base(name).config.settings, lambda name: tokenmill.Tokenizer.load(name).vocab_size)
 print(json.dumps({name: [attempt(load, name) for load in loaders] for name in sys.argv[1:]}))
@@ -32,16 +39,22 @@ FILES = {
     "tokenizer_config.json": b'{"eos_token": "<|im_end|>"}',
     "chat_template.jinja": b"{{ messages }}",
 }
+SENTENCEPIECE = {"tokenizer.model": mistral_model().read_bytes()}
+FAILURES = Counter()  # For a path, how many more requests get a 503.
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         repository, _, name = self.path[1:].partition("/resolve/main/")
-        content = FILES.get(name, b"") if repository == "open/model" else b""
-        if content:
+        content = {"open/empty": {}, "open/pieces": SENTENCEPIECE}.get(repository, FILES).get(name, b"")
+        content *= repository.startswith("open/")
+        if FAILURES[self.path] > 0:
+            FAILURES[self.path] -= 1
+            status, problem, content = 503, "", b""
+        elif content:
             status, problem = 200, ""
         elif repository.startswith("open/"):
-            status, problem = 404, "EntryNotFound"
+            status, problem = 404, "" if repository == "open/mirrored" else "EntryNotFound"
         else:
             status, problem = (401, "GatedRepo") if repository.startswith("gated/") else (404, "RepoNotFound")
         self.send_response(status)
@@ -70,8 +83,9 @@ def ask(tmp_path_factory):
         def run(*names, **env):
             done = subprocess.run([sys.executable, "-c", CLIENT, *names], env=kept | env, capture_output=True)
             assert done.returncode == 0, done.stderr.decode()
-            return json.loads(done.stdout)
+            return json.loads(done.stdout) | {"stderr": done.stderr.decode()}
 
+        run.cache = Path(kept["HF_HOME"], "hub")
         yield run
         server.shutdown()
 
@@ -82,6 +96,28 @@ def test_a_model_loads_with_its_configuration_and_then_offline(ask):
     offline = ask("open/model", "open/uncached", HF_HUB_OFFLINE="1")
     assert offline["open/model"] == online
     assert "connection" in offline["open/uncached"][0]
+
+
+def test_a_failed_request_is_retried_and_never_taken_for_a_missing_file(ask):
+    FAILURES["/open/hiccup/resolve/main/tokenizer_config.json"] = 2
+    FAILURES["/open/down/resolve/main/tokenizer_config.json"] = 1000
+    answers = ask("open/hiccup", "open/down", "open/mirrored")
+    assert answers["open/mirrored"] == answers["open/hiccup"]
+    assert answers["open/hiccup"][0]["eos_token"] == "<|im_end|>"
+    assert all("did not serve its tokenizer_config.json" in answer for answer in answers["open/down"])
+    assert "never fetched its tokenizer_config.json" in ask("open/down", HF_HUB_OFFLINE="1")["stderr"]
+
+
+def test_cached_models_load_without_a_network(ask):
+    names = "open/pieces", "open/model"
+    online = ask(*names)
+    shutil.rmtree(ask.cache / "models--open--pieces/.no_exist")  # As if only that one file had been asked for.
+    with socket.socket() as silent:  # Bound, but not listening.
+        silent.bind(("127.0.0.1", 0))
+        for setting in ({"HF_HUB_OFFLINE": "1"}, {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}):
+            offline = ask(*names, **setting)
+            assert [offline[name] for name in names] == [online[name] for name in names]
+    assert (online["open/pieces"][1], online["open/model"][0]["chat_template"]) == (32000, "{{ messages }}")
 
 
 def test_a_gated_or_missing_model_names_the_way_out(ask):

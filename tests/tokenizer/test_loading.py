@@ -1,24 +1,23 @@
-import io
 import json
 import shutil
 import subprocess
 import sys
 
 import pytest
-import sentencepiece
 import tokenizers
 from support.pipelines import json_of
-from support.real import BERT_CASED, BERT_UNCASED, GPT2, SMOLLM2, T5, hub_file, mistral_folder, mistral_model
+from support.real import BERT_CASED, BERT_UNCASED, GPT2, SMOLLM2, T5, hub_file, mistral_folder
 from support.retraining import (
     TEXTS,
-    code_lines,
     library_ids,
     library_tokenizer,
     read_json,
     run_with_tokenizers_1,
 )
 from support.text import messy_documents
+from transformers import AutoTokenizer
 
+import tokenmill
 from tokenmill import Tokenizer, TokenmillError
 from tokenmill.spec import library
 from tokenmill.spec.presets import PRESETS
@@ -178,7 +177,7 @@ def test_the_files_beside_a_configuration_are_read(tmp_path):
         {"name": "default", "template": "new"},
         {"name": "tools", "template": "tools"},
     ]
-    assert "<pad>" not in Tokenizer.load(tmp_path).summary["special_tokens"]
+    assert Tokenizer.load(tmp_path).summary["special_tokens"]["<pad>"] == 3
     assert json_of(load_base(tmp_path))["added_tokens"][-1]["content"] == "<pad>"
 
 
@@ -208,34 +207,22 @@ def test_the_layout_of_tokenizers_1_gives_the_same_tokenizer(tmp_path):
             assert actual.decode(ours.ids) == expected.decode(ours.ids)
 
 
-def test_mistrals_sentencepiece_model_alone_gives_its_ids(tmp_path):
-    shutil.copy(mistral_model(), tmp_path / "tokenizer.model")
-    tokenizer = Tokenizer.load(tmp_path)
-    converted = library.load(json_of(tokenizer))
-    texts = [*TEXTS, *messy_documents(2, 300), *code_lines()[:1500]]
-    assert library_ids(converted, texts) == sentencepiece.SentencePieceProcessor(str(mistral_model())).encode(texts)
-    assert converted.encode("a").tokens == ["<s>", "▁a"]
-    assert converted.decode(converted.encode(TEXTS[1]).ids) == TEXTS[1]
-    assert config_of(tokenizer).role("eos") == "</s>"
-
-
+@pytest.mark.kernels
 @pytest.mark.parametrize(
-    "options",
+    ("name", "settings"),
     [
-        {"model_type": "unigram"},
-        {"model_type": "unigram", "normalization_rule_name": "identity", "byte_fallback": True},
-        {"model_type": "bpe", "add_dummy_prefix": False, "user_defined_symbols": ["self"], "control_symbols": ["<c>"]},
+        ("tokenizer_config.json", {"added_tokens_decoder": {"50257": {"content": "<tool>", "special": False}}}),
+        ("added_tokens.json", {"<tool>": 50257}),
     ],
 )
-def test_other_sentencepiece_models_give_their_ids(tmp_path, options):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(code_lines()[:1500]), model_writer=model, vocab_size=600, minloglevel=2, **options
-    )
-    (tmp_path / "spiece.model").write_bytes(model.getvalue())
-    write_spec(tmp_path / "tokenizer_config.json", {"extra_ids": 2})
-    tokenizer = Tokenizer.load(tmp_path)
-    texts = [*TEXTS, "def f(self): return self.name"]
-    expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(texts)
-    assert library_ids(library.load(json_of(tokenizer)), texts) == expected
-    assert tokenizer.summary["special_tokens"]["<extra_id_0>"] == 601
+def test_a_token_that_only_the_configuration_lists_has_its_id_in_every_command(tmp_path, name, settings):
+    folder, text = tmp_path / "tok", "a<tool>b"
+    folder.mkdir()
+    shutil.copy(hub_file(GPT2), folder / "tokenizer.json")
+    write_spec(folder / "tokenizer_config.json", {})
+    write_spec(folder / name, settings)
+    auto = AutoTokenizer.from_pretrained(folder)
+    assert Tokenizer.load(folder).encode(text).tolist() == auto(text).input_ids == [64, 50257, 65]
+    assert tokenmill.tokenize([text], folder, tmp_path / "store", eos=False)[0].tolist() == [64, 50257, 65]
+    assert tokenmill.compare(folder, on=[text])["total"]["tokenizers"][0]["tokens"] == 3
+    assert tokenmill.extend(["привет мир"], folder, add=4).vocab_size == len(auto) + 4

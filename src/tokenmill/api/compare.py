@@ -1,6 +1,7 @@
 """Shows which of several tokenizers suits a corpus best."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
@@ -9,13 +10,16 @@ from tokenmill import progress
 from tokenmill.comparison.measure import Comparison
 from tokenmill.comparison.page import SIGNATURE, render_page
 from tokenmill.corpus.corpus import Reading, parts_of, shards_of
-from tokenmill.counts.sources import as_text
+from tokenmill.counts.sources import as_text, check_keywords
 from tokenmill.errors import TokenmillError, UsageError, local_path
-from tokenmill.execution.resources import Resources
+from tokenmill.execution.resources import MIB, PROCESS_BYTES, Resources
 from tokenmill.storage.files import write_file, writing
+from tokenmill.text.batch import Shard
 from tokenmill.tokenizer.folder import check_writable
 from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
 from tokenmill.types import Json
+
+_RUNNING_TOTALS = 4  # Of the source and of all sources, each with the sum that replaces it.
 
 
 def compare(
@@ -30,16 +34,17 @@ def compare(
 ) -> Json:
     """Measures tokenizers on the corpus `on`, against the first of them. Returns the figures, ready for JSON.
 
-    Give the tokenizers one by one, as a list, or as a mapping from names to show. With `html`, it also writes a page
-    with charts and sample passages coloured by token.
+    Give the tokenizers one by one, as a list, or as a mapping from names to show; `on` too may map names to corpora.
+    With `html`, it also writes a page with charts and sample passages coloured by token.
     """
     with progress.quietly(quiet):
+        check_keywords(compare, reading)
         named = _named(tokenizers)
         resources = Resources.of(threads, memory)
         page = None if html is None else _checked_page(local_path("html", html), overwrite)
-        corpus = as_text(on, **reading)
-        sources = [(name, shards_of(part)) for name, part in parts_of(corpus)]
+        sources = _sources(on, reading)
         loaded = [(name, Tokenizer.load(source)) for name, source in named]
+        _require_room(loaded, resources)
         comparison = Comparison(loaded, resources)
         summary = comparison.run(sources)
         total = summary["total"]
@@ -65,6 +70,32 @@ def _named(tokenizers: Any) -> list[tuple[str, Any]]:
         (os.fspath(source) if isinstance(source, str | os.PathLike) else f"tokenizer {number}", source)
         for number, source in enumerate(tokenizers, 1)
     ]
+
+
+def _sources(on: Any, reading: Reading) -> list[tuple[str, list[Shard]]]:
+    """Each file is a source of its own, unless `on` names the sources."""
+    if isinstance(on, Mapping) and not _is_rows(on, reading.get("column")):
+        return [(str(name), shards_of(as_text(corpus, **reading))) for name, corpus in on.items()]
+    return [(name, shards_of(part)) for name, part in parts_of(as_text(on, **reading))]
+
+
+def _is_rows(mapping: Mapping[Any, Any], column: object) -> bool:
+    """Whether it is a row, or a batch of rows, as other jobs take it: it has the text's column, which is no path."""
+    wanted = column if isinstance(column, list | tuple) else ["text", "content"] if column is None else [column]
+    values = [mapping[key] for name in wanted if (key := re.split(r"[.[]", str(name))[0]) in mapping]
+    return bool(values) and not any(isinstance(value, str | os.PathLike) and os.path.exists(value) for value in values)
+
+
+def _require_room(tokenizers: list[tuple[str, Tokenizer]], resources: Resources) -> None:
+    """Uses are counted for every id up to the highest, in each batch under way and in the running totals."""
+    counters = 2 * resources.threads + _RUNNING_TOTALS
+    needed = PROCESS_BYTES + counters * sum(8 * tokenizer.vocab_size for _, tokenizer in tokenizers)
+    if needed > resources.memory:
+        name, largest = max(tokenizers, key=lambda pair: pair[1].vocab_size)
+        raise TokenmillError(
+            f"the ids of {name} go up to {largest.vocab_size - 1:,}, and counting their uses needs more than the "
+            f"{resources.memory // MIB}M allowed; give --memory {needed // MIB + 1}M, or close the gaps in its ids"
+        )
 
 
 def _checked_page(path: Path, overwrite: bool) -> Path:

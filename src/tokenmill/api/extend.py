@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Reading
-from tokenmill.counts.sources import as_source
+from tokenmill.counts.sources import as_source, check_keywords
 from tokenmill.errors import require_integer
 from tokenmill.execution.options import RunOptions
 from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
@@ -39,10 +39,11 @@ def extend(
     """
     with progress.quietly(quiet):
         add = require_integer("add", add, maximum=MAX_VOCABULARY)
+        check_keywords(extend, reading)
         recipe = Recipe.of(add, min_frequency, max_token_length)
         run = RunOptions.of(threads, memory, cluster, work_dir)
         options = TrainingOptions.of(run, split, max_words, output, overwrite)
         source = as_source(corpus, **reading)
-        base = extensible(definition_of(Tokenizer.load(tokenizer)).with_named_tokens())
+        base = extensible(definition_of(Tokenizer.load(tokenizer)).as_base(), add)
         recipe = replace(recipe, vocab_size=len(base.spec.model.vocab) + add, reserved=tuple(base.spec.added))
         return train_tokenizer(source, base, recipe, replace(options, extending=True))

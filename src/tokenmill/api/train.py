@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from tokenmill import progress
 from tokenmill.corpus.corpus import Reading
 from tokenmill.counts.counts import Counts, settings_of
-from tokenmill.counts.sources import as_source
+from tokenmill.counts.sources import as_source, check_keywords
 from tokenmill.errors import TokenmillError, require_integer
 from tokenmill.execution.options import RunOptions
 from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
@@ -45,6 +45,7 @@ def train(
     both default to what the counts were made with. With `output`, that folder is checked first, and saved to.
     """
     with progress.quietly(quiet):
+        check_keywords(train, reading)
         vocab_size = require_integer("vocab_size", vocab_size, maximum=MAX_VOCABULARY)
         recipe = Recipe.of(vocab_size, min_frequency, max_token_length)
         specials = special_tokens(special)

@@ -5,12 +5,14 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.spec import Spec
+from tokenmill.spec.steps import Regex, Split, flatten
 from tokenmill.split.pipeline import Pipeline, never_splits
 from tokenmill.types import Json
 
 SPLITS = ("auto", "pipeline")
 WORD_RULES = "words-1"  # Changing the rules of `--split auto` needs a new name here.
 
+_MIXED_TEXT = "One, two... 12345\n\n  three  (four)!"
 _MATCHING_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized")
 
 
@@ -24,7 +26,7 @@ class WordSettings:
     @classmethod
     def of(cls, spec: Spec, split: str, live: Any = None) -> "WordSettings":
         steps = spec.text_steps()
-        rules = WORD_RULES if split == "auto" and never_splits(live or steps.in_library()) else None
+        rules = WORD_RULES if split == "auto" and _needs_rules(steps, live) else None
         return cls(replace(steps, added_tokens=spec.added_tokens), split, rules, live)
 
     @classmethod
@@ -58,3 +60,14 @@ class WordSettings:
                 f"{failure}: they differ in {' and '.join(differing)}; "
                 "use the same --like, --special and --split for both, or count again"
             )
+
+
+def _needs_rules(steps: Spec, live: Any) -> bool:
+    """Whether a pipeline has no notion of a word. One that splits by a regex has, even if its words hold spaces."""
+    regexes = [
+        step for step in flatten(steps.pre_tokenizer) if isinstance(step, Split) and isinstance(step.pattern, Regex)
+    ]
+    splitters = (Spec(pre_tokenizer=step).in_library().pre_tokenizer for step in regexes)
+    return never_splits(live or steps.in_library()) and all(
+        len(at.pre_tokenize_str(_MIXED_TEXT)) == 1 for at in splitters
+    )

@@ -1,11 +1,23 @@
 """What a job was given to read: text, or saved counts."""
 
+import inspect
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from typing import Any, Unpack
 
 from tokenmill.corpus.corpus import Corpus, Reading, as_corpus, files_of
 from tokenmill.counts.counts import Counts
 from tokenmill.counts.parquet import is_counts_file
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TokenmillError, UsageError
+
+
+def check_keywords(job: Callable[..., object], reading: Mapping[str, object]) -> None:
+    """Fails if what a public function took for `**reading` is no option at all, and lists those that it has."""
+    if unknown := sorted(reading.keys() - Reading.__annotations__.keys()):
+        own = [name for name, given in inspect.signature(job).parameters.items() if given.kind is given.KEYWORD_ONLY]
+        known = [*own, *Reading.__annotations__]
+        guess = "".join(f"did you mean {name!r}? " for name in get_close_matches(unknown[0], known, 1))
+        raise UsageError(f"{job.__name__} has no option {unknown[0]!r}; {guess}its options are {', '.join(known)}")
 
 
 def as_source(corpus: Any, **reading: Unpack[Reading]) -> Corpus | Counts:

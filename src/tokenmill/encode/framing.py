@@ -1,11 +1,16 @@
 """Which ids open a document, close it, and pad a block."""
 
+import re
+
+from tokenmill import progress
 from tokenmill.errors import UsageError
 from tokenmill.spec.config import Config
 from tokenmill.spec.spec import Spec
 
 Mark = bool | str | None
 MAX_CANDIDATES = 12
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_END_OF_TURN = re.compile(r"<\|(im_end|eot_id|eot|end|return|END_OF_TURN_TOKEN)\|>|<end_of_turn>")
 
 
 class Framing:
@@ -13,11 +18,18 @@ class Framing:
         self._ids, self._specials, self._config = spec.ids, list(spec.specials), config
         self._prefix, self._suffix = spec.surroundings()
         self.vocab_size = max([spec.id_count - 1, *self._prefix, *self._suffix]) + 1
+        self._said_end_of_turn = False
 
     def bos(self, choice: Mark) -> list[int]:
         return self._prefix if choice is None else self._resolve("bos", choice, self._prefix)
 
     def eos(self, choice: Mark) -> list[int]:
+        """A chat model names the end of a turn as its EOS, which is seldom what is wanted between documents."""
+        token = self._config.role("eos")
+        if choice in (None, True) and not self._suffix and _END_OF_TURN.fullmatch(token) and not self._said_end_of_turn:
+            self._said_end_of_turn = True
+            other = next((repr(name) for name in _ENDS_OF_TEXT if name in self._specials), "TOKEN")
+            progress.note(f"the EOS {token!r} ends a turn of a chat; for plain text, consider --eos-token {other}")
         return self._resolve("eos", True if choice is None else choice, self._suffix)
 
     def pad(self, eos: list[int]) -> int:
@@ -38,8 +50,8 @@ class Framing:
         if len(self._specials) == 1:
             return [self._ids[self._specials[0]]]
         raise UsageError(
-            f"the tokenizer does not say which token is its {role.upper()}; name one with --{role}-token "
-            f"({role}=TOKEN) or do without with --no-{role} ({role}=False); {self._candidates()}"
+            f"the tokenizer does not say which token is its {role.upper()}; name one with --{role}-token TOKEN "
+            f"or do without with --no-{role}; {self._candidates()}"
         )
 
     def _configured(self, role: str) -> list[int]:

@@ -11,7 +11,7 @@ from tokenmill import progress
 from tokenmill.counts.sources import as_source
 from tokenmill.errors import TokenmillError, UsageError, require_integer
 from tokenmill.execution.options import RunOptions
-from tokenmill.huggingface.trainers import recipe_of, settings_from, settings_of, with_settings
+from tokenmill.huggingface.trainers import AFFIXES, recipe_of, settings_from, settings_of, with_settings
 from tokenmill.spec import library
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import BYTE_TOKENS, Model
@@ -110,7 +110,11 @@ def train_from_iterator(
     settings = settings_of(trainer, base.spec.model.name)
     with progress.quietly(quiet or not settings["show_progress"]):
         recipe, source = recipe_of(settings), as_source(iterator)
+        affixes = base.spec.model.affixes
         base, reserved = _reserve(base, settings)
+        for name, old, new in zip(AFFIXES, affixes, base.spec.model.affixes, strict=True):
+            if old and not new:
+                progress.note(f"the model loses its {name} {old!r}, as in tokenizers; give the trainer one to keep it")
         live = tokenizer if {"normalizer", "pre_tokenizer"} & custom.keys() else None
         options = replace(options, usual_split="pipeline", live=live)
         trained = train_tokenizer(source, base, replace(recipe, reserved=reserved), options)

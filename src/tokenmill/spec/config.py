@@ -10,6 +10,7 @@ from tokenmill.spec.steps import BertProcessing, flatten
 from tokenmill.types import Json
 
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # A model's own class would discard the saved pipeline.
+GENERIC_CLASSES = (GENERIC_CLASS, "TokenizersBackend")
 TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
 
 # These speak of the old folder, the old class or the old ids.
@@ -60,7 +61,7 @@ class Config:
     def portable(self, spec: Spec) -> "Config":
         """The configuration under which the generic class behaves as the tokenizer's own class did."""
         kept = {key: value for key, value in self.settings.items() if not _STALE.fullmatch(key)}
-        if self.settings.get("tokenizer_class") not in (GENERIC_CLASS, "TokenizersBackend"):
+        if self.settings.get("tokenizer_class") not in GENERIC_CLASSES:
             kept = _class_defaults(spec) | kept
         return Config(kept | {"tokenizer_class": GENERIC_CLASS})
 

@@ -27,8 +27,13 @@ class Definition:
         tokens = self.spec.added
         for token in self.config.named_tokens():
             tokens.setdefault(token.content, token)
-        spec = self.spec.with_added(tokens.values())
-        return replace(self, spec=spec, config=self.config.portable(spec))
+        if len(tokens) == len(self.spec.added_tokens):
+            return self
+        return replace(self, spec=self.spec.with_added(tokens.values()))
+
+    def as_base(self) -> "Definition":
+        """With a configuration that says nothing of the old class or the old ids."""
+        return replace(self, config=self.config.portable(self.spec))
 
     def with_specials(self, specials: list[AddedToken]) -> "Definition":
         """With more special tokens. One that it has already keeps its place and its flags."""

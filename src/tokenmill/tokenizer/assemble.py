@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenmill.errors import UsageError
 from tokenmill.models.algorithms import extender
-from tokenmill.models.recipe import Recipe
+from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Model
 from tokenmill.spec.spelling import BYTE_CHARACTERS
@@ -36,11 +36,16 @@ def recipe_for(base: Definition, recipe: Recipe) -> Recipe:
     return replace(recipe, reserved=reserved, initial_alphabet=alphabet)
 
 
-def extensible(base: Definition) -> Definition:
+def extensible(base: Definition, add: int) -> Definition:
     """`base` with its added tokens inside the model, since the library renumbers those outside a model that grows."""
     model, known = base.spec.model, base.spec.model.ids
     if not model.has_pieces:
         raise UsageError(f"a {model.name} tokenizer has no pieces to build on; train a new one with --like instead")
+    if base.spec.id_count + add > MAX_VOCABULARY:
+        raise UsageError(
+            f"this tokenizer's ids go up to {base.spec.id_count - 1:,}, and {add:,} more would pass tokenmill's limit "
+            f"of {MAX_VOCABULARY:,}; add fewer, or train a new one with --like instead"
+        )
     outside = {token.content: token.id for token in base.spec.added_tokens if token.content not in known}
     return replace(base, spec=replace(base.spec, model=model.with_tokens(outside)))
 

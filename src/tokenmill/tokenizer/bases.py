@@ -17,7 +17,7 @@ def load_base(like: Any) -> Definition:
         base = preset(like)
     else:
         base = definition_of(like) if isinstance(like, Tokenizer) else read_tokenizer(like, as_base=True)
-    return base.with_named_tokens()
+    return base.as_base()
 
 
 def special_tokens(special: Iterable[Any]) -> list[AddedToken]:

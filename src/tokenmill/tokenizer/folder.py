@@ -8,12 +8,13 @@ import hashlib
 import json
 import os
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.definition import Definition
 from tokenmill.storage.files import atomic_file, remove_partial_files, writing
@@ -27,9 +28,22 @@ NEW_TOKENS = "new_tokens.json"
 ROLES = "special_tokens_map.json"
 TEMPLATE = "chat_template.jinja"
 MORE_TEMPLATES = "additional_chat_templates"
+ADDED_TOKENS = "added_tokens.json"
+MODEL_CONFIG = "config.json"
+
+# Beside a model of these types, transformers' `AutoTokenizer` ignores the saved class, and builds its own pipeline.
+OVERRIDING_MODELS = (
+    "hyperclovax_vision_v2",
+    "qwen2",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
+    "qwen4_exp",
+    "siglip2",
+)
 
 # transformers would read any of these as part of the tokenizer.
-_TOKENIZER_FILES = (SPEC, CONFIG, NEW_TOKENS, ROLES, TEMPLATE, MORE_TEMPLATES, "added_tokens.json")
+_TOKENIZER_FILES = (SPEC, CONFIG, NEW_TOKENS, ROLES, TEMPLATE, MORE_TEMPLATES, ADDED_TOKENS)
 
 
 def folder_files(definition: Definition) -> dict[str, bytes]:
@@ -113,6 +127,12 @@ def write_folder(folder: Path, files: dict[str, bytes], *, overwrite: bool) -> N
             file.flush()
         for name in (SPEC, NEW_TOKENS):
             (folder / name).unlink(missing_ok=True)
+    with suppress(TokenmillError):  # A damaged config.json is not this tokenizer's trouble.
+        if (model_type := read_settings(folder / MODEL_CONFIG).get("model_type")) in OVERRIDING_MODELS:
+            progress.note(
+                f"beside the {model_type} {MODEL_CONFIG} in {folder}, AutoTokenizer uses that model's pipeline and not "
+                "the saved one; load it with PreTrainedTokenizerFast.from_pretrained"
+            )
 
 
 def _dumps(value: Any) -> bytes:

@@ -1,65 +1,100 @@
 """Fetches a tokenizer's files from the Hugging Face Hub."""
 
-from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, list_repo_files
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    list_repo_files,
+    try_to_load_from_cache,
+)
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.presets import PRESETS, matching_preset
-from tokenmill.tokenizer.folder import CONFIG, MORE_TEMPLATES, ROLES, SPEC, TEMPLATE
+from tokenmill.tokenizer.folder import ADDED_TOKENS, CONFIG, MODEL_CONFIG, MORE_TEMPLATES, ROLES, SPEC, TEMPLATE
 
 _MAIN_FILES = (SPEC, "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_OTHER_FILES = (CONFIG, ROLES, MODEL_CONFIG, ADDED_TOKENS, TEMPLATE)
 
 
 def download(repository: str, *, as_base: bool) -> Path:
     """The cache folder with the model's tokenizer files. `as_base` says whether a preset could stand in for it."""
     try:
         with progress.phase(f"fetching {repository}"):
-            return _download(repository)
+            return _from_cache_alone(repository) or _download(repository)
     except errors.GatedRepoError:
         problem = "is gated on the Hub; accept its licence there and run `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = "is neither a local path nor a Hub model that you can read; check the name, or run `hf auth login`"
     except FileNotFoundError as error:
         problem = str(error)
-        if isinstance(error, errors.LocalEntryNotFoundError):
-            problem = "is not a local path, and the Hub did not serve it; check the name and the connection"
     except Exception as error:  # The client passes on the errors of whichever HTTP library it runs on.
         problem = f"could not be fetched from the Hub ({' '.join(str(error).split())[:200]}); try again"
     raise TokenmillError(f"{repository} {problem}{_alternative(repository, as_base)}")
 
 
+def _from_cache_alone(repository: str) -> Path | None:
+    """The cached folder, if there is one and the Hub cannot be reached. An error status is no sign of being offline."""
+    cached = [path for name in _MAIN_FILES if isinstance(path := try_to_load_from_cache(repository, name), str)]
+    if not cached or _hub_answers(repository):
+        return None
+    if unknown := [name for name in (CONFIG, TEMPLATE) if try_to_load_from_cache(repository, name) is None]:
+        progress.note(
+            f"offline, so {repository} comes from the cache, which has never fetched its {' or '.join(unknown)}; "
+            "its chat template or the roles of its tokens may be missing"
+        )
+    return Path(cached[0]).parent
+
+
+def _hub_answers(repository: str) -> bool:
+    try:
+        get_hf_file_metadata(hf_hub_url(repository, SPEC))
+    except Exception as error:
+        return _status_of(error) is not None
+    return True
+
+
+def _status_of(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 def _download(repository: str) -> Path:
     main = next(filter(None, (_fetch(repository, name) for name in _MAIN_FILES)), None)
     if main is None:
-        raise FileNotFoundError("has no tokenizer.json or SentencePiece model on the Hub; give a model that has one")
-    for name in (CONFIG, ROLES, "config.json"):
-        _fetch_optional(repository, name)
-    if _fetch_optional(repository, TEMPLATE):
-        with suppress(OSError):  # Offline, the cache holds what there is.
-            for name in list_repo_files(repository):
-                if name.startswith(f"{MORE_TEMPLATES}/"):
-                    _fetch(repository, name)
+        raise FileNotFoundError("has no tokenizer.json or SentencePiece model on the Hub; check the name")
+    for name in _OTHER_FILES:
+        if try_to_load_from_cache(repository, name) is None:  # The cache also knows which files a commit lacks.
+            _fetch(repository, name)
+    for name in _more_templates(repository) if main.with_name(TEMPLATE).exists() else ():
+        _fetch(repository, name)
     return main.parent
 
 
 def _fetch(repository: str, name: str) -> Path | None:
+    """None only if the Hub has said that there is no such file. Its client retries a request that fails."""
     try:
         return Path(hf_hub_download(repository, name))
-    except errors.LocalEntryNotFoundError:
-        raise
+    except errors.LocalEntryNotFoundError as error:
+        # A mirror's 404 lacks the header by which the client tells a missing file from a failure.
+        if _status_of(error.__cause__) == HTTPStatus.NOT_FOUND or try_to_load_from_cache(repository, name) is not None:
+            return None
+        raise FileNotFoundError(
+            f"is not a local path, and the Hub did not serve its {name}; check the name and the connection, and rerun"
+        ) from error
     except errors.EntryNotFoundError:
         return None
 
 
-def _fetch_optional(repository: str, name: str) -> Path | None:
-    """Offline, a file that is not in the cache counts as absent."""
+def _more_templates(repository: str) -> list[str]:
     try:
-        return _fetch(repository, name)
-    except errors.LocalEntryNotFoundError:
-        return None
+        return [name for name in list_repo_files(repository) if name.startswith(f"{MORE_TEMPLATES}/")]
+    except Exception:
+        progress.note(f"the Hub did not list the files of {repository}, so any {MORE_TEMPLATES} may be missing")
+        return []
 
 
 def _alternative(repository: str, as_base: bool) -> str:

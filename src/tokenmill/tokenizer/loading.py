@@ -2,24 +2,40 @@
 
 import os
 import re
+import shutil
 import tempfile
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.spec import library
-from tokenmill.spec.config import GENERIC_CLASS, Config
+from tokenmill.spec.config import GENERIC_CLASS, GENERIC_CLASSES, Config
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.presets import BERT_INPUTS
 from tokenmill.spec.reading import read_spec
+from tokenmill.spec.spec import AddedToken
 from tokenmill.tokenizer import folder as files
-from tokenmill.tokenizer.folder import CONFIG, MORE_TEMPLATES, NEW_TOKENS, ROLES, SPEC, TEMPLATE
+from tokenmill.tokenizer.folder import (
+    ADDED_TOKENS,
+    CONFIG,
+    MODEL_CONFIG,
+    MORE_TEMPLATES,
+    NEW_TOKENS,
+    ROLES,
+    SPEC,
+    TEMPLATE,
+)
+from tokenmill.types import Json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.model)", re.ASCII)
 _TAKE_TYPE_IDS = ("albert", "bert", "electra")
+# The classes of transformers that take a SentencePiece model as it is, and those known to renumber its pieces.
+_KEEP_MODEL = re.compile(r"|pretrained|(code)?llama\d*|mi[sx]tral|gemma.*|(m|um)?t5|phi3")
+_RENUMBER_MODEL = re.compile(r"xlmroberta.*|camembert|mbart.*|nllb.*|xglm|pegasus.*|m2m100|marian|plbart|seamless.*")
 # What `save_pretrained` leaves out when it comes from the class, or was assigned after loading.
 _LIVE_SETTINGS = ("padding_side", "truncation_side", "model_input_names", "clean_up_tokenization_spaces")
 
@@ -69,6 +85,8 @@ def _main_file(folder: Path) -> Path:
 def _read_file(path: Path, config: Config) -> Definition:
     content = files.read_bytes(path)
     if ".model" in path.suffixes and path.suffix != ".json":
+        if by_class := _read_by_class(path, config):
+            return by_class
         from tokenmill.tokenizer.convert.from_sentencepiece import convert
 
         raw, config = convert(content, config, path)
@@ -79,7 +97,7 @@ def _read_file(path: Path, config: Config) -> Definition:
             raise TokenmillError(f"{path} is not valid JSON ({error}); give a whole {SPEC}, or its folder") from error
     spec = read_spec(raw, path)
     roles = {f"{role.removesuffix('_token')}_token": name for role, name in (raw.get("role_to_token") or {}).items()}
-    loaded = Definition(spec, Config(roles | config.settings))
+    loaded = Definition(spec, Config(roles | config.settings)).with_named_tokens()
     record = files.read_record(path.parent) if path.name == SPEC else {}
     if not record or record.get("sha256") != files.digest(content):  # The record is not true of an edited file.
         return loaded
@@ -92,6 +110,7 @@ def _read_config(folder: Path) -> Config:
     config = files.read_settings(folder / CONFIG)
     if "added_tokens_decoder" not in config:
         config |= files.read_settings(folder / ROLES)
+        config |= _listed_apart(folder, Config(config))
     if key := Config(config).damaged_setting():
         raise TokenmillError(f"the {key} setting in {folder} is damaged; repair it in {CONFIG} or {ROLES}")
     places = {"default": folder / TEMPLATE} | {path.stem: path for path in sorted(folder.glob(f"{MORE_TEMPLATES}/*"))}
@@ -100,10 +119,53 @@ def _read_config(folder: Path) -> Config:
         config["chat_template"] = templates["default"]
     elif templates:
         config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
-    family = config.get("tokenizer_class") or files.read_settings(folder / "config.json").get("model_type")
-    if str(family).lower().partition("tokenizer")[0] in _TAKE_TYPE_IDS:
+    if _family(folder, Config(config)) in _TAKE_TYPE_IDS:
         config.setdefault("model_input_names", BERT_INPUTS)
     return Config(config)
+
+
+def _listed_apart(folder: Path, config: Config) -> Json:
+    """What older versions of transformers kept in added_tokens.json, as the setting that has replaced that file."""
+    ids = files.read_settings(folder / ADDED_TOKENS)
+    if not ids or config.damaged_setting():
+        return {}
+    named = {token.content: token for token in config.named_tokens()}
+    tokens = {str(at): named.get(text, AddedToken(text, normalized=True, special=False)) for text, at in ids.items()}
+    return {"added_tokens_decoder": {index: asdict(token) for index, token in tokens.items()}}
+
+
+def _family(folder: Path, config: Config) -> str:
+    """Such as "xlmroberta", for the class XLMRobertaTokenizerFast or the model type xlm-roberta."""
+    name = config.settings.get("tokenizer_class") or files.read_settings(folder / MODEL_CONFIG).get("model_type")
+    return re.sub(r"tokenizer.*|[-_]", "", str(name or "").lower())
+
+
+def _read_by_class(path: Path, config: Config) -> Definition | None:
+    """A SentencePiece model as transformers reads it, if its folder names a class that has rules of its own."""
+    family = _family(path.parent, config) if path.suffix == ".model" else ""
+    if _KEEP_MODEL.fullmatch(family):
+        return None
+    try:
+        from transformers import AutoTokenizer
+
+        # A copy, so that neither a tokenizer.json nor another model stands in for the file that was named.
+        with tempfile.TemporaryDirectory() as folder:
+            for name in (path.name, CONFIG, ROLES, ADDED_TOKENS, MODEL_CONFIG, TEMPLATE):
+                if path.with_name(name).is_file():
+                    shutil.copyfile(path.with_name(name), Path(folder, name))
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        has_class = type(tokenizer).__name__ not in GENERIC_CLASSES
+        if has_class and tokenizer.is_fast and path.name in tokenizer.vocab_files_names.values():
+            return _read_transformers(tokenizer)
+        reason = "transformers cannot turn that class and this file into a tokenizer.json"
+    except ImportError:
+        reason = "reading that class needs transformers: pip install 'tokenmill[transformers]'"
+    except Exception as error:
+        reason = f"transformers cannot read it ({' '.join(str(error).split()):.100})"
+    if _RENUMBER_MODEL.fullmatch(family):
+        raise TokenmillError(f"{path} belongs to {family}, which renumbers its pieces, and {reason}; or give a {SPEC}")
+    progress.note(f"{path} gets the ids of sentencepiece, which those of its class ({family}) may not be: {reason}")
+    return None
 
 
 def _read_text(path: Path) -> str:

@@ -33,6 +33,7 @@ from tokenmill.tokenizer.assemble import assemble
 from tokenmill.tokenizer.check import check
 from tokenmill.tokenizer.folder import check_output
 from tokenmill.tokenizer.tokenizer import Tokenizer
+from tokenmill.tokenizer.vowel_signs import harm_to_vowel_signs
 from tokenmill.types import Json
 
 WORTH_KEEPING_SECONDS = 3.0  # Counts that took this long are saved if training fails.
@@ -64,7 +65,7 @@ class TrainingOptions:
     ) -> "TrainingOptions":
         """Checks the user's options, and that the output can be written."""
         split = None if split is None else require_choice("split", split, SPLITS)
-        max_words = None if max_words is None else require_integer("max_words", max_words)
+        max_words = None if max_words is None else require_integer("max_words", max_words, maximum=2**63 - 1)
         folder = None if output is None else local_path("output", output)
         if folder:
             check_output(folder, overwrite=overwrite)
@@ -89,6 +90,8 @@ def train_tokenizer(source: Corpus | Counts, base: Definition, recipe: Recipe, o
 
     with later_steps, _count(source, settings, options.run, inspect) as (counts, sample):
         words, history = _select(counts, model, recipe, max_words, resources)
+        if harm := harm_to_vowel_signs(base.spec, words):
+            progress.note(harm)
         model = fit(model, *words, recipe, resources.threads)
         del words
         made = assemble(base, model, history, extended=extending)
@@ -125,7 +128,7 @@ def _count(
                 with suppress(TokenmillError):  # The first error matters more.
                     kept = f"the counts are kept in {_save(counted)}, which `train` takes in place of the corpus"
                     if isinstance(error, TokenmillError):
-                        error.args = (f"{error}; {kept}",)
+                        error.args = (f"{error.args[0]}; {kept}",)
                     else:
                         progress.note(kept)
             raise

@@ -64,8 +64,10 @@ class BpeEncoder(WordEncoder):
         self._said_dropped = False
 
     def add_cuts(self, pipeline: Pipeline) -> None:
-        """No cut is safe where a word's edges matter, or where the stand-in for a character may merge."""
+        """No cut is safe where a word's edges matter, a character's stand-in may merge, or tokens share an id."""
         model = self._bpe
+        if np.bincount(np.fromiter(model.vocab.values(), np.int64)).max(initial=0) > 1:
+            return
         if not (any(model.affixes) or model.ignore_merges or np.isin(self._merges[:, :2], self.stand_ins).any()):
             known = np.array([self._knows(piece.decode(errors="ignore")) for piece in pipeline.spelling])
             add_safe_cuts(pipeline, model.vocab, self._merges, known | (self._symbols.byte_ids != NO_ID).all())
@@ -83,6 +85,11 @@ class BpeEncoder(WordEncoder):
         ids, offsets = np.empty(words.size * per_byte + 1, np.int32), np.zeros(len(words) + 1, np.int64)
         dropped = _read_words(self._symbols, words.text, words.offsets, whole, ids, offsets)
         apply_merges(self._ranks, ids, offsets)
+        if dropped and self._bpe.unk_token is not None:
+            raise TokenmillError(
+                f"cannot encode U+{dropped - 1:04X}: it needs the unknown token {self._bpe.unk_token!r}, which the BPE "
+                "vocabulary lacks; add that token to the vocabulary"
+            )
         if dropped and not self._said_dropped:
             self._said_dropped = True
             progress.note(

@@ -23,7 +23,8 @@ _WORDS_PER_TASK = 1 << 16
 def extend(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
     """Goes on merging from where the old merges leave each word, so that encoding reaches every new token."""
     model = model.with_tokens(new_characters(model, words, counts, recipe))
-    return merge_more(model, BpeEncoder(model, frozenset()), words, counts, recipe, threads)
+    encoder = BpeEncoder(model if model.unknown_ids else model.with_unknown(None), frozenset())
+    return merge_more(model, encoder, words, counts, recipe, threads)
 
 
 def new_characters(model: Model, words: Strings, counts: Int64s, recipe: Recipe) -> dict[str, int]:

@@ -111,8 +111,8 @@ class Merger:
             _hashes(symbol.tail for symbol in symbols),
             _wrapped(pow(_HASH_BASE, len(symbol.tail), 1 << 64) for symbol in symbols),
             np.sort(_hashes([*BYTE_TOKENS, *recipe.reserved])),
-            recipe.max_token_length or UNLIMITED,
-            max(recipe.min_frequency, 1),
+            min(recipe.max_token_length or UNLIMITED, UNLIMITED),
+            min(max(recipe.min_frequency, 1), UNLIMITED),
         )
         counters = np.zeros(_COUNTERS, np.int64)
         counters[_TOKENS], counters[_ARENA_USED] = len(symbols), len(cells)

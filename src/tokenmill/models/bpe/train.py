@@ -22,13 +22,15 @@ _BYTES_PER_WORD = 56
 _BYTES_PER_BYTE = 17  # Its text, its cell, up to two places in the arena, and its share of the queue.
 _LONG_WORD = 64
 _MORE_PER_LONG_BYTE = 3  # Long words, as in DNA or unsplit documents, use the arena and the queue more fully.
-_BYTES_PER_TOKEN = 600
+_BYTES_PER_TOKEN = 800  # The finished vocabulary is checked in tokenmill's encoder and in the library's at once.
+_BYTES_PER_TOKEN_BYTE = 5  # In a large vocabulary, tokens are nearly as long as words.
 _SKIPPED = -2
 
 
 def memory_needed(words: int, size: int, recipe: Recipe) -> int:
     text = size * _BYTES_PER_BYTE + max(size - words * _LONG_WORD, 0) * _MORE_PER_LONG_BYTE
-    return words * _BYTES_PER_WORD + text + min(recipe.vocab_size, size) * _BYTES_PER_TOKEN
+    token = _BYTES_PER_TOKEN + min(size // max(words, 1), _LONG_WORD) * _BYTES_PER_TOKEN_BYTE
+    return words * _BYTES_PER_WORD + text + min(recipe.vocab_size, size) * token
 
 
 def train(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
@@ -60,7 +62,8 @@ def learn_merges(model: Bpe, words: Cells, symbols: list[Spelled], recipe: Recip
     vocab, affixes = dict(model.vocab), model.affixes
     texts, next_id = [symbol.text for symbol in symbols], len(symbols)
     merges: dict[tuple[str, str], None] = {}
-    with progress.phase("merging", recipe.vocab_size - len(vocab), "merges") as phase:
+    # It has no total, and so predicts no time: the first merges take far longer than the last.
+    with progress.phase(f"merging {recipe.vocab_size - len(vocab):,} pairs", unit="merges") as phase:
         merger = Merger(words, symbols, recipe)
         # With affixes two merges can spell one token, as `#` + `###` and the bare `##` do. Then more are needed.
         while wanted := min(recipe.vocab_size - len(vocab), len(words.symbols)):

@@ -1,6 +1,8 @@
-"""Reads a SentencePiece model as a tokenizer.json with the same ids."""
+"""Reads a SentencePiece model as a tokenizer.json with the same ids, and says where that cannot be done."""
 
 import base64
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,27 @@ from tokenmill.errors import TokenmillError
 from tokenmill.spec.config import Config
 from tokenmill.spec.models import Bpe, Model, Unigram, numbered
 from tokenmill.spec.spec import AddedToken, Spec
-from tokenmill.spec.steps import SPACE, Metaspace, Other, Prepend, Regex, Replace, Step, Template, chain, piece_decoder
+from tokenmill.spec.steps import (
+    SPACE,
+    Metaspace,
+    Other,
+    Prepend,
+    Regex,
+    Replace,
+    Split,
+    Step,
+    Template,
+    chain,
+    piece_decoder,
+)
 from tokenmill.types import Json
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 UNIGRAM, BPE = 1, 2
 TRIM_SPACES = Replace(Regex(r"\A +| +\z| +(?= )"), "")  # What `remove_extra_whitespaces` does.
+DROP_SPACES = Split(" ", "Removed")
+TIE = 1e-3  # SentencePiece adds up scores in 32-bit floats.
+TRIED_PIECES = 200  # Of each kind, in the check.
 
 
 def new_model() -> Any:
@@ -36,7 +53,7 @@ def convert(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
     controls = {piece.piece for piece in proto.pieces if piece.type in (UNKNOWN, CONTROL)}
     roles = {f"{role}_token": getattr(trainer, f"{role}_piece") for role in ("bos", "eos", "unk", "pad")}
     config = Config({role: name for role, name in roles.items() if name in controls} | config.settings)
-    spec = replace(_pipeline(proto, path), model=_model(proto)).with_added(_added_tokens(proto, config))
+    spec = replace(_pipeline(proto), model=_model(proto)).with_added(_added_tokens(proto, config))
     ids = spec.ids
     for index, token in (config.settings.get("added_tokens_decoder") or {}).items():
         if ids[token["content"]] != int(index):
@@ -44,6 +61,8 @@ def convert(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
                 f"{path} gives {token['content']!r} the id {ids[token['content']]}, but its configuration says "
                 f"{index}; load the folder in transformers, and give what save_pretrained writes"
             )
+    if differences := _differences(spec, proto, content):
+        progress.note(f"{path} gets other ids than sentencepiece gives it for {'; '.join(differences)}")
 
     def ends(role: str, default: bool) -> list[str]:
         """Where the configuration is silent, BPE models follow Llama and Unigram models T5."""
@@ -77,7 +96,12 @@ def _model(proto: Any) -> Model:
     unknown = next(index for index, piece in enumerate(proto.pieces) if piece.type == UNKNOWN)
     byte_fallback = proto.trainer_spec.byte_fallback
     if proto.trainer_spec.model_type == UNIGRAM:
-        return Unigram(unknown, [(piece.piece, piece.score) for piece in proto.pieces], byte_fallback)
+        # SentencePiece never finds these two kinds in text. Here they lose to their own characters instead.
+        lowest = min((piece.score for piece in proto.pieces if piece.type == NORMAL), default=0.0)
+        scored = [
+            (at.piece, len(at.piece) * lowest - 1 if at.type in (UNUSED, BYTE) else at.score) for at in proto.pieces
+        ]
+        return Unigram(unknown, scored, byte_fallback)
     # SentencePiece joins any two neighbours that spell a piece, the best-scored piece first. Of equal scores it
     # takes the leftmost, so that a run of spaces grows from its start: hence longer pieces first.
     scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == NORMAL}
@@ -91,7 +115,7 @@ def _model(proto: Any) -> Model:
     return Bpe(vocab=vocab, merges=merges, unk_token=unk_token, fuse_unk=True, byte_fallback=byte_fallback)
 
 
-def _pipeline(proto: Any, path: Path) -> Spec:
+def _pipeline(proto: Any) -> Spec:
     rules = proto.normalizer_spec
     steps: list[Step] = []
     splitters: list[Step] = []
@@ -100,8 +124,8 @@ def _pipeline(proto: Any, path: Path) -> Spec:
         steps.append(Other("Precompiled", {"precompiled_charsmap": table}))
     within_words = not any(SPACE in piece.piece[1:] for piece in proto.pieces)
     if rules.remove_extra_whitespaces and rules.add_dummy_prefix and rules.name.startswith("nmt_") and within_words:
-        # These rules turn other whitespace into spaces, so this is T5's form, which has a compiled path.
-        splitters = [Other("WhitespaceSplit"), Metaspace()]
+        # These rules turn other whitespace into spaces, so splitting at spaces drops the extra ones.
+        splitters = [DROP_SPACES, Metaspace()]
     else:
         if rules.remove_extra_whitespaces:
             steps.append(TRIM_SPACES)
@@ -109,10 +133,6 @@ def _pipeline(proto: Any, path: Path) -> Spec:
             splitters = [Metaspace(SPACE, "first", split=False)]  # Prepend would mark the text after each of them.
         else:
             steps += [Prepend(SPACE)] * rules.add_dummy_prefix + [Replace(" ", SPACE)]
-    if rules.add_dummy_prefix and any(piece.type == USER_DEFINED for piece in proto.pieces):
-        progress.note(
-            f"{path} has user-defined pieces: next to them, and at a text's start, spaces may encode differently"
-        )
     normalizer, splitter = chain("normalizers", *steps), chain("pretokenizers", *splitters)
     return Spec(normalizer=normalizer, pre_tokenizer=splitter, decoder=piece_decoder(strip=rules.add_dummy_prefix))
 
@@ -127,7 +147,51 @@ def _added_tokens(proto: Any, config: Config) -> list[AddedToken]:
     sentinels = [
         f"<extra_id_{index}>" for index in reversed(range(config.settings.get("extra_ids") or 0))
     ]  # T5's order.
-    listed = {} if config.settings.get("added_tokens_decoder") else {"additional_special_tokens": sentinels}
+    numbered_first = Config({"added_tokens_decoder": config.settings.get("added_tokens_decoder")}).named_tokens()
+    listed = {} if any(token.content in sentinels for token in numbered_first) else {"extra_special_tokens": sentinels}
     for token in [*Config(listed).named_tokens(), *config.named_tokens()]:
         tokens.setdefault(token.content, token)
     return list(tokens.values())
+
+
+def is_tie(proto: Any, ours: list[int], theirs: list[int]) -> bool:
+    """Whether these are two Unigram splits of one text with the same score."""
+    if proto.trainer_spec.model_type != UNIGRAM or max(ours, default=0) >= len(proto.pieces):
+        return False
+    texts = {"".join(proto.pieces[index].piece for index in ids) for ids in (ours, theirs)}
+    scores = [sum(proto.pieces[index].score for index in ids) for ids in (ours, theirs)]
+    return len(texts) == 1 and math.isclose(*scores, abs_tol=TIE)
+
+
+def _differences(spec: Spec, proto: Any, content: bytes) -> list[str]:
+    """Each kind of text on which `spec` is found to differ from sentencepiece, with an example."""
+    from sentencepiece import SentencePieceProcessor
+
+    try:
+        reference = SentencePieceProcessor(model_proto=content)
+    except (RuntimeError, ValueError) as error:
+        return [f"any text, since that library refuses it ({error!s:.100})"]
+    converted, examples = spec.in_library(), dict[str, str]()
+    converted.encode_special_tokens = True
+    for kind, text in _trials(proto):
+        ours, theirs = converted.encode(text, add_special_tokens=False).ids, reference.encode(text)
+        if ours != theirs and not is_tie(proto, ours, theirs):
+            examples.setdefault(kind, text)
+    return [f"{kind}, such as {text!r:.40}" for kind, text in examples.items()]
+
+
+def _trials(proto: Any) -> Iterator[tuple[str, str]]:
+    """Texts on which the two formats are apt to differ, each with a name for its kind."""
+
+    def pieces(kind: int) -> list[str]:
+        found = [piece.piece.replace(SPACE, " ") for piece in proto.pieces if piece.type == kind]
+        return found[:: len(found) // TRIED_PIECES + 1]
+
+    ordinary = ["The fox can't jump 1,234.5 m.", "def f():\n\treturn  0 \r\n", "a naïve Привет 中文 😀 ﬁ e\u0301"]
+    yield from (("some ordinary text", text) for text in ordinary + [f"a{piece}b" for piece in pieces(NORMAL)])
+    yield from (("text that starts with a space", text) for text in (" the end", "  the end", " "))
+    yield from (("rare white space", f"a{blank}b") for blank in "\x0b\x1c\x85\xa0\u1680\u2028\u3000" + SPACE)
+    yield "the spelling of a byte token", "a <0x41> b"
+    for piece in pieces(USER_DEFINED):
+        yield from (("text beside a user-defined piece", text) for text in (f"a{piece}b", f"a {piece} b", piece))
+    yield from (("text that spells an unused piece", f"a{piece}b {piece}") for piece in pieces(UNUSED))

@@ -1,10 +1,11 @@
 """A BPE or Unigram tokenizer with a SentencePiece-style pipeline as a SentencePiece model."""
 
 import base64
-import math
 import unicodedata
+from functools import partial
 from typing import Any
 
+from tokenmill.models.recipe import MAX_VOCABULARY
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Unigram
 from tokenmill.spec.spec import Spec
@@ -14,11 +15,11 @@ from tokenmill.tokenizer.convert.conversion import WRITER, Conversion, Inexpress
 from tokenmill.tokenizer.convert.from_sentencepiece import BPE, BYTE, CONTROL, NORMAL, UNIGRAM, UNKNOWN, USER_DEFINED
 
 SUFFIXES = (".model",)
-TIE = 1e-3  # SentencePiece adds up scores in 32-bit floats.
 
 _LEADING_SPACE = "a text that starts with a space or an added token gets one more ▁ in SentencePiece"
 _COMBINING_MARKS = "SentencePiece may normalise a rare run of combining marks differently"
 _NUL = "SentencePiece allows no NUL in a piece, so the tokens that hold one are left unused"
+_SPACE_TRIMMERS = (from_sentencepiece.TRIM_SPACES, from_sentencepiece.DROP_SPACES, Other("WhitespaceSplit"))
 _NEVER_FIRES = Split(" ", "MergedWithPrevious")  # Gemma's, after all spaces were replaced.
 
 
@@ -26,6 +27,8 @@ def convert(definition: Definition) -> Conversion:
     spec = definition.spec
     if not isinstance(spec.model, Bpe | Unigram):
         raise Inexpressible(f"it holds BPE and Unigram models, not {spec.model.name}")
+    if spec.id_count > MAX_VOCABULARY:
+        raise Inexpressible(f"it needs a piece for every id, and this tokenizer's go up to {spec.id_count - 1:,}")
     proto = from_sentencepiece.new_model()
     splits, differences = _set_pipeline(proto.normalizer_spec, spec)
     _set_pieces(proto, spec)
@@ -35,14 +38,7 @@ def convert(definition: Definition) -> Conversion:
         raise Inexpressible(f"it does not split at spaces, so it would use {spanning[0]!r}, which this never does")
     differences += [_NUL] * any("\0" in token for token in spec.ids)
     content = proto.SerializeToString()
-    scores = [piece.score for piece in proto.pieces]
-
-    def is_tie(ours: list[int], theirs: list[int]) -> bool:
-        if proto.trainer_spec.model_type != UNIGRAM:
-            return False
-        same_text = "".join(proto.pieces[i].piece for i in ours) == "".join(proto.pieces[i].piece for i in theirs)
-        return same_text and math.isclose(sum(scores[i] for i in ours), sum(scores[i] for i in theirs), abs_tol=TIE)
-
+    is_tie = partial(from_sentencepiece.is_tie, proto)
     return Conversion({SUFFIXES[0]: content}, _load(content).encode, _texts(proto, differences), differences, is_tie)
 
 
@@ -78,7 +74,7 @@ def _set_pipeline(rules: Any, spec: Spec) -> tuple[bool, list[str]]:
     if steps and isinstance(first := steps[0], Other) and first.name in ("Precompiled", "NFKC") and take(first):
         rules.name, rules.precompiled_charsmap = _character_map(first)
         differences.append(_COMBINING_MARKS)
-    rules.remove_extra_whitespaces = take(from_sentencepiece.TRIM_SPACES) or take(Other("WhitespaceSplit"))
+    rules.remove_extra_whitespaces = any(map(take, _SPACE_TRIMMERS))
     rules.add_dummy_prefix = take(Prepend(SPACE))
     splits = False
     if take(Replace(" ", SPACE)):
