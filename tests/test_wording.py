@@ -17,7 +17,7 @@ def from_python():
         ("give --memory 1312M, or --max-words 500; so", "give memory='1312M', or max_words=500; so"),
         ("raise --vocab-size to at least 9", "raise vocab_size= to at least 9"),
         ("the file's end: pass --on-error skip to keep it", "the file's end: pass on_error='skip' to keep it"),
-        ("or pass --overwrite.", "or pass overwrite=True."),
+        ("pass --no-header or --overwrite.", "pass no_header=True or overwrite=True."),
         ("use --eos-token TOKEN or --no-eos", "use eos=TOKEN or eos=False"),
         ("pass --column 'a --b' (--encoding utf-16-le)", "pass column='a --b' (encoding='utf-16-le')"),
         ("the token ' --add 3' in a--b, --c.txt: run `tokenmill count --like bert`", None),

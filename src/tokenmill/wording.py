@@ -2,7 +2,7 @@
 
 import re
 
-_SWITCHES = ("overwrite", "append", "chat", "parse_special")
+_SWITCHES = ("overwrite", "append", "chat", "parse_special", "no_header")
 _KEYWORDS = {"bos_token": "bos", "eos_token": "eos"}
 # The word after a flag is its value if it has a digit, is quoted, is in capitals, or is one of these.
 _CHOICES = (
@@ -33,7 +33,8 @@ def _as_keyword(found: re.Match[str]) -> str:
         return found[0]
     name, value = found["name"].replace("-", "_"), found["value"] or ""
     if name in _SWITCHES or name.startswith("no_"):
-        return f"{name.removeprefix('no_')}={name in _SWITCHES} {value}".rstrip()
+        switch = f"{name}=True" if name in _SWITCHES else f"{name.removeprefix('no_')}=False"
+        return f"{switch} {value}".rstrip()
     if value and not (value.isdigit() or (value.isalpha() and value.isupper()) or value[0] in "'\""):
         value = repr(value)
     return f"{_KEYWORDS.get(name, name)}={value}"
