@@ -9,7 +9,7 @@ from benchmarks.harness import GB, Bench, Failure, Result, Run, row, speedup
 from benchmarks.inputs import MB
 from benchmarks.peers import documents_of
 
-ENCODERS = {"gigatoken": "encode_gigatoken", "tokenizers 1.0": "encode_tokenizers", "tokie": "encode_tokie"}
+ENCODERS = {"gigatoken": "encode_gigatoken", "snaptokens": "encode_snaptokens", "tokenizers 1.0": "encode_tokenizers", "tokie": "encode_tokie"}
 AS_PEERS_DO = ("--parse-special", "--no-bos", "--no-eos")
 
 
@@ -18,35 +18,35 @@ def tokenize(bench: Bench, corpus: Path, model: str, *flags: object, keep: bool 
     return bench.tokenmill("tokenize", corpus, "--tokenizer", folder, *AS_PEERS_DO, *flags, keep=keep)
 
 
-def _entrants(bench: Bench, corpus: Path, model: str) -> dict[str, tuple[object, ...]]:
-    arguments = bench.inputs.separated(corpus), bench.inputs.tokenizer(model) / "tokenizer.json"
-    return {who: (job, *arguments) for who, job in ENCODERS.items()}
+def _entrants(bench: Bench, source: Path, model: str) -> dict[str, tuple[object, ...]]:
+    """Only gigatoken can read compressed files or Parquet."""
+    able = list(ENCODERS) if source.suffix in (".jsonl", ".txt") else ["gigatoken"]
+    return {who: (ENCODERS[who], source, bench.inputs.tokenizer(model) / "tokenizer.json") for who in able}
 
 
-def _race(bench: Bench, corpus: Path, model: str, form: Path | None = None) -> tuple[Run, list[Run], list[str]]:
-    """tokenmill's run, the peers' with the fastest first, and notes. Only gigatoken can read another `form`."""
-    folder = bench.inputs.tokenizer(model)
-    ours = tokenize(bench, form or corpus, model)
-    if form:
-        peers, notes = bench.race({"gigatoken": (ENCODERS["gigatoken"], form, folder / "tokenizer.json")})
-    else:
-        peers, notes = bench.race(_entrants(bench, corpus, model), limit=120)
+def race(
+    bench: Bench, corpus: Path, model: str, form: Path | None = None, *, plain: bool = False
+) -> tuple[Run, list[Run], list[str]]:
+    """tokenmill's run, the peers' with the fastest first, and notes.
+
+    All read `corpus`, or else that `form` of it. With `plain`, the peers are spared the parsing of JSON.
+    """
+    ours, folder = tokenize(bench, form or corpus, model), bench.inputs.tokenizer(model)
+    theirs = bench.inputs.separated(corpus) if plain else form or corpus
+    peers, notes = bench.race(_entrants(bench, theirs, model), limit=max(8 * ours.seconds, 5))
     return ours, peers, notes + [same_ids(ours, peer, folder, corpus) for peer in peers if not peer.stopped]
 
 
 def _code(bench: Bench, model: str) -> Iterator[Result]:
-    ours, peers, notes = _race(bench, bench.inputs.whole("code"), model)
-    if model in ("T5", "BERT"):
-        yield speedup(f"tokenize code, {model}", ours, peers[0], 2, [*notes, "the lesser target is 1.5×"])
-    else:
-        yield speedup(f"tokenize code, {model}", ours, peers[0], 2, notes)
-        gigatoken = next(peer for peer in peers if peer.who == "gigatoken")
-        yield speedup("the same, against gigatoken", ours, gigatoken, 1.5, [], under=GB)
+    ours, peers, notes = race(bench, bench.inputs.whole("code"), model)
+    yield speedup(f"tokenize code, {model}", ours, peers[0], 2, notes, under=GB)
 
 
 @row
 def tokenize_code_gpt2(bench: Bench) -> Iterator[Result]:
-    return _code(bench, "GPT-2")
+    yield from _code(bench, "GPT-2")
+    ours, peers, notes = race(bench, bench.inputs.whole("code"), "GPT-2", plain=True)
+    yield speedup("the same, the peers given plain text in place of JSON", ours, peers[0], None, notes)
 
 
 @row
@@ -75,7 +75,7 @@ def _steady(bench: Bench, name: str) -> Iterator[Result]:
         return corpus.stat().st_size / MB / (long.seconds - short.seconds)
 
     for model in ("GPT-2", "Mistral"):
-        ours, peers, notes = _race(bench, corpus, model)
+        ours, peers, notes = race(bench, corpus, model)
         yield speedup(f"tokenize {name}, {model}: whole process", ours, peers[0], None, notes)
         jobs = [_entrants(bench, path, model) for path in (corpus, crumb)]
         rates = {peer.who: rate(*(partial(bench.peer, peer.who, *job[peer.who]) for job in jobs)) for peer in peers}
@@ -108,7 +108,7 @@ def tokenize_hard(bench: Bench) -> Iterator[Result]:
         "one short document (start-up)": (inputs.crumb("prose"), None),
     }
     for name, (corpus, form) in cases.items():
-        ours, peers, notes = _race(bench, corpus, "GPT-2", form)
+        ours, peers, notes = race(bench, corpus, "GPT-2", form)
         yield speedup(f"tokenize {name}, GPT-2", ours, peers[0], None, notes)
 
 

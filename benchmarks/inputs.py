@@ -25,7 +25,9 @@ HUB = {
     "T5": "google-t5/t5-small",
     "BERT": "google-bert/bert-base-uncased",
     "XLM-R": "FacebookAI/xlm-roberta-base",
+    "Llama 3": "HuggingFaceTB/SmolLM3-3B",
 }
+PIPELINES = json.loads((Path(__file__).parents[1] / "tests" / "support" / "pipelines.json").read_text())
 
 
 class Inputs:
@@ -172,7 +174,7 @@ class Inputs:
         return self._jsonl(f"document-{megabytes}.jsonl", lambda: [b"".join(pieces).decode()])
 
     def tokenizer(self, name: str) -> Path:
-        """A folder with a real model's tokenizer.json."""
+        """A folder with a real model's tokenizer.json, or with 128,000 ids trained in a published pipeline."""
 
         def download(path: Path) -> None:
             from huggingface_hub import hf_hub_download
@@ -180,7 +182,17 @@ class Inputs:
             path.mkdir()
             shutil.copy(hf_hub_download(HUB[name], "tokenizer.json"), path)
 
-        return self._made(name, _convert_mistral if name == "Mistral" else download)
+        def train(path: Path) -> None:
+            import tokenmill
+
+            steps = PIPELINES[name]
+            base = {"version": "1.0", **steps, "model": {**steps["model"], "vocab": {}, "merges": []}}
+            like = self._written(f"{name}-base.json", lambda: [json.dumps(base).encode()])
+            corpus = tokenmill.Corpus(self.head("prose", 30), self.head("code", 30), self.head("multi", 10))
+            tokenmill.train(corpus, like=like, vocab_size=self.vocabulary(128_000), output=path, quiet=True)
+
+        converters = {"Mistral": _convert_mistral, "Tekken": _convert_tekken}
+        return self._made(name, download if name in HUB else converters.get(name, train))
 
     def unigram_base(self, name: str, normalizers: list[dict]) -> Path:
         """The pipeline of a Unigram tokenizer that is yet to be trained."""
@@ -266,3 +278,11 @@ def _convert_mistral(folder: Path) -> None:
     copy = Path(shutil.copy(model, folder / "tokenizer.model"))
     LlamaTokenizer.from_pretrained(folder, add_bos_token=True).save_pretrained(folder)
     copy.unlink()
+
+
+def _convert_tekken(folder: Path) -> None:
+    from transformers.integrations.mistral.tokenizer import MistralConverter
+
+    folder.mkdir()
+    file = metadata.distribution("mistral-common").locate_file("mistral_common/data/tekken_240911.json")
+    MistralConverter(str(file)).converted().save(str(folder / "tokenizer.json"))

@@ -49,12 +49,12 @@ def train_gigatoken(text: str, size: str) -> None:
     _save_tokens(vocabulary.values())
 
 
-def train_rustbpe(text: str, size: str) -> None:
-    """It reads no files: an iterator of documents, cut from plain text with separators."""
+def train_rustbpe(source: str, size: str, pattern: str = GPT2_PATTERN) -> None:
+    """It reads no files, and gets an iterator of documents."""
     import rustbpe
 
     tokenizer = rustbpe.Tokenizer()
-    tokenizer.train_from_iterator(chain.from_iterable(_separated(text)), int(size) - 1, pattern=GPT2_PATTERN)
+    tokenizer.train_from_iterator(chain.from_iterable(_batches(source)), int(size) - 1, pattern=pattern)
     _save_tokens(bytes(token) for token, _ in tokenizer.get_mergeable_ranks())
 
 
@@ -107,34 +107,49 @@ def retrain_transformers(corpus: str, base: str, size: str) -> None:
 
 
 def encode_gigatoken(source: str, tokenizer: str) -> None:
-    """Plain text with separators, unless the row is about another format."""
+    """It reads every format itself."""
     import awkward
     import gigatoken
 
+    paths = sorted(map(str, Path(source).glob("*"))) or [source]
     if source.endswith(".txt"):
-        files = gigatoken.TextFileSource([source], separator=SEPARATOR)
+        files = gigatoken.TextFileSource(paths, separator=SEPARATOR)
     else:
-        files = (gigatoken.ParquetFileSource if source.endswith(".parquet") else gigatoken.JsonlFileSource)([source])
+        files = (gigatoken.ParquetFileSource if source.endswith("parquet") else gigatoken.JsonlFileSource)(paths)
     encoded = gigatoken.Tokenizer(tokenizer).encode_files(files)
     _save_ids(awkward.to_numpy(awkward.flatten(encoded)), awkward.to_numpy(awkward.num(encoded)))
 
 
-def encode_tokie(text: str, tokenizer: str) -> None:
-    """Plain text with separators."""
+def encode_tokie(source: str, tokenizer: str) -> None:
+    """It reads plain text itself. Of other formats it gets batches of documents."""
     import numpy as np
     import tokie
 
-    ids, offsets = tokie.Tokenizer.from_json(tokenizer).encode_files([text], separator=SEPARATOR)
-    _save_ids(ids, np.diff(offsets))
+    loaded = tokie.Tokenizer.from_json(tokenizer)
+    if source.endswith(".txt"):
+        ids, offsets = loaded.encode_files([source], separator=SEPARATOR)
+        _save_ids(ids, np.diff(offsets))
+    else:
+        _save_batches(loaded.encode_batch_flat(documents, add_special_tokens=False) for documents in _batches(source))
 
 
-def encode_tokenizers(text: str, tokenizer: str) -> None:
-    """Version 1.0, which reads no files: batches cut from plain text with separators. Most ids are never looked at."""
+def encode_snaptokens(source: str, tokenizer: str) -> None:
+    """It reads no files, and gets batches of documents. Its own cache of the tokenizer is on."""
+    import numpy as np
+    import snaptokens
+
+    loaded = snaptokens.Tokenizer.from_file(tokenizer, tkz_cache=True)
+    flat = map(loaded.encode_batch_flat, _batches(source))
+    _save_batches((np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))) for ids, offsets in flat)
+
+
+def encode_tokenizers(source: str, tokenizer: str) -> None:
+    """Version 1.0, which reads no files, and gets batches of documents. Most ids are never looked at."""
     from tokenizers import Tokenizer
 
     compiled = Tokenizer.from_file(tokenizer).compile()
     ids, lengths = [], []
-    for documents in _separated(text):
+    for documents in _batches(source):
         encodings = compiled.encode_batch(documents, add_special_tokens=False)
         lengths += map(len, encodings)
         for encoding in encodings:
@@ -169,12 +184,26 @@ def map_datasets(dataset: str, tokenizer: str, block_size: str) -> None:
     )
 
 
-def _separated(text: str) -> Iterator[list[str]]:
-    rest = b""
-    with open(text, "rb") as file:
+def _batches(source: str) -> Iterator[list[str]]:
+    """The documents of JSON Lines, or of plain text with separators."""
+    with open(source, "rb", buffering=1 << 20) as file:
+        if source.endswith(".jsonl"):
+            import orjson
+
+            while lines := file.readlines(BATCH_BYTES):
+                yield [orjson.loads(line)["text"] for line in lines]
+        rest = b""
         while block := file.read(BATCH_BYTES):
             *documents, rest = (rest + block).split(SEPARATOR)
             yield [document.decode() for document in documents]
+
+
+def _save_batches(batches: Iterable[tuple]) -> None:
+    """Each is its ids and its documents' lengths. The first one's ids are kept."""
+    import numpy as np
+
+    (ids, first), *rest = ((ids[:KEPT_IDS].copy() if not at else None, own) for at, (ids, own) in enumerate(batches))
+    _save_ids(ids, np.concatenate([first, *(lengths for _, lengths in rest)]))
 
 
 def _save_tokens(tokens: Iterable[bytes]) -> None:

@@ -1,0 +1,87 @@
+"""The rows on today's models: large vocabularies, and their split patterns."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from benchmarks.checks import same_merges, shared_tokens
+from benchmarks.encoding import race, tokenize
+from benchmarks.harness import GB, Bench, Result, row, speedup
+from benchmarks.inputs import FORMS, PIPELINES
+
+LARGE = 128_000
+SLOWEST_PEER = 8  # Times tokenmill's time. A training peer is stopped there.
+
+
+def _prose_and_code(bench: Bench, model: str) -> Iterator[Result]:
+    for name in ("prose", "code"):
+        ours, peers, notes = race(bench, bench.inputs.whole(name), model)
+        yield speedup(f"tokenize {name}, {model}", ours, peers[0], 1.5, notes, under=GB)
+        bench.discard(ours)
+
+
+@row
+def models_llama3(bench: Bench) -> Iterator[Result]:
+    yield from _prose_and_code(bench, "Llama 3")
+    ours, peers, notes = race(bench, bench.inputs.crumb("prose"), "Llama 3")
+    yield speedup("tokenize one short document, Llama 3", ours, peers[0], 1, notes)
+
+
+@row
+def models_tekken(bench: Bench) -> Iterator[Result]:
+    return _prose_and_code(bench, "Tekken")
+
+
+@row
+def models_qwen(bench: Bench) -> Iterator[Result]:
+    return _prose_and_code(bench, "qwen3.5")
+
+
+@row
+def models_deepseek(bench: Bench) -> Iterator[Result]:
+    return _prose_and_code(bench, "deepseek-v3")
+
+
+@row
+def models_formats(bench: Bench) -> Iterator[Result]:
+    code = bench.inputs.whole("code")
+    for form in ("zst", "parquet"):
+        ours, peers, notes = race(bench, code, "Llama 3", bench.inputs.as_files(code, form))
+        yield speedup(f"tokenize code as {FORMS[form]}, Llama 3", ours, peers[0], 1.5, notes, under=GB)
+        bench.discard(ours)
+
+
+@row
+def models_pipelines(bench: Bench) -> Iterator[Result]:
+    """Each distinct pipeline with a vocabulary of its own, trained on the text. Superwords are no single words."""
+    corpus, seen, ratios = bench.inputs.head("code", 300), [], {}
+    for name, steps in PIPELINES.items():
+        if steps not in seen and name not in ("superbpe", "superbpe-paper"):
+            seen.append(steps)
+            jobs = (partial(tokenize, bench, corpus, model, keep=False) for model in (name, "smollm3"))
+            own, llama3 = bench.by_turns(*jobs)
+            ratios[name] = own.seconds / llama3.seconds
+    worst, notes = max(ratios, key=ratios.__getitem__), [f"{name} {ratio:.2f}" for name, ratio in ratios.items()]
+    job, figure = f"the slowest of {len(ratios)} published pipelines, 300 MB of code", f"{ratios[worst]:.2f} ({worst})"
+    yield Result(job, f"{figure} of Llama 3's time", "1.5 at most", ratios[worst] <= 1.5, notes=notes)
+
+
+@row
+def models_train(bench: Bench) -> Iterator[Result]:
+    """rustbpe takes one pattern, and DeepSeek splits by three in turn. gigabpe and gigatoken know only GPT-2's."""
+    code, size = bench.inputs.whole("code"), bench.inputs.vocabulary(LARGE)
+    for like in ("llama3", "deepseek"):
+        ours = bench.tokenmill("train", code, "--like", like, "--vocab-size", size)
+        entrants = {"tokenizers": ("train_tokenizers", code, ours.out)}
+        if like == "llama3":
+            entrants = {"rustbpe": ("train_rustbpe", code, size, _pattern_of(ours.out))} | entrants
+        peers, notes = bench.race(entrants, SLOWEST_PEER * ours.seconds)
+        check = {"tokenizers": same_merges, "rustbpe": shared_tokens}
+        notes += [check[peer.who](ours, peer) for peer in peers if not peer.stopped]
+        yield speedup(f"train `--like {like}`, {size:,} ids, code", ours, peers[0], 5, notes, under=GB)
+
+
+def _pattern_of(folder: Path) -> str:
+    steps = json.loads((folder / "tokenizer.json").read_text())["pre_tokenizer"]["pretokenizers"]
+    return steps[0]["pattern"]["Regex"]
