@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import pkgutil
 import platform
 import re
 import subprocess
@@ -11,15 +12,21 @@ import tempfile
 import time
 import traceback
 from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
 
-from benchmarks import encoding, limits, loading, scaling, training  # noqa: F401 (they register their rows)
+import benchmarks
 from benchmarks.harness import ROWS, Bench, Failure, Result, Run
 from benchmarks.inputs import Inputs
 from tokenmill.execution.resources import available_cores, available_memory
 
 PACKAGES = "tokenmill numba tokenizers transformers sentencepiece datasets distributed gigabpe gigatoken rustbpe tokie"
+PACKAGES += " snaptokens"
 FAILED = "failed"
+
+for module in pkgutil.iter_modules(benchmarks.__path__, "benchmarks."):
+    if module.name != __spec__.name:
+        import_module(module.name)  # It registers its rows.
 
 
 def parse_options() -> argparse.Namespace:

@@ -9,7 +9,12 @@ from benchmarks.harness import GB, Bench, Failure, Result, Run, row, speedup
 from benchmarks.inputs import MB
 from benchmarks.peers import documents_of
 
-ENCODERS = {"gigatoken": "encode_gigatoken", "snaptokens": "encode_snaptokens", "tokenizers 1.0": "encode_tokenizers", "tokie": "encode_tokie"}
+ENCODERS = {
+    "gigatoken": "encode_gigatoken",
+    "snaptokens": "encode_snaptokens",
+    "tokenizers 1.0": "encode_tokenizers",
+    "tokie": "encode_tokie",
+}
 AS_PEERS_DO = ("--parse-special", "--no-bos", "--no-eos")
 
 
