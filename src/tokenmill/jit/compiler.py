@@ -66,12 +66,17 @@ def plain(source: Source, signature: Signature) -> Callable[..., Any]:
     return dispatcher
 
 
-def skip_numbas_back_end() -> None:
-    """Saves the quarter of the time in which Numba optimises and assembles each subroutine on its own.
+def skip_needless_work() -> None:
+    """Saves a third of Numba's time. Only for our own processes: what it compiles afterwards cannot run in them.
 
-    Afterwards nothing that Numba compiles can run, except through `lower`. So this is only for our own processes.
+    Numba would optimise and assemble each subroutine on its own, which `backend.py` does once for the whole kernel.
+    It would also compile a subroutine again for each constant argument, as for the `size = 0` before a loop.
     """
     from numba.core import codegen
+    from numba.core.dispatcher import Dispatcher
+
+    def without_constants(dispatcher: Any, kinds: Any, keywords: Any) -> Any:
+        return template_for(dispatcher, tuple(map(types.unliteral, kinds)), keywords)
 
     def nothing(*_: object) -> int:
         return 0
@@ -80,6 +85,7 @@ def skip_numbas_back_end() -> None:
         setattr(codegen.JITCodeLibrary, step, nothing)
     codegen.JITCodeLibrary.get_pointer_to_function = lambda library, _: nothing(library._ensure_finalized())
     codegen.JITCPUCodegen._add_module = codegen.JITCPUCodegen.set_env = nothing
+    template_for, Dispatcher.get_call_template = Dispatcher.get_call_template, without_constants
 
 
 def require_enabled() -> None:

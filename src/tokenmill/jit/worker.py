@@ -25,7 +25,7 @@ def serve() -> None:
 
     from tokenmill.jit import backend, cache, compiler, convention
 
-    compiler.skip_numbas_back_end()
+    compiler.skip_needless_work()
     answer(CHECKING)
     if not convention.convention_holds():
         answer(UNFIT)
