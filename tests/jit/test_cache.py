@@ -65,6 +65,14 @@ def test_a_cache_heals_when_a_file_is_damaged_or_is_another_kernels(output, tmp_
     assert (output(CALL), output(CALL)) == (COMPILED, CACHED)
 
 
+def test_a_read_only_cache_serves(output, tmp_path):
+    assert output(AHEAD) == CACHED
+    refusing = f"import os; os.access = lambda path, _: str(path) != {str(tmp_path / 'cache')!r}; "  # Even for root.
+    (tmp_path / "temporary").mkdir()
+    assert output(refusing + CALL, TMPDIR=str(tmp_path / "temporary")) == CACHED
+    assert list(tmp_path.glob("temporary/tokenmill-*"))
+
+
 def test_code_is_kept_under_what_was_imported(output):
     edit_after_import = "import sums, constants; open(constants.__file__, 'w').write('STEP = 2'); "
     assert output(edit_after_import + AHEAD) == COMPILED  # The other process saw the new file, so its code is refused.

@@ -17,7 +17,7 @@ from tokenmill.jit.fingerprint import fingerprint
 from tokenmill.jit.machine_code import Code
 from tokenmill.jit.processors import Level, triple
 from tokenmill.jit.source import Signature, Source
-from tokenmill.storage.files import cache_folder, write_file
+from tokenmill.storage.files import cache_folder, chosen_cache_folder, write_file
 from tokenmill.version import __version__
 
 SHIPPED = Path(__file__).with_name("shipped")  # Laid out as the cache is. Only a platform wheel has it.
@@ -32,9 +32,14 @@ def file_name(source: Source, signature: Signature, level: Level) -> str:
     return f"{source.function.__name__.strip('_')}-{key}"
 
 
+def folders_to_read() -> list[Path]:
+    """A cache that is read-only, as in an image, still serves. What it lacks is then written elsewhere."""
+    return list(dict.fromkeys([SHIPPED, chosen_cache_folder(), cache_folder()]))
+
+
 def read(name: str) -> Code | None:
     """None unless there is sound code of this name."""
-    for folder in (SHIPPED, cache_folder()):
+    for folder in folders_to_read():
         with suppress(OSError):
             if code := unpack(name, (folder / KERNELS / name).read_bytes()):
                 return code
