@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-from support.command import write_jsonl
+from support.command import run, write_jsonl
 from support.interrupted import SMALL, tokenize
+from support.real import T5, hub_file
 from support.stores import EOS, expected_ids, files_in, sample_documents, small_tokenizer, tokenizer_file  # noqa: F401
 
 from tokenmill import Corpus, Tokenizer, TokenmillError, Tokens
@@ -66,6 +67,21 @@ def test_marks_and_special_spellings(tokenizer_file, tmp_path):
     a = small_tokenizer().token_to_id("a")
     tokens = tokenize([f"a{EOS}", ""], tokenizer_file, tmp_path, bos="a", eos=False, parse_special=True)
     assert listed(tokens) == [[a, a, 0], []]
+
+
+def test_some_special_tokens_are_parsed_and_that_makes_another_store(tmp_path):
+    corpus, t5, out = write_jsonl(tmp_path / "corpus.jsonl", ["<pad></s><extra_id_0>"]), hub_file(T5), tmp_path / "out"
+    flags = "--parse-special=<pad>", "--parse-special=</s>", "--no-eos"
+    assert "1 spellings of special tokens" in run("tokenize", *flags, corpus, "--tokenizer", t5, "-o", out).stderr
+    tokens = tokenize(corpus, t5, out, eos=False, parse_special={"</s>", "<pad>"})
+    assert tokens.summary["parse_special"] == ["</s>", "<pad>"]
+    assert listed(tokens) == [[0, 1, *Tokenizer.load(t5).encode("<extra_id_0>")]] and len(tokens[0]) > 3
+    for other in (True, False, [], ["<pad>"]):
+        with pytest.raises(TokenmillError, match="made with parse_special="):
+            tokenize(corpus, t5, out, eos=False, parse_special=other)
+    for wrong in ("none", ["<s>"]):
+        with pytest.raises(UsageError, match="special token"):
+            tokenize(corpus, t5, tmp_path / "new", parse_special=wrong)
 
 
 @pytest.mark.parametrize("batch_bytes", [20, 1500])

@@ -9,6 +9,7 @@ from tokenmill.corpus.corpus import Reading
 from tokenmill.counts.sources import as_text
 from tokenmill.dataset.tokens import Tokens
 from tokenmill.encode.framing import Framing, Mark
+from tokenmill.encode.specials import ParseSpecial, parsed_specials
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.spec import Spec
@@ -28,7 +29,7 @@ def tokenize(
     *,
     bos: Mark = None,
     eos: Mark = None,
-    parse_special: bool = False,
+    parse_special: ParseSpecial = False,
     fingerprint: str | None = None,
     append: bool = False,
     overwrite: bool = False,
@@ -44,9 +45,9 @@ def tokenize(
     options is reused, and an unfinished one is completed. With `append`, a store of only some of the corpus's files
     gets the others after them. Any other store is replaced only with `overwrite`.
 
-    `bos` and `eos` are None (the tokenizer's habit), a bool, or a token. With `parse_special`, a special token's
-    spelling in the text becomes that token. `fingerprint` names a corpus that can be read only once, such as a
-    generator, so that it can be recognised.
+    `bos` and `eos` are None (the tokenizer's habit), a bool, or a token. A special token's spelling in the text
+    becomes that token if `parse_special` is True or a collection that holds it. `fingerprint` names a corpus that can
+    be read only once, such as a generator, so that it can be recognised.
 
     A `datasets.DatasetDict` gives a dict of `Tokens`, each in a subfolder that is named as its split is.
     """
@@ -64,6 +65,7 @@ def tokenize(
         spec, files = spec_of(loaded), files_of(loaded)
         del files[RECORD]  # How a tokenizer came about does not make it another one.
         framing, made = Framing(spec, config_of(loaded)), []
+        parsed = parsed_specials(spec, parse_special)
         for place, text in texts.items():
             sources = Sources.of(text, fingerprint)
             settings = StoreSettings(
@@ -71,7 +73,7 @@ def tokenize(
                 tokenizer={name: digest(files[name]) for name in sorted(files)},
                 bos=framing.bos(bos),
                 eos=framing.eos(eos),
-                parse_special=bool(parse_special),
+                parse_special=parsed if isinstance(parsed, bool) else list(parsed),
                 vocab_size=framing.vocab_size,
                 pad_id=framing.pad(framing.eos(eos)),
             )
@@ -102,7 +104,7 @@ def _report(outcome: Outcome, spec: Spec) -> None:
         remarks += [f"{role} {' '.join(repr(spellings.get(token, token)) for token in ids)}" if ids else f"no {role}"]
     if unknown := ledger.get("unknown"):
         remarks += [f"{unknown:,} unknown tokens, {unknown / ledger['tokens']:.2%} of all"]
-    if ledger["special_spellings"] and not settings.parse_special:
+    if ledger["special_spellings"] and settings.parse_special is not True:
         remarks += [f"{ledger['special_spellings']:,} spellings of special tokens kept as text: see --parse-special"]
     for role, verb in (("bos", "begin"), ("eos", "end")):
         if doubled := ledger.get(f"doubled_{role}"):

@@ -68,7 +68,7 @@ class StoreSettings:
     tokenizer: dict[str, str]  # The digest of each file in the tokenizer's folder.
     bos: list[int]
     eos: list[int]
-    parse_special: bool
+    parse_special: bool | list[str]  # All special tokens, none, or some in sorted order.
     vocab_size: int  # The highest id, plus one.
     pad_id: int
 
