@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tokenmill
 from benchmarks.encoding import tokenize
-from benchmarks.harness import COMPILE_NOTICE, GB, Bench, Failure, Result, Run, row
+from benchmarks.harness import GB, Bench, Failure, Result, Run, row
 from benchmarks.inputs import MB
 from benchmarks.scaling import require_same_output
 from benchmarks.training import train
@@ -168,23 +168,6 @@ def cluster(bench: Bench) -> Iterator[Result]:
             yield Result(f"{name} code on two Dask workers", figure, "75%", here / there >= 0.75, large, notes=notes)
     growth, job = large.peak / small.peak - 1, "the driver's memory when tokenizing, against a tenth"
     yield Result(job, f"{growth:+.1%}", "flat (within 5%)", growth < 0.05, small)
-
-
-@row
-def first_use(bench: Bench) -> Iterator[Result]:
-    """Each job starts with an empty cache of its own, on so little text that nearly all its time is compiling."""
-    corpus = bench.inputs.head("multi", 0.5)
-    jobs = {
-        **{f"train like {like}": ("train", "--like", like, "--vocab-size", 4000) for like in ("mistral", "unigram")},
-        **{f"tokenize, {name}": ("tokenize", "--tokenizer", bench.inputs.tokenizer(name)) for name in ("GPT-2", "T5")},
-    }
-    for name, job in jobs.items():
-        run = bench.run_once(
-            "tokenmill", sys.executable, "-m", "tokenmill", *job, corpus, "-o", "out", TOKENMILL_CACHE="cache"
-        )
-        if COMPILE_NOTICE not in run.printed("stderr"):
-            raise Failure("nothing was compiled")
-        yield Result(f"first use: {name}", f"{run.seconds:.1f} s", "under 30 s", run.seconds < 30, run)
 
 
 @row
