@@ -1,7 +1,18 @@
 import os
 
+import pytest
+
 from tokenmill.wording import use_flags
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 use_flags()  # Tests match messages as the source has them. test_wording.py covers what Python callers see.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernels_get_the_types_that_they_declare():
+    """Any other type would be compiled in the middle of a job, even with a wheel or after `tokenmill compile`."""
+    yield
+    from tokenmill.jit.search import all_kernels
+
+    assert {each.name: other for each in all_kernels() if (other := each.called_with - {each.signature})} == {}

@@ -12,7 +12,10 @@ from tokenmill.comparison.page import SIGNATURE, render_page
 from tokenmill.corpus.corpus import Reading, parts_of, shards_of
 from tokenmill.counts.sources import as_text, check_keywords
 from tokenmill.errors import TokenmillError, UsageError, local_path
+from tokenmill.execution.compiling import expecting
 from tokenmill.execution.resources import MIB, PROCESS_BYTES, Resources
+from tokenmill.models.algorithms import encoder_class
+from tokenmill.split.pipeline import Pipeline
 from tokenmill.storage.files import write_file, writing
 from tokenmill.text.batch import Shard
 from tokenmill.tokenizer.folder import check_writable
@@ -45,7 +48,8 @@ def compare(
         sources = _sources(on, reading)
         loaded = [(name, Tokenizer.load(source)) for name, source in named]
         _require_room(loaded, resources)
-        comparison = Comparison(loaded, resources)
+        with expecting(resources, Comparison, sources, *(_steps_of(tokenizer) for _, tokenizer in loaded[1:])):
+            comparison = Comparison(loaded, resources)
         summary = comparison.run(sources)
         total = summary["total"]
         if not total["bytes"]:
@@ -57,6 +61,12 @@ def compare(
         skipped = f", skipping {total['skipped']:,} bad rows" if total["skipped"] else ""
         progress.note(f"compared on {progress.format_size(total['bytes'])}{skipped}{f'; see {page}' if page else ''}")
         return summary
+
+
+def _steps_of(tokenizer: Tokenizer) -> tuple[Pipeline, Any]:
+    """What leads to its kernels, so that the first tokenizer's phase of compiling serves all."""
+    with progress.quietly(True):
+        return Pipeline(spec_of(tokenizer), parse_special=False), encoder_class(spec_of(tokenizer).model)
 
 
 def _named(tokenizers: Any) -> list[tuple[str, Any]]:

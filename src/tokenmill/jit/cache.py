@@ -33,8 +33,8 @@ def file_name(source: Source, signature: Signature, level: Level) -> str:
 
 
 def folders_to_read() -> list[Path]:
-    """A cache that is read-only, as in an image, still serves. What it lacks is then written elsewhere."""
-    return list(dict.fromkeys([SHIPPED, chosen_cache_folder(), cache_folder()]))
+    """A cache that is read-only, as in an image, still serves. Only the last folder is written to."""
+    return [SHIPPED, *([chosen_cache_folder()] if chosen_cache_folder() != cache_folder() else []), cache_folder()]
 
 
 def read(name: str) -> Code | None:

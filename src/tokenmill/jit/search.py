@@ -1,17 +1,19 @@
 """Finds kernels: all of the package's, or those that a job may come to call. No list of them is kept by hand."""
 
+import dis
 import pkgutil
 from collections.abc import Iterable, Iterator
 from functools import partial
 from importlib import import_module
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tokenmill.jit.kernels import Kernel
 from tokenmill.jit.source import Source, names_in
 
 _PACKAGE = "tokenmill"
+_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 _MAX_ITEMS = 64  # Of one list or dict. A longer one holds data, or more of the same.
 
 
@@ -95,8 +97,11 @@ class _Search:
     def _named_by(self, function: FunctionType) -> Iterator[Any]:
         names = names_in(function.__code__)
         self._names.update(names)
-        for value in (function.__globals__[name] for name in names if name in function.__globals__):
-            if not isinstance(value, ModuleType):
+        for name in filter(function.__globals__.__contains__, names):
+            value = function.__globals__[name]
+            if isinstance(value, type) and "isinstance" in names and _is_ours(value):
+                yield value if _calls(function.__code__, name) else None  # A test for a class makes no object of it.
+            elif not isinstance(value, ModuleType):
                 yield value
             elif value.__name__.startswith(f"{_PACKAGE}."):
                 yield from map(vars(value).get, names)
@@ -105,6 +110,13 @@ class _Search:
                 yield cell.cell_contents
             except ValueError:  # It has no value yet.
                 continue
+
+
+def _calls(code: CodeType, name: str) -> bool:
+    """Whether the global `name` begins a call. Python marks that in the lowest bit of the instruction that loads it."""
+    if name in code.co_names and bytes([_LOAD_GLOBAL, (2 * code.co_names.index(name) + 1) % 256]) in code.co_code:
+        return True
+    return any(_calls(constant, name) for constant in code.co_consts if isinstance(constant, CodeType))
 
 
 def _is_ours(definition: Any) -> bool:

@@ -14,9 +14,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenmill.errors import TokenmillError
-from tokenmill.jit.cache import SHIPPED
+from tokenmill.jit.cache import folders_to_read
 from tokenmill.spec import library
-from tokenmill.storage.files import cache_folder, write_file
+from tokenmill.storage.files import write_file
 from tokenmill.text.utf8 import CODE_POINTS
 from tokenmill.types import Array, Bytes, Int64s, Json
 
@@ -136,7 +136,7 @@ def partition(classes: Sequence[Ranges]) -> tuple[Int64s, NDArray[np.bool_]]:
 def _remembered(name: str, probe: Callable[[], Ranges]) -> Ranges:
     """What `probe` returns. Its file's checksum covers the name too, so one file cannot pass for another."""
     key = f"{library.VERSION} {name}\n".encode()
-    for folder in (SHIPPED, cache_folder()):  # Only the last is written to.
+    for folder in folders_to_read():  # Only the last is written to.
         path = folder / "unicode" / f"{library.VERSION}-{xxhash.xxh3_128_hexdigest(key)}"
         with suppress(OSError):
             content = path.read_bytes()

@@ -53,11 +53,16 @@ def write_file(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def chosen_cache_folder() -> Path:
+    """Where the cache belongs, whether or not that can be written."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("TOKENMILL_CACHE") or Path(home, "tokenmill"))
+
+
 @cache
 def cache_folder() -> Path:
     """A writable folder for compiled kernels and work in progress, never inside the installed package."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("TOKENMILL_CACHE") or Path(home, "tokenmill"))
+    folder = chosen_cache_folder()
     if _is_writable(folder):
         return folder
     if hasattr(os, "getuid"):

@@ -1,7 +1,7 @@
 """Shards in, parts out: on this machine's threads, or one shard at a time on a cluster's workers."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tokenmill.encode.encoder import Encoded, Encoder
 from tokenmill.errors import TokenmillError
 from tokenmill.execution import scheduler
+from tokenmill.execution.compiling import expecting
 from tokenmill.execution.job import Advance, Held, Shards, Task
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.spec.spec import Spec
@@ -61,10 +62,14 @@ class StoreJob:
     stored: dict[int, Stored]
     _encoder: Encoder | None = None
 
+    def encoder(self, shards: Iterable[Shard], resources: Resources) -> Encoder:
+        """The first call builds it, and compiles all that is missing to read and encode such shards."""
+        with _building, expecting(resources, list(shards), Tally):
+            self._encoder = self._encoder or encoder_for(self.spec, self.builder.settings, resources)
+        return self._encoder
+
     def run(self, shards: Shards, resources: Resources, advance: Advance) -> None:
-        builder, settings = self.builder, self.builder.settings
-        with _building:
-            encoder = self._encoder = self._encoder or encoder_for(self.spec, settings, resources)
+        builder, settings, encoder = self.builder, self.builder.settings, self.encoder(shards.values(), resources)
         tally = Tally(settings, self.spec.model.unknown_ids)
 
         def work_on(number: int, shard: Shard) -> _ShardEncoding:

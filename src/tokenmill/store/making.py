@@ -140,6 +140,9 @@ class Making:
                 progress.note(f"resuming: {kept:,} documents are already stored")
             executor.require(builder.require_begun, f"write to {self.folder}")
             job = StoreJob(builder, self.spec, dict(enumerate(stored)))
+            if self.run.cluster is None:
+                with progress.phase("preparing"):
+                    job.encoder(shards, resources)
             execute(executor, job, shards, {number for number, each in enumerate(stored) if each.ledger}, "tokenizing")
             stored = list(job.stored.values())
             old = standing.match.kept if standing and standing.match else []
