@@ -63,7 +63,7 @@ def read(store: str, prefix: str, block_size: str) -> dict:
     readers = {
         "tokenmill": tokenmill.mix({"all": blocks}),
         "megatron-core": _megatron(prefix, int(block_size)),
-        "datasets": table,
+        "datasets in its default format": table,
         **{f"datasets in {form} format": table.with_format(form) for form in ("torch", "numpy")},
     }
     reads = min(READS, *map(len, readers.values())) // BATCH * BATCH
