@@ -16,7 +16,7 @@ NAMES = {
     *("Corpus", "Counts", "Tokenizer", "Tokens", "Blocks", "TokenmillError"),
     *("mix", "Mix", "collate"),
 }
-READING = "--column --documents --separator --encoding --on-error"
+READING = "--column --documents --separator --encoding --on-error --no-header --quotes"
 RUNNING = "--threads --memory --overwrite --quiet --json"
 FLAGS = {
     "train": "-o --output --like --vocab-size --special --split --min-frequency --max-token-length --max-words "

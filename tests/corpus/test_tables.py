@@ -18,7 +18,7 @@ from tokenmill import TokenmillError
 from tokenmill.corpus.corpus import as_corpus, fingerprint_of, shards_of
 from tokenmill.corpus.options import ReadOptions
 from tokenmill.corpus.readers import parquet, tables
-from tokenmill.corpus.readers.arrow_columns import WINDOW_ROWS, column_at
+from tokenmill.corpus.readers.arrow_columns import WINDOW_ROWS
 
 pytestmark = pytest.mark.kernels
 
@@ -197,8 +197,10 @@ def test_damage_never_takes_rows_from_parquet_unnoticed(tmp_path):
 @pytest.mark.parametrize(("length", "most_rows"), [(10_000, 16), (1, 1024)])
 def test_parquet_is_decoded_by_size_though_repeats_are_stored_once(tmp_path, monkeypatch, length, most_rows):
     pq.write_table(pa.table({"text": ["x" * length] * 2000}), tmp_path / "a.parquet")
-    rows = []
-    monkeypatch.setattr(parquet, "column_at", lambda batch, path: rows.append(len(batch)) or column_at(batch, path))
+    rows, decoded = [], parquet.ParquetReader._decoded
+    monkeypatch.setattr(
+        parquet.ParquetReader, "_decoded", lambda *given: (rows.append(len(b[0])) or b for b in decoded(*given))
+    )
     assert read(tmp_path, 50_000) == ["x" * length] * 2000
     assert max(rows) == most_rows
 

@@ -1,6 +1,7 @@
 # ruff: noqa: F811
 import pickle
 
+import fsspec
 import pytest
 from support.s3 import bucket, s3_server  # noqa: F401
 
@@ -58,3 +59,14 @@ def test_a_file_splits_into_folder_and_name(tmp_path, monkeypatch):
     folder.write(name, b"1")
     assert folder.read(name) == b"1"
     folder.remove([name])
+
+
+def test_a_staged_file_is_closed_before_it_is_uploaded(tmp_path, monkeypatch):
+    """Windows cannot open a temporary file a second time."""
+    system, closed = type(fsspec.filesystem("memory")), []
+    upload = system.put_file
+    monkeypatch.setattr(system, "put_file", lambda *given: (closed.append(file.closed), upload(*given)))
+    folder = folder_at(f"memory://{tmp_path.name}")
+    with folder.create("a") as file:
+        file.write(b"1")
+    assert closed == [True] and folder.read("a") == b"1"

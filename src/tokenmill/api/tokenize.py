@@ -100,6 +100,8 @@ def _report(outcome: Outcome, spec: Spec) -> None:
     spellings = {number: token for token, number in spec.ids.items() if number in settings.bos + settings.eos}
     remarks = [f"{progress.format_size(ledger['bytes'])} of text"]
     remarks += [f"{ledger[kind]:,} {kind}" for kind in ("empty", "skipped") if ledger[kind]]
+    if replaced := ledger.get("replaced"):
+        remarks += [f"invalid characters replaced: {replaced:,}"]
     for role, ids in (("BOS", settings.bos), ("EOS", settings.eos)):
         remarks += [f"{role} {' '.join(repr(spellings.get(token, token)) for token in ids)}" if ids else f"no {role}"]
     if unknown := ledger.get("unknown"):

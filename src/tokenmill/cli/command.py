@@ -16,7 +16,7 @@ from tokenmill.terminal import describe, printable
 Options = dict[str, Any]
 
 FAILURE, USAGE = 1, 2
-_READING = ("column", "documents", "separator", "encoding", "on_error")
+_READING = ("column", "documents", "separator", "encoding", "on_error", "no_header", "quotes")
 _ESCAPE = re.compile(r"\\([\\nrtfv0]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})")
 
 

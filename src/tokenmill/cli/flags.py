@@ -199,11 +199,14 @@ def _learning(command: Parser) -> None:
 
 
 def _reading(command: Parser) -> None:
-    command.valued("--column", "NAME", "the text column; a.b reaches inside; default: found")
+    about = "the text column; a.b reaches inside, a[] into a list; repeat it to join several; default: found"
+    command.valued("--column", "NAME", about, action="append")
+    command.switch("--no-header", "the first row of CSV or TSV is data, and columns are numbered from 1")
+    command.valued("--quotes", "csv|none", "whether quotes enclose fields of CSV or TSV; default: found")
     command.valued("--documents", "file|line", "what a document is in plain text; default: file")
     command.valued("--separator", "TEXT", r"what parts documents in plain text, such as '\n\n'")
     command.valued("--encoding", "NAME", "the files' encoding; default: UTF-8, or as a BOM says")
-    command.valued("--on-error", "fail|skip", "what to do with a bad row; default: fail")
+    command.valued("--on-error", "fail|skip|replace", "what to do with a bad row; default: fail")
 
 
 def _running(command: Parser, *, cluster: bool) -> None:

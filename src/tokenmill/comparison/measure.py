@@ -1,7 +1,7 @@
 """Streams a corpus once through all the tokenizers, and works out the figures."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import groupby, tee, zip_longest
 from operator import itemgetter
 
@@ -114,7 +114,7 @@ class Comparison:
         for source, (_, shards) in enumerate(sources):
             yield _Task(source, Batch(Strings.of([])), (), original=True)  # An empty source is listed too.
             for shard in shards:
-                chunks = shard.chunks(self._resources.batch_bytes)
+                chunks = shard.within(self._resources.memory).chunks(self._resources.batch_bytes)
                 for chunk in chunks:
                     if _continues(chunk):
                         yield from self._fragment_tasks(source, shard.name, _one_document(chunk, chunks))
@@ -169,7 +169,7 @@ class Comparison:
                     "round_trip_failures": totals.failures.get(number, 0),
                 }
             )
-        counts = {**asdict(totals.ledger), "words": totals.words, "sampled_passages": totals.sampled}
+        counts = {**totals.ledger.to_json(), "words": totals.words, "sampled_passages": totals.sampled}
         return {"name": name, **counts, "tokenizers": rows}
 
 

@@ -1,16 +1,14 @@
-"""Making batches: put off for a worker, checked, joined, or cut into fragments."""
+"""Making batches: put off for a worker, checked, gathered from rows, or cut into fragments."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import accumulate
+from functools import cached_property
 from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 
-from tokenmill.corpus.files import FileRange
 from tokenmill.corpus.options import BadRow, ReadOptions
 from tokenmill.corpus.scanning import find_invalid
 from tokenmill.storage.files import cache_folder, writing
@@ -21,8 +19,6 @@ from tokenmill.types import Bytes
 LONG_BATCHES = 4  # A document longer than so many batches comes in fragments.
 HELD_BATCHES = 14  # So much of a row that has to wait stays in memory.
 ROW_BYTES = 8  # What a row weighs besides its text, so that a batch of empty rows is bounded too.
-
-_NO_DOCUMENTS = Strings.of([])
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,16 +55,9 @@ def first_invalid(text: bytes | bytearray) -> int:
     return len(text)
 
 
-def encode_text(text: str) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        raise BadRow(f"the text holds a lone surrogate (U+{ord(text[error.start]):04X})") from None
-
-
 def checked(documents: Strings, options: ReadOptions, complain: Callable[[int], Exception]) -> Batch:
     """The batch of documents that may not be UTF-8. `complain` makes the error for the first bad one."""
-    invalid = invalid_rows(documents)
+    invalid = [] if options.replaces else invalid_rows(documents)  # Then `report.py` repairs them.
     if not invalid:
         return Batch(documents)
     if not options.skips:
@@ -155,6 +144,19 @@ def long_document(parts: Iterable[Batch], options: ReadOptions, batch_bytes: int
         yield from fragments(spool.parts(0, len(spool)))
 
 
+def row_documents(
+    rows: Iterable[Any], convert: Callable[[Any], Iterable[bytes]], name: str, options: ReadOptions, first: int = 0
+) -> Iterator[bytes | None]:
+    """The documents that `convert` makes of each row of Python values, and None for each bad row that is skipped."""
+    for number, row in enumerate(rows, first + 1):
+        try:
+            yield from convert(row)
+        except BadRow as bad:
+            if not options.skips:
+                raise bad.at(f"{name}, row {number:,}") from None
+            yield None
+
+
 def batches_of(rows: Iterable[bytes | None], batch_bytes: int) -> Iterator[Batch]:
     """Gathers valid documents, and None for each skipped one."""
     waiting: list[bytes] = []
@@ -173,52 +175,3 @@ def batches_of(rows: Iterable[bytes | None], batch_bytes: int) -> Iterator[Batch
             yield from fragments(parts_of_text(np.frombuffer(row, np.uint8), batch_bytes))
     if waiting:
         yield Batch(documents := Strings.of(waiting), documents.size, skipped)
-
-
-def joined(chunks: Iterable[AnyChunk], batch_bytes: int) -> Iterator[AnyChunk]:
-    """Puts small chunks together, as many small files give."""
-    waiting: list[AnyChunk] = []
-    size = 0
-    try:
-        for chunk in chunks:
-            weight = ROW_BYTES + (chunk.size if isinstance(chunk, Deferred) else chunk.documents.size)
-            alone = weight > batch_bytes // 2 or (isinstance(chunk, Batch) and (chunk.continued or chunk.continues))
-            if waiting and (alone or size + weight > batch_bytes):
-                yield _join(waiting, size)
-                waiting, size = [], 0
-            if alone:
-                yield chunk
-            else:
-                waiting.append(chunk)
-                size += weight
-    except Exception:  # An error in the waiting chunks comes earlier in the corpus.
-        if waiting:
-            yield _join(waiting, size)
-        raise
-    if waiting:
-        yield _join(waiting, size)
-
-
-def _join(chunks: list[AnyChunk], size: int) -> AnyChunk:
-    if len(chunks) == 1:
-        return chunks[0]
-    return Deferred(partial(_parse_all, chunks), size, sum(chunk.source_bytes for chunk in chunks))
-
-
-def _parse_all(chunks: list[AnyChunk]) -> Batch:
-    batches = [chunk.parse() for chunk in chunks]
-    filled = [batch.documents for batch in batches if len(batch.documents)]
-    documents = filled[0] if len(filled) == 1 else Strings.concatenate(filled)
-    starts = accumulate((len(batch.documents) for batch in batches), initial=0)
-    file_ends = tuple(start + end for batch, start in zip(batches, starts, strict=False) for end in batch.file_ends)
-    return Batch(documents, skipped=sum(batch.skipped for batch in batches), file_ends=file_ends)
-
-
-def metered(chunks: Iterable[AnyChunk], part: FileRange, consumed: Callable[[], int]) -> Iterator[AnyChunk]:
-    """Gives each chunk of a range the source bytes consumed since the one before. An empty batch ends the range."""
-    done = 0
-    for chunk in chunks:
-        step = max((consumed() if part.size is None else min(consumed(), part.size)) - done, 0)
-        done += step
-        yield replace(chunk, source_bytes=step)
-    yield Batch(_NO_DOCUMENTS, (part.size or done) - done, file_ends=(0,) if part.is_last else ())

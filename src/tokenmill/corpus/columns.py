@@ -1,25 +1,26 @@
-"""Which column holds the text."""
+"""Which columns hold the text, and what a row of Python values has in them."""
 
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tokenmill import progress
+from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, spelled
 from tokenmill.errors import TokenmillError
 
 TEXT_NAMES = ("text", "content")
+COUNT_NAMES = ("count", "counts", "freq", "frequency")
 MAX_LISTED = 30
 MAX_LEVELS = 8
+JOINT = b"\n\n"  # Between the values of several columns.
 
-_say_once = cache(progress.note)  # Not for each of a thousand files.
+_TURNS = ((EACH, "role"), (EACH, "from"))  # How the paths into a conversation end.
+_KINDS = {bool: "true or false", float: "a number", list: "a list", dict: "an object"}
 
-ColumnPath = tuple[str, ...]  # A name for each level of nesting.
-Columns = dict[ColumnPath, bool]  # Whether each holds strings.
+Columns = dict[ColumnPath, int]  # How much text a sample has in each: 0 if no strings, else 1 + their characters.
 
 
 def named_column(paths: Iterable[ColumnPath], column: str | None) -> ColumnPath | None:
     """The column that was asked for, or else one that is named as text columns are. An exact spelling wins."""
-    spellings = {".".join(path): path for path in sorted(paths, key=len, reverse=True)}
+    spellings = {spelled(path): path for path in sorted(paths, key=len, reverse=True)}
     for wanted in TEXT_NAMES if column is None else (column,):
         if wanted in spellings:
             return spellings[wanted]
@@ -29,45 +30,146 @@ def named_column(paths: Iterable[ColumnPath], column: str | None) -> ColumnPath 
     return None
 
 
-def choose_column(columns: Columns, column: str | None, place: str) -> ColumnPath:
-    strings = [path for path, is_string in columns.items() if is_string]
-    path = named_column(strings if column is None else columns, column) or named_column(columns, column)
-    if path is not None:
-        return path
-    if column is None and len(strings) == 1 and len(strings[0]) == 1:
-        _say_once(f"no column is named text or content, so {strings[0][0]!r} is read, the only one with strings")
-        return strings[0]
-    problem = "cannot tell which column holds the text" if column is None else f"there is no column {column!r}"
-    raise TokenmillError(f"{place}: {problem}; pass --column with one of: {list_columns(columns)}")
+def choose_columns(columns: Columns, options: ReadState, place: str, hint: str = "") -> list[ColumnPath]:
+    """The paths to read. Without `--column`, one that is not named `text` is a guess."""
+    paths = []
+    for column in options.columns:
+        strings = (path for path, size in columns.items() if size or column)
+        path = named_column(strings, column) or named_column(columns, column)
+        if path is None and column is None and (path := _only_text(columns)):
+            message = f"no column is named text or content, so {path[0]!r} is read, the only one with strings"
+            if any(named_column(columns, name) for name in COUNT_NAMES):
+                message += "; if this is a table of word counts, each word is read only once"
+            options.guess("column", path[0], message)
+        elif path is None:
+            problem = "cannot tell which column holds the text" if column is None else f"there is no column {column!r}"
+            most = max(columns, key=columns.__getitem__, default=())
+            advice = f" (most text is in {spelled(most)[:60]!r})" if columns.get(most, 0) > 1 else ""
+            raise TokenmillError(
+                f"{place}: {problem}{advice}; pass --column with one of: {list_columns(columns)}{hint}"
+            )
+        elif column is None and path != ("text",):
+            options.guess("column", spelled(path))
+        paths.append(path)
+    return paths
+
+
+def _only_text(columns: Columns) -> ColumnPath | None:
+    """The only string column outside lists, if it holds most of the text and the rows are no conversations."""
+    strings = [path for path, size in columns.items() if size and EACH not in path]
+    if len(strings) != 1 or len(strings[0]) > 1 or any(path[-2:] in _TURNS for path in columns):
+        return None
+    return strings[0] if 2 * columns[strings[0]] > sum(columns.values()) else None
 
 
 def list_columns(paths: Iterable[ColumnPath]) -> str:
-    names = [repr(".".join(path)[:60]) for path in paths]
+    names = [repr(spelled(path)[:60]) for path in paths]
     return ", ".join(names[:MAX_LISTED]) + (", ..." if len(names) > MAX_LISTED else "") or "(it has none)"
 
 
-def columns_of(rows: Iterable[Mapping[Any, Any]]) -> Columns:
-    """All columns of some rows, the nested ones too."""
+def columns_of(rows: Iterable[Any], *, lists: bool = True) -> Columns:
+    """All columns of some rows: the nested ones too, and those inside `lists`."""
     columns: Columns = {}
 
-    def visit(row: Mapping[Any, Any], parent: ColumnPath) -> None:
-        for name, value in row.items():
-            path = (*parent, str(name))
-            columns[path] = columns.get(path, False) or isinstance(value, str)
-            if isinstance(value, Mapping) and len(path) < MAX_LEVELS:
-                visit(value, path)
+    def visit(value: Any, path: ColumnPath) -> None:
+        size = columns.get(path, 0)
+        columns[path] = max(size, 1) + len(value) if isinstance(value, str) else size
+        if isinstance(value, str | float) or len(path) == MAX_LEVELS:
+            return
+        # An object whose keys number its values is how pandas writes a column.
+        is_numbered = isinstance(value, dict) and path and all(str(name).isdigit() for name in value)
+        if lists and (is_numbered or _is_list(value)):
+            for element in _elements(value):
+                visit(element, (*path, EACH))
+        if isinstance(value, Mapping):
+            for name, inner in value.items():
+                visit(inner, (*path, str(name)))
 
     for row in rows:
         visit(row, ())
+    columns.pop((), None)
     return columns
 
 
-def value_at(row: Mapping[Any, Any], path: ColumnPath, column: str | None) -> Any:
+def is_one_value(paths: list[ColumnPath]) -> bool:
+    """Whether a row's document is just one of its values, which kernels can copy out."""
+    return len(paths) == 1 and EACH not in paths[0]
+
+
+def documents_in(row: Any, paths: list[ColumnPath], options: ReadState) -> list[bytes]:
+    """A row's documents: one, or one for each element of the lists that the paths step into."""
+    shared = max((at + 1 for at, name in enumerate(paths[0]) if name == EACH), default=0)
+    if not shared:
+        return [joined_text((value_at(row, *pair) for pair in zip(paths, options.columns, strict=True)), options)]
+    elements = _found_at(row, paths[0][:shared])
+    return [joined_text((next(_found_at(each, path[shared:])) for path in paths), options) for each in elements]
+
+
+def _found_at(value: Any, path: ColumnPath) -> Iterator[Any]:
+    """The values under a path. Where it breaks off, there is one None."""
+    if not path or value is None:
+        yield value
+    elif path[0] != EACH:
+        yield from _found_at(value.get(path[0]) if isinstance(value, Mapping) else None, path[1:])
+    elif _is_list(value) or isinstance(value, Mapping):
+        for element in _elements(value):
+            yield from _found_at(element, path[1:])
+    elif _is_null(value):
+        yield None
+    else:
+        raise BadRow("the value that [] steps into is not a list")
+
+
+def value_at(row: Any, path: ColumnPath, column: str | None) -> Any:
     """A row's value, or None. Files get joined, so a row that lacks the column may have it under a like name."""
-    value: Any = row
+    value = row
     for name in path:
         if not isinstance(value, Mapping) or name not in value:
-            other = named_column(columns_of([row]), column)
+            other = named_column(columns_of([row], lists=False), column)
             return None if other in (None, path) else value_at(row, other or (), column)
         value = value[name]
     return value
+
+
+def joined_text(values: Iterable[Any], options: ReadState) -> bytes:
+    """One document from the values of its columns. Empty ones leave no blank line."""
+    return JOINT.join([text for value in values if (text := text_of(value, options))])
+
+
+def text_of(value: Any, options: ReadState) -> bytes:
+    """A value as UTF-8. With `--on-error replace` it may still be invalid: whole batches are repaired later."""
+    try:
+        if isinstance(value, str):
+            return value.encode(errors=options.errors)
+        if isinstance(value, bytes | bytearray):
+            value.decode(errors=options.errors)
+            return bytes(value)
+    except UnicodeEncodeError as error:
+        raise BadRow(f"the text holds a lone surrogate (U+{ord(value[error.start]):04X})", replaceable=True) from None
+    except UnicodeDecodeError as error:
+        raise BadRow.undecodable(value[error.start]) from None
+    if _is_null(value):
+        return b""
+    if hasattr(value, "as_py"):  # An Arrow scalar.
+        return text_of(value.as_py(), options)
+    if hasattr(value, "__fspath__"):
+        raise TokenmillError(f"{value} is a path among strings of text; to read files, pass Corpus(*paths)")
+    remedy = "name another column with --column"
+    if isinstance(value, list | dict):
+        inside = columns_of([{options.columns[0] or "text": value}])
+        if any(inside.values()):
+            remedy = f"step into it with --column {spelled(max(inside, key=inside.__getitem__))!r}"
+    raise BadRow(f"the value is not text but {_KINDS.get(type(value), f'of type {type(value).__name__}')}", remedy)
+
+
+def _is_null(value: Any) -> bool:
+    """pandas has NaN or NA for a missing string."""
+    return value is None or (isinstance(value, float) and value != value) or type(value).__name__ == "NAType"
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (getattr(value, "ndim", 0) == 1 and value.dtype == object)
+
+
+def _elements(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, Mapping) else value

@@ -11,12 +11,16 @@ from typing import Any, BinaryIO, cast
 import zstandard
 from isal import isal_zlib
 
-from tokenmill.corpus.options import ReadOptions
+from tokenmill.corpus.files import File
+from tokenmill.corpus.options import ReadState
 from tokenmill.corpus.scanning import count_byte
 from tokenmill.corpus.streams import HEAD_BYTES, PIECE_BYTES, POISON, Stream
+from tokenmill.execution.resources import PROCESS_BYTES
+from tokenmill.progress import format_size
 from tokenmill.types import Bytes
 
-MAX_ZSTD_WINDOW = 1 << 31  # What `zstd --long=31` asks for.
+USUAL_ZSTD_WINDOW, MAX_ZSTD_WINDOW = 1 << 23, 1 << 31  # Of `zstd -19`, and of `zstd --long=31`.
+MAX_ZSTD_RATIO = 1 << 15  # Four bytes can stand for a block of 128 KiB.
 
 # A zstd file may start with a skippable frame, whose first byte is one of the sixteen from `P` to `_`.
 _MAGIC = re.compile(
@@ -25,11 +29,28 @@ _MAGIC = re.compile(
 )
 
 
-def unpacked(packed: Stream, name: str, options: ReadOptions) -> Stream:
+def zstd_window(head: bytes, file: File) -> int:
+    """The memory that a file's first zstd frame will take, if that is more than usual. Else 0."""
+    while head[1:4] == b"\x2a\x4d\x18":  # A skippable frame: its mark, its length, and so many bytes.
+        head = head[8 + int.from_bytes(head[4:8], "little") :]
+    try:
+        window = min(zstandard.get_frame_parameters(head).window_size, (file.size or 1 << 31) * MAX_ZSTD_RATIO)
+    except zstandard.ZstdError:
+        return 0
+    return window if USUAL_ZSTD_WINDOW < window <= MAX_ZSTD_WINDOW else 0
+
+
+def unpacked(packed: Stream, file: File, options: ReadState) -> Stream:
     """The content of a stream. Its first bytes tell, since browsers and tools unpack files without renaming them."""
     if not (magic := _MAGIC.match(packed.peek())):
         return packed
-    reader = _reader(packed, str(magic.lastgroup))
+    name, max_window = file.name, MAX_ZSTD_WINDOW
+    if magic.lastgroup == "zstd":
+        window = zstd_window(packed.peek(), file)
+        options.require_room(window, f"{name} was packed with a zstd window of {format_size(window)}")
+        if not options.fits(min(MAX_ZSTD_WINDOW, (file.size or MAX_ZSTD_WINDOW) * MAX_ZSTD_RATIO)):
+            max_window = max((options.memory or 0) - PROCESS_BYTES, USUAL_ZSTD_WINDOW)  # For later frames.
+    reader = _ZstdFrames(packed, max_window) if magic.lastgroup == "zstd" else _reader(packed, str(magic.lastgroup))
     read, lines, done = reader.readinto, 0, 0
 
     def read_into(target: Bytes) -> int:
@@ -39,6 +60,8 @@ def unpacked(packed: Stream, name: str, options: ReadOptions) -> Stream:
         except (EOFError, OSError, isal_zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
             if getattr(error, "errno", None) or isinstance(error, FileNotFoundError):  # Not the archive's fault.
                 raise
+            if "too much memory" in str(error) and max_window < MAX_ZSTD_WINDOW:
+                options.require_room(MAX_ZSTD_WINDOW, f"{name} has a later zstd frame with a larger window")
             sound = target[: reader.tell() - done]
             line = lines + count_byte(sound, ord("\n")) + 1
             options.skip_rest(f"{name}, line {line:,}: the {magic.lastgroup} archive is cut off or damaged ({error})")
@@ -55,8 +78,6 @@ def _reader(packed: Stream, compression: str) -> Any:
     if compression == "gzip":
         # Over twice as fast as zlib. `igzip.open` wraps this in a reader that copies every byte again, with the GIL.
         return isal_zlib._GzipReader(packed, PIECE_BYTES)
-    if compression == "zstd":
-        return _ZstdFrames(packed)
     begin = bz2.BZ2Decompressor if compression == "bz2" else partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)
     return Stream.of(_members(packed, begin))
 
@@ -81,7 +102,7 @@ class _ZstdFrames:
     So a frame of our own follows the file's. It comes out as it went in only if the frame before it was whole.
     """
 
-    def __init__(self, packed: Stream) -> None:
+    def __init__(self, packed: Stream, max_window: int) -> None:
         self._own_frame = own_frame = Stream.of([zstandard.compress(POISON)])
         self._done = 0
 
@@ -89,7 +110,7 @@ class _ZstdFrames:
             raw, size = packed.take(wanted)
             return raw[:size] if size else own_frame.read(wanted)
 
-        unpacker = zstandard.ZstdDecompressor(max_window_size=MAX_ZSTD_WINDOW)
+        unpacker = zstandard.ZstdDecompressor(max_window_size=max_window)
         self._reader = unpacker.stream_reader(cast(BinaryIO, SimpleNamespace(read=read)), PIECE_BYTES)
 
     def tell(self) -> int:

@@ -17,6 +17,7 @@ from tokenmill.corpus.options import ReadOptions
 from tokenmill.corpus.sources import Files, Source
 from tokenmill.errors import UsageError
 from tokenmill.execution.resources import SHARD_BYTES
+from tokenmill.storage.remote import shown
 from tokenmill.text.batch import Shard
 
 MAX_SHARDS = 32_768  # Shards grow to keep about within this, unless files that cannot be cut or joined add to them.
@@ -35,30 +36,36 @@ class Corpus:
     """Text to read: files, folders, globs, URLs, `-` for standard input, datasets, tables or iterables, in this order.
 
     Args:
-        column: The field of each row that holds the text; `a.b` reaches inside `a`. By default it is `text` or
+        column: The field of each row that holds the text; `a.b` reaches inside `a`, and `a[]` makes a document of each
+            value in the list `a`. The values of several columns are joined by a blank line. By default it is `text` or
             `content`, or the only string column.
         documents: What one document of a plain text file is: the `"file"` (the default) or a `"line"`.
         separator: Text that stands between the documents of a plain text file.
         encoding: That of files without a byte order mark, if it is not UTF-8.
-        on_error: Whether to `"fail"` at a bad row, or to `"skip"` and count it.
+        on_error: Whether to `"fail"` at a bad row, to `"skip"` and count it, or to `"replace"` invalid characters.
+        no_header: Whether the first row of CSV or TSV is data. Columns then go by their numbers, from `"1"`.
+        quotes: Whether quotes in CSV or TSV enclose fields (`"csv"`) or are ordinary text (`"none"`).
     """
 
     def __init__(
         self,
         *sources: Any,
-        column: str | None = None,
+        column: str | Sequence[str] | None = None,
         documents: str | None = None,
         separator: str | None = None,
         encoding: str | None = None,
         on_error: str = "fail",
+        no_header: bool = False,
+        quotes: str | None = None,
     ) -> None:
-        options = ReadOptions(column, documents, separator, encoding, on_error)
+        options = ReadOptions(column, documents, separator, encoding, on_error, no_header, quotes)
         if not sources:
             raise UsageError("a corpus needs at least one source: a path, a URL, a dataset or an iterable of strings")
         self._inputs = [given for source in sources for given in _inputs_in(source, options)]
 
     def __repr__(self) -> str:
-        return f"Corpus({', '.join(repr(s.name) if isinstance(s, _Location) else s.name for s, _ in self._inputs)})"
+        names = (repr(shown(given.name)) if isinstance(given, _Location) else given.name for given, _ in self._inputs)
+        return f"Corpus({', '.join(names)})"
 
 
 def _inputs_in(thing: Any, options: ReadOptions) -> Iterator[tuple[Any, Any]]:

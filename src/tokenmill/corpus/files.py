@@ -28,6 +28,7 @@ class File:
     size: int | None = None
     version: str | None = None
     seekable: bool = True
+    pinned: str | None = None  # For a file on the Hub, its address in the commit that was listed.
 
     @property
     def name(self) -> str:
@@ -64,4 +65,5 @@ class FileRange:
     size: int | None
     span: tuple[int, int] | None = None
     is_last: bool = True  # Whether the file ends with it.
+    window: int = 0  # What a large zstd window takes.
     footer: Any = None  # What was parsed of a Parquet file to cut it into pieces, so that no piece parses it again.

@@ -1,36 +1,47 @@
 """Tells what a file holds, which ranges it falls into, and hands each range to the reader of its format."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
-from tokenmill.corpus.chunks import AnyChunk, first_invalid, metered, skipped_row
-from tokenmill.corpus.compression import unpacked
+from tokenmill.corpus.chunks import AnyChunk, first_invalid, skipped_row
+from tokenmill.corpus.compression import unpacked, zstd_window
 from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.opening import END, ReadRange, open_file
-from tokenmill.corpus.options import ReadOptions
+from tokenmill.corpus.options import ReadOptions, ReadState
+from tokenmill.corpus.readers.archive import ArchiveReader
 from tokenmill.corpus.readers.delimited import delimited_chunks
-from tokenmill.corpus.readers.jsonl import JsonRows, as_json_lines, find_column, is_json_lines
+from tokenmill.corpus.readers.jsonl import JsonRows, as_json_lines, find_columns, is_json_lines
 from tokenmill.corpus.readers.text import text_chunks, text_separator
 from tokenmill.corpus.records import Position, line_end, record_start
+from tokenmill.corpus.report import metered
 from tokenmill.corpus.streams import Stream, decoded
+
+MAX_ARCHIVE_DEPTH = 4
+WINDOW_FILE_BYTES = 1 << 20  # A local zstd file of this size is asked for its window before the job starts.
 
 _TABLES = ("parquet", "arrow")
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _TEXT_KEY = re.compile(rb'"(text|content)"\s*:', re.IGNORECASE)
 _PARQUET_START = b"PAR1\x15"
+_ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
+_OFFICE = re.compile(
+    rb"\[Content_Types\]\.xml|mimetypeapplication/|_rels/"
+)  # Word, Excel and e-books are zip files too.
 _ARROW_STARTS = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
 
 
 class _Content:
     """An open file, unpacked and decoded. It is `plain` if none of that was needed, so that offsets in it hold."""
 
-    def __init__(self, read_range: ReadRange, file: File, options: ReadOptions) -> None:
+    def __init__(self, read_range: ReadRange, file: File, options: ReadState) -> None:
         self._read_range, self._file, self._options = read_range, file, options
         self.raw = read_range(0, END)
-        self.stream, encoding = unpacked(self.raw, file.name, options), "utf-8"
-        self.format = _table_format(self.stream.peek(), file)
+        self.stream, encoding = unpacked(self.raw, file, options), "utf-8"
+        self.format = _binary_format(self.stream.peek(), file)
         if not self.format:
             self.stream, encoding = decoded(self.stream, file.name, options.encoding)
         head = self.stream.peek()
@@ -42,19 +53,34 @@ class _Content:
             self.position = Position(file, encoding, unit="row")
         self.plain = self.stream is self.raw and file.seekable
 
-    def text_chunks(self, span: tuple[int, int] | None, batch_bytes: int) -> Iterator[AnyChunk]:
-        if self.format == "binary":
+    def chunks(self, part: FileRange, batch_bytes: int, depth: int = 0) -> tuple[Iterator[AnyChunk], Callable[[], int]]:
+        """The chunks of a range, and a function that says how many of its bytes they have consumed."""
+        reader: Any
+        if self.format in _TABLES:
+            from tokenmill.corpus.readers import arrow, parquet
+
+            reader = (parquet.ParquetReader if self.format == "parquet" else arrow.ArrowReader)(part, self._options)
+        elif self.format in ("zip", "tar") and depth < MAX_ARCHIVE_DEPTH:
+            read_member = partial(_member_chunks, self._options, batch_bytes, depth + 1)
+            reader = ArchiveReader(part.file, self.format, self._options, read_member)
+        else:
+            return self._text_chunks(part.span, batch_bytes), self.raw.tell
+        chunks = reader.chunks(None if self.plain else self.stream, batch_bytes)
+        return chunks, lambda: reader.consumed if self.plain else self.raw.tell()
+
+    def _text_chunks(self, span: tuple[int, int] | None, batch_bytes: int) -> Iterator[AnyChunk]:
+        if self.format in ("binary", "zip", "tar"):
             problem = f"{self._file.name}: this is a binary file, not text"
             self._options.skip_rest(problem, "unpack or convert it, name its --encoding")
             return iter([skipped_row()])
         if self.format in ("csv", "tsv"):
             return delimited_chunks(self.stream, self.position, self._options, batch_bytes)
-        path = None if self.format == "text" else find_column(self.stream, self._file, self._options)
+        paths = None if self.format == "text" else find_columns(self.stream, self._file, self._options)
         if span and self.separator:
             self._narrow(self.separator, *span)
-        if path is None:
+        if paths is None:
             return text_chunks(self.stream, self.separator, self.position, self._options, batch_bytes)
-        return JsonRows(path, self._options).chunks(self.stream, self.position, batch_bytes)
+        return JsonRows(paths, self._options).chunks(self.stream, self.position, batch_bytes)
 
     def _narrow(self, separator: bytes, start: int, stop: int) -> None:
         """Leaves only the records that start in a range of bytes."""
@@ -65,20 +91,30 @@ class _Content:
         self.position = replace(self.position, start=begin)
 
 
-def _table_format(head: bytes, file: File) -> str:
+def _member_chunks(options: ReadState, batch_bytes: int, depth: int, file: File, stream: Stream) -> Iterator[AnyChunk]:
+    return _Content(lambda *_: stream, file, options).chunks(FileRange(file, file.size), batch_bytes, depth)[0]
+
+
+def _binary_format(head: bytes, file: File) -> str:
     if head.startswith(_PARQUET_START):
         return "parquet"
-    if file.format in _TABLES:
-        return file.format
-    return "arrow" if file.format is None and head.startswith(_ARROW_STARTS) and b"\0" in head[:12] else ""
+    if file.format:
+        return file.format if file.format in _TABLES else ""
+    if head[257:263] in (b"ustar\0", b"ustar "):
+        return "tar"
+    if head.startswith(_ZIP_STARTS) and (file.extension == "zip" or not (file.extension or _OFFICE.search(head))):
+        return "zip"
+    return "arrow" if head.startswith(_ARROW_STARTS) and b"\0" in head[:12] else ""
 
 
-def _text_format(head: bytes, file: File, options: ReadOptions) -> str:
+def _text_format(head: bytes, file: File, options: ReadState) -> str:
     if b"\0" in head and _is_binary(head):
         return "binary"
     named = file.format
     if named is None or (named == "text" and options.column):
         named = _guess(head, file, options)
+        if named != "text":
+            options.guess("format", named)
     if named in ("json", "jsonl"):
         return "jsonl" if is_json_lines(head, file) else "json"
     return named
@@ -93,45 +129,43 @@ def _is_binary(head: bytes) -> bool:
     return is_invalid and text.count("\0") + text.count("\ufffd") > len(text) / 10
 
 
-def _guess(head: bytes, file: File, options: ReadOptions) -> str:
+def _guess(head: bytes, file: File, options: ReadState) -> str:
     """The format of a file whose name does not tell."""
     first_line = head.partition(b"\n")[0]
     if options.column is None and (options.documents or options.separator):
         return "text"
     if _JSON_START.match(head) and (options.column or not file.extension or _TEXT_KEY.search(first_line)):
         return "json"
-    return "csv" if options.column and not file.extension and options.column.encode() in first_line else "text"
+    names_column = options.column and options.columns[0].encode() in first_line
+    return "csv" if not file.extension and (names_column or options.no_header or options.quotes) else "text"
 
 
 def ranges_of(file: File, options: ReadOptions, range_bytes: int) -> list[FileRange]:
     """Cuts a file into ranges of about `range_bytes`, if its format allows that."""
     part, size = FileRange(file, file.size), file.size or 0
-    if size < 1.5 * range_bytes or not file.seekable:
+    may_hold_window = size > WINDOW_FILE_BYTES and not file.is_remote and file.path.lower().endswith((".zst", ".zstd"))
+    if (size < 1.5 * range_bytes and not may_hold_window) or not file.seekable:
         return [part]
     with open_file(file) as read_range:
-        content = _Content(read_range, file, options)
+        if window := zstd_window(read_range(0, END).peek(), file):
+            return [replace(part, window=window)]
+        if size < 1.5 * range_bytes:
+            return [part]
+        content = _Content(read_range, file, state := ReadState.of(options))
         if content.plain and content.format == "parquet":
             from tokenmill.corpus.readers.parquet import row_group_ranges
 
-            return row_group_ranges(part, options, range_bytes, share=False)
+            return row_group_ranges(part, state, range_bytes, share=False)
         if not content.plain or content.format not in ("jsonl", "text") or content.separator is None:
             return [part]
         if content.format == "jsonl":
-            find_column(content.stream, file, options)  # Fails now, if it is going to.
+            find_columns(content.stream, file, state)  # Fails now, if it is going to.
     count = round(size / range_bytes)
     cuts = [size * index // count for index in range(count + 1)]
     return [FileRange(file, stop - start, (start, stop), stop == size) for start, stop in pairwise(cuts)]
 
 
-def chunks_of(part: FileRange, options: ReadOptions, batch_bytes: int) -> Iterator[AnyChunk]:
+def chunks_of(part: FileRange, options: ReadState, batch_bytes: int) -> Iterator[AnyChunk]:
     with open_file(part.file) as read_range:
-        content = _Content(read_range, part.file, options)
-        if content.format in _TABLES:
-            from tokenmill.corpus.readers import arrow, parquet
-
-            reader = parquet.ParquetReader if content.format == "parquet" else arrow.ArrowReader
-            table = reader(part, options)
-            chunks = table.chunks(None if content.plain else content.stream, batch_bytes)
-            yield from metered(chunks, part, lambda: table.consumed if content.plain else content.raw.tell())
-        else:
-            yield from metered(content.text_chunks(part.span, batch_bytes), part, content.raw.tell)
+        chunks, consumed = _Content(read_range, part.file, options).chunks(part, batch_bytes)
+        yield from metered(chunks, part, consumed)

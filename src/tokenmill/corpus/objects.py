@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from tokenmill.corpus.columns import choose_column, columns_of, value_at
-from tokenmill.corpus.options import ReadOptions
-from tokenmill.corpus.readers.iterables import Items, is_instance
+from tokenmill.corpus.columns import choose_columns, columns_of, is_one_value, value_at
+from tokenmill.corpus.options import ReadOptions, ReadState
+from tokenmill.corpus.readers.iterables import ARRAY_ROWS, Items, is_instance
 from tokenmill.corpus.sources import Source
 from tokenmill.errors import UsageError
 
@@ -54,8 +54,14 @@ def _is_arrow(thing: Any) -> bool:
 def _frame_source(frame: Any, options: ReadOptions, name: str) -> Source:
     series = {str(label): frame.iloc[:, index] for index, label in enumerate(frame.columns)}
     firsts = {label: next(iter(column[column.notna()].head(1)), None) for label, column in series.items()}
-    label, *inside = choose_column(columns_of([firsts]), options.column, name)
+    paths = choose_columns(columns_of([firsts]), state := ReadState.of(options), name)
+    if not is_one_value(paths):
+        slices = [frame.iloc[at : at + ARRAY_ROWS] for at in range(0, len(frame), ARRAY_ROWS)]
+        return Items(slices, options, name, batched=False, stored=True, paths=paths)
+    label, *inside = paths[0]
     column = series[label]
     if inside:
         column = column.map(lambda value: value_at(value, tuple(inside), ".".join(inside)), na_action="ignore")
-    return source_of(column, ReadOptions(on_error=options.on_error))
+    source: Any = source_of(column, ReadOptions(on_error=options.on_error))
+    source.state.guesses.update(state.guesses)
+    return cast(Source, source)

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from tempfile import TemporaryFile
 from typing import Any
 
 from tokenmill.corpus import remote
 from tokenmill.corpus.files import STDIN, File
 from tokenmill.corpus.streams import Stream
 from tokenmill.errors import TokenmillError
+from tokenmill.storage.files import cache_folder, writing
 
 # Gives the bytes from a start to a stop. Each call ends the stream before, and a file that cannot seek allows only one.
 ReadRange = Callable[[int, int], Stream]
@@ -37,6 +39,22 @@ def open_file(file: File) -> Iterator[ReadRange]:
         ) from None
     except OSError as error:
         raise TokenmillError(f"cannot read {file.name}: {error.strerror or error}; fix that and rerun") from error
+
+
+@contextmanager
+def open_seekable(file: File, content: Stream | None, read_ahead: int) -> Iterator[Any]:
+    """For formats with an index. If the `content` is not the file as it lies, or cannot seek, it is copied to disk."""
+    if content is not None:
+        with TemporaryFile(dir=cache_folder()) as spool:
+            for piece in content.pieces():
+                with writing(cache_folder()):
+                    spool.write(piece)
+                    spool.flush()
+            spool.seek(0)
+            yield spool
+    else:
+        with remote.open_ranges(file, read_ahead) if file.is_remote else open(file.path, "rb") as source:
+            yield source
 
 
 def _local_range(file: File, source: Any, start: int, stop: int) -> Stream:

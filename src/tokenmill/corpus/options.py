@@ -1,41 +1,74 @@
 """The options that say how a corpus is read, and what becomes of a row that cannot be."""
 
 import codecs
-from dataclasses import dataclass, fields
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError, require_choice
+from tokenmill.execution.resources import MIB, PROCESS_BYTES
+
+EACH = "[]"  # The step of a path that goes into a list.
+MARK_INVALID = "tokenmill.mark"  # An error handler for codecs.
+
+ColumnPath = tuple[str, ...]  # A step for each level of nesting: `a[].b` is ("a", "[]", "b").
+
+
+def _mark_invalid(error: Any) -> tuple[Any, int]:
+    """What a codec cannot convert ends up as the byte FF, so that one path locates, skips or replaces it."""
+    return "\udcff" if isinstance(error, UnicodeDecodeError) else b"\xff" * (error.end - error.start), error.end
+
+
+codecs.register_error(MARK_INVALID, _mark_invalid)
+
+
+def parse_path(column: str) -> ColumnPath:
+    return tuple(step for step in re.split(r"\.|(\[\])", column) if step)
+
+
+def spelled(path: ColumnPath) -> str:
+    return ".".join(path).replace(f".{EACH}", EACH)
 
 
 class Reading(TypedDict, total=False):
     """The keywords of `Corpus`, which every function that takes a corpus takes too."""
 
-    column: str | None
+    column: str | Sequence[str] | None
     documents: str | None
     separator: str | None
     encoding: str | None
     on_error: str
+    no_header: bool
+    quotes: str | None
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     """`Reading`, checked."""
 
-    column: str | None = None
+    column: str | Sequence[str] | None = None
     documents: str | None = None
     separator: str | None = None
     encoding: str | None = None
     on_error: str = "fail"
+    no_header: bool = False
+    quotes: str | None = None
 
     def __post_init__(self) -> None:
-        require_choice("on_error", self.on_error, ("fail", "skip"))
+        require_choice("on_error", self.on_error, ("fail", "skip", "replace"))
+        if self.quotes is not None:
+            require_choice("quotes", self.quotes, ("csv", "none"))
+        if not isinstance(self.no_header, bool):
+            raise UsageError(f"no_header must be True or False, not {self.no_header!r}")
         if self.documents is not None:
             require_choice("documents", self.documents, ("file", "line"))
         if self.documents is not None and self.separator is not None:
             raise UsageError("documents and separator both say how to cut a text file; give only one")
-        for name in ("column", "separator", "encoding"):
+        for name in ("separator", "encoding"):
             _require_text(name, getattr(self, name))
+        self._check_columns()
         if self.encoding is not None:
             try:
                 "a".encode(self.encoding)
@@ -43,10 +76,32 @@ class ReadOptions:
             except (LookupError, ValueError):
                 raise UsageError(f"encoding {self.encoding!r} is unknown; try utf-8, utf-16 or cp1252") from None
 
+    def _check_columns(self) -> None:
+        if isinstance(self.column, list | tuple) and self.column and None not in self.column:
+            object.__setattr__(self, "column", tuple(self.column) if self.column[1:] else self.column[0])
+        for column in self.columns:
+            _require_text("column", column)
+        if len({column.rpartition(EACH)[0] for column in self.columns if column}) > 1:
+            raise UsageError(f"columns that are joined must step into the same lists, and {self.columns} do not")
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        """The name of each column to read, or just None if the column is to be found."""
+        return self.column if isinstance(self.column, tuple) and self.column[1:] else (self.column,)
+
     @property
     def chosen(self) -> dict[str, Any]:
         """Those not at their defaults. Fingerprints hold these, so that a new option changes no older one."""
-        return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) != field.default}
+        return {each.name: value for each in fields(ReadOptions) if (value := getattr(self, each.name)) != each.default}
+
+    @property
+    def replaces(self) -> bool:
+        return self.on_error == "replace"
+
+    @property
+    def errors(self) -> str:
+        """The error handler for a value's codec."""
+        return MARK_INVALID if self.replaces else "strict"
 
     @property
     def skips(self) -> bool:
@@ -59,6 +114,35 @@ class ReadOptions:
         progress.note(f"{problem}; the rest of it counts as one skipped row")
 
 
+@dataclass(frozen=True)
+class ReadState(ReadOptions):
+    """The options while one file or object is read, with the job's `memory`, and what has been guessed so far."""
+
+    memory: int | None = None
+    guesses: dict[tuple[str, str], str] = field(default_factory=dict, compare=False)  # A message for each, or "".
+
+    @classmethod
+    def of(cls, options: ReadOptions, memory: int | None = None) -> "ReadState":
+        return cls(**options.chosen, memory=memory)
+
+    def guess(self, what: str, value: str, message: str = "") -> None:
+        """Records a guess for the summary. A job says each guess's message once."""
+        self.guesses[what, value] = message
+
+    def remark(self, message: str) -> None:
+        """Has the job say something once, however many files give cause."""
+        self.guesses["", message] = message
+
+    def fits(self, size: int) -> bool:
+        return self.memory is None or PROCESS_BYTES + size <= self.memory
+
+    def require_room(self, size: int, problem: object, other_remedy: str = "") -> None:
+        """Refuses what would not fit in memory. No such row is skipped, or the budget would change the result."""
+        if not self.fits(size):
+            needed = f"{-(-(PROCESS_BYTES + size) // (100 * MIB))}00M"
+            raise TokenmillError(f"{problem}; give --memory {needed} or more{other_remedy}") from None
+
+
 def _require_text(name: str, value: object) -> None:
     if value is not None and not (isinstance(value, str) and value and value.encode(errors="ignore").decode() == value):
         raise UsageError(f"{name} must be a non-empty string of valid Unicode, not {value!r}")
@@ -67,18 +151,16 @@ def _require_text(name: str, value: object) -> None:
 class BadRow(Exception):
     """Why one row cannot be read. Whoever catches it knows where the row is, and whether to skip it."""
 
-    def __init__(self, cause: str, remedy: str = "fix it") -> None:
-        self.cause, self.remedy = cause, remedy
+    def __init__(self, cause: str, remedy: str = "fix it", *, replaceable: bool = False) -> None:
+        self.cause = cause
+        self.remedy = f"{remedy}, pass --on-error replace to keep the rest of the text" if replaceable else remedy
 
     def at(self, place: object) -> TokenmillError:
         return TokenmillError(f"{place}: {self.cause}; {self.remedy}, or pass --on-error skip to leave it out")
 
     @classmethod
-    def not_text(cls, kind: str) -> "BadRow":
-        return cls(f"the value is not text but {kind}", "name another column with --column")
-
-    @classmethod
     def undecodable(cls, byte: int, encoding: str | None = None) -> "BadRow":
         """`encoding` is the one that a text file was read in. Values of tables and iterables have none to choose."""
         cause = f"invalid UTF-8 (byte 0x{byte:02X})" if encoding in (None, "utf-8") else f"invalid {encoding}"
-        return cls(cause, "name the file's encoding with --encoding (such as cp1252)" if encoding else "fix it")
+        remedy = "name the file's encoding with --encoding (such as cp1252)" if encoding else "fix it"
+        return cls(cause, remedy, replaceable=True)

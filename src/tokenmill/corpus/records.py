@@ -46,6 +46,11 @@ class Records:
     ends: Int64s
     position: Position
 
+    @property
+    def weight(self) -> int:
+        """About the bytes of its batch."""
+        return self.size + ROW_BYTES * (len(self.ends) - 1)
+
     def undecodable(self) -> TokenmillError:
         """The error for the first byte that is not UTF-8."""
         at = first_invalid(self.raw[: self.size].tobytes())

@@ -1,6 +1,7 @@
 """What every kind of source offers, and the source that is made of files."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -9,13 +10,15 @@ from typing import Protocol
 import xxhash
 
 from tokenmill import progress
-from tokenmill.corpus.chunks import joined
+from tokenmill.corpus.chunks import AnyChunk
 from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.formats import chunks_of, ranges_of
 from tokenmill.corpus.opening import open_file
-from tokenmill.corpus.options import ReadOptions
+from tokenmill.corpus.options import ReadOptions, ReadState
+from tokenmill.corpus.report import joined, reported
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
+from tokenmill.storage.remote import unsigned
 from tokenmill.text.batch import Chunk, Shard
 from tokenmill.types import Bytes, Int64s
 
@@ -54,9 +57,11 @@ def already_read(name: str) -> TokenmillError:
 
 
 class FileShard(Shard):
-    def __init__(self, parts: Sequence[FileRange], options: ReadOptions, drained: set[str]) -> None:
-        """`drained` holds the pipes that have been read."""
-        self.parts, self.options, self._drained = parts, options, drained
+    def __init__(self, parts: Sequence[FileRange], options: ReadOptions, drained: set[str], said: set[object]) -> None:
+        """`drained` holds the pipes that have been read, and `said` the guesses that the job has told of."""
+        self.parts, self.options, self._drained, self._said = parts, options, drained, said
+        self._memory: int | None = None
+        self.window_bytes = max(part.window for part in parts)
         file, span = parts[0].file, parts[0].span
         self.name = file.name + (f" [{span[0]}:{span[1]}]" if span else "")
         self.name += f" and {len(parts) - 1:,} more" if parts[1:] else ""
@@ -70,8 +75,16 @@ class FileShard(Shard):
             if file.path in self._drained:
                 raise already_read(file.name)
             self._drained.add(file.path)
-        every = (chunks_of(part, self.options, batch_bytes) for part in self.parts)
-        return joined(chain.from_iterable(every), batch_bytes)
+        return joined(chain.from_iterable(self._chunks_of(part, batch_bytes) for part in self.parts), batch_bytes)
+
+    def _chunks_of(self, part: FileRange, batch_bytes: int) -> Iterator[AnyChunk]:
+        state = ReadState.of(self.options, self._memory)
+        return reported(chunks_of(part, state, batch_bytes), part.file.name, state, self._said)
+
+    def within(self, memory: int | None) -> "FileShard":
+        shard = copy(self)
+        shard._memory = memory
+        return shard
 
     def pieces(self) -> list["FileShard"]:
         """Small local files stay together, to fill a batch. Each remote one stands alone, so that requests overlap."""
@@ -83,7 +96,7 @@ class FileShard(Shard):
                 size = 0
             runs[-1].append(part)
             size += part.size or 0
-        return [FileShard(run, self.options, self._drained) for run in runs]
+        return [FileShard(run, self.options, self._drained, self._said).within(self._memory) for run in runs]
 
     def _row_groups(self, part: FileRange) -> list[FileRange]:
         """Where damage is skipped, the rest of a shard's rows count as one, and so they stay together."""
@@ -93,7 +106,7 @@ class FileShard(Shard):
         from tokenmill.corpus.readers.parquet import row_group_ranges
 
         with open_file(part.file):
-            return row_group_ranges(part, self.options, PARQUET_PIECE_BYTES, share=True)
+            return row_group_ranges(part, ReadState.of(self.options), PARQUET_PIECE_BYTES, share=True)
 
 
 @dataclass(frozen=True)
@@ -127,9 +140,10 @@ class Files:
                 room = shard_bytes
             runs[-1].append(part)
             room = -1 if alone else room - (part.size or 0)
-        return [FileShard(tuple(run), self.options, self.drained) for run in runs]
+        said: set[object] = set()
+        return [FileShard(tuple(run), self.options, self.drained, said) for run in runs]
 
     def identity(self) -> object | None:
         if any(file.version is None for file in self.files):
             return None
-        return [(file.path, file.size, file.version) for file in self.files]
+        return [(unsigned(file.path), file.size, file.version) for file in self.files]

@@ -5,10 +5,11 @@ import io
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
+from tokenmill.corpus.options import MARK_INVALID
 from tokenmill.errors import TokenmillError
 from tokenmill.text.strings import padded
 from tokenmill.types import Bytes
@@ -21,9 +22,6 @@ _NOTHING = np.empty(0, np.uint8)
 _BYTE_ORDER_MARKS = {
     "\ufeff".encode(name): name for name in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 }
-# What cannot be decoded becomes a lone surrogate, and so invalid UTF-8: one path then locates or skips it.
-_MARK_UNDECODABLE = "tokenmill.mark"
-codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 class Stream(io.RawIOBase):
@@ -102,5 +100,5 @@ def decoded(stream: Stream, name: str, encoding: str | None) -> tuple[Stream, st
             )
         return stream, "utf-8"
     encoding += byte_order if encoding in ("utf-16", "utf-32") else ""  # Their decoders insist on a mark.
-    texts = codecs.iterdecode(stream.pieces(), encoding, _MARK_UNDECODABLE)
-    return Stream.of(text.encode(errors="surrogatepass") for text in texts), encoding
+    texts = codecs.iterdecode(stream.pieces(), encoding, MARK_INVALID)
+    return Stream.of(text.encode(errors=MARK_INVALID) for text in texts), encoding

@@ -1,7 +1,6 @@
 """How often each distinct word occurs in a corpus."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import NamedTuple
 
 from tokenmill import progress
@@ -12,6 +11,7 @@ from tokenmill.counts.spill import TemporaryFiles
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.files import cache_folder, remove_partial_files
 from tokenmill.storage.folders import LocalFolder, Location, file_at
+from tokenmill.storage.remote import shown
 from tokenmill.text.batch import Ledger
 from tokenmill.types import Json
 
@@ -39,9 +39,11 @@ class Counts:
         description = _description(path)
         try:
             settings = WordSettings.parse(description)
-            ledger, distinct_words = Ledger(**description["read"]), description["distinct_words"]
+            ledger, distinct_words = _ledger_in(description), description["distinct_words"]
         except (KeyError, TypeError) as error:
-            raise parquet.DamagedCounts(f"the description in {path} is damaged ({error}); count again") from error
+            raise parquet.DamagedCounts(
+                f"the description in {shown(str(path))} is damaged ({error}); count again"
+            ) from error
         runs: list[Run] = []
         nbytes, overflow = 0, None
         with progress.phase("loading counts", distinct_words, "words") as phase:
@@ -91,7 +93,9 @@ class Counts:
         return self._totals
 
     def _describe(self) -> Json:
-        return {**self._settings.to_json(), "read": asdict(self._ledger), **self._summed()._asdict()}
+        read = self._ledger.to_json()  # Older releases refuse further keys inside `read`.
+        beside: Json = {name: read.pop(name) for name in ("replaced", "guessed") if name in read}
+        return {**self._settings.to_json(), "read": read, **beside, **self._summed()._asdict()}
 
 
 def settings_of(counts: Counts) -> WordSettings:
@@ -130,11 +134,15 @@ def check_output(path: Location, *, overwrite: bool) -> None:
 
 def _description(path: Location) -> Json:
     if (description := parquet.description_of(path)) is None:
-        raise TokenmillError(f"{path} is not a counts file; make one with `tokenmill count`")
+        raise TokenmillError(f"{shown(str(path))} is not a counts file; make one with `tokenmill count`")
     return description
+
+
+def _ledger_in(description: Json) -> Ledger:
+    return Ledger.parse({**description, **description["read"]})
 
 
 def _summary(description: Json) -> Json:
     cut_out = [token["content"] for token in description["pipeline"]["added_tokens"]]
     figures = {name: description[name] for name in ("distinct_words", "words", "split", "rules")}
-    return {"kind": "counts", **description["read"], **figures, "cut_out": cut_out}
+    return {"kind": "counts", **_ledger_in(description).to_json(), **figures, "cut_out": cut_out}

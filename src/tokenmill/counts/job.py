@@ -59,6 +59,8 @@ def counting(
             del job
             if read.skipped:
                 progress.note(f"skipped {read.skipped:,} bad {'row' if read.skipped == 1 else 'rows'}")
+            if read.replaced:
+                progress.note(f"invalid characters replaced: {read.replaced:,}")
         yield Counted(counts, sample, time.monotonic() - started, work)
     except BaseException:
         work.close(keep=True)

@@ -1,5 +1,6 @@
 """The counts file: Parquet with the columns `word` and `count`, and a JSON description in its metadata."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -7,9 +8,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
+from tokenmill.corpus.files import File
+from tokenmill.corpus.listing import file_named
+from tokenmill.corpus.opening import END, open_file
 from tokenmill.counts.runs import WORD_OVERHEAD, WordCounts
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.folders import LocalFolder, Location, file_at
+from tokenmill.storage.folders import Location
+from tokenmill.storage.remote import shown
 from tokenmill.text.strings import Strings, padded
 from tokenmill.types import Json
 
@@ -63,24 +68,25 @@ def description_of(location: Location) -> Json | None:
         description: Json = orjson.loads(described)
     if description.get("version") != FORMAT_VERSION:
         raise TokenmillError(
-            f"{location} holds counts of format version {description.get('version')}, and this tokenmill reads "
-            f"{FORMAT_VERSION}; upgrade tokenmill"
+            f"{shown(os.fspath(location))} holds counts of format version {description.get('version')}, and this "
+            f"tokenmill reads {FORMAT_VERSION}; upgrade tokenmill"
         )
     return description
 
 
-def is_counts_file(location: Location) -> bool:
-    """Imports nothing for a local file that is not Parquet."""
-    folder, name = file_at(location)
-    try:
-        if not name.endswith(".parquet") and not (
-            isinstance(folder, LocalFolder) and folder.read(name, 0, 4) == b"PAR1"
-        ):
-            return False
-        with _opened(location) as file:
-            return _KEY in (file.metadata.metadata or {})
-    except (TokenmillError, FileNotFoundError):
+def is_counts_file(location: Location | File) -> bool:
+    """Whether a file that exists holds counts. A failure to read it is raised, since it tells nothing."""
+    file = location if isinstance(location, File) else _file_at(location)
+    if file.is_pipe or (file.is_remote and file.format not in (None, "parquet")):
         return False
+    with open_file(file) as read_range:
+        if read_range(0, 4).peek(4) != b"PAR1":  # Then Arrow need not be imported.
+            return False
+    try:
+        with _opened(file) as parquet:
+            return _KEY in (parquet.metadata.metadata or {})
+    except DamagedCounts:
+        return False  # Whoever reads it as a corpus finds the damage.
 
 
 def read(location: Location) -> Iterator[WordCounts]:
@@ -103,18 +109,27 @@ def read(location: Location) -> Iterator[WordCounts]:
             yield WordCounts(words, counts)
 
 
+def _file_at(location: Location) -> File:
+    if (file := file_named(os.fspath(location))) is None:
+        raise TokenmillError(f"there is no counts file at {shown(os.fspath(location))}; check the path")
+    return file
+
+
 @contextmanager
-def _opened(location: Location) -> Iterator[Any]:
-    import fsspec
+def _opened(location: Location | File) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    try:
-        system, path = fsspec.core.url_to_fs(location)
-        with system.open(path, "rb") as file:
-            yield pq.ParquetFile(file, page_checksum_verification=True)
-    except FileNotFoundError as error:
-        raise TokenmillError(f"there is no counts file at {location}; check the path") from error
-    except (OSError, ValueError, KeyError, ImportError, pa.ArrowException) as error:
-        cause = " ".join(str(error).split())
-        raise DamagedCounts(f"cannot read counts from {location} ({cause}); count again if it is damaged") from error
+    from tokenmill.corpus.readers.table_file import is_damage, open_table
+
+    file = location if isinstance(location, File) else _file_at(location)
+    with open_file(file) as read_range, open_table(file, None if file.seekable else read_range(0, END)) as source:
+        try:
+            yield pq.ParquetFile(source, page_checksum_verification=True)
+        except (OSError, ValueError, KeyError, pa.ArrowException) as error:
+            if not is_damage(error):
+                raise
+            cause = " ".join(str(error).split())
+            raise DamagedCounts(
+                f"cannot read counts from {file.name} ({cause}); count again if it is damaged"
+            ) from error

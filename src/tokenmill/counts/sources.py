@@ -40,4 +40,4 @@ def as_text(corpus: Any, **reading: Unpack[Reading]) -> Corpus:
 
 
 def _holds_counts(corpus: Corpus) -> bool:
-    return any(not file.is_pipe and is_counts_file(file.path) for file in files_of(corpus)[:1])
+    return any(map(is_counts_file, files_of(corpus)[:1]))

@@ -7,7 +7,7 @@ import threading
 import uuid
 from collections import Counter
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import xxhash
 from tokenmill import progress
 from tokenmill.counts.spill import RunFile, TemporaryFiles
 from tokenmill.storage.files import cache_folder, write_file, writing
+from tokenmill.storage.locks import has_locks
 from tokenmill.text.batch import Ledger
 from tokenmill.types import Json
 from tokenmill.version import __version__
@@ -100,7 +101,7 @@ class WorkFolder:
         state = {
             "version": FORMAT_VERSION,
             "finished": sorted(position.finished),
-            "read": asdict(position.read),
+            "read": position.read.to_json(),
             "begun": [[*place, size] for place, size in position.begun.items()],
             "files": [[file.path.name, file.size, file.checksum.hexdigest()] for file in files],
         }
@@ -129,7 +130,7 @@ class WorkFolder:
                 raise ValueError("the runs are damaged")
             file.find_runs(size)
         begun = Counter({(shard, piece): size for shard, piece, size in state["begun"]})
-        return Position(set(state["finished"]), Ledger(**state["read"]), begun), files
+        return Position(set(state["finished"]), Ledger.parse(state["read"]), begun), files
 
     def _named(self, digest: str) -> Path:
         return self._parent / f"count-{digest[:20]}"
@@ -143,6 +144,8 @@ class WorkFolder:
                 self._path.mkdir(parents=True, exist_ok=True)
                 try:
                     if self.can_resume:
+                        if not has_locks(self._path):
+                            raise NotImplementedError
                         lock.acquire(timeout=0)
                     self._lock = lock
                 except (filelock.Timeout, NotImplementedError, FileNotFoundError):

@@ -16,6 +16,7 @@ from tokenmill.store.manifest import TOKENIZER
 from tokenmill.store.reader import Documents, Reader, position_of
 from tokenmill.store.store import Store
 from tokenmill.store.vocabulary import require_one_tokenizer
+from tokenmill.text.batch import Ledger
 from tokenmill.types import Array, Int64s, Json
 
 
@@ -112,8 +113,9 @@ class Tokens:
         stores, settings, folder = reader.stores, reader.settings, reader.stores[0].folder
         ledger: Counter[str] = Counter()
         for store in stores:
-            ledger.update(store.manifest.ledger)
+            ledger.update({name: count for name, count in store.manifest.ledger.items() if name != "guessed"})
         counts: Json = {name: total for name, total in ledger.items() if all(name in s.manifest.ledger for s in stores)}
+        counts |= sum((Ledger.parse(store.manifest.ledger) for store in stores), Ledger()).to_json()
         if isinstance(reader, Side):
             how = {"share": float(reader.share), "seed": reader.seed, "held_out": reader.held_out}
             counts = {"documents": reader.documents, "tokens": reader.tokens, "split": how}

@@ -39,6 +39,7 @@ def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None
     room = None if memory is None else Room(pipeline, shard.name, memory, cost)
     held, demand = bytearray(), Demand()  # The demand is of as much of `held` as had to be measured.
     source_bytes, continued = 0, False
+    shard = shard.within(memory)
     for chunk in shard.chunks(batch_bytes if pipeline.is_compiled else max(batch_bytes // _LIBRARY_SHARE, _TAIL_BYTES)):
         if not isinstance(chunk, Batch) or not (chunk.continues or held):
             yield room.guard(chunk) if room else chunk

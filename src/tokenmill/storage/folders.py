@@ -10,12 +10,13 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.storage.files import atomic_file, writing
-from tokenmill.storage.remote import request
+from tokenmill.storage.remote import is_web, read_range, request, shown
 
 Location = str | os.PathLike[str]
 
@@ -24,13 +25,17 @@ def folder_at(location: Location) -> "Folder":
     """The folder at a path or URL. It need not exist."""
     text = _spelled(location).removeprefix("file://")
     scheme, is_url, rest = text.partition("://")
-    return RemoteFolder(f"{scheme}://{rest.rstrip('/')}") if is_url else LocalFolder(Path(text).expanduser().absolute())
+    if not is_url:
+        return LocalFolder(Path(text).expanduser().absolute())
+    return RemoteFolder(text if is_web(text) and "?" in text else f"{scheme}://{rest.rstrip('/')}")
 
 
 def file_at(location: Location) -> tuple["Folder", str]:
     """The folder that holds the file at a path or URL, and the file's name."""
-    parent, name = os.path.split(_spelled(location))
-    return folder_at(f"{parent}//" if parent.endswith(":") else parent or "."), name
+    text = _spelled(location)
+    path, mark, query = text.partition("?") if is_web(text) else (text, "", "")
+    parent, name = os.path.split(path)
+    return folder_at((f"{parent}//" if parent.endswith(":") else parent or ".") + mark + query), name
 
 
 def _spelled(location: Location) -> str:
@@ -113,16 +118,16 @@ class RemoteFolder:
     url: str
 
     def __str__(self) -> str:
-        return self.url
+        return shown(self.url)
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        # Staged on the local disk, so that a failed upload can be sent again.
-        with writing(tempfile.gettempdir()), tempfile.NamedTemporaryFile(prefix="tokenmill-") as staged:
-            yield cast(BinaryIO, staged)
-            staged.flush()
+        # Staged on the local disk, so that a failed upload can be sent again. Windows reopens only a closed file.
+        with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="tokenmill-") as staging:
+            with open(staged := os.path.join(staging, "upload"), "w+b") as file:
+                yield file
             try:
-                request("write", self._url_of(name), lambda system, path: _upload(system, staged.name, path))
+                request("write", self._url_of(name), lambda system, path: _upload(system, staged, path))
             except FileNotFoundError as error:
                 raise TokenmillError(f"cannot write {self}/{name}: {error}; create the bucket first") from error
 
@@ -131,10 +136,9 @@ class RemoteFolder:
             file.write(content)
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        def fetch(system: Any, path: str) -> bytes:
-            return bytes(system.cat_file(path, start=start or None, end=stop))
-
-        return b"" if start == stop else request("read", self._url_of(name), fetch)
+        return (
+            b"" if start == stop else request("read", self._url_of(name), partial(read_range, start=start, stop=stop))
+        )
 
     def size(self, name: str) -> int | None:
         try:
@@ -159,7 +163,7 @@ class RemoteFolder:
                 request("delete", self._url_of(name), lambda system, path: system.rm_file(path))
 
     def _url_of(self, name: str) -> str:
-        first, chain, rest = self.url.partition("::")
+        first, chain, rest = self.url.partition("?" if is_web(self.url) else "::")
         return f"{first}{'' if first.endswith('/') or not name else '/'}{name}{chain}{rest}"
 
 

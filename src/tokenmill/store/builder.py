@@ -40,6 +40,7 @@ from tokenmill.store.reuse import Differs, require_same_job
 from tokenmill.store.store import Store
 from tokenmill.store.tally import TALLIES
 from tokenmill.store.writer import Stored, receipt_name, stored_of
+from tokenmill.text.batch import Ledger
 from tokenmill.types import Json
 
 LEDGER = ("documents", "bytes", "empty", "skipped", "tokens", *TALLIES)
@@ -103,13 +104,15 @@ class StoreBuilder:
     def finish(self, shards: list[Stored], inputs: list[Input], base: Manifest | None = None) -> Store:
         parts = without_empty([part for stored in shards for part in stored.parts], self.folder, self.settings.dtype)
         ledger = Counter(dict.fromkeys(LEDGER, 0))
+        read = Ledger.parse(base.ledger) if base else Ledger()
         for stored in shards:
-            ledger.update(stored.ledger)
+            read += Ledger.parse(stored.ledger or {})
             ledger.update(stored.tallies, tokens=sum(part.tokens for part in stored.parts))
         if base:  # A figure that the older store lacks would be too low, and so is left out.
-            self.publish(base.parts + parts, {name: old + ledger[name] for name, old in base.ledger.items()}, inputs)
+            totals = {name: old + ledger[name] for name, old in base.ledger.items() if name in ledger}
+            self.publish(base.parts + parts, totals | read.to_json(), inputs)
         else:
-            self.publish(parts, dict(ledger), inputs)
+            self.publish(parts, dict(ledger) | read.to_json(), inputs)
         self.tidy((store := Store(self.folder)).manifest)
         return store
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -126,7 +126,7 @@ class _ShardEncoding:
         self.advance(done.source_bytes)
 
     def finish(self) -> None:
-        self.writer.end(asdict(self.read), self.file_ends)
+        self.writer.end(self.read.to_json(), self.file_ends)
 
     def _encode(self, chunk: Chunk) -> _Done:
         batch = chunk.parse()

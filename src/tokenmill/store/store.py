@@ -14,6 +14,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.storage.folders import Folder, LocalFolder
 from tokenmill.storage.mapping import mapped, mapped_files
+from tokenmill.storage.remote import is_web
 from tokenmill.store.cache import cached, content_of
 from tokenmill.store.inputs import Input, Origins, parse_inputs
 from tokenmill.store.manifest import JOB, MANIFEST, REBUILD, SPEC, TOKENIZER, Manifest, Part, digest, inputs_name
@@ -49,7 +50,7 @@ class Store:
         return self._local is None
 
     def check_sizes(self) -> None:
-        if len(self.manifest.parts) <= CHECKED_AT_OPEN:
+        if len(self.manifest.parts) <= CHECKED_AT_OPEN and not is_web(str(self.folder)):  # Web servers list nothing.
             found = self.folder.sizes()
             for part in self.manifest.parts:
                 for name, size in part.file_sizes(self.manifest.settings.dtype).items():

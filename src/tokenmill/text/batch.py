@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from tokenmill.text.strings import Strings
 
@@ -21,6 +21,8 @@ class Batch:
     continued: bool = False  # The document began in the batch before.
     continues: bool = False  # The document goes on in the batch after.
     file_ends: tuple[int, ...] = ()  # For each file that ends in this batch, the batch's documents up to that end.
+    replaced: int = 0  # Characters that `on_error="replace"` put in. A fragment's are in the batch after its document.
+    guessed: frozenset[tuple[str, str]] = frozenset()  # What a reader guessed, and how: ("column", "body").
 
     def parse(self) -> "Batch":
         return self
@@ -41,6 +43,7 @@ class Shard:
     portable = False  # Whether it pickles as a description, which another process can read without this one.
     remote = False  # Whether reading it mostly waits for a network.
     pinned = False  # Whether it is the user's own iterable, which only the calling thread may read.
+    window_bytes = 0  # What each of its open pieces holds for a large zstd window, beside the usual buffers.
     name: str  # Where it comes from, for messages.
     size: int | None  # Its bytes at the source, if known: the measure of progress.
 
@@ -52,6 +55,10 @@ class Shard:
         """The same documents as smaller shards, which different threads may read at once."""
         return [self]
 
+    def within(self, memory: int | None) -> "Shard":
+        """The same shard, which refuses to read what cannot fit in a budget of `memory` bytes."""
+        return self
+
 
 @dataclass(frozen=True)
 class Ledger:
@@ -61,11 +68,27 @@ class Ledger:
     bytes: int = 0
     empty: int = 0
     skipped: int = 0
+    replaced: int = 0
+    guessed: frozenset[tuple[str, str]] = frozenset()
 
     @classmethod
     def of(cls, batch: Batch) -> "Ledger":
-        blank = int((batch.documents.lengths == 0).sum())
-        return cls(len(batch.documents) - batch.continues, batch.documents.size, blank - batch.skipped, batch.skipped)
+        documents, empty = len(batch.documents) - batch.continues, int((batch.documents.lengths == 0).sum())
+        return cls(documents, batch.documents.size, empty - batch.skipped, batch.skipped, batch.replaced, batch.guessed)
+
+    @classmethod
+    def parse(cls, record: dict[str, Any]) -> "Ledger":
+        guessed = frozenset((what, value) for what, values in record.get("guessed", {}).items() for value in values)
+        replaced = record.get("replaced", 0)
+        return cls(record["documents"], record["bytes"], record["empty"], record["skipped"], replaced, guessed)
+
+    def to_json(self) -> dict[str, Any]:
+        """For summaries and stored files. `replaced` and `guessed` are there only if something was."""
+        guessed: dict[str, list[str]] = {}
+        for what, value in sorted(self.guessed):
+            guessed.setdefault(what, []).append(value)
+        counts = {"documents": self.documents, "bytes": self.bytes, "empty": self.empty, "skipped": self.skipped}
+        return counts | {name: value for name, value in (("replaced", self.replaced), ("guessed", guessed)) if value}
 
     def __add__(self, other: "Ledger") -> "Ledger":
         return Ledger(
@@ -73,4 +96,6 @@ class Ledger:
             self.bytes + other.bytes,
             self.empty + other.empty,
             self.skipped + other.skipped,
+            self.replaced + other.replaced,
+            self.guessed | other.guessed,
         )

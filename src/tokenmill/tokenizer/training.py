@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -167,7 +167,7 @@ def _select(
         _check_memory(model, chosen, recipe, resources)
         words = chosen.take()
     history = {
-        **asdict(ledger_of(counts)),
+        **ledger_of(counts).to_json(),
         "words": chosen.all_words,
         "distinct_words": chosen.distinct_words,
         "split": settings_of(counts).split,

@@ -1,11 +1,14 @@
 """Arrow files and streams, which `save_to_disk` and Feather write."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.corpus.readers.arrow_columns import column_at, text_path
+from tokenmill.corpus.columns import is_one_value
+from tokenmill.corpus.readers.arrow_columns import column_at, text_paths
 from tokenmill.corpus.readers.table_file import TableReader
 
 _BINARY = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
@@ -15,19 +18,31 @@ class ArrowReader(TableReader):
     format = "Arrow"
     read_ahead = 1 << 23
 
-    def columns(self, source: Any, batch_bytes: int) -> Iterator[Any]:
+    def batches(self, source: Any, batch_bytes: int) -> Iterator[Any]:
         is_file = source.read(6) == b"ARROW1"
         source.seek(0)
         reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
-        path = text_path(reader.schema, self.options, self.part.file.name)
-        for index, batch in enumerate(map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader):
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else iter(reader)
+        first = list(islice(batches, 1))
+        self.paths = text_paths(
+            reader.schema, self.options, self.part.file.name, partial(_sample, first, reader.schema)
+        )
+        for index, batch in enumerate(chain((first.pop() for _ in range(len(first))), batches)):
             self.consumed = source.size() * (index + 1) // reader.num_record_batches if is_file else source.tell()
             # Arrow trusts a file's offsets, so they are checked. As bytes: bad UTF-8 is left to be found by its row.
-            batch.column(batch.schema.names.index(path[0])).validate()
-            _as_binary(column := column_at(batch, path)).validate(full=True)
-            yield column
+            for path in self.paths:
+                column_at(batch, path[:1]).validate(full=not is_one_value(self.paths))
+            if is_one_value(self.paths):
+                _as_binary(column_at(batch, self.paths[0])).validate(full=True)
+            yield batch
         if not is_file and source.read(1):
             raise pa.ArrowInvalid("more follows the end of its stream")
+
+
+def _sample(batches: list[Any], schema: Any, names: list[str]) -> Any:
+    table = pa.Table.from_batches(batches, schema).select(names)
+    table.validate(full=True)
+    return table
 
 
 def _as_binary(array: Any) -> Any:

@@ -1,7 +1,7 @@
 """Columns of strings in Arrow's memory, read with no Python object per row."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,13 +11,14 @@ import pyarrow as pa
 
 from tokenmill.corpus import chunks
 from tokenmill.corpus.chunks import LONG_BATCHES, ROW_BYTES, AnyChunk, Deferred
-from tokenmill.corpus.columns import ColumnPath, Columns, choose_column, list_columns
-from tokenmill.corpus.options import BadRow, ReadOptions
+from tokenmill.corpus.columns import choose_columns, columns_of, list_columns, named_column
+from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadOptions, ReadState, spelled
 from tokenmill.errors import TokenmillError
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, offsets_of, padded
 from tokenmill.types import Array, Bytes, Int64s
 
+SAMPLE_ROWS = 20  # Those that tell which column holds most of the text.
 WINDOW_ROWS = 1 << 18  # The rows whose places in memory are worked out at a time.
 
 _NARROW = (pa.string(), pa.binary())
@@ -25,34 +26,73 @@ _WIDE = (pa.large_string(), pa.large_binary())
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 
 
-def text_path(schema: Any, options: ReadOptions, place: str) -> ColumnPath:
+def text_paths(schema: Any, options: ReadState, place: str, sample: Callable[[list[str]], Any]) -> list[ColumnPath]:
+    """The columns to read. `sample` gives the first rows of some columns, and is asked only before a guess."""
     kinds: dict[ColumnPath, Any] = {}
-    for path, kind in _fields(schema, ()):
-        kinds.setdefault(path, kind)  # Of two columns with one name, `column_at` takes the first.
-    columns: Columns = {path: _plain(kind) in _STRINGS for path, kind in kinds.items()}
-    path = choose_column(columns, options.column, place)
-    if not is_text(kinds[path]):
-        others = list_columns(path for path, is_string in columns.items() if is_string)
-        raise TokenmillError(
-            f"{place}: the column {'.'.join(path)!r} is not text but {kinds[path]}; "
-            f"pass --column with one of its string columns: {others}"
-        )
-    return path
+    for field in schema:
+        for path, kind in _nested((field.name,), field.type):
+            kinds.setdefault(path, kind)  # Of two columns with one name, `column_at` takes the first.
+    columns = {path: int(_plain(kind) in _STRINGS) for path, kind in kinds.items()}
+    strings = [path for path in columns if columns[path]]
+    if not (options.column or named_column(columns, None)) and any(EACH in path for path in strings):
+        sizes = columns_of(sample(sorted({path[0] for path in strings})).slice(0, SAMPLE_ROWS).to_pylist())
+        columns |= {path: sizes.get(path) or 1 for path in strings}
+    paths = choose_columns(columns, options, place)
+    for path in paths:
+        if not is_text(kinds[path]):
+            raise TokenmillError(
+                f"{place}: the column {spelled(path)!r} is not text but {kinds[path]}; "
+                f"pass --column with one of its string columns: {list_columns(strings)}"
+            )
+    return paths
 
 
 def is_text(kind: Any) -> bool:
-    return _plain(kind) in (*_STRINGS, *_NARROW, *_WIDE, pa.binary_view(), pa.null())
+    kind = kind.storage_type if _is_json(kind) else _plain(kind)
+    return kind in (*_STRINGS, *_NARROW, *_WIDE, pa.binary_view(), pa.null())
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
 
 
 def _plain(kind: Any) -> Any:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
-def _fields(fields: Any, parent: ColumnPath) -> Iterator[tuple[ColumnPath, Any]]:
-    for field in fields:
-        yield (*parent, field.name), field.type
-        if pa.types.is_struct(field.type):
-            yield from _fields(field.type, (*parent, field.name))
+def _nested(path: ColumnPath, kind: Any) -> Iterator[tuple[ColumnPath, Any]]:
+    """A column and all those inside it, with their types."""
+    yield path, kind
+    if pa.types.is_struct(kind):
+        for field in kind:
+            yield from _nested((*path, field.name), field.type)
+    elif isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind):
+        yield from _nested((*path, EACH), kind.value_type)
+
+
+def python_rows(table: Any, paths: list[ColumnPath]) -> list[Any]:
+    """The rows of a table or record batch, with the columns that the paths start in.
+
+    The strings of a column with bad UTF-8 come as bytes, so that it is found by its row.
+    """
+    names = list(dict.fromkeys(path[0] for path in paths))
+    cells = (column_at(table, (name,)) for name in names)
+    return [dict(zip(names, row, strict=True)) for row in zip(*map(_python_values, cells), strict=True)]
+
+
+def _python_values(column: Any) -> list[Any]:
+    try:
+        return list(column.to_pylist())
+    except UnicodeDecodeError:
+        return list(column.cast(_as_binary(column.type)).to_pylist())
+
+
+def _as_binary(kind: Any) -> Any:
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _as_binary(field.type)) for field in kind])
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        return pa.large_list(_as_binary(kind.value_type))
+    return pa.large_binary() if is_text(kind) else kind
 
 
 def column_at(table: Any, path: ColumnPath) -> Any:
@@ -60,7 +100,7 @@ def column_at(table: Any, path: ColumnPath) -> Any:
     column = table.column(table.schema.names.index(path[0]))
     for name in path[1:]:
         column = column.flatten()[[field.name for field in column.type].index(name)]
-    return column
+    return column.cast(column.type.storage_type) if _is_json(column.type) else column
 
 
 def _flat(array: Any) -> Any:

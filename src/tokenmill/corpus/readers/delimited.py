@@ -1,185 +1,185 @@
-"""CSV and TSV, as spreadsheets and scripts write them."""
+"""CSV and TSV. Python's `csv` parses them: PyArrow's reader lets stray and unclosed quotes pass without a word."""
 
 import csv
 import io
-import re
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any
 
-from tokenmill import progress
 from tokenmill.corpus.chunks import batches_of
-from tokenmill.corpus.columns import ColumnPath, choose_column, named_column
-from tokenmill.corpus.options import BadRow, ReadOptions
+from tokenmill.corpus.columns import JOINT
+from tokenmill.corpus.options import BadRow, ReadState
+from tokenmill.corpus.readers.delimited_layout import Layout, find_layout
 from tokenmill.corpus.records import Position
 from tokenmill.corpus.streams import HEAD_BYTES, Stream
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.resources import PROCESS_BYTES
 from tokenmill.text.batch import Batch
 
-DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}  # The likeliest first.
 MAX_FIELD = 2**31 - 1
-HEADER_ROWS = 30  # The header is among so many first rows.
-SAMPLE_ROWS = 100
-
-_NUMBER = re.compile(r"\s*([-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?|true|false|nan|)\s*", re.IGNORECASE)
-_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[\r\n]')
+ROW_COST = 12  # The memory that parsing takes for each character of a row.
+LINE_CHARACTERS = 8  # What a line weighs besides its characters.
+EVIDENCE_CHARACTERS = 1 << 20  # How far ahead a TSV is read to tell how it quotes.
 
 
-class _Row(NamedTuple):
-    cells: list[str]
-    start: int  # Its lines, from 0.
-    stop: int
-
-
-class _Layout(NamedTuple):
-    delimiter: str
-    spaced: bool  # A space follows each delimiter.
-    header: _Row
-    column: int
-
-
-def delimited_chunks(stream: Stream, position: Position, options: ReadOptions, batch_bytes: int) -> Iterator[Batch]:
+def delimited_chunks(stream: Stream, position: Position, options: ReadState, batch_bytes: int) -> Iterator[Batch]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD))
     head = stream.peek().decode(errors="surrogateescape")
     if not head.strip():
         return iter(())
-    layout = _find_layout(head, position, options)
-    if layout.header.start and not _SEPARATOR_LINE.match(head):
-        progress.note(
-            f"{position.file.name}: the header is on line {layout.header.start + 1}; what is above it is left out"
-        )
-    lines = io.TextIOWrapper(io.BufferedReader(stream, HEAD_BYTES), "utf-8", "surrogateescape", newline="")
-    return batches_of(_texts(islice(lines, layout.header.stop, None), layout, position, options), batch_bytes)
+    layout = find_layout(head, position.file, options)
+    return batches_of(_Rows(stream, layout, position, options).texts(), batch_bytes)
 
 
-def _find_layout(head: str, position: Position, options: ReadOptions) -> _Layout:
-    declared = _SEPARATOR_LINE.match(head)
-    delimiters = declared[1] if declared else DELIMITERS.get(position.file.extension, DELIMITERS["csv"])
-    samples = {delimiter: _sample(head, delimiter, int(bool(declared))) for delimiter in delimiters}
-    named = _header_by_name(samples, options.column)
-    delimiter, index = named or _header_by_shape(samples)
-    if not samples[delimiter]:
-        raise TokenmillError(f"{position.file.name}: there is no header row; add one that names the columns")
-    header, *data = samples[delimiter][index:]
-    spaced = len(header.cells) > 1 and all(name.startswith(" ") for name in header.cells[1:])
-    cells = next(csv.reader(_lines(head)[header.start : header.stop], delimiter=delimiter, skipinitialspace=spaced))
-    names: list[ColumnPath] = [(name.strip(),) for name in cells]
-    columns = {name: _holds_text(data, at) for at, name in enumerate(names) if name[0]}
-    column = names.index(choose_column(columns, options.column, position.file.name))
-    if not named and not _looks_like_header(cells):
-        raise TokenmillError(
-            f"{position.file.name}, line {header.start + 1}: cannot tell whether this is a header or data; "
-            f"pass --column {names[column][0][:60]!r} if it is a header, or else add one"
-        )
-    return _Layout(delimiter, spaced, header._replace(cells=cells), column)
+class _Rows:
+    """The rows below the header.
 
+    Many TSV files are just fields joined by tabs, whatever quotes the fields hold. So unless `--quotes` says, the first
+    row whose text depends on it decides for the whole file.
+    """
 
-def _header_by_name(samples: dict[str, list[_Row]], column: str | None) -> tuple[str, int] | None:
-    """The delimiter and index of the first row that names the text column."""
-    found = [
-        (row.start, -len(row.cells), rank, delimiter, index)
-        for rank, (delimiter, sample) in enumerate(samples.items())
-        for index, row in enumerate(sample[:HEADER_ROWS])
-        if named_column([(name,) for name in row.cells], column) and (index == 0 or _is_below_title(sample, index))
-    ]
-    return min(found)[-2:] if found else None
+    def __init__(self, stream: Stream, layout: Layout, position: Position, options: ReadState) -> None:
+        self._layout, self._position, self._options = layout, position, options
+        self._quotes = layout.quotes
+        self._doubted = 0  # The line at which CSV quoting was chosen, if it could have been read without.
+        self._number = layout.first_line + 1
+        self._taken: list[str] = []  # The lines of the current row.
+        self._size = 0
+        self._returned: deque[str] = deque()
+        self._limit = max(options.memory - PROCESS_BYTES, HEAD_BYTES) // ROW_COST if options.memory else MAX_FIELD << 8
+        text = io.TextIOWrapper(io.BufferedReader(stream, HEAD_BYTES), "utf-8", "surrogateescape", newline="")
+        self._lines = islice(iter(partial(text.readline, self._limit + 1), ""), layout.first_line, None)
 
+    def texts(self) -> Iterator[bytes | None]:
+        """The text of each row, or None for a skipped one."""
+        reader = self._reader(self._feed())
+        while line := self._next_line():
+            self._returned.appendleft(line)
+            if self._quotes is None and '"' in line and self._decide(line):
+                reader = self._reader(self._feed())
+            try:
+                try:
+                    row = next(reader)
+                except csv.Error as error:  # A stray quote may have swallowed good rows: read those again.
+                    self._returned.extendleft(reversed(self._taken[1:]))
+                    del self._taken[1:]
+                    reader = self._reader(self._feed())
+                    raise self._misquoted(line, error) from None
+                if len(self._taken) > 1 or not self._is_blank(line):
+                    yield self._text(row, line)
+            except BadRow as bad:
+                if not self._options.skips:
+                    raise bad.at(self._place) from None
+                yield None
+            self._number, self._taken, self._size = self._number + len(self._taken), [], 0
 
-def _header_by_shape(samples: dict[str, list[_Row]]) -> tuple[str, int]:
-    """The first row, unless it is a lone title. The delimiter is the one that cuts it and most rows alike."""
-    best, choice = 0, (next(iter(samples)), 0)
-    for delimiter, sample in samples.items():
-        index = int(len(sample) > 1 and len(sample[0].cells) == 1 and sample[1].start > sample[0].stop)
-        widths = [len(row.cells) for row in sample[index:]]
-        if widths and widths[0] > 1 and widths.count(widths[0]) > best:
-            best, choice = widths.count(widths[0]), (delimiter, index)
-    return choice
+    @property
+    def _place(self) -> str:
+        return f"{self._position.file.name}, line {self._number:,}"
 
+    def _next_line(self) -> str:
+        return self._returned.popleft() if self._returned else next(self._lines, "")
 
-def _holds_text(rows: list[_Row], column: int) -> bool:
-    return not rows or any(not _NUMBER.fullmatch(row.cells[column]) for row in rows if column < len(row.cells))
-
-
-def _lines(head: str) -> list[str]:
-    return io.StringIO(head, newline="").readlines()
-
-
-def _sample(head: str, delimiter: str, skipped: int) -> list[_Row]:
-    """The first rows that are not blank."""
-    reader = csv.reader(_lines(head)[skipped:], delimiter=delimiter)
-    sample, start = [], skipped
-    for cells in islice(reader, SAMPLE_ROWS):
-        if "".join(cells).strip():
-            sample.append(_Row(cells, start, skipped + reader.line_num))
-        start = skipped + reader.line_num
-    return sample
-
-
-def _is_below_title(sample: list[_Row], index: int) -> bool:
-    """Whether the row is a header, and not data that happens to say `text` under a header of the same shape."""
-    filled = [sum(bool(cell.strip()) for cell in row.cells) for row in sample[: index + 1]]
-    follows_gap = sample[index].start > sample[index - 1].stop
-    return follows_gap or filled[index] > max(filled[:index]) or len(sample[index].cells) > len(sample[0].cells)
-
-
-def _looks_like_header(row: list[str]) -> bool:
-    return all(len(name.split()) <= 1 and not (name.strip() and _NUMBER.fullmatch(name)) for name in row)
-
-
-def _texts(lines: Iterator[str], layout: _Layout, position: Position, options: ReadOptions) -> Iterator[bytes | None]:
-    """The text of each row, or None for a skipped one."""
-    taken: list[str] = []  # The lines of the current row.
-    returned: deque[str] = deque()
-
-    def feed() -> Iterator[str]:
-        while line := returned.popleft() if returned else next(lines, ""):
-            taken.append(line)
+    def _feed(self) -> Iterator[str]:
+        while line := self._next_line():
+            self._taken.append(line)
+            self._size += len(line) + LINE_CHARACTERS
+            if self._size > self._limit:
+                problem = (
+                    f"{self._place}: a quoted field is never closed, or the row is too long for the memory allowed"
+                )
+                remedy = ", close the quote, or pass --quotes none if quotes are ordinary text"
+                self._options.require_room(2 * ROW_COST * self._size, problem, remedy)
             yield line
 
-    def new_reader() -> Iterator[list[str]]:
-        return csv.reader(feed(), delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True)
+    def _reader(self, lines: Any, quotes: str | None = None) -> Any:
+        quoting: Any = csv.QUOTE_MINIMAL if (quotes or self._quotes) == "csv" else csv.QUOTE_NONE
+        layout = self._layout
+        return csv.reader(
+            lines, delimiter=layout.delimiter, skipinitialspace=layout.spaced, quoting=quoting, strict=True
+        )
 
-    reader, number = new_reader(), layout.header.stop + 1
-    while True:
+    def _is_blank(self, line: str) -> bool:
+        return not line.replace(self._layout.delimiter, "").strip()
+
+    def _fits(self, row: list[str]) -> bool:
+        """Empty fields at the end of a row or of the header do not matter."""
+        header = self._layout.header
+        return len(row) == len(header) or not ("".join(row[len(header) :]) or "".join(header[len(row) :]).strip())
+
+    def _fits_unquoted(self, line: str) -> bool:
+        return self._is_blank(line) or self._fits(line.rstrip("\r\n").split(self._layout.delimiter))
+
+    def _decide(self, line: str) -> bool:
+        """Chooses the quoting if the two readings of `line` differ, by which fits the lines ahead. Says if it did."""
+        unquoted = next(self._reader([line], "none"))
+        quoted, error = self._quoted_rows([line])
+        is_alike = not error and len(quoted[0]) == len(unquoted)
+        if is_alike and all(quoted[0][at : at + 1] == unquoted[at : at + 1] for at in self._layout.columns):
+            return False
+        size = sum(map(len, self._returned))
+        while size < EVIDENCE_CHARACTERS and (more := next(self._lines, "")):
+            self._returned.append(more)
+            size += len(more)
+        lines, is_one_column = list(self._returned), len(self._layout.header) == 1
+        rows, error = self._quoted_rows(lines)
+        if "end of data" in error and size >= EVIDENCE_CHARACTERS and (rows or is_one_column):
+            error = ""  # The look ahead ends inside a row.
+        fits_unquoted = all(map(self._fits_unquoted, lines))
+        fits_quoted = not error and all(self._fits(row) for row in rows if "".join(row).strip())
+        if fits_unquoted and fits_quoted and not is_one_column and len(rows) < len(lines) and _swallows(rows):
+            raise TokenmillError(
+                f"{self._place}: from here on, quotes may be ordinary text or may enclose several lines, and both "
+                "readings fit; pass --quotes none or --quotes csv"
+            )
+        first_fits = bool(rows) and self._fits(rows[0])
+        is_quoted = fits_quoted or (not fits_unquoted and (first_fits or not self._fits_unquoted(line)))
+        self._quotes = "csv" if is_quoted else "none"
+        self._doubted = (
+            self._number if is_quoted and (fits_unquoted or not fits_quoted) and self._fits_unquoted(line) else 0
+        )
+        message = f"quotes round a field, as on line {self._number:,}, are removed; to keep them, pass --quotes none"
+        self._options.guess("quotes", self._quotes, message if self._doubted else "")
+        return True
+
+    def _quoted_rows(self, lines: list[str]) -> tuple[list[list[str]], str]:
+        """The rows of some lines under CSV's quoting, as far as they parse, and the error that stopped them."""
+        rows: list[list[str]] = []
         try:
-            try:
-                row = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:  # A stray quote may have swallowed good rows: read those again.
-                returned.extendleft(reversed(taken[1:]))
-                del taken[1:]
-                reader = new_reader()
-                row = _without_quoting(taken[0], layout, error)
-            if row and (len(taken) > 1 or taken[0].replace(layout.delimiter, "").strip()):
-                yield _text(row, layout, position)
-        except BadRow as bad:
-            if not options.skips:
-                raise bad.at(f"{position.file.name}, line {number:,}") from None
-            yield None
-        number += len(taken)
-        taken.clear()
+            rows.extend(self._reader(lines, "csv"))
+        except csv.Error as error:
+            return rows, str(error)
+        return rows, ""
+
+    def _misquoted(self, line: str, error: csv.Error) -> Exception:
+        if self._doubted and self._fits_unquoted(line):
+            return TokenmillError(
+                f"{self._place}: quotes are ordinary text here, but were removed from line {self._doubted:,} on; "
+                "pass --quotes none or --quotes csv"
+            )
+        remedy = 'write a quote inside quotes as "", pass --quotes none if quotes are ordinary text'
+        if "end of data" in str(error):
+            return BadRow("a quoted field is never closed, so the file may be cut off", remedy)
+        return BadRow("a quoted field has a stray quote in it or text after it", remedy)
+
+    def _text(self, row: list[str], line: str) -> bytes:
+        layout = self._layout
+        if not self._fits(row):
+            if line.startswith("```"):
+                raise BadRow("this is a code fence, not a row", "remove it")
+            remedy = f"put quotes round fields that hold {layout.delimiter!r} or a line end"
+            remedy += " and pass --quotes csv" if self._quotes == "none" else ""
+            first = "first row" if self._options.no_header else "header"
+            raise BadRow(f"the row has {len(row):,} fields where the {first} has {len(layout.header):,}", remedy)
+        errors = "surrogateescape" if self._options.replaces else "strict"
+        try:
+            return JOINT.join([row[at].encode(errors=errors) for at in layout.columns if row[at]])
+        except UnicodeEncodeError as error:
+            raise BadRow.undecodable(ord(error.object[error.start]) & 0xFF, self._position.encoding) from None
 
 
-def _without_quoting(line: str, layout: _Layout, error: csv.Error) -> list[str]:
-    """Many TSV files are just fields joined by tabs, whatever quotes the fields hold."""
-    row = line.rstrip("\r\n").split(layout.delimiter)
-    if layout.delimiter == "\t" and len(row) == len(layout.header.cells):
-        return row
-    if "end of data" in str(error):
-        raise BadRow("a quoted field is never closed, so the file may be cut off")
-    raise BadRow("a quoted field has a stray quote in it or text after it", 'write a quote inside quotes as ""')
-
-
-def _text(row: list[str], layout: _Layout, position: Position) -> bytes:
-    width = len(layout.header.cells)
-    if len(row) != width and ("".join(row[width:]) or "".join(layout.header.cells[len(row) :]).strip()):
-        if row[0].startswith("```"):
-            raise BadRow("this is a code fence, not a row", "remove it")
-        remedy = f"put quotes round fields that hold {layout.delimiter!r} or a line end"
-        raise BadRow(f"the row has {len(row):,} fields where the header has {width:,}", remedy)
-    try:
-        return row[layout.column].encode()
-    except UnicodeEncodeError as error:
-        raise BadRow.undecodable(ord(error.object[error.start]) & 0xFF, position.encoding) from None
+def _swallows(rows: list[list[str]]) -> bool:
+    """Whether a quoted field holds what could be other rows."""
+    return any("\t" in cell and ("\n" in cell or "\r" in cell) for row in rows for cell in row)

@@ -9,12 +9,13 @@ from weakref import WeakSet
 
 import numpy as np
 
-from tokenmill.corpus.chunks import batches_of, encode_text, first_invalid
-from tokenmill.corpus.columns import ColumnPath, choose_column, columns_of, value_at
-from tokenmill.corpus.options import BadRow, ReadOptions
+from tokenmill.corpus import columns
+from tokenmill.corpus.chunks import batches_of, row_documents
+from tokenmill.corpus.options import EACH, ColumnPath, ReadOptions, ReadState
+from tokenmill.corpus.report import reported
 from tokenmill.corpus.sources import already_read, digest_of
 from tokenmill.errors import TokenmillError
-from tokenmill.text.batch import Batch, Shard
+from tokenmill.text.batch import Chunk, Shard
 
 DIGEST_BATCH_BYTES = 1 << 21  # Changing it changes the fingerprints of long documents.
 ARRAY_ROWS = 1024  # The rows of an array that become Python objects at a time.
@@ -28,15 +29,30 @@ def is_instance(value: object, module: str, *names: str) -> bool:
 
 
 class Items(Shard):
-    """An iterable, which is both a source and its one shard. With `batched`, a row's value may be a whole batch."""
+    """An iterable, which is both a source and its one shard.
+
+    With `batched`, a row's value may be a whole batch. `stored` says that going through it uses nothing up, and
+    `paths` are its columns, if they are known.
+    """
 
     size = None
     pinned = True
 
-    def __init__(self, items: Iterable[Any], options: ReadOptions, name: str, *, batched: bool = True) -> None:
-        self.name, self._items, self.options, self._batched = name, items, options, batched
+    def __init__(
+        self,
+        items: Iterable[Any],
+        options: ReadOptions,
+        name: str,
+        *,
+        batched: bool = True,
+        stored: bool = False,
+        paths: Sequence[ColumnPath] = (),
+    ) -> None:
+        self.name, self.options, self._items, self._stored = name, options, items, stored
+        self._batched = batched and EACH not in (options.columns[0] or "")
+        self.state = ReadState.of(options)
         self._started: Iterator[Any] | None = None
-        self._path: ColumnPath | None = None
+        self._paths = list(paths)
         self._is_read = False
 
     def shards(self, shard_bytes: int) -> list["Items"]:
@@ -45,14 +61,14 @@ class Items(Shard):
         return [self]
 
     def identity(self) -> object | None:
-        if not _is_stored(self._items):
+        if not (self._stored or _is_stored(self._items)):
             return None
         every = (batch.documents for batch in batches_of(self._rows(_elements(self._items)), DIGEST_BATCH_BYTES))
         return digest_of((documents.text[: documents.size], documents.lengths) for documents in every)
 
-    def chunks(self, batch_bytes: int) -> Iterator[Batch]:
+    def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
         iterator, self._started = self._started or self._start(), None
-        return batches_of(self._rows(iterator), batch_bytes)
+        return reported(batches_of(self._rows(iterator), batch_bytes), self.name, self.state, set())
 
     def _start(self) -> Iterator[Any]:
         items = self._items
@@ -70,38 +86,47 @@ class Items(Shard):
         return chain(first, iterator)
 
     def _rows(self, items: Iterable[Any]) -> Iterator[bytes | None]:
-        count = 0
-        for item in items:
-            for value in (item,) if type(item) is str else self._values(item):
-                count += 1
-                try:
-                    yield encode_text(value) if isinstance(value, str) else _other_value(value)
-                except BadRow as bad:
-                    if not self.options.skips:
-                        raise bad.at(f"{self.name}, row {count:,}") from None
-                    yield None
+        rows = (row for item in items for row in ((item,) if type(item) is str else self._rows_in(item)))
+        return row_documents(rows, self._documents_in, self.name, self.options)
 
-    def _values(self, item: Any) -> Iterable[Any]:
-        """The documents in a row or in a batch."""
+    def _rows_in(self, item: Any) -> Iterable[Any]:
+        """The rows of a batch, or else the item itself."""
         if is_instance(item, "pandas", "DataFrame"):
-            item = item.to_dict("list")
+            item = item.to_dict("list" if self._batched else "records")
         elif is_instance(item, "pyarrow", "Table", "RecordBatch"):
-            item = item.to_pydict()
-        if isinstance(item, Mapping):
-            value = self._field(item)
-            return _elements(value) if self._batched and _is_batch(value) else (value,)
-        if not _is_batch(item):
-            return (item,)
-        return (
-            value if type(value) is str or not isinstance(value, Mapping) else self._field(value)
-            for value in _elements(item)
-        )
+            item = item.to_pydict() if self._batched else item.to_pylist()
+        if not isinstance(item, Mapping):
+            return _elements(item) if _is_batch(item) else (item,)
+        if self._batched:
+            values = [
+                columns.value_at(item, *pair) for pair in zip(self._paths_in(item), self.options.columns, strict=True)
+            ]
+            if all(map(_is_batch, values)):
+                return map(_Cells, zip(*map(_elements, values), strict=True))
+        return (item,)
 
-    def _field(self, row: Mapping[Any, Any]) -> Any:
-        if self._path is None:
-            first = {key: next(iter(_elements(cell)), "") if _is_stored(cell, 0) else cell for key, cell in row.items()}
-            self._path = choose_column(columns_of([first]), self.options.column, self.name)
-        return value_at(row, self._path, self.options.column)
+    def _documents_in(self, row: Any) -> Iterable[bytes]:
+        if type(row) is _Cells:
+            return (columns.joined_text(row, self.state),)
+        if type(row) is not str and isinstance(row, Mapping):
+            return columns.documents_in(row, self._paths_in(row), self.state)
+        return (columns.text_of(row, self.state),)
+
+    def _paths_in(self, row: Mapping[Any, Any]) -> list[ColumnPath]:
+        if not self._paths:
+            # A list of mappings is a value, such as a conversation. Any other list stands for its first element.
+            sample = {key: _first_of(cell) if self._batched else cell for key, cell in row.items()}
+            self._paths = columns.choose_columns(columns.columns_of([sample]), self.state, self.name)
+        return self._paths
+
+
+class _Cells(tuple[Any, ...]):
+    """One row's values, from a batch that came as a list for each column."""
+
+
+def _first_of(cell: Any) -> Any:
+    first = next(iter(_elements(cell)), "") if _is_stored(cell, 0) else cell
+    return cell if isinstance(first, Mapping) else first
 
 
 def _is_batch(item: object) -> bool:
@@ -128,19 +153,3 @@ def _elements(batch: Any) -> Iterable[Any]:
         return chain.from_iterable(batch[at : at + ARRAY_ROWS].tolist() for at in range(0, len(batch), ARRAY_ROWS))
     elements: Sequence[Any] = batch.to_pylist() if is_instance(batch, "pyarrow", "Array", "ChunkedArray") else batch
     return elements
-
-
-def _other_value(value: Any) -> bytes:
-    if is_instance(value, "pyarrow", "Scalar"):
-        value = value.as_py()
-    if isinstance(value, str):
-        return value.encode()
-    if value is None or (isinstance(value, float) and value != value) or type(value).__name__ == "NAType":
-        return b""
-    if isinstance(value, bytes | bytearray):
-        if (at := first_invalid(value)) < len(value):
-            raise BadRow.undecodable(value[at])
-        return bytes(value)
-    if hasattr(value, "__fspath__"):
-        raise TokenmillError(f"{value} is a path among strings of text; to read files, pass Corpus(*paths)")
-    raise BadRow.not_text(f"of type {type(value).__name__}")

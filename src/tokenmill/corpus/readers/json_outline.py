@@ -6,7 +6,7 @@ its outline  {"id": 7, "text": "<mark>0,5;"}          The text is parts 0 to 5 o
 
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -18,19 +18,27 @@ from tokenmill.text.strings import Strings, padded
 _MARK = uuid.uuid4().hex.encode()  # No text has it.
 _STAND_IN = re.compile(_MARK + rb"(\d+),(\d+);")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
+_MANY_SPACES = re.compile(rb"[ \t\r]{16}")
+_STRING_OR_SPACES = re.compile(rb'("(?:[^"\\]++|\\.)*+")|[ \t\r]++', re.DOTALL)
 _PAIR_BYTES = len(rb"\ud83d\ude00")
 
 
-def outline(row: Stream, spool: Spool, short_bytes: int, batch_bytes: int) -> bytearray:
-    """JSON that is valid if the row is, and has its fault if it is not. Strings of up to `short_bytes` stay in it."""
+def outline(row: Stream, spool: Spool, short_bytes: int, batch_bytes: int, check: Callable[[int], None]) -> bytearray:
+    """JSON that is valid if the row is, and has its fault if it is not. Strings of up to `short_bytes` stay in it.
+
+    Runs of spaces shrink to one. `check` is given the outline's size as it grows.
+    """
     up_to_long_string = re.compile(rb'(?:[^"]++|"(?:[^"\\]|\\.){0,%d}+")*+' % short_bytes, re.DOTALL)
     outlined = bytearray()
     while ahead := row.peek(4 * short_bytes):
+        check(len(outlined))
         if size := next(up_to_long_string.finditer(ahead)).end():
-            outlined += row.read(size)
+            part = row.read(size)
+            outlined += _STRING_OR_SPACES.sub(rb"\1 ", part) if _MANY_SPACES.search(part) else part
             continue
         outlined += row.read(1)
         while True:
+            check(len(outlined))
             first = len(spool)
             _spool_string(row, spool, short_bytes, batch_bytes)
             outlined += b"%s%d,%d;" % (_MARK, first, len(spool))
@@ -57,6 +65,10 @@ def _spool_string(row: Stream, spool: Spool, wanted: int, batch_bytes: int) -> N
             spool.add(text[:written])
         if not read or read < end - _PAIR_BYTES:  # Nearer the end, it may have stopped at an escape that we cut.
             return
+
+
+def has_stand_in(value: bytes) -> bool:
+    return _MARK in value
 
 
 def restored(value: bytes, spool: Spool, batch_bytes: int) -> Iterator[Strings]:

@@ -2,20 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, groupby
 from typing import Any
 
 import numpy as np
 
-from tokenmill.corpus.chunks import AnyChunk, Deferred, Spool, encode_text, fragments, invalid_rows, skipped_row
-from tokenmill.corpus.columns import ColumnPath, choose_column, columns_of, list_columns, named_column, value_at
+from tokenmill.corpus import columns
+from tokenmill.corpus.chunks import AnyChunk, Deferred, Spool, batches_of, fragments, invalid_rows, skipped_row
 from tokenmill.corpus.files import File
-from tokenmill.corpus.options import BadRow, ReadOptions
+from tokenmill.corpus.options import BadRow, ColumnPath, ReadState, parse_path, spelled
 from tokenmill.corpus.readers.json_kernels import NEWLINE, one_value_a_line, read_rows
-from tokenmill.corpus.readers.json_outline import outline, restored
+from tokenmill.corpus.readers.json_outline import has_stand_in, outline, restored
 from tokenmill.corpus.records import Position, Records, cut_records, line_end
 from tokenmill.corpus.scanning import count_byte
 from tokenmill.corpus.streams import HEAD_BYTES, PIECE_BYTES, POISON, Stream
@@ -24,12 +24,13 @@ from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, padded
 
 MAX_NESTING = 500
+KERNEL_COST, PYTHON_COST = 4, 16  # The memory that parsing takes for each byte of a long row's outline.
 SHORT_STRING_BYTES = 1 << 12  # Such strings of a long row are parsed in place.
 SEARCHES = ((HEAD_BYTES, 1), (HEAD_BYTES, 20), (1 << 22, 1000))  # The bytes and rows to look for the column in.
 
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|([][{}])', re.DOTALL)
+_STRING_OR_MARK = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|([][{},])', re.DOTALL)
+_STEPS = {"[": 1, "{": 1, "]": -1, "}": -1}
 _BLANK = b" \t\r\n"
-_KINDS = {bool: "true or false", float: "a number", list: "a list", dict: "an object"}
 _decode = json.JSONDecoder(parse_int=float).decode  # int() refuses thousands of digits.
 
 
@@ -41,7 +42,7 @@ def is_json_lines(head: bytes, file: File) -> bool:
     return file.format == "jsonl" or b"\n" not in head or not first.endswith((b",", b"[", b"{", b":"))
 
 
-def as_json_lines(stream: Stream, file: File, options: ReadOptions) -> Iterator[Any]:
+def as_json_lines(stream: Stream, file: File, options: ReadState) -> Iterator[Any]:
     """The pieces of an array, or of a run of objects, with each row on a line of its own."""
     floor = depth = int(stream.peek().lstrip(_BLANK).startswith(b"["))
     if floor:
@@ -60,30 +61,30 @@ def as_json_lines(stream: Stream, file: File, options: ReadOptions) -> Iterator[
         yield POISON if quoted or depth > floor else b"\n" + POISON
 
 
-def find_column(stream: Stream, file: File, options: ReadOptions) -> ColumnPath:
-    """Looks further only while no column has the wanted name. The path `()` means that the rows are bare strings."""
-    wanted = options.column or "text"
+def find_columns(stream: Stream, file: File, options: ReadState) -> list[ColumnPath]:
+    """Looks further only while a column with a wanted name is missing. The path `()` means rows of bare strings."""
+    wanted = [column or "text" for column in options.columns]
     for size, count in SEARCHES:
         head = stream.peek(size)
         *lines, last = head.lstrip(_BLANK).split(b"\n", count)
         is_glimpse = not lines and len(head) == size  # Not even one row is whole.
         if len(lines) < count:
-            lines.append(_closed(last) if is_glimpse else last)
+            lines += _closed(last) if is_glimpse else [last]
         rows = list(_readable_rows(lines))
-        columns = columns_of(row for row in rows if isinstance(row, dict))
-        path = named_column((path for path, is_string in columns.items() if is_string), options.column)
-        if path is not None and (".".join(path) == wanted or (count > 1 and not is_glimpse)):
-            return path
-    if options.column is None and not columns and any(isinstance(row, str) for row in rows):
-        return ()
-    if is_glimpse and columns and path is None and options.column is None:
+        found = columns.columns_of(row for row in rows if isinstance(row, dict))
+        paths = [columns.named_column(filter(found.get, found), column) or () for column in options.columns]
+        if all(paths) and ([*map(spelled, paths)] == wanted or (count > 1 and not is_glimpse)):
+            break
+    if options.column is None and not found and any(isinstance(row, str) for row in rows):
+        return [()]
+    if is_glimpse and found and not all(paths) and options.column is None:
         raise TokenmillError(
             f"{file.name}: the first row is too long to search for the text column; "
-            f"pass --column (the row starts with {list_columns(columns)})"
+            f"pass --column (the row starts with {columns.list_columns(found)})"
         )
-    if columns and not is_glimpse:
-        return choose_column(columns, options.column, file.name)
-    return path or tuple(wanted.split("."))  # With nothing to go by, the rows will say what is wrong.
+    if all(paths) or (found and not is_glimpse):
+        return columns.choose_columns(found, options, file.name)
+    return [path or parse_path(name) for path, name in zip(paths, wanted, strict=True)]  # The rows will tell.
 
 
 def _readable_rows(lines: list[bytes]) -> Iterator[Any]:
@@ -92,25 +93,24 @@ def _readable_rows(lines: list[bytes]) -> Iterator[Any]:
             yield _load(line.decode(errors="replace"))
 
 
-def _closed(line: bytes) -> bytes:
-    """The start of a long row, ended so that it parses, as it does if it was cut inside a string value."""
+def _closed(line: bytes) -> list[bytes]:
+    """The start of a long row, ended in two ways that may parse: inside a string value, and at its last comma."""
     text = line.decode(errors="replace")
     if (escape := text.rfind("\\", -len("\\u0000"))) >= 0:
         text = text[:escape].rstrip("\\")
-    closers: list[str] = []
-    for bracket in _brackets(text):
-        closers = ["]" if bracket == "[" else "}", *closers] if bracket in "[{" else closers[1:]
+    closers, comma, closers_there = "", 0, ""
+    for found in _STRING_OR_MARK.finditer(text):
+        if found[1] == ",":
+            comma, closers_there = found.start(), closers
+        elif found[1]:
+            closers = {"[": "]", "{": "}"}[found[1]] + closers if found[1] in "[{" else closers[1:]
         if len(closers) > MAX_NESTING:
-            return b""
-    return (text + '"' + "".join(closers)).encode()
-
-
-def _brackets(line: str) -> Iterator[str]:
-    return (found[1] for found in _STRING_OR_BRACKET.finditer(line) if found[1])
+            return []
+    return [f'{text}"{closers}'.encode(), (text[:comma] + closers_there).encode()]
 
 
 def _load(line: str) -> Any:
-    depths = accumulate(1 if bracket in "[{" else -1 for bracket in _brackets(line))
+    depths = accumulate(_STEPS.get(found[1], 0) for found in _STRING_OR_MARK.finditer(line))
     if line.count("[") + line.count("{") > MAX_NESTING and any(depth > MAX_NESTING for depth in depths):
         raise BadRow(f"the JSON is nested more than {MAX_NESTING} levels deep")
     try:
@@ -126,16 +126,16 @@ def _load(line: str) -> Any:
 
 
 class JsonRows:
-    """Reads the column `path` of JSON Lines."""
+    """Reads some columns of JSON Lines: one plain column with the kernel, and lists or several columns in Python."""
 
-    def __init__(self, path: ColumnPath, options: ReadOptions) -> None:
-        self.path, self.options = path, options
-        self._names = Strings.of(name.encode(errors="surrogatepass") for name in path)
+    def __init__(self, paths: list[ColumnPath], options: ReadState) -> None:
+        self.paths, self.options, self._by_kernel = paths, options, columns.is_one_value(paths)
+        self._names = Strings.of(name.encode(errors="surrogatepass") for name in paths[0])
 
     def chunks(self, stream: Stream, position: Position, batch_bytes: int) -> Iterator[AnyChunk]:
         for records in cut_records(stream, b"\n", position, batch_bytes):
             if isinstance(records, Records):
-                yield Deferred(partial(self._parse, records), records.size)
+                yield Deferred(partial(self._parse, records), records.weight)
             else:
                 yield from self._long_row(next(records), records, batch_bytes)
 
@@ -146,25 +146,40 @@ class JsonRows:
             nonlocal is_valid
             for part in chain([first], others):
                 text = Strings(part.raw, np.array([0, part.ends[0]]))
-                if not (is_valid := not invalid_rows(text)):
+                if not (is_valid := self.options.replaces or not invalid_rows(text)):
                     if self.options.skips:
                         return
                     raise part.undecodable()
                 yield part.raw[: text.size]
 
-        # A key of the path has to stay in the outline, even if each of its bytes is spelled as an escape.
-        short_bytes = min(batch_bytes, SHORT_STRING_BYTES) + len(r"\u0000") * len(ascii(self.path))
+        def check(size: int) -> None:
+            if not self.options.fits(size := size * (KERNEL_COST if self._by_kernel else PYTHON_COST)):
+                problem = f"{first.position}: the row has too many short values to be parsed in the memory allowed"
+                self.options.require_room(2 * size, problem, ", or write one document on each line")
+
+        # A key of a path has to stay in the outline, even if each of its bytes is spelled as an escape.
+        short_bytes = min(batch_bytes, SHORT_STRING_BYTES) + len(r"\u0000") * len(ascii(self.paths))
         with Spool(batch_bytes) as spool:
-            row = Strings.of([memoryview(outline(Stream.of(pieces()), spool, short_bytes, batch_bytes))])
+            row = Strings.of([memoryview(outline(Stream.of(pieces()), spool, short_bytes, batch_bytes, check))])
             batch = self._parse(Records(row.text, row.size, row.offsets[1:], first.position))
             if batch.skipped or not is_valid:
                 yield skipped_row()
-            elif len(batch.documents):
-                yield from fragments(restored(batch.documents[0], spool, batch_bytes))
+                return
+            values = map(batch.documents.__getitem__, range(len(batch.documents)))
+            for is_long, some in groupby(values, has_stand_in):
+                if is_long:
+                    yield from (part for value in some for part in fragments(restored(value, spool, batch_bytes)))
+                else:
+                    yield from batches_of(some, batch_bytes)
 
     def _parse(self, records: Records) -> Batch:
         raw, size, names = records.raw, int(records.ends[-1]) + 1, self._names
         raw[size - 1] = NEWLINE  # The file's last line may lack it.
+        if not self._by_kernel:
+            ends = records.ends.tolist()
+            lines = zip([0, *(end + 1 for end in ends)], ends, strict=False)
+            values = [value for begin, end in lines for value in self._decide(records, begin, end)]
+            return Batch(Strings.of(value or b"" for value in values), skipped=values.count(None))
         text, offsets = padded(size), np.empty(len(records.ends) + 1, np.int64)
         offsets[0] = begin = count = skipped = 0
         while True:
@@ -172,26 +187,25 @@ class JsonRows:
             if begin == size:
                 return Batch(Strings(text, offsets[: count + 1]), skipped=skipped)
             end = int(records.ends[records.ends.searchsorted(begin)])
-            try:
-                value = self._decide(raw[begin:end].data, records.position.encoding)
-            except BadRow as bad:
-                if not self.options.skips:
-                    raise bad.at(records.position.after(raw[:begin])) from None
-                value, skipped = b"", skipped + 1
-            offsets[count + 1] = offsets[count] + len(value)
-            text[offsets[count] : offsets[count + 1]] = np.frombuffer(value, np.uint8)
-            begin, count = end + 1, count + 1
+            (value,) = self._decide(records, begin, end)
+            offsets[count + 1] = offsets[count] + len(value or b"")
+            text[offsets[count] : offsets[count + 1]] = np.frombuffer(value or b"", np.uint8)
+            begin, count, skipped = end + 1, count + 1, skipped + (value is None)
 
-    def _decide(self, line: memoryview, encoding: str) -> bytes:
-        """The text of a row that the kernel doubts."""
+    def _decide(self, records: Records, begin: int, end: int) -> Sequence[bytes | None]:
+        """The documents of a line that the kernel doubts or cannot read, or one None if it is skipped."""
         try:
-            value = _load(str(line, "utf-8"))
-        except UnicodeDecodeError as error:
-            raise BadRow.undecodable(line[error.start], encoding) from None
-        if isinstance(value, dict) and (self.path or named_column(columns_of([value]), None)):
-            value = value_at(value, self.path or ("text",), self.options.column)
-        if value is None or value != value:  # pandas writes NaN for a missing string.
-            return b""
-        if not isinstance(value, str):
-            raise BadRow.not_text(_KINDS[type(value)])
-        return encode_text(value)
+            try:
+                line = str(records.raw[begin:end].data, "utf-8", self.options.errors)
+            except UnicodeDecodeError as error:
+                raise BadRow.undecodable(records.raw[begin + error.start], records.position.encoding) from None
+            if not line.strip(_BLANK.decode()):
+                return []
+            row = _load(line)
+            if isinstance(row, dict) and (self.paths[0] or columns.named_column(columns.columns_of([row]), None)):
+                return columns.documents_in(row, [path or ("text",) for path in self.paths], self.options)
+            return [columns.text_of(row, self.options)]
+        except BadRow as bad:
+            if not self.options.skips:
+                raise bad.at(records.position.after(records.raw[:begin])) from None
+            return [None]

@@ -1,24 +1,28 @@
 """Parquet files, decoded a few megabytes at a time."""
 
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
 import pyarrow as pa
 
 from tokenmill.corpus.files import File, FileRange
-from tokenmill.corpus.options import ReadOptions
-from tokenmill.corpus.readers.arrow_columns import column_at, text_path
+from tokenmill.corpus.options import EACH, ReadState
+from tokenmill.corpus.readers.arrow_columns import SAMPLE_ROWS, text_paths
 from tokenmill.corpus.readers.table_file import FAILURES, TableReader, is_damage, open_table
+from tokenmill.errors import TokenmillError
+from tokenmill.execution.resources import MIB, MIN_MEMORY
 
+COUNTS_KEY = b"tokenmill.counts"  # In the metadata of a counts file.
 LOCAL_READ_BYTES, REMOTE_READ_BYTES = 1 << 20, 1 << 23  # Without a buffer, Arrow reads a row group's column at once.
 FIRST_DECODE_ROWS, MAX_DECODE_ROWS = 16, 1 << 14
+MEMORY_PER_ROW = 2 * MIB  # Nothing tells a row's size before it is decoded, so the budget bounds the rows at once.
 
 
 class _Footer:
     """A file's index. `rows` and `sizes` say how many rows, and how much of the file, come before each row group."""
 
-    def __init__(self, source: Any, file: File, options: ReadOptions) -> None:
+    def __init__(self, source: Any, file: File, options: ReadState) -> None:
         parquet = _open(source, file)
         self.metadata = metadata = parquet.metadata
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
@@ -27,7 +31,15 @@ class _Footer:
             raise pa.ArrowInvalid(f"its row groups hold {self.rows[-1]:,} of its {metadata.num_rows:,} rows")
         stored = list(accumulate((group.total_byte_size + 1 for group in groups), initial=0))
         self.sizes = [(file.size or 0) * size // max(stored[-1], 1) for size in stored]
-        self.path = text_path(parquet.schema_arrow, options, file.name)
+        if COUNTS_KEY in (metadata.metadata or {}) and not options.column:
+            raise TokenmillError(f"{file.name} holds counts, not text; give counts files by themselves, to train on")
+
+        def sample(names: list[str]) -> Any:
+            batches = parquet.iter_batches(SAMPLE_ROWS, columns=names, use_threads=False)
+            return next(batches, parquet.schema_arrow.empty_table())
+
+        self.paths = text_paths(parquet.schema_arrow, options, file.name, sample)
+        self.guesses = options.guesses
 
 
 def _open(source: Any, file: File, metadata: Any = None) -> Any:
@@ -37,7 +49,7 @@ def _open(source: Any, file: File, metadata: Any = None) -> Any:
     return ParquetFile(source, metadata=metadata, buffer_size=size, pre_buffer=False, page_checksum_verification=True)
 
 
-def row_group_ranges(part: FileRange, options: ReadOptions, range_bytes: int, *, share: bool) -> list[FileRange]:
+def row_group_ranges(part: FileRange, options: ReadState, range_bytes: int, *, share: bool) -> list[FileRange]:
     """Runs of row groups, which may `share` the footer. A damaged file stays whole, and reading it will say why."""
     try:
         with open_table(part.file) as source:
@@ -52,32 +64,57 @@ def row_group_ranges(part: FileRange, options: ReadOptions, range_bytes: int, *,
         if sizes[group] - sizes[cuts[-1]] >= range_bytes or group == last:
             cuts.append(group)
     shared, groups = footer if share else None, len(sizes) - 1
-    return [FileRange(part.file, sizes[b] - sizes[a], (a, b), b == groups, shared) for a, b in pairwise(cuts)] or [part]
+    ranges = [FileRange(part.file, sizes[b] - sizes[a], (a, b), b == groups, footer=shared) for a, b in pairwise(cuts)]
+    return ranges or [part]
 
 
 class ParquetReader(TableReader):
     format = "Parquet"
 
-    def columns(self, source: Any, batch_bytes: int) -> Iterator[Any]:
+    def batches(self, source: Any, batch_bytes: int) -> Iterator[Any]:
+        """Few rows are decoded at a time, so small batches are put together."""
+        waiting, size = list[Any](), 0
+        try:
+            for batch, own in self._decoded(source, batch_bytes):
+                if own >= batch_bytes // 4 and not waiting:
+                    yield batch
+                    continue
+                waiting.append(batch)
+                if (size := size + own) >= batch_bytes // 2:
+                    yield pa.Table.from_batches(waiting) if own > batch_bytes else pa.concat_batches(waiting)
+                    waiting, size = [], 0
+        except FAILURES:  # The rows before the damage are sound.
+            yield from waiting
+            raise
+        if waiting:
+            yield pa.concat_batches(waiting)
+
+    def _decoded(self, source: Any, batch_bytes: int) -> Iterator[tuple[Any, int]]:
+        """Record batches, each with its bytes."""
         footer = self.part.footer or _Footer(source, self.part.file, self.options)
+        self.options.guesses.update(footer.guesses)
         parquet = _open(source, self.part.file, footer.metadata)
         first, last = self.part.span or (0, len(footer.rows) - 1)
-        self.row, at_once = footer.rows[first], FIRST_DECODE_ROWS
+        self.paths, self.row, at_once = footer.paths, footer.rows[first], FIRST_DECODE_ROWS
+        names = [".".join(takewhile(EACH.__ne__, path)) for path in self.paths]
+        # Damage costs the rows that are decoded with it, and the budget must not change what is skipped.
+        memory = MIN_MEMORY if self.options.skips else self.options.memory
+        most = min(memory // MEMORY_PER_ROW, MAX_DECODE_ROWS) if memory else MAX_DECODE_ROWS
 
         def rows_at_once(rows: int, size: int) -> int:
             """How many rows fill two batches, if `rows` of them take `size` bytes."""
-            return min(max(2 * batch_bytes * rows // (size + 1), 1), MAX_DECODE_ROWS)
+            return max(min(2 * batch_bytes * rows // (size + 1), most), 1)
 
         for index in range(first, last):
             group, rows = footer.metadata.row_group(index), 0
             before, size = footer.sizes[index] - footer.sizes[first], footer.sizes[index + 1] - footer.sizes[index]
             at_once = min(at_once, rows_at_once(group.num_rows, group.total_byte_size))
-            for batch in parquet.iter_batches(at_once, [index], [".".join(footer.path)], use_threads=False):
-                rows += batch.num_rows
+            for batch in parquet.iter_batches(at_once, [index], names, use_threads=False):
+                rows, own = rows + batch.num_rows, batch.get_total_buffer_size()
                 self.consumed = before + size * rows // max(group.num_rows, rows, 1)
                 # Repeated values are stored once, so only decoding shows how large rows are.
-                at_once = min(4 * at_once, rows_at_once(batch.num_rows, batch.get_total_buffer_size()))
+                at_once = min(4 * at_once, rows_at_once(batch.num_rows, own))
                 parquet.reader.set_batch_size(at_once)
-                yield column_at(batch, footer.path)
+                yield batch, own
             if rows != group.num_rows:
                 raise pa.ArrowInvalid(f"a row group of {group.num_rows:,} rows gave {rows:,}")

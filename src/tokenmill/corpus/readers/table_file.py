@@ -3,19 +3,19 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from tempfile import TemporaryFile
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
-from tokenmill.corpus import remote
-from tokenmill.corpus.chunks import AnyChunk, skipped_row
+from tokenmill.corpus.chunks import AnyChunk, batches_of, row_documents, skipped_row
+from tokenmill.corpus.columns import documents_in, is_one_value
 from tokenmill.corpus.files import File, FileRange
-from tokenmill.corpus.options import ReadOptions
-from tokenmill.corpus.readers.arrow_columns import rows_in_order
+from tokenmill.corpus.opening import open_seekable
+from tokenmill.corpus.options import ColumnPath, ReadState
+from tokenmill.corpus.readers.arrow_columns import column_at, python_rows, rows_in_order
 from tokenmill.corpus.streams import Stream
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.files import cache_folder, writing
 
 FAILURES = (pa.ArrowException, OSError, UnicodeDecodeError)
 
@@ -27,19 +27,13 @@ def is_damage(error: Exception) -> bool:
 
 @contextmanager
 def open_table(file: File, content: Stream | None = None, read_ahead: int = 0) -> Iterator[Any]:
-    """A seekable file, which Arrow reads without the GIL if it is local. `content` that cannot seek goes to disk."""
-    if content is not None:
-        with TemporaryFile(dir=cache_folder()) as spool:
-            for piece in content.pieces():
-                with writing(cache_folder()):
-                    spool.write(piece)
-            spool.seek(0)
-            yield pa.PythonFile(spool, "r")
-    elif file.is_remote:
-        yield pa.PythonFile(remote.open_seekable(file, read_ahead), "r")
-    else:
+    """A file that Arrow can seek in, and reads without the GIL if it is local."""
+    if content is None and not file.is_remote:
         with pa.OSFile(os.fsencode(file.path)) as source:
             yield source
+    else:
+        with open_seekable(file, content, read_ahead) as source:
+            yield pa.PythonFile(source, "r")
 
 
 class TableReader:
@@ -48,22 +42,28 @@ class TableReader:
     format: str
     read_ahead = 0  # The bytes to fetch beyond each read of a remote file.
 
-    def __init__(self, part: FileRange, options: ReadOptions) -> None:
+    def __init__(self, part: FileRange, options: ReadState) -> None:
         self.part, self.options = part, options
         self.row = self.consumed = 0
+        self.paths: list[ColumnPath] = []
 
-    def columns(self, source: Any, batch_bytes: int) -> Iterator[Any]:
-        """The text column, as one Arrow array after another."""
+    def batches(self, source: Any, batch_bytes: int) -> Iterator[Any]:
+        """Finds the `paths` to read, and yields record batches that have them."""
         raise NotImplementedError
 
     def chunks(self, content: Stream | None, batch_bytes: int) -> Iterator[AnyChunk]:
         name = self.part.file.name
         try:
             with open_table(self.part.file, content, self.read_ahead) as source:
-                for column in self.columns(source, batch_bytes):
-                    for rows in rows_in_order(column, self.row):
-                        yield from rows.chunks(name, self.options, batch_bytes)
-                    self.row += len(column)
+                for batch in self.batches(source, batch_bytes):
+                    if is_one_value(self.paths):
+                        for rows in rows_in_order(column_at(batch, self.paths[0]), self.row):
+                            yield from rows.chunks(name, self.options, batch_bytes)
+                    else:
+                        convert = partial(documents_in, paths=self.paths, options=self.options)
+                        documents = row_documents(python_rows(batch, self.paths), convert, name, self.options, self.row)
+                        yield from batches_of(documents, batch_bytes)
+                    self.row += len(batch)
         except pa.ArrowMemoryError as error:
             raise TokenmillError(
                 f"{name}, from row {self.row + 1:,}: damaged, or too large for this machine ({error}); "

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.corpus.chunks import ROW_BYTES, joined
-from tokenmill.corpus.options import ReadOptions
+from tokenmill.corpus.chunks import ROW_BYTES
+from tokenmill.corpus.columns import is_one_value
+from tokenmill.corpus.options import ColumnPath, ReadOptions, ReadState
 from tokenmill.corpus.readers import arrow_columns
-from tokenmill.corpus.readers.arrow_columns import Rows, column_at, text_path
-from tokenmill.corpus.readers.iterables import is_instance
+from tokenmill.corpus.readers.arrow_columns import Rows, column_at, python_rows, text_paths
+from tokenmill.corpus.readers.iterables import Items, is_instance
+from tokenmill.corpus.report import joined, reported
 from tokenmill.corpus.sources import digest_of
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import BATCH_BYTES
@@ -22,6 +24,7 @@ from tokenmill.text.strings import offsets_of
 
 MAX_DIGEST_BYTES = 4 << 30  # Every rank reads this much of a dataset at every start, to tell whether it has changed.
 SAMPLE_ROWS = 1024
+PYTHON_ROWS = 128  # The rows that become Python values at a time.
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class Table:
     name: str
     column: Any
     options: ReadOptions
+    state: ReadState
     order: Any = None
     recipe: str | None = None
 
@@ -64,7 +68,8 @@ class Table:
                 cuts[rows.first_row + row + 1] = int(weights[row + 1])
             weight = int(weights[-1])
         cuts[len(self)] = weight
-        return [TableShard(self, a, b, cuts[b] - cuts[a] - ROW_BYTES * (b - a)) for a, b in pairwise(cuts)]
+        said: set[object] = set()
+        return [TableShard(self, a, b, cuts[b] - cuts[a] - ROW_BYTES * (b - a), said) for a, b in pairwise(cuts)]
 
     def identity(self, max_digest_bytes: int = MAX_DIGEST_BYTES) -> object:
         """By content, unless that would take long.
@@ -83,28 +88,46 @@ def _digest(every: Iterable[Rows]) -> str:
 
 
 class TableShard(Shard):
-    def __init__(self, table: Table, start: int, stop: int, size: int) -> None:
-        self.table, self.start, self.stop = table, start, stop
+    def __init__(self, table: Table, start: int, stop: int, size: int, said: set[object]) -> None:
+        self.table, self.start, self.stop, self._said = table, start, stop, said
         self.name, self.size = f"{table.name} [{start}:{stop}]", size
 
     def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
         table, every = self.table, self.table.rows(self.start, self.stop)
         chunks = (chunk for rows in every for chunk in rows.chunks(table.name, table.options, batch_bytes))
-        return joined(chunks, batch_bytes)
+        return joined(reported(chunks, table.name, table.state, self._said), batch_bytes)
 
 
-def table_source(thing: Any, options: ReadOptions, name: str) -> Table:
-    if is_instance(thing, "datasets", "Dataset"):
-        path = text_path(thing.data.schema, options, name)
-        # `select`, `shuffle` and `filter` leave the table as it is, and list the rows that remain.
-        order = None if thing._indices is None else thing._indices.column(0)
-        return Table(name, column_at(thing.data.table, path), options, order, f"{thing._fingerprint} {path}")
+@dataclass(frozen=True)
+class _PythonRows:
+    """The rows of a table or dataset as Python values, for lists and joined columns. It can be read again."""
+
+    table: Any
+    paths: list[ColumnPath]
+
+    def __iter__(self) -> Iterator[Any]:
+        for at in range(0, len(self.table), PYTHON_ROWS):
+            yield from python_rows(self.table[at : at + PYTHON_ROWS], self.paths)
+
+
+def table_source(thing: Any, options: ReadOptions, name: str) -> Table | Items:
+    state = ReadState.of(options)
     if is_instance(thing, "pandas", "Series"):
         thing = pa.array(thing.array)
     elif is_instance(thing, "polars", "DataFrame", "Series"):
         thing = thing.to_arrow()
-    if isinstance(thing, pa.Table | pa.RecordBatch):
-        thing = column_at(thing, text_path(thing.schema, options, name))
+    is_dataset = is_instance(thing, "datasets", "Dataset")
+    if is_dataset or isinstance(thing, pa.Table | pa.RecordBatch):
+        table = thing.data.table if is_dataset else thing
+        paths = text_paths(table.schema, state, name, table.select)
+        if not is_one_value(paths):
+            rows = _PythonRows(thing.with_format("arrow") if is_dataset else thing, paths)
+            return Items(rows, options, name, batched=False, stored=True, paths=paths)
+        if is_dataset:
+            # `select`, `shuffle` and `filter` leave the table as it is, and list the rows that remain.
+            order = None if thing._indices is None else thing._indices.column(0)
+            return Table(name, column_at(table, paths[0]), options, state, order, f"{thing._fingerprint} {paths[0]}")
+        thing = column_at(table, paths[0])
     if not arrow_columns.is_text(thing.type):
         raise TokenmillError(f"{name} is not text but {thing.type}; pass a column of strings")
-    return Table(name, thing if isinstance(thing, pa.ChunkedArray) else pa.chunked_array([thing]), options)
+    return Table(name, thing if isinstance(thing, pa.ChunkedArray) else pa.chunked_array([thing]), options, state)

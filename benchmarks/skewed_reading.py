@@ -1,0 +1,60 @@
+"""The rows on input whose shape would make a reader pass the budget. Each job must stay inside it, or refuse."""
+
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zstandard
+
+from benchmarks.harness import Bench, Result, row
+
+MIB = 1 << 20
+BUDGET_MIB = 400
+
+
+def _short_then_long_rows(path: Path, scaled: Callable[[int], int]) -> None:
+    letters = np.frombuffer(b"abcd ", np.uint8)
+    text = np.random.default_rng(0).choice(letters, 100_000).tobytes().decode()
+    texts = ["short"] * 22_000 + [f"{number} {text}" for number in range(scaled(10_000))]
+    pq.write_table(pa.table({"text": texts}), path)
+
+
+def _row_of_spaces(path: Path, scaled: Callable[[int], int]) -> None:
+    with zstandard.open(path, "wb") as file:
+        file.write(b'{"text": "first"}\n{"id": 1,')
+        for _ in range(scaled(1500)):
+            file.write(b" " * 1_000_000)
+        file.write(b'"text": "second"}\n')
+
+
+def _unclosed_quote(path: Path, scaled: Callable[[int], int]) -> None:
+    path.write_bytes(b'id,text\n1,"never closed\n' + b"2,a row of some thirty bytes.\n" * scaled(5_000_000))
+
+
+def _empty_lines(path: Path, scaled: Callable[[int], int]) -> None:
+    path.write_bytes(b"first\n" + b"\n" * scaled(31_000_000))
+
+
+# What it is, its file, how to write it, the flags, and the words of its error if it must be refused.
+_CASES = [
+    ("Parquet with 22,000 short rows, then 10,000 of 100 kB", "skewed.parquet", _short_then_long_rows, (), ""),
+    ("a JSON row with 1.5 GB of spaces, from zstd", "spaces.jsonl.zst", _row_of_spaces, (), ""),
+    ("a CSV of 150 MB with one unclosed quote", "unclosed.csv", _unclosed_quote, (), "never closed"),
+    ("31 million empty lines", "empty-lines.txt", _empty_lines, ("--documents", "line"), ""),
+]
+
+
+@row
+def memory_reading(bench: Bench) -> Iterator[Result]:
+    inputs = bench.inputs
+    for job, name, write, flags, refusal in _CASES:
+        corpus = inputs._made(name, lambda path, write=write: write(path, inputs.number))
+        command = ("tokenize", corpus, "--tokenizer", inputs.tokenizer("GPT-2"), "--memory", f"{BUDGET_MIB}M", *flags)
+        run = bench.run_once("tokenmill", sys.executable, "-m", "tokenmill", *command, "-o", "out", check=not refusal)
+        bench.discard(run)
+        met = run.peak <= BUDGET_MIB * MIB and refusal in run.printed("stderr") and not run.stopped
+        figure = f"{run.peak / MIB:.0f} MiB" + (", and refused" if refusal else "")
+        yield Result(f"`--memory {BUDGET_MIB}M`: {job}", figure, f"{BUDGET_MIB} at most", met, run)

@@ -1,0 +1,89 @@
+"""What readers hold is bounded in bytes. What cannot be is refused, with the budget that it needs."""
+
+import random
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+from support.reading import read
+
+from tokenmill import TokenmillError
+from tokenmill.corpus.corpus import as_corpus, shards_of
+from tokenmill.corpus.readers.parquet import ParquetReader
+from tokenmill.execution.resources import MIB, PROCESS_BYTES, parse_size
+
+LITTLE = PROCESS_BYTES + MIB
+
+
+def batches(source, memory, batch_bytes=4096, **options):
+    shards = (shard.within(memory) for shard in shards_of(as_corpus(source, **options)))
+    return [chunk.parse() for shard in shards for piece in shard.pieces() for chunk in piece.chunks(batch_bytes)]
+
+
+def size_within(source, memory, **options):
+    return sum(batch.documents.size for batch in batches(source, memory, **options))
+
+
+def budget_named(source, memory, cause, **options):
+    with pytest.raises(TokenmillError, match=cause) as caught:
+        batches(source, memory, on_error="skip", **options)
+    return parse_size(re.search(r"--memory (\d+M)", str(caught.value))[1])
+
+
+def long_frame(content):
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return packer.compress(content) + packer.flush()
+
+
+def test_a_zstd_window_counts_against_the_budget(tmp_path):
+    text = random.Random(0).randbytes(1_200_000).hex().encode()
+    (file := tmp_path / "a.txt.zst").write_bytes(long_frame(text))
+    assert [shard.window_bytes for shard in shards_of(as_corpus(file))] == [1 << 31]
+    assert size_within(file, budget_named(file, 400 * MIB, "window of 2.15 GB"), batch_bytes=MIB) == len(text)
+    file.write_bytes(zstandard.compress(b"a") + long_frame(text))
+    assert size_within(file, budget_named(file, 400 * MIB, "later zstd frame"), batch_bytes=MIB) == len(text) + 1
+    file.write_bytes(long_frame(b"too little to fill a window"))
+    assert size_within(file, 400 * MIB) == 27
+
+
+def test_spaces_in_a_json_row_take_no_memory(tmp_path):
+    (file := tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"id": 1,' + " \t" * MIB + '"text": "b' + " " * 40 + '"}')
+    assert size_within(file, LITTLE) == 42
+
+
+def test_a_json_row_of_countless_short_values_is_refused(tmp_path):
+    (file := tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "b", "n": [' + "1," * MIB + "1]}")
+    assert size_within(file, budget_named(file, LITTLE, "line 2: the row has too many short values")) == 2
+
+
+def test_an_unclosed_quote_is_refused_before_it_fills_memory(tmp_path):
+    (file := tmp_path / "a.csv").write_text('id,text\n1,a\n2,"open\n' + "3,some more text\n" * 20_000)
+    assert budget_named(file, LITTLE, r"line 3: a quoted field is never closed.*--quotes none") > LITTLE
+    file.write_text("id,text\n1," + "x" * 200_000)
+    assert size_within(file, budget_named(file, LITTLE, "too long")) == 200_000
+
+
+@pytest.mark.parametrize(("name", "row"), [("a.txt", "\n"), ("a.jsonl", '""\n')])
+def test_empty_rows_weigh_something(tmp_path, name, row):
+    (tmp_path / name).write_text(row * 50_000)
+    rows = [len(batch.documents) for batch in batches(tmp_path, None, documents="line")]
+    assert sum(rows) == 50_000 and max(rows) <= 4096 // 8 + 1
+
+
+@pytest.mark.parametrize("use_dictionary", [True, False])
+def test_short_parquet_rows_do_not_open_the_door_to_many_long_ones(tmp_path, monkeypatch, use_dictionary):
+    texts = ["a"] * 22_000 + ["x" * 10_000] * 2000
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", use_dictionary=use_dictionary)
+    sizes, decoded = [], ParquetReader._decoded
+    monkeypatch.setattr(ParquetReader, "_decoded", lambda *given: (sizes.append(b[1]) or b for b in decoded(*given)))
+    assert size_within(tmp_path, 400 * MIB, batch_bytes=200_000) == sum(map(len, texts))
+    assert max(sizes) < 201 * 10_000 * 1.1
+
+
+def test_deep_nesting_is_refused(tmp_path):
+    (tmp_path / "a.jsonl").write_text("[" * 10_000_000)
+    with pytest.raises(TokenmillError, match=r"cut off|nested more than 500"):
+        read(tmp_path, 1 << 21)

@@ -1,0 +1,154 @@
+"""A guess needs plain evidence, holds for a whole file, and is recorded. Else an error names the way out."""
+
+import json
+import re
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support.reading import read, read_with_ledger
+
+from tokenmill import TokenmillError, progress
+
+CHAT = {"id": "c1", "messages": [{"role": "user", "content": "hello"}]}
+NESTED = {"version": "2.1", "data": [{"text": "first"}]}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content.encode())
+        return tmp_path / name
+
+    return write
+
+
+def guessed(source, **options):
+    documents, ledger = read_with_ledger(source, **options)
+    return documents, ledger.to_json().get("guessed", {})
+
+
+@pytest.mark.parametrize("form", ["a.jsonl", "a.json", "a.parquet", "a.feather", "table", "rows", "frame"])
+@pytest.mark.parametrize(("row", "text"), [(CHAT, "hello"), ({**CHAT, "id": "c" * 99}, "hello"), (NESTED, "first")])
+def test_a_column_that_holds_little_of_the_text_is_not_guessed(write, tmp_path, form, row, text):
+    table = pa.Table.from_pylist([row])
+    source = {"table": table, "rows": [row], "frame": table.to_pandas()}.get(form)
+    if source is None:
+        source = write(form, json.dumps(row, indent=2 if form == "a.json" else None))
+    if form in ("a.parquet", "a.feather"):
+        getattr(table.to_pandas(), f"to_{form[2:]}")(source)
+    path = "data[].text" if row is NESTED else "messages[].content"
+    with pytest.raises(TokenmillError, match=rf"cannot tell which column.*--column.*'{re.escape(path)}'"):
+        read(source)
+    assert read(source, column=path) == [text]
+
+
+def test_a_guessed_column_is_recorded_and_said_once_in_each_job(write, tmp_path, capsys):
+    for name in "ab":
+        write(f"{name}.jsonl", '{"n": 1, "body": "most of the text", "tags": ["x"]}')
+    pq.write_table(pa.table({"body": ["most of the text"], "tags": [["x"]]}), tmp_path / "c.parquet")
+    with progress.quietly(True):
+        read(tmp_path)
+    for _ in range(2):
+        assert guessed(tmp_path) == (["most of the text"] * 3, {"column": ["body"]})
+        assert capsys.readouterr().err.count("so 'body' is read") == 1
+    for source in ([{"body": "a"}], pa.table({"body": ["a"]}), pd.DataFrame({"body": ["a"]})):
+        assert guessed(source) == (["a"], {"column": ["body"]})
+    assert guessed(write("d", '{"content": "a"}')) == (["a"], {"column": ["content"], "format": ["json"]})
+    assert guessed(write("e.jsonl", '{"text": "a"}')) == guessed(tmp_path / "e.jsonl", column="text") == (["a"], {})
+
+
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize("end", ["\n", "\r\r\n"])
+def test_a_row_that_says_text_is_not_the_header(tmp_path, index, end):
+    file = tmp_path / "a.csv"
+    frame = pd.DataFrame({"message": ["hello", "bye"], "type": ["text", "image"]})
+    frame.to_csv(file, index=index, lineterminator=end)
+    with pytest.raises(TokenmillError, match="--column with one of: 'message', 'type'"):
+        read(file)
+    assert read(file, column="message") == ["hello", "bye"]
+
+
+def test_a_title_and_another_delimiter_are_recorded(write):
+    file = write("a.csv", "My export\n\nid;text\n1;a\n")
+    assert guessed(file) == (["a"], {"delimiter": [";"], "header": ["line 3"]})
+
+
+def test_a_table_without_a_header(write):
+    file = write("a.csv", "CCO,0\nCCN,1\n")
+    for column in ("0", "1", None):
+        with pytest.raises(TokenmillError, match="--no-header"):
+            read(file, column=column)
+    assert read(file, no_header=True) == read(file, no_header=True, column="1") == ["CCO", "CCN"]
+    assert read(file, no_header=True, column=["2", "1"]) == ["0\n\nCCO", "1\n\nCCN"]
+    assert read(write("b.csv", pd.DataFrame([["a", 1]]).to_csv()), column="0") == ["a"]
+
+
+def tsv(texts):
+    return "id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(texts))
+
+
+def test_quotes_that_may_enclose_rows_need_the_option(write):
+    texts = ['"Wait, she said', "middle", 'the pipe is 12"']
+    file = write("a.tsv", tsv(texts))
+    for on_error in ("fail", "skip"):
+        with pytest.raises(TokenmillError, match=r"line 2: .*--quotes none or --quotes csv"):
+            read(file, on_error=on_error)
+    assert read(file, quotes="none") == texts
+    assert read(file, quotes="csv") == ["Wait, she said\n1\tmiddle\n2\tthe pipe is 12"]
+
+
+def test_one_rule_for_quotes_holds_in_a_whole_file(write, capsys):
+    texts = ['"Hello"', '"Stop," she said', '"Bye"']
+    assert guessed(write("a.tsv", tsv(texts))) == (texts, {"quotes": ["none"]})
+    assert guessed(write("a.tsv", tsv(['"two\nlines"', '"a ""b"""']))) == (["two\nlines", 'a "b"'], {"quotes": ["csv"]})
+    assert guessed(write("a.tsv", tsv(['a "b" c']))) == (['a "b" c'], {})
+    assert not capsys.readouterr().err
+    assert guessed(write("a.tsv", tsv(['"Hello"']))) == (["Hello"], {"quotes": ["csv"]})
+    assert "pass --quotes none" in capsys.readouterr().err
+    far_apart = write("a.tsv", tsv([texts[0], *["x" * 100_000] * 12, texts[1]]))
+    with pytest.raises(TokenmillError, match=r"line 15: .*from line 2 on; pass --quotes none"):
+        read(far_apart, 1 << 20, on_error="skip")
+    assert read(write("a.csv", 'id,text\n1,"a\n2,b\n'), quotes="none") == ['"a', "b"]
+
+
+@pytest.mark.parametrize("location", ["out", "out/**/*.jsonl", "out/*"])
+def test_work_folders_of_other_tools_are_passed_over(write, tmp_path, location, capsys):
+    for name in ("part-0.jsonl", "_temporary/0/attempt_1/part-0.jsonl", "_delta_log/0.jsonl"):
+        write(f"out/{name}", '{"text": "once"}')
+    assert read(tmp_path / location) == ["once"]
+    assert re.search("left out .*_delta_log", capsys.readouterr().err)
+    assert read(tmp_path / "out/_temporary") == read(tmp_path / "out/_temporary/**/*.jsonl") == ["once"]
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("WARC/1.0\r\nWARC-Type: warcinfo\r\n\r\nsome text", "WET"),
+        (">seq1 a gene\nACGTACGTACGT\nACGT\n", "FASTA"),
+        ("word,count\nthe,100\nof,50\nand,7\n", "word counts"),
+        ("".join(f"w{number}\t{number}\n" for number in range(900)), "word counts"),
+        ("> a quote\nand its answer\n", None),
+        ("chapter 1\nIt was 1984\n", None),
+    ],
+    ids=range(6),
+)
+def test_formats_that_pass_for_plain_text_get_one_line(write, tmp_path, content, said, capsys):
+    write("a", content), write("b", content)
+    assert read(tmp_path) == [content] * 2
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == bool(said) and all(said in line for line in lines)
+
+
+def test_a_csv_of_word_counts_gets_one_line(write, capsys):
+    assert read(write("a.csv", "word,count\nthe,100\nof,50\n")) == ["the", "of"]
+    assert capsys.readouterr().err.count("word counts") == 1
+
+
+def test_a_line_end_after_the_last_separator_gets_one_line(write, capsys):
+    file = write("a.txt", "a<|end|>\nb<|end|>\n")
+    assert read(file, separator="<|end|>\n") == ["a", "b"] and not capsys.readouterr().err
+    assert read(file, separator="<|end|>") == ["a", "\nb", "\n"]
+    assert capsys.readouterr().err.count("after the last separator") == 1
