@@ -24,6 +24,12 @@ assert tokenmill.__file__.startswith(sys.prefix)
 assert not any(map(importlib.util.find_spec, ["transformers", "datasets", "dask", "sentencepiece", "torch"]))
 print(tokenmill.Tokenizer.load("tok").decode(tokenmill.Tokens.open("tokens").blocks(8192)[0]["input_ids"]))
 """
+FINDS_CODE = """
+import os, sys
+os.environ["NUMBA_CPU_NAME"] = sys.argv[1]
+from tokenmill.jit.search import all_kernels
+print({kernel.find(kernel.signature) is not None for kernel in all_kernels()})
+"""
 
 
 class Install:
@@ -93,6 +99,8 @@ def test_the_wheel_never_compiles_and_an_install_from_git_gives_the_same_bytes(t
         said, made[job] = there.train_and_tokenize(*job, cache="empty")
         assert "compiling" not in said
     there.run("compare", "tok", "--on", "code.jsonl", "--html", "page.html", cache="empty")
+    assert there.run("-c", FINDS_CODE, "", cache="empty", command=there.python).stdout == "{True}\n"
+    assert there.run("-c", FINDS_CODE, "another", cache="empty", command=there.python).stdout == "{False}\n"
     assert not files_in(tmp_path / "empty")  # So it has the Unicode tables too.
     assert files_in(there.package) == installed  # Permissions do not bind root, so look.
 

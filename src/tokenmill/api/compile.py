@@ -3,6 +3,7 @@
 import inspect
 
 from tokenmill import progress
+from tokenmill.encode.short_words import short_splitter
 from tokenmill.execution.compiling import compile_everything
 from tokenmill.execution.resources import Resources
 from tokenmill.jit.processors import usable_levels
@@ -13,6 +14,8 @@ from tokenmill.storage.files import cache_folder
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
 from tokenmill.types import Json
+
+_SAMPLE = "Déjà vu, 中文 1"
 
 
 def compile(*, threads: int | None = None, memory: int | str | None = None, quiet: bool = False) -> Json:
@@ -34,4 +37,7 @@ def learn_unicode() -> None:
         if hasattr(table, "cache_info") and not name.startswith("_") and not inspect.signature(table).parameters:
             table()
     for name in PRESETS:
-        Pipeline(preset(name).spec, parse_special=True, word_rules=True).split(Batch(Strings.of(["Déjà vu, 中文 1"])))
+        spec = preset(name).spec
+        Pipeline(spec, parse_special=True, word_rules=True).split(Batch(Strings.of([_SAMPLE])))
+        if splitter := short_splitter(spec):
+            splitter.split(_SAMPLE)

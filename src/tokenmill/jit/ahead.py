@@ -43,6 +43,8 @@ def compile_missing(kernels: Sequence[Kernel], processes: Callable[[], int]) -> 
             return
         with _taking_turns():
             if wanted := missing():
+                if cache.SHIPPED.is_dir():
+                    progress.note("this wheel's code is for another processor, or other versions of Numba and llvmlite")
                 progress.note(
                     f"compiling {len(wanted)} of its kernels for this kind of job, and keeping them in "
                     f"{cache_folder()}; `tokenmill compile` prepares every kind at once"
@@ -73,7 +75,7 @@ def compile_kernels(kernels: Sequence[Kernel], levels: Sequence[Level], processe
     with progress.phase(PHASE, len(kernels), "kernels") as phase, ExitStack() as stack:
         workers = []
         with suppress(OSError):  # Fewer will do, even none.
-            for _ in range(count if sys.executable and not hasattr(sys, "frozen") else 0):
+            for _ in range(count if _runs_python() else 0):
                 workers.append(stack.enter_context(_started()))
         _on_threads(drive, workers)
     if statuses and not any(statuses):  # The same check would kill this process.
@@ -114,6 +116,11 @@ def _drive(
             requests.flush()
             take(kernel, pickle.load(answers))
     return said != worker.CHECKING or -process.wait() in _KILLED
+
+
+def _runs_python() -> bool:
+    """In a program that embeds Python, `sys.executable` may be that program."""
+    return os.path.basename(sys.executable or "").lower().startswith("python") and not hasattr(sys, "frozen")
 
 
 @contextmanager
