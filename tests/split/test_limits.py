@@ -58,6 +58,6 @@ def test_text_that_a_normalizer_swells_is_refused(normalizer, text, tmp_path):
         count_with(p.in_library(p.make_spec(normalizer, p.metaspace())), text, tmp_path)
 
 
-@pytest.mark.parametrize("text", ["Cafe\u0301 中文 " * 400_000, "中" * 1_500_000], ids=["ordinary", "uncut"])
+@pytest.mark.parametrize("text", ["中\u0301 Cafe文" * 400_000, "中" * 1_500_000], ids=["ordinary", "uncut"])
 def test_as_much_text_that_neither_swells_nor_clings_is_taken(text, tmp_path):
     assert count_with("unigram", text, tmp_path).summary["bytes"] == len(text.encode())

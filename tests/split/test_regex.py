@@ -95,7 +95,7 @@ def test_sparse_matches(pattern):
     assert is_compiled_and_same(pattern, [*texts, *(text[::-1] for text in texts)])
 
 
-SCANNED = ["glm-4", "qwen3", "qwen3.5", "nanochat", "gpt-oss", "mistral-tekken", "deepseek-v3"]
+SCANNED = ["glm-4", "qwen3", "qwen3.5", "nanochat", "gpt-oss", "mistral-tekken", "deepseek-v3", "bloom"]
 # Where the families differ: marks after symbols, slashes after newlines, capitals after letters without case.
 HARD = ("\u0301", "\u0301", "!", "/", "\n", " ", "中", "A", "b", "'s", "'LL", "'ſ", "1", "\x01", "é", "。", "\u3000")
 
@@ -126,7 +126,17 @@ def test_a_pattern_that_is_nearly_of_a_family_is_not_taken_for_it(name):
             changed = pattern[:place] + new + pattern[place + len(old) :]
             if p.is_pattern(changed) and is_scanned(changed):
                 p.assert_same_words(p.make_spec(None, p.split(changed)), texts)
-    assert not is_scanned(pattern.replace(r"\s+(?!", r"\s++(?!"))
+    assert is_scanned(pattern) and not is_scanned(pattern + "(?=a)")
+
+
+@pytest.mark.parametrize("keeps_rest", [False, True])
+@pytest.mark.parametrize("pattern", [*p.patterns_of("clip"), r"[\w]+|[^\w\s]+", r"a1|a1b|1'|[ab]+|\d|'", r"\p{L}+"])
+def test_fixed_words_and_runs_of_classes(pattern, keeps_rest):
+    rng, pieces = random.Random(8), ["<|endoftext|>", "<|startoftext", "|>", "'s", "'re", *"'ab1 é!\n"]
+    texts = ["".join(rng.choices(pieces, k=rng.randint(0, 30))) for _ in range(500)]
+    step = p.split(pattern) if keeps_rest else p.split(pattern, "Removed", invert=True)
+    for before in ([], [p.split("b", "MergedWithNext", kind="String")]):
+        assert not p.assert_same_words(p.make_spec(None, p.sequence("pretokenizers", *before, step)), texts).reaches_far
 
 
 def is_scanned(pattern):

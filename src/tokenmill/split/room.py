@@ -1,6 +1,6 @@
 """Refuses text that a pipeline could not split within the memory budget, before it tries."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from tokenmill.text.batch import Batch, Chunk
 _SPLIT_COST = 240  # The memory that the library takes to split one byte,
 _NORMALIZE_COST = 80  # and to normalize one.
 _TRIAL_BYTES = 1 << 18  # Of text that is normalized at a time, to see how it grows;
-_TRIAL_RESULT_BYTES = 1 << 23  # fewer, if it might grow past this.
+_TRIAL_RESULT_BYTES = 1 << 23  # fewer, if it might grow past this,
+_LEAST_TRIAL_BYTES = 1 << 10  # but never fewer than this.
 
 
 class Demand(NamedTuple):
@@ -58,10 +59,12 @@ class Room:
     def measure(self, batch: Batch) -> Demand:
         """Normalizes the batch in small pieces. Their edges may be wrong, which does not matter for the sizes."""
         sections, total = Sections.of(batch), Demand()
-        step = min(_TRIAL_BYTES, _TRIAL_RESULT_BYTES // self._growth + 1)
+        step = min(_TRIAL_BYTES, max(_TRIAL_RESULT_BYTES // self._growth, _LEAST_TRIAL_BYTES))
         for begin in range(0, sections.size, step):
             size = grown = min(step, sections.size - begin)
-            words, longest = Words.whole(sections.narrowed(begin, begin + size)), 0
+            piece = sections.narrowed(begin, begin + size)
+            piece = replace(piece, text=piece.text[begin:], begins=piece.begins - begin, ends=piece.ends - begin)
+            words, longest = Words.whole(piece), 0
             for normalizer in self._pipeline.normalizers:
                 if isinstance(normalizer, LocalNormalizer):
                     longest = max(longest, normalizer.longest_unit(words.sections))

@@ -13,6 +13,7 @@ from itertools import chain, islice
 
 import numpy as np
 
+from tokenmill.jit.intrinsics import BLOCK
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.room import Demand, Room
 from tokenmill.split.sections import CompiledStep, FarReaching, Sections, Words
@@ -63,6 +64,7 @@ def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None
 def _last_safe_cut(pipeline: Pipeline, text: bytearray, fresh: int) -> int:
     """A safe place among the last `fresh` bytes or so, else 0."""
     reach = _CONTEXT * (4 if pipeline.reaches_far else 1) + 4 * max(map(len, pipeline.literals), default=0)
+    reach += -reach % BLOCK  # Which of a BPE model's cuts are made depends on where the blocks lie.
     stop = max(len(text) - reach, 0)
     for span in sorted({min(_TAIL_BYTES, fresh), fresh}):
         begin = max(stop - span, reach)

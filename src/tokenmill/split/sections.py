@@ -17,6 +17,8 @@ from tokenmill.types import Bits, Bytes, Int64s
 
 NO_TOKEN = -1
 
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
 
 @dataclass(frozen=True, eq=False)
 class Sections:
@@ -53,7 +55,11 @@ class Sections:
         return replace(self, text=strings.text, begins=strings.offsets[:-1], ends=strings.offsets[1:])
 
     def narrowed(self, begin: int, end: int) -> "Sections":
-        """What lies in `text[begin:end]`, as part of one long document, without the added tokens."""
+        """The whole characters in `text[begin:end]`, as part of one long document, without the added tokens."""
+        while begin < end and self.text[begin] in _CONTINUATION_BYTES:
+            begin += 1
+        while begin < end < self.size and self.text[end] in _CONTINUATION_BYTES:
+            end -= 1
         first, stop = np.searchsorted(self.ends, begin, side="right"), np.searchsorted(self.begins, end)
         kept = slice(first, stop) if begin < end else slice(0)
         begins, ends = np.maximum(self.begins[kept], begin), np.minimum(self.ends[kept], end)

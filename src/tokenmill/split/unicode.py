@@ -109,16 +109,16 @@ def ranges_of(codes: Array) -> Ranges:
     return tuple(zip(codes[firsts].tolist(), (codes[lasts] + 1).tolist(), strict=True))
 
 
-def joined(stretches: Int64s) -> Ranges:
-    """Ascending [n, (first, stop)], with those that touch made one."""
-    edges, counts = np.unique(stretches, return_counts=True)
-    return tuple(map(tuple, edges[counts == 1].reshape(-1, 2).tolist()))
+def stretches_of(firsts: Int64s, chosen: NDArray[np.bool_]) -> Ranges:
+    """The class that has the `chosen` stretches of a `partition`."""
+    edges = np.append(firsts, CODE_POINTS)[np.diff(chosen, prepend=False, append=False)]
+    return tuple(map(tuple, edges.reshape(-1, 2).tolist()))
 
 
 def complement(ranges: Ranges) -> Ranges:
     """All other characters."""
     firsts, members = partition([ranges, ((_SURROGATES.start, _SURROGATES.stop),)])
-    return joined(np.column_stack([firsts, np.append(firsts[1:], CODE_POINTS)])[~members.any(axis=0)])
+    return stretches_of(firsts, ~members.any(axis=0))
 
 
 def holds(ranges: Ranges, codes: Sequence[int] | Array) -> NDArray[np.bool_]:

@@ -70,14 +70,14 @@ def build_tables(tree: Node, *, bytewise: bool) -> Tables:
     edges, members = unicode.partition(program.sets)
     rows = list(map(tuple, members.T.tolist()))  # Stretches that lie in the same sets form a class.
     number = _Numbering(rows[0])
-    stops, class_of_range = np.append(edges[1:], CODE_POINTS), np.array(list(map(number, rows)), np.uint16)
-    classes = np.repeat(class_of_range, stops - edges)
+    class_of_range = np.array(list(map(number, rows)), np.uint16)
+    classes = np.repeat(class_of_range, np.diff(edges, append=CODE_POINTS))
     sets_of_class = [frozenset(np.flatnonzero(row).tolist()) for row in number.found]
     usual = int(classes[_USUAL_LETTER])
     futures, earlier = _find_futures(program, sets_of_class)
     forward, after_letter = _forward_table(program, futures, sets_of_class[usual] & program.looked_back)
     is_live = np.array([not _is_inert(row, forward) for row in earlier])
-    live = None if is_live[usual] else unicode.joined(np.column_stack([edges, stops])[is_live[class_of_range]])
+    live = None if is_live[usual] else unicode.stretches_of(edges, is_live[class_of_range])
     return Tables(classes, _backward_table(earlier, classes, bytewise), forward, live, after_letter)
 
 

@@ -17,11 +17,10 @@ from numpy.typing import NDArray
 from tokenmill.split import unicode
 from tokenmill.split.classes import Classifier
 from tokenmill.split.regex.cased import split_cased
-from tokenmill.split.regex.scanners import split_deepseek, split_gpt2, split_groups, split_llama3
+from tokenmill.split.regex.scanners import split_deepseek, split_gpt2, split_groups, split_llama3, split_spaced
 from tokenmill.split.regex.syntax import Ahead, Atomic, Chars, Choice, Node, Repeat, Series, parse
 from tokenmill.split.sections import CompiledStep
 from tokenmill.split.unicode import Ranges
-from tokenmill.text.utf8 import CODE_POINTS
 
 _Set = NDArray[np.bool_]  # Over the stretches of a `unicode.partition`.
 
@@ -135,11 +134,11 @@ class _Sets(dict[str, _Set]):
         ranges = ranges | known | {"white": unicode.matching(r"\s"), "surrogate": ((0xD800, 0xE000),)}
         firsts, members = unicode.partition(list(ranges.values()))
         real = ~members[-1]
-        self._stretches = np.column_stack([firsts, np.append(firsts[1:], CODE_POINTS)])[real]
+        self._firsts = firsts[real]  # Surrogates are in no text, so they may as well join the stretch before.
         super().__init__(zip(ranges, members[:, real], strict=True))
 
     def classifier(self, *classes: _Set) -> Classifier:
-        return Classifier(*(unicode.joined(self._stretches[members]) for members in classes))
+        return Classifier(*(unicode.stretches_of(self._firsts, members) for members in classes))
 
     def are_usual(self, letter: _Set, number: _Set, other: _Set) -> bool:
         """Whether these and whitespace share nothing, and hold the _KNOWN characters that their names suggest."""
@@ -211,6 +210,10 @@ def _groups(sets: _Sets, most_digits: int) -> CompiledStep | None:
     return partial(split_groups, sets.classifier(sets["N"]), most_digits)
 
 
+def _spaced(sets: _Sets, _: int) -> CompiledStep | None:
+    return partial(split_spaced, sets.classifier(sets["O"])) if _within(sets["O"], ~sets["white"]) else None
+
+
 _FAMILIES: tuple[tuple[str, Callable[[_Sets, int], CompiledStep | None], bool], ...] = (
     (_CONTRACTIONS + "| ?L+| ?N+| ?O+|W+(?!V)|W+", _gpt2, True),
     ("C|P?L+|N{1,63}| ?O+R*|W*R+|W+(?!V)|W+", _llama3, True),
@@ -218,4 +221,5 @@ _FAMILIES: tuple[tuple[str, Callable[[_Sets, int], CompiledStep | None], bool], 
     ("P?U*L+|P?U+L*|N{1,63}| ?O+T*|W*R+|W+(?!V)|W+", partial(_cased, contractions=False), True),
     ("AB+|P?L+| ?O+R*|W*R+|W+(?!V)|W+", _deepseek, False),
     ("N{1,63}", _groups, False),
+    (" ?O+", _spaced, False),
 )

@@ -1,4 +1,4 @@
-"""Mask scanners for the patterns of GPT-2, Llama 3 and DeepSeek, and for groups of digits. `masks` has the terms."""
+"""Mask scanners for the patterns of GPT-2, Llama 3, DeepSeek and BLOOM, and for digits. `masks` has the terms."""
 
 from dataclasses import replace
 
@@ -53,6 +53,13 @@ def split_groups(classifier: Classifier, most_digits: int, words: Words) -> Word
     """The one class is the digits."""
     starts = words.starts.copy()
     _scan_groups(words.sections.text, classifier.planes(words.sections), words.starts, most_digits, starts)
+    return replace(words, starts=starts)
+
+
+def split_spaced(classifier: Classifier, words: Words) -> Words:
+    """The one class is what words are made of."""
+    starts = words.starts.copy()
+    _scan_spaced(words.sections.text, classifier.planes(words.sections), words.starts, starts)
     return replace(words, starts=starts)
 
 
@@ -149,6 +156,21 @@ def _scan_groups(text: Bytes, planes: Planes, walls: Bits, most_digits: int, sta
         starts[block] |= after(digits, old_digits) & ~digits
         start_groups(text, planes, walls, block, _ONLY_CLASS, most_digits, starts)
         old_digits = digits
+
+
+@kernel
+def _scan_spaced(text: Bytes, planes: Planes, walls: Bits, starts: Bits) -> None:
+    r"""Adds to `starts` the matches of a pattern such as ` ?[^\s.,]+`, and the text between them."""
+    old_members = old_space = 0
+    for block in range(len(walls) - 1):
+        members, space = plane(planes, block, _ONLY_CLASS), bytes_equal(text, block * BLOCK, SPACE)
+        next_members = plane(planes, block + 1, _ONLY_CLASS) & ~walls[block + 1]
+        starts[block] |= (
+            space & before(members & ~walls[block], next_members)  # A match with the space,
+            | members & ~after(members | space, old_members | old_space)  # one without,
+            | ~members & after(members, old_members)  # and what follows either.
+        )
+        old_members, old_space = members, space
 
 
 @kernel

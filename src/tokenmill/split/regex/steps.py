@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from math import ceil
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from tokenmill.jit.intrinsics import BLOCK, bytes_equal, copy64, copy_bytes, low
 from tokenmill.split.classes import Classifier, SplitAtClasses
 from tokenmill.split.regex.families import find_scanner
 from tokenmill.split.regex.matcher import Matcher, Matches
-from tokenmill.split.regex.syntax import Chars, Node, Repeat
+from tokenmill.split.regex.runs import find_run_scanner
+from tokenmill.split.regex.syntax import Chars, Node, Repeat, shortest
 from tokenmill.split.sections import CompiledStep, Sections, Words
 from tokenmill.text.bits import after, before, has_bit
 from tokenmill.text.strings import Strings, padded
@@ -19,15 +21,17 @@ from tokenmill.types import Bits, Bytes, Int64s
 
 def split_step(tree: Node, behavior: str, invert: bool, *, bytewise: bool = False) -> CompiledStep:
     """The fastest step that splits at this pattern. With `bytewise`, each byte counts as a character."""
-    isolates = behavior == "Isolated"
+    isolates, keeps_matches = behavior == "Isolated", behavior == "Removed" and invert
     match tree:
         case Chars(ranges) if isolates or not invert:
             return SplitAtClasses([(ranges, behavior)], bytewise=bytewise)
         case Repeat(Chars(ranges), 1, None, False) if isolates or (behavior == "Removed" and not invert):
             return SplitAtClasses([(ranges, "Contiguous" if isolates else behavior)], bytewise=bytewise)
-    scanner = None if bytewise else find_scanner(tree)
-    if scanner and (isolates or (scanner.matches_all and behavior == "Removed" and invert)):
-        return scanner.split
+    if (isolates or keeps_matches) and not bytewise:
+        if (scanner := find_scanner(tree)) and (isolates or scanner.matches_all):
+            return scanner.split
+        if by_runs := find_run_scanner(tree, removes_rest=keeps_matches):
+            return by_runs
     return SplitAtMatches(Matcher(tree, bytewise=bytewise), behavior, invert)
 
 
@@ -59,7 +63,9 @@ class ReplaceMatches:
         match tree:
             case Repeat(Chars(ranges), 1, None, False):
                 self._find = partial(_runs_of_class, Classifier(ranges))
-        self.growth = 1 + 2 * self._content.size  # Empty matches may lie on both sides of a character.
+        length, least = self._content.size, shortest(tree)
+        # Empty matches may lie on both sides of a character.
+        self.growth = max(ceil(length / least), 1) if least else 1 + 2 * length
 
     def __call__(self, words: Words) -> Words:
         return self._replace(words.sections, self._find(words))
