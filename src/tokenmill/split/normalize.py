@@ -91,6 +91,11 @@ class LocalNormalizer:
         _assemble(sections.text, whole, runs, table, normal.text, normal.offsets, result.text, result.offsets)
         return Words.whole(sections.rewritten(result))
 
+    def run_lengths(self, sections: Sections) -> Int64s:
+        """Of the stretches that are not plain: all that can grow, or hold a long unit."""
+        runs, _ = _units_of(sections, self._kinds)
+        return runs.ends - runs.begins
+
     def longest_unit(self, sections: Sections) -> int:
         """In bytes. The library takes it whole."""
         runs, starts = _units_of(sections, self._kinds)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import MIB, MIN_MEMORY, PROCESS_BYTES
 from tokenmill.progress import format_size
@@ -17,6 +19,7 @@ _NORMALIZE_COST = 80  # and to normalize one.
 _TRIAL_BYTES = 1 << 18  # Of text that is normalized at a time, to see how it grows;
 _TRIAL_RESULT_BYTES = 1 << 23  # fewer, if it might grow past this,
 _LEAST_TRIAL_BYTES = 1 << 10  # but never fewer than this.
+_CLOSE_ENOUGH = 1.25  # Text that cannot grow by more needs no trial.
 
 
 class Demand(NamedTuple):
@@ -37,7 +40,7 @@ class Room:
         self._pipeline, self._place, self._memory = pipeline, place, memory
         self._cost = cost if pipeline.is_compiled else _SPLIT_COST
         self._growth = prod(step.growth for step in pipeline.normalizers)
-        self._has_units = any(isinstance(step, LocalNormalizer) for step in pipeline.normalizers)
+        self._locals = [step for step in pipeline.normalizers if isinstance(step, LocalNormalizer)]
 
     def guard(self, chunk: Chunk) -> Chunk:
         """The same whole documents, which are checked as they are parsed."""
@@ -48,29 +51,34 @@ class Room:
         if not self._pipeline.is_compiled:
             longest = int(batch.documents.lengths.max(initial=0))
             self.require(Demand(longest, longest))
-        if not self.is_ample(size := batch.documents.size):
+        size = batch.documents.size
+        if not self.is_ample(size):
             demand = self.measure(batch)
             self.require(demand._replace(grown=demand.grown - size))
 
     def is_ample(self, size: int) -> bool:
         """Whether any text of this size fits."""
-        return self._fits(self._needed(Demand(size, size * self._growth, size * self._has_units)))
+        return self._fits(self._needed(Demand(size, size * self._growth, size * bool(self._locals))))
 
     def measure(self, batch: Batch) -> Demand:
         """Normalizes the batch in small pieces. Their edges may be wrong, which does not matter for the sizes."""
         sections, total = Sections.of(batch), Demand()
+        bound = self._bound(sections)
+        if bound.grown <= _CLOSE_ENOUGH * bound.size and bound.in_long_units <= _TRIAL_BYTES // 4:
+            return bound._replace(in_long_units=0)
         step = min(_TRIAL_BYTES, max(_TRIAL_RESULT_BYTES // self._growth, _LEAST_TRIAL_BYTES))
+        long = step // 4  # Such a unit may span many pieces.
         for begin in range(0, sections.size, step):
             size = grown = min(step, sections.size - begin)
             piece = sections.narrowed(begin, begin + size)
             piece = replace(piece, text=piece.text[begin:], begins=piece.begins - begin, ends=piece.ends - begin)
             words, longest = Words.whole(piece), 0
             for normalizer in self._pipeline.normalizers:
-                if isinstance(normalizer, LocalNormalizer):
+                if isinstance(normalizer, LocalNormalizer) and (normalizer.run_lengths(words.sections) > long).any():
                     longest = max(longest, normalizer.longest_unit(words.sections))
                 words = normalizer(words)
                 grown = max(grown, int((words.sections.ends - words.sections.begins).sum()))
-            total = total.plus(Demand(size, grown, longest if longest > step // 4 else 0))  # It may span many pieces.
+            total = total.plus(Demand(size, grown, longest if longest > long else 0))
         return total
 
     def require(self, demand: Demand) -> None:
@@ -83,6 +91,12 @@ class Room:
                 f"{needed // MIB + 1}M, and {self._memory // MIB}M are allowed; give a larger --memory, or make "
                 "shorter documents, as --documents line and --separator do"
             )
+
+    def _bound(self, sections: Sections) -> Demand:
+        """Far quicker than a trial, and close for most text: local normalizers grow only what is not plain."""
+        size, runs = sections.size, np.concatenate([[0], *(step.run_lengths(sections) for step in self._locals)])
+        plain_growth = self._growth // prod(step.growth for step in self._locals)
+        return Demand(size, size * plain_growth + int(runs.sum()) * self._growth, int(runs.max()) * self._growth)
 
     def _needed(self, demand: Demand) -> int:
         return PROCESS_BYTES + max(self._cost * demand.grown, _NORMALIZE_COST * demand.in_long_units)
