@@ -285,4 +285,10 @@ def _convert_tekken(folder: Path) -> None:
 
     folder.mkdir()
     file = metadata.distribution("mistral-common").locate_file("mistral_common/data/tekken_240911.json")
-    MistralConverter(str(file)).converted().save(str(folder / "tokenizer.json"))
+    # This file leaves its special tokens to code that is not installed. The converter makes up those not named.
+    named = [{"rank": rank, "token_str": token} for rank, token in enumerate(["<unk>", "<s>", "</s>"])]
+    (copy := folder / "tekken.json").write_bytes(
+        orjson.dumps(orjson.loads(file.read_bytes()) | {"special_tokens": named})
+    )
+    MistralConverter(str(copy)).converted().save(str(folder / "tokenizer.json"))
+    copy.unlink()

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.execution.scheduler import REQUESTS, run_shards
+from tokenmill.execution.scheduler import REQUESTS, HeavyTask, run_shards
 
 
 @dataclass
@@ -20,6 +20,7 @@ class Work:
     sizes: list
     hook: object
     nbytes: int = 0
+    weight: int = 0
     taken: list = field(default_factory=list)
 
     def pieces(self):
@@ -28,7 +29,7 @@ class Work:
     def tasks(self, piece, size):
         for chunk in range(size):
             self.hook("read", (self.number, piece, chunk))
-            yield partial(self.run, (self.number, piece, chunk))
+            yield HeavyTask(partial(self.run, (self.number, piece, chunk)), self.weight)
 
     def run(self, place):
         self.hook("run", place)
@@ -42,9 +43,9 @@ class Work:
         self.taken.append("end")
 
 
-def run(layout, threads, hook, nbytes=0, **kind):
-    work = [Work(number, sizes, hook, nbytes) for number, sizes in enumerate(layout)]
-    shard = SimpleNamespace(**{"pinned": False, "remote": False} | kind)
+def run(layout, threads, hook, nbytes=0, weight=0, **kind):
+    work = [Work(number, sizes, hook, nbytes, weight) for number, sizes in enumerate(layout)]
+    shard = SimpleNamespace(**{"pinned": False, "remote": False, "window_bytes": 0} | kind)
     run_shards(dict.fromkeys(range(len(work)), shard), lambda number, _: work[number], Resources(threads, 64 << 30))
     return [each.taken for each in work]
 
@@ -107,18 +108,27 @@ def test_what_runs_side_by_side(layout, threads, stage, kind, together):
     assert len(met) == together
 
 
-def test_threads_that_wait_for_requests_add_none_that_compute():
+@pytest.mark.parametrize(
+    ("threads", "stage", "kind", "allowed"),
+    [
+        (2, "run", {"remote": True}, 2),  # Threads that wait for requests add none that compute.
+        (8, "run", {"weight": 12 << 30}, 2),  # Half of the budget is for heavy tasks,
+        (8, "run", {"weight": 40 << 30}, 1),
+        (8, "read", {"window_bytes": 12 << 30}, 3),  # or for windows after the first.
+    ],
+)
+def test_what_may_not_run_side_by_side(threads, stage, kind, allowed):
     running, most = set(), []
 
-    def hook(stage, place):
-        if stage == "run":
+    def hook(now, place):
+        if now == stage:
             running.add(place)
             time.sleep(0.001)
             most.append(len(running))
             running.remove(place)
 
-    run([[2] * 40], 2, hook, remote=True)
-    assert max(most) <= 2
+    run([[2] * 40], threads, hook, **kind)
+    assert len(most) == 80 and max(most) <= allowed
 
 
 def test_the_users_iterables_are_read_in_turn_on_the_calling_thread():

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Unpack
 
 from tokenmill import progress
@@ -18,8 +19,7 @@ from tokenmill.store.making import Making, Outcome
 from tokenmill.store.manifest import StoreSettings, digest, holds_store, is_plain_name
 from tokenmill.store.reader import Reader
 from tokenmill.store.sources import Sources
-from tokenmill.tokenizer.folder import RECORD
-from tokenmill.tokenizer.tokenizer import Tokenizer, config_of, files_of, spec_of
+from tokenmill.tokenizer.preparing import prepare_tokenizer
 
 
 def tokenize(
@@ -61,10 +61,9 @@ def tokenize(
             raise TokenmillError(f"{folder} is a token store, and each split needs a subfolder; choose another folder")
         places = {folder: corpus} if splits is None else {folder_at(f"{folder}/{n}"): splits[n] for n in splits}
         texts = {place: as_text(each, **reading) for place, each in places.items()}
-        loaded = Tokenizer.load(tokenizer)
-        spec, files = spec_of(loaded), files_of(loaded)
-        del files[RECORD]  # How a tokenizer came about does not make it another one.
-        framing, made = Framing(spec, config_of(loaded)), []
+        loaded, resources = prepare_tokenizer(tokenizer, run.resources, parse_special, bos, eos)
+        spec, files, run = loaded.spec, loaded.files, replace(run, resources=resources)
+        framing, made = Framing(spec, loaded.config), []
         parsed = parsed_specials(spec, parse_special)
         for place, text in texts.items():
             sources = Sources.of(text, fingerprint)
@@ -80,6 +79,7 @@ def tokenize(
             outcome = Making(place, settings, sources, spec, files, run, append, overwrite).store()
             made.append(Tokens(Reader(outcome.store), settings.pad_id))
             _report(outcome, spec)
+        loaded.save()
         return made[0] if splits is None else dict(zip(splits, made, strict=True))
 
 

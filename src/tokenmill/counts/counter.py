@@ -20,7 +20,7 @@ from tokenmill.counts.table import WordTable
 from tokenmill.counts.work import Position
 from tokenmill.execution.job import Advance, Shards
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.execution.scheduler import Task, run_shards
+from tokenmill.execution.scheduler import Task, run_shards, weighed
 from tokenmill.execution.threads import ScratchPool, ordered_map
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
@@ -163,7 +163,7 @@ class _ShardCount:
                 counted -= head.documents.size
                 yield partial(_Read, Ledger.of(head), head.source_bytes)
             if rest:
-                yield counter.task(place, rest)
+                yield weighed(counter.task(place, rest), rest, _BYTES_PER_BYTE, counter.resources)
 
 
 def _starts_of(documents: Strings) -> tuple[str, ...]:

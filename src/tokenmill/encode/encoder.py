@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tokenmill.encode.prepared import PreparedModel
 from tokenmill.encode.specials import ParseSpecial, parsing
 from tokenmill.execution.compiling import prepare
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import copy_bytes, store64
-from tokenmill.models.algorithms import encoder_class, word_encoder
 from tokenmill.spec.spec import Spec
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
@@ -20,7 +20,7 @@ from tokenmill.text.strings import Strings, padded
 from tokenmill.text.word_cache import WordCache
 from tokenmill.types import Array, Bytes, Int64s
 
-_BYTES_PER_BYTE = 32  # To encode one giant word.
+BYTES_PER_BYTE = 32  # To encode one giant word.
 
 
 class Encoded(NamedTuple):
@@ -60,8 +60,9 @@ class Encoder:
     ) -> None:
         spec = parsing(spec, parse_special)
         self._pipeline = Pipeline(spec, parse_special=False)
-        prepare(Encoder, self._pipeline, encoder_class(spec.model))
-        self._model = word_encoder(spec.model, frozenset(spec.specials.values()))
+        model = spec.model if isinstance(spec.model, PreparedModel) else PreparedModel(spec, None)
+        prepare(Encoder, self._pipeline, model.encoder_class)
+        self._model = model.encoder(frozenset(spec.specials.values()))
         self._model.add_cuts(self._pipeline)
         self._prefix, self._suffix = np.array(prefix, np.int64), np.array(suffix, np.int64)
         self._dtype = np.dtype(dtype)
@@ -69,7 +70,7 @@ class Encoder:
 
     def chunks(self, shard: Shard, batch_bytes: int, memory: int | None = None) -> Iterator[Chunk]:
         """The shard's chunks, with long documents cut only where their ids cannot change."""
-        return recut(self._pipeline, shard, batch_bytes, memory, _BYTES_PER_BYTE)
+        return recut(self._pipeline, shard, batch_bytes, memory, BYTES_PER_BYTE)
 
     def encode(self, batch: Batch) -> Encoded:
         words = self._pipeline.split(batch)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tokenmill import progress
-from tokenmill.execution.job import Advance, Job, Shards
+from tokenmill.execution.job import Advance, Job, Shards, fitted
 from tokenmill.execution.options import RunOptions
 from tokenmill.execution.resources import Resources
 from tokenmill.text.batch import Shard
@@ -27,7 +27,7 @@ class _Threads:
         """There is no other process."""
 
     def run(self, job: Job, shards: Shards, advance: Advance) -> None:
-        job.run(shards, self.resources.for_source(sum(shard.size or 0 for shard in shards.values())), advance)
+        job.run(shards, fitted(self.resources, shards), advance)
 
 
 @contextmanager

@@ -11,6 +11,13 @@ Advance = Callable[[int], None]  # Reports bytes of source as done. Raises if th
 Task = Callable[[Shards, Resources, Advance], Any]
 
 
+def fitted(resources: Resources, shards: Shards) -> Resources:
+    """With batches that suit these shards, and without the window of the one piece that is always open."""
+    window = max((shard.window_bytes for shard in shards.values()), default=0)
+    rest = resources.holding(window, "the zstd window of the corpus") if window else resources
+    return rest.for_source(sum(shard.size or 0 for shard in shards.values()))
+
+
 class Held(Protocol):
     """The results of one round of tasks, which stay on the workers that made them."""
 

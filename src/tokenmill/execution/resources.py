@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenmill.errors import UsageError, require_integer
+from tokenmill.errors import TokenmillError, UsageError, require_integer
 
 MIB = 1 << 20
-PROCESS_BYTES = 250 * MIB  # The interpreter, its libraries and the compiler.
+PROCESS_BYTES = 250 * MIB  # The interpreter and its libraries, and a tokenizer of the usual size,
+TOKENIZER_BYTES = 130 * MIB  # which is this.
 THREAD_BYTES = 32 * MIB  # One thread's batch of BATCH_BYTES, and its scratch arrays.
 THREADS_SHARE = 0.55  # Of what the process leaves of the budget. Fewer threads run if they would take more.
 WAITING_BYTES = 16 * MIB  # For each thread: results that are ready before their turn.
@@ -37,6 +38,7 @@ class Resources:
     threads: int
     memory: int
     batch_bytes: int = BATCH_BYTES
+    held_bytes: int = 0  # What `holding` has set aside.
     shard_bytes: int = SHARD_BYTES
     write_bytes: int = 4 * MIB  # Of one write to a store.
     part_tokens: int = 1 << 27  # A part of a store ends with the first document that takes it to either limit.
@@ -53,22 +55,39 @@ class Resources:
         budget = int(available_memory() * DEFAULT_SHARE) if memory is None else parse_size(memory)
         if memory is not None and budget < MIN_MEMORY:
             raise UsageError(f"memory={memory!r} is less than tokenmill needs to run; give at least 400M")
-        affordable = int((budget - PROCESS_BYTES) * THREADS_SHARE) // THREAD_BYTES
-        return cls(max(1, min(threads or available_cores(), affordable)), budget)
+        return cls(threads or available_cores(), budget)._affordable()
+
+    def holding(self, nbytes: int, what: str) -> "Resources":
+        """What is left beside something large that the job keeps, such as a tokenizer. Raises if that is too little."""
+        rest = replace(self, held_bytes=self.held_bytes + nbytes)
+        if rest.free < min(THREAD_BYTES, self.free):
+            raise TokenmillError(
+                f"{what} needs more memory than the {self.memory // MIB}M allowed; "
+                f"give --memory {(self.memory - rest.free + THREAD_BYTES) // MIB + 1}M"
+            )
+        return rest._affordable()
+
+    def _affordable(self) -> "Resources":
+        return replace(self, threads=max(1, min(self.threads, int(self.free * THREADS_SHARE) // THREAD_BYTES)))
+
+    @property
+    def free(self) -> int:
+        """The bytes for threads and tables."""
+        return self.memory - PROCESS_BYTES - max(self.held_bytes - TOKENIZER_BYTES, 0)
 
     def for_source(self, size: int) -> "Resources":
         """With larger batches, as far as memory allows and `size` bytes of source still keep every thread busy.
 
         Python takes about a millisecond for a batch of any size, and only one thread at a time can run it.
         """
-        affordable = (self.memory - PROCESS_BYTES) // (4 * self.threads * THREAD_BYTES)
+        affordable = self.free // (4 * self.threads * THREAD_BYTES)
         scale = min(size // (self.threads * BATCHES_PER_THREAD * BATCH_BYTES), affordable, MAX_BATCH_SCALE)
         return replace(self, batch_bytes=self.batch_bytes * max(scale, 1))
 
     @property
     def spare(self) -> int:
         """The bytes left for a job's own tables, over all threads."""
-        return max(self.memory - PROCESS_BYTES - self.threads * THREAD_BYTES * -(-self.batch_bytes // BATCH_BYTES), 0)
+        return max(self.free - self.threads * THREAD_BYTES * -(-self.batch_bytes // BATCH_BYTES), 0)
 
     @property
     def waiting_bytes(self) -> int:

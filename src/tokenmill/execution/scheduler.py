@@ -22,7 +22,7 @@ from typing import Any, Protocol
 from tokenmill.execution.job import Shards
 from tokenmill.execution.resources import Resources
 from tokenmill.execution.threads import Pool
-from tokenmill.text.batch import Shard
+from tokenmill.text.batch import Chunk, Shard
 
 REQUESTS = 8  # Further threads, which only wait for a network.
 RESULT_BYTES = 1 << 12  # What a result weighs besides its arrays.
@@ -37,6 +37,26 @@ class Result(Protocol):
 
 
 Task = Callable[[], Result]
+
+
+@dataclass(frozen=True)
+class HeavyTask:
+    """A task that may take more memory than a thread has of its own. Only as many run at once as there is room for."""
+
+    task: Task
+    nbytes: int
+
+    def __call__(self) -> Result:
+        return self.task()
+
+
+def weighed(task: Task, chunk: Chunk, bytes_per_byte: int, resources: Resources) -> Task:
+    """A chunk of far more than a batch has a long document, which may be one giant word."""
+    return HeavyTask(task, bytes_per_byte * chunk.size) if chunk.size > 2 * resources.batch_bytes else task
+
+
+def _weight(task: Task) -> int:
+    return task.nbytes if isinstance(task, HeavyTask) else 0
 
 
 class ShardWork(Protocol):
@@ -96,10 +116,12 @@ class _Scheduler:
         self._pinned = any(shard.pinned for shard in shards.values())
         self._cores, self._room = resources.threads, resources.waiting_bytes
         self._threads = self._cores + REQUESTS * any(shard.remote for shard in shards.values())
+        self._heavy_room, window = resources.spare // 2, max(shard.window_bytes for shard in shards.values())
+        self._max_open = min(self._threads, 1 + self._heavy_room // window) if window else self._threads
         self._error: Exception | None = None
         self._shards: list[_Shard] = []
         self._ready: deque[tuple[_Piece, _Slot, Task]] = deque()
-        self._reading = self._running = self._waiting_bytes = 0
+        self._reading = self._running = self._waiting_bytes = self._heavy_bytes = 0
         self._lock = threading.Lock()
         self._idle, self._idle_caller = threading.Condition(self._lock), threading.Condition(self._lock)
 
@@ -156,12 +178,18 @@ class _Scheduler:
     def _running_a_task(self) -> Step | None:
         if not self._ready or self._running >= self._cores:
             return None
+        weight = _weight(self._ready[0][2])
+        if weight and self._heavy_bytes and self._heavy_bytes + weight > self._heavy_room:
+            return None
         self._running += 1
+        self._heavy_bytes += weight
         return partial(self._run, *self._ready.popleft())
 
     def _reading_on(self) -> Step | None:
         """A shard's first piece has room of its own, or results that wait for it could keep it from being read."""
         if len(self._ready) + self._reading >= self._threads:
+            return None
+        if self._heavy_bytes + sum(_weight(task) for _, _, task in self._ready) > self._heavy_room:
             return None
         first_bytes = sum(shard.pieces[0].nbytes for shard in self._shards if shard.pieces)
         room_ahead = self._waiting_bytes - first_bytes < self._room
@@ -170,7 +198,7 @@ class _Scheduler:
             room_first = first_bytes < self._room or not piece.slots
             if not piece.busy and (room_first if piece is shard.pieces[0] else room_ahead):
                 return self._read_step(piece)
-        if len(unread) >= self._threads:
+        if len(unread) >= self._max_open:
             return None
         for shard in self._shards:
             if shard.unopened and (room_ahead or not shard.pieces):
@@ -214,6 +242,7 @@ class _Scheduler:
             piece.nbytes += slot.nbytes
             self._waiting_bytes += slot.nbytes
             self._running -= 1
+            self._heavy_bytes -= _weight(task)
 
     def _with_shard(self, step: Callable[[_Shard], None], shard: _Shard) -> None:
         """After a failure only the shards before go on, since one of them may hold an earlier one."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.allocator import keep_freed_memory
-from tokenmill.execution.job import Task
+from tokenmill.execution.job import Task, fitted
 from tokenmill.execution.resources import MIN_MEMORY, available_memory
 from tokenmill.version import __version__
 
@@ -94,7 +94,7 @@ def run_task(name: str, version: str, packed: bytes, number: int, shards: bytes)
     numbered, sizes = pickle.loads(shards)
     resources = replace(sizes, threads=1, memory=share, scratch=Path(worker.local_directory))
     try:
-        return job.task(numbered, resources.for_source(sum(shard.size or 0 for shard in numbered.values())), advance)
+        return job.task(numbered, fitted(resources, numbered), advance)
     finally:
         job.running.discard(number)
         worker.log_event(name, (number, done))

@@ -110,6 +110,10 @@ class _Guarded:
     chunk: Chunk
     room: Room
 
+    @property
+    def size(self) -> int:
+        return self.chunk.size
+
     def parse(self) -> Batch:
         batch = self.chunk.parse()
         self.room.require_for_batch(batch)

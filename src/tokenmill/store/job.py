@@ -1,12 +1,12 @@
 """Shards in, parts out: on this machine's threads, or one shard at a time on a cluster's workers."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from tokenmill.encode.encoder import Encoded, Encoder
+from tokenmill.encode.encoder import BYTES_PER_BYTE, Encoded, Encoder
 from tokenmill.errors import TokenmillError
 from tokenmill.execution import scheduler
 from tokenmill.execution.compiling import expecting
@@ -134,7 +134,7 @@ class _ShardEncoding:
         tallies = self.tally.of(encoded, batch)
         return _Done(Ledger.of(batch), batch.source_bytes, batch.file_ends, encoded, tallies, batch.continues)
 
-    def _tasks(self, piece: Shard) -> Iterator[Callable[[], _Done]]:
+    def _tasks(self, piece: Shard) -> Iterator[scheduler.Task]:
         """Stored documents are read again, for the ledger. That needs no seeking, so any input can resume."""
         left = self.stored_documents
         for chunk in self.encoder.chunks(piece, self.resources.batch_bytes, self.resources.memory):
@@ -148,7 +148,7 @@ class _ShardEncoding:
                 yield partial(_Done, Ledger.of(Batch(batch.documents.slice(0, left))), 0, batch.file_ends)
                 rest = batch.documents.slice(left, len(batch.documents))
                 chunk, left = replace(batch, documents=rest, file_ends=()), 0
-            yield partial(self._encode, chunk)
+            yield scheduler.weighed(partial(self._encode, chunk), chunk, BYTES_PER_BYTE, self.resources)
         if left:
             raise TokenmillError(
                 f"{self.shard.name} is not what an earlier run began to store, as it has fewer documents; "

@@ -24,12 +24,20 @@ class Batch:
     replaced: int = 0  # Characters that `on_error="replace"` put in. A fragment's are in the batch after its document.
     guessed: frozenset[tuple[str, str]] = frozenset()  # What a reader guessed, and how: ("column", "body").
 
+    @property
+    def size(self) -> int:
+        return self.documents.size
+
     def parse(self) -> "Batch":
         return self
 
 
 class Chunk(Protocol):
     """Input whose parsing can wait for a worker thread. Fragments never wait: they are plain `Batch` objects."""
+
+    @property
+    def size(self) -> int:
+        """About its bytes of text."""
 
     def parse(self) -> Batch: ...
 

@@ -53,17 +53,22 @@ def read_tokenizer(source: Any, *, as_base: bool = False) -> Definition:
 
 
 def _read_place(source: str | os.PathLike[str], as_base: bool) -> Definition:
+    return _read_file(*locate(source, as_base=as_base)[1:])
+
+
+def locate(source: str | os.PathLike[str], *, as_base: bool = False) -> tuple[Path, Path, Config]:
+    """Where a tokenizer is on this machine, once it is downloaded; its main file; and its configuration."""
     path = Path(os.path.expanduser(source))
     if os.fspath(source) and os.path.isdir(path):
-        return _read_file(_main_file(path), _read_config(path))
+        return path, _main_file(path), _read_config(path)
     if os.fspath(source) and os.path.exists(path):
         belongs_to_folder = path.name == SPEC or path.suffix == ".model"
-        return _read_file(path, _read_config(path.parent) if belongs_to_folder else Config())
+        return path, path, _read_config(path.parent) if belongs_to_folder else Config()
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         raise TokenmillError(f"{source or repr(source)} does not exist; give a tokenizer's folder, file or Hub id")
     from tokenmill.tokenizer.hub import download
 
-    return _read_place(download(source, as_base=as_base), as_base)
+    return locate(download(source, as_base=as_base))
 
 
 def _main_file(folder: Path) -> Path:

@@ -1,6 +1,7 @@
 """Splits words further, wherever no merge of a BPE model can reach across. Short words repeat, and so are cached."""
 
 from dataclasses import replace
+from itertools import chain
 from operator import itemgetter
 
 import numpy as np
@@ -14,16 +15,24 @@ from tokenmill.text.bits import multibyte_leads
 from tokenmill.types import Array, Bits, Bytes, Int32s
 
 
-def add_safe_cuts(pipeline: Pipeline, vocab: dict[str, int], merges: Int32s, sure: Array) -> None:
+def seams_of(vocab: dict[str, int], merges: Int32s) -> set[tuple[str, str]]:
+    """The pairs of characters that some merge joins: `th` + `ere` joins `h` and `e`."""
+    firsts, lasts = np.full((2, max(vocab.values(), default=0) + 1), "", object)
+    ids = np.fromiter(vocab.values(), np.int64)
+    firsts[ids], lasts[ids] = (list(map(itemgetter(edge), vocab)) for edge in (slice(1), slice(-1, None)))
+    return set(zip(lasts[merges[:, 0]].tolist(), firsts[merges[:, 1]].tolist(), strict=True))
+
+
+def add_safe_cuts(pipeline: Pipeline, seams: set[tuple[str, str]], sure: Array) -> None:
     """Has `pipeline` cut between any two bytes that are `sure` to become symbols, and that no merge joins.
 
     Two symbols end up in one token only through a merge whose left part ends with the one and whose right part
     starts with the other. Without such a merge, both sides encode on their own.
     """
     compact = {piece.decode(errors="ignore"): bytes([byte]) for byte, piece in enumerate(pipeline.spelling)}
-    first, last = (_bytes_at(edge, vocab, compact) for edge in (0, -1))
+    seen = {each: compact.get(each) or each.encode() or b"\0" for each in set(chain.from_iterable(seams))}
     cuts = np.outer(sure, sure).astype(np.uint8)  # By the byte after, then the byte before.
-    cuts[first[merges[:, 1]], last[merges[:, 0]]] = False
+    cuts[[seen[after][0] for _, after in seams], [seen[before][-1] for before, _ in seams]] = False
     if pipeline.spelling != spelling.BYTE_LEVEL:
         cuts[0x80:0xC0] = False  # Never inside a character.
 
@@ -33,15 +42,6 @@ def add_safe_cuts(pipeline: Pipeline, vocab: dict[str, int], merges: Int32s, sur
         return replace(words, starts=starts)
 
     pipeline.refine(cut)
-
-
-def _bytes_at(edge: int, vocab: dict[str, int], compact: dict[str, bytes]) -> Bytes:
-    """By id, the first or the last byte of each token, as scanners see it."""
-    characters = list(map(itemgetter(slice(edge, edge + 1 or None)), vocab))
-    byte_of = {each: (compact.get(each) or each.encode() or b"\0")[edge] for each in set(characters)}
-    found = np.zeros(max(vocab.values(), default=0) + 1, np.uint8)
-    found[np.fromiter(vocab.values(), np.int64)] = np.fromiter(map(byte_of.__getitem__, characters), np.uint8)
-    return found
 
 
 @kernel

@@ -12,7 +12,7 @@ from tokenmill.jit.intrinsics import load8
 from tokenmill.models.algorithms import WordEncoder
 from tokenmill.models.alphabet import CONTINUES, ENDS, ROLES, role_of, spell
 from tokenmill.models.bpe.apply import apply_merges
-from tokenmill.models.bpe.cuts import add_safe_cuts
+from tokenmill.models.bpe.cuts import add_safe_cuts, seams_of
 from tokenmill.models.bpe.ranks import ranks_of
 from tokenmill.models.recipe import MAX_VOCABULARY
 from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe
@@ -37,11 +37,11 @@ class _Symbols(NamedTuple):
 
 class BpeEncoder(WordEncoder):
     def __init__(self, model: Bpe, hidden: frozenset[int]) -> None:
-        self._bpe, vocab, affixes = model, model.vocab, model.affixes
+        self._unk_token, vocab, affixes = model.unk_token, model.vocab, model.affixes
         if max(len(model.merges), max(vocab.values(), default=0)) >= MAX_VOCABULARY:
             raise TokenmillError(f"this tokenizer is past tokenmill's limit of {MAX_VOCABULARY:,} ids or merges")
-        self._merges = _merge_ids(model, affixes, hidden)
-        self._ranks = ranks_of(self._merges)
+        merges = _merge_ids(model, affixes, hidden)
+        self._ranks = ranks_of(merges)
         fallback = vocab if model.byte_fallback else {}
         byte_ids = np.array([fallback.get(token, NO_ID) for token in BYTE_TOKENS], np.int32)
         unknown = (model.unknown_ids or [NO_ID])[0]
@@ -62,15 +62,14 @@ class BpeEncoder(WordEncoder):
             ids = [NO_ID if index in hidden else index for index in vocab.values()]
             self._whole_words = StringIndex(Strings.of(vocab)), np.array([*ids, NO_ID], np.int32)
         self._said_dropped = False
+        # No cut is safe where a word's edges matter, a character's stand-in may merge, or tokens share an id.
+        is_unsafe = any(affixes) or model.ignore_merges or np.isin(merges[:, :2], self.stand_ins).any()
+        self._seams = None if is_unsafe or len(set(vocab.values())) < len(vocab) else seams_of(vocab, merges)
 
     def add_cuts(self, pipeline: Pipeline) -> None:
-        """No cut is safe where a word's edges matter, a character's stand-in may merge, or tokens share an id."""
-        model = self._bpe
-        if np.bincount(np.fromiter(model.vocab.values(), np.int64)).max(initial=0) > 1:
-            return
-        if not (any(model.affixes) or model.ignore_merges or np.isin(self._merges[:, :2], self.stand_ins).any()):
+        if self._seams is not None:
             known = np.array([self._knows(piece.decode(errors="ignore")) for piece in pipeline.spelling])
-            add_safe_cuts(pipeline, model.vocab, self._merges, known | (self._symbols.byte_ids != NO_ID).all())
+            add_safe_cuts(pipeline, self._seams, known | (self._symbols.byte_ids != NO_ID).all())
 
     def _knows(self, character: str) -> bool:
         """Whether `character` is one character, with a token of its own."""
@@ -85,9 +84,9 @@ class BpeEncoder(WordEncoder):
         ids, offsets = np.empty(words.size * per_byte + 1, np.int32), np.zeros(len(words) + 1, np.int64)
         dropped = _read_words(self._symbols, words.text, words.offsets, whole, ids, offsets)
         apply_merges(self._ranks, ids, offsets)
-        if dropped and self._bpe.unk_token is not None:
+        if dropped and self._unk_token is not None:
             raise TokenmillError(
-                f"cannot encode U+{dropped - 1:04X}: it needs the unknown token {self._bpe.unk_token!r}, which the BPE "
+                f"cannot encode U+{dropped - 1:04X}: it needs the unknown token {self._unk_token!r}, which the BPE "
                 "vocabulary lacks; add that token to the vocabulary"
             )
         if dropped and not self._said_dropped:

@@ -1,0 +1,111 @@
+"""Loads a tokenizer for a job: within the memory budget, and from the cache if an earlier job prepared the same one.
+
+Parsing a vocabulary of 128,000 tokens and building its tables takes a second, all of it with the GIL.
+"""
+
+import os
+import pickle
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from tokenmill.encode.prepared import PreparedModel
+from tokenmill.errors import TokenmillError
+from tokenmill.execution.resources import Resources
+from tokenmill.spec import library
+from tokenmill.spec.config import Config
+from tokenmill.spec.spec import Spec
+from tokenmill.storage.files import cache_folder, write_file
+from tokenmill.tokenizer.folder import NEW_TOKENS, RECORD, read_bytes
+from tokenmill.tokenizer.loading import locate
+from tokenmill.tokenizer.tokenizer import Tokenizer, config_of, files_of, spec_of
+
+CACHED_FROM_BYTES = 256 << 10  # Of a tokenizer.json. A smaller one loads as quickly as the cache does.
+MAX_CACHED = 16
+
+# The peak of loading a tokenizer and building its tables, as measured, for each comma in its file.
+_BYTES_PER_COMMA = 280
+_UNIGRAM_BYTES_PER_COMMA = 400
+_CHECKSUM_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What `tokenize` needs of a tokenizer. The model of `spec` may be a `PreparedModel`."""
+
+    spec: Spec
+    config: Config
+    files: dict[str, bytes]  # Its folder, without the record of how it came about.
+    unsaved: Path | None = None  # Its place in the cache, if it is not there yet.
+
+    def save(self) -> None:
+        """Puts it into the cache once its tables are built, and removes those that were written longest ago."""
+        if self.unsaved and isinstance(self.spec.model, PreparedModel) and self.spec.model.is_built:
+            with suppress(OSError, TokenmillError):  # A full disk costs only the time to prepare it again.
+                body = pickle.dumps(replace(self, unsaved=None), pickle.HIGHEST_PROTOCOL)
+                self.unsaved.parent.mkdir(exist_ok=True)
+                write_file(self.unsaved, body + _checksum(self.unsaved, body))
+                for old in sorted(self.unsaved.parent.glob("[!.]*"), key=os.path.getmtime)[:-MAX_CACHED]:
+                    old.unlink()
+
+
+def load_within(source: Any, resources: Resources) -> tuple[Tokenizer, Resources]:
+    """The tokenizer, and what it leaves of `resources`. One that would not fit is refused before it is parsed."""
+    if not isinstance(source, str | os.PathLike):
+        return Tokenizer.load(source), resources  # What the caller already holds comes on top of the budget.
+    place, file, _ = locate(source)
+    if file.suffix == ".json":
+        content = read_bytes(file)
+        needed = content.count(b",") * (_UNIGRAM_BYTES_PER_COMMA if b'"unk_id"' in content else _BYTES_PER_COMMA)
+        resources = resources.holding(needed, f"the tokenizer {source}")
+        del content
+    return Tokenizer.load(place), resources
+
+
+def prepare_tokenizer(
+    source: Any, resources: Resources, parse_special: object, *names: object
+) -> tuple[Prepared, Resources]:
+    """For encoding with this choice of `parse_special`. Its model knows the tokens among `names`."""
+    path, names = None, tuple(name for name in names if isinstance(name, str))
+    if isinstance(source, str | os.PathLike) and isinstance(parse_special, bool | list | tuple):
+        source, file, config = locate(source)
+        path = _cache_path(file, repr([config.settings, parse_special, names]))
+    if path and (found := _read(path)):
+        return found, resources.holding(2 * path.stat().st_size, f"the tokenizer {source}")
+    tokenizer, resources = load_within(source, resources)
+    spec, config, files = spec_of(tokenizer), config_of(tokenizer), files_of(tokenizer)
+    del files[RECORD]  # How a tokenizer came about does not make it another one.
+    if path:
+        spec = replace(spec, model=PreparedModel(spec, [*map(str, names), *spec.added]))
+    return Prepared(spec, config, files, path), resources
+
+
+def _cache_path(file: Path, options: str) -> Path | None:
+    """Named after all that decides the result: the files, the options, and the code that reads them."""
+    if file.suffix != ".json" or len(content := read_bytes(file)) < CACHED_FROM_BYTES:
+        return None
+    key = xxhash.xxh3_128(content)
+    for other in filter(Path.is_file, map(file.with_name, (RECORD, NEW_TOKENS))):
+        key.update(read_bytes(other))
+    modules = (Path(folder, name) for folder, _, names in os.walk(Path(__file__).parents[1]) for name in names)
+    stamps = sorted((module.name, module.stat().st_mtime_ns) for module in modules if module.suffix == ".py")
+    key.update(ascii([file.name, options, library.VERSION, stamps]).encode())
+    return cache_folder() / "tokenizers" / key.hexdigest()
+
+
+def _read(path: Path) -> Prepared | None:
+    with suppress(OSError):
+        content = memoryview(path.read_bytes())
+        if content[-_CHECKSUM_BYTES:] == _checksum(path, content[:-_CHECKSUM_BYTES]):
+            found: Prepared = pickle.loads(content)
+            return found
+    return None
+
+
+def _checksum(path: Path, body: bytes | memoryview) -> bytes:
+    checksum = xxhash.xxh3_128(path.name.encode())
+    checksum.update(body)
+    return checksum.digest()
