@@ -33,3 +33,8 @@ def test_errors_and_notes_speak_to_a_python_caller(from_python, capsys):
     tokenmill.train(["text"], like="mistral", vocab_size=300)
     said = capsys.readouterr().err
     assert "split='pipeline' lifts" in said and "--" not in said
+
+
+def test_an_unknown_keyword_lists_the_jobs_own_options():
+    with pytest.raises(tokenmill.TokenmillError, match=r"count has no option 'lik'; did you mean 'like'.*column"):
+        tokenmill.count(["text"], lik="gpt2")

@@ -9,7 +9,7 @@ from tokenmill.corpus.corpus import Reading
 from tokenmill.counts.counts import Counts, check_output, ledger_of
 from tokenmill.counts.job import counting
 from tokenmill.counts.settings import SPLITS, WordSettings
-from tokenmill.counts.sources import as_text
+from tokenmill.counts.sources import as_text, check_keywords
 from tokenmill.errors import require_choice
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.presets import DEFAULT_PRESET
@@ -36,6 +36,7 @@ def count(
 
     With `output`, that file or URL is checked first, and saved to.
     """
+    check_keywords(count, reading)
     with progress.quietly(quiet):
         split, run = require_choice("split", split, SPLITS), RunOptions.of(threads, memory, cluster, work_dir)
         text = as_text(corpus, **reading)

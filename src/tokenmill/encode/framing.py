@@ -26,7 +26,7 @@ class Framing:
     def eos(self, choice: Mark) -> list[int]:
         """A chat model names the end of a turn as its EOS, which is seldom what is wanted between documents."""
         token = self._config.role("eos")
-        if choice in (None, True) and not self._suffix and _END_OF_TURN.fullmatch(token) and not self._said_end_of_turn:
+        if choice is None and not self._suffix and _END_OF_TURN.fullmatch(token) and not self._said_end_of_turn:
             self._said_end_of_turn = True
             other = next((repr(name) for name in _ENDS_OF_TEXT if name in self._specials), "TOKEN")
             progress.note(f"the EOS {token!r} ends a turn of a chat; for plain text, consider --eos-token {other}")
