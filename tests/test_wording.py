@@ -38,3 +38,5 @@ def test_errors_and_notes_speak_to_a_python_caller(from_python, capsys):
 def test_an_unknown_keyword_lists_the_jobs_own_options():
     with pytest.raises(tokenmill.TokenmillError, match=r"count has no option 'lik'; did you mean 'like'.*column"):
         tokenmill.count(["text"], lik="gpt2")
+    with pytest.raises(tokenmill.TokenmillError, match=r"tokenize has no option 'eos_token'.* bos, eos, .*column"):
+        tokenmill.tokenize(["text"], "tok/", "out/", eos_token="</s>")

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Reading
-from tokenmill.counts.sources import as_text
+from tokenmill.counts.sources import as_text, check_keywords
 from tokenmill.dataset.tokens import Tokens
 from tokenmill.encode.framing import Framing, Mark
 from tokenmill.encode.specials import ParseSpecial, parsed_specials
@@ -51,6 +51,7 @@ def tokenize(
 
     A `datasets.DatasetDict` gives a dict of `Tokens`, each in a subfolder that is named as its split is.
     """
+    check_keywords(tokenize, reading)
     with progress.quietly(quiet):
         if fingerprint is not None and not (isinstance(fingerprint, str) and fingerprint):
             raise UsageError(f"fingerprint must be a string that names this version of the corpus, not {fingerprint!r}")
