@@ -14,23 +14,23 @@ from tokenmill import TokenmillError
 PROGRAM = r"""
 import json
 from tokenmill.split import unicode
-print(json.dumps([unicode.matching(r"\s"), unicode.matching("[0-9]")]))"""
+print(json.dumps([unicode.matching(f"[^0-{last}]") for last in "789"]))"""
 
 
-@pytest.mark.parametrize("damage", ["one bit", "cut short", "swapped"])
-def test_a_wrong_unicode_table_is_rebuilt(damage, tmp_path):
+def test_a_wrong_unicode_table_is_rebuilt(tmp_path):
     def classes():
         environment = os.environ | {"TOKENMILL_CACHE": str(tmp_path)}
         return json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment))
 
     expected = classes()
-    assert expected[1] == [[48, 58]]
+    assert [ranges[1][0] for ranges in expected] == [56, 57, 58]
     files = {path: path.read_bytes() for path in (tmp_path / "unicode").iterdir()}
-    for (path, content), other in zip(files.items(), reversed(files.values()), strict=True):
-        flipped = content[:-3] + bytes([content[-3] ^ 1]) + content[-2:]  # Still valid JSON.
-        path.write_bytes({"one bit": flipped, "cut short": content[:-1], "swapped": other}[damage])
+    (flipped, content), (shortened, _), (swapped, _) = files.items()
+    flipped.write_bytes(content[:-3] + bytes([content[-3] ^ 1]) + content[-2:])  # Still valid JSON.
+    shortened.write_bytes(files[shortened][:-1])
+    swapped.write_bytes(content)
     assert classes() == expected
-    assert len(files) == 2 and files == {path: path.read_bytes() for path in files}
+    assert files == {path: path.read_bytes() for path in files}
 
 
 def count_with(like, text, folder, memory="400M"):

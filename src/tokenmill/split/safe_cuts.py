@@ -131,11 +131,13 @@ def _forgets(pipeline: Pipeline, text: str) -> bool:
 
 
 def _between_quiet_places(pipeline: Pipeline, step: CompiledStep, words: Words) -> Words:
-    """What `step` makes of the text between its first quiet place and its last."""
+    """What `step` makes of the text between an early quiet place and a late one."""
     begin, end = int(words.sections.begins[0]), words.sections.size
     text = bytearray(words.sections.text[:end].data)
-    found = (_quiet_places(pipeline, text, kind, begin + 1, end) for kind in (_LONE_WHITESPACE, _PUNCTUATION))
-    places = sorted(chain.from_iterable(found))
+    starts = range(begin + 1, end, _CONTEXT // 4)  # One place in each such stretch is enough.
+    kinds = (_LONE_WHITESPACE, _PUNCTUATION)
+    found = (_quiet_places(pipeline, text, kind, start, start + starts.step) for start in starts for kind in kinds)
+    places = sorted(place for places in found for place in islice(places, 1))
     span = (places[0][1], places[-1][0]) if places else (0, 0)
     result = step(words)
     return result.narrowed(*span) if result.sections.text is words.sections.text else step(words.narrowed(*span))

@@ -118,7 +118,7 @@ def stretches_of(firsts: Int64s, chosen: NDArray[np.bool_]) -> Ranges:
 def complement(ranges: Ranges) -> Ranges:
     """All other characters."""
     firsts, members = partition([ranges, ((_SURROGATES.start, _SURROGATES.stop),)])
-    return stretches_of(firsts, ~members.any(axis=0))
+    return stretches_of(firsts, ~(members[0] | members[1]))
 
 
 def holds(ranges: Ranges, codes: Sequence[int] | Array) -> NDArray[np.bool_]:
