@@ -1,7 +1,9 @@
 """The rows on input whose shape would make a reader pass the budget. Each job must stay inside it, or refuse."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -38,23 +40,32 @@ def _empty_lines(path: Path, scaled: Callable[[int], int]) -> None:
     path.write_bytes(b"first\n" + b"\n" * scaled(31_000_000))
 
 
-# What it is, its file, how to write it, the flags, and the words of its error if it must be refused.
+# What it is, its file, how to write it, and the flags.
 _CASES = [
-    ("Parquet with 22,000 short rows, then 10,000 of 100 kB", "skewed.parquet", _short_then_long_rows, (), ""),
-    ("a JSON row with 1.5 GB of spaces, from zstd", "spaces.jsonl.zst", _row_of_spaces, (), ""),
-    ("a CSV of 150 MB with one unclosed quote", "unclosed.csv", _unclosed_quote, (), "never closed"),
-    ("31 million empty lines", "empty-lines.txt", _empty_lines, ("--documents", "line"), ""),
+    ("Parquet with 22,000 short rows, then 10,000 of 100 kB", "skewed.parquet", _short_then_long_rows, ()),
+    ("a JSON row with 1.5 GB of spaces, from zstd", "spaces.jsonl.zst", _row_of_spaces, ()),
+    ("31 million empty lines", "empty-lines.txt", _empty_lines, ("--documents", "line")),
+    ("a CSV of 150 MB with one unclosed quote", "unclosed.csv", _unclosed_quote, ()),
 ]
+
+
+def _tokenize(bench: Bench, job: str, budget: int, *arguments: object) -> tuple[Result, int | None]:
+    """The line for one run, and the budget that it asked for if it refused."""
+    command = ("tokenize", *arguments, "--tokenizer", bench.inputs.tokenizer("GPT-2"), "--memory", f"{budget}M")
+    run = bench.run_once("tokenmill", sys.executable, "-m", "tokenmill", *command, "-o", "out", check=False)
+    is_done, asked = (run.out / "manifest.json").exists(), re.search(r"give --memory (\d+)M", run.printed("stderr"))
+    bench.discard(run)
+    figure = f"{run.peak / MIB:.0f} MiB" + ("" if is_done else ", and refused")
+    met = run.peak <= budget * MIB and (is_done or "never closed" in run.printed("stderr") or bool(asked))
+    return Result(f"`--memory {budget}M`: {job}", figure, f"{budget} at most", met, run), asked and int(asked[1])
 
 
 @row
 def memory_reading(bench: Bench) -> Iterator[Result]:
-    inputs = bench.inputs
-    for job, name, write, flags, refusal in _CASES:
-        corpus = inputs._made(name, lambda path, write=write: write(path, inputs.number))
-        command = ("tokenize", corpus, "--tokenizer", inputs.tokenizer("GPT-2"), "--memory", f"{BUDGET_MIB}M", *flags)
-        run = bench.run_once("tokenmill", sys.executable, "-m", "tokenmill", *command, "-o", "out", check=not refusal)
-        bench.discard(run)
-        met = run.peak <= BUDGET_MIB * MIB and refusal in run.printed("stderr") and not run.stopped
-        figure = f"{run.peak / MIB:.0f} MiB" + (", and refused" if refusal else "")
-        yield Result(f"`--memory {BUDGET_MIB}M`: {job}", figure, f"{BUDGET_MIB} at most", met, run)
+    """A job that is refused runs once more, with the budget that its error named."""
+    for job, name, write, flags in _CASES:
+        corpus = bench.inputs._made(name, partial(write, scaled=bench.inputs.number))
+        result, asked = _tokenize(bench, job, BUDGET_MIB, corpus, *flags)
+        yield result
+        if asked:
+            yield _tokenize(bench, job, asked, corpus, *flags)[0]

@@ -87,3 +87,17 @@ def test_deep_nesting_is_refused(tmp_path):
     (tmp_path / "a.jsonl").write_text("[" * 10_000_000)
     with pytest.raises(TokenmillError, match=r"cut off|nested more than 500"):
         read(tmp_path, 1 << 21)
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"data_page_version": "2.0", "write_page_checksum": True, "use_dictionary": False}]
+)
+def test_a_parquet_page_that_cannot_fit_is_refused(tmp_path, how):
+    texts = ["a"] * 3000 + [random.Random(number).randbytes(1000).hex() for number in range(1500)]
+    table, size = pa.table({"other": texts[::-1], "text": texts}), sum(map(len, texts))
+    pq.write_table(table, tmp_path / "a.parquet", **how)
+    assert size_within(tmp_path, budget_named(tmp_path, LITTLE, "has a page that takes")) == size
+    pq.write_table(
+        table, tmp_path / "a.parquet", data_page_size=9000, dictionary_pagesize_limit=9000, write_batch_size=8, **how
+    )
+    assert size_within(tmp_path, LITTLE) == size

@@ -108,7 +108,7 @@ class _ZstdFrames:
 
         def read(wanted: int) -> Any:
             raw, size = packed.take(wanted)
-            return raw[:size] if size else own_frame.read(wanted)
+            return raw[:size] if size else own_frame.read(1)  # Given whole, old releases may skip to it.
 
         unpacker = zstandard.ZstdDecompressor(max_window_size=max_window)
         self._reader = unpacker.stream_reader(cast(BinaryIO, SimpleNamespace(read=read)), PIECE_BYTES)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from tokenmill.errors import TokenmillError
@@ -45,8 +46,7 @@ class File:
     @property
     def extension(self) -> str:
         """In lower case, and without that of a compression."""
-        _, *extensions = os.path.basename(self.name).lower().split(".")
-        return next((extension for extension in reversed(extensions) if extension not in COMPRESSED), "")
+        return _extension(self.path)
 
     @property
     def format(self) -> str | None:
@@ -55,6 +55,12 @@ class File:
     def require_same(self, size: int | None, version: str | None) -> None:
         if (size, version) != (self.size, self.version):
             raise TokenmillError(f"{self.name} changed after the job began; rerun once nothing is writing to it")
+
+
+@lru_cache  # Opening one small file asks several times.
+def _extension(path: str) -> str:
+    _, *extensions = os.path.basename(shown(path)).lower().split(".")
+    return next((extension for extension in reversed(extensions) if extension not in COMPRESSED), "")
 
 
 @dataclass(frozen=True, slots=True)

@@ -99,7 +99,8 @@ def cut_records(
         if len(ends):
             yield keep(raw, size, ends, int(ends[-1]) + width)
         elif size < wanted:
-            yield keep(raw, size, np.array([size]), size)
+            yield Records(raw, size, np.array([size]), position)
+            return
         else:
             stream.put_back(raw[:size])
             if (wanted := 2 * wanted) <= LONG_BATCHES * batch_bytes:

@@ -22,7 +22,7 @@ def metered(chunks: Iterable[AnyChunk], part: FileRange, consumed: Callable[[], 
     for chunk in chunks:
         step = max((consumed() if part.size is None else min(consumed(), part.size)) - done, 0)
         done += step
-        yield replace(chunk, source_bytes=step)
+        yield Deferred(chunk.work, chunk.size, step) if type(chunk) is Deferred else replace(chunk, source_bytes=step)
     yield Batch(_NO_DOCUMENTS, (part.size or done) - done, file_ends=(0,) if part.is_last else ())
 
 

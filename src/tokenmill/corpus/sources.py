@@ -10,7 +10,6 @@ from typing import Protocol
 import xxhash
 
 from tokenmill import progress
-from tokenmill.corpus.chunks import AnyChunk
 from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.formats import chunks_of, ranges_of
 from tokenmill.corpus.opening import open_file
@@ -75,11 +74,11 @@ class FileShard(Shard):
             if file.path in self._drained:
                 raise already_read(file.name)
             self._drained.add(file.path)
-        return joined(chain.from_iterable(self._chunks_of(part, batch_bytes) for part in self.parts), batch_bytes)
-
-    def _chunks_of(self, part: FileRange, batch_bytes: int) -> Iterator[AnyChunk]:
         state = ReadState.of(self.options, self._memory)
-        return reported(chunks_of(part, state, batch_bytes), part.file.name, state, self._said)
+        every = (
+            reported(chunks_of(part, state, batch_bytes), part.file.name, state, self._said) for part in self.parts
+        )
+        return joined(chain.from_iterable(every), batch_bytes)
 
     def within(self, memory: int | None) -> "FileShard":
         shard = copy(self)
@@ -130,7 +129,7 @@ class Files:
             progress.note(self.notices.pop(0))
         must_ask = any(file.is_remote and (file.size or 0) > shard_bytes for file in self.files)
         cut = partial(ranges_of, options=self.options, range_bytes=shard_bytes)
-        parts = ordered_map(cut, self.files, REMOTE_REQUESTS if must_ask else 1)
+        parts = ordered_map(cut, self.files, REMOTE_REQUESTS) if must_ask else map(cut, self.files)
         runs: list[list[FileRange]] = []
         room = -1
         for part in chain.from_iterable(parts):

@@ -4,7 +4,6 @@ import csv
 import io
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,12 +14,11 @@ from tokenmill.corpus.readers.delimited_layout import Layout, find_layout
 from tokenmill.corpus.records import Position
 from tokenmill.corpus.streams import HEAD_BYTES, Stream
 from tokenmill.errors import TokenmillError
-from tokenmill.execution.resources import PROCESS_BYTES
 from tokenmill.text.batch import Batch
 
 MAX_FIELD = 2**31 - 1
-ROW_COST = 12  # The memory that parsing takes for each character of a row.
-LINE_CHARACTERS = 8  # What a line weighs besides its characters.
+ROW_COST = 12  # The memory that parsing takes for each byte of a row.
+LINE_BYTES = 96  # And for each of its lines.
 EVIDENCE_CHARACTERS = 1 << 20  # How far ahead a TSV is read to tell how it quotes.
 
 
@@ -46,52 +44,56 @@ class _Rows:
         self._doubted = 0  # The line at which CSV quoting was chosen, if it could have been read without.
         self._number = layout.first_line + 1
         self._taken: list[str] = []  # The lines of the current row.
-        self._size = 0
         self._returned: deque[str] = deque()
-        self._limit = max(options.memory - PROCESS_BYTES, HEAD_BYTES) // ROW_COST if options.memory else MAX_FIELD << 8
-        text = io.TextIOWrapper(io.BufferedReader(stream, HEAD_BYTES), "utf-8", "surrogateescape", newline="")
-        self._lines = islice(iter(partial(text.readline, self._limit + 1), ""), layout.first_line, None)
+        utf8 = io.BufferedReader(Stream.of(self._within_budget(stream)))
+        self._lines = islice(io.TextIOWrapper(utf8, "utf-8", "surrogateescape", newline=""), layout.first_line, None)
 
     def texts(self) -> Iterator[bytes | None]:
         """The text of each row, or None for a skipped one."""
         reader = self._reader(self._feed())
-        while line := self._next_line():
-            self._returned.appendleft(line)
-            if self._quotes is None and '"' in line and self._decide(line):
-                reader = self._reader(self._feed())
+        while True:
+            if self._quotes is None:
+                self._returned.appendleft(line := self._returned.popleft() if self._returned else next(self._lines, ""))
+                if '"' in line and self._decide(line):
+                    reader = self._reader(self._feed())
             try:
                 try:
                     row = next(reader)
+                except StopIteration:
+                    return
                 except csv.Error as error:  # A stray quote may have swallowed good rows: read those again.
                     self._returned.extendleft(reversed(self._taken[1:]))
                     del self._taken[1:]
                     reader = self._reader(self._feed())
-                    raise self._misquoted(line, error) from None
-                if len(self._taken) > 1 or not self._is_blank(line):
-                    yield self._text(row, line)
+                    raise self._misquoted(self._taken[0], error) from None
+                if len(self._taken) > 1 or not self._is_blank(self._taken[0]):
+                    yield self._text(row)
             except BadRow as bad:
                 if not self._options.skips:
                     raise bad.at(self._place) from None
                 yield None
-            self._number, self._taken, self._size = self._number + len(self._taken), [], 0
+            self._number += len(self._taken)
+            self._taken.clear()
 
     @property
     def _place(self) -> str:
         return f"{self._position.file.name}, line {self._number:,}"
 
-    def _next_line(self) -> str:
-        return self._returned.popleft() if self._returned else next(self._lines, "")
+    def _within_budget(self, stream: Stream) -> Iterator[bytes]:
+        """The stream in pieces, until one row has taken more of them than memory has room for."""
+        number = size = 0
+        while piece := stream.read(HEAD_BYTES):
+            number, size = self._number, (size if number == self._number else 0) + len(piece)
+            if not self._options.fits(cost := ROW_COST * size + LINE_BYTES * len(self._taken)):
+                problem = "a quoted field is never closed, or the row is too long for the memory allowed"
+                remedy = ", close the quote, or pass --quotes none if quotes are ordinary text"
+                self._options.require_room(2 * cost, f"{self._place}: {problem}", remedy)
+            yield piece
 
     def _feed(self) -> Iterator[str]:
-        while line := self._next_line():
-            self._taken.append(line)
-            self._size += len(line) + LINE_CHARACTERS
-            if self._size > self._limit:
-                problem = (
-                    f"{self._place}: a quoted field is never closed, or the row is too long for the memory allowed"
-                )
-                remedy = ", close the quote, or pass --quotes none if quotes are ordinary text"
-                self._options.require_room(2 * ROW_COST * self._size, problem, remedy)
+        taken, returned, lines = self._taken, self._returned, self._lines
+        while line := returned.popleft() if returned else next(lines, ""):
+            taken.append(line)
             yield line
 
     def _reader(self, lines: Any, quotes: str | None = None) -> Any:
@@ -164,10 +166,10 @@ class _Rows:
             return BadRow("a quoted field is never closed, so the file may be cut off", remedy)
         return BadRow("a quoted field has a stray quote in it or text after it", remedy)
 
-    def _text(self, row: list[str], line: str) -> bytes:
+    def _text(self, row: list[str]) -> bytes:
         layout = self._layout
         if not self._fits(row):
-            if line.startswith("```"):
+            if row[0].startswith("```"):
                 raise BadRow("this is a code fence, not a row", "remove it")
             remedy = f"put quotes round fields that hold {layout.delimiter!r} or a line end"
             remedy += " and pass --quotes csv" if self._quotes == "none" else ""

@@ -9,9 +9,11 @@ import pyarrow as pa
 from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.options import EACH, ReadState
 from tokenmill.corpus.readers.arrow_columns import SAMPLE_ROWS, text_paths
+from tokenmill.corpus.readers.parquet_pages import largest_page, page_memory
 from tokenmill.corpus.readers.table_file import FAILURES, TableReader, is_damage, open_table
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import MIB, MIN_MEMORY
+from tokenmill.progress import format_size
 
 COUNTS_KEY = b"tokenmill.counts"  # In the metadata of a counts file.
 LOCAL_READ_BYTES, REMOTE_READ_BYTES = 1 << 20, 1 << 23  # Without a buffer, Arrow reads a row group's column at once.
@@ -107,6 +109,8 @@ class ParquetReader(TableReader):
 
         for index in range(first, last):
             group, rows = footer.metadata.row_group(index), 0
+            if isinstance(source, pa.OSFile):  # Elsewhere each page would take a request.
+                self._require_room(group, names)
             before, size = footer.sizes[index] - footer.sizes[first], footer.sizes[index + 1] - footer.sizes[index]
             at_once = min(at_once, rows_at_once(group.num_rows, group.total_byte_size))
             for batch in parquet.iter_batches(at_once, [index], names, use_threads=False):
@@ -118,3 +122,14 @@ class ParquetReader(TableReader):
                 yield batch, own
             if rows != group.num_rows:
                 raise pa.ArrowInvalid(f"a row group of {group.num_rows:,} rows gave {rows:,}")
+
+    def _require_room(self, group: Any, names: list[str]) -> None:
+        """Refuses a row group whose pages do not fit in the budget. They are looked at only if it is in doubt."""
+        if self.options.fits(page_memory(group.total_byte_size, group.total_byte_size)):
+            return
+        prefixes = tuple(f"{name}." for name in names)
+        chunks = (group.column(at) for at in range(group.num_columns))
+        with open(self.part.file.path, "rb") as file:
+            size = sum(largest_page(file, chunk) for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
+        problem = f"{self.part.file.name} has a page that takes {format_size(size)} to read"
+        self.options.require_room(size, problem, ", or write it with smaller pages (PyArrow's write_batch_size)")
