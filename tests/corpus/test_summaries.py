@@ -60,3 +60,8 @@ def test_counting_goes_on_without_flock(tmp_path, monkeypatch, capsys):
     resources = Resources(1, 1 << 30, checkpoint_seconds=0)
     assert len(tokenmill.count(file, like="gpt2", work_dir=tmp_path / "work", memory=resources)) == 2
     assert "cannot be locked" in capsys.readouterr().err
+
+
+def test_a_folder_is_no_counts_file(tmp_path, tokenizer_file):
+    tokenmill.tokenize([{"body": "a"}], tokenizer_file, tmp_path / "out")
+    assert "body" in run("info", tmp_path / "out").stdout

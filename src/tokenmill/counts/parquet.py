@@ -75,9 +75,9 @@ def description_of(location: Location) -> Json | None:
 
 
 def is_counts_file(location: Location | File) -> bool:
-    """Whether a file that exists holds counts. A failure to read it is raised, since it tells nothing."""
-    file = location if isinstance(location, File) else _file_at(location)
-    if file.is_pipe or (file.is_remote and file.format not in (None, "parquet")):
+    """Whether there is a file that holds counts. A failure to read it is raised, since it tells nothing."""
+    file = location if isinstance(location, File) else file_named(os.fspath(location))
+    if file is None or file.is_pipe or (file.is_remote and file.format not in (None, "parquet")):
         return False
     with open_file(file) as read_range:
         if read_range(0, 4).peek(4) != b"PAR1":  # Then Arrow need not be imported.
