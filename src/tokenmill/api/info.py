@@ -17,7 +17,7 @@ from tokenmill.types import Json
 def info(path: str, *, quiet: bool = False) -> Json:
     """The summary of a token store, a counts file or a tokenizer."""
     with progress.quietly(quiet):
-        if path.endswith(".parquet") or is_counts_file(path):
+        if path.endswith(".parquet") or ("://" not in path and is_counts_file(path)):
             return summary_of_file(path)
         if is_token_store(path):
             return Tokens.open(path).summary
