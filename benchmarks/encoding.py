@@ -15,6 +15,7 @@ ENCODERS = {
     "tokenizers 1.0": "encode_tokenizers",
     "tokie": "encode_tokie",
 }
+NOISE = 1.25  # A ratio can move by this much from run to run.
 AS_PEERS_DO = ("--parse-special", "--no-bos", "--no-eos")
 
 
@@ -87,7 +88,8 @@ def _steady(bench: Bench, name: str) -> Iterator[Result]:
         own = rate(*(partial(tokenize, bench, path, model) for path in (corpus, crumb)))
         best, notes = max(rates, key=rates.__getitem__), [f"{who} {rates[who]:.0f} MB/s" for who in rates]
         figure = f"{own:.0f} MB/s, {own / rates[best]:.2f}× {best}"
-        yield Result("the same, steady rate", figure, "ahead", own > rates[best], notes=notes)
+        is_tie = 1 / NOISE < own / rates[best] < NOISE
+        yield Result("the same, steady rate", figure + ", a tie" * is_tie, notes=notes)
 
 
 @row

@@ -13,7 +13,7 @@ from benchmarks.harness import GB, Bench, Failure, Result, Run, row
 from benchmarks.inputs import MB
 from benchmarks.scaling import require_same_output
 from benchmarks.training import train
-from tokenmill.execution.resources import Resources
+from tokenmill.execution.resources import Resources, available_cores
 from tokenmill.progress import format_size
 
 BLOCK_SIZE = 8192
@@ -46,19 +46,21 @@ def blocks_from_dataset(bench: Bench) -> Iterator[Result]:
     inputs, gpt2 = bench.inputs, bench.inputs.tokenizer("GPT-2")
     whole, part = inputs.whole("code"), inputs.short_documents("code", 20)
     ours, ours_on_part = (bench.library("blocks", inputs.dataset(path), gpt2, BLOCK_SIZE) for path in (whole, part))
-    peer = bench.peer("datasets.map", "map_datasets", inputs.dataset(part), gpt2, BLOCK_SIZE)
+    mapped = partial(bench.peer, "datasets.map", "map_datasets", inputs.dataset(part), gpt2, BLOCK_SIZE)
+    peer, forked = mapped(0), mapped(available_cores())
     recipe, blocks = json.loads(peer.printed()), tokenmill.Tokens.open(ours_on_part.out).blocks(BLOCK_SIZE)
     if (len(blocks), blocks[-1]["input_ids"].tolist()) != (recipe["blocks"], recipe["last"]):
         raise Failure("the blocks of datasets.map are not tokenmill's")
-    own, theirs = whole.stat().st_size / MB / ours.seconds, part.stat().st_size / MB / recipe["seconds"]
+    rates = [part.stat().st_size / MB / json.loads(run.printed())["seconds"] for run in (peer, forked)]
+    own, theirs = whole.stat().st_size / MB / ours.seconds, max(rates)
     yield Result(
-        "code from a `datasets.Dataset` to blocks; the peer on 20 MB",
+        "code from a `datasets.Dataset` to blocks; the peer on 20 MB, with or without `num_proc`",
         f"{own / theirs:.1f}× the rate, {format_size(ours.anonymous)} besides mapped files",
         "50×, under 1 GB",
         own >= 50 * theirs and ours.anonymous < GB,
         ours,
-        peer,
-        [f"{own:.0f} against {theirs:.1f} MB/s", "the blocks agree"],
+        peer if theirs == rates[0] else forked,
+        [f"{own:.0f} MB/s against {rates[0]:.1f}, and {rates[1]:.1f} with `num_proc`", "the blocks agree"],
     )
 
 
@@ -137,6 +139,7 @@ def checkpoints(bench: Bench) -> Iterator[Result]:
 
 @row
 def threads(bench: Bench) -> Iterator[Result]:
+    """On one plain file. scaling.py has the same for many packed ones."""
     code, crumb = bench.inputs.whole("code"), bench.inputs.crumb("code")
     for name, job in _SHARDED_JOBS.items():
         one, two = bench.by_turns(partial(job, bench, code, "--threads", 1), partial(job, bench, code, "--threads", 2))

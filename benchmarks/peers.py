@@ -159,8 +159,11 @@ def encode_tokenizers(source: str, tokenizer: str) -> None:
     _save_ids(ids, lengths)
 
 
-def map_datasets(dataset: str, tokenizer: str, block_size: str) -> None:
-    """The usual recipe, mended to lose nothing at the ends of its batches. Prints the time after imports."""
+def map_datasets(dataset: str, tokenizer: str, block_size: str, processes: str) -> None:
+    """The usual recipe, mended to lose nothing at the ends of its batches. Prints the time after imports.
+
+    With 0 `processes` it runs here, and the tokenizer's own threads use the cores.
+    """
     import datasets
     from transformers import PreTrainedTokenizerFast
 
@@ -176,9 +179,8 @@ def map_datasets(dataset: str, tokenizer: str, block_size: str) -> None:
 
     source = datasets.load_from_disk(dataset)
     started = time.perf_counter()
-    blocks = source.map(
-        tokenize_and_chunk, batched=True, remove_columns="content", cache_file_name=str(OUT / "blocks.arrow")
-    )
+    options = {"cache_file_name": str(OUT / "blocks.arrow"), "num_proc": int(processes) or None}
+    blocks = source.map(tokenize_and_chunk, batched=True, remove_columns="content", **options)
     print(
         json.dumps({"seconds": time.perf_counter() - started, "blocks": len(blocks), "last": blocks[-1]["input_ids"]})
     )

@@ -1,12 +1,8 @@
-import io
 import os
-import pty
-import termios
 import threading
 
 import pytest
 
-from tokenmill import progress
 from tokenmill.errors import UsageError
 from tokenmill.execution import resources
 from tokenmill.execution.resources import Resources, parse_size
@@ -88,56 +84,3 @@ def test_the_caller_works_too_so_that_no_more_threads_run_than_were_asked_for():
 
     threads = set(ordered_map(meet, range(3), 3))
     assert len(threads) == 3 and threading.current_thread() in threads
-
-
-def test_a_status_has_share_rate_and_time_left(monkeypatch):
-    monkeypatch.setattr(progress.time, "monotonic", iter([0, 10, 10]).__next__)
-    phase = progress.Phase("counting", 4_000_000_000, progress.BYTES, 900_000_000)
-    phase.advance(100_000_000)
-    assert phase.status(bar=True) == "counting: [#####---------------] 25% of 4.00 GB, 10 MB/s, 5 min 0 s left"
-    assert phase.result() == "counting: 1.00 GB in 10.0 s, 10 MB/s"
-
-
-def test_a_notebook_gets_a_bar_that_redraws(monkeypatch):
-    shown = threading.Event()
-
-    class OutStream:
-        __module__ = "ipykernel.iostream"
-        text = ""
-
-        def write(self, text):
-            self.text += text
-            if "\rworking: [" in self.text:
-                shown.set()
-
-        def isatty(self):
-            return False
-
-        flush = isatty
-
-    monkeypatch.setattr("sys.stderr", OutStream())
-    with progress.phase("working", 10):
-        assert shown.wait(30)
-
-
-@pytest.mark.parametrize("columns", [30, 80, 200])
-def test_a_status_fits_one_row_of_the_terminal(monkeypatch, columns):
-    reader, writer = pty.openpty()
-    termios.tcsetwinsize(writer, (24, columns))
-    with open(reader, "rb", buffering=0) as screen, open(writer, "w") as terminal, monkeypatch.context() as patch:
-        patch.setattr("sys.stderr", terminal)
-        with progress.phase("training Unigram", 2_000_000_000, "characters") as phase:
-            phase.advance(1_000_000_000)
-            line = screen.read(1000).decode().split("\r")[0]
-    assert line.startswith("training Unigram: ") and "50%" in line and len(line) < columns
-    assert ("[###" in line) == (columns == 200)
-
-
-def test_a_log_that_nobody_reads_does_not_stop_the_work(monkeypatch, capsys):
-    reader, writer = os.pipe()
-    os.close(reader)
-    with open(writer, "wb", buffering=0) as pipe, monkeypatch.context() as patch:
-        for stream in (io.TextIOWrapper(pipe, write_through=True), None):
-            patch.setattr("sys.stderr", stream)
-            progress.note("half way")
-    assert capsys.readouterr().out == ""

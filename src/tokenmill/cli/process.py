@@ -50,7 +50,10 @@ def supervise(job: Callable[[], Result], *, quiet: bool) -> Result:
 
     stderr, started = _Watched(sys.stderr), time.monotonic()
     with redirect_stderr(cast(TextIO, stderr)):
-        threading.Thread(target=work, name="tokenmill-job", daemon=True).start()
+        try:
+            threading.Thread(target=work, name="tokenmill-job", daemon=True).start()
+        except RuntimeError:  # The system allows no more threads.
+            work()
         while not wait([outcome], POLL_SECONDS).done:
             if not quiet and not stderr.used and time.monotonic() - started > SILENCE_SECONDS:
                 stderr.used = True

@@ -1,15 +1,15 @@
 """Files behind fsspec URLs. Each request is for a range of bytes, so that a failed one can simply be made again."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
-from contextvars import copy_context
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from tokenmill.corpus.files import File
+from tokenmill.execution.threads import Pool
 from tokenmill.storage.remote import SILENT_SECONDS, is_web, read_range, request
 
 FIRST_REQUEST_BYTES = 1 << 17  # Looking at a file's head is cheap. Reading on makes larger requests.
@@ -102,13 +102,14 @@ def pieces(file: File, start: int, stop: int) -> Iterator[bytes]:
     is_small = file.format not in (None, "parquet", "arrow") and (file.size or 0) <= MAX_REQUEST_BYTES // 2
     size = MAX_REQUEST_BYTES if is_small else FIRST_REQUEST_BYTES
     yield fetch(file, start, start := min(start + size, stop))
-    background, coming = ThreadPoolExecutor(1, "tokenmill-fetch"), list[Future[bytes]]()
-    while start < stop or coming:
-        while start < stop and len(coming) < 2:
-            size = min(4 * size, MAX_REQUEST_BYTES)
-            coming.append(background.submit(copy_context().run, fetch, file, start, min(start + size, stop)))
-            start += size
-        yield coming.pop(0).result()
+    coming: list[Future[bytes]] = []
+    with closing(Pool(1)) as background:
+        while start < stop or coming:
+            while start < stop and len(coming) < 2:
+                size = min(4 * size, MAX_REQUEST_BYTES)
+                coming.append(background.submit(partial(fetch, file, start, min(start + size, stop))))
+                start += size
+            yield coming.pop(0).result()
 
 
 def open_ranges(file: File, read_ahead: int) -> Any:

@@ -3,14 +3,16 @@
 tokenmill never forks, but its hosts do: a `DataLoader`, or `datasets.map`.
 """
 
-# The handlers that were registered last run first. These two modules' take locks that the awaited work may need.
-import concurrent.futures.thread  # noqa: F401
-import logging  # noqa: F401
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+
+# The handlers that were registered last run first. These two modules' take locks that the awaited work may need.
+with suppress(RuntimeError):  # Once the main thread has ended, nothing can import the second.
+    import logging  # noqa: F401, I001
+    import concurrent.futures.thread  # noqa: F401
 
 _inside = ContextVar("inside", default=False)  # The threads that a block starts inherit it.
 
