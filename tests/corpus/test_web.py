@@ -20,7 +20,7 @@ from werkzeug.wrappers import Request, Response
 import tokenmill
 from tokenmill import Corpus, Counts, TokenmillError, Tokens
 from tokenmill.corpus.corpus import as_corpus, files_of, fingerprint_of, shards_of
-from tokenmill.counts.sources import as_source
+from tokenmill.counts.sources import as_sources
 from tokenmill.storage import remote
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
@@ -117,15 +117,15 @@ def test_the_next_request_is_under_way_and_no_byte_is_fetched_twice(site):
 @pytest.mark.parametrize("ranges", [True, False])
 def test_counts_at_a_url_are_never_taken_for_text(site, tmp_path, name, ranges):
     counts = tokenmill.count(["one two two"], like="gpt2", output=tmp_path / "a::b.parquet")
-    assert as_source(tmp_path / "a::b.parquet").summary == counts.summary
+    assert as_sources(tmp_path / "a::b.parquet")["the corpus"].summary == counts.summary
     site.files[f"/{name}"], site.ranges = (tmp_path / "a::b.parquet").read_bytes(), ranges
     listed = as_corpus(f"{site.url}/{name}")
     site.refusals = [Response(status=503)] * 2
-    loaded = as_source(listed)
+    [loaded] = as_sources(listed).values()
     assert isinstance(loaded, Counts) and loaded.summary == counts.summary
     site.refusals = [Response(status=503)] * 99
     with pytest.raises(TokenmillError, match=r"cannot read .*503"):
-        as_source(listed)
+        as_sources(listed)
 
 
 def test_counts_among_text_are_refused(tmp_path):

@@ -1,16 +1,19 @@
 """Adds tokens for a new language or domain to an existing tokenizer."""
 
 import os
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Reading
-from tokenmill.counts.sources import as_source, check_keywords
-from tokenmill.errors import require_integer
+from tokenmill.counts.sources import as_sources, check_keywords
+from tokenmill.counts.weights import Weighting
+from tokenmill.errors import UsageError, require_integer
 from tokenmill.execution.options import RunOptions
 from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
-from tokenmill.tokenizer.assemble import extensible
+from tokenmill.tokenizer.assemble import extensible, with_new_specials
+from tokenmill.tokenizer.bases import special_tokens
 from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
 from tokenmill.tokenizer.training import TrainingOptions, train_tokenizer
 
@@ -20,10 +23,13 @@ def extend(
     tokenizer: Any,
     *,
     add: int,
+    special: Iterable[str] = (),
     split: str | None = None,
     min_frequency: int = 0,
     max_token_length: int | None = None,
     max_words: int | None = None,
+    weights: Sequence[float] | None = None,
+    alpha: float | None = None,
     work_dir: str | os.PathLike[str] | None = None,
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -35,7 +41,8 @@ def extend(
 ) -> Tokenizer:
     """A copy of `tokenizer` with `add` more tokens, learned from `corpus`. Every old token keeps its id.
 
-    Its saved folder lists each new token's old-token pieces in new_tokens.json. The other options are those of `train`.
+    New `special` tokens are among the `add`, and get the first new ids. The saved folder lists each new token's
+    old-token pieces in new_tokens.json. The other options are those of `train`.
     """
     with progress.quietly(quiet):
         add = require_integer("add", add, maximum=MAX_VOCABULARY)
@@ -43,7 +50,14 @@ def extend(
         recipe = Recipe.of(add, min_frequency, max_token_length)
         run = RunOptions.of(threads, memory, cluster, work_dir)
         options = TrainingOptions.of(run, split, max_words, output, overwrite)
-        source = as_source(corpus, **reading)
-        base = extensible(definition_of(Tokenizer.load(tokenizer)).as_base(), add)
-        recipe = replace(recipe, vocab_size=len(base.spec.model.vocab) + add, reserved=tuple(base.spec.added))
-        return train_tokenizer(source, base, recipe, replace(options, extending=True))
+        given, weighting = special_tokens(special), Weighting.of(weights, alpha)
+        sources = as_sources(corpus, apart=bool(weighting), **reading)
+        old = extensible(definition_of(Tokenizer.load(tokenizer)).as_base(), add)
+        base = with_new_specials(old, given) if given else old
+        if (taken := base.spec.id_count - old.spec.id_count) > add:
+            raise UsageError(f"the {taken} new special tokens count towards --add; raise that to at least {taken}")
+        recipe = replace(recipe, vocab_size=len(old.spec.model.vocab) + add, reserved=tuple(base.spec.added))
+        late = frozenset(token.content for token in given)
+        return train_tokenizer(
+            sources, base, recipe, replace(options, extends=old, weighting=weighting, late_tokens=late)
+        )

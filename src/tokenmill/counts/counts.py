@@ -1,14 +1,19 @@
 """How often each distinct word occurs in a corpus."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill import progress
 from tokenmill.counts import parquet
 from tokenmill.counts.runs import MemoryRun, Run, WordCounts, summed
+from tokenmill.counts.scaling import MAX_WEIGHTED_BYTES, ScaledRun
 from tokenmill.counts.settings import WordSettings
 from tokenmill.counts.spill import TemporaryFiles
-from tokenmill.errors import TokenmillError
+from tokenmill.counts.weights import is_number
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.storage.files import cache_folder, remove_partial_files
 from tokenmill.storage.folders import LocalFolder, Location, file_at
 from tokenmill.storage.remote import shown
@@ -26,7 +31,8 @@ class _Totals(NamedTuple):
 class Counts:
     """Exact word counts, from `count` or `Counts.load`. `a + b` is the counts of both corpora; `train` takes either.
 
-    `len(counts)` is the number of distinct words.
+    `counts * 3` is the counts of a corpus that holds the text three times. A factor such as 2.5 rounds each count up
+    or down, the same way on every run. `len(counts)` is the number of distinct words.
     """
 
     def __init__(self, settings: WordSettings, ledger: Ledger, runs: Sequence[Run], threads: int = 1) -> None:
@@ -81,6 +87,20 @@ class Counts:
         """For `sum`, which starts from 0."""
         return self if other == 0 else NotImplemented
 
+    def __mul__(self, factor: float) -> "Counts":
+        if isinstance(factor, Counts | str):
+            return NotImplemented
+        if not is_number(factor) or not 0 < factor <= MAX_WEIGHTED_BYTES / max(self._ledger.bytes, 1):
+            raise UsageError(
+                f"counts can be multiplied by a number above 0 that does not overflow them, not {factor!r}"
+            )
+        exact, read = Fraction(float(factor)), self._ledger
+        figures = (round(figure * exact) for figure in (read.documents, read.bytes, read.empty, read.skipped))
+        ledger = replace(Ledger(*figures), replaced=round(read.replaced * exact), guessed=read.guessed)
+        return Counts(self._settings, ledger, [ScaledRun(self._runs, exact)], self._threads)
+
+    __rmul__ = __mul__
+
     def __repr__(self) -> str:
         return f"<Counts of {self._ledger.documents:,} documents, {progress.format_size(self._ledger.bytes)}>"
 
@@ -104,6 +124,21 @@ def settings_of(counts: Counts) -> WordSettings:
 
 def ledger_of(counts: Counts) -> Ledger:
     return counts._ledger
+
+
+def weighted_sum(parts: Sequence[Counts], factors: Sequence[Fraction]) -> Counts:
+    """Unlike `*`, it leaves the figures of what was read as they are. The caller has compared the settings."""
+    runs: list[Run] = []
+    for part, factor in zip(parts, factors, strict=True):
+        runs += part._runs if factor == 1 else [ScaledRun(part._runs, factor)]
+    return Counts(parts[0]._settings, sum(map(ledger_of, parts), Ledger()), runs, parts[0]._threads)
+
+
+def move_to_disk(counts: Counts, folder: Path) -> None:
+    """Frees the memory that the words take. The counts stay the same."""
+    if any(isinstance(run, MemoryRun) for run in counts._runs):
+        file = TemporaryFiles(folder).new_file()
+        counts._runs = [file.append(run) if isinstance(run, MemoryRun) else run for run in counts._runs]
 
 
 def tallies_of(counts: Counts, threads: int, phase: progress.Phase) -> Iterator[WordCounts]:

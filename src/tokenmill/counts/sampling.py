@@ -32,29 +32,33 @@ class _Candidates:
 
 
 class Selection:
-    """One pass over `read()` sizes the selection. It holds the words meanwhile, if they take at most `room` bytes."""
+    """One pass over `read()` sizes the selection. It holds the words meanwhile, if they take at most `room` bytes.
 
-    def __init__(self, read: Callable[[], Iterable[WordCounts]], max_words: int | None, room: int) -> None:
+    It has at most `max_words` words, and at most `max_bytes` of text in them.
+    """
+
+    def __init__(
+        self, read: Callable[[], Iterable[WordCounts]], max_words: int | None, room: int, max_bytes: int | None = None
+    ) -> None:
+        self._max_words, self._max_bytes = max_words, max_bytes
         self._read, self.threshold = read, 0.0
         self._parts: list[_Candidates] = []
-        self.distinct_words = self.all_words = self.words = held = 0
+        self.distinct_words = self.all_words = self.words = self.size = held = 0
         for tally in read():
             self.distinct_words += len(tally.counts)
             self.all_words += int(tally.counts.sum())
             part = _candidates(tally).above(self.threshold)
             self._parts.append(part)
             self.words += len(part.priorities)
+            self.size += int(part.lengths.sum())
             held += part.tally.nbytes if part.tally else 0
-            if max_words and self.words > max_words * _SLACK:
-                self._weed(max_words)
+            if self._weed(_SLACK):
                 held = sum(part.tally.nbytes for part in self._parts if part.tally)
             if held > room:
                 for part in self._parts:
                     part.tally = None
                 held = room = 0
-        if max_words and self.words > max_words:
-            self._weed(max_words)
-        self.size = sum(int(part.lengths.sum()) for part in self._parts)
+        self._weed(1)
 
     def take(self) -> WordCounts:
         """The words with their weights. Call it once."""
@@ -68,13 +72,24 @@ class Selection:
             counts = np.maximum(counts, (self.threshold + lots).astype(np.int64))
         return WordCounts(words, counts)
 
-    def _weed(self, max_words: int) -> None:
+    def _weed(self, slack: float) -> bool:
+        """Raises the threshold to the best priority that does not fit, if a limit is passed `slack` times over."""
+        too_many = self._max_words and self.words > self._max_words * slack
+        too_long = self._max_bytes and self.size > self._max_bytes * slack
+        if not too_many and not too_long:
+            return False
         priorities = np.concatenate([part.priorities for part in self._parts])
-        priorities.partition(-max_words - 1)
-        self.threshold = float(priorities[-max_words - 1])
+        fitting = self._max_words or len(priorities)
+        if self._max_bytes:
+            lengths = np.concatenate([part.lengths for part in self._parts])[np.argsort(-priorities)]
+            fitting = min(fitting, int(np.searchsorted(np.cumsum(lengths), self._max_bytes, side="right")))
+        priorities.partition(-fitting - 1)
+        self.threshold = float(priorities[-fitting - 1])
         for index, part in enumerate(self._parts):
             self._parts[index] = part.above(self.threshold)
         self.words = sum(len(part.priorities) for part in self._parts)
+        self.size = sum(int(part.lengths.sum()) for part in self._parts)
+        return True
 
 
 def _candidates(tally: WordCounts) -> _Candidates:

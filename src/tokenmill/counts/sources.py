@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from typing import Any, Unpack
 
+from tokenmill.corpus.arguments import arguments_of
 from tokenmill.corpus.corpus import Corpus, Reading, as_corpus, files_of
 from tokenmill.counts.counts import Counts
 from tokenmill.counts.parquet import is_counts_file
 from tokenmill.errors import TokenmillError, UsageError
+
+Sources = Mapping[str, Corpus | Counts]  # By their names.
 
 
 def check_keywords(job: Callable[..., object], reading: Mapping[str, object]) -> None:
@@ -20,8 +23,19 @@ def check_keywords(job: Callable[..., object], reading: Mapping[str, object]) ->
         raise UsageError(f"{job.__name__} has no option {unknown[0]!r}; {guess}its options are {', '.join(known)}")
 
 
-def as_source(corpus: Any, **reading: Unpack[Reading]) -> Corpus | Counts:
-    """What to train on. Counts files, given one or several, are added up."""
+def as_sources(corpus: Any, *, apart: bool = False, **reading: Unpack[Reading]) -> Sources:
+    """What to train on: all as one source, or with each of a corpus's arguments or a list's `Counts` `apart`."""
+    if isinstance(corpus, list | tuple) and corpus and all(isinstance(item, Counts) for item in corpus):
+        if apart:
+            return {f"counts {number}": counts for number, counts in enumerate(corpus, 1)}
+        corpus = sum(corpus)
+    if not apart or isinstance(corpus, Counts):
+        return {"the corpus": _as_source(corpus, **reading)}
+    return {name: _as_source(argument) for name, argument in arguments_of(corpus, **reading)}
+
+
+def _as_source(corpus: Any, **reading: Unpack[Reading]) -> Corpus | Counts:
+    """Counts files, given one or several, are added up."""
     if isinstance(corpus, Counts):
         return corpus
     text = as_corpus(corpus, **reading)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenmill import progress
-from tokenmill.counts.sources import as_source
+from tokenmill.counts.sources import as_sources
 from tokenmill.errors import TokenmillError, UsageError, require_integer
 from tokenmill.execution.options import RunOptions
 from tokenmill.huggingface.trainers import AFFIXES, recipe_of, settings_from, settings_of, with_settings
@@ -62,7 +62,7 @@ def train_new_from_iterator(
         settings = settings_from(kwargs, base.spec.model, vocab_size, also_known=_OWN_OPTIONS)
         base = _following_model(with_settings(base, settings), base.spec.model)
         recipe = recipe_for(base, recipe_of(settings))
-        tokenizer = train_tokenizer(as_source(text_iterator), base, recipe, options)
+        tokenizer = train_tokenizer(as_sources(text_iterator), base, recipe, options)
     with tempfile.TemporaryDirectory() as folder:  # So that the result is what a later `from_pretrained` gives.
         tokenizer.save(folder)
         loaded = PreTrainedTokenizerFast.from_pretrained(folder)
@@ -109,7 +109,7 @@ def train_from_iterator(
     trainer = tokenizer.model.get_trainer() if trainer is None else trainer
     settings = settings_of(trainer, base.spec.model.name)
     with progress.quietly(quiet or not settings["show_progress"]):
-        recipe, source = recipe_of(settings), as_source(iterator)
+        recipe, source = recipe_of(settings), as_sources(iterator)
         affixes = base.spec.model.affixes
         base, reserved = _reserve(base, settings)
         for name, old, new in zip(AFFIXES, affixes, base.spec.model.affixes, strict=True):

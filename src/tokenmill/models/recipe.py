@@ -8,6 +8,15 @@ MAX_VOCABULARY = (1 << 21) - 1  # Two ids and a rank share one 64-bit number.
 
 
 @dataclass(frozen=True)
+class Parity:
+    """What parity-aware BPE needs to know of the languages, whose words come one after another."""
+
+    ratios: tuple[float, ...]  # The compression to aim at in each, relative to the others.
+    after: int = 0  # Ordinary merges that come first.
+    words: tuple[int, ...] = ()  # The number of words of each.
+
+
+@dataclass(frozen=True)
 class Recipe:
     """The options of one training. Tokens and lengths are in the characters of the pipeline's words."""
 
@@ -19,6 +28,11 @@ class Recipe:
     max_token_length: int | None = None  # Inclusive, without affixes.
     end_of_word_suffix: str | None = None  # For WordPiece, whose model has no field for it.
     max_cells: int = (1 << 31) - 1  # The characters that BPE can take: it numbers them in 32 bits.
+
+    # BPE only.
+    parity: Parity | None = None
+    characters_compete: bool = False  # With merges, for ids. It needs byte fallback.
+    words_per_token: int | None = None  # The limit for superwords, in a byte-level vocabulary.
 
     # Unigram only.
     shrinking_factor: float = 0.75

@@ -6,7 +6,8 @@ from tokenmill.errors import UsageError
 from tokenmill.models.algorithms import extender
 from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
 from tokenmill.spec.definition import Definition
-from tokenmill.spec.models import Model
+from tokenmill.spec.models import Model, numbered
+from tokenmill.spec.spec import AddedToken
 from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.types import Json
 
@@ -50,12 +51,31 @@ def extensible(base: Definition, add: int) -> Definition:
     return replace(base, spec=replace(base.spec, model=model.with_tokens(outside)))
 
 
-def assemble(base: Definition, model: Model, history: Json, *, extended: bool) -> Definition:
-    """`base` round a trained model. If that `extended` the old one, each new token is spelled in old ids."""
+def with_new_specials(base: Definition, specials: list[AddedToken]) -> Definition:
+    """An `extensible` base with more special tokens. One that it had as an ordinary token would change old ids."""
+    known, names = base.spec.model.ids, dict.fromkeys(token.content for token in specials)
+    if ordinary := [name for name in names if name in known and name not in base.spec.added]:
+        raise UsageError(f"{ordinary[0]!r} is an ordinary token of this tokenizer already; choose another spelling")
+    model = base.spec.model.with_tokens(numbered([name for name in names if name not in known], base.spec.id_count))
+    return replace(base, spec=replace(base.spec, model=model)).with_specials(specials)
+
+
+def assemble(base: Definition, model: Model, history: Json, old: Definition | None = None) -> Definition:
+    """`base` round a trained model. If that extends an `old` one, each new token is spelled in old ids."""
     made = Definition(base.spec.with_model(model), base.config, history)
-    if not extended:
+    if old is None:
         return made
-    spell, first = extender(model).speller(base.spec.model, model), base.spec.id_count
+    spell, first = extender(model).speller(old.spec.model, model), old.spec.id_count
     added = sorted((index, token) for token, index in model.ids.items() if index >= first)
-    new_tokens = [{"id": index, "token": token, "pieces": spell(token)} for index, token in added]
+    as_text = old.spec.in_library() if base.spec.id_count > first else None
+
+    def pieces(token: str) -> list[int]:
+        """A special token is not in the model's spelling."""
+        return (
+            as_text.encode(token, add_special_tokens=False).ids
+            if as_text and token in base.spec.added
+            else spell(token)
+        )
+
+    new_tokens = [{"id": index, "token": token, "pieces": pieces(token)} for index, token in added]
     return replace(made, history=history | {"new_tokens": len(new_tokens)}, new_tokens=new_tokens)

@@ -1,26 +1,26 @@
 """From a corpus or its counts to a checked, saved tokenizer: what `train`, `extend` and the drop-ins share."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.corpus.corpus import Corpus
-from tokenmill.counts.counts import Counts, ledger_of, settings_of, tallies_of
-from tokenmill.counts.job import Counted, counting
+from tokenmill.counts.counts import Counts, ledger_of, settings_of
+from tokenmill.counts.mixture import Mixture, mixed
 from tokenmill.counts.runs import WordCounts
-from tokenmill.counts.sampling import Selection
 from tokenmill.counts.settings import SPLITS, WordSettings
+from tokenmill.counts.sources import Sources
+from tokenmill.counts.weights import Weighting
 from tokenmill.encode.encoder import Encoder
-from tokenmill.errors import TokenmillError, local_path, require_choice, require_integer
-from tokenmill.execution.compiling import expecting, prepare
+from tokenmill.errors import local_path, require_choice, require_integer
+from tokenmill.execution.compiling import expecting
 from tokenmill.execution.options import RunOptions
-from tokenmill.execution.resources import MIB, PROCESS_BYTES, Resources
+from tokenmill.execution.resources import Resources
 from tokenmill.models.algorithms import encoder_class, extender, trainer
 from tokenmill.models.alphabet import choose_alphabet, count_characters
 from tokenmill.models.recipe import Recipe
@@ -29,21 +29,18 @@ from tokenmill.spec.models import Model
 from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.split.word_rules import MAX_TOKEN_LENGTH
 from tokenmill.text.utf8 import CODE_POINTS
+from tokenmill.tokenizer import superwords
 from tokenmill.tokenizer.assemble import assemble
 from tokenmill.tokenizer.check import check
+from tokenmill.tokenizer.finishing import Finishing
 from tokenmill.tokenizer.folder import check_output
+from tokenmill.tokenizer.selecting import for_languages, select
+from tokenmill.tokenizer.shares import report_sources
 from tokenmill.tokenizer.tokenizer import Tokenizer
 from tokenmill.tokenizer.vowel_signs import harm_to_vowel_signs
 from tokenmill.types import Json
 
-WORTH_KEEPING_SECONDS = 3.0  # Counts that took this long are saved if training fails.
-_SELECTION_SHARE = 0.3  # Of the spare memory, for words that wait to be chosen.
-
 Inspect = Callable[[WordCounts], None] | None
-
-
-class _TooLarge(TokenmillError):
-    """The words do not fit in memory. A rerun with other options can use the same counts."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,12 @@ class TrainingOptions:
     output: Path | None
     overwrite: bool
     usual_split: str = "auto"
-    extending: bool = False  # Whether the base's vocabulary grows, rather than being replaced.
+    extends: Definition | None = None  # The tokenizer whose vocabulary grows, if the base's is not replaced.
     live: Any = None  # A library tokenizer whose components, written in Python, stand in for those of the base.
+    weighting: Weighting = field(default_factory=Weighting)
+    finishing: Finishing = field(default_factory=Finishing)
+    superwords: float | None = None  # Their share of the ids.
+    late_tokens: frozenset[str] = frozenset()  # Added tokens that saved counts need not have been made with.
 
     @classmethod
     def of(
@@ -72,30 +73,39 @@ class TrainingOptions:
         return cls(run, split, max_words, folder, overwrite)
 
 
-def train_tokenizer(source: Corpus | Counts, base: Definition, recipe: Recipe, options: TrainingOptions) -> Tokenizer:
+def train_tokenizer(sources: Sources, base: Definition, recipe: Recipe, options: TrainingOptions) -> Tokenizer:
     """Counts, selects, fits, assembles, checks and saves. The counts are kept until the result is safe."""
-    model, resources, extending = base.spec.model, options.run.resources, options.extending
-    split = options.split or (settings_of(source).split if isinstance(source, Counts) else options.usual_split)
-    settings = WordSettings.of(base.spec, split, options.live)
+    model, resources, extending = base.spec.model, options.run.resources, options.extends is not None
+    saved_splits = (settings_of(source).split for source in sources.values() if isinstance(source, Counts))
+    settings = WordSettings.of(base.spec, options.split or next(saved_splits, options.usual_split), options.live)
     if settings.rules:
         recipe = replace(recipe, max_token_length=recipe.max_token_length or MAX_TOKEN_LENGTH)
         progress.note(
             "this pipeline never splits text, so tokens stay within one word and script, with single digits and at "
             f"most {recipe.max_token_length} characters; --split pipeline lifts these rules"
         )
-    max_words = options.max_words or trainer(model).MAX_WORDS.get(split)
-    inspect = _alphabet_check(model, recipe) if model.has_pieces and not extending else None
-    fit = extender(model).extend if extending else trainer(model).train
-    later_steps = expecting(resources, inspect, _select, fit, Encoder, encoder_class(model))
+    two_stages = options.superwords is not None
+    first = superwords.first_stage(options.superwords, base, recipe, sources) if two_stages else recipe
+    max_words = options.max_words or trainer(model).MAX_WORDS.get(settings.split)
+    inspect = _alphabet_check(model, first) if model.has_pieces and not extending else None
+    fit = _fitter(model, recipe, options)
+    count = partial(mixed, sources, weighting=options.weighting, run=options.run, alone=not two_stages)
 
-    with later_steps, _count(source, settings, options.run, inspect) as (counts, sample):
-        words, history = _select(counts, model, recipe, max_words, resources)
+    with expecting(resources, inspect, select, fit, Encoder, encoder_class(model)), ExitStack() as counted:
+        mixture = counted.enter_context(count(settings, inspect=inspect, optional=options.late_tokens))
+        words, first, history = select_words(mixture, model, first, max_words, resources)
         if harm := harm_to_vowel_signs(base.spec, words):
             progress.note(harm)
-        model = fit(model, *words, recipe, resources.threads)
+        model = fit(model, *words, first, resources.threads)
         del words
-        made = assemble(base, model, history, extended=extending)
-        check(made, sample)
+        if two_stages:
+            long_words = counted.enter_context(count(superwords.long_words(base)))
+            model, history["superwords"] = superwords.learn(model, long_words.counts, recipe, max_words, resources)
+            base, mixture = superwords.with_loose_pattern(base), replace(long_words, sample=mixture.sample)
+        if options.weighting or recipe.parity:
+            history["sources"] = report_sources(mixture, model, resources, long_words=two_stages)
+        made = assemble(base, options.finishing.arrange(model, base), history, options.extends)
+        check(made, mixture.sample)
         tokenizer = Tokenizer(made)
         if options.output:
             tokenizer.save(options.output, overwrite=options.overwrite)
@@ -106,38 +116,15 @@ def train_tokenizer(source: Corpus | Counts, base: Definition, recipe: Recipe, o
     return tokenizer
 
 
-@contextmanager
-def _count(
-    source: Corpus | Counts, settings: WordSettings, run: RunOptions, inspect: Inspect
-) -> Iterator[tuple[Counts, list[str]]]:
-    """The counts, and a sample of the text. Counts that were costly outlive a block that fails."""
-    if isinstance(source, Counts):
-        settings_of(source).require_same(settings, "these counts were not made under this training's settings")
-        with progress.quietly(True):
-            pipeline = settings.pipeline()  # Only the final check splits text.
-        prepare(pipeline)
-        yield source, []
-        return
-    with counting(source, settings, run, inspect) as counted:
-        if run.work_dir or counted.seconds >= run.resources.checkpoint_seconds:
-            progress.note(f"the counts are saved in {_save(counted)} until the training is done")
-        try:
-            yield counted.counts, counted.sample
-        except Exception as error:
-            if isinstance(error, _TooLarge) or counted.work.has_counts or counted.seconds >= WORTH_KEEPING_SECONDS:
-                with suppress(TokenmillError):  # The first error matters more.
-                    kept = f"the counts are kept in {_save(counted)}, which `train` takes in place of the corpus"
-                    if isinstance(error, TokenmillError):
-                        error.args = (f"{error.args[0]}; {kept}",)
-                    else:
-                        progress.note(kept)
-            raise
+def _fitter(model: Model, recipe: Recipe, options: TrainingOptions) -> Callable[..., Model]:
+    """What makes the vocabulary, or its first stage, from the words."""
+    if options.extends:
+        return extender(model).extend
+    if recipe.characters_compete:
+        from tokenmill.models.bpe import compete
 
-
-def _save(counted: Counted) -> Path:
-    if not counted.work.has_counts:
-        counted.counts.save(counted.work.counts_file())
-    return counted.work.counts_file()
+        return compete.train
+    return trainer(model).train if options.superwords is None else superwords.train_first_stage
 
 
 def _alphabet_check(model: Model, recipe: Recipe) -> Inspect:
@@ -154,43 +141,21 @@ def _alphabet_check(model: Model, recipe: Recipe) -> Inspect:
     return None if model.byte_fallback or recipe.initial_alphabet == BYTE_CHARACTERS else check
 
 
-def _select(
-    counts: Counts, model: Model, recipe: Recipe, max_words: int | None, resources: Resources
-) -> tuple[WordCounts, Json]:
-    """The words to train on, with their weights, and the figures for the tokenizer's summary."""
-    with progress.phase("summing counts", unit="words") as phase:
-        room = int(resources.spare * _SELECTION_SHARE)
-        chosen = Selection(lambda: tallies_of(counts, resources.threads, phase), max_words, room)
-        if not chosen.words:
-            read = ledger_of(counts).documents
-            raise TokenmillError(f"the corpus has no words to train on in its {read:,} documents; check the input")
-        _check_memory(model, chosen, recipe, resources)
-        words = chosen.take()
+def select_words(
+    mixture: Mixture, model: Model, recipe: Recipe, max_words: int | None, resources: Resources
+) -> tuple[WordCounts, Recipe, Json]:
+    """The words to train on with their weights, the recipe for them, and the figures for the tokenizer's summary."""
+    counts = mixture.counts
+    words, selected = select(
+        list(mixture.parts.values()) if recipe.parity else [counts], model, recipe, resources, max_words
+    )
     history = {
         **ledger_of(counts).to_json(),
-        "words": chosen.all_words,
-        "distinct_words": chosen.distinct_words,
+        "words": selected.all_words,
+        "distinct_words": selected.distinct_words,
         "split": settings_of(counts).split,
         "rules": settings_of(counts).rules,
         "max_words": max_words,
-        "trained_words": chosen.words,
+        "trained_words": selected.words,
     }
-    if chosen.threshold:
-        progress.note(
-            f"training on {chosen.words:,} of the {chosen.distinct_words:,} distinct words: all that occur over "
-            f"{int(chosen.threshold):,} times, and a weighted sample of the rest (--max-words)"
-        )
-    return words, history
-
-
-def _check_memory(model: Model, chosen: Selection, recipe: Recipe, resources: Resources) -> None:
-    def needed(words: int) -> int:
-        return PROCESS_BYTES + trainer(model).memory_needed(words, chosen.size * words // chosen.words, recipe)
-
-    if needed(chosen.words) > resources.memory:
-        fitting = bisect_right(range(1, chosen.words), resources.memory, key=needed) * 9 // 10
-        fewer = f", or --max-words {fitting}" if fitting else ""
-        raise _TooLarge(
-            f"training on {chosen.words:,} distinct words ({progress.format_size(chosen.size)}) needs more memory than "
-            f"the {resources.memory // MIB}M allowed; give --memory {needed(chosen.words) // MIB + 1}M{fewer}"
-        )
+    return words, for_languages(recipe, selected), history

@@ -11,7 +11,7 @@ from tokenmill.models.algorithms import Speller, WordEncoder
 from tokenmill.models.alphabet import ROLES, count_characters
 from tokenmill.models.bpe.encode import BpeEncoder
 from tokenmill.models.bpe.merge import GAP, Cells, Spelled, check_size
-from tokenmill.models.bpe.train import learn_merges, symbols_of
+from tokenmill.models.bpe.train import learn_merges, report_shortfall, symbols_of
 from tokenmill.models.recipe import Recipe
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, numbered
 from tokenmill.text.strings import Strings
@@ -55,7 +55,8 @@ def merge_more(model: Bpe, encoder: WordEncoder, words: Strings, counts: Int64s,
         spelled[index] = Spelled(token, token[len(affixes.prefix) :], len(bare))
     # Remaking an old token would add none, and could set off old merges that the cells do not show.
     recipe = replace(recipe, reserved=tuple(model.vocab))
-    return learn_merges(model, Cells(cells, ends + np.arange(1, len(ends) + 1), counts[order]), spelled, recipe)
+    laid_out = Cells(cells, ends + np.arange(1, len(ends) + 1), counts[order])
+    return report_shortfall(learn_merges(model, laid_out, spelled, recipe), recipe)
 
 
 def speller(old: Bpe, new: Bpe) -> Speller:

@@ -20,18 +20,23 @@ from tokenmill.jit.intrinsics import prefetch, unsigned, wrapping_add, wrapping_
 from tokenmill.models.bpe.queue import ENTRY, PAIR, SLICE, push, remove_head, replace_head
 from tokenmill.models.recipe import Recipe
 from tokenmill.spec.models import BYTE_TOKENS
+from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.types import Array, Ids, Int32s, Int64s
 
 GAP = -1
 UNLIMITED = 1 << 62
 
-_HALF = 32  # A pair is `left << _HALF | right`, and a slice of the arena `start << _HALF | size`.
-_LOW_HALF = (1 << _HALF) - 1
-_TOKENS, _QUEUED, _ARENA_USED, _NEXT_SYMBOL, _EXHAUSTED, _COUNTERS = range(6)
+HALF = 32  # A pair is `left << HALF | right`, and a slice of the arena `start << HALF | size`.
+LOW_HALF = (1 << HALF) - 1
+TOKENS, QUEUED, _ARENA_USED, _NEXT_SYMBOL, EXHAUSTED, _COUNTERS = range(6)
 _WEIGHT_BLOCK_BITS = 6
 _LOOK_AHEAD = 12
-_VISITS_PER_CALL = 1 << 23
+VISITS_PER_CALL = 1 << 23
 _HASH_BASE = 0x2545F4914F6CDD1D
+
+_OTHER, _COLON, _SPACE, _BREAK = range(4)  # What a token starts or ends with, as far as the limits on superwords care.
+_KINDS = {":": _COLON, BYTE_CHARACTERS[ord(" ")]: _SPACE} | {BYTE_CHARACTERS[byte]: _BREAK for byte in b"\t\n\v\f\r"}
+_AS_SPACES = {ord(character): " " for character, kind in _KINDS.items() if kind >= _SPACE}
 
 
 class Spelled(NamedTuple):
@@ -47,10 +52,10 @@ class Cells(NamedTuple):
 
     symbols: Int32s
     word_ends: Int64s
-    counts: Int64s  # Of each word, in rising order.
+    counts: Int64s  # Of each word, in rising order within each language.
 
 
-class _Words(NamedTuple):
+class Layout(NamedTuple):
     cells: Int32s
     # Words are ordered by count, so that equal counts form a few long bands.
     band_ends: Int64s
@@ -58,7 +63,7 @@ class _Words(NamedTuple):
     block_bands: Int32s  # The band of the first cell of each block.
 
 
-class _Tokens(NamedTuple):
+class TokenTable(NamedTuple):
     spans: Int32s  # In cells.
     lengths: Int64s  # In characters.
     lefts: Int32s
@@ -67,21 +72,26 @@ class _Tokens(NamedTuple):
     text_hashes: Int64s
     tail_hashes: Int64s
     tail_scales: Int64s
+    # Only under a limit of `max_words`: the words in each token, and the kinds of its first and last characters.
+    words: Int32s
+    firsts: Int32s
+    lasts: Int32s
     forbidden: Int64s  # Sorted.
+    max_words: int
     max_length: int
     min_count: int
 
 
-_BY_TOKEN = _Tokens._fields[: _Tokens._fields.index("forbidden")]
+_BY_TOKEN = TokenTable._fields[: TokenTable._fields.index("forbidden")]
 
 
-class _Pairs(NamedTuple):
+class Pairs(NamedTuple):
     counters: Int64s
     queue: Int64s
     arena: Ids
 
 
-class _Scratch(NamedTuple):
+class Scratch(NamedTuple):
     """By occurrence: where a new pair starts and its other token. By token: a tally of those."""
 
     left_places: Ids
@@ -101,8 +111,9 @@ class Merger:
         band_lasts = np.flatnonzero(np.diff(counts, append=-1))
         band_ends = np.append(word_ends[band_lasts], len(cells))
         block_bands = np.searchsorted(band_ends, np.arange(0, len(cells), 1 << _WEIGHT_BLOCK_BITS), side="right")
-        self._words = _Words(cells, band_ends, np.append(counts[band_lasts], 0), block_bands.astype(np.int32))
-        self._tokens = _Tokens(
+        self._words = Layout(cells, band_ends, np.append(counts[band_lasts], 0), block_bands.astype(np.int32))
+        texts = [symbol.text for symbol in symbols] if recipe.words_per_token else []
+        self._tokens = TokenTable(
             np.ones(len(symbols), np.int32),
             np.array([symbol.length for symbol in symbols], np.int64),
             np.zeros(len(symbols), np.int32),
@@ -110,36 +121,43 @@ class Merger:
             _hashes(symbol.text for symbol in symbols),
             _hashes(symbol.tail for symbol in symbols),
             _wrapped(pow(_HASH_BASE, len(symbol.tail), 1 << 64) for symbol in symbols),
+            np.array([len(text.translate(_AS_SPACES).split()) for text in texts], np.int32),
+            np.array([_KINDS.get(text[:1], _OTHER) for text in texts], np.int32),
+            np.array([_KINDS.get(text[-1:], _OTHER) for text in texts], np.int32),
             np.sort(_hashes([*BYTE_TOKENS, *recipe.reserved])),
+            recipe.words_per_token or UNLIMITED,
             min(recipe.max_token_length or UNLIMITED, UNLIMITED),
             min(max(recipe.min_frequency, 1), UNLIMITED),
         )
         counters = np.zeros(_COUNTERS, np.int64)
-        counters[_TOKENS], counters[_ARENA_USED] = len(symbols), len(cells)
+        counters[TOKENS], counters[_ARENA_USED] = len(symbols), len(cells)
         # A merged occurrence adds one place to the arena and uses up a cell. Pages are paid for only when touched.
-        self._pairs = _Pairs(counters, np.empty(0, np.int64), np.empty(2 * len(cells), np.uint32))
+        self._pairs = Pairs(counters, np.empty(0, np.int64), np.empty(2 * len(cells), np.uint32))
         self._symbols = len(symbols)
 
     def merges(self, wanted: int, phase: progress.Phase) -> Iterator[tuple[int, int]]:
         """Up to `wanted` more merges: fewer if the pairs run out."""
         counters = self._pairs.counters
-        target = int(counters[_TOKENS]) + wanted
+        target = int(counters[TOKENS]) + wanted
         grown: dict[str, Any] = {name: _grown(getattr(self._tokens, name), target) for name in _BY_TOKEN}
         self._tokens = self._tokens._replace(**grown)
         places = np.empty((2, len(self._words.cells)), np.uint32)
         others = np.empty((2, len(self._words.cells)), np.int32)
         weights, sizes = np.zeros((2, target), np.int64)
-        scratch = _Scratch(places[0], others[0], places[1], others[1], weights, sizes, np.empty(target, np.int32))
+        scratch = Scratch(places[0], others[0], places[1], others[1], weights, sizes, np.empty(target, np.int32))
         if counters[_NEXT_SYMBOL] < self._symbols:
             self._queue_first_pairs(scratch)
-        while (made := int(counters[_TOKENS])) < target and not counters[_EXHAUSTED]:
+        while (made := int(counters[TOKENS])) < target and not counters[EXHAUSTED]:
             self._make_room(target)
-            _merge_some(self._words, self._tokens, self._pairs, scratch, target)
-            new = slice(made, counters[_TOKENS])
-            phase.advance(int(counters[_TOKENS]) - made)
+            self._step(scratch, target)
+            new = slice(made, counters[TOKENS])
+            phase.advance(int(counters[TOKENS]) - made)
             yield from zip(self._tokens.lefts[new].tolist(), self._tokens.rights[new].tolist(), strict=True)
 
-    def _queue_first_pairs(self, scratch: _Scratch) -> None:
+    def _step(self, scratch: Scratch, target: int) -> None:
+        _merge_some(self._words, self._tokens, self._pairs, scratch, target)
+
+    def _queue_first_pairs(self, scratch: Scratch) -> None:
         ends = np.zeros(self._symbols + 1, np.int64)
         _group_by_symbol(self._words.cells, ends, self._pairs.arena)
         while self._pairs.counters[_NEXT_SYMBOL] < self._symbols:
@@ -148,9 +166,9 @@ class Merger:
 
     def _make_room(self, tokens: int) -> None:
         """One step queues at most two pairs for each token."""
-        needed = (int(self._pairs.counters[_QUEUED]) + 2 * tokens + 1) * ENTRY
+        needed = (int(self._pairs.counters[QUEUED]) + 2 * tokens + 1) * ENTRY
         if needed > len(self._pairs.queue):
-            queue = self._pairs.queue[: self._pairs.counters[_QUEUED] * ENTRY]
+            queue = self._pairs.queue[: self._pairs.counters[QUEUED] * ENTRY]
             self._pairs = self._pairs._replace(queue=_grown(queue, max(2 * needed, len(self._words.cells) // 2)))
 
 
@@ -201,10 +219,10 @@ def _group_by_symbol(cells: Int32s, ends: Int64s, arena: Ids) -> None:
 
 
 @kernel
-def _queue_symbols(words: _Words, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, ends: Int64s) -> None:
+def _queue_symbols(words: Layout, tokens: TokenTable, pairs: Pairs, scratch: Scratch, ends: Int64s) -> None:
     """Queues the pairs of one symbol after another, until the queue must grow or a signal should be heard."""
     visits = 0
-    while pairs.counters[_NEXT_SYMBOL] < len(ends) - 1 and _has_room(pairs) and visits < _VISITS_PER_CALL:
+    while pairs.counters[_NEXT_SYMBOL] < len(ends) - 1 and has_room(pairs) and visits < VISITS_PER_CALL:
         symbol = pairs.counters[_NEXT_SYMBOL]
         start = ends[symbol - 1] if symbol else 0
         count = ends[symbol] - start
@@ -217,35 +235,35 @@ def _queue_symbols(words: _Words, tokens: _Tokens, pairs: _Pairs, scratch: _Scra
 
 
 @kernel
-def _merge_some(words: _Words, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, target: int) -> None:
+def _merge_some(words: Layout, tokens: TokenTable, pairs: Pairs, scratch: Scratch, target: int) -> None:
     """Merges until there are `target` tokens, the queue must grow, or progress is due. `counters` has the state."""
     counters, queue, visits = pairs.counters, pairs.queue, 0
-    while counters[_TOKENS] < target and _has_room(pairs) and visits < _VISITS_PER_CALL:
-        if not counters[_QUEUED]:
-            counters[_EXHAUSTED] = True
+    while counters[TOKENS] < target and has_room(pairs) and visits < VISITS_PER_CALL:
+        if not counters[QUEUED]:
+            counters[EXHAUSTED] = True
             return
-        pair, start, size = queue[PAIR], queue[SLICE] >> _HALF & _LOW_HALF, queue[SLICE] & _LOW_HALF
-        left, right = pair >> _HALF, pair & _LOW_HALF
+        pair, start, size = queue[PAIR], queue[SLICE] >> HALF & LOW_HALF, queue[SLICE] & LOW_HALF
+        left, right = pair >> HALF, pair & LOW_HALF
         visits += size
-        count, size = _recount(words, pairs.arena, left, right, tokens.spans[left], start, size)
+        count, size = recount(words, pairs.arena, left, right, tokens.spans[left], start, size)
         if count >= tokens.min_count:
-            replace_head(queue, counters[_QUEUED], count, pair, start << _HALF | size)
+            replace_head(queue, counters[QUEUED], count, pair, start << HALF | size)
             if queue[PAIR] != pair:
                 continue
-        remove_head(queue, counters[_QUEUED])
-        counters[_QUEUED] -= 1
-        if count >= tokens.min_count and _define_token(tokens, counters[_TOKENS], left, right):
-            _merge(words, tokens, pairs, scratch, counters[_TOKENS], start, size)
-            counters[_TOKENS] += 1
+        remove_head(queue, counters[QUEUED])
+        counters[QUEUED] -= 1
+        if count >= tokens.min_count and define_token(tokens, counters[TOKENS], left, right):
+            merge_pair(words, tokens, pairs, scratch, counters[TOKENS], start, size)
+            counters[TOKENS] += 1
 
 
 @inline
-def _has_room(pairs: _Pairs) -> bool:
-    return bool((pairs.counters[_QUEUED] + 2 * pairs.counters[_TOKENS] + 1) * ENTRY <= len(pairs.queue))
+def has_room(pairs: Pairs) -> bool:
+    return bool((pairs.counters[QUEUED] + 2 * pairs.counters[TOKENS] + 1) * ENTRY <= len(pairs.queue))
 
 
 @inline
-def _weight(words: _Words, place: int) -> int:
+def weight_at(words: Layout, place: int) -> int:
     band = words.block_bands[unsigned(place >> _WEIGHT_BLOCK_BITS)]
     while place >= words.band_ends[unsigned(band)]:
         band += 1
@@ -254,7 +272,7 @@ def _weight(words: _Words, place: int) -> int:
 
 
 @inline
-def _recount(words: _Words, arena: Ids, left: int, right: int, span: int, start: int, size: int) -> tuple[int, int]:
+def recount(words: Layout, arena: Ids, left: int, right: int, span: int, start: int, size: int) -> tuple[int, int]:
     """Drops the dead occurrences from a slice. A cell's id only ever grows, so it cannot come back to life."""
     count = kept = 0
     for index in range(size):
@@ -263,12 +281,12 @@ def _recount(words: _Words, arena: Ids, left: int, right: int, span: int, start:
         alive = (words.cells[unsigned(place)] == left) & (words.cells[unsigned(place + span)] == right)
         arena[unsigned(start + kept)] = place
         kept += alive
-        count += _weight(words, place) * alive
+        count += weight_at(words, place) * alive
     return count, kept
 
 
 @subroutine
-def _define_token(tokens: _Tokens, token: int, left: int, right: int) -> bool:
+def define_token(tokens: TokenTable, token: int, left: int, right: int) -> bool:
     """Records the token that joins `left` and `right`. Returns whether it may be learned.
 
     In base 10, the hash of `12` + `345` is 12 * 1000 + 345: the left hash times the right scale, plus the right hash.
@@ -280,6 +298,8 @@ def _define_token(tokens: _Tokens, token: int, left: int, right: int) -> bool:
     text = tokens.text_hashes[token] = wrapping_add(wrapping_multiply(tokens.text_hashes[left], scale), tail)
     tokens.tail_hashes[token] = wrapping_add(wrapping_multiply(tokens.tail_hashes[left], scale), tail)
     tokens.tail_scales[token] = wrapping_multiply(tokens.tail_scales[left], scale)
+    if tokens.max_words != UNLIMITED and not _define_superword(tokens, token, left, right):
+        return False
     low, high = 0, len(tokens.forbidden)
     while low < high:
         middle = (low + high) >> 1
@@ -290,7 +310,18 @@ def _define_token(tokens: _Tokens, token: int, left: int, right: int) -> bool:
 
 
 @inline
-def _merge(words: _Words, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, token: int, start: int, size: int) -> None:
+def _define_superword(tokens: TokenTable, token: int, left: int, right: int) -> bool:
+    """Counts a token's words. It may not go on past `: `, since many a prompt ends with the colon."""
+    last, first = tokens.lasts[left], tokens.firsts[right]
+    tokens.firsts[token], tokens.lasts[token] = tokens.firsts[left], tokens.lasts[right]
+    tokens.words[token] = tokens.words[left] + tokens.words[right] - (last < _SPACE and first < _SPACE)
+    return bool(tokens.words[token] <= tokens.max_words and not (last == _COLON and first == _SPACE))
+
+
+@inline
+def merge_pair(
+    words: Layout, tokens: TokenTable, pairs: Pairs, scratch: Scratch, token: int, start: int, size: int
+) -> None:
     cells, left, span = words.cells, tokens.lefts[token], tokens.spans[token]
     lefts = rights = 0
     for index in range(size):
@@ -314,7 +345,7 @@ def _merge(words: _Words, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, tok
 
 @subroutine
 def _queue_pairs(
-    words: _Words, tokens: _Tokens, pairs: _Pairs, scratch: _Scratch, token: int, is_left: bool, count: int, at: int
+    words: Layout, tokens: TokenTable, pairs: Pairs, scratch: Scratch, token: int, is_left: bool, count: int, at: int
 ) -> int:
     """Sorts `count` new pairs of `token` by their other token into the arena from `at`. Returns where they end."""
     places = scratch.right_places if is_left else scratch.left_places
@@ -325,15 +356,15 @@ def _queue_pairs(
         scratch.seen[unsigned(distinct)] = other
         distinct += sizes[other] == 0
         sizes[other] += 1
-        weights[other] += _weight(words, places[index] + 0)
+        weights[other] += weight_at(words, places[index] + 0)
     for index in range(distinct):
         partner = scratch.seen[index]
         size, sizes[partner] = sizes[partner], at
         fits = tokens.lengths[token] + tokens.lengths[partner] <= tokens.max_length
         if fits and weights[partner] >= tokens.min_count:
-            pair = token << _HALF | partner if is_left else partner << _HALF | token
-            push(pairs.queue, pairs.counters[_QUEUED], weights[partner], pair, at << _HALF | size)
-            pairs.counters[_QUEUED] += 1
+            pair = token << HALF | partner if is_left else partner << HALF | token
+            push(pairs.queue, pairs.counters[QUEUED], weights[partner], pair, at << HALF | size)
+            pairs.counters[QUEUED] += 1
         at += size
     for index in range(count):
         other = unsigned(others[index])

@@ -10,6 +10,7 @@ from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import unsigned
 from tokenmill.models.alphabet import ROLES, choose_alphabet, count_characters, role_of, spell
 from tokenmill.models.bpe.merge import GAP, Cells, Merger, Spelled, check_size
+from tokenmill.models.bpe.parity import ParityMerger
 from tokenmill.models.recipe import Recipe
 from tokenmill.spec.models import Affixes, Bpe, numbered
 from tokenmill.text.strings import Strings
@@ -22,6 +23,7 @@ _BYTES_PER_WORD = 56
 _BYTES_PER_BYTE = 17  # Its text, its cell, up to two places in the arena, and its share of the queue.
 _LONG_WORD = 64
 _MORE_PER_LONG_BYTE = 3  # Long words, as in DNA or unsplit documents, use the arena and the queue more fully.
+_MORE_PER_PARITY_BYTE = 8  # A copy of the cells, and the languages' queues.
 _BYTES_PER_TOKEN = 800  # The finished vocabulary is checked in tokenmill's encoder and in the library's at once.
 _BYTES_PER_TOKEN_BYTE = 5  # In a large vocabulary, tokens are nearly as long as words.
 _SKIPPED = -2
@@ -29,11 +31,17 @@ _SKIPPED = -2
 
 def memory_needed(words: int, size: int, recipe: Recipe) -> int:
     text = size * _BYTES_PER_BYTE + max(size - words * _LONG_WORD, 0) * _MORE_PER_LONG_BYTE
+    text += size * _MORE_PER_PARITY_BYTE * bool(recipe.parity)
     token = _BYTES_PER_TOKEN + min(size // max(words, 1), _LONG_WORD) * _BYTES_PER_TOKEN_BYTE
     return words * _BYTES_PER_WORD + text + min(recipe.vocab_size, size) * token
 
 
 def train(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
+    return report_shortfall(fit(model, words, counts, recipe), recipe)
+
+
+def fit(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe) -> Bpe:
+    """`train`, for a caller whose recipe is not the size that the user asked for."""
     affixes, byte_fallback = model.affixes, model.byte_fallback
     with progress.phase("preparing words"):
         alphabet = choose_alphabet(count_characters(words, counts), recipe, byte_fallback=byte_fallback)
@@ -49,6 +57,9 @@ def train(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: i
         table[list(symbols)] = [vocab[token] for token in symbols.values()]
         check_size(words.size + len(words) + 1, recipe)
         order = np.argsort(counts, kind="stable")
+        if recipe.parity:
+            languages = np.repeat(np.arange(len(recipe.parity.words)), recipe.parity.words)
+            order = order[np.argsort(languages[order], kind="stable")]
         cells, ends = np.empty(words.size + len(words) + 1, np.int32), np.empty(len(words), np.int64)
         size = _lay_out(words.text, words.offsets, order, table, cells, ends)
     spelled = [Spelled(token, token[len(affixes.prefix) :], 1) for token in vocab]
@@ -64,7 +75,7 @@ def learn_merges(model: Bpe, words: Cells, symbols: list[Spelled], recipe: Recip
     merges: dict[tuple[str, str], None] = {}
     # It has no total, and so predicts no time: the first merges take far longer than the last.
     with progress.phase(f"merging {recipe.vocab_size - len(vocab):,} pairs", unit="merges") as phase:
-        merger = Merger(words, symbols, recipe)
+        merger = _merger(words, symbols, recipe)
         # With affixes two merges can spell one token, as `#` + `###` and the bare `##` do. Then more are needed.
         while wanted := min(recipe.vocab_size - len(vocab), len(words.symbols)):
             known = len(texts)
@@ -76,13 +87,22 @@ def learn_merges(model: Bpe, words: Cells, symbols: list[Spelled], recipe: Recip
                     next_id += 1
             if len(texts) - known < wanted:
                 break
-    if len(vocab) < recipe.vocab_size:
+    return replace(model, vocab=vocab, merges=[*model.merges, *map(list, merges)])
+
+
+def _merger(words: Cells, symbols: list[Spelled], recipe: Recipe) -> Merger:
+    return ParityMerger(words, symbols, recipe, recipe.parity) if recipe.parity else Merger(words, symbols, recipe)
+
+
+def report_shortfall(model: Bpe, recipe: Recipe) -> Bpe:
+    """Says why `model` is smaller than the recipe asks, if it is. Returns it."""
+    if len(vocab := model.vocab) < recipe.vocab_size:
         often = f" at least {recipe.min_frequency:,} times" if recipe.min_frequency > 1 else ""
         progress.note(
             f"the vocabulary has {len(vocab):,} tokens, not {recipe.vocab_size:,}: no other pair that may be merged "
             f"occurs{often}; train on more text, or ask for fewer"
         )
-    return replace(model, vocab=vocab, merges=[*model.merges, *map(list, merges)])
+    return model
 
 
 def symbols_of(alphabet: list[str], affixes: Affixes, words: Strings) -> dict[int, str]:

@@ -1,0 +1,130 @@
+"""The weighted counts of several sources, each of which is text or saved counts. Every job that learns starts here.
+
+sources = as_sources(corpus, apart=bool(weighting), **reading)
+with mixed(sources, settings, weighting, run) as mixture:
+    learn_from(mixture.counts)
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+
+from tokenmill import progress
+from tokenmill.counts.counter import Inspect
+from tokenmill.counts.counts import Counts, ledger_of, move_to_disk, settings_of, weighted_sum
+from tokenmill.counts.job import Counted, counting
+from tokenmill.counts.settings import WordSettings
+from tokenmill.counts.sources import Sources
+from tokenmill.counts.weights import Weighting, require_one_each
+from tokenmill.errors import TokenmillError
+from tokenmill.execution.compiling import prepare
+from tokenmill.execution.options import RunOptions
+from tokenmill.storage.files import cache_folder
+from tokenmill.types import Json
+
+WORTH_KEEPING_SECONDS = 3.0  # Counts that took this long are saved if the job fails.
+
+
+class TooLarge(TokenmillError):
+    """The words do not fit in memory. A rerun with other options can use the same counts."""
+
+
+@dataclass(frozen=True)
+class Mixture:
+    counts: Counts  # Weighted and summed. Its ledger is what was really read.
+    parts: dict[str, Counts]  # Of each source, as counted.
+    factors: list[Fraction]
+    sample: list[str]  # Some of the text, unless it all came as counts.
+
+    def describe(self) -> list[Json]:
+        """Each source's size, and its share of the weighted bytes."""
+        ledgers = [ledger_of(part) for part in self.parts.values()]
+        weighted = [ledger.bytes * factor for ledger, factor in zip(ledgers, self.factors, strict=True)]
+        return [
+            {"name": name, "documents": ledger.documents, "bytes": ledger.bytes, "share": float(size / sum(weighted))}
+            for name, ledger, size in zip(self.parts, ledgers, weighted, strict=True)
+        ]
+
+
+@contextmanager
+def mixed(
+    sources: Sources,
+    settings: WordSettings,
+    weighting: Weighting,
+    run: RunOptions,
+    inspect: Inspect | None = None,
+    *,
+    optional: Collection[str] = (),
+    alone: bool = True,
+) -> Iterator[Mixture]:
+    """Counts the sources in turn. Counts that were costly outlive a block that fails.
+
+    Saved counts need not have had the `optional` added tokens cut out. Unless the mixture is `alone` in its job, or
+    if it has several sources, counts wait on disk and leave the memory to the next count.
+    """
+    require_one_each("weights", weighting.weights, len(sources))
+    saved = {name: source for name, source in sources.items() if isinstance(source, Counts)}
+    for counts in saved.values():
+        _require_fitting(settings_of(counts), settings, optional)
+    if len(saved) == len(sources):
+        with progress.quietly(True):
+            pipeline = settings.pipeline()  # Only a final check splits text.
+        prepare(pipeline)
+    alone, parts, made = alone and len(sources) == 1, {}, list[Counted]()
+    with ExitStack() as stack:
+        for name, source in sources.items():
+            if not isinstance(source, Counts):
+                made.append(stack.enter_context(counting(source, settings, run, inspect)))
+                _save_if_due(made, run)
+                source = made[-1].counts
+            if not alone:
+                move_to_disk(source, run.work_dir or cache_folder())
+            parts[name] = source
+        try:
+            factors = weighting.factors({name: ledger_of(part).bytes for name, part in parts.items()})
+            sample = [text for counted in made for text in counted.sample]
+            yield Mixture(weighted_sum(list(parts.values()), factors), parts, factors, sample)
+        except Exception as error:
+            _keep(made, error, alone)
+            raise
+
+
+def _require_fitting(counted: WordSettings, wanted: WordSettings, optional: Collection[str]) -> None:
+    def without_optional(settings: WordSettings) -> WordSettings:
+        tokens = tuple(token for token in settings.spec.added_tokens if token.content not in optional)
+        return replace(settings, spec=replace(settings.spec, added_tokens=tokens))
+
+    failure = "these counts were not made under this training's settings"
+    without_optional(counted).require_same(without_optional(wanted), failure)
+
+
+def _save_if_due(made: list[Counted], run: RunOptions) -> None:
+    """Many quick sources add up to a long count too."""
+    if run.work_dir or sum(counted.seconds for counted in made) >= run.resources.checkpoint_seconds:
+        for counted in made:
+            if counted is made[-1] or not counted.work.has_counts:
+                progress.note(f"the counts are saved in {_save(counted)} until the training is done")
+
+
+def _keep(made: list[Counted], error: Exception, alone: bool) -> None:
+    """Saves the counts of a failed job if they are worth it, and says so."""
+    costly = sum(counted.seconds for counted in made) >= WORTH_KEEPING_SECONDS
+    if made and (costly or isinstance(error, TooLarge) or made[0].work.has_counts):
+        with suppress(TokenmillError):  # The first error matters more.
+            paths = " and ".join(str(_save(counted)) for counted in made)
+            use = (
+                "which `train` takes in place of the corpus" if alone else "where a rerun on the same files finds them"
+            )
+            kept = f"the counts are kept in {paths}, {use}"
+            if isinstance(error, TokenmillError):
+                error.args = (f"{error.args[0]}; {kept}",)
+            else:
+                progress.note(kept)
+
+
+def _save(counted: Counted) -> Path:
+    if not counted.work.has_counts:
+        counted.counts.save(counted.work.counts_file())
+    return counted.work.counts_file()

@@ -1,0 +1,101 @@
+"""The second stage of superword BPE, which learns tokens that span words.
+
+The text is split again, by a loose pattern that cuts only round numbers, runs of punctuation and runs of spaces. The
+first stage's merges are replayed on these long words, and merging goes on from there.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from tokenmill.corpus.corpus import fingerprint_of
+from tokenmill.counts.counts import Counts
+from tokenmill.counts.settings import WordSettings
+from tokenmill.counts.sources import Sources
+from tokenmill.counts.weights import is_number
+from tokenmill.encode.encoder import Encoder
+from tokenmill.errors import UsageError
+from tokenmill.execution.resources import MIB, Resources
+from tokenmill.models.algorithms import WordEncoder
+from tokenmill.models.bpe.extend import merge_more
+from tokenmill.models.bpe.train import fit
+from tokenmill.models.recipe import Recipe
+from tokenmill.spec.definition import Definition
+from tokenmill.spec.models import Bpe, Model
+from tokenmill.spec.spec import Spec
+from tokenmill.spec.steps import ByteLevel, Regex, Split, chain, flatten
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import Strings, offsets_of
+from tokenmill.tokenizer.selecting import select
+from tokenmill.types import Ids, Int64s, Json
+
+WORDS_PER_TOKEN = 4
+SAMPLE_BYTES = 64 * MIB  # Of distinct long words. More are sampled, so that no corpus needs more memory than this does.
+
+_LOOSE = Split(Regex(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"))
+_AS_BYTES = ByteLevel(use_regex=False)
+_BATCH_BYTES = MIB
+_CACHE_BYTES = 16 * MIB
+
+
+def first_stage(share: object, base: Definition, recipe: Recipe, sources: Sources) -> Recipe:
+    """The recipe that leaves `share` of the ids for superwords. Fails unless they can be learned."""
+    if not is_number(share) or not 0 < float(share) < 1:  # type: ignore[arg-type]
+        raise UsageError(f"superwords must be a share of the ids between 0 and 1, such as 0.2, not {share!r}")
+    model, steps = base.spec.model, flatten(base.spec.pre_tokenizer)
+    if not isinstance(model, Bpe) or any(model.affixes) or not any(isinstance(step, ByteLevel) for step in steps):
+        raise UsageError("--superwords needs a byte-level BPE without affixes; use a base such as --like o200k")
+    size = recipe.vocab_size - round(recipe.vocab_size * float(share))  # type: ignore[arg-type]
+    if size < (needed := len({*recipe.reserved, *recipe.initial_alphabet})):
+        raise UsageError(
+            f"superwords would leave {size:,} ids for the {needed:,} byte and added tokens; give them a smaller share, "
+            "or raise --vocab-size"
+        )
+    for name, source in sources.items():
+        if isinstance(source, Counts):
+            raise UsageError(
+                f"{name} holds counts of single words, and --superwords needs text; give the corpus itself"
+            )
+        if fingerprint_of(source) is None:
+            raise UsageError(f"--superwords reads the text twice, and {name} may not give it again; save it to a file")
+    return replace(recipe, vocab_size=size)
+
+
+def long_words(base: Definition) -> WordSettings:
+    """The second stage's words are counted as plain text, which is shorter than its spelling in bytes."""
+    return WordSettings.of(replace(base.spec, pre_tokenizer=_LOOSE), "pipeline")
+
+
+def with_loose_pattern(base: Definition) -> Definition:
+    return replace(base, spec=replace(base.spec, pre_tokenizer=chain("pretokenizers", _LOOSE, _AS_BYTES)))
+
+
+class LongWordEncoder(WordEncoder):
+    """Encodes each long word as a document. The encoder cuts it wherever no merge joins, and caches the parts."""
+
+    def __init__(self, model: Model) -> None:
+        self._encoder, self.stand_ins = Encoder(Spec(model, pre_tokenizer=_AS_BYTES), cache_bytes=_CACHE_BYTES), []
+
+    def encode(self, words: Strings) -> tuple[Ids, Int64s]:
+        edges = sorted({0, *np.flatnonzero(np.diff(words.offsets // _BATCH_BYTES)).tolist(), len(words)})
+        parts = [self._encoder.encode(Batch(words.slice(start, stop))) for start, stop in pairwise(edges)]
+        ids = np.concatenate([np.empty(0, np.uint32), *(part.ids for part in parts)])
+        return ids, offsets_of(np.concatenate([np.empty(0, np.int64), *(part.lengths for part in parts)]))
+
+
+def train_first_stage(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
+    """If the pairs run out, the ids that are left go to the second stage."""
+    return fit(model, words, counts, recipe)
+
+
+def learn(
+    model: Model, long_words: Counts, recipe: Recipe, max_words: int | None, resources: Resources
+) -> tuple[Bpe, Json]:
+    """`model` with the second stage's merges, and the figures for the summary."""
+    first = Bpe(**vars(model) | {"ignore_merges": False})  # It is for whole words, and these are not in the vocabulary.
+    recipe = replace(recipe, words_per_token=WORDS_PER_TOKEN, parity=None)
+    words, selected = select([long_words], first, recipe, resources, max_words, SAMPLE_BYTES)
+    grown = merge_more(first, LongWordEncoder(first), *words, recipe, resources.threads)
+    figures = {"distinct_words": selected.distinct_words, "trained_words": selected.words}
+    return grown, {"tokens": len(grown.vocab) - len(first.vocab), **figures}
