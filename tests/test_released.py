@@ -60,3 +60,12 @@ def test_a_store_that_was_appended_to():
         *(("memory://corpus/b.jsonl", row) for row in range(3)),
         ("memory://corpus/a.txt", 0),
     ]
+
+
+def test_a_store_of_conversations(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("released") / "0.2" / "conversations", tmp_path / "copy")
+    tokens, tokenizer = tokenmill.Tokens.open(folder), tokenmill.Tokenizer.load(folder / "tokenizer")
+    assert tokens.summary["chat"] == {"loss": "assistant", "date": None}
+    assert tokenizer.decode(tokens[0]) == "<s>[INST] the first [/INST] sample</s>[INST] and [/INST] the end</s>"
+    labels = [item["labels"] for item in tokens.blocks(64, packing="document")]
+    assert [tokenizer.decode(some[some >= 0]) for some in labels] == ["sample</s> the end</s>", "naïve 中文</s>"]

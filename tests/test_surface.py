@@ -25,9 +25,9 @@ FLAGS = {
     "extend": f"-o --output --tokenizer --add --split --min-frequency --max-token-length --max-words --work-dir "
     f"--cluster {READING} {RUNNING}",
     "tokenize": "-o --output --tokenizer --bos --no-bos --eos --no-eos --bos-token --eos-token --parse-special "
-    f"--fingerprint --append --cluster {READING} {RUNNING}",
-    "export": f"-o --output --to --block-size --packing --last --weights --seed --validation --tokenizer-name "
-    f"{RUNNING}",
+    f"--chat --chat-template --loss --fingerprint --append --cluster {READING} {RUNNING}",
+    "export": f"-o --output --to --block-size --packing --last --overlong --weights --seed --validation "
+    f"--tokenizer-name {RUNNING}",
     "show": "--document --block --block-size --packing --quiet --json",
     "compare": f"--on --html {READING} {RUNNING}",
     "info": "--quiet --json",

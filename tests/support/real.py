@@ -18,6 +18,7 @@ BERT_CASED = "google-bert/bert-base-cased"
 T5 = "google-t5/t5-small"
 XLMR = "FacebookAI/xlm-roberta-base"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"  # It has the vocabulary of Llama 3.
 
 
 @cache

@@ -3,6 +3,7 @@
 from tokenmill import progress
 from tokenmill.dataset.packing import Packing
 from tokenmill.dataset.tokens import Tokens, reader_of
+from tokenmill.encode.chat.showing import bracketed, runs_of
 from tokenmill.errors import UsageError
 from tokenmill.store.reader import position_of
 from tokenmill.store.vocabulary import tokenizer_of
@@ -21,7 +22,7 @@ def show(
     packing: str | None = None,
     quiet: bool = False,
 ) -> Json:
-    """Each of the `pieces` is what `Blocks.origin` gives, with its `text`."""
+    """Each of the `pieces` is what `Blocks.origin` gives, with its `text`; a conversation's has its `runs` too."""
     if (document is None) == (block is None):
         raise UsageError("give either --document N, or --block N with --block-size N")
     if block is None and (block_size, packing) != (None, None):
@@ -35,14 +36,17 @@ def show(
             number = _existing(document, reader.documents, "document")
             pieces = [{"document": number, "start": 0, "stop": reader.document(number)[1], **reader.origin(number)}]
         elif block is not None and block_size is not None:
-            packed = Packing(reader, block_size, packing or "concat", "drop", None)
+            packed = Packing(reader, block_size, packing, None, None)
             number = _existing(block, packed.blocks, "block")
             pieces = packed.origin(number)
             summary |= {"block": number, "padding": block_size - sum(each["stop"] - each["start"] for each in pieces)}
         tokenizer = tokenizer_of(reader.stores[0])
         for piece in pieces:
             first, piece["tokens"] = reader.document(piece["document"])
-            piece["text"] = tokenizer.decode(reader.read([(first + piece["start"], piece["stop"] - piece["start"])]))
+            span = first + piece["start"], piece["stop"] - piece["start"]
+            piece["text"] = tokenizer.decode(ids := reader.read([span]))
+            if reader.settings.chat:
+                piece["runs"] = runs_of(ids, reader.read([span], masks=True), tokenizer.decode)
         return summary | {"pieces": pieces}
 
 
@@ -53,8 +57,8 @@ def render(summary: Json) -> str:
         source = "text with no recorded file" if piece["file"] is None else printable(piece["file"])
         extent = f"tokens {piece['start']:,} to {piece['stop']:,} of {piece['tokens']:,}"
         lines.append(f"document {piece['document']}, {extent}: row {piece['row']} of {source}")
-        if piece["text"]:
-            lines += [MARGIN + "\t".join(map(printable, line.split("\t"))) for line in piece["text"].split("\n")]
+        if text := bracketed(piece["runs"]) if "runs" in piece else piece["text"]:
+            lines += [MARGIN + "\t".join(map(printable, line.split("\t"))) for line in text.split("\n")]
     if summary.get("padding"):
         lines.append(f"{summary['padding']:,} tokens of padding")
     return "\n".join(lines)

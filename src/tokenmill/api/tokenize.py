@@ -1,12 +1,13 @@
 """From a corpus to a token store."""
 
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
 from tokenmill import progress
-from tokenmill.corpus.corpus import Reading
+from tokenmill.corpus.corpus import Reading, as_rows
 from tokenmill.counts.sources import as_text, check_keywords
 from tokenmill.dataset.tokens import Tokens
 from tokenmill.encode.framing import Framing, Mark
@@ -30,6 +31,9 @@ def tokenize(
     bos: Mark = None,
     eos: Mark = None,
     parse_special: ParseSpecial = False,
+    chat: bool = False,
+    chat_template: str | os.PathLike[str] | None = None,
+    loss: str | None = None,
     fingerprint: str | None = None,
     append: bool = False,
     overwrite: bool = False,
@@ -49,6 +53,9 @@ def tokenize(
     becomes that token if `parse_special` is True or a collection that holds it. `fingerprint` names a corpus that can
     be read only once, such as a generator, so that it can be recognised.
 
+    With `chat`, each row is a conversation. It is printed by the tokenizer's chat template, or by `chat_template` (a
+    template's text or a path), and stored with a loss mask: `loss` is `"assistant"` (the default), `"last"` or `"all"`.
+
     A `datasets.DatasetDict` gives a dict of `Tokens`, each in a subfolder that is named as its split is.
     """
     check_keywords(tokenize, reading)
@@ -57,17 +64,29 @@ def tokenize(
             raise UsageError(f"fingerprint must be a string that names this version of the corpus, not {fingerprint!r}")
         if append and overwrite:
             raise UsageError("--append keeps a store and --overwrite replaces it; give one of them")
+        if not chat and (chat_template is not None or loss is not None):
+            raise UsageError("--chat-template and --loss are about conversations, so give --chat too")
+        if chat and (bos or eos):
+            raise UsageError("with --chat, only the template puts in BOS and EOS; leave out --bos and --eos")
         run, folder, splits = RunOptions.of(threads, memory, cluster), folder_at(out), _splits_of(corpus)
         if splits is not None and holds_store(folder):
             raise TokenmillError(f"{folder} is a token store, and each split needs a subfolder; choose another folder")
         places = {folder: corpus} if splits is None else {folder_at(f"{folder}/{n}"): splits[n] for n in splits}
-        texts = {place: as_text(each, **reading) for place, each in places.items()}
-        loaded, resources = prepare_tokenizer(tokenizer, run.resources, parse_special, bos, eos)
+        texts = {} if chat else {place: as_text(each, **reading) for place, each in places.items()}
+        loaded, resources = prepare_tokenizer(tokenizer, run.resources, parse_special, bos, eos, chat=bool(chat))
         spec, files, run = loaded.spec, loaded.files, replace(run, resources=resources)
         framing, made = Framing(spec, loaded.config), []
         parsed = parsed_specials(spec, parse_special)
-        for place, text in texts.items():
-            sources = Sources.of(text, fingerprint)
+        bos, eos = (False, False) if chat else (bos, eos)
+        for place, each in places.items():
+            renderer = chat_settings = None
+            if chat:
+                from tokenmill.encode.chat.options import renderer_for
+                from tokenmill.store.conversations import date_for, settings_of
+
+                renderer = renderer_for(spec, loaded.config, chat_template, loss, parsed, date_for(place, overwrite))
+                texts[place], chat_settings = as_rows(each, renderer, **reading), settings_of(renderer)
+            sources = Sources.of(texts[place], fingerprint)
             settings = StoreSettings(
                 corpus=sources.fingerprint,
                 tokenizer={name: digest(files[name]) for name in sorted(files)},
@@ -76,8 +95,9 @@ def tokenize(
                 parse_special=parsed if isinstance(parsed, bool) else list(parsed),
                 vocab_size=framing.vocab_size,
                 pad_id=framing.pad(framing.eos(eos)),
+                chat=chat_settings,
             )
-            outcome = Making(place, settings, sources, spec, files, run, append, overwrite).store()
+            outcome = Making(place, settings, sources, spec, files, run, append, overwrite, renderer).store()
             made.append(Tokens(Reader(outcome.store), settings.pad_id))
             _report(outcome, spec)
         loaded.save()
@@ -103,7 +123,10 @@ def _report(outcome: Outcome, spec: Spec) -> None:
     remarks += [f"{ledger[kind]:,} {kind}" for kind in ("empty", "skipped") if ledger[kind]]
     if replaced := ledger.get("replaced"):
         remarks += [f"invalid characters replaced: {replaced:,}"]
-    for role, ids in (("BOS", settings.bos), ("EOS", settings.eos)):
+    if settings.chat:
+        remarks += [f"{ledger['target_tokens']:,} target tokens"]
+        remarks += [f"{ledger['no_target']:,} with no target"] if ledger["no_target"] else []
+    for role, ids in () if settings.chat else (("BOS", settings.bos), ("EOS", settings.eos)):
         remarks += [f"{role} {' '.join(repr(spellings.get(token, token)) for token in ids)}" if ids else f"no {role}"]
     if unknown := ledger.get("unknown"):
         remarks += [f"{unknown:,} unknown tokens, {unknown / ledger['tokens']:.2%} of all"]

@@ -122,6 +122,9 @@ def _tokenize(command: Parser) -> None:
     command.valued("--bos-token", "TOKEN", "the token to use as BOS")
     command.valued("--eos-token", "TOKEN", "the token to use as EOS")
     command.switch(_PARSE_SPECIAL, "turn special tokens' spellings into their ids; with =TOKEN, repeatable, only those")
+    command.switch("--chat", "read each row as a conversation, and store a loss mask with its ids")
+    command.valued("--chat-template", "FILE", "a Jinja template to use with --chat; default: the tokenizer's")
+    command.valued("--loss", "assistant|last|all", "the targets of a conversation; default: the assistant's turns")
     command.valued("--fingerprint", "NAME", "name what comes from a pipe, so that a rerun can resume or reuse it")
     command.switch("--append", "encode only the files that the store lacks, and put them after its documents")
     _reading(command)
@@ -134,8 +137,11 @@ def _export(command: Parser) -> None:
     command.output("out", "OUT", "where to write")
     command.valued("--to", "FORMAT", _FORMATS, required=True)
     command.valued("--block-size", "N", "write blocks of this many tokens, not documents")
-    command.valued("--packing", "concat|best-fit|document", "how to fill blocks; default: concat")
-    command.valued("--last", "drop|pad", "what to do with a partial block; default: drop")
+    command.valued("--packing", "concat|best-fit|document", "how to fill blocks; default: concat, or best-fit for chat")
+    command.valued("--last", "drop|pad", "what to do with a partial block; default: drop, or pad for chat")
+    command.valued(
+        "--overlong", "split|truncate|drop", "for a document longer than a block; default: split, or truncate"
+    )
     command.add_argument("--weights", metavar="W,W", type=_numbers, help="shuffle, with such shares of the stores")
     command.valued("--seed", "N", "shuffle by this seed, which also chooses what --validation holds out")
     command.add_argument("--validation", metavar="SHARE", type=float, help="hold out such a share of the documents")
@@ -149,7 +155,9 @@ def _show(command: Parser) -> None:
     command.valued("--document", "N", "the document to print, from 0")
     command.valued("--block", "N", "the block to print, from 0")
     command.valued("--block-size", "N", "the tokens in a block")
-    command.valued("--packing", "concat|best-fit|document", "how blocks are filled; default: concat")
+    command.valued(
+        "--packing", "concat|best-fit|document", "how blocks are filled; default: concat, or best-fit for chat"
+    )
 
 
 def _compare(command: Parser) -> None:

@@ -157,14 +157,14 @@ def row_documents(
             yield None
 
 
-def batches_of(rows: Iterable[bytes | None], batch_bytes: int) -> Iterator[Batch]:
-    """Gathers valid documents, and None for each skipped one."""
+def batches_of(rows: Iterable[bytes | None], batch_bytes: int, *, whole: bool = False) -> Iterator[Batch]:
+    """Gathers valid documents, and None for each skipped one. Unless `whole`, a long one comes in fragments."""
     waiting: list[bytes] = []
     size = skipped = 0
     for row in rows:
         if row is None:
             row, skipped = b"", skipped + 1
-        is_long = len(row) > LONG_BATCHES * batch_bytes
+        is_long = len(row) > LONG_BATCHES * batch_bytes and not whole
         if not is_long:
             waiting.append(row)
             size += len(row) + ROW_BYTES

@@ -6,16 +6,16 @@ import os
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.files import File
 from tokenmill.corpus.listing import absolute, list_files
 from tokenmill.corpus.objects import source_of
+from tokenmill.corpus.options import CONVERSATION_COLUMNS, Converter, ReadOptions
 from tokenmill.corpus.options import Reading as Reading
-from tokenmill.corpus.options import ReadOptions
 from tokenmill.corpus.sources import Files, Source
-from tokenmill.errors import UsageError
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import SHARD_BYTES
 from tokenmill.storage.remote import shown
 from tokenmill.text.batch import Shard
@@ -30,6 +30,12 @@ class _Location:
     name: str
     options: ReadOptions
     drained: set[str] = field(default_factory=set)  # The pipes there that have been read.
+
+
+class _NoText(NamedTuple):
+    name: str
+    options: ReadOptions
+    error: TokenmillError
 
 
 class Corpus:
@@ -72,16 +78,35 @@ def _inputs_in(thing: Any, options: ReadOptions) -> Iterator[tuple[Any, Any]]:
     """Each location or source in `thing`, with the Python object that it was made of, if any."""
     if isinstance(thing, Corpus):
         for source, made_of in thing._inputs:
+            convert = options.convert or source.options.convert
             # Options that are not at their defaults replace those of an inner corpus.
-            if (merged := replace(source.options, **options.chosen)) != source.options:
-                source = replace(source, options=merged) if made_of is None else source_of(made_of, merged)
+            if (merged := replace(source.options, **options.chosen, convert=convert)) != source.options:
+                source = replace(source, options=merged) if made_of is None else _source_or_rows(made_of, merged)
             yield source, made_of
     elif isinstance(thing, str | os.PathLike):
         yield _Location(absolute(os.fsdecode(thing)), options), None
     elif isinstance(thing, list | tuple) and thing and all(isinstance(item, os.PathLike | Corpus) for item in thing):
         yield from (given for item in thing for given in _inputs_in(item, options))
     else:
-        yield source_of(thing, options), thing
+        yield _source_or_rows(thing, options), thing
+
+
+def _source_or_rows(thing: Any, options: ReadOptions) -> Any:
+    """A table of conversations has no column of text, which is a fault only if the job turns out to want one."""
+    try:
+        return source_of(thing, options)
+    except TokenmillError as error:
+        names = getattr(thing, "column_names", None) or list(getattr(thing, "columns", ()))
+        if options.convert or set(map(str, names)).isdisjoint(CONVERSATION_COLUMNS):
+            raise
+        return _NoText(f"the {type(thing).__name__}", options, error)
+
+
+def as_rows(source: Any, convert: Converter, **reading: Unpack[Reading]) -> Corpus:
+    """The corpus of a job that reads whole rows, and makes a document of each with `convert`."""
+    corpus = as_corpus([], **reading)
+    corpus._inputs = list(_inputs_in(source, ReadOptions(**reading, convert=convert)))
+    return as_corpus(corpus)
 
 
 def as_corpus(source: Any, **reading: Unpack[Reading]) -> Corpus:
@@ -92,6 +117,8 @@ def as_corpus(source: Any, **reading: Unpack[Reading]) -> Corpus:
     corpus = Corpus(source, **reading)
     inputs, corpus._inputs, last = corpus._inputs, [], None
     for given, made_of in inputs:
+        if isinstance(given, _NoText):
+            raise TokenmillError(f"{given.error}; or, for conversations, tokenize with --chat")
         if not isinstance(given, _Location):
             corpus._inputs.append((given, made_of))
             last = None

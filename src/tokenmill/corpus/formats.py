@@ -11,14 +11,16 @@ from tokenmill.corpus.chunks import AnyChunk, first_invalid, skipped_row
 from tokenmill.corpus.compression import unpacked, zstd_window
 from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.opening import END, ReadRange, open_file
-from tokenmill.corpus.options import ReadOptions, ReadState
+from tokenmill.corpus.options import CONVERSATION_COLUMNS, ReadOptions, ReadState
 from tokenmill.corpus.readers.archive import ArchiveReader
 from tokenmill.corpus.readers.delimited import delimited_chunks
 from tokenmill.corpus.readers.jsonl import JsonRows, as_json_lines, find_columns, is_json_lines
 from tokenmill.corpus.readers.text import text_chunks, text_separator
+from tokenmill.corpus.readers.whole_rows import json_chunks
 from tokenmill.corpus.records import Position, line_end, record_start
 from tokenmill.corpus.report import metered
 from tokenmill.corpus.streams import Stream, decoded
+from tokenmill.errors import TokenmillError
 
 MAX_ARCHIVE_DEPTH = 4
 WINDOW_FILE_BYTES = 1 << 20  # A local zstd file of this size is asked for its window before the job starts.
@@ -75,6 +77,12 @@ class _Content:
             return iter([skipped_row()])
         if self.format in ("csv", "tsv"):
             return delimited_chunks(self.stream, self.position, self._options, batch_bytes)
+        if self._options.convert:
+            if self.format == "text":
+                raise TokenmillError(f"{self._file.name} is plain text, and --chat needs rows, such as JSON Lines")
+            if span:
+                self._narrow(b"\n", *span)
+            return json_chunks(self.stream, self.position, self._options, batch_bytes)
         paths = None if self.format == "text" else find_columns(self.stream, self._file, self._options)
         if span and self.separator:
             self._narrow(self.separator, *span)
@@ -111,7 +119,7 @@ def _text_format(head: bytes, file: File, options: ReadState) -> str:
     if b"\0" in head and _is_binary(head):
         return "binary"
     named = file.format
-    if named is None or (named == "text" and options.column):
+    if named is None or (named == "text" and (options.column or options.convert)):
         named = _guess(head, file, options)
         if named != "text":
             options.guess("format", named)
@@ -132,6 +140,9 @@ def _is_binary(head: bytes) -> bool:
 def _guess(head: bytes, file: File, options: ReadState) -> str:
     """The format of a file whose name does not tell."""
     first_line = head.partition(b"\n")[0]
+    if options.convert:
+        names = (*CONVERSATION_COLUMNS, *filter(None, options.columns))
+        return "json" if _JSON_START.match(head) else "csv" if any(n.encode() in first_line for n in names) else "text"
     if options.column is None and (options.documents or options.separator):
         return "text"
     if _JSON_START.match(head) and (options.column or not file.extension or _TEXT_KEY.search(first_line)):
@@ -158,7 +169,7 @@ def ranges_of(file: File, options: ReadOptions, range_bytes: int) -> list[FileRa
             return row_group_ranges(part, state, range_bytes, share=False)
         if not content.plain or content.format not in ("jsonl", "text") or content.separator is None:
             return [part]
-        if content.format == "jsonl":
+        if content.format == "jsonl" and not options.convert:
             find_columns(content.stream, file, state)  # Fails now, if it is going to.
     count = round(size / range_bytes)
     cuts = [size * index // count for index in range(count + 1)]

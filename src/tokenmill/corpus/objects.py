@@ -8,6 +8,7 @@ from typing import Any, cast
 from tokenmill.corpus.columns import choose_columns, columns_of, is_one_value, value_at
 from tokenmill.corpus.options import ReadOptions, ReadState
 from tokenmill.corpus.readers.iterables import ARRAY_ROWS, Items, is_instance
+from tokenmill.corpus.readers.whole_items import RowItems
 from tokenmill.corpus.sources import Source
 from tokenmill.errors import UsageError
 
@@ -18,27 +19,32 @@ def source_of(thing: Any, options: ReadOptions) -> Source:
         example = f"dataset[{str(next(iter(thing), 'train'))!r}]"
         raise UsageError(f"{name} has splits ({', '.join(map(str, thing))}); pass one, as in {example}")
     is_transformed = is_instance(thing, "datasets", "Dataset") and thing.format["type"] == "custom"
+    items = RowItems if options.convert else Items
     if is_transformed or is_instance(thing, "datasets", "IterableDataset"):  # Each row is made as it is asked for.
-        return Items(thing, options, name, batched=False)
+        return items(thing, options, name, batched=False)
     if is_instance(thing, "datasets.arrow_dataset", "Column"):  # What `dataset["text"]` is.
         names: list[str] = []
         while is_instance(thing, "datasets.arrow_dataset", "Column"):
             thing, names = thing.source, [thing.column_name, *names]
         return source_of(thing, replace(options, column=".".join(names)))
+    if is_instance(thing, "pandas", "DataFrame") and options.convert:
+        slices = [thing.iloc[at : at + ARRAY_ROWS] for at in range(0, len(thing), ARRAY_ROWS)]
+        return RowItems(slices, options, name, stored=True)
     if is_instance(thing, "pandas", "DataFrame"):
         return _frame_source(thing, options, name)
     if _is_arrow(thing):
         from tokenmill.corpus.readers.tables import table_source
+        from tokenmill.corpus.readers.whole_tables import row_table
 
-        return table_source(thing, options, name)
+        return row_table(thing, options, name) if options.convert else table_source(thing, options, name)
     if isinstance(thing, Mapping):
-        return Items([thing], options, name)
+        return items([thing], options, name)
     if isinstance(thing, bytes | bytearray) or not (isinstance(thing, Iterable) or hasattr(thing, "__getitem__")):
         raise UsageError(f"a corpus is a path, a URL, a dataset or an iterable of strings, not {type(thing).__name__}")
     is_list = isinstance(thing, list | tuple | set) and len(thing) > 0
     if is_list and all(isinstance(item, str) and os.path.isfile(item) for item in thing):
         raise UsageError("strings in a list are text, but these all name files; to read the files, pass Corpus(*paths)")
-    return Items(thing, options, name)
+    return items(thing, options, name)
 
 
 def _is_arrow(thing: Any) -> bool:

@@ -2,15 +2,16 @@
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypedDict
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError, require_choice
 from tokenmill.execution.resources import MIB, PROCESS_BYTES
 
 EACH = "[]"  # The step of a path that goes into a list.
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation", "completion", "instruction")  # A row has one.
 MARK_INVALID = "tokenmill.mark"  # An error handler for codecs.
 
 ColumnPath = tuple[str, ...]  # A step for each level of nesting: `a[].b` is ("a", "[]", "b").
@@ -44,9 +45,20 @@ class Reading(TypedDict, total=False):
     quotes: str | None
 
 
+class Converter(Protocol):
+    """Makes one document of a whole row, for a job that needs more of it than text."""
+
+    @property
+    def columns(self) -> Collection[str]:
+        """Those that it may read."""
+
+    def __call__(self, row: Any, column: str | None) -> bytes:
+        """`row` is plain JSON data, and `column` the user's. May raise `BadRow`."""
+
+
 @dataclass(frozen=True)
 class ReadOptions:
-    """`Reading`, checked."""
+    """`Reading`, checked. With `convert`, rows are read whole."""
 
     column: str | Sequence[str] | None = None
     documents: str | None = None
@@ -55,6 +67,7 @@ class ReadOptions:
     on_error: str = "fail"
     no_header: bool = False
     quotes: str | None = None
+    convert: Converter | None = None
 
     def __post_init__(self) -> None:
         require_choice("on_error", self.on_error, ("fail", "skip", "replace"))
@@ -69,6 +82,11 @@ class ReadOptions:
         for name in ("separator", "encoding"):
             _require_text(name, getattr(self, name))
         self._check_columns()
+        if self.convert and (self.columns[1:] or self.no_header or self.replaces or self.documents or self.separator):
+            raise UsageError(
+                "--chat reads whole rows by their columns' names, so leave out --documents, --separator, --no-header, "
+                "--on-error replace and a second --column"
+            )
         if self.encoding is not None:
             try:
                 "a".encode(self.encoding)
@@ -92,7 +110,20 @@ class ReadOptions:
     @property
     def chosen(self) -> dict[str, Any]:
         """Those not at their defaults. Fingerprints hold these, so that a new option changes no older one."""
-        return {each.name: value for each in fields(ReadOptions) if (value := getattr(self, each.name)) != each.default}
+        given = (each for each in fields(ReadOptions) if each.name != "convert")
+        return {each.name: value for each in given if (value := getattr(self, each.name)) != each.default}
+
+    def converted(self, row: Any) -> bytes:
+        return self.convert(row, self.columns[0]) if self.convert else b""
+
+    def converted_columns(self, names: Sequence[str]) -> list[str]:
+        """Those of a table's columns that `convert` may read; or all, if they hold no conversation, for its error."""
+        column = self.columns[0] or ""
+        wanted = {*(self.convert.columns if self.convert else ()), column, column.partition(".")[0]}
+        found = [name for name in names if name in wanted]
+        return (
+            found if (column in found or not column) and set(found) & {column, *CONVERSATION_COLUMNS} else list(names)
+        )
 
     @property
     def replaces(self) -> bool:
@@ -123,7 +154,7 @@ class ReadState(ReadOptions):
 
     @classmethod
     def of(cls, options: ReadOptions, memory: int | None = None) -> "ReadState":
-        return cls(**options.chosen, memory=memory)
+        return cls(**options.chosen, convert=options.convert, memory=memory)
 
     def guess(self, what: str, value: str, message: str = "") -> None:
         """Records a guess for the summary. A job says each guess's message once."""

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill import progress
-from tokenmill.dataset.packing import COLUMNS, Packing
+from tokenmill.dataset.packing import COLUMNS, Packing, labels_of
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.store.cache import cached
@@ -22,8 +22,10 @@ MAX_ROW = 2**31 - 1 - BATCH_TOKENS  # A list column has 32-bit offsets.
 Column = tuple[Array, Array]  # All values, and where each row starts, with the end as well.
 
 
-def write_documents(file: BinaryIO, runs: Iterable[Int64s], ids: Stream, batch_tokens: int) -> None:
-    """`runs` are the documents' lengths."""
+def write_documents(
+    file: BinaryIO, runs: Iterable[Int64s], ids: Stream, batch_tokens: int, masks: Stream | None = None
+) -> None:
+    """`runs` are the documents' lengths. With `masks`, there is a column of labels."""
 
     def batches() -> Iterator[list[Column]]:
         for lengths in runs:
@@ -32,12 +34,15 @@ def write_documents(file: BinaryIO, runs: Iterable[Int64s], ids: Stream, batch_t
             offsets, first = np.concatenate([[0], lengths.cumsum()]), 0
             while first < len(lengths):
                 stop = min(int(offsets.searchsorted(offsets[first] + batch_tokens)), len(lengths))
-                values = np.concatenate([np.empty(0, np.int32), *ids.take(int(offsets[stop] - offsets[first]))])
-                yield [(values, offsets[first : stop + 1] - offsets[first])]
+                count, starts = int(offsets[stop] - offsets[first]), offsets[first : stop + 1] - offsets[first]
+                values, *mask = (np.concatenate([np.empty(0, np.int32), *each.take(count)]) for each in streams)
+                yield [(values, starts), *((labels_of(values, each), starts) for each in mask)]
                 first = stop
-        ids.finish()
+        for stream in streams:
+            stream.finish()
 
-    _write(file, ["input_ids"], batches())
+    streams = [ids, masks] if masks else [ids]
+    _write(file, list(COLUMNS[: len(streams)]), batches())
 
 
 def write_packed(file: BinaryIO, blocks: Any, batch_tokens: int, threads: int) -> None:
@@ -65,7 +70,8 @@ def dataset_of(packing: Packing, boundaries: bool) -> Any:
         return list(map(_even, packing.columns(indices, np.int32, boundaries=boundaries).values()))
 
     reader, names = packing.reader, list(COLUMNS if boundaries else COLUMNS[:2])
-    name = f"{reader.identity}-{packing.packing}-{packing.last}-{packing.size}-{packing.pad_id}-{len(names)}-v2.arrow"
+    how = f"{packing.packing}-{packing.last}" + ("" if packing.overlong == "split" else f"-{packing.overlong}")
+    name = f"{reader.identity}-{how}-{packing.size}-{packing.pad_id}-{len(names)}-v2.arrow"
     write = partial(
         _write_blocks, names=names, columns=columns, blocks=packing.blocks, step=BATCH_TOKENS // packing.size
     )

@@ -27,8 +27,9 @@ class Blocks:
     def __getitem__(self, index: int) -> Item:
         """Fresh int64 arrays, each as long as a block.
 
-        `labels` are `input_ids`, unshifted, with -100 on padding. With `boundaries`, `position_ids` start from 0 at
-        each document and at the padding, and `lengths` has the tokens of each document in the block, then zeros.
+        `labels` are `input_ids`, unshifted, with -100 on padding and outside a conversation's targets. With
+        `boundaries`, `position_ids` start from 0 at each document and at the padding, and `lengths` has the tokens of
+        each document in the block, then zeros.
         """
         return self.__getitems__([index])[0]
 

@@ -52,10 +52,12 @@ class _Window(NamedTuple):
 class Plan:
     """A plan on disk, mapped into memory. `kind` is `best-fit`, `document-drop` or `document-pad`."""
 
-    def __init__(self, reader: Documents, size: int, kind: str, window: int) -> None:
+    def __init__(self, reader: Documents, size: int, kind: str, window: int, overlong: str = "split") -> None:
         self._size = size
-        name = f"{reader.identity}-{kind}-{size}-{window}-v{VERSION}.plan"
-        path = cached(reader.stores[0].folder, name, lambda file: _write(file, reader, size, kind, window))
+        name = (
+            f"{reader.identity}-{kind}{'' if overlong == 'split' else f'-{overlong}'}-{size}-{window}-v{VERSION}.plan"
+        )
+        path = cached(reader.stores[0].folder, name, lambda file: _write(file, reader, size, kind, window, overlong))
         numbers = content_of(path).view("<i8")
         width = 2 + len(_Window._fields)  # A window's blocks, its tokens, and the sizes of its arrays.
         directory = numbers[-1 - numbers.item(-1) * width : -1].reshape(-1, width)
@@ -69,10 +71,12 @@ class Plan:
         return self._windows[at].spans(block - self._first_blocks[at], self._size)
 
 
-def _write(file: BinaryIO, reader: Documents, size: int, kind: str, documents: int) -> None:
+def _write(file: BinaryIO, reader: Documents, size: int, kind: str, documents: int, overlong: str = "split") -> None:
     rows = []
     with progress.phase("planning blocks", reader.documents, "documents") as phase:
-        for starts, lengths in _documents(reader, documents):
+        for starts, lengths in documents_in(reader, documents):
+            if overlong != "split":
+                lengths[lengths > size] = size if overlong == "truncate" else 0
             window, kept = _plan(starts, lengths, size, kind)
             for array in window:
                 file.write(array.astype("<i8", copy=False).data)
@@ -81,7 +85,8 @@ def _write(file: BinaryIO, reader: Documents, size: int, kind: str, documents: i
     file.write(np.array([*chain(*rows), len(rows)], "<i8").tobytes())
 
 
-def _documents(reader: Documents, run: int) -> Iterator[tuple[Int64s, Int64s]]:
+def documents_in(reader: Documents, run: int) -> Iterator[tuple[Int64s, Int64s]]:
+    """The starts and lengths of `run` documents at a time."""
     position = 0
     for lengths in reader.lengths(run):
         starts = np.empty(len(lengths), np.int64)

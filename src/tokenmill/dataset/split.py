@@ -68,8 +68,8 @@ class Side(Documents):
     def origin(self, number: int) -> Json:
         return self.whole.origin(self._in_whole(number, _row(self._documents, number)))
 
-    def read(self, spans: Iterable[Span]) -> Array:
-        return self.whole.read(self._spans_in_whole(spans))
+    def read(self, spans: Iterable[Span], *, masks: bool = False) -> Array:
+        return self.whole.read(self._spans_in_whole(spans), masks=masks)
 
     def cuts(self, spans: Iterable[Span]) -> Int64s:
         return self.whole.cuts(self._spans_in_whole(spans))
@@ -77,9 +77,9 @@ class Side(Documents):
     def lengths(self, run: int) -> Iterator[Int64s]:
         return in_runs((lengths[here] for lengths, here in self._scan()), run)
 
-    def stream(self, batch_bytes: int, threads: int = 1) -> Iterator[Array]:
+    def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
         start = done = 0
-        for ids in self.whole.stream(batch_bytes, threads):
+        for ids in self.whole.stream(batch_bytes, threads, masks=masks):
             stop = self._tokens_before(start + len(ids))
             if spans := list(self._spans_in_whole([(done, stop - done)])):
                 yield np.concatenate([ids[first - start : first - start + length] for first, length in spans])

@@ -11,6 +11,7 @@ from tokenmill import progress
 from tokenmill.dataset.blocks import Blocks
 from tokenmill.dataset.packing import Packing
 from tokenmill.dataset.split import RUN, Side, sides_of
+from tokenmill.errors import UsageError
 from tokenmill.storage.folders import Location, folder_at
 from tokenmill.store.manifest import TOKENIZER
 from tokenmill.store.reader import Documents, Reader, position_of
@@ -34,6 +35,12 @@ class Tokens:
         require_one_tokenizer({str(store.folder): store for store in stores})
         for store in stores:
             store.check_sizes()
+        kinds = {store.manifest.settings.chat is None: store.folder for store in stores}
+        if len(kinds) > 1:
+            raise UsageError(
+                f"{kinds[False]} holds conversations and {kinds[True]} plain text, which are packed differently; "
+                "open each on its own, and give their blocks to tokenmill.mix"
+            )
         for option in ("bos", "eos"):
             wanted = getattr(first.manifest.settings, option)
             if other := next((store for store in others if getattr(store.manifest.settings, option) != wanted), None):
@@ -88,8 +95,9 @@ class Tokens:
         self,
         size: int,
         *,
-        packing: str = "concat",
-        last: str = "drop",
+        packing: str | None = None,
+        last: str | None = None,
+        overlong: str | None = None,
         pad_id: int | None = None,
         boundaries: bool = False,
     ) -> Blocks:
@@ -97,12 +105,17 @@ class Tokens:
 
         Args:
             packing: `"concat"` runs the documents together. `"document"` never puts two in one block. `"best-fit"`
-                cuts only documents that are longer than a block, and pads the little room that is left.
-            last: Whether to `"drop"` or `"pad"` a partial block, under `"concat"` and `"document"`.
+                cuts only documents that are longer than a block, and pads the little room that is left. The default
+                is `"concat"`, and for conversations `"best-fit"`.
+            last: Whether to `"drop"` or `"pad"` a partial block, under `"concat"` and `"document"`. The default is
+                `"drop"`, and for conversations `"pad"`.
+            overlong: Whether to `"split"`, `"truncate"` or `"drop"` a document that is longer than a block, under
+                `"best-fit"` and `"document"`. The default is `"split"`, and for conversations `"truncate"`.
             pad_id: By default the tokenizer's padding token, else its EOS.
             boundaries: Adds `position_ids` and `lengths` to each item, for attention that stays inside a document.
         """
-        packed = Packing(self._reader, size, packing, last, self._pad_id if pad_id is None else pad_id)
+        pad_id = self._pad_id if pad_id is None else pad_id
+        packed = Packing(self._reader, size, packing, last, pad_id, overlong=overlong)
         packed.report()
         return Blocks(packed, bool(boundaries))
 
@@ -129,6 +142,7 @@ class Tokens:
             "bos": list(settings.bos),
             "eos": list(settings.eos),
             "parse_special": settings.parse_special,
+            **({"chat": {"loss": chat.loss, "date": chat.date}} if (chat := settings.chat) else {}),
             "tokenizer": f"{folder}/{TOKENIZER}",
         }
 

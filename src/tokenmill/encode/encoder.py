@@ -1,7 +1,7 @@
 """From a batch of documents to ids, for any model."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,7 +15,7 @@ from tokenmill.spec.spec import Spec
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
 from tokenmill.split.sections import NO_TOKEN
-from tokenmill.text.batch import Batch, Chunk, Shard
+from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
 from tokenmill.text.strings import Strings, padded
 from tokenmill.text.word_cache import WordCache
 from tokenmill.types import Array, Bytes, Int64s
@@ -27,6 +27,17 @@ class Encoded(NamedTuple):
     ids: Array
     lengths: Int64s  # Of each document, or of this part of one.
     special_spellings: Int64s  # For each of those, the places where a special token's spelling stayed text.
+    mask: Bytes | None = None  # For conversations: 1 for each id that is a target.
+
+
+class Encoding(Protocol):
+    """What a job needs of an encoder: `Encoder` for text, and `ChatEncoder` for conversations."""
+
+    def chunks(self, shard: Shard, batch_bytes: int, memory: int | None = None) -> Iterator[Chunk]: ...
+
+    def ledger(self, batch: Batch) -> Ledger: ...
+
+    def encode(self, batch: Batch) -> Encoded: ...
 
 
 class _Frame(NamedTuple):
@@ -45,7 +56,8 @@ class _Frame(NamedTuple):
 class Encoder:
     """Encodes batches, on any number of threads, which share one word cache of `cache_bytes`.
 
-    `prefix` and `suffix` go round each document that is not empty.
+    `prefix` and `suffix` go round each document that is not empty. The model never makes the `hidden` ids from text,
+    nor those of the special tokens that are not parsed.
     """
 
     def __init__(
@@ -53,6 +65,7 @@ class Encoder:
         spec: Spec,
         *,
         parse_special: ParseSpecial = False,
+        hidden: frozenset[int] = frozenset(),
         prefix: Sequence[int] = (),
         suffix: Sequence[int] = (),
         dtype: DTypeLike = np.uint32,
@@ -62,7 +75,7 @@ class Encoder:
         self._pipeline = Pipeline(spec, parse_special=False)
         model = spec.model if isinstance(spec.model, PreparedModel) else PreparedModel(spec, None)
         prepare(Encoder, self._pipeline, model.encoder_class)
-        self._model = model.encoder(frozenset(spec.specials.values()))
+        self._model = model.encoder(hidden.union(spec.specials.values()))
         self._model.add_cuts(self._pipeline)
         self._prefix, self._suffix = np.array(prefix, np.int64), np.array(suffix, np.int64)
         self._dtype = np.dtype(dtype)
@@ -72,8 +85,12 @@ class Encoder:
         """The shard's chunks, with long documents cut only where their ids cannot change."""
         return recut(self._pipeline, shard, batch_bytes, memory, BYTES_PER_BYTE)
 
-    def encode(self, batch: Batch) -> Encoded:
-        words = self._pipeline.split(batch)
+    def ledger(self, batch: Batch) -> Ledger:
+        return Ledger.of(batch)
+
+    def encode(self, batch: Batch, as_text: Int64s | None = None) -> Encoded:
+        """`as_text` is as for `Pipeline.split`."""
+        words = self._pipeline.split(batch, as_text)
         sections, width, count = words.sections, self._dtype.itemsize, len(batch.documents)
         bodies = self._cache.translate(words.layout)
         places = sections.followers, sections.documents, batch.documents.offsets

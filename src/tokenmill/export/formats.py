@@ -45,8 +45,10 @@ class Export:
     def arrow(self, split: str, text: Text) -> Json:
         from tokenmill.dataset.arrow import write_documents
 
+        size = self.resources.batch_bytes
+        masks = Stream(text.stream(size // 2, masks=True)) if self.store.manifest.settings.chat else None
         with self.target.create(self._arrow_file(split, text.identity)) as file, closing(self._ids(text)) as ids:
-            write_documents(file, self._lengths(text), Stream(ids), self.resources.batch_bytes // 2)
+            write_documents(file, self._lengths(text), Stream(ids), size // 2, masks)
         return {"documents": text.documents}
 
     def arrow_blocks(self, split: str, blocks: Blocks | Mix, identity: str) -> None:

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -46,8 +47,8 @@ class Shuffled:
     def lengths(self, run: int) -> Iterator[Int64s]:
         return (rows[:, 2].copy() for rows in self._rows(run))
 
-    def stream(self, batch_bytes: int, threads: int = 1) -> Iterator[Array]:
-        return ordered_map(self._read, self._batches(max(batch_bytes // 4, 1)), threads)
+    def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
+        return ordered_map(partial(self._read, masks=masks), self._batches(max(batch_bytes // 4, 1)), threads)
 
     def _turns(self, at: int, quota: int, weight: Fraction, seed: int) -> Iterator[tuple[float, Row]]:
         """One source's documents, each with the time at which it is due."""
@@ -79,11 +80,11 @@ class Shuffled:
         if batch:
             yield batch
 
-    def _read(self, batch: list[Row]) -> Array:
+    def _read(self, batch: list[Row], masks: bool) -> Array:
         spans: dict[int, list[Span]] = {}
         for at, start, length in batch:
             spans.setdefault(at, []).append((start, length))
-        ids, pieces = {at: self._sources[at].read(some) for at, some in spans.items()}, []
+        ids, pieces = {at: self._sources[at].read(some, masks=masks) for at, some in spans.items()}, []
         for at, _, length in batch:
             pieces.append(ids[at][:length])
             ids[at] = ids[at][length:]

@@ -18,10 +18,13 @@ from tokenmill.export.formats import TRAIN, VALIDATION, Export
 from tokenmill.export.shuffling import Shuffled
 from tokenmill.export.staging import staging
 from tokenmill.storage.folders import Location
-from tokenmill.store.reader import Documents, Reader
+from tokenmill.store.reader import Documents, Reader, Stream
 from tokenmill.types import Json
 
 FORMATS = ("arrow", "megatron", "nanotron", "llmc", "nanogpt")
+
+
+_Filling = tuple[str | None, str | None, str | None]  # The options `packing`, `last` and `overlong`.
 
 
 class _Split(NamedTuple):
@@ -37,8 +40,9 @@ def export_tokens(
     *,
     to: str,
     block_size: int | None = None,
-    packing: str = "concat",
-    last: str = "drop",
+    packing: str | None = None,
+    last: str | None = None,
+    overlong: str | None = None,
     weights: Sequence[float] | None = None,
     seed: int | None = None,
     validation: float | None = None,
@@ -52,7 +56,7 @@ def export_tokens(
     `Tokens.split` would of the stores joined, so the weights do not change which documents those are.
     """
     whole = reader_of(tokens)
-    _check(whole, to, block_size, packing, last, tokenizer_name)
+    _check(whole, to, block_size, (packing, last, overlong), tokenizer_name)
     shares = None if weights is None else _shares(weights, whole)
     shuffles = weights is not None or seed is not None
     seed = 0 if seed is None else require_integer("--seed", seed, minimum=0, maximum=MAX_SEED)
@@ -67,7 +71,8 @@ def export_tokens(
     ]
     for each in splits:
         _require_tokens(each)
-    packed = {} if block_size is None else {each.name: _packed(each, block_size, packing, last) for each in splits}
+    filling = packing, last, overlong
+    packed = {} if block_size is None else {each.name: _packed(each, block_size, filling) for each in splits}
     with staging(out, overwrite) as target:
         export = Export(target, whole.stores[0], resources, validation is not None, tokenizer_name)
         if shuffles or packed:
@@ -82,12 +87,23 @@ def export_tokens(
     return {"path": str(target.path), "format": to, **summaries.pop(TRAIN), **summaries, "files": target.names}
 
 
-def _check(whole: Documents, to: str, block_size: int | None, packing: str, last: str, name: str | None) -> None:
+def _check(whole: Documents, to: str, block_size: int | None, filling: _Filling, name: str | None) -> None:
     require_choice("--to", to, FORMATS)
-    if to != "arrow" and (block_size, packing, last) != (None, "concat", "drop"):
-        raise UsageError(f"{to} cuts its own blocks as it trains, so leave out --block-size, --packing and --last")
-    if block_size is None and (packing, last) != ("concat", "drop"):
-        raise UsageError("--packing and --last are about blocks, so give --block-size too")
+    masked = [store for store in whole.stores if (chat := store.manifest.settings.chat) and chat.loss != "all"]
+    if masked and to != "arrow":
+        raise UsageError(
+            f"{to} cannot hold the loss masks of {masked[0].folder}, so a model would be trained on the prompts too; "
+            "use --to arrow, or tokenize with --loss all"
+        )
+    is_filled = any(
+        given not in (None, usual) for given, usual in zip(filling, ("concat", "drop", "split"), strict=True)
+    )
+    if to != "arrow" and (block_size is not None or is_filled):
+        raise UsageError(
+            f"{to} cuts its own blocks as it trains, so leave out --block-size, --packing, --last and --overlong"
+        )
+    if block_size is None and is_filled:
+        raise UsageError("--overlong, --packing and --last are about blocks, so give --block-size too")
     if name is not None and (to != "nanotron" or not name):
         raise UsageError("--tokenizer-name takes the Hub id or path to record for --to nanotron; else leave it out")
     if to == "nanogpt" and whole.settings.dtype != "uint16":
@@ -125,6 +141,8 @@ def _verify(whole: Documents, resources: Resources) -> None:
     with progress.phase("checking the store", whole.tokens, "tokens") as phase:
         for ids in whole.stream(resources.batch_bytes, resources.threads):
             phase.advance(len(ids))
+        if whole.settings.chat:
+            Stream(whole.stream(resources.batch_bytes, resources.threads, masks=True)).finish()
 
 
 def _write_documents(export: Export, split: _Split, to: str) -> Json:
@@ -141,8 +159,9 @@ def _write_documents(export: Export, split: _Split, to: str) -> Json:
     return {"tokens": text.tokens, **write(name, text), "sources": taken}
 
 
-def _packed(split: _Split, size: int, packing: str, last: str) -> list[Packing]:
-    packed = [Packing(source, size, packing, last, None) for source in split.sources]
+def _packed(split: _Split, size: int, filling: _Filling) -> list[Packing]:
+    packing, last, overlong = filling
+    packed = [Packing(source, size, packing, last, None, overlong=overlong) for source in split.sources]
     for each in packed:
         each.report()
     if not any(each.blocks for each in packed):

@@ -5,6 +5,7 @@ from typing import Any
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import AS_IS, with_marker
 from tokenmill.spec.steps import SPACE, Replace, flatten
+from tokenmill.split.added import AddedTokens
 from tokenmill.split.recognise import Compiler
 from tokenmill.split.rewrite import Rewrite
 from tokenmill.split.sections import CompiledStep, FarReaching, Sections, Words
@@ -12,6 +13,7 @@ from tokenmill.split.spell import Speller
 from tokenmill.split.word_rules import split_by_word_rules
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
+from tokenmill.types import Int64s
 
 _PROBE = "one two three"
 
@@ -57,9 +59,15 @@ class Pipeline:
         """Adds a last step."""
         self.steps.append(step)
 
-    def split(self, batch: Batch) -> Words:
-        words = Words.whole(Sections.of(batch))
-        for step in self.steps:
+    def split(self, batch: Batch, as_text: Int64s | None = None) -> Words:
+        """No added token that is cut out of raw text is found across a byte at one of the places `as_text`."""
+        words, steps = Words.whole(Sections.of(batch)), self.steps
+        if as_text is not None and steps and isinstance(steps[0], AddedTokens):
+            text = batch.documents.text
+            kept, text[as_text] = text[as_text], 0
+            words, steps = steps[0](words), steps[1:]
+            text[as_text] = kept
+        for step in steps:
             words = step(words)
         return words
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import orjson
 import xxhash
@@ -38,7 +38,7 @@ from tokenmill.store.manifest import (
 )
 from tokenmill.store.reuse import Differs, require_same_job
 from tokenmill.store.store import Store
-from tokenmill.store.tally import TALLIES
+from tokenmill.store.tally import CHAT_TALLIES, TALLIES
 from tokenmill.store.writer import Stored, receipt_name, stored_of
 from tokenmill.text.batch import Ledger
 from tokenmill.types import Json
@@ -59,7 +59,7 @@ class StoreBuilder:
 
     @property
     def job(self) -> str:
-        return digest(orjson.dumps([asdict(self.settings), self.layout]))
+        return digest(orjson.dumps([self.settings.to_json(), self.layout]))
 
     def locked(self) -> AbstractContextManager[None]:
         """Object stores have no locks. Machines that race to build one store there write the same bytes."""
@@ -103,7 +103,7 @@ class StoreBuilder:
 
     def finish(self, shards: list[Stored], inputs: list[Input], base: Manifest | None = None) -> Store:
         parts = without_empty([part for stored in shards for part in stored.parts], self.folder, self.settings.dtype)
-        ledger = Counter(dict.fromkeys(LEDGER, 0))
+        ledger = Counter(dict.fromkeys(LEDGER + (CHAT_TALLIES if self.settings.chat else ()), 0))
         read = Ledger.parse(base.ledger) if base else Ledger()
         for stored in shards:
             read += Ledger.parse(stored.ledger or {})
@@ -205,21 +205,20 @@ class StoreBuilder:
             ]
 
     def _is_intact(self, part: Part, phase: progress.Phase) -> bool:
-        name, checksum = f"{part.name}.bin", xxhash.xxh3_64()
-        size = part.file_sizes(self.settings.dtype)[name]
         try:
-            for start in range(0, size, BATCH_BYTES):
-                checksum.update(content := self.folder.read(name, start, min(start + BATCH_BYTES, size)))
-                phase.advance(len(content) * part.tokens // size)
-            return (checksum.hexdigest(), digest(self.folder.read(f"{part.name}.idx"))) == (
-                part.bin_xxh3,
-                part.idx_xxh3,
-            )
+            for name, size in part.file_sizes(self.settings.dtype).items():
+                checksum = xxhash.xxh3_64()
+                for start in range(0, size, BATCH_BYTES):
+                    checksum.update(content := self.folder.read(name, start, min(start + BATCH_BYTES, size)))
+                    phase.advance(len(content) * part.tokens // size if name.endswith(".bin") else 0)
+                if checksum.hexdigest() != part.checksums[name]:
+                    return False
+            return True
         except (TokenmillError, FileNotFoundError):
             return False
 
     def _write_job(self, settings: StoreSettings, job: str) -> None:
-        self.folder.write(JOB, seal({"job": job, **asdict(settings)}))
+        self.folder.write(JOB, seal({"job": job, **settings.to_json()}))
 
     def _record(self, name: str) -> Json | None:
         try:

@@ -1,12 +1,12 @@
 """Shards in, parts out: on this machine's threads, or one shard at a time on a cluster's workers."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from tokenmill.encode.encoder import BYTES_PER_BYTE, Encoded, Encoder
+from tokenmill.encode.encoder import BYTES_PER_BYTE, Encoded, Encoder, Encoding
 from tokenmill.errors import TokenmillError
 from tokenmill.execution import scheduler
 from tokenmill.execution.compiling import expecting
@@ -33,20 +33,27 @@ class _Done(NamedTuple):
     encoded: Encoded | None = None  # None for documents that an earlier run stored.
     tallies: Mapping[str, Int64s] = {}
     continues: bool = False
+    example: bytes = b""
 
     @property
     def nbytes(self) -> int:
-        return self.encoded.ids.nbytes + 2 * self.encoded.lengths.nbytes if self.encoded else 0
+        return sum(array.nbytes for array in self.encoded or () if array is not None)
 
 
-def encoder_for(spec: Spec, settings: StoreSettings, resources: Resources) -> Encoder:
+def encoder_for(spec: Spec, settings: StoreSettings, resources: Resources, guarded: Sequence[str] = ()) -> Encoding:
+    """`guarded` are the tokens whose spellings inside conversations stay text."""
+    cache_bytes = min(int(resources.spare * CACHE_SHARE), CACHE_BYTES * -(-resources.threads // 4))
+    if settings.chat:
+        from tokenmill.encode.chat.encoder import ChatEncoder
+
+        return ChatEncoder(spec, guarded, dtype=settings.dtype, cache_bytes=cache_bytes)
     return Encoder(
         spec,
         parse_special=settings.parse_special,
         prefix=settings.bos,
         suffix=settings.eos,
         dtype=settings.dtype,
-        cache_bytes=min(int(resources.spare * CACHE_SHARE), CACHE_BYTES * -(-resources.threads // 4)),
+        cache_bytes=cache_bytes,
     )
 
 
@@ -60,12 +67,16 @@ class StoreJob:
     builder: StoreBuilder
     spec: Spec
     stored: dict[int, Stored]
-    _encoder: Encoder | None = None
+    guarded: Sequence[str] = ()
+    show: Callable[[bytes], None] | None = (
+        None  # It gets the first document that the job encodes, if one is found soon.
+    )
+    _encoder: Encoding | None = None
 
-    def encoder(self, shards: Iterable[Shard], resources: Resources) -> Encoder:
+    def encoder(self, shards: Iterable[Shard], resources: Resources) -> Encoding:
         """The first call builds it, and compiles all that is missing to read and encode such shards."""
         with _building, expecting(resources, list(shards), Tally):
-            self._encoder = self._encoder or encoder_for(self.spec, self.builder.settings, resources)
+            self._encoder = self._encoder or encoder_for(self.spec, self.builder.settings, resources, self.guarded)
         return self._encoder
 
     def run(self, shards: Shards, resources: Resources, advance: Advance) -> None:
@@ -76,7 +87,8 @@ class StoreJob:
             stored = self.stored[number]
             documents = sum(part.documents for part in stored.parts)
             writer = ShardWriter(store, number, stored)
-            return _ShardEncoding(shard, documents, encoder, tally, writer, resources, advance)
+            show = self.show if number == min(shards) else None
+            return _ShardEncoding(shard, documents, encoder, tally, writer, resources, advance, show)
 
         with StoreWriter(builder.folder, builder.job, settings.dtype, resources, builder.first_shard) as store:
             scheduler.run_shards(shards, work_on, resources)
@@ -105,11 +117,12 @@ class StoreJob:
 class _ShardEncoding:
     shard: Shard
     stored_documents: int
-    encoder: Encoder
+    encoder: Encoding
     tally: Tally
     writer: ShardWriter
     resources: Resources
     advance: Advance
+    show: Callable[[bytes], None] | None
     read: Ledger = field(default_factory=Ledger)
     file_ends: list[int] = field(default_factory=list)
 
@@ -120,7 +133,10 @@ class _ShardEncoding:
 
     def take(self, done: _Done) -> None:
         if done.encoded:
-            self.writer.add(done.encoded.ids, done.encoded.lengths, done.tallies, done.continues)
+            self.writer.add(done.encoded.ids, done.encoded.lengths, done.tallies, done.continues, done.encoded.mask)
+        if self.show and done.example:
+            self.show(done.example)
+            self.show = None
         self.file_ends += [self.read.documents + end for end in done.file_ends]
         self.read += done.ledger
         self.advance(done.source_bytes)
@@ -132,7 +148,9 @@ class _ShardEncoding:
         batch = chunk.parse()
         encoded = self.encoder.encode(batch)
         tallies = self.tally.of(encoded, batch)
-        return _Done(Ledger.of(batch), batch.source_bytes, batch.file_ends, encoded, tallies, batch.continues)
+        example = batch.documents[int((encoded.lengths > 0).argmax())] if self.show and len(encoded.ids) else b""
+        ledger = self.encoder.ledger(batch)
+        return _Done(ledger, batch.source_bytes, batch.file_ends, encoded, tallies, batch.continues, example)
 
     def _tasks(self, piece: Shard) -> Iterator[scheduler.Task]:
         """Stored documents are read again, for the ledger. That needs no seeking, so any input can resume."""
@@ -140,12 +158,12 @@ class _ShardEncoding:
         for chunk in self.encoder.chunks(piece, self.resources.batch_bytes, self.resources.memory):
             if left:
                 batch = chunk.parse()
-                if (ledger := Ledger.of(batch)).documents <= left:
+                if (ledger := self.encoder.ledger(batch)).documents <= left:
                     left -= ledger.documents
                     yield partial(_Done, ledger, batch.source_bytes, batch.file_ends)
                     continue
                 # Which empty rows were skipped ones is known only for the whole batch, so the rest carries that count.
-                yield partial(_Done, Ledger.of(Batch(batch.documents.slice(0, left))), 0, batch.file_ends)
+                yield partial(_Done, self.encoder.ledger(Batch(batch.documents.slice(0, left))), 0, batch.file_ends)
                 rest = batch.documents.slice(left, len(batch.documents))
                 chunk, left = replace(batch, documents=rest, file_ends=()), 0
             yield scheduler.weighed(partial(self._encode, chunk), chunk, BYTES_PER_BYTE, self.resources)

@@ -3,7 +3,7 @@
 import os
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import orjson
 
@@ -22,6 +22,9 @@ from tokenmill.store.reuse import Differs, Match
 from tokenmill.store.sources import Sources
 from tokenmill.store.store import Store
 from tokenmill.version import __version__
+
+if TYPE_CHECKING:
+    from tokenmill.encode.chat.renderer import Renderer
 
 
 class Outcome(NamedTuple):
@@ -47,6 +50,7 @@ class Making:
     run: RunOptions
     append: bool
     overwrite: bool
+    renderer: "Renderer | None" = None  # For conversations.
 
     def store(self) -> Outcome:
         """Each step looks at the folder again once it has the lock, since another process may have done the work."""
@@ -61,6 +65,10 @@ class Making:
         except Differs as found:
             remedy = f"{found.remedy}, {REPLACE}" if found.remedy else REPLACE
             raise TokenmillError(f"{self.folder} holds a token store {found.difference}; {remedy}") from None
+
+    @property
+    def _guarded(self) -> tuple[str, ...]:
+        return self.renderer.guarded if self.renderer else ()
 
     def _standing(self) -> _Standing | None:
         """Raises if another store stands here that may not be replaced."""
@@ -101,7 +109,7 @@ class Making:
             if not (standing and (match := standing.match) and match.touched):
                 return standing
             reader, inputs = Reader(standing.store), self.sources.inputs
-            encoder = encoder_for(self.spec, self.settings, resources)
+            encoder = encoder_for(self.spec, self.settings, resources, self._guarded)
             total = sum(inputs[position].size or 0 for position, _ in match.touched)
             with progress.phase("comparing touched files with the store", total) as phase:
                 for position, documents in match.touched:
@@ -139,7 +147,11 @@ class Making:
             if kept := sum(part.documents for each in stored for part in each.parts):
                 progress.note(f"resuming: {kept:,} documents are already stored")
             executor.require(builder.require_begun, f"write to {self.folder}")
-            job = StoreJob(builder, self.spec, dict(enumerate(stored)))
+            job = StoreJob(builder, self.spec, dict(enumerate(stored)), self._guarded)
+            if self.renderer:
+                from tokenmill.store.conversations import announce
+
+                job.show = announce(self.renderer, self.spec, on_cluster=self.run.cluster is not None)
             if self.run.cluster is None:
                 with progress.phase("preparing"):
                     job.encoder(shards, resources)

@@ -15,6 +15,7 @@ from tokenmill.version import __version__
 
 FORMAT = "tokenmill.tokens"
 VERSION = 1
+CHAT_VERSION = 2  # A release that knows nothing of masks must refuse such a store, and not train on all its ids.
 
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
@@ -23,7 +24,7 @@ CACHE = "cache"
 LOCK = ".lock"
 UNFINISHED = "unfinished"
 JOB = f"{UNFINISHED}/job.json"
-PART_FILE = re.compile(r"\d{6,}-\d{4,}\.(bin|idx)")
+PART_FILE = re.compile(r"\d{6,}-\d{4,}\.(bin|idx|mask)")
 INPUTS_FILE = re.compile(r"inputs-[0-9a-f]{16}\.json\.gz")
 
 REBUILD = "restore it from a copy, or tokenize again with --overwrite"
@@ -47,7 +48,7 @@ def digest(content: Any) -> str:
 
 
 class Part(NamedTuple):
-    """One `.bin`/`.idx` pair: whole documents, from one shard of the corpus."""
+    """One `.bin`/`.idx` pair, with a `.mask` for conversations: whole documents, from one shard of the corpus."""
 
     name: str
     documents: int
@@ -55,9 +56,29 @@ class Part(NamedTuple):
     idx_bytes: int
     bin_xxh3: str
     idx_xxh3: str
+    mask_xxh3: str | None = None
+
+    @property
+    def values(self) -> tuple[Any, ...]:
+        """As they are stored."""
+        return tuple(self) if self.mask_xxh3 else self[:-1]
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        by_suffix = {"bin": self.bin_xxh3, "idx": self.idx_xxh3, "mask": self.mask_xxh3}
+        return {f"{self.name}.{suffix}": checksum for suffix, checksum in by_suffix.items() if checksum}
 
     def file_sizes(self, dtype: str) -> dict[str, int]:
-        return {f"{self.name}.bin": self.tokens * np.dtype(dtype).itemsize, f"{self.name}.idx": self.idx_bytes}
+        sizes = {f"{self.name}.bin": self.tokens * np.dtype(dtype).itemsize, f"{self.name}.idx": self.idx_bytes}
+        return sizes | {f"{self.name}.mask": self.tokens} if self.mask_xxh3 else sizes
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    loss: str
+    date: str | None  # The day that the templates take for today, if they ask.
+    tokens: dict[str, str]  # The variables such as `bos_token` that they read.
+    templates: dict[str, str]  # Their text, by name.
 
 
 @dataclass(frozen=True)
@@ -71,6 +92,10 @@ class StoreSettings:
     parse_special: bool | list[str]  # All special tokens, none, or some in sorted order.
     vocab_size: int  # The highest id, plus one.
     pad_id: int
+    chat: ChatSettings | None = None
+
+    def to_json(self) -> Json:
+        return {name: value for name, value in asdict(self).items() if name != "chat" or value}
 
     @property
     def dtype(self) -> str:
@@ -85,10 +110,10 @@ class Manifest:
     inputs_xxh3: str | None  # Of the file that lists the inputs. The oldest stores have none.
 
     def to_bytes(self) -> bytes:
-        shards = [part._asdict() for part in self.parts]
+        shards = [dict(zip(Part._fields, part.values, strict=False)) for part in self.parts]
         head = {"written_by": f"tokenmill {__version__}", "dtype": self.settings.dtype}
         body = {"inputs_xxh3": self.inputs_xxh3, "ledger": self.ledger, "shards": shards}
-        return seal({**head, **asdict(self.settings), **body})
+        return seal({**head, **self.settings.to_json(), **body})
 
     @classmethod
     def parse(cls, content: bytes, folder: Folder) -> "Manifest":
@@ -96,7 +121,7 @@ class Manifest:
         if record is None:
             raise TokenmillError(f"{folder}/{MANIFEST} is damaged, or is not a token store's; {REBUILD}")
         # Unknown keys are passed over, so that a later release can add some without a new version.
-        parts = [Part(*(part[name] for name in Part._fields)) for part in record["shards"]]
+        parts = [Part(*map(part.get, Part._fields)) for part in record["shards"]]
         return cls(settings_in(record), record["ledger"], parts, record.get("inputs_xxh3"))
 
 
@@ -111,12 +136,14 @@ def is_plain_name(name: str) -> bool:
 
 
 def settings_in(record: Json) -> StoreSettings:
-    return StoreSettings(**{name: record[name] for name in StoreSettings.__dataclass_fields__})
+    chat = record.get("chat")
+    plain = {name: record[name] for name in StoreSettings.__dataclass_fields__ if name != "chat"}
+    return StoreSettings(**plain, chat=chat and ChatSettings(*map(chat.get, ChatSettings.__dataclass_fields__)))
 
 
 def seal(record: Json) -> bytes:
     """A JSON file that names its format and version, and ends with a checksum of the rest."""
-    record = {"format": FORMAT, "version": VERSION, **record}
+    record = {"format": FORMAT, "version": CHAT_VERSION if "chat" in record else VERSION, **record}
     record["xxh3"] = digest(orjson.dumps(record, option=orjson.OPT_SORT_KEYS))
     return orjson.dumps(record, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
@@ -129,9 +156,9 @@ def unseal(content: bytes, place: str) -> Json | None:
         return None
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         return None
-    if isinstance(record.get("version"), int) and record["version"] > VERSION:
+    if isinstance(record.get("version"), int) and record["version"] > CHAT_VERSION:
         raise TokenmillError(
-            f"{place} has format version {record['version']}, newer than the version {VERSION} "
+            f"{place} has format version {record['version']}, newer than the version {CHAT_VERSION} "
             "that this tokenmill reads; upgrade tokenmill"
         )
     checksum = record.pop("xxh3", None)

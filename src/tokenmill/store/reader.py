@@ -40,8 +40,8 @@ class Documents(Protocol):
     def origin(self, number: int) -> Json:
         """The file and row that a document came from."""
 
-    def read(self, spans: Iterable[Span]) -> Array:
-        """A copy of the ids in the spans, end to end."""
+    def read(self, spans: Iterable[Span], *, masks: bool = False) -> Array:
+        """A copy of the ids in the spans, end to end. Or, for conversations, of their masks: 1 for each target."""
 
     def cuts(self, spans: Iterable[Span]) -> Int64s:
         """The lengths of the stretches into which the starts of documents cut the spans."""
@@ -49,8 +49,8 @@ class Documents(Protocol):
     def lengths(self, run: int) -> Iterator[Int64s]:
         """The lengths of all documents, in fresh runs of exactly `run` but for the last."""
 
-    def stream(self, batch_bytes: int, threads: int = 1) -> Iterator[Array]:
-        """All ids in order, each file checked against its checksum."""
+    def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
+        """All ids, or their masks, in order, each file checked against its checksum."""
 
 
 class Reader(Documents):
@@ -87,8 +87,8 @@ class Reader(Documents):
         at = bisect_right(self._store_starts, number) - 1
         return self.stores[at].origins.of(number - self._store_starts[at])
 
-    def read(self, spans: Iterable[Span]) -> Array:
-        return self._gather(spans, ".bin", self._dtype)
+    def read(self, spans: Iterable[Span], *, masks: bool = False) -> Array:
+        return self._gather(spans, *self._files(masks))
 
     def cuts(self, spans: Iterable[Span]) -> Int64s:
         ranges = [(*self._parts[at], start, stop) for at, start, stop in self._by_part(spans)]
@@ -107,14 +107,19 @@ class Reader(Documents):
 
         return in_runs(by_part(), run)
 
-    def stream(self, batch_bytes: int, threads: int = 1) -> Iterator[Array]:
-        width = self._dtype.itemsize
+    def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
+        suffix, dtype = self._files(masks)
+        width = dtype.itemsize
         step = max(batch_bytes // width, 1) * width
         for store, part in self._parts:
-            for content in store.stream(f"{part.name}.bin", part.tokens * width, part.bin_xxh3, step, threads):
-                yield np.frombuffer(content, self._dtype)
+            name = part.name + suffix
+            for content in store.stream(name, part.tokens * width, part.checksums[name], step, threads):
+                yield np.frombuffer(content, dtype)
         for store in self.stores:
             store.require_unchanged()
+
+    def _files(self, masks: bool) -> tuple[str, np.dtype[Any]]:
+        return (".mask", np.dtype(np.uint8)) if masks else (".bin", self._dtype)
 
     def _by_part(self, spans: Iterable[Span]) -> Iterator[tuple[int, int, int]]:
         """The parts that the spans touch, and the range within each."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.encode.encoder import Encoded, Encoder
+from tokenmill.encode.encoder import Encoded, Encoding
 from tokenmill.execution.resources import Resources
 from tokenmill.execution.threads import ordered_map
 from tokenmill.store.inputs import UNLISTED, Input
@@ -42,6 +42,13 @@ class Match(NamedTuple):
 
 
 def require_same_options(found: StoreSettings, wanted: StoreSettings) -> None:
+    if (found.chat is None) != (wanted.chat is None):
+        raise Differs(f"made {'with' if found.chat else 'without'} --chat")
+    if found.chat and wanted.chat and found.chat != wanted.chat:
+        if found.chat.loss != wanted.chat.loss:
+            raise Differs(f"made with --loss {found.chat.loss}, not {wanted.chat.loss}")
+        same_day = found.chat.date == wanted.chat.date or found.chat.templates != wanted.chat.templates
+        raise Differs("made with another chat template" if same_day else f"whose date is {found.chat.date}")
     for option in ("bos", "eos", "parse_special", "vocab_size"):
         if getattr(found, option) != getattr(wanted, option):
             raise Differs(f"made with {option}={getattr(found, option)}, not {getattr(wanted, option)}")
@@ -105,7 +112,9 @@ def match(store: Store, sources: Sources, append: bool) -> Match:
     return result
 
 
-def require_same_ids(reader: Reader, documents: range, source: Sources, encoder: Encoder, resources: Resources) -> None:
+def require_same_ids(
+    reader: Reader, documents: range, source: Sources, encoder: Encoding, resources: Resources
+) -> None:
     """Encodes a file that was touched, and raises unless that gives the store's `documents`.
 
     Only the ids can show that a file is unchanged: a checksum of each input would slow down every first run.
@@ -123,14 +132,17 @@ def require_same_ids(reader: Reader, documents: range, source: Sources, encoder:
                 if length > left or (length < left and not continues):
                     raise changed
                 left = left - length if continues else -1
-            if not np.array_equal(reader.read([(position, len(encoded.ids))]), encoded.ids):
+            spans = [(position, len(encoded.ids))]
+            if not np.array_equal(reader.read(spans), encoded.ids):
+                raise changed
+            if encoded.mask is not None and not np.array_equal(reader.read(spans, masks=True), encoded.mask):
                 raise changed
             position += len(encoded.ids)
     if next(numbers, None) is not None:
         raise changed
 
 
-def _encoded(source: Sources, encoder: Encoder, resources: Resources) -> Generator[tuple[Encoded, bool]]:
+def _encoded(source: Sources, encoder: Encoding, resources: Resources) -> Generator[tuple[Encoded, bool]]:
     def encode(chunk: Chunk) -> tuple[Encoded, bool]:
         batch = chunk.parse()
         return encoder.encode(batch), batch.continues

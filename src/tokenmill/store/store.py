@@ -195,7 +195,9 @@ def _why_no_store(folder: Folder) -> str:
 def _identity(manifest: Manifest, parts: int | None = None) -> str:
     """Stands for the ids in the first so many parts, by default all, and for what they mean."""
     settings = manifest.settings
-    return digest(orjson.dumps([settings.tokenizer.get(SPEC), settings.dtype, *map(tuple, manifest.parts[:parts])]))
+    return digest(
+        orjson.dumps([settings.tokenizer.get(SPEC), settings.dtype, *(part.values for part in manifest.parts[:parts])])
+    )
 
 
 def _replaced(folder: Folder) -> TokenmillError:

@@ -10,6 +10,7 @@ from tokenmill.text.batch import Batch
 from tokenmill.types import Int64s
 
 TALLIES = ("special_spellings", "unknown", "doubled_bos", "doubled_eos")
+CHAT_TALLIES = ("target_tokens", "no_target")  # The second counts the conversations that have ids but no target.
 
 
 class Tally(NamedTuple):
@@ -20,6 +21,12 @@ class Tally(NamedTuple):
         """Some of `TALLIES`, each with a count for each document. The one pass over all ids releases the GIL."""
         ids, lengths, bos, eos = encoded.ids, encoded.lengths, self.settings.bos, self.settings.eos
         tallies = {"special_spellings": encoded.special_spellings}
+        if encoded.mask is not None:
+            targets = np.zeros(len(lengths), np.int64)
+            targets[lengths > 0] = np.add.reduceat(
+                encoded.mask, (lengths.cumsum() - lengths)[lengths > 0], dtype=np.int64
+            )
+            tallies |= {"target_tokens": targets, "no_target": (targets == 0) & (lengths > 0)}
         unknown = np.flatnonzero(ids == self.unknown_ids[0]) if self.unknown_ids else lengths[:0]
         may_double = self.settings.parse_special and bool(bos or eos)
         if not len(ids) or not (len(unknown) or may_double):

@@ -19,7 +19,7 @@ from tokenmill.storage.files import writing
 from tokenmill.storage.folders import Folder
 from tokenmill.store.manifest import UNFINISHED, Part, part_name, seal, unseal
 from tokenmill.store.megatron import index_bytes
-from tokenmill.types import Array, Int64s
+from tokenmill.types import Array, Bytes, Int64s
 
 QUEUED_BUFFERS = 8  # Disks take writes unevenly. With fewer, the threads wait through each slow spell.
 INDEX_RUN = 1 << 17
@@ -71,7 +71,7 @@ def write_index(folder: Folder, part: str, runs: Callable[[], Iterable[Int64s]],
 class _OpenPart:
     """A thread of its own waits for the disk, and then for the upload, so that no thread that encodes does."""
 
-    def __init__(self, folder: Folder, name: str, buffers: Buffers) -> None:
+    def __init__(self, folder: Folder, name: str, buffers: Buffers, has_masks: bool) -> None:
         self._folder, self._name = folder, name
         self._closing = ExitStack()
         file = self._closing.enter_context(folder.create(f"{name}.bin"))
@@ -80,8 +80,14 @@ class _OpenPart:
         self._checksum = xxhash.xxh3_64()
         self._lengths = bytearray()  # One buffer, since a batch may hold a single document.
         self.documents = self.tokens = 0
+        self._masks = self._closing.enter_context(folder.create(f"{name}.mask")) if has_masks else None
+        self._mask_checksum = xxhash.xxh3_64()
 
-    def append(self, ids: Array, lengths: Int64s) -> None:
+    def append(self, ids: Array, lengths: Int64s, mask: Bytes | None) -> None:
+        if self._masks and mask is not None:
+            with writing(f"{self._folder}/{self._name}.mask"):
+                self._masks.write(mask.data)
+            self._mask_checksum.update(mask.data)
         with writing(f"{self._folder}/{self._name}.bin"):
             self._file.append(ids)
         self._checksum.update(ids.data)
@@ -95,7 +101,8 @@ class _OpenPart:
         lengths = np.frombuffer(self._lengths, np.int64)
         runs = np.split(lengths, range(INDEX_RUN, len(lengths), INDEX_RUN))
         size, checksum = write_index(self._folder, self._name, lambda: runs, dtype)
-        return Part(self._name, self.documents, self.tokens, size, self._checksum.hexdigest(), checksum)
+        masks = self._mask_checksum.hexdigest() if self._masks else None
+        return Part(self._name, self.documents, self.tokens, size, self._checksum.hexdigest(), checksum, masks)
 
     def close(self) -> None:
         """Waits for its thread, and deletes the file unless it was sealed."""
@@ -125,8 +132,8 @@ class StoreWriter:
             for part in self._open:
                 part.close()
 
-    def open(self, name: str) -> _OpenPart:
-        self._open.add(part := _OpenPart(self.folder, name, self._buffers))
+    def open(self, name: str, has_masks: bool) -> _OpenPart:
+        self._open.add(part := _OpenPart(self.folder, name, self._buffers, has_masks))
         return part
 
     def seal_later(self, part: _OpenPart, call: Callable[[], None]) -> Future[None]:
@@ -154,22 +161,25 @@ class ShardWriter:
         self._sealed: Future[None] | None = None  # Of the part before.
         self._open_document = 0  # The ids so far of a document that comes in fragments.
 
-    def add(self, ids: Array, lengths: Int64s, tallies: Mapping[str, Int64s], continues: bool) -> None:
-        """Appends a batch: its ids, and each document's length and tallies."""
+    def add(
+        self, ids: Array, lengths: Int64s, tallies: Mapping[str, Int64s], continues: bool, mask: Bytes | None = None
+    ) -> None:
+        """Appends a batch: its ids, their `mask` if they have one, and each document's length and tallies."""
         if continues:
-            self._current().append(ids, lengths[:0])
+            self._current(mask is not None).append(ids, lengths[:0], mask)
             self._open_document += len(ids)
             self._tally(tallies, 0, len(lengths))
             return
         limits, done = self._store.resources, 0
         while len(lengths):
-            part = self._current()
+            part = self._current(mask is not None)
             taken = lengths[: limits.part_documents - part.documents]
             size, room = int(taken.sum()), limits.part_tokens - part.tokens
             if size >= room:
                 taken = taken[: int(np.searchsorted(taken.cumsum(), room)) + 1]
                 size = int(taken.sum())
-            part.append(ids[:size], taken + self._open_document if self._open_document else taken)
+            head, mask = (None, None) if mask is None else (mask[:size], mask[size:])
+            part.append(ids[:size], taken + self._open_document if self._open_document else taken, head)
             self._tally(tallies, done, done + len(taken))
             ids, lengths, done, self._open_document = ids[size:], lengths[len(taken) :], done + len(taken), 0
             if part.tokens >= limits.part_tokens or part.documents >= limits.part_documents:
@@ -190,15 +200,16 @@ class ShardWriter:
         for name, counts in tallies.items():
             self._tallies[name] += int(counts[first:stop].sum())
 
-    def _current(self) -> _OpenPart:
-        self._part = self._part or self._store.open(part_name(self._store.first_shard + self._shard, self._number))
+    def _current(self, has_masks: bool) -> _OpenPart:
+        store = self._store
+        self._part = self._part or store.open(part_name(store.first_shard + self._shard, self._number), has_masks)
         return self._part
 
     def _write_receipt(self, number: int, part: _OpenPart | None, earlier: Future[None] | None, found: Stored) -> None:
         parts = [part.seal(self._store.dtype)] if part else []
         if earlier:
             earlier.result()
-        receipt = {"job": self._store.job, **vars(found), "parts": list(map(list, parts))}
+        receipt = {"job": self._store.job, **vars(found), "parts": [part.values for part in parts]}
         self._store.folder.write(receipt_name(self._shard, number), seal(receipt))
         stored = self._stored
         stored.parts += parts

@@ -66,20 +66,20 @@ def load_within(source: Any, resources: Resources) -> tuple[Tokenizer, Resources
 
 
 def prepare_tokenizer(
-    source: Any, resources: Resources, parse_special: object, *names: object
+    source: Any, resources: Resources, parse_special: object, *names: object, chat: bool = False
 ) -> tuple[Prepared, Resources]:
-    """For encoding with this choice of `parse_special`. Its model knows the tokens among `names`."""
+    """For encoding text, or conversations, with this `parse_special`. Its model knows the tokens among `names`."""
     path, names = None, tuple(name for name in names if isinstance(name, str))
     if isinstance(source, str | os.PathLike) and isinstance(parse_special, bool | list | tuple):
         source, file, config = locate(source)
-        path = _cache_path(file, repr([config.settings, parse_special, names]))
+        path = _cache_path(file, repr([config.settings, parse_special, names, chat]))
     if path and (found := _read(path)):
         return found, resources.holding(2 * path.stat().st_size, f"the tokenizer {source}")
     tokenizer, resources = load_within(source, resources)
     spec, config, files = spec_of(tokenizer), config_of(tokenizer), files_of(tokenizer)
     del files[RECORD]  # How a tokenizer came about does not make it another one.
     if path:
-        spec = replace(spec, model=PreparedModel(spec, [*map(str, names), *spec.added]))
+        spec = replace(spec, model=PreparedModel(spec, [*map(str, names), *spec.added], with_widths=chat))
     return Prepared(spec, config, files, path), resources
 
 

@@ -28,6 +28,8 @@ _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 
 def text_paths(schema: Any, options: ReadState, place: str, sample: Callable[[list[str]], Any]) -> list[ColumnPath]:
     """The columns to read. `sample` gives the first rows of some columns, and is asked only before a guess."""
+    if options.convert:
+        return [(name,) for name in options.converted_columns(schema.names)]
     kinds: dict[ColumnPath, Any] = {}
     for field in schema:
         for path, kind in _nested((field.name,), field.type):

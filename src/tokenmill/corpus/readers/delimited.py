@@ -28,7 +28,7 @@ def delimited_chunks(stream: Stream, position: Position, options: ReadState, bat
     if not head.strip():
         return iter(())
     layout = find_layout(head, position.file, options)
-    return batches_of(_Rows(stream, layout, position, options).texts(), batch_bytes)
+    return batches_of(_Rows(stream, layout, position, options).texts(), batch_bytes, whole=bool(options.convert))
 
 
 class _Rows:
@@ -177,6 +177,9 @@ class _Rows:
             raise BadRow(f"the row has {len(row):,} fields where the {first} has {len(layout.header):,}", remedy)
         errors = "surrogateescape" if self._options.replaces else "strict"
         try:
+            if self._options.convert:
+                "".join(row).encode()  # Fails at a byte that was not UTF-8.
+                return self._options.converted(dict(zip(map(str.strip, layout.header), row, strict=False)))
             return JOINT.join([row[at].encode(errors=errors) for at in layout.columns if row[at]])
         except UnicodeEncodeError as error:
             raise BadRow.undecodable(ord(error.object[error.start]) & 0xFF, self._position.encoding) from None

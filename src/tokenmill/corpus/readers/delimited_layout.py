@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.corpus.columns import choose_columns, named_column
 from tokenmill.corpus.files import File
-from tokenmill.corpus.options import ColumnPath, ReadState
+from tokenmill.corpus.options import CONVERSATION_COLUMNS, ColumnPath, ReadState
 from tokenmill.errors import TokenmillError
 
 DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}  # The likeliest first.
@@ -52,12 +52,16 @@ def find_layout(head: str, file: File, options: ReadState) -> Layout:
     paths: list[ColumnPath] = [(name.strip(),) for name in header]
     found = {path: int(not data or _holds_text(data, at)) for at, path in enumerate(paths) if path[0]}
     hint = "" if options.no_header else "; if the first row is data, pass --no-header, which numbers the columns from 1"
-    columns = [paths.index(path) for path in choose_columns(found, options, file.name, hint)]
+    if options.convert:
+        columns = list(range(len(header)))
+    else:
+        columns = [paths.index(path) for path in choose_columns(found, options, file.name, hint)]
     if delimiter != delimiters[0]:
         options.guess("delimiter", delimiter)
     if options.no_header:
         return Layout(delimiter, spaced, quotes, header, first.start, columns)
-    _check_header(first._replace(cells=header), data, columns, file, options)
+    if not options.convert:
+        _check_header(first._replace(cells=header), data, columns, file, options)
     if any(line.strip() for line in lines[bool(declared) : first.start]):
         line = f"line {first.start + 1}"
         options.guess("header", line, f"the header is on {line}; what is above it is left out")
@@ -133,6 +137,8 @@ def _used(row: _Row) -> int:
 
 
 def _names_text(row: _Row, options: ReadState) -> bool:
+    if options.convert and not options.column:
+        return any(cell.strip() in CONVERSATION_COLUMNS for cell in row.cells)
     return named_column([(cell,) for cell in row.cells], options.columns[0]) is not None
 
 

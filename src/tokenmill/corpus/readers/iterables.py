@@ -60,10 +60,14 @@ class Items(Shard):
         self._started = self._started or self._start()
         return [self]
 
+    @property
+    def is_stored(self) -> bool:
+        return self._stored or _is_stored(self._items)
+
     def identity(self) -> object | None:
-        if not (self._stored or _is_stored(self._items)):
+        if not self.is_stored:
             return None
-        every = (batch.documents for batch in batches_of(self._rows(_elements(self._items)), DIGEST_BATCH_BYTES))
+        every = (batch.documents for batch in batches_of(self._rows(elements(self._items)), DIGEST_BATCH_BYTES))
         return digest_of((documents.text[: documents.size], documents.lengths) for documents in every)
 
     def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
@@ -79,7 +83,7 @@ class Items(Shard):
         elif self._is_read:
             raise already_read(self.name)
         self._is_read = isinstance(items, Iterator)
-        iterator = iter(_elements(items))
+        iterator = iter(elements(items))
         first = list(islice(iterator, 1))
         if not first and self._is_read and not inspect.isgenerator(items):
             raise TokenmillError(f"{self.name} is empty, or has been read before; make it anew")
@@ -96,13 +100,13 @@ class Items(Shard):
         elif is_instance(item, "pyarrow", "Table", "RecordBatch"):
             item = item.to_pydict() if self._batched else item.to_pylist()
         if not isinstance(item, Mapping):
-            return _elements(item) if _is_batch(item) else (item,)
+            return elements(item) if is_batch(item) else (item,)
         if self._batched:
             values = [
                 columns.value_at(item, *pair) for pair in zip(self._paths_in(item), self.options.columns, strict=True)
             ]
-            if all(map(_is_batch, values)):
-                return map(_Cells, zip(*map(_elements, values), strict=True))
+            if all(map(is_batch, values)):
+                return map(_Cells, zip(*map(elements, values), strict=True))
         return (item,)
 
     def _documents_in(self, row: Any) -> Iterable[bytes]:
@@ -125,11 +129,11 @@ class _Cells(tuple[Any, ...]):
 
 
 def _first_of(cell: Any) -> Any:
-    first = next(iter(_elements(cell)), "") if _is_stored(cell, 0) else cell
+    first = next(iter(elements(cell)), "") if _is_stored(cell, 0) else cell
     return cell if isinstance(first, Mapping) else first
 
 
-def _is_batch(item: object) -> bool:
+def is_batch(item: object) -> bool:
     is_one_value = isinstance(item, str | bytes | bytearray | Mapping) or getattr(item, "ndim", 1) == 0
     return isinstance(item, Iterable) and not is_one_value
 
@@ -138,18 +142,18 @@ def _is_stored(items: Any, levels: int = 2) -> bool:
     """Whether going through `items`, and through so many levels of batches in it, uses nothing up."""
     if not (isinstance(items, list | tuple | np.ndarray) or is_instance(items, "pandas", "Series", "Index")):
         return False
-    if not _is_batch(items) or not levels:
-        return _is_batch(items)
-    for item in _elements(items):
+    if not is_batch(items) or not levels:
+        return is_batch(items)
+    for item in elements(items):
         if type(item) is not str:
             values = item.values() if isinstance(item, Mapping) else [item]
-            if any(_is_batch(value) and not _is_stored(value, levels - 1) for value in values):
+            if any(is_batch(value) and not _is_stored(value, levels - 1) for value in values):
                 return False
     return True
 
 
-def _elements(batch: Any) -> Iterable[Any]:
+def elements(batch: Any) -> Iterable[Any]:
     if isinstance(batch, np.ndarray):
         return chain.from_iterable(batch[at : at + ARRAY_ROWS].tolist() for at in range(0, len(batch), ARRAY_ROWS))
-    elements: Sequence[Any] = batch.to_pylist() if is_instance(batch, "pyarrow", "Array", "ChunkedArray") else batch
-    return elements
+    values: Sequence[Any] = batch.to_pylist() if is_instance(batch, "pyarrow", "Array", "ChunkedArray") else batch
+    return values

@@ -90,7 +90,7 @@ def find_columns(stream: Stream, file: File, options: ReadState) -> list[ColumnP
 def _readable_rows(lines: list[bytes]) -> Iterator[Any]:
     for line in lines:
         with suppress(BadRow):
-            yield _load(line.decode(errors="replace"))
+            yield load_row(line.decode(errors="replace"))
 
 
 def _closed(line: bytes) -> list[bytes]:
@@ -109,7 +109,7 @@ def _closed(line: bytes) -> list[bytes]:
     return [f'{text}"{closers}'.encode(), (text[:comma] + closers_there).encode()]
 
 
-def _load(line: str) -> Any:
+def load_row(line: str) -> Any:
     depths = accumulate(_STEPS.get(found[1], 0) for found in _STRING_OR_MARK.finditer(line))
     if line.count("[") + line.count("{") > MAX_NESTING and any(depth > MAX_NESTING for depth in depths):
         raise BadRow(f"the JSON is nested more than {MAX_NESTING} levels deep")
@@ -201,7 +201,7 @@ class JsonRows:
                 raise BadRow.undecodable(records.raw[begin + error.start], records.position.encoding) from None
             if not line.strip(_BLANK.decode()):
                 return []
-            row = _load(line)
+            row = load_row(line)
             if isinstance(row, dict) and (self.paths[0] or columns.named_column(columns.columns_of([row]), None)):
                 return columns.documents_in(row, [path or ("text",) for path in self.paths], self.options)
             return [columns.text_of(row, self.options)]

@@ -14,6 +14,8 @@ from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.opening import open_seekable
 from tokenmill.corpus.options import ColumnPath, ReadState
 from tokenmill.corpus.readers.arrow_columns import column_at, python_rows, rows_in_order
+from tokenmill.corpus.readers.arrow_rows import rows_of
+from tokenmill.corpus.readers.whole_rows import converted_batches
 from tokenmill.corpus.streams import Stream
 from tokenmill.errors import TokenmillError
 
@@ -56,7 +58,10 @@ class TableReader:
         try:
             with open_table(self.part.file, content, self.read_ahead) as source:
                 for batch in self.batches(source, batch_bytes):
-                    if is_one_value(self.paths):
+                    if self.options.convert:
+                        rows_read = rows_of(batch.select([path[0] for path in self.paths]))
+                        yield from converted_batches(rows_read, name, self.options, batch_bytes, self.row)
+                    elif is_one_value(self.paths):
                         for rows in rows_in_order(column_at(batch, self.paths[0]), self.row):
                             yield from rows.chunks(name, self.options, batch_bytes)
                     else:

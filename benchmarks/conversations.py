@@ -1,0 +1,148 @@
+"""The rows on conversations, and their peer's job. Usage of that: python -m benchmarks.conversations peer ARGUMENT...
+
+The conversations are made of the prose corpus, and the chat templates are the models' own, as TRL ships them.
+"""
+
+import json
+import random
+import sys
+import time
+from collections.abc import Iterator
+from importlib import metadata
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import GB, Bench, Failure, Result, Run, row
+from benchmarks.inputs import MB
+from benchmarks.peers import OUT, documents_of, run_job
+
+PEER_MEGABYTES = 5  # transformers takes the same time for each, so it gets only the first.
+PEER_BATCH = 1000  # Conversations, as in `datasets.map`.
+CHECKED = 200  # Conversations whose ids and masks are compared.
+QUESTION, ANSWER = 250, 750  # Characters, on average.
+# The Hub model that lends its vocabulary, the template, and the speed-up wanted. Llama 3's is that of SmolLM3.
+MODELS = {
+    "SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2", 10),
+    "Llama 3.1": ("HuggingFaceTB/SmolLM3-3B", "llama3_1", 10),
+    "Qwen3": ("HuggingFaceTB/SmolLM3-3B", "qwen3", 5),
+}
+
+
+def _template(name: str) -> Path:
+    return Path(str(metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")))
+
+
+def _tokenizer(bench: Bench, model: str) -> Path:
+    """Qwen3 has Llama 3's vocabulary here too, under its own normalizer and split pattern."""
+    from huggingface_hub import hf_hub_download
+
+    from tokenmill.spec.patterns import QWEN2
+
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        spec = json.loads(Path(hf_hub_download(MODELS[model][0], "tokenizer.json")).read_text())
+        if model == "Qwen3":
+            spec["normalizer"] = {"type": "NFC"}
+            spec["pre_tokenizer"]["pretokenizers"][0]["pattern"] = {"Regex": QWEN2}
+        (folder / "tokenizer.json").write_text(json.dumps(spec))
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
+        config |= {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>"} if model == "Llama 3.1" else {}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+    return bench.inputs._made(f"chat-{MODELS[model][1]}", write)
+
+
+def _conversations(bench: Bench, megabytes: int, exchanges: range = range(1, 8)) -> Path:
+    """Each has a number of questions and answers in `exchanges`: by default, about 4 kB."""
+    size, choose = max(bench.inputs.number(megabytes * MB), MB), random.Random(0)
+
+    def texts() -> Iterator[str]:
+        while True:
+            for document in documents_of(bench.inputs.whole("prose")):
+                start = 0
+                while start + 2 * (QUESTION + ANSWER) < len(document):
+                    for mean in (QUESTION, ANSWER):
+                        yield document[start : (start := start + choose.randrange(1, 2 * mean))]
+
+    def lines() -> Iterator[bytes]:
+        source, written = texts(), 0
+        while written < size:
+            some = enumerate(islice(source, 2 * choose.choice(exchanges)))
+            messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in some]
+            yield (line := json.dumps({"messages": messages}, ensure_ascii=False).encode() + b"\n")
+            written += len(line)
+
+    return bench.inputs._written(f"conversations-{size}-{exchanges.start}-{exchanges.stop}.jsonl", lines)
+
+
+def _tokenize(bench: Bench, corpus: Path, model: str) -> Run:
+    flags = "--tokenizer", _tokenizer(bench, model), "--chat", "--chat-template", _template(MODELS[model][1])
+    return bench.tokenmill("tokenize", corpus, *flags)
+
+
+def peer(corpus: str, tokenizer: str, template: str) -> None:
+    """`apply_chat_template` with TRL's patched twin, since the model's own gives no masks. Prints its MB/s alone."""
+    from transformers import AutoTokenizer
+
+    loaded, twin = AutoTokenizer.from_pretrained(tokenizer), _template(f"{template}_training").read_text()
+    with open(corpus, "rb") as file:
+        lines = file.readlines(PEER_MEGABYTES * MB)
+    rows = [json.loads(line)["messages"] for line in lines]
+    options = {"chat_template": twin, "return_assistant_tokens_mask": True}
+    checked = loaded.apply_chat_template(rows[:CHECKED], **options)
+    started = time.perf_counter()
+    for first in range(0, len(rows), PEER_BATCH):
+        loaded.apply_chat_template(rows[first : first + PEER_BATCH], **options)
+    print(sum(map(len, lines)) / MB / (time.perf_counter() - started))
+    own = loaded.apply_chat_template(rows[:CHECKED], chat_template=_template(template).read_text())["input_ids"]
+    record = {"ids": own, "twin_ids": checked["input_ids"], "masks": checked["assistant_masks"]}
+    (OUT / "checked.json").write_text(json.dumps(record | {"newline": loaded.encode("\n", add_special_tokens=False)}))
+
+
+def _compared(ours: Run, theirs: Run) -> str:
+    """The twins also train on the newline after a turn."""
+    import tokenmill
+
+    expected, masks = json.loads((theirs.out / "checked.json").read_text()), 0
+    blocks = tokenmill.Tokens.open(ours.out).blocks(1 << 15, packing="document")
+    for at, (ids, twin_ids, mask) in enumerate(
+        zip(expected["ids"], expected["twin_ids"], expected["masks"], strict=True)
+    ):
+        item = blocks[at]
+        if blocks.origin(at)[0]["stop"] != len(ids) or item["input_ids"][: len(ids)].tolist() != ids:
+            raise Failure(f"the ids of conversation {at} are not those of apply_chat_template")
+        if twin_ids == ids:
+            masks += 1
+            if set(np.array(ids)[(item["labels"][: len(ids)] >= 0) != mask]) - set(expected["newline"]):
+                raise Failure(f"the mask of conversation {at} is not that of the twin")
+    return f"equal ids in the first {len(expected['ids'])}, and equal masks in the {masks} that the twin prints alike"
+
+
+@row
+def conversations(bench: Bench) -> Iterator[Result]:
+    """tokenmill's rate is that of the whole process. The peer's leaves out its start-up and the parsing of JSON."""
+    corpus = _conversations(bench, 100)
+    for model, (_, template, times) in MODELS.items():
+        ours = _tokenize(bench, corpus, model)
+        job = "-m", "benchmarks.conversations", "peer", corpus, _tokenizer(bench, model), template
+        theirs = bench.run_once("transformers", sys.executable, *job)
+        rate, peer_rate = corpus.stat().st_size / MB / ours.seconds, float(theirs.printed().split()[-1])
+        notes = [f"{rate:.1f} MB/s against {peer_rate:.2f} on the first {PEER_MEGABYTES} MB", _compared(ours, theirs)]
+        met = rate >= times * peer_rate and ours.peak < GB
+        name = f"tokenize 100 MB of conversations, {model}"
+        yield Result(name, f"{rate / peer_rate:.1f}×", f"{times}×, under 1 GB", met, ours, notes=notes)
+
+
+@row
+def turns(bench: Bench) -> Iterator[Result]:
+    for model in MODELS:
+        few, many = (_tokenize(bench, _conversations(bench, 50, range(n, n + 1)), model) for n in (5, 500))
+        ratio = many.seconds / few.seconds
+        name = f"tokenize 50 MB in conversations of 1,000 turns, {model}"
+        yield Result(name, f"{ratio:.2f}× the time at 10 turns", "under 1.5×", ratio < 1.5, many)
+
+
+if __name__ == "__main__":
+    run_job({"peer": peer})

@@ -1,0 +1,79 @@
+"""Whole rows, for a job that makes a document of several fields itself, as conversations need.
+
+Each row goes to `ReadOptions.convert` as plain JSON data. What comes back is never cut into fragments.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from tokenmill.corpus.chunks import AnyChunk, Deferred, batches_of, row_documents
+from tokenmill.corpus.options import BadRow, ReadState
+from tokenmill.corpus.readers.jsonl import load_row
+from tokenmill.corpus.records import Position, Records, cut_records
+from tokenmill.corpus.streams import Stream
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import Strings
+
+ROW_COST = 24  # The memory that parsing, rendering and encoding take for each byte of a row.
+
+_decode = json.JSONDecoder().decode  # orjson would turn a long integer into a float.
+
+
+def converted_batches(
+    rows: Iterable[Any], name: str, options: ReadState, batch_bytes: int, first: int = 0
+) -> Iterator[Batch]:
+    """`first` rows came before these. One that could not be read may stand there as its `BadRow`."""
+
+    def convert(row: Any) -> tuple[bytes]:
+        if isinstance(row, BadRow):
+            raise row
+        return (options.converted(row),)
+
+    return batches_of(row_documents(rows, convert, name, options, first), batch_bytes, whole=True)
+
+
+def json_chunks(stream: Stream, position: Position, options: ReadState, batch_bytes: int) -> Iterator[AnyChunk]:
+    for records in cut_records(stream, b"\n", position, batch_bytes):
+        whole = records if isinstance(records, Records) else _joined(records, options)
+        yield Deferred(partial(_parse, whole, options), whole.weight)
+
+
+def _joined(parts: Iterator[Records], options: ReadState) -> Records:
+    first, line = next(parts), bytearray()
+    for part in chain([first], parts):
+        line += part.raw[: part.ends[0]].data
+        if not options.fits(len(line) * ROW_COST):
+            size = len(line) + sum(int(rest.ends[0]) for rest in parts)
+            options.require_room(size * ROW_COST, f"{first.position}: the row is too long for the memory allowed")
+    row = Strings.of([memoryview(line)])
+    return Records(row.text, row.size, row.offsets[1:], first.position)
+
+
+def _parse(records: Records, options: ReadState) -> Batch:
+    raw, documents, begin, skipped = records.raw.data, [], 0, 0
+    for end in records.ends.tolist():
+        try:
+            try:
+                line = str(raw[begin:end], "utf-8")
+            except UnicodeDecodeError as error:
+                raise BadRow.undecodable(raw[begin + error.start], records.position.encoding) from None
+            if line.strip(" \t\r"):
+                documents.append(options.converted(_loaded(line)))
+        except BadRow as bad:
+            if not options.skips:
+                raise bad.at(records.position.after(records.raw[:begin])) from None
+            documents.append(b"")
+            skipped += 1
+        begin = end + 1
+    return Batch(Strings.of(documents), skipped=skipped)
+
+
+def _loaded(line: str) -> Any:
+    try:
+        return _decode(line.removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        load_row(line)  # It words the usual faults.
+        raise BadRow(f"the JSON cannot be read ({str(error)[:60]})") from None

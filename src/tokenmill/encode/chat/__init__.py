@@ -1,0 +1,14 @@
+"""From rows of conversations to ids and loss masks.
+
+rows        a row in any of the usual shapes -> messages
+sandbox     Jinja, set up as transformers does
+tracing     one render, which also tells which message each part of the text was printed for
+targets     the assistant's parts, less the generation prompt -> spans of text
+habits      what a template does with made-up conversations, the probes
+verify      the check of its targets on those probes
+spellings   special tokens inside messages, found again after rendering
+renderer    all of the above: a row -> marked text
+options     a tokenizer and the user's options -> a renderer
+encoder     a batch of marked text -> ids and masks
+showing     ids and masks -> text with its targets in brackets
+"""

@@ -1,0 +1,102 @@
+"""Jinja's sandbox with the settings, filters and globals that transformers gives a chat template."""
+
+import json
+from datetime import datetime
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# For each type, the attributes that templates use most. The sandbox would allow each, after several slow checks.
+_HARMLESS: dict[type, frozenset[str]] = {
+    dict: frozenset({"get", "items", "keys", "values"}),
+    str: frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "replace"}),
+    LoopContext: frozenset({"index", "index0", "first", "last", "length"}),
+}
+
+
+class _GenerationTag(Extension):
+    """Parses `{% generation %}` to a `Scope`, a node that no built-in tag makes but `autoescape`."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def is_generation_tag(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Scope) and not any(isinstance(at, nodes.EvalContextModifier) for at in node.body)
+
+
+class _Namespace(Namespace):
+    """Refuses names with a leading underscore, through which a template could reach Python's internals."""
+
+    __getattribute__ = object.__getattribute__  # Jinja's own is written in Python, and slow.
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if isinstance(name, str) and name.startswith("_"):
+            raise SecurityError(f"a namespace cannot have the attribute {name!r}")
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
+
+
+class _Dict:
+    """What a template needs of `dict`, without the class itself."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+    def fromkeys(self, *args: Any) -> dict[Any, Any]:
+        return dict.fromkeys(*args)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """`now` is the time that templates see. The overridden methods only give Jinja's own answers sooner."""
+
+    def __init__(self, now: datetime) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+        self.filters["tojson"] = _to_json
+        self.globals["strftime_now"] = lambda format: now.strftime(format)
+        self.globals.update(raise_exception=_raise_exception, dict=_Dict(), namespace=_Namespace)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:  # Jinja gets here by catching an AttributeError.
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _HARMLESS.get(kind, ()):
+            return getattr(obj, attribute)
+        if kind is _Namespace and attribute in obj.__dict__:  # It holds only what the template put there.
+            return obj.__dict__[attribute]
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is BuiltinMethodType and function.__name__ in _HARMLESS.get(type(function.__self__), ()):
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return function(*args, **kwargs)
+        return super().call(context, function, *args, **kwargs)
+
+
+def _to_json(
+    x: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Unlike Jinja's own filter, it does not escape HTML."""
+    return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)

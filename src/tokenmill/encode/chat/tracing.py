@@ -1,0 +1,179 @@
+"""Renders a chat template once, and notes which message each part of the text was printed for.
+
+Templates print messages in a loop. So a statement is added to the template's syntax tree at the top of each loop, which
+notes the loop's item and the length of the output so far:
+
+    {% for message in messages %}  <note message>  <|{{ message.role }}|>{{ message.content }}<|end|>  {% endfor %}
+    <note that the loop is over>
+
+The notes print nothing and change no variable, so the text is the template's own, whatever the messages hold.
+"""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from io import StringIO
+from typing import Any, NamedTuple
+
+from jinja2 import nodes, pass_context
+from jinja2.runtime import Context
+
+from tokenmill.encode.chat.sandbox import Sandbox, is_generation_tag
+from tokenmill.types import Json
+
+Span = tuple[int, int]  # The start and stop of some characters.
+
+PROMPT_SWITCH = "add_generation_prompt"
+_DATA = ("messages", "tools", "documents")
+_RECORDER = "(recorder)"  # No template can spell this name, nor those of the filters below.
+_BRANCHES = ("body", "elif_", "else_")
+
+
+class Part(NamedTuple):
+    """Text that was printed for one message. With None, it stands outside the loop over the messages."""
+
+    message: Json | None
+    start: int
+    stop: int
+
+
+class Trace(NamedTuple):
+    text: str
+    parts: list[Part]  # In order. None is empty, and neighbours have different messages.
+    tagged: list[Span]  # What `{% generation %}` tags enclosed.
+
+
+class TracedTemplate:
+    """A compiled chat template. Thread-safe."""
+
+    def __init__(self, source: str, now: datetime) -> None:
+        sandbox = Sandbox(now)
+        sandbox.filters.update({"(item)": _note_item, "(index)": _note_index, "(tag)": _note_tag})
+        tree = sandbox.parse(source)
+        self.has_tags = any(map(is_generation_tag, tree.find_all(nodes.Scope)))
+        self.prints_date = "strftime_now" in _names(tree)
+        self.prompt_is_fixed = _prompt_is_fixed(tree)
+        tree.body = list(_with_notes(tree.body, 0))
+        tree.set_environment(sandbox)
+        self._template = sandbox.from_string(tree)
+        self._globals = dict(sandbox.globals)
+
+    def render(self, messages: list[Json], variables: Json, *, prompt: bool = False) -> Trace:
+        """With `prompt`, the text ends with the generation prompt. Raises whatever the template does."""
+        recorder = _Recorder(messages)
+        given = {**self._globals, **variables, "messages": messages, PROMPT_SWITCH: prompt, _RECORDER: recorder}
+        recorder.output.writelines(self._template.root_render_func(self._template.new_context(given, shared=True)))
+        recorder.turn_to(None)
+        tags = recorder.tags
+        return Trace(recorder.output.getvalue(), recorder.parts, list(zip(tags[::2], tags[1::2], strict=False)))
+
+
+class _Recorder:
+    __slots__ = ("messages", "numbers", "output", "owners", "parts", "start", "tags")
+
+    def __init__(self, messages: list[Json]) -> None:
+        self.messages, self.numbers = messages, set(map(id, messages))
+        self.output, self.start = StringIO(newline=""), 0
+        self.owners: list[Json | None] = [None]  # The message of the top level, and of each loop that is running.
+        self.parts: list[Part] = []
+        self.tags: list[int] = []
+
+    def turn_to(self, item: Any, depth: int = 0) -> None:
+        """Ends the current part. `item` is that of a loop inside `depth` others; None when that loop is over."""
+        owners, parts, stop = self.owners, self.parts, self.output.tell()
+        if stop > self.start:
+            start = parts.pop().start if parts and parts[-1].message is owners[-1] else self.start
+            parts.append(Part(owners[-1], start, stop))
+            self.start = stop
+        del owners[depth + 1 :]
+        # A template may loop over messages that it has made itself. But inside a message, such a dict is just data.
+        is_message = type(item) is dict and "role" in item and (owners[-1] is None or id(item) in self.numbers)
+        owners.append(item if is_message else owners[-1])
+
+
+@pass_context
+def _note_item(context: Context, item: Any, depth: int) -> None:
+    context.parent[_RECORDER].turn_to(item, depth)
+
+
+@pass_context
+def _note_index(context: Context, items: Any, index: Any, depth: int) -> None:
+    is_there = type(items) is list and type(index) is int and 0 <= index < len(items)
+    context.parent[_RECORDER].turn_to(items[index] if is_there else None, depth)
+
+
+@pass_context
+def _note_tag(context: Context, _: None) -> None:
+    recorder = context.parent[_RECORDER]
+    recorder.tags.append(recorder.output.tell())
+
+
+def _note(name: str, value: nodes.Expr, *arguments: nodes.Expr) -> nodes.Node:
+    return nodes.ExprStmt(nodes.Filter(value, name, list(arguments), [], None, None)).set_lineno(1)
+
+
+def _with_notes(body: Iterable[Any], depth: int) -> Iterator[nodes.Node]:
+    """Macros and `set` blocks get no notes: what they print is a value, which may go anywhere or nowhere."""
+    nothing = nodes.Const(None)
+    for node in body:
+        if isinstance(node, nodes.For) and _prints(node) and not node.recursive:
+            node.body = [_item_note(node, depth), *_with_notes(node.body, depth + 1)]
+            yield from (node, _note("(item)", nothing, nodes.Const(depth)))
+            continue
+        if isinstance(node, nodes.If | nodes.With | nodes.Scope):
+            for branch in set(_BRANCHES) & set(node.fields):
+                setattr(node, branch, list(_with_notes(getattr(node, branch), depth)))
+        if depth and _is_prompt(node):  # Some print the prompt in the last round of their loop.
+            node.body.insert(0, _note("(item)", nothing, nodes.Const(0)))
+        yield from (_note("(tag)", nothing), node, _note("(tag)", nothing)) if is_generation_tag(node) else (node,)
+
+
+def _item_note(loop: nodes.For, depth: int) -> nodes.Node:
+    """The note for `for message in messages`, or for `for i in range(...)` whose body reads `messages[i]`."""
+    if not isinstance(loop.target, nodes.Name):
+        return _note("(item)", nodes.Const(None), nodes.Const(depth))
+    item = nodes.Name(loop.target.name, "load")
+    for read in loop.find_all(nodes.Getitem):
+        if read.arg == item and isinstance(read.node, nodes.Name) and "range" in _names(loop.iter):
+            return _note("(index)", nodes.Name(read.node.name, "load"), item, nodes.Const(depth))
+    return _note("(item)", item, nodes.Const(depth))
+
+
+def _prints(node: nodes.Node) -> bool:
+    return node.find((nodes.Output, nodes.CallBlock, nodes.FilterBlock)) is not None  # type: ignore[arg-type]
+
+
+def _is_prompt(node: nodes.Node) -> bool:
+    """Whether it is an `if` that holds only when the generation prompt is wanted."""
+
+    def needs_switch(test: nodes.Node) -> bool:
+        if isinstance(test, nodes.And):
+            return needs_switch(test.left) or needs_switch(test.right)
+        return isinstance(test, nodes.Name) and test.name == PROMPT_SWITCH
+
+    return isinstance(node, nodes.If) and needs_switch(node.test)
+
+
+def _names(node: nodes.Node) -> set[str]:
+    found: Iterable[Any] = [node, *node.find_all((nodes.Name, nodes.NSRef))]
+    return {at.name for at in found if isinstance(at, nodes.Name | nodes.NSRef)}
+
+
+def _prompt_is_fixed(tree: nodes.Template) -> bool:
+    """Whether what follows the last loop, the generation prompt included, is sure not to depend on the conversation."""
+    last = max((at for at, node in enumerate(tree.body) if isinstance(node, nodes.For)), default=len(tree.body))
+    loops, tail = nodes.Template(tree.body[: last + 1]), nodes.Template(tree.body[last + 1 :])
+    derived, known = set(_DATA), 0
+    while len(derived) > known:
+        known = len(derived)
+        _spread(tree, derived, under_data=False)
+    return not any(map(_is_prompt, loops.find_all(nodes.If))) and derived.isdisjoint(_names(tail))
+
+
+def _spread(node: nodes.Node, derived: set[str], *, under_data: bool) -> None:
+    """Adds to `derived` the variables that are set from one of them, or under a condition or loop that reads one."""
+    if isinstance(node, nodes.Assign | nodes.AssignBlock | nodes.Macro) and (under_data or derived & _names(node)):
+        derived |= {node.name} if isinstance(node, nodes.Macro) else _names(node.target)
+    if isinstance(node, nodes.If):
+        under_data = under_data or any(derived & _names(branch.test) for branch in (node, *node.elif_))
+    for child in node.iter_child_nodes():
+        _spread(child, derived, under_data=under_data or isinstance(node, nodes.For | nodes.With | nodes.Macro))
