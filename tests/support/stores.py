@@ -42,7 +42,7 @@ def make_store(path, documents, *, vocab_size=65_536, limits=None, shard_documen
             ids = np.array([token for document in shard for token in document], settings.dtype)
             writer = ShardWriter(store, number, stored[number])
             writer.add(ids, np.array(list(map(len, shard)), np.int64), {}, False)
-            writer.end({"documents": len(shard), "empty": shard.count([])})
+            writer.end({"documents": len(shard), "bytes": 0, "empty": shard.count([]), "skipped": 0})
     builder.finish(stored, [Input(None, None, name, "{}", len(documents))])
     return Tokens.open(path)
 
