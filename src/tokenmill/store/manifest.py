@@ -141,9 +141,13 @@ def settings_in(record: Json) -> StoreSettings:
     return StoreSettings(**plain, chat=chat and ChatSettings(*map(chat.get, ChatSettings.__dataclass_fields__)))
 
 
+def _version_for(record: Json) -> int:
+    return CHAT_VERSION if "chat" in record else VERSION
+
+
 def seal(record: Json) -> bytes:
     """A JSON file that names its format and version, and ends with a checksum of the rest."""
-    record = {"format": FORMAT, "version": CHAT_VERSION if "chat" in record else VERSION, **record}
+    record = {"format": FORMAT, "version": _version_for(record), **record}
     record["xxh3"] = digest(orjson.dumps(record, option=orjson.OPT_SORT_KEYS))
     return orjson.dumps(record, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
@@ -156,9 +160,9 @@ def unseal(content: bytes, place: str) -> Json | None:
         return None
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         return None
-    if isinstance(record.get("version"), int) and record["version"] > CHAT_VERSION:
+    if isinstance(record.get("version"), int) and record["version"] > _version_for(record):
         raise TokenmillError(
-            f"{place} has format version {record['version']}, newer than the version {CHAT_VERSION} "
+            f"{place} has format version {record['version']}, newer than the version {_version_for(record)} "
             "that this tokenmill reads; upgrade tokenmill"
         )
     checksum = record.pop("xxh3", None)
