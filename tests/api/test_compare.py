@@ -111,9 +111,13 @@ def test_the_page_shows_typical_passages(tmp_path, loaded):
 
 def test_the_counting_kernels():
     documents = messy_documents(2, 500)
-    assert count_words(Strings.of(documents)) == sum(len(text.encode().split()) for text in documents)
+    assert count_words(Strings.of(documents)).tolist() == [len(text.encode().split()) for text in documents]
     ids = np.array(random.Random(0).choices(range(50), k=1000), np.uint32)
-    assert count_ids(ids, 60).tolist() == np.bincount(ids, minlength=60).tolist()
+    usage = count_ids(ids, np.array([0, 30, 30, 1000]), (np.arange(60) % 3).astype(np.uint8))
+    segments = np.split(ids, [30, 30])
+    assert [sorted(part) for part in np.split(usage.distinct, usage.ends[:-1])] == [sorted(set(at)) for at in segments]
+    assert usage.unknown.tolist() == [(segment % 3 == 1).sum() for segment in segments]
+    assert usage.fallbacks.tolist() == [(segment % 3 == 2).sum() for segment in segments]
 
 
 def test_spans_spell_the_passage_and_hold_every_token(loaded):

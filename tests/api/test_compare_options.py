@@ -37,3 +37,12 @@ def test_an_id_far_past_the_others_is_refused_where_it_needs_a_table(tmp_path):
         tokenmill.compare(tmp_path, on=["a"], memory="1G")
     with pytest.raises(tokenmill.TokenmillError, match=r"up to 2,147,483,647.* limit"):
         tokenmill.extend(["ab"], tmp_path, add=1)
+
+
+def test_tokenizers_that_cannot_fit_are_refused_with_the_budget_for_them_all():
+    def named_budget(count):
+        with pytest.raises(tokenmill.TokenmillError, match=r"these tokenizers .* 400M allowed; give") as caught:
+            tokenmill.compare([hub_file(GPT2)] * count, on=["a"], memory="400M")
+        return int(str(caught.value).split()[-1].removesuffix("M"))
+
+    assert named_budget(24) > named_budget(12) + 12 * 20 > 400

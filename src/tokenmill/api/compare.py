@@ -7,27 +7,30 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from tokenmill import progress
+from tokenmill.comparison.grouping import ByColumn, Grouping
 from tokenmill.comparison.measure import Comparison
 from tokenmill.comparison.page import SIGNATURE, render_page
-from tokenmill.corpus.corpus import Reading, parts_of, shards_of
+from tokenmill.corpus.arguments import arguments_of
+from tokenmill.corpus.corpus import Reading
 from tokenmill.counts.sources import as_text, check_keywords
 from tokenmill.errors import TokenmillError, UsageError, local_path
 from tokenmill.execution.compiling import expecting
-from tokenmill.execution.resources import MIB, PROCESS_BYTES, Resources
+from tokenmill.execution.resources import MIB, Resources
 from tokenmill.models.algorithms import encoder_class
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.storage.files import write_file, writing
-from tokenmill.text.batch import Shard
 from tokenmill.tokenizer.folder import check_writable
+from tokenmill.tokenizer.preparing import cost_of_loading
 from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
 from tokenmill.types import Json
 
-_RUNNING_TOTALS = 4  # Of the source and of all sources, each with the sum that replaces it.
+_BYTES_PER_ID = 4  # In each thread's counter, and in the running totals together.
 
 
 def compare(
     *tokenizers: Any,
     on: Any,
+    by: str | None = None,
     html: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     threads: int | None = None,
@@ -38,6 +41,7 @@ def compare(
     """Measures tokenizers on the corpus `on`, against the first of them. Returns the figures, ready for JSON.
 
     Give the tokenizers one by one, as a list, or as a mapping from names to show; `on` too may map names to corpora.
+    Otherwise each file is a source, unless `by` names a column to group by, or is "source" for each of a `Corpus`.
     With `html`, it also writes a page with charts and sample passages coloured by token.
     """
     with progress.quietly(quiet):
@@ -45,19 +49,28 @@ def compare(
         named = _named(tokenizers)
         resources = Resources.of(threads, memory)
         page = None if html is None else _checked_page(local_path("html", html), overwrite)
-        sources = _sources(on, reading)
-        loaded = [(name, Tokenizer.load(source)) for name, source in named]
+        grouping = _grouping(on, by, reading)
+        places, costs = zip(*(cost_of_loading(source) for _, source in named), strict=True)
+        # The library holds one tokenizer again at a time, for the round trips and the page.
+        resources = resources.holding(sum(costs) + max(costs), "comparing these tokenizers")
+        loaded = [(name, Tokenizer.load(place)) for (name, _), place in zip(named, places, strict=True)]
         _require_room(loaded, resources)
-        with expecting(resources, Comparison, sources, *(_steps_of(tokenizer) for _, tokenizer in loaded[1:])):
-            comparison = Comparison(loaded, resources)
-        summary = comparison.run(sources)
+        with expecting(
+            resources,
+            Comparison,
+            [stretch.shards for stretch in grouping.stretches],
+            *(_steps_of(tokenizer) for _, tokenizer in loaded[1:]),
+        ):
+            comparison = Comparison(loaded, grouping, resources)
+        summary, passages = comparison.run(), comparison.passages
+        del comparison
         total = summary["total"]
         if not total["bytes"]:
             raise TokenmillError("the corpus has no text to compare on; check its files, and --column")
         if page:
             with progress.phase("drawing the page"):
                 specs = [spec_of(tokenizer) for _, tokenizer in loaded]
-                write_file(page, render_page(summary, specs, comparison.passages).encode())
+                write_file(page, render_page(summary, specs, passages).encode())
         skipped = f", skipping {total['skipped']:,} bad rows" if total["skipped"] else ""
         progress.note(f"compared on {progress.format_size(total['bytes'])}{skipped}{f'; see {page}' if page else ''}")
         return summary
@@ -82,11 +95,18 @@ def _named(tokenizers: Any) -> list[tuple[str, Any]]:
     ]
 
 
-def _sources(on: Any, reading: Reading) -> list[tuple[str, list[Shard]]]:
-    """Each file is a source of its own, unless `on` names the sources."""
+def _grouping(on: Any, by: object, reading: Reading) -> Grouping:
+    """Each file is a source of its own, unless `on` names the sources or `by` says what they are."""
+    if by is not None and not (isinstance(by, str) and by):
+        raise UsageError(f"by must be the name of a column, or 'source', not {by!r}")
     if isinstance(on, Mapping) and not _is_rows(on, reading.get("column")):
-        return [(str(name), shards_of(as_text(corpus, **reading))) for name, corpus in on.items()]
-    return [(name, shards_of(part)) for name, part in parts_of(as_text(on, **reading))]
+        if by not in (None, "source"):
+            raise UsageError("the mapping given as `on` names the sources already; leave out --by, or give one corpus")
+        return Grouping.of_corpora([(str(name), as_text(corpus, **reading)) for name, corpus in on.items()])
+    if by == "source":
+        return Grouping.of_corpora([(name, as_text(corpus)) for name, corpus in arguments_of(on, **reading)])
+    text = as_text(on, **reading)
+    return Grouping.of_files(text) if by is None else ByColumn(text, by)
 
 
 def _is_rows(mapping: Mapping[Any, Any], column: object) -> bool:
@@ -98,8 +118,8 @@ def _is_rows(mapping: Mapping[Any, Any], column: object) -> bool:
 
 def _require_room(tokenizers: list[tuple[str, Tokenizer]], resources: Resources) -> None:
     """Uses are counted for every id up to the highest, in each batch under way and in the running totals."""
-    counters = 2 * resources.threads + _RUNNING_TOTALS
-    needed = PROCESS_BYTES + counters * sum(8 * tokenizer.vocab_size for _, tokenizer in tokenizers)
+    ids = sum(tokenizer.vocab_size for _, tokenizer in tokenizers)
+    needed = resources.memory - resources.free + (resources.threads + 1) * _BYTES_PER_ID * ids
     if needed > resources.memory:
         name, largest = max(tokenizers, key=lambda pair: pair[1].vocab_size)
         raise TokenmillError(

@@ -1,48 +1,99 @@
-"""The two counts that a comparison takes over every byte and every id."""
+"""The counts that a comparison takes over every byte and every id."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.jit.decorators import kernel
-from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, count_bits, low_bits, shift_right
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, count_bits, low_bits, shift_right, unsigned
 from tokenmill.text.strings import Strings
-from tokenmill.types import Bytes, Ids, Int64s
+from tokenmill.types import Bits, Bytes, Ids, Int64s
 
 _TAB, _RETURN, _SPACE = b"\t\r "
 
-
-def count_words(documents: Strings) -> int:
-    """The runs of characters between ASCII white space, as `bytes.split` finds them."""
-    return _count_words(documents.text, documents.offsets)
+UNKNOWN, FALLBACK = 1, 2  # Kinds of ids.
 
 
-def count_ids(ids: Ids, vocab_size: int) -> Int64s:
-    """As `np.bincount`, which would first copy the ids to a wider type, and holds the GIL meanwhile."""
-    uses = np.zeros(vocab_size, np.int64)
-    _count_ids(ids, uses)
-    return uses
+class Usage(NamedTuple):
+    """What one tokenizer makes of each segment of a batch."""
+
+    tokens: Int64s
+    unknown: Int64s
+    fallbacks: Int64s
+    ends: Int64s  # Of each segment's part of `distinct`.
+    distinct: Ids
+
+
+def count_words(documents: Strings) -> Int64s:
+    """For each document, the runs of characters between ASCII white space, as `bytes.split` finds them."""
+    words = np.zeros(len(documents), np.int64)
+    _count_words(documents.text, documents.offsets, words)
+    return words
+
+
+def count_ids(ids: Ids, edges: Int64s, kinds: Bytes) -> Usage:
+    """Segment `i` has the ids from `edges[i]` to `edges[i + 1]`. `kinds` has an item for each id of the vocabulary."""
+    unknown, fallbacks, ends = np.zeros((3, len(edges) - 1), np.int64)
+    usage = Usage(np.diff(edges), unknown, fallbacks, ends, np.empty(len(ids) + 1, np.uint32))
+    kept = _count_ids(ids, edges, kinds, np.zeros(len(kinds), np.uint32), usage)
+    return usage._replace(distinct=usage.distinct[:kept].copy())
 
 
 @kernel
-def _count_words(text: Bytes, offsets: Int64s) -> int:
+def _count_words(text: Bytes, offsets: Int64s, words: Int64s) -> None:
     """A word starts at each filled byte that follows a blank one.
 
     Lowest bit first:  filled       0110 0111
                        filled << 1  0011 0011     `in_word` carries the last bit into the next block.
                        starts       0100 0100
     """
-    words = 0
     for document in range(len(offsets) - 1):
         end, in_word = offsets[document + 1], 0
         for position in range(offsets[document], end, BLOCK):
             blank = bytes_between(text, position, _TAB, _RETURN) | bytes_equal(text, position, _SPACE)
             filled = ~blank & low_bits(min(end - position, BLOCK))
-            words += count_bits(filled & ~(filled << 1 | in_word))
+            words[document] += count_bits(filled & ~(filled << 1 | in_word))
             in_word = shift_right(filled, BLOCK - 1)
-    return words
 
 
 @kernel
-def _count_ids(ids: Ids, uses: Int64s) -> None:
-    """Adds to `uses[id]` how often each id occurs."""
-    for token in ids:
-        uses[token] += 1
+def _count_ids(ids: Ids, edges: Int64s, kinds: Bytes, uses: Ids, usage: Usage) -> int:
+    """Fills in `usage`, and returns the length of its `distinct`. `uses` is all 0 before and after each segment."""
+    kept = 0
+    for segment in range(len(edges) - 1):
+        first = kept
+        for index in range(edges[segment], edges[segment + 1]):
+            token = usage.distinct[unsigned(kept)] = ids[unsigned(index)]
+            kept += uses[token] == 0
+            uses[token] += 1
+        for index in range(first, kept):
+            token = usage.distinct[index]
+            usage.unknown[segment] += (uses[token] + 0) * (kinds[token] == UNKNOWN)
+            usage.fallbacks[segment] += (uses[token] + 0) * (kinds[token] == FALLBACK)
+            uses[token] = 0
+        usage.ends[segment] = kept
+    return kept
+
+
+@kernel
+def mark_used(
+    distinct: Ids, ends: Int64s, sources: Int64s, bits: Bits, owners: Int64s, used: Int64s, seen: Bytes
+) -> None:
+    """Adds to `used[source]` the ids of its segments that are new to it, and marks them all in `seen`.
+
+    `bits` has a row for each of `owners`, with a bit for each id. A source takes over the row of an earlier one.
+    """
+    width, begin = len(bits) // len(owners), 0
+    for segment in range(len(sources)):
+        source, row = sources[segment], sources[segment] % len(owners)
+        if begin < ends[segment] and owners[row] != source:
+            owners[row] = source
+            for block in range(row * width, (row + 1) * width):
+                bits[block] = 0
+        for index in range(begin, ends[segment]):
+            token = distinct[index] + 0
+            block, bit = row * width + (token >> 6), 1 << (token & 63)
+            used[source] += bits[block] & bit == 0
+            bits[block] |= bit
+            seen[token] = 1
+        begin = ends[segment]

@@ -1,25 +1,29 @@
 """Streams a corpus once through all the tokenizers, and works out the figures."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby, tee, zip_longest
-from operator import itemgetter
+from dataclasses import dataclass, replace
+from itertools import tee, zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.comparison.counting import count_ids, count_words
+from tokenmill.comparison.counting import FALLBACK, UNKNOWN, Usage, count_ids, count_words
+from tokenmill.comparison.grouping import MAX_VALUES, Grouping, Stretch
+from tokenmill.comparison.health import health_of
 from tokenmill.comparison.sample import Sample
+from tokenmill.comparison.totals import Totals, fairness
 from tokenmill.encode.encoder import Encoder
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import ordered_map
 from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
-from tokenmill.text.strings import Strings
+from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
 from tokenmill.types import Int64s, Json
 
-SAMPLED_PASSAGES = 1000  # Over all sources, though each gets at least one.
+SAMPLED_PASSAGES = 1000  # Over all sources.
 CACHE_BYTES = 128 * MIB
 
 
@@ -27,43 +31,41 @@ class Compared:
     """A tokenizer under comparison."""
 
     def __init__(self, name: str, tokenizer: Tokenizer, cache_bytes: int) -> None:
-        self.name, self.tokenizer, self.vocab_size = name, tokenizer, tokenizer.vocab_size
+        self.name, self.tokenizer = name, tokenizer
         self.encoder = Encoder(spec_of(tokenizer), cache_bytes=cache_bytes)
-        model = spec_of(tokenizer).model
+        model, self.kinds = spec_of(tokenizer).model, np.zeros(tokenizer.vocab_size, np.uint8)
         ids = model.ids if model.byte_fallback else {}
-        self.unknown_ids, self.byte_ids = model.unknown_ids, [ids[token] for token in BYTE_TOKENS if token in ids]
+        self.kinds[[ids[token] for token in BYTE_TOKENS if token in ids]] = FALLBACK
+        self.kinds[model.unknown_ids] = UNKNOWN
 
-    def round_trip_failures(self, passages: list[str]) -> int:
+    def usage(self, batch: Batch, edges: Int64s) -> Usage:
+        encoded = self.encoder.encode(batch)
+        return count_ids(encoded.ids, offsets_of(encoded.lengths)[edges], self.kinds)
+
+    def fail_round_trip(self, passages: list[str]) -> list[bool]:
         encoded = self.encoder.encode(Batch(Strings.of(passages)))
         each = np.split(encoded.ids, encoded.lengths.cumsum()[:-1])
-        return sum(self.tokenizer.decode(ids) != passage for ids, passage in zip(each, passages, strict=False))
-
-
-@dataclass
-class Totals:
-    """What adds up over batches and sources. `uses` and `failures` go by the number of the tokenizer."""
-
-    ledger: Ledger = field(default_factory=Ledger)
-    words: int = 0
-    sampled: int = 0
-    uses: dict[int, Int64s] = field(default_factory=dict)  # How often each id occurs.
-    failures: dict[int, int] = field(default_factory=dict)
-
-    def add(self, other: "Totals") -> None:
-        self.ledger += other.ledger
-        self.words += other.words
-        self.sampled += other.sampled
-        self.uses |= {number: self.uses.get(number, 0) + uses for number, uses in other.uses.items()}
-        self.failures |= {number: self.failures.get(number, 0) + count for number, count in other.failures.items()}
+        decode = spec_of(self.tokenizer).in_library().decode  # `Tokenizer.decode` would keep this large object.
+        return [
+            decode(ids.tolist(), skip_special_tokens=False) != text for ids, text in zip(each, passages, strict=False)
+        ]
 
 
 @dataclass(frozen=True)
 class _Task:
-    source: int
+    stretch: Stretch
     chunk: Chunk
     tokenizers: Sequence[int]  # Those that encode it.
     original: bool  # Whether it counts as text read, and is not a piece cut anew for one tokenizer.
     joined: bool = False  # Whether its first word began in the fragment before.
+
+
+class _Measured(NamedTuple):
+    stretch: Stretch
+    batch: Batch | None  # If it is original.
+    edges: Int64s
+    text: Int64s  # For each segment, a row of its documents, bytes, empty documents and words.
+    usages: dict[int, Usage]  # By the number of the tokenizer.
 
 
 @dataclass(frozen=True)
@@ -81,47 +83,45 @@ class _Fragments(Shard):
 class Comparison:
     """Measures tokenizers on sources. After `run`, `passages` holds sampled text, by the name of its source."""
 
-    def __init__(self, tokenizers: list[tuple[str, Tokenizer]], resources: Resources) -> None:
-        self._resources = resources
+    def __init__(self, tokenizers: list[tuple[str, Tokenizer]], grouping: Grouping, resources: Resources) -> None:
+        self._grouping, self._resources = grouping, resources
         cache_bytes = min(CACHE_BYTES, max(resources.spare // (2 * len(tokenizers)), MIB))
         with progress.phase("preparing the tokenizers"):
             self._compared = [Compared(name, tokenizer, cache_bytes) for name, tokenizer in tokenizers]
+        sources, open_sources = (MAX_VALUES, MAX_VALUES) if grouping.interleaved else (len(grouping.names), 1)
+        self._totals = [Totals(len(each.kinds), sources, open_sources) for each in self._compared]
+        self._text, self._ledger = np.zeros((sources, 4), np.int64), Ledger()
+        self._ledgers = defaultdict[int, Ledger](Ledger)  # Of the sources that have batches to themselves.
+        self._samples: dict[int, Sample] = {}
         self.passages: dict[str, list[str]] = {}
 
-    def run(self, sources: list[tuple[str, list[Shard]]]) -> Json:
-        sizes = [shard.size for _, shards in sources for shard in shards]
-        size = None if None in sizes else sum(filter(None, sizes))
-        total, figures = Totals(), []
+    def run(self) -> Json:
+        sizes = [shard.size for stretch in self._grouping.stretches for shard in stretch.shards]
+        size, sources = None if None in sizes else sum(filter(None, sizes)), np.zeros(1, np.int64)
         with progress.phase("comparing", size) as phase:
-            done = ordered_map(self._measure, self._tasks(sources), self._resources.threads)
-            for source, results in groupby(done, itemgetter(0)):
-                totals, sample = Totals(), Sample(max(SAMPLED_PASSAGES // len(sources), 1))
-                for _, batch, measured in results:
-                    if batch:
-                        sample.offer(batch)
-                        phase.advance(batch.source_bytes if size else batch.documents.size)
-                    totals.add(measured)
-                totals.add(self._try_round_trips(sample.passages))
-                total.add(totals)
-                name = sources[source][0]
-                figures.append(self._figures(name, totals))
-                if sample.passages and len(self.passages) < SAMPLED_PASSAGES:
-                    self.passages[name] = sample.passages
-        return {"kind": "comparison", "total": self._figures("all sources", total), "sources": figures}
+            for measured in ordered_map(self._measure, self._tasks(), self._resources.threads):
+                if batch := measured.batch:  # Any other piece is of the same document as the batch before it.
+                    sources = self._grouping.sources(measured.stretch, batch)
+                    self._add_text(measured, batch, sources)
+                    phase.advance(batch.source_bytes if size else batch.documents.size)
+                for number, usage in measured.usages.items():
+                    self._totals[number].add(usage, sources)
+            self._grouping.finish()
+        with progress.phase("examining the vocabularies"):
+            return self._summary(self._try_round_trips())
 
-    def _tasks(self, sources: list[tuple[str, list[Shard]]]) -> Iterator[_Task]:
-        everyone = range(len(self._compared))
-        for source, (_, shards) in enumerate(sources):
-            yield _Task(source, Batch(Strings.of([])), (), original=True)  # An empty source is listed too.
-            for shard in shards:
-                chunks = shard.within(self._resources.memory).chunks(self._resources.batch_bytes)
+    def _tasks(self) -> Iterator[_Task]:
+        everyone, resources = range(len(self._compared)), self._resources
+        for stretch in self._grouping.stretches:
+            for shard in stretch.shards:
+                chunks = shard.within(resources.memory).chunks(resources.batch_bytes)
                 for chunk in chunks:
                     if _continues(chunk):
-                        yield from self._fragment_tasks(source, shard.name, _one_document(chunk, chunks))
+                        yield from self._fragment_tasks(stretch, shard.name, _one_document(chunk, chunks))
                     else:
-                        yield _Task(source, chunk, everyone, original=True)
+                        yield _Task(stretch, chunk, everyone, original=True)
 
-    def _fragment_tasks(self, source: int, name: str, fragments: Iterator[Chunk]) -> Iterator[_Task]:
+    def _fragment_tasks(self, stretch: Stretch, name: str, fragments: Iterator[Chunk]) -> Iterator[_Task]:
         """Each tokenizer has its own safe places to cut a long document. They keep in step, so that little is held."""
         originals, *copies = tee(fragments, 1 + len(self._compared))
         recut = [
@@ -133,44 +133,78 @@ class Comparison:
             if original:
                 batch = original.parse()
                 text = batch.documents[0]
-                yield _Task(source, batch, (), True, joined=in_word and not text[:1].isspace())
+                yield _Task(stretch, batch, (), True, joined=in_word and not text[:1].isspace())
                 in_word = not text[-1:].isspace()
-            yield from (_Task(source, piece, [number], False) for number, piece in enumerate(pieces) if piece)
+            yield from (_Task(stretch, piece, [number], False) for number, piece in enumerate(pieces) if piece)
 
-    def _measure(self, task: _Task) -> tuple[int, Batch | None, Totals]:
+    def _measure(self, task: _Task) -> _Measured:
         batch = task.chunk.parse()
-        totals = Totals(Ledger.of(batch), count_words(batch.documents) - task.joined) if task.original else Totals()
-        for number in task.tokenizers:
-            each = self._compared[number]
-            totals.uses[number] = count_ids(each.encoder.encode(batch).ids, each.vocab_size)
-        return task.source, batch if task.original else None, totals
+        edges, lengths = self._grouping.edges(task.stretch, batch), batch.documents.lengths
+        usages = {number: self._compared[number].usage(batch, edges) for number in task.tokenizers}
+        each = [
+            np.full(len(lengths), not batch.continues),
+            lengths,
+            lengths == 0,
+            count_words(batch.documents) - task.joined,
+        ]
+        text = np.stack([np.diff(offsets_of(figure)[edges]) for figure in each], axis=1)
+        return _Measured(task.stretch, batch if task.original else None, edges, text, usages)
 
-    def _try_round_trips(self, passages: list[str]) -> Totals:
-        failures = (each.round_trip_failures(passages) for each in self._compared)
-        return Totals(sampled=len(passages), failures=dict(enumerate(failures)))
+    def _add_text(self, measured: _Measured, batch: Batch, sources: Int64s) -> None:
+        np.add.at(self._text, sources, measured.text)
+        self._ledger += (ledger := Ledger.of(batch))
+        if not measured.stretch.many and not self._grouping.interleaved:
+            self._ledgers[measured.stretch.first] += ledger
+        count, owners = max(len(self._grouping.names), 1), np.repeat(sources, np.diff(measured.edges))
+        for source in np.unique(owners).tolist():
+            # Where there are more sources than passages, this picks evenly spaced ones.
+            if source * SAMPLED_PASSAGES % count < SAMPLED_PASSAGES:
+                sample = self._samples.setdefault(source, Sample(SAMPLED_PASSAGES))
+                sample.shrink(self._passages_each())
+                own = np.flatnonzero(owners == source)
+                sample.offer(batch if len(own) == len(owners) else replace(batch, documents=batch.documents.take(own)))
 
-    def _figures(self, name: str, totals: Totals) -> Json:
-        rows: list[Json] = []
-        for number, each in enumerate(self._compared):
-            uses = totals.uses.get(number, np.zeros(each.vocab_size, np.int64))
-            tokens = int(uses.sum())
-            baseline = rows[0]["tokens"] if rows else tokens
-            rows.append(
-                {
-                    "name": each.name,
-                    "vocab_size": each.vocab_size,
-                    "tokens": tokens,
-                    "tokens_saved": _ratio(baseline - tokens, baseline),
-                    "bytes_per_token": _ratio(totals.ledger.bytes, tokens),
-                    "tokens_per_word": _ratio(tokens, totals.words),
-                    "unknown_rate": _ratio(int(uses[each.unknown_ids].sum()), tokens),
-                    "byte_fallback_rate": _ratio(int(uses[each.byte_ids].sum()), tokens),
-                    "vocabulary_used": _ratio(int(np.count_nonzero(uses)), each.vocab_size),
-                    "round_trip_failures": totals.failures.get(number, 0),
-                }
-            )
-        counts = {**totals.ledger.to_json(), "words": totals.words, "sampled_passages": totals.sampled}
-        return {"name": name, **counts, "tokenizers": rows}
+    def _passages_each(self) -> int:
+        """It only falls, as more of a column's values are met."""
+        return max(SAMPLED_PASSAGES // max(len(self._grouping.names), 1), 1)
+
+    def _try_round_trips(self) -> Int64s:
+        """Returns the number of passages of each source."""
+        sampled, passages = np.zeros(len(self._text), np.int64), list[str]()
+        for source, sample in sorted(self._samples.items()):
+            sample.shrink(self._passages_each())
+            if sample.passages:
+                self.passages[self._grouping.names[source]] = sample.passages
+                passages += sample.passages
+                sampled[source] = len(sample.passages)
+        owners = np.repeat(np.arange(len(sampled)), sampled)
+        for each, totals in zip(self._compared, self._totals, strict=True):
+            np.add.at(totals.failures, owners, each.fail_round_trip(passages))
+        return sampled
+
+    def _summary(self, sampled: Int64s) -> Json:
+        names, words = self._grouping.names, int(self._text[:, -1].sum())
+        total = {
+            "name": "all sources",
+            **self._ledger.to_json(),
+            "words": words,
+            "sampled_passages": int(sampled.sum()),
+        }
+        sources = []
+        for number, (name, (*read, words)) in enumerate(zip(names, self._text.tolist(), strict=False)):
+            ledger = self._ledgers.get(number) or Ledger(*read)
+            sources.append({"name": name, **ledger.to_json(), "words": words, "sampled_passages": int(sampled[number])})
+        counted = zip(*(totals.rows(len(names)) for totals in self._totals), strict=True)
+        for source, rows in zip([total, *sources], counted, strict=True):
+            source["tokenizers"] = [
+                {"name": each.name, **totals.figures(row, rows[0][0], source)}
+                for each, totals, row in zip(self._compared, self._totals, rows, strict=True)
+            ]
+        vocabularies = [
+            {"name": each.name, **fairness(sources, number), **health_of(spec_of(each.tokenizer), totals.seen)}
+            for number, (each, totals) in enumerate(zip(self._compared, self._totals, strict=True))
+        ]
+        return {"kind": "comparison", "total": total, "sources": sources, "tokenizers": vocabularies}
 
 
 def _continues(chunk: Chunk) -> bool:
@@ -182,7 +216,3 @@ def _one_document(fragment: Chunk, following: Iterator[Chunk]) -> Iterator[Chunk
         yield fragment
         fragment = next(following)
     yield fragment
-
-
-def _ratio(part: int, whole: int) -> float | None:
-    return part / whole if whole else None

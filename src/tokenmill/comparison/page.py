@@ -8,7 +8,16 @@ from importlib import resources
 from itertools import islice, zip_longest
 from statistics import median_high
 
-from tokenmill.comparison.table import COLUMNS, caption, cells, footnotes, shown_sources
+from tokenmill.comparison.table import (
+    COLUMNS,
+    HEALTH_HEADINGS,
+    caption,
+    cells,
+    footnotes,
+    health_cells,
+    short_names,
+    shown_sources,
+)
 from tokenmill.spec.spec import Spec
 from tokenmill.terminal import printable
 from tokenmill.types import Json
@@ -18,9 +27,11 @@ PASSAGE_CHARACTERS = 360
 PASSAGE_LINES = 12
 SERIES_COLOURS = 6
 TOKEN_COLOURS = 5
+TOKEN_CHARACTERS = 24
 
 SIGNATURE = '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="generator" content="tokenmill">\n'
 
+_FINDINGS = (("unreachable", "Unreachable"), ("unused", "Never occur"), ("broken_utf8", "Broken UTF-8"))
 _CHARTS = (
     ("bytes_per_token", "Bytes per token", "more is better", ".2f"),
     ("tokens_per_word", "Tokens per word", "fewer is better", ".2f"),
@@ -65,9 +76,12 @@ class Cutter:
 
 def render_page(summary: Json, specs: Sequence[Spec], passages: dict[str, list[str]]) -> str:
     """The page for a comparison's `summary`. `specs` are its tokenizers, and `passages` some text of each source."""
-    sources = shown_sources(summary)
-    names = [row["name"] for row in summary["total"]["tokenizers"]]
-    cutters = [Cutter(spec) for spec in specs]
+    short = short_names(summary)
+    total, sources = _renamed(summary["total"], short), [_renamed(source, short) for source in shown_sources(summary)]
+    passages = {short[name]: texts for name, texts in passages.items()}
+    names = [row["name"] for row in total["tokenizers"]]
+    chosen = list(_chosen(sources, passages))
+    cuts = zip(*(list(map(Cutter(spec).cut, [text for _, text in chosen])) for spec in specs), strict=True)
     return f"""{SIGNATURE}<meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>Tokenizer comparison</title>
@@ -75,22 +89,30 @@ def render_page(summary: Json, specs: Sequence[Spec], passages: dict[str, list[s
 {resources.files("tokenmill.comparison").joinpath("page.css").read_text()}</style>
 <main>
 <h1>Tokenizer comparison</h1>
-<p class="muted">{caption(summary["total"])}. {_verdict(summary["total"])}</p>
-<div class="grid">{"".join(_card(number, row) for number, row in enumerate(summary["total"]["tokenizers"]))}</div>
+<p class="muted">{caption(total)}. {_verdict(total)}</p>
+<div class="grid">{"".join(_card(number, row) for number, row in enumerate(total["tokenizers"]))}</div>
 <h2>By source</h2>
 <p class="muted">{" &emsp; ".join(_series(number, name) for number, name in enumerate(names))}</p>
 <div class="grid">{"".join(_chart(sources, *chart) for chart in _CHARTS)}</div>
 <h2>All figures</h2>
 <div class="panel wide">{_table(sources)}</div>
 <p class="muted">{escape(" ".join(footnotes(summary)))} A word is a run of text between white space.</p>
+<h2>Vocabularies</h2>
+<div class="panel wide">{_health_table(summary["tokenizers"], short)}</div>
+<div class="grid">{"".join(_examples(number, each, short) for number, each in enumerate(summary["tokenizers"]))}</div>
 <h2>Sample passages</h2>
 <p class="muted key">Each colour is <span class="t0">one</span><span class="t1"> token</span>; point at it for its id.
 Marked are <span class="t2 split">several tokens that share a character</span>,
 <span class="unknown">unknown text</span> and <span class="dropped">text with no token</span>.</p>
-{"".join(_side_by_side(source, text, names, cutters) for source, text in _chosen(sources, passages))}
+{"".join(_side_by_side(source, names, cut) for (source, _), cut in zip(chosen, cuts, strict=True))}
 </main>
 </html>
 """
+
+
+def _renamed(source: Json, short: dict[str, str]) -> Json:
+    rows = [row | {"name": short[row["name"]]} for row in source["tokenizers"]]
+    return source | {"name": short.get(source["name"], source["name"]), "tokenizers": rows}
 
 
 def _name(name: str) -> str:
@@ -147,6 +169,34 @@ def _table(sources: list[Json]) -> str:
     return "".join(parts) + "</table>"
 
 
+def _health_table(vocabularies: list[Json], short: dict[str, str]) -> str:
+    headings = "".join(f"<th>{heading.strip()}</th>" for heading in HEALTH_HEADINGS)
+    parts = [f"<table><thead><tr><th>tokenizer</th>{headings}</tr></thead><tbody>"]
+    for number, each in enumerate(vocabularies):
+        figures = "".join(f"<td>{escape(cell)}</td>" for cell in health_cells(each, short))
+        parts.append(f"<tr><td>{_series(number, short[each['name']])}</td>{figures}</tr>")
+    return "".join(parts) + "</tbody></table>"
+
+
+def _examples(number: int, vocabulary: Json, short: dict[str, str]) -> str:
+    lists = {title: (vocabulary[key] or {}).get("examples") for key, title in _FINDINGS} | {
+        "Longest": vocabulary["longest"]
+    }
+    parts = [f'<div class="panel"><h3>{_series(number, short[vocabulary["name"]])}</h3>']
+    for title, tokens in lists.items():
+        if tokens:
+            shown = (
+                f'<span class="t{place % TOKEN_COLOURS}" title="{token["id"]}">{_name(_start_of(token["text"]))}</span>'
+                for place, token in enumerate(tokens)
+            )
+            parts.append(f'<h4>{title}</h4><p class="key">{" ".join(shown)}</p>')
+    return "".join(parts) + "</div>"
+
+
+def _start_of(text: str) -> str:
+    return text[:TOKEN_CHARACTERS] + "…" * (len(text) > TOKEN_CHARACTERS)
+
+
 def _chosen(sources: list[Json], passages: dict[str, list[str]]) -> Iterator[tuple[str, str]]:
     """From each source in turn. Typical passages come first, going by how many different characters they have."""
 
@@ -159,10 +209,9 @@ def _chosen(sources: list[Json], passages: dict[str, list[str]]) -> Iterator[tup
     return islice((pair for pairs in zip_longest(*map(best_of, names)) for pair in pairs if pair), SHOWN_PASSAGES)
 
 
-def _side_by_side(source: str, text: str, names: list[str], cutters: list[Cutter]) -> str:
+def _side_by_side(source: str, names: list[str], cuts: Sequence[list[Span]]) -> str:
     panels = []
-    for number, (name, cutter) in enumerate(zip(names, cutters, strict=True)):
-        spans = cutter.cut(text)
+    for number, (name, spans) in enumerate(zip(names, cuts, strict=True)):
         heading = f"{_series(number, name)} <small>{sum(len(span.tokens) for span in spans):,} tokens</small>"
         coloured = "".join(_span(place, span) for place, span in enumerate(spans))
         panels.append(f'<div class="panel"><h3>{heading}</h3><div class="passage" dir="auto">{coloured}</div></div>')

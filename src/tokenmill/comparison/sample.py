@@ -24,6 +24,10 @@ class Sample:
     def passages(self) -> list[str]:
         return [passage for _, passage in self._kept if passage]
 
+    def shrink(self, size: int) -> None:
+        """Keeps what a sample of this smaller size would have."""
+        self._size, self._kept = size, self._kept[:size]
+
     def offer(self, batch: Batch) -> None:
         if not batch.continued and not batch.continues:
             self._choose(batch.documents, begun=False)

@@ -1,5 +1,8 @@
 """A comparison as rows of text, which the terminal and the page both show."""
 
+import os
+from collections.abc import Sequence
+
 from rich.cells import cell_len
 
 from tokenmill.progress import format_size
@@ -7,6 +10,17 @@ from tokenmill.terminal import printable
 from tokenmill.types import Json
 
 SHOWN_SOURCES = 12
+NAME_CHARACTERS = 40
+
+HEALTH_HEADINGS = (
+    "\nGini",
+    "worst\nsource",
+    "its bytes\nper token",
+    "tokens\nunreachable",
+    "never\noccur",
+    "broken\nUTF-8",
+    "longest,\nin bytes",
+)
 
 # The key in the summary, its heading on two lines, and its format.
 COLUMNS = (
@@ -19,6 +33,28 @@ COLUMNS = (
     ("vocabulary_used", "vocabulary\nused", ".1%"),
     ("round_trip_failures", "round-trip\nfailures", ",d"),
 )
+
+
+def short_names(summary: Json) -> dict[str, str]:
+    """What to show for the name of each tokenizer and source. The summary itself keeps the whole names."""
+    return _shortened([at["name"] for at in summary["sources"]]) | _shortened(
+        [at["name"] for at in summary["tokenizers"]]
+    )
+
+
+def _shortened(names: list[str]) -> dict[str, str]:
+    """A long path keeps as many of its last parts as fit, and more if those do not tell it from the others."""
+    limit = NAME_CHARACTERS
+    while len(set((short := {name: _end_of(name, limit) for name in names}).values())) < len(short):
+        limit += NAME_CHARACTERS // 4
+    return short
+
+
+def _end_of(name: str, limit: int) -> str:
+    if len(name) <= limit or os.sep not in (path := name.rstrip(os.sep)):
+        return name
+    cut = path.find(os.sep, max(len(path) - limit + 1, 0))
+    return f"…{path[cut if cut >= 0 else path.rfind(os.sep) :]}"
 
 
 def shown_sources(summary: Json) -> list[Json]:
@@ -44,6 +80,18 @@ def cells(source: Json, row: Json) -> list[str]:
     return list(shown.values())
 
 
+def health_cells(vocabulary: Json, names: dict[str, str]) -> list[str]:
+    worst, longest = vocabulary["worst_source"], vocabulary["longest"]
+    found = (vocabulary[key] and vocabulary[key]["count"] for key in ("unreachable", "unused", "broken_utf8"))
+    return [
+        _figure(vocabulary["gini"], ".3f"),
+        printable(names[worst["name"]]) if worst else "-",
+        _figure(worst and worst["bytes_per_token"], ".3f"),
+        *(_figure(count, ",d") for count in found),
+        _figure(longest[0]["bytes"] if longest else None, ",d"),
+    ]
+
+
 def footnotes(summary: Json) -> list[str]:
     notes = ["Round trips are tried on a sample of passages. All other figures cover the whole text."]
     if len(summary["sources"]) > SHOWN_SOURCES:
@@ -53,22 +101,32 @@ def footnotes(summary: Json) -> list[str]:
 
 def render_table(summary: Json) -> str:
     """Never wrapped or shortened to fit a width, so that no figure is lost in a log."""
-    headings = [["", *line] for line in zip(*(heading.split("\n") for _, heading, _ in COLUMNS), strict=True)]
-    groups = [
-        (source, [[f"  {printable(row['name'])}", *cells(source, row)] for row in source["tokenizers"]])
+    names = short_names(summary)
+    groups = {
+        f"{printable(names.get(source['name'], source['name']))}: {caption(source)}": [
+            [names[row["name"]], *cells(source, row)] for row in source["tokenizers"]
+        ]
         for source in shown_sources(summary)
-    ]
-    columns = zip(*headings, *(row for _, rows in groups for row in rows), strict=True)
+    }
+    health = [[names[each["name"]], *health_cells(each, names)] for each in summary["tokenizers"]]
+    lines = _aligned([heading for _, heading, _ in COLUMNS], groups) + _aligned(
+        HEALTH_HEADINGS, {"vocabularies": health}
+    )
+    return "\n".join(lines + footnotes(summary))
+
+
+def _aligned(headings: Sequence[str], groups: dict[str, list[list[str]]]) -> list[str]:
+    """Groups of rows under their titles. A row starts with its name."""
+    top = [["", *line] for line in zip(*(heading.split("\n") for heading in headings), strict=True)]
+    groups = {title: [[f"  {printable(name)}", *rest] for name, *rest in rows] for title, rows in groups.items()}
+    columns = zip(*top, *(row for rows in groups.values() for row in rows), strict=True)
     widths = [max(map(cell_len, column)) for column in columns]
 
     def aligned(row: list[str]) -> str:
-        name = row[0] + " " * (widths[0] - cell_len(row[0]))
-        return "  ".join([name, *map(str.rjust, row[1:], widths[1:])])
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        return "  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])])
 
-    lines = [*map(aligned, headings)]
-    for source, rows in groups:
-        lines += [f"{printable(source['name'])}: {caption(source)}", *map(aligned, rows), ""]
-    return "\n".join(lines + footnotes(summary))
+    return [*map(aligned, top), *(line for title, rows in groups.items() for line in (title, *map(aligned, rows), ""))]
 
 
 def _figure(value: float | None, form: str) -> str:

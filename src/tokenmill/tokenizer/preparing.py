@@ -54,15 +54,18 @@ class Prepared:
 
 def load_within(source: Any, resources: Resources) -> tuple[Tokenizer, Resources]:
     """The tokenizer, and what it leaves of `resources`. One that would not fit is refused before it is parsed."""
-    if not isinstance(source, str | os.PathLike):
-        return Tokenizer.load(source), resources  # What the caller already holds comes on top of the budget.
-    place, file, _ = locate(source)
-    if file.suffix == ".json":
-        content = read_bytes(file)
-        needed = content.count(b",") * (_UNIGRAM_BYTES_PER_COMMA if b'"unk_id"' in content else _BYTES_PER_COMMA)
-        resources = resources.holding(needed, f"the tokenizer {source}")
-        del content
+    place, needed = cost_of_loading(source)
+    resources = resources.holding(needed, f"the tokenizer {source}") if needed else resources
     return Tokenizer.load(place), resources
+
+
+def cost_of_loading(source: Any) -> tuple[Any, int]:
+    """What to give `Tokenizer.load`, and the bytes that it and the tokenizer's tables will take."""
+    if not isinstance(source, str | os.PathLike):
+        return source, 0  # What the caller already holds comes on top of the budget.
+    place, file, _ = locate(source)
+    content = read_bytes(file) if file.suffix == ".json" else b""
+    return place, content.count(b",") * (_UNIGRAM_BYTES_PER_COMMA if b'"unk_id"' in content else _BYTES_PER_COMMA)
 
 
 def prepare_tokenizer(
