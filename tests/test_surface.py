@@ -20,16 +20,17 @@ READING = "--column --documents --separator --encoding --on-error --no-header --
 RUNNING = "--threads --memory --overwrite --quiet --json"
 FLAGS = {
     "train": "-o --output --like --vocab-size --special --split --min-frequency --max-token-length --max-words "
-    f"--work-dir --cluster {READING} {RUNNING}",
+    "--weights --alpha --parity --parity-after --superwords --characters --reserve --specials --chat-template "
+    f"--pad-token --work-dir --cluster {READING} {RUNNING}",
     "count": f"-o --output --like --special --split --work-dir --cluster {READING} {RUNNING}",
     "extend": f"-o --output --tokenizer --add --split --min-frequency --max-token-length --max-words --work-dir "
-    f"--cluster {READING} {RUNNING}",
+    f"--special --weights --alpha --cluster {READING} {RUNNING}",
     "tokenize": "-o --output --tokenizer --bos --no-bos --eos --no-eos --bos-token --eos-token --parse-special "
     f"--chat --chat-template --loss --fingerprint --append --cluster {READING} {RUNNING}",
     "export": f"-o --output --to --block-size --packing --last --overlong --weights --seed --validation "
     f"--tokenizer-name {RUNNING}",
     "show": "--document --block --block-size --packing --quiet --json",
-    "compare": f"--on --html {READING} {RUNNING}",
+    "compare": f"--on --by --html {READING} {RUNNING}",
     "info": "--quiet --json",
     "compile": "--threads --memory --quiet --json",
 }

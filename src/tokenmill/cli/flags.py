@@ -11,7 +11,7 @@ _BASES = (
     "unigram, a path or a Hub id"
 )
 _FORMATS = "for tokens: arrow, megatron, nanotron, llmc, nanogpt; for a tokenizer: sentencepiece, tiktoken"
-_TAKE_TEXT = ("--separator", "--special", "--bos-token", "--eos-token")
+_TAKE_TEXT = ("--separator", "--special", "--pad-token", "--bos-token", "--eos-token")
 _PARSE_SPECIAL = "--parse-special"
 _SHIELD = "\0"  # No argument can hold one. In front of a value such as `---`, it keeps argparse from seeing a flag.
 
@@ -86,6 +86,8 @@ def _train(command: Parser) -> None:
     command.valued("--vocab-size", "N", "the number of tokens, special ones included; default: 32768")
     _counting(command)
     _learning(command)
+    _weighting(command)
+    _designing(command)
     _reading(command)
     _running(command, cluster=True)
 
@@ -105,8 +107,10 @@ def _extend(command: Parser) -> None:
     command.output("output", "DIR", "the folder to save the tokenizer in")
     _tokenizer(command)
     command.valued("--add", "N", "the number of tokens to add", required=True)
+    command.valued("--special", "TOKEN", "a special token among those; may be repeated", action="append")
     _splitting(command)
     _learning(command)
+    _weighting(command)
     _reading(command)
     _running(command, cluster=True)
 
@@ -165,6 +169,7 @@ def _compare(command: Parser) -> None:
     command.valued("tokenizers", "TOKENIZER", "one or more; the first is the baseline", nargs="*")
     command.valued("--on", "CORPUS", "files, folders, globs or URLs", nargs="+", action="append", required=True)
     command.usage = "%(prog)s TOKENIZER [TOKENIZER ...] --on CORPUS [CORPUS ...] [options]"
+    command.valued("--by", "COLUMN|source", "report on each value of a column, or each corpus argument; default: file")
     command.valued("--html", "FILE", "also write a page with charts and coloured passages")
     _reading(command)
     _running(command, cluster=False)
@@ -204,6 +209,22 @@ def _learning(command: Parser) -> None:
     command.valued("--min-frequency", "N", "learn nothing that is rarer than this")
     command.valued("--max-token-length", "N", "the longest token to learn")
     command.valued("--max-words", "N", "past this many distinct words, sample the rare ones")
+
+
+def _weighting(command: Parser) -> None:
+    command.add_argument("--weights", metavar="W,W", type=_numbers, help="each corpus argument's share of the bytes")
+    command.add_argument("--alpha", metavar="POWER", type=float, help="make shares follow sizes to this power, 0 to 1")
+
+
+def _designing(command: Parser) -> None:
+    command.add_argument("--parity", metavar="R,R", type=_numbers, help="parity-aware BPE, with these length ratios")
+    command.valued("--parity-after", "N", "ordinary merges before the parity-aware ones")
+    command.add_argument("--superwords", metavar="SHARE", type=float, help="the ids for tokens of up to four words")
+    command.valued("--characters", "first|compete", "with byte fallback: get ids first (default), or vie with merges")
+    command.valued("--reserve", "N", "spare special tokens, inside the size")
+    command.valued("--specials", "first|last", "where the special tokens' ids lie; default: first")
+    command.valued("--chat-template", "FILE", "a Jinja template to save with the tokenizer")
+    command.valued("--pad-token", "TOKEN", "the padding token, added if it is new")
 
 
 def _reading(command: Parser) -> None:

@@ -23,6 +23,8 @@ from tokenmill.execution.options import RunOptions
 from tokenmill.execution.resources import Resources
 from tokenmill.models.algorithms import encoder_class, extender, trainer
 from tokenmill.models.alphabet import choose_alphabet, count_characters
+from tokenmill.models.bpe import compete
+from tokenmill.models.bpe.parity import ParityMerger
 from tokenmill.models.recipe import Recipe
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Model
@@ -91,7 +93,8 @@ def train_tokenizer(sources: Sources, base: Definition, recipe: Recipe, options:
     fit = _fitter(model, recipe, options)
     count = partial(mixed, sources, weighting=options.weighting, run=options.run, alone=not two_stages)
 
-    with expecting(resources, inspect, select, fit, Encoder, encoder_class(model)), ExitStack() as counted:
+    steps = [inspect, select, fit, Encoder, encoder_class(model), recipe.parity and ParityMerger]
+    with expecting(resources, *steps, two_stages and superwords.learn), ExitStack() as counted:
         mixture = counted.enter_context(count(settings, inspect=inspect, optional=options.late_tokens))
         words, first, history = select_words(mixture, model, first, max_words, resources)
         if harm := harm_to_vowel_signs(base.spec, words):
@@ -121,8 +124,6 @@ def _fitter(model: Model, recipe: Recipe, options: TrainingOptions) -> Callable[
     if options.extends:
         return extender(model).extend
     if recipe.characters_compete:
-        from tokenmill.models.bpe import compete
-
         return compete.train
     return trainer(model).train if options.superwords is None else superwords.train_first_stage
 

@@ -10,7 +10,6 @@ from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import unsigned
 from tokenmill.models.alphabet import ROLES, choose_alphabet, count_characters, role_of, spell
 from tokenmill.models.bpe.merge import GAP, Cells, Merger, Spelled, check_size
-from tokenmill.models.bpe.parity import ParityMerger
 from tokenmill.models.recipe import Recipe
 from tokenmill.spec.models import Affixes, Bpe, numbered
 from tokenmill.text.strings import Strings
@@ -91,7 +90,11 @@ def learn_merges(model: Bpe, words: Cells, symbols: list[Spelled], recipe: Recip
 
 
 def _merger(words: Cells, symbols: list[Spelled], recipe: Recipe) -> Merger:
-    return ParityMerger(words, symbols, recipe, recipe.parity) if recipe.parity else Merger(words, symbols, recipe)
+    if not recipe.parity:
+        return Merger(words, symbols, recipe)
+    from tokenmill.models.bpe.parity import ParityMerger  # Here, so that other trainings do not compile its kernels.
+
+    return ParityMerger(words, symbols, recipe, recipe.parity)
 
 
 def report_shortfall(model: Bpe, recipe: Recipe) -> Bpe:
