@@ -9,12 +9,14 @@ import sys
 from pathlib import Path
 from statistics import mean
 
+import numpy as np
 import pytest
 from support.command import run, write_jsonl
 from support.stores import EOS, make_store, numbered, tokenizer_file  # noqa: F401
 from support.text import stdlib_documents
 
 from tokenmill import TokenmillError, collate, mix
+from tokenmill.api.export import export
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
@@ -156,6 +158,21 @@ def test_collate_without_boundaries_says_so_and_refuses_unlike_items(tmp_path, c
     for others in (tokens.blocks(2), tokens.blocks(4, boundaries=True)):
         with pytest.raises(TokenmillError, match="blocks of one size"):
             collate([tokens.blocks(4)[0], others[0]])
+    for no_blocks in (tokens.blocks(4)[0], [tokens[0]], [{"input_ids": [1, 2]}]):
+        with pytest.raises(TokenmillError, match="each with input_ids and labels"):
+            collate(no_blocks)
+
+
+def test_collate_keeps_the_documents_of_an_arrow_export_apart(tmp_path):
+    from datasets import load_from_disk
+
+    tokens = make_store(tmp_path / "tokens", numbered([3, 2, 6, 1, 1]))
+    export([str(tmp_path / "tokens")], str(tmp_path / "out"), to="arrow", block_size=5, last="pad")
+    rows, wanted = load_from_disk(tmp_path / "out"), collate(list(tokens.blocks(5, last="pad", boundaries=True)))
+    for batch in (collate(list(rows)), collate(list(rows.with_format("torch")))):
+        assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 1], [0, 1, 2, 3, 4], [0, 0, 0, 0, 1]]
+        assert batch.keys() == wanted.keys()
+        assert all(np.array_equal(batch[name], wanted[name]) for name in wanted)
 
 
 @pytest.mark.filterwarnings("ignore")
