@@ -179,6 +179,24 @@ def test_a_new_file_or_reading_option_is_named(corpus, tokenizer_file, tmp_path)
         tokenize(corpus, tokenizer_file, tmp_path / "out", append=True)
 
 
+def test_a_bad_row_in_a_new_file_can_be_skipped_though_the_old_files_needed_no_skipping(
+    corpus, tokenizer_file, tmp_path
+):
+    out = tmp_path / "out"
+    tokenize(corpus, tokenizer_file, out)
+    (corpus / "d.jsonl").write_text('{"text": "one"}\n{bad\n{"text": "two"}\n')
+    with pytest.raises(TokenmillError, match=r"d.jsonl, line 2"):
+        tokenize(corpus, tokenizer_file, out, append=True)
+    tokens = tokenize(corpus, tokenizer_file, out, append=True, on_error="skip")
+    assert listed(tokens) == expected_ids([*DOCUMENTS[:50], "one", "", "two"])
+    assert tokens.summary["skipped"] == 1
+    write_jsonl(corpus / "e.jsonl", ["three"])
+    with pytest.raises(TokenmillError, match=r"d.jsonl was read with on_error='skip'\); append with the options"):
+        tokenize(corpus, tokenizer_file, out, append=True)
+    tokens = tokenize(corpus, tokenizer_file, out, append=True, on_error="skip")
+    assert listed(tokens)[50:] == expected_ids(["one", "", "two", "three"])
+
+
 def test_a_touched_file_is_compared_once_and_the_store_reused(corpus, tokenizer_file, tmp_path, encoded_bytes, capsys):
     first = tokenize(corpus, tokenizer_file, tmp_path / "out")
     parts = {path: path.stat().st_ino for path in tmp_path.glob("out/*.bin")}

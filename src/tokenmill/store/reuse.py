@@ -96,7 +96,7 @@ def match(store: Store, sources: Sources, append: bool) -> Match:
             if not waiting[_key(old)]:
                 raise _missing(old, found, sources.fingerprint, append)
             result.positions.append(position := waiting[_key(old)].popleft())
-            _require_alike(old, now := given[position])
+            _require_alike(old, now := given[position], append)
             if now.version != old.version:
                 if not (is_counted or old.documents):  # There is no telling which documents to compare.
                     raise Differs(f"{_ANOTHER} ({_named(old)} was touched or changed)")
@@ -185,12 +185,15 @@ def _named(each: Input) -> str:
     return each.file or "a source that is not a file"
 
 
-def _require_alike(old: Input, now: Input) -> None:
+def _require_alike(old: Input, now: Input, append: bool) -> None:
     if old.options != now.options:
         before, after = json.loads(old.options), json.loads(now.options)
-        option = next(name for name in sorted(before | after) if before.get(name) != after.get(name))
-        then = f"with {option}={before[option]!r}" if option in before else f"without {option}={after[option]!r}"
-        raise Differs(f"{_ANOTHER} ({_named(old)} was read {then})")
+        if append and "on_error" not in before:  # Then it had no bad row, so a new file may need another `on_error`.
+            after.pop("on_error", None)
+        if option := next((name for name in sorted(before | after) if before.get(name) != after.get(name)), None):
+            then = f"with {option}={before[option]!r}" if option in before else f"without {option}={after[option]!r}"
+            remedy = "append with the options that it was read with" if append else ""
+            raise Differs(f"{_ANOTHER} ({_named(old)} was read {then})", remedy)
     if old.size != now.size:
         raise Differs(f"{_ANOTHER} ({_named(old)} has changed)")
 
