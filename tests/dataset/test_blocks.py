@@ -170,3 +170,10 @@ def test_a_read_only_store_keeps_its_plan_in_the_users_cache(tmp_path, monkeypat
 def test_bad_options(tmp_path, options):
     with pytest.raises(UsageError, match=next(iter(options))):
         make_store(tmp_path, [[1]]).blocks(**{"size": 4} | options)
+
+
+@pytest.mark.parametrize(("pad_id", "is_said"), [(99, False), (100, True)])
+def test_padding_with_an_id_that_the_tokenizer_lacks_is_said(tmp_path, capsys, pad_id, is_said):
+    blocks = make_store(tmp_path, [[5, 9]], vocab_size=100).blocks(3, last="pad", pad_id=pad_id)
+    assert blocks[0]["input_ids"].tolist() == [5, 9, pad_id]
+    assert ("past the tokenizer's 100 ids" in capsys.readouterr().err) == is_said

@@ -6,9 +6,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support.stores import make_store, numbered
+from support.stores import make_store, numbered, tokenizer_file  # noqa: F401
 
-from tokenmill import Mix, TokenmillError, mix
+from tokenmill import Mix, TokenmillError, Tokens, mix, tokenize
 from tokenmill.errors import UsageError
 
 SIZES = {"web": 50, "code": 21, "math": 4}
@@ -186,3 +186,13 @@ def test_a_source_without_blocks_cannot_have_a_weight(stores):
     assert len(mix(sources)) == 10 + 4
     with pytest.raises(UsageError, match="'math' has no blocks"):
         mix(sources, weights=SIZES)
+
+
+def test_sources_whose_documents_end_differently_are_said(tokenizer_file, tmp_path, capsys):  # noqa: F811
+    made = {name: tokenize(["some text"], tokenizer_file, tmp_path / name, eos=name != "c") for name in "abc"}
+    blocks = {name: tokens.blocks(1) for name, tokens in made.items()}
+    mix({name: blocks[name] for name in "ab"})
+    assert "was made with" not in capsys.readouterr().err
+    mix(blocks)
+    Tokens.open(*(tmp_path / name for name in made))
+    assert capsys.readouterr().err.count(f"{tmp_path / 'a'} was made with eos=[0], but {tmp_path / 'c'} with []") == 2

@@ -90,6 +90,15 @@ def test_stores_of_different_tokenizers_do_not_join(tmp_path):
         Tokens.open(tmp_path / "a", tmp_path / "b")
 
 
+def test_a_store_that_is_joined_to_itself_is_said(tmp_path, capsys):
+    for name in "ab":
+        make_store(tmp_path / name, [[1], [2]])
+    Tokens.open(tmp_path / "a", tmp_path / "b")
+    assert "repeat" not in capsys.readouterr().err
+    assert len(Tokens.open(tmp_path / "a", tmp_path / "b", f"{tmp_path}/a/")) == 6
+    assert f"{tmp_path / 'a'} is named 2 times" in capsys.readouterr().err
+
+
 def test_an_empty_side_is_said(tmp_path, capsys):
     assert [len(side) for side in make_store(tmp_path, numbered([2] * 3)).split(0.001)] == [3, 0]
     assert "(held-out 0.001) has no tokens" in capsys.readouterr().err

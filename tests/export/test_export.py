@@ -277,6 +277,16 @@ def test_the_command_exports_blocks_in_the_order_of_mix(joined, tmp_path):
     assert summary["blocks"] == len(data) > 10
 
 
+def test_an_export_of_blocks_says_what_the_weights_left_out_of_each_store(tmp_path, capsys):
+    for name, count in (("a", 4), ("b", 10)):
+        make_store(tmp_path / name, numbered([5] * count))
+    run(Tokens.open(tmp_path / "a", tmp_path / "b"), tmp_path / "out", "arrow", block_size=5, weights=[0, 1])
+    said = capsys.readouterr().err
+    assert f"left out 4 blocks of {tmp_path / 'a'}" in said
+    assert said.count("left out") == 1
+    assert "max_epochs" not in said
+
+
 def test_a_validation_share_that_holds_nothing_is_refused(tokens, tmp_path):
     with pytest.raises(TokenmillError, match="give --validation a larger share"):
         run(tokens, tmp_path / "out", "llmc", validation=1e-6)

@@ -15,7 +15,7 @@ from tokenmill.dataset.order import MAX_SEED
 from tokenmill.dataset.schedule import Phase, Schedule
 from tokenmill.errors import UsageError, require_integer
 from tokenmill.store.reader import REQUESTS, overlapped, position_of
-from tokenmill.store.vocabulary import require_one_tokenizer
+from tokenmill.store.vocabulary import note_other_framing, require_one_tokenizer
 from tokenmill.types import Json
 
 Weights = Mapping[str, float | Fraction]
@@ -159,7 +159,9 @@ def _require_alike(sources: Mapping[str, Blocks]) -> None:
                     f"the source {first_name!r} has {option}={wanted} and {name!r} has {option}={found}, "
                     "so their items do not fit in one batch; make the blocks alike"
                 )
-    require_one_tokenizer({repr(name): packing_of(blocks).reader.stores[0] for name, blocks in sources.items()})
+    stores = {repr(name): packing_of(blocks).reader.stores[0] for name, blocks in sources.items()}
+    require_one_tokenizer(stores)
+    note_other_framing(list(stores.values()))
 
 
 def _phases(weights: object, lengths: dict[str, int]) -> list[Phase]:

@@ -16,7 +16,7 @@ from tokenmill.storage.folders import Location, folder_at
 from tokenmill.store.manifest import TOKENIZER
 from tokenmill.store.reader import Documents, Reader, position_of
 from tokenmill.store.store import Store
-from tokenmill.store.vocabulary import require_one_tokenizer
+from tokenmill.store.vocabulary import note_other_framing, require_one_tokenizer
 from tokenmill.text.batch import Ledger
 from tokenmill.types import Array, Int64s, Json
 
@@ -31,7 +31,7 @@ class Tokens:
     @classmethod
     def open(cls, path: Location, *more: Location) -> "Tokens":
         """Opens the output folder, or URL, of a finished `tokenize`; or several of one tokenizer, joined."""
-        first, *others = stores = [Store(folder_at(location)) for location in (path, *more)]
+        stores = [Store(folder_at(location)) for location in (path, *more)]
         require_one_tokenizer({str(store.folder): store for store in stores})
         for store in stores:
             store.check_sizes()
@@ -41,11 +41,13 @@ class Tokens:
                 f"{kinds[False]} holds conversations and {kinds[True]} plain text, which are packed differently; "
                 "open each on its own, and give their blocks to tokenmill.mix"
             )
-        for option in ("bos", "eos"):
-            wanted = getattr(first.manifest.settings, option)
-            if other := next((store for store in others if getattr(store.manifest.settings, option) != wanted), None):
-                found = getattr(other.manifest.settings, option)
-                progress.note(f"{first.folder} was made with {option}={wanted}, but {other.folder} with {found}")
+        note_other_framing(stores)
+        for folder, times in Counter(str(store.folder) for store in stores).items():
+            if times > 1:
+                progress.note(
+                    f"{folder} is named {times:,} times, so its documents repeat, "
+                    "and a split would hold out some that are also trained on"
+                )
         return cls(Reader(*stores))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -116,6 +118,8 @@ class Tokens:
         """
         pad_id = self._pad_id if pad_id is None else pad_id
         packed = Packing(self._reader, size, packing, last, pad_id, overlong=overlong)
+        if pad_id is not None and packed.padded and packed.pad_id >= (ids := self._reader.settings.vocab_size):
+            progress.note(f"pad_id={pad_id} is past the tokenizer's {ids:,} ids, so the model needs a row for it")
         packed.report()
         return Blocks(packed, bool(boundaries))
 

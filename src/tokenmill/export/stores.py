@@ -178,7 +178,11 @@ def _write_blocks(export: Export, split: _Split, packed: list[Packing]) -> Json:
         blocks, summary = Blocks(packed[0], boundaries=True), packed[0].summary
     else:
         named = {f"{at + 1}: {each.reader.name}": Blocks(each, boundaries=True) for at, each in enumerate(packed)}
-        blocks = mix(named, weights=dict(zip(named, shares, strict=True)) if shares else None, seed=seed)
+        with progress.quietly(True):  # It would speak of `max_epochs`, which an export does not take.
+            blocks = mix(named, weights=dict(zip(named, shares, strict=True)) if shares else None, seed=seed)
         summary = {"blocks": len(blocks), **blocks.summary}
+        for each, source in zip(packed, summary["sources"].values(), strict=True):
+            if left_out := each.blocks - source["items"]:
+                progress.note(f"to keep to the weights, left out {left_out:,} blocks of {each.reader.name}")
     export.arrow_blocks(name, blocks, repr([[(each.reader.identity, each.summary) for each in packed], shares, seed]))
     return summary

@@ -1,11 +1,12 @@
 """What the ids of a store mean, and whether those of two stores mean the same."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import orjson
 
+from tokenmill import progress
 from tokenmill.errors import UsageError
 from tokenmill.storage.folders import folder_at
 from tokenmill.store.manifest import SPEC, is_plain_name
@@ -41,6 +42,20 @@ def require_one_tokenizer(stores: Mapping[str, Store]) -> None:
                     "differs), so their ids do not mean the same; tokenize both with one"
                 )
             alike.add(_key(store))
+
+
+def note_other_framing(stores: Sequence[Store]) -> None:
+    """Speaks up if documents begin or end with other tokens in one store than in another.
+
+    Conversations are left out, since their template frames them.
+    """
+    plain = [store for store in stores if store.manifest.settings.chat is None]
+    for option in ("bos", "eos"):
+        ids = [getattr(store.manifest.settings, option) for store in plain]
+        if other := next((at for at, found in enumerate(ids) if found != ids[0]), None):
+            progress.note(
+                f"{plain[0].folder} was made with {option}={ids[0]}, but {plain[other].folder} with {ids[other]}"
+            )
 
 
 def differing_field(one: bytes, other: bytes, fields: tuple[str, ...] | None = None) -> str | None:
