@@ -94,11 +94,6 @@ def skewed_vocabularies(bench: Bench) -> Iterator[Result]:
     five = [inputs.tokenizer(model) for model in ("GPT-2", "Mistral", "T5", "BERT", "XLM-R")]
     for budget in ("400M", "1G"):
         yield _within(bench, "compare five tokenizers", budget, "compare", *five, "--on", corpus)
-    training = "train", inputs.whole("code"), "--like", "gpt2", "--vocab-size", inputs.vocabulary(MB)
-    refusal = _within(bench, "train a million ids", "400M", *training)
-    if "refused" in refusal.figure:
-        named = refusal.notes[0].partition("--memory ")[2].partition("M")[0]
-        yield _within(bench, "train a million ids, at the budget that its error named", f"{named}M", *training)
 
 
 def _bpe_of(size: int) -> dict:

@@ -8,16 +8,17 @@ from numpy.typing import DTypeLike
 
 from tokenmill.encode.prepared import PreparedModel
 from tokenmill.encode.specials import ParseSpecial, parsing
+from tokenmill.errors import TokenmillError
 from tokenmill.execution.compiling import prepare
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import copy_bytes, store64
+from tokenmill.jit.intrinsics import store64
 from tokenmill.spec.spec import Spec
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
 from tokenmill.split.sections import NO_TOKEN
 from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
 from tokenmill.text.strings import Strings, padded
-from tokenmill.text.word_cache import WordCache
+from tokenmill.text.word_cache import MAX_JOINT, WordCache
 from tokenmill.types import Array, Bytes, Int64s
 
 BYTES_PER_BYTE = 32  # To encode one giant word.
@@ -79,6 +80,8 @@ class Encoder:
         self._model.add_cuts(self._pipeline)
         self._prefix, self._suffix = np.array(prefix, np.int64), np.array(suffix, np.int64)
         self._dtype = np.dtype(dtype)
+        if len(prefix) + len(suffix) >= (limit := MAX_JOINT // self._dtype.itemsize):
+            raise TokenmillError(f"this tokenizer adds {limit:,} tokens or more to a text; mend its post-processor")
         self._cache = WordCache(self._encode_words, cache_bytes)
 
     def chunks(self, shard: Shard, batch_bytes: int, memory: int | None = None) -> Iterator[Chunk]:
@@ -92,13 +95,16 @@ class Encoder:
         """`as_text` is as for `Pipeline.split`."""
         words = self._pipeline.split(batch, as_text)
         sections, width, count = words.sections, self._dtype.itemsize, len(batch.documents)
-        bodies = self._cache.translate(words.layout)
         places = sections.followers, sections.documents, batch.documents.offsets
         frame = _Frame(width, self._prefix, self._suffix, *places, bool(batch.continued), bool(batch.continues))
-        framed = padded(bodies.size + width * (len(bodies) + count * (len(self._prefix) + len(self._suffix))))
-        lengths = np.empty(count, np.int64)
-        size = _put_in_frame(frame, bodies.text, bodies.offsets, framed, lengths)
-        return Encoded(framed[:size].view(self._dtype), lengths, sections.special_spellings)
+        most = len(sections.begins) + count * (len(self._prefix) + len(self._suffix))
+        joints = Strings(padded(width * most), np.zeros(len(sections.begins) + 2, np.int64))
+        prefixes = np.zeros(count + 1, np.int64)
+        _write_joints(frame, joints.text, joints.offsets, prefixes)
+        ids = self._cache.translate(words.layout, joints)
+        ends = ids.offsets[sections.documents] - prefixes
+        ends[0] = 0
+        return Encoded(ids.text[: ids.size].view(self._dtype), np.diff(ends) // width, sections.special_spellings)
 
     def _encode_words(self, words: Strings) -> Strings:
         ids, offsets = self._model.encode(self._pipeline.spell(words))
@@ -108,27 +114,27 @@ class Encoder:
 
 
 @kernel
-def _put_in_frame(frame: _Frame, bodies: Bytes, offsets: Int64s, target: Bytes, lengths: Int64s) -> int:
-    """Joins the ids of each document's sections, the added tokens between them, and its prefix and suffix.
+def _write_joints(frame: _Frame, joints: Bytes, offsets: Int64s, prefixes: Int64s) -> None:
+    """Writes the ids that go before the first section and after each, as bytes, so that the words' need not move.
 
-    `bodies[offsets[s] : offsets[s + 1]]` are the ids of section `s`, as bytes. `lengths` gets each document's number
-    of ids. Returns the bytes written to `target`.
+        documents   <s> a [X] b </s>   <s> c </s>
+        joints      <s>   [X]   </s> <s>     </s>
+
+    A document's prefix thus ends the joint before it. `prefixes` gets the size of each.
     """
-    size = 0
-    for document in range(len(lengths)):
-        start = size
-        if frame.text_offsets[document + 1] > frame.text_offsets[document]:
-            if document > 0 or not frame.continued:
-                size = _put_ids(frame.prefix, frame.width, target, size)
-            for section in range(frame.documents[document], frame.documents[document + 1]):
-                copy_bytes(target, size, bodies, offsets[section], offsets[section + 1] - offsets[section])
-                size += offsets[section + 1] - offsets[section]
-                store64(target, size, frame.followers[section])
-                size += frame.width * (frame.followers[section] != NO_TOKEN)
-            if document < len(lengths) - 1 or not frame.continues:
-                size = _put_ids(frame.suffix, frame.width, target, size)
-        lengths[document] = (size - start) // frame.width
-    return size
+    size, count = 0, len(prefixes) - 1
+    for document in range(count):
+        is_empty = frame.text_offsets[document + 1] == frame.text_offsets[document]
+        if not is_empty and (document > 0 or not frame.continued):
+            size = _put_ids(frame.prefix, frame.width, joints, size)
+            prefixes[document] = frame.width * len(frame.prefix)
+        for section in range(frame.documents[document], frame.documents[document + 1]):
+            offsets[section + 1] = size
+            store64(joints, size, frame.followers[section])
+            size += frame.width * (frame.followers[section] != NO_TOKEN)
+        if not is_empty and (document < count - 1 or not frame.continues):
+            size = _put_ids(frame.suffix, frame.width, joints, size)
+    offsets[len(offsets) - 1] = size
 
 
 @inline

@@ -1,7 +1,7 @@
 """Translates words to bytes, asking for each distinct word only once: for its ids, or for its normal form.
 
 A round copies the known words' values to a draft, and leaves a hole for each of the others. Those are then translated
-in one call, stored, and spliced in.
+in one call, stored, and spliced in as the draft is copied to the result.
 
 All threads share one table, and read it without a lock. That is safe because a slot never changes once it has a key:
 one thread at a time fills empty slots, writing the key last, and a table that must grow or be emptied is replaced.
@@ -50,6 +50,7 @@ from tokenmill.types import Bytes, Int32s, Int64s
 _IN_ARENA = (SHORT + 1) << TOP_BYTE
 
 _MAX_STORED = 1024  # The longest word, and the longest value, worth keeping.
+MAX_JOINT = MAX_GROUP * _MAX_STORED  # The most that one step adds to a draft.
 _FIRST_SLOTS = 1 << 12
 _MANY_SLOTS = 1 << 20  # A smaller table grows fourfold, a larger one twofold.
 _ARENA_BYTES_PER_SLOT = 16
@@ -57,6 +58,8 @@ _BYTES_PER_SLOT = 8 * SLOT + _ARENA_BYTES_PER_SLOT + 2  # At most half of the sl
 _ROUND_HOLES = 1 << 15
 _ROUND_BYTES = 4 << 20
 _LOOK_AHEAD = 8
+_MAX_FORESEEN = 16  # Times the size of a result so far.
+_MARGIN = 1.125
 
 _SECTION, _POSITION, _DRAFTED, _HOLES, _COUNTERS = range(5)
 _WORDS, _USED_ARENA = range(2)
@@ -91,46 +94,51 @@ class WordCache:
         self._storing = threading.Lock()
         self._idle_rounds: list[_Round] = []
 
-    def translate(self, words: Layout) -> Strings:
-        """For each section, the values of its words, joined."""
+    def translate(self, words: Layout, joints: Strings | None = None) -> Strings:
+        """For each section, the values of its words, joined.
+
+        `joints` has a string to go before all, and one to go after each section. None is longer than MAX_JOINT.
+        """
         this, sections = self._take_round(), len(words.begins)
+        joints = joints or Strings(padded(0), np.zeros(sections + 2, np.int64))
         offsets, holes_before = np.zeros(sections + 1, np.int64), np.empty(sections, np.int64)
-        ends, pieces, size = offsets[1:], [], 0
+        ends, size = offsets[1:], int(joints.offsets[1])
+        result = joints.text[: size + PADDING].copy()
         this.counters[:] = 0
         while (first := int(this.counters[_SECTION])) < sections:
             table = self._table
-            _draft(table.slots, table.arena, this, words, ends, holes_before)
-            piece, filled = self._fill_holes(this, words.text)
+            _draft(table.slots, table.arena, this, words, joints.text, joints.offsets, ends, holes_before)
+            values, filled = self._fill_holes(this, words.text)
             finished = slice(first, this.counters[_SECTION])
             ends[finished] += filled[holes_before[finished]] + size
-            pieces.append(piece[:-PADDING])
-            size += len(pieces[-1])
+            stop = size + int(this.counters[_DRAFTED] + filled[-1])
+            if stop + PADDING > len(result):
+                earlier, result = result, padded(_expected_size(stop, this, words))
+                result[:size] = earlier[:size]
+            _splice(this, values.text, values.offsets, result[size:])
+            size = stop
         self._idle_rounds.append(this)
-        return Strings(piece if len(pieces) == 1 else np.concatenate([*pieces, padded(0)]), offsets)
+        return Strings(result, offsets)
 
     def _take_round(self) -> _Round:
         try:
             return self._idle_rounds.pop()
         except IndexError:
-            draft = padded(_ROUND_BYTES + MAX_GROUP * _MAX_STORED)
+            draft = padded(_ROUND_BYTES + MAX_JOINT)
             lists = np.empty((4, _ROUND_HOLES + MAX_GROUP), np.int64)
             return _Round(np.zeros(_COUNTERS, np.int64), new_group(), draft, *lists)
 
-    def _fill_holes(self, this: _Round, text: Bytes) -> tuple[Bytes, Int64s]:
-        """The round's padded result, and the running total of the bytes that went into its holes."""
-        _, _, drafted, holes = this.counters.tolist()
-        if not holes:
-            return this.draft[: drafted + PADDING].copy(), np.zeros(1, np.int64)
+    def _fill_holes(self, this: _Round, text: Bytes) -> tuple[Strings, Int64s]:
+        """The values of the holes' distinct words, and the running total of the bytes that go into the holes."""
+        if not (holes := int(this.counters[_HOLES])):
+            return Strings(padded(0), np.zeros(1, np.int64)), np.zeros(1, np.int64)
         count = _find_distinct(this, text, np.zeros(2 << holes.bit_length(), np.int32))
         missed = Strings.gather(text, this.begins[:count], this.lengths[:count])
         values = self._translate(missed)
         with self._storing:
             self._make_room(count)
             _store(self._table, this.group, missed.text, missed.offsets, values.text, values.offsets)
-        filled = offsets_of(values.lengths[this.words[:holes]])
-        piece = padded(drafted + int(filled[-1]))
-        _splice(this, values.text, values.offsets, piece)
-        return piece, filled
+        return values, offsets_of(values.lengths[this.words[:holes]])
 
     def _make_room(self, more: int) -> None:
         old = self._table
@@ -150,21 +158,39 @@ class WordCache:
         return _Table(new_slots(slots), arena, np.empty(slots // 2, np.int32), np.zeros(2, np.int64))
 
 
+def _expected_size(size: int, this: _Round, words: Layout) -> int:
+    """Of the whole result, if the rest of the text is like the part that gave `size` bytes. That saves copying it."""
+    if this.counters[_SECTION] == len(words.begins):
+        return size
+    times = int(words.ends[-1]) / max(int(this.counters[_POSITION]), 1)
+    return int(size * _MARGIN * min(max(times, 1), _MAX_FORESEEN))
+
+
 @kernel
-def _draft(slots: Int64s, arena: Bytes, this: _Round, words: Layout, ends: Int64s, holes_before: Int64s) -> None:
+def _draft(
+    slots: Int64s,
+    arena: Bytes,
+    this: _Round,
+    words: Layout,
+    joints: Bytes,
+    joint_offsets: Int64s,
+    ends: Int64s,
+    holes_before: Int64s,
+) -> None:
     """Drafts from the counters on, until the words end or the round is full.
 
     For each section that it finishes, `ends` gets the draft's size and `holes_before` the number of holes.
     """
     counters, size = this.counters, 0
     section, position, counters[_HOLES] = counters[_SECTION], counters[_POSITION], 0
-    while section < len(words.begins):
+    while section < len(words.begins) and size <= _ROUND_BYTES and counters[_HOLES] <= _ROUND_HOLES:
         position = max(position, words.begins[section])
         if position >= words.ends[section]:
+            begin, end = joint_offsets[section + 1], joint_offsets[section + 2]
+            copy_bytes(this.draft, size, joints, begin, end - begin)
+            size += end - begin
             ends[section], holes_before[section] = size, counters[_HOLES]
             section += 1
-        elif size > _ROUND_BYTES or counters[_HOLES] > _ROUND_HOLES:
-            break
         else:
             count, position = load_group(words, position, words.ends[section], slots, this.group)
             size = _draft_group(slots, arena, this, words.text, count, size)
