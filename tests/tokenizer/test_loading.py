@@ -139,7 +139,8 @@ def test_a_damaged_file_is_named(tmp_path, change, message):
         ({}, "has no tokenizer.json"),
         ({"tokenizer.json": b'{"model": '}, "not valid JSON"),
         ({"tokenizer.json": b"{}", "tokenizer_config.json": b"[1"}, "tokenizer_config.json is not valid JSON"),
-        ({"tokenizer.model": b"IQ== 0\nIg== 1\n"}, "not a whole SentencePiece model"),
+        ({"tokenizer.model": b"IQ== 0\nIg== 1\n"}, "is a tiktoken rank file"),
+        ({"tokenizer.model": b"\n\x0e\n\x05<unk"}, "not a whole SentencePiece model"),
         ({"a.model": b"", "b.model": b""}, "several"),
     ],
 )

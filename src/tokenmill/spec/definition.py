@@ -15,6 +15,7 @@ class Definition:
     config: Config = field(default_factory=Config)
     history: Json = field(default_factory=dict)  # How tokenmill made it.
     new_tokens: list[Json] = field(default_factory=list)  # What `extend` added.
+    old_ids: tuple[int, ...] = ()  # After `prune`, the id that each token had before.
 
     def reserved_tokens(self) -> tuple[str, ...]:
         """The first ids after retraining: added tokens, others that the pipeline needs, then byte tokens."""

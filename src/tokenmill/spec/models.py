@@ -71,6 +71,11 @@ class Model:
         """A model with these options that knows only `tokens`."""
         return type(self)(**vars(self) | {"vocab": numbered(tokens), "unk_token": unk_token})
 
+    def only(self, ids: list[int]) -> Self:
+        """This model with just these tokens, renumbered from 0 in the order given."""
+        tokens = dict(zip(self.vocab.values(), self.vocab, strict=True))
+        return type(self)(**vars(self) | {"vocab": numbered([tokens[index] for index in ids])})
+
 
 @dataclass(frozen=True)
 class Bpe(Model):
@@ -95,6 +100,12 @@ class Bpe(Model):
 
     def blank(self, tokens: Collection[str], unk_token: str | None) -> Self:
         return replace(super().blank(tokens, unk_token), merges=[])
+
+    def only(self, ids: list[int]) -> Self:
+        model = super().only(ids)
+        vocab, join = model.vocab, self.affixes.join
+        merges = [pair for pair in self.merges if pair[0] in vocab and pair[1] in vocab and join(*pair) in vocab]
+        return replace(model, merges=merges)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +167,10 @@ class Unigram(Model):
     def blank(self, tokens: Collection[str], unk_token: str | None) -> Self:
         unk_id = list(tokens).index(unk_token) if unk_token else None
         return replace(self, unk_id=unk_id, vocab=[(token, 0.0) for token in tokens])
+
+    def only(self, ids: list[int]) -> Self:
+        unk_id = None if self.unk_id is None else ids.index(self.unk_id)
+        return replace(self, unk_id=unk_id, vocab=[self.vocab[index] for index in ids])
 
 
 def numbered(tokens: Collection[str], first: int = 0) -> dict[str, int]:

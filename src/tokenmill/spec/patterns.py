@@ -20,6 +20,7 @@ O200K = "|".join(
     ]
 )
 TEKKEN = O200K.replace(f"{_CONTRACTION}?", "").replace(r"\p{N}{1,3}", r"\p{N}")
+MATCH_ALL_TEXT = (GPT2, LLAMA3, QWEN2, QWEN3_5, O200K, TEKKEN)  # These leave nothing between their matches.
 # Three steps. The published file has real newlines in the last, and tools that know patterns by their text expect them.
 DEEPSEEK = (
     r"\p{N}{1,3}",

@@ -8,7 +8,7 @@ from tokenmill.spec import steps
 from tokenmill.spec.config import GENERIC_CLASS, Config
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Unigram, WordPiece, numbered
-from tokenmill.spec.patterns import DEEPSEEK, LLAMA3, O200K, QWEN2, QWEN3_5, TEKKEN
+from tokenmill.spec.patterns import DEEPSEEK, GPT2, LLAMA3, O200K, QWEN2, QWEN3_5, TEKKEN
 from tokenmill.spec.spec import AddedToken, Spec
 from tokenmill.spec.steps import SPACE, ByteLevel, Metaspace, Other, Regex, Replace, Split, Step, Template, chain
 
@@ -36,41 +36,46 @@ def _define(spec: Spec, **config: object) -> Definition:
     return Definition(spec.with_added(map(AddedToken, spec.model.ids)), Config(config | _GENERIC))
 
 
-def _byte_level(model: Bpe, regexes: Sequence[str], *after: Step, normalizer: Step | None = None) -> Spec:
-    splitter = chain("pretokenizers", *(Split(Regex(regex)) for regex in regexes), ByteLevel(use_regex=not regexes))
+def byte_level(model: Bpe, regexes: Sequence[str], *after: Step, normalizer: Step | None = None) -> Spec:
+    """Splits by each regex in turn, or by GPT-2's if there is none. `after` are further post-processors."""
+    if regexes and regexes[-1] == GPT2:
+        regexes, use_regex = regexes[:-1], True
+    else:
+        use_regex = not regexes
+    splitter = chain("pretokenizers", *(Split(Regex(regex)) for regex in regexes), ByteLevel(use_regex=use_regex))
     processor = chain("processors", ByteLevel(add_prefix_space=True, trim_offsets=False), *after)
     return Spec(model, normalizer, splitter, processor, ByteLevel(add_prefix_space=True))
 
 
 def _llama3() -> Definition:
     bos, eos = ids = numbered(["<|begin_of_text|>", "<|end_of_text|>"])
-    spec = _byte_level(Bpe(vocab=ids, ignore_merges=True), [LLAMA3], Template.surround([bos], [], ids))
+    spec = byte_level(Bpe(vocab=ids, ignore_merges=True), [LLAMA3], Template.surround([bos], [], ids))
     return _define(spec, bos_token=bos, eos_token=eos)
 
 
 def _gpt2() -> Definition:
-    return _define(_byte_level(_bpe_with_empty_affixes(vocab={_END_OF_TEXT: 0}), []), eos_token=_END_OF_TEXT)
+    return _define(byte_level(_bpe_with_empty_affixes(vocab={_END_OF_TEXT: 0}), []), eos_token=_END_OF_TEXT)
 
 
 def _o200k() -> Definition:
-    return _define(_byte_level(Bpe(vocab={_END_OF_TEXT: 0}, ignore_merges=True), [O200K]), eos_token=_END_OF_TEXT)
+    return _define(byte_level(Bpe(vocab={_END_OF_TEXT: 0}, ignore_merges=True), [O200K]), eos_token=_END_OF_TEXT)
 
 
 def _qwen(regex: str) -> Definition:
     model = _bpe_with_empty_affixes(vocab=numbered([_END_OF_TEXT, "<|im_start|>", "<|im_end|>"]))
-    return _define(_byte_level(model, [regex], normalizer=Other("NFC")), eos_token=_END_OF_TEXT, pad_token=_END_OF_TEXT)
+    return _define(byte_level(model, [regex], normalizer=Other("NFC")), eos_token=_END_OF_TEXT, pad_token=_END_OF_TEXT)
 
 
 def _deepseek() -> Definition:
     names = ["begin▁of▁sentence", "end▁of▁sentence", "▁pad▁"]
     bos, eos, pad = ids = numbered([f"<\uff5c{name}\uff5c>" for name in names])  # Between full-width bars.
-    spec = _byte_level(Bpe(vocab=ids), DEEPSEEK, Template.surround([bos], [], ids))
+    spec = byte_level(Bpe(vocab=ids), DEEPSEEK, Template.surround([bos], [], ids))
     return _define(spec, bos_token=bos, eos_token=eos, pad_token=pad)
 
 
 def _tekken() -> Definition:
     unk, bos, eos = ids = numbered(["<unk>", "<s>", "</s>"])
-    spec = _byte_level(Bpe(vocab=ids, ignore_merges=True), [TEKKEN], Template.surround([bos], [], ids))
+    spec = byte_level(Bpe(vocab=ids, ignore_merges=True), [TEKKEN], Template.surround([bos], [], ids))
     return _define(spec, bos_token=bos, eos_token=eos, unk_token=unk)
 
 

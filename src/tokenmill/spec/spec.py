@@ -120,15 +120,15 @@ class Spec:
             next_id += content not in known
         return replace(self, added_tokens=tuple(sorted(added, key=lambda token: token.id)))
 
-    def with_model(self, model: Model, names: Mapping[str, str] = {}) -> "Spec":
+    def with_model(self, model: Model, names: Mapping[str, str] = {}, moved: Mapping[int, int] = {}) -> "Spec":
         """Round another model, with every id that is mentioned brought up to date. `names` respells some tokens."""
 
         def name(token: str) -> str:
             return names.get(token, token)
 
         spec = replace(self, model=model).with_added(replace(at, content=name(at.content)) for at in self.added_tokens)
-        # Some published files give an id under a name that their vocabulary lacks. Extending leaves those as they are.
-        ids = {name(token): index for token, index in self.referenced_tokens()} | spec.ids
+        # Some published files give an id under a name that their vocabulary lacks. Only `moved` changes those.
+        ids = {name(token): moved.get(index, index) for token, index in self.referenced_tokens()} | spec.ids
 
         def anew(token: tuple[str, int]) -> tuple[str, int]:
             return name(token[0]), ids[name(token[0])]

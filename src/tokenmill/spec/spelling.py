@@ -14,6 +14,7 @@ def _byte_characters() -> str:
 
 
 BYTE_CHARACTERS = _byte_characters()
+BYTE_OF = {character: byte for byte, character in enumerate(BYTE_CHARACTERS)}
 
 AS_IS: Spelling = tuple(bytes([byte]) for byte in range(256))
 BYTE_LEVEL: Spelling = tuple(character.encode() for character in BYTE_CHARACTERS)

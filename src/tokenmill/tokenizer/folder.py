@@ -25,11 +25,14 @@ RECORD = "tokenmill.json"
 SPEC = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 NEW_TOKENS = "new_tokens.json"
+OLD_IDS = "old_ids.json"
 ROLES = "special_tokens_map.json"
 TEMPLATE = "chat_template.jinja"
 MORE_TEMPLATES = "additional_chat_templates"
 ADDED_TOKENS = "added_tokens.json"
 MODEL_CONFIG = "config.json"
+TEKKEN = "tekken.json"
+VOCABULARY, MERGES, WORD_PIECES = "vocab.json", "merges.txt", "vocab.txt"
 
 # Beside a model of these types, transformers' `AutoTokenizer` ignores the saved class, and builds its own pipeline.
 OVERRIDING_MODELS = (
@@ -43,7 +46,7 @@ OVERRIDING_MODELS = (
 )
 
 # transformers would read any of these as part of the tokenizer.
-_TOKENIZER_FILES = (SPEC, CONFIG, NEW_TOKENS, ROLES, TEMPLATE, MORE_TEMPLATES, ADDED_TOKENS)
+_TOKENIZER_FILES = (SPEC, CONFIG, NEW_TOKENS, OLD_IDS, ROLES, TEMPLATE, MORE_TEMPLATES, ADDED_TOKENS)
 
 
 def folder_files(definition: Definition) -> dict[str, bytes]:
@@ -53,6 +56,8 @@ def folder_files(definition: Definition) -> dict[str, bytes]:
     files = {CONFIG: f"{json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False)}\n".encode()}
     if definition.new_tokens:
         files[NEW_TOKENS] = _dumps({"version": VERSION, "tokens": definition.new_tokens})
+    if definition.old_ids:
+        files[OLD_IDS] = orjson.dumps({"version": VERSION, "old_ids": definition.old_ids}) + b"\n"
     files[SPEC] = _dumps(definition.spec.to_json())
     record = {"version": VERSION, "files": list(files), "sha256": digest(files[SPEC]), "history": definition.history}
     return {RECORD: _dumps(record), **files}
@@ -86,9 +91,10 @@ def read_settings(path: Path) -> Json:
     return settings
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, limit: int = -1) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(limit)
     except OSError as error:
         raise TokenmillError(f"cannot read {path}: {error.strerror}; fix that and rerun") from error
 
@@ -125,7 +131,7 @@ def write_folder(folder: Path, files: dict[str, bytes], *, overwrite: bool) -> N
             file = renames.enter_context(atomic_file(folder / name))
             file.write(content)
             file.flush()
-        for name in (SPEC, NEW_TOKENS):
+        for name in (SPEC, NEW_TOKENS, OLD_IDS):
             (folder / name).unlink(missing_ok=True)
     with suppress(TokenmillError):  # A damaged config.json is not this tokenizer's trouble.
         if (model_type := read_settings(folder / MODEL_CONFIG).get("model_type")) in OVERRIDING_MODELS:

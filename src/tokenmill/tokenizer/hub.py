@@ -15,9 +15,30 @@ from huggingface_hub import (
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.presets import PRESETS, matching_preset
-from tokenmill.tokenizer.folder import ADDED_TOKENS, CONFIG, MODEL_CONFIG, MORE_TEMPLATES, ROLES, SPEC, TEMPLATE
+from tokenmill.tokenizer.folder import (
+    ADDED_TOKENS,
+    CONFIG,
+    MERGES,
+    MODEL_CONFIG,
+    MORE_TEMPLATES,
+    ROLES,
+    SPEC,
+    TEKKEN,
+    TEMPLATE,
+    VOCABULARY,
+    WORD_PIECES,
+)
 
-_MAIN_FILES = (SPEC, "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_MAIN_FILES = (
+    SPEC,
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "spm.model",
+    TEKKEN,
+    VOCABULARY,
+    WORD_PIECES,
+)
 _OTHER_FILES = (CONFIG, ROLES, MODEL_CONFIG, ADDED_TOKENS, TEMPLATE)
 
 
@@ -65,8 +86,8 @@ def _status_of(error: BaseException | None) -> int | None:
 def _download(repository: str) -> Path:
     main = next(filter(None, (_fetch(repository, name) for name in _MAIN_FILES)), None)
     if main is None:
-        raise FileNotFoundError("has no tokenizer.json or SentencePiece model on the Hub; check the name")
-    for name in _OTHER_FILES:
+        raise FileNotFoundError("has no tokenizer.json or other vocabulary on the Hub; check the name")
+    for name in (*_OTHER_FILES, *[MERGES] * (main.name == VOCABULARY)):
         if try_to_load_from_cache(repository, name) is None:  # The cache also knows which files a commit lacks.
             _fetch(repository, name)
     for name in _more_templates(repository) if main.with_name(TEMPLATE).exists() else ():

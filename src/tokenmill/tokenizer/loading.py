@@ -19,19 +19,36 @@ from tokenmill.spec.presets import BERT_INPUTS
 from tokenmill.spec.reading import read_spec
 from tokenmill.spec.spec import AddedToken
 from tokenmill.tokenizer import folder as files
+from tokenmill.tokenizer.convert import from_tiktoken, gguf_file
 from tokenmill.tokenizer.folder import (
     ADDED_TOKENS,
     CONFIG,
+    MERGES,
     MODEL_CONFIG,
     MORE_TEMPLATES,
     NEW_TOKENS,
+    OLD_IDS,
     ROLES,
     SPEC,
+    TEKKEN,
     TEMPLATE,
+    VOCABULARY,
+    WORD_PIECES,
 )
+from tokenmill.tokenizer.foreign import describe_file, describe_json
 from tokenmill.types import Json
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.model)", re.ASCII)
+_HUB_ID = re.compile(
+    r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.model)(?<!\.tiktoken)(?<!\.gguf)(?<!\.spm)(?<!\.txt)", re.ASCII
+)
+_MAIN_FILES = ("*.model", TEKKEN, "*.tiktoken", "*.spm", VOCABULARY, WORD_PIECES, "*.gguf")  # In order of preference.
+_SPEC_START = re.compile(rb'(?s).*"model"\s*:\s*\{|\s*\{\s*"version"\s*:\s*"')  # A tokenizer.json may have any name.
+_HEAD_BYTES = 1 << 16
+# These files hold only tokens. Each has an example of the settings that say how to use them.
+_BARE_FILES = {
+    VOCABULARY: '{"tokenizer_class": "GPT2Tokenizer"}',
+    WORD_PIECES: '{"tokenizer_class": "BertTokenizer", "do_lower_case": true}',
+}
 _TAKE_TYPE_IDS = ("albert", "bert", "electra")
 # The classes of transformers that take a SentencePiece model as it is, and those known to renumber its pieces.
 _KEEP_MODEL = re.compile(r"|pretrained|(code)?llama\d*|mi[sx]tral|gemma.*|(m|um)?t5|phi3")
@@ -62,7 +79,8 @@ def locate(source: str | os.PathLike[str], *, as_base: bool = False) -> tuple[Pa
     if os.fspath(source) and os.path.isdir(path):
         return path, _main_file(path), _read_config(path)
     if os.fspath(source) and os.path.exists(path):
-        belongs_to_folder = path.name == SPEC or path.suffix == ".model"
+        path = path.with_name(VOCABULARY) if path.name == MERGES and path.with_name(VOCABULARY).exists() else path
+        belongs_to_folder = path.name in (SPEC, TEKKEN, *_BARE_FILES) or path.suffix in (".model", ".spm", ".tiktoken")
         return path, path, _read_config(path.parent) if belongs_to_folder else Config()
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         raise TokenmillError(f"{source or repr(source)} does not exist; give a tokenizer's folder, file or Hub id")
@@ -76,38 +94,65 @@ def _main_file(folder: Path) -> Path:
         return folder / SPEC
     if files.read_record(folder):
         raise TokenmillError(f"{folder} is unfinished, as it has no {SPEC}; rerun the command that was writing it")
-    models = sorted(folder.glob("*.model"))
-    if len(models) > 1:
-        raise TokenmillError(f"{folder} has no {SPEC} and several SentencePiece models; give the path of one")
-    if not models:
+    found = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _MAIN_FILES)), [])
+    if len(found) > 1:
+        kind = "SentencePiece models" if found[0].suffix in (".model", ".spm") else f"{found[0].suffix} files"
+        raise TokenmillError(f"{folder} has no {SPEC} and several {kind}; give the path of one")
+    if not found:
         raise TokenmillError(
-            f"{folder} has no {SPEC} or SentencePiece .model; give a folder that has one "
+            f"{folder} has no {SPEC}, nor any of {', '.join(_MAIN_FILES)}; give a folder that has one "
             "(in transformers, save_pretrained writes it)"
         )
-    return models[0]
+    return found[0]
 
 
 def _read_file(path: Path, config: Config) -> Definition:
-    content = files.read_bytes(path)
-    if ".model" in path.suffixes and path.suffix != ".json":
-        if by_class := _read_by_class(path, config):
-            return by_class
+    """The format is known by how the file starts, since a tokenizer.model may be SentencePiece's or tiktoken's."""
+    if path.is_file() and files.read_bytes(path, len(gguf_file.MAGIC)) == gguf_file.MAGIC:
+        from tokenmill.tokenizer.convert import from_gguf
+
+        return _defined(*from_gguf.read(path), path)
+    # A pipe can be read only once, and a model's weights should not be read whole.
+    head = files.read_bytes(path, _HEAD_BYTES if path.is_file() else -1)
+    is_ranks = from_tiktoken.RANK_LINE.match(head)
+    is_pieces = {".model", ".spm"}.intersection(path.suffixes) and path.suffix != ".json"
+    is_bare = path.name in _BARE_FILES and not _SPEC_START.match(head)
+    if what := describe_file(head, has_format=bool(is_ranks or is_pieces or is_bare)):
+        raise TokenmillError(f"{path} is {what}")
+    if is_bare:
+        return _read_bare(path, config)
+    content = files.read_bytes(path) if path.is_file() else head
+    if is_ranks:
+        return _defined(*from_tiktoken.convert_ranks(content, config, path), path)
+    if is_pieces:
         from tokenmill.tokenizer.convert.from_sentencepiece import convert
 
-        raw, config = convert(content, config, path)
-    else:
-        try:
-            raw = orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
-        except orjson.JSONDecodeError as error:
-            raise TokenmillError(f"{path} is not valid JSON ({error}); give a whole {SPEC}, or its folder") from error
-    spec = read_spec(raw, path)
-    roles = {f"{role.removesuffix('_token')}_token": name for role, name in (raw.get("role_to_token") or {}).items()}
-    loaded = Definition(spec, Config(roles | config.settings)).with_named_tokens()
+        return _read_by_class(path, config) or _defined(*convert(content, config, path), path)
+    return _read_json(content, config, path)
+
+
+def _read_json(content: bytes, config: Config, path: Path) -> Definition:
+    try:
+        raw = orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError as error:
+        raise TokenmillError(f"{path} is not valid JSON ({error}); give a whole {SPEC}, or its folder") from error
+    if from_tiktoken.is_tekken(raw):
+        return _defined(*from_tiktoken.convert_tekken(raw, config, path), path)
+    if what := describe_json(raw):
+        raise TokenmillError(f"{path} is {what}")
+    loaded = _defined(raw, config, path)
     record = files.read_record(path.parent) if path.name == SPEC else {}
     if not record or record.get("sha256") != files.digest(content):  # The record is not true of an edited file.
         return loaded
     new_tokens = files.read_settings(path.with_name(NEW_TOKENS)).get("tokens", [])
-    return replace(loaded, history=record.get("history", {}), new_tokens=new_tokens)
+    old_ids = tuple(files.read_settings(path.with_name(OLD_IDS)).get("old_ids", []))
+    return replace(loaded, history=record.get("history", {}), new_tokens=new_tokens, old_ids=old_ids)
+
+
+def _defined(raw: Any, config: Config, path: Path) -> Definition:
+    spec = read_spec(raw, path)
+    roles = {f"{role.removesuffix('_token')}_token": name for role, name in (raw.get("role_to_token") or {}).items()}
+    return Definition(spec, Config(roles | config.settings)).with_named_tokens()
 
 
 def _read_config(folder: Path) -> Config:
@@ -145,28 +190,48 @@ def _family(folder: Path, config: Config) -> str:
     return re.sub(r"tokenizer.*|[-_]", "", str(name or "").lower())
 
 
-def _read_by_class(path: Path, config: Config) -> Definition | None:
-    """A SentencePiece model as transformers reads it, if its folder names a class that has rules of its own."""
-    family = _family(path.parent, config) if path.suffix == ".model" else ""
-    if _KEEP_MODEL.fullmatch(family):
-        return None
+def _read_bare(path: Path, config: Config) -> Definition:
+    """vocab.json with merges.txt, or vocab.txt. Only a class of transformers says how text is split for these."""
+    if path.name == VOCABULARY and not path.with_name(MERGES).exists():
+        raise TokenmillError(f"{path} has no {MERGES} beside it; add that file, or give a {SPEC}")
+    if not _family(path.parent, config):
+        raise TokenmillError(
+            f"{path} does not say how text is split; put a {CONFIG} beside it that names the model's class in "
+            f"transformers, such as {_BARE_FILES[path.name]}"
+        )
+    if isinstance(found := _ask_transformers(path), str):
+        raise TokenmillError(f"{path} holds only tokens, and {found}; or give a {SPEC}")
+    return found
+
+
+def _ask_transformers(path: Path) -> Definition | str:
+    """What the class that the folder names makes of the file, or why it makes nothing."""
     try:
         from transformers import AutoTokenizer
 
         # A copy, so that neither a tokenizer.json nor another model stands in for the file that was named.
         with tempfile.TemporaryDirectory() as folder:
-            for name in (path.name, CONFIG, ROLES, ADDED_TOKENS, MODEL_CONFIG, TEMPLATE):
+            for name in (path.name, MERGES, CONFIG, ROLES, ADDED_TOKENS, MODEL_CONFIG, TEMPLATE):
                 if path.with_name(name).is_file():
                     shutil.copyfile(path.with_name(name), Path(folder, name))
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         has_class = type(tokenizer).__name__ not in GENERIC_CLASSES
         if has_class and tokenizer.is_fast and path.name in tokenizer.vocab_files_names.values():
             return _read_transformers(tokenizer)
-        reason = "transformers cannot turn that class and this file into a tokenizer.json"
+        return "transformers cannot turn that class and this file into a tokenizer.json"
     except ImportError:
-        reason = "reading that class needs transformers: pip install 'tokenmill[transformers]'"
+        return "reading that class needs transformers: pip install 'tokenmill[transformers]'"
     except Exception as error:
-        reason = f"transformers cannot read it ({' '.join(str(error).split()):.100})"
+        return f"transformers cannot read it ({' '.join(str(error).split()):.100})"
+
+
+def _read_by_class(path: Path, config: Config) -> Definition | None:
+    """A SentencePiece model as transformers reads it, if its folder names a class that has rules of its own."""
+    family = _family(path.parent, config) if path.suffix in (".model", ".spm") else ""
+    if _KEEP_MODEL.fullmatch(family):
+        return None
+    if not isinstance(reason := _ask_transformers(path), str):
+        return reason
     if _RENUMBER_MODEL.fullmatch(family):
         raise TokenmillError(f"{path} belongs to {family}, which renumbers its pieces, and {reason}; or give a {SPEC}")
     progress.note(f"{path} gets the ids of sentencepiece, which those of its class ({family}) may not be: {reason}")

@@ -19,7 +19,7 @@ from tokenmill.spec import library
 from tokenmill.spec.config import Config
 from tokenmill.spec.spec import Spec
 from tokenmill.storage.files import cache_folder, write_file
-from tokenmill.tokenizer.folder import NEW_TOKENS, RECORD, read_bytes
+from tokenmill.tokenizer.folder import NEW_TOKENS, OLD_IDS, RECORD, VOCABULARY, read_bytes
 from tokenmill.tokenizer.loading import locate
 from tokenmill.tokenizer.tokenizer import Tokenizer, config_of, files_of, spec_of
 
@@ -88,10 +88,12 @@ def prepare_tokenizer(
 
 def _cache_path(file: Path, options: str) -> Path | None:
     """Named after all that decides the result: the files, the options, and the code that reads them."""
+    if file.name == VOCABULARY:  # It depends on its merges.txt and on transformers too.
+        return None
     if file.suffix != ".json" or len(content := read_bytes(file)) < CACHED_FROM_BYTES:
         return None
     key = xxhash.xxh3_128(content)
-    for other in filter(Path.is_file, map(file.with_name, (RECORD, NEW_TOKENS))):
+    for other in filter(Path.is_file, map(file.with_name, (RECORD, NEW_TOKENS, OLD_IDS))):
         key.update(read_bytes(other))
     modules = (Path(folder, name) for folder, _, names in os.walk(Path(__file__).parents[1]) for name in names)
     stamps = sorted((module.name, module.stat().st_mtime_ns) for module in modules if module.suffix == ".py")

@@ -25,6 +25,7 @@ class Conversion:
     texts: list[str]  # On which it must agree with the original.
     differences: list[str]  # Where it is known not to.
     is_tie: Callable[[list[int], list[int]], bool] = lambda ours, theirs: False
+    checker: str = ""  # What `encode` is, if not the library of the format's name.
 
 
 def describe_step(step: Step) -> str:

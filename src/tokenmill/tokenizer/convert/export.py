@@ -7,14 +7,15 @@ from typing import Any
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, local_path, require_choice
 from tokenmill.storage.files import write_file, writing
-from tokenmill.tokenizer.convert import to_sentencepiece, to_tiktoken
+from tokenmill.tokenizer.convert import to_gguf, to_sentencepiece, to_tiktoken
 from tokenmill.tokenizer.convert.conversion import Conversion, Inexpressible
 from tokenmill.tokenizer.folder import check_writable, read_bytes
 from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
 from tokenmill.types import Json
 
-_EXPORTERS = {"sentencepiece": to_sentencepiece, "tiktoken": to_tiktoken}
+_EXPORTERS = {"sentencepiece": to_sentencepiece, "tiktoken": to_tiktoken, "gguf": to_gguf}
 FORMATS = tuple(_EXPORTERS)
+_MARKED_WITHIN = 1 << 28  # No export is larger. A whole model may be, and is not read to its end.
 
 
 def export_tokenizer(tokenizer: Any, out: str | os.PathLike[str], *, to: str, overwrite: bool = False) -> Json:
@@ -23,7 +24,7 @@ def export_tokenizer(tokenizer: Any, out: str | os.PathLike[str], *, to: str, ov
     paths = _paths(local_path("out", out), exporter.SUFFIXES)
     folder = paths[exporter.SUFFIXES[0]].parent
     check_writable(folder)
-    if existing := {suffix: read_bytes(path) for suffix, path in paths.items() if path.exists()}:
+    if existing := {suffix: read_bytes(path, _MARKED_WITHIN) for suffix, path in paths.items() if path.exists()}:
         first = paths[next(iter(existing))]
         if not exporter.is_own(existing):
             raise TokenmillError(f"{first} exists, and tokenmill replaces only what it wrote; choose another place")
@@ -33,7 +34,8 @@ def export_tokenizer(tokenizer: Any, out: str | os.PathLike[str], *, to: str, ov
     try:
         with progress.phase(f"converting to {to}"):
             conversion = exporter.convert(definition_of(tokenizer))
-        ties = _compare(tokenizer, conversion, to)
+        checker = conversion.checker or to
+        ties = _compare(tokenizer, conversion, checker)
     except Inexpressible as reason:
         raise TokenmillError(f"the {to} format cannot express this tokenizer: {reason}; keep tokenizer.json") from None
     with writing(folder):
@@ -44,7 +46,7 @@ def export_tokenizer(tokenizer: Any, out: str | os.PathLike[str], *, to: str, ov
     for difference in differences:
         progress.note(f"one known difference: {difference}")
     files = [str(path) for path in paths.values()]
-    progress.note(f"wrote {' and '.join(files)}, checked with {to} on {len(conversion.texts):,} texts")
+    progress.note(f"wrote {' and '.join(files)}, checked with {checker} on {len(conversion.texts):,} texts")
     return {
         "format": to,
         "files": files,

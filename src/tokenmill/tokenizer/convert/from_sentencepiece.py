@@ -53,7 +53,7 @@ def convert(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
     controls = {piece.piece for piece in proto.pieces if piece.type in (UNKNOWN, CONTROL)}
     roles = {f"{role}_token": getattr(trainer, f"{role}_piece") for role in ("bos", "eos", "unk", "pad")}
     config = Config({role: name for role, name in roles.items() if name in controls} | config.settings)
-    spec = replace(_pipeline(proto), model=_model(proto)).with_added(_added_tokens(proto, config))
+    spec = bare_spec(proto).with_added(_added_tokens(proto, config))
     ids = spec.ids
     for index, token in (config.settings.get("added_tokens_decoder") or {}).items():
         if ids[token["content"]] != int(index):
@@ -72,6 +72,11 @@ def convert(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
     before, after = ends("bos", trainer.model_type == BPE), ends("eos", trainer.model_type == UNIGRAM)
     processor = Template.surround(before, after, ids) if before or after else None
     return replace(spec, post_processor=processor).to_json(), config
+
+
+def bare_spec(proto: Any) -> Spec:
+    """The pipeline and the vocabulary, without added tokens or a post-processor."""
+    return replace(_pipeline(proto), model=_model(proto))
 
 
 def _parse(content: bytes, path: Path) -> Any:

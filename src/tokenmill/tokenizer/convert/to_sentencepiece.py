@@ -24,6 +24,13 @@ _NEVER_FIRES = Split(" ", "MergedWithPrevious")  # Gemma's, after all spaces wer
 
 
 def convert(definition: Definition) -> Conversion:
+    proto, differences = model_of(definition)
+    content, is_tie = proto.SerializeToString(), partial(from_sentencepiece.is_tie, proto)
+    return Conversion({SUFFIXES[0]: content}, _load(content).encode, texts_for(proto, differences), differences, is_tie)
+
+
+def model_of(definition: Definition) -> tuple[Any, list[str]]:
+    """The `ModelProto`, and where it is known to differ from the tokenizer."""
     spec = definition.spec
     if not isinstance(spec.model, Bpe | Unigram):
         raise Inexpressible(f"it holds BPE and Unigram models, not {spec.model.name}")
@@ -36,10 +43,7 @@ def convert(definition: Definition) -> Conversion:
     pieces = [piece.piece for piece in proto.pieces if piece.type == NORMAL]
     if splits and (spanning := [piece for piece in pieces if SPACE in piece[1:]]):
         raise Inexpressible(f"it does not split at spaces, so it would use {spanning[0]!r}, which this never does")
-    differences += [_NUL] * any("\0" in token for token in spec.ids)
-    content = proto.SerializeToString()
-    is_tie = partial(from_sentencepiece.is_tie, proto)
-    return Conversion({SUFFIXES[0]: content}, _load(content).encode, _texts(proto, differences), differences, is_tie)
+    return proto, differences + [_NUL] * any("\0" in token for token in spec.ids)
 
 
 def is_own(files: dict[str, bytes]) -> bool:
@@ -148,7 +152,7 @@ def _set_roles(proto: Any, definition: Definition) -> None:
             setattr(proto.trainer_spec, f"{role}_piece", token)
 
 
-def _texts(proto: Any, differences: list[str]) -> list[str]:
+def texts_for(proto: Any, differences: list[str]) -> list[str]:
     """Text to try the model on, clear of its known differences."""
     texts = trial_texts([piece.piece.replace(SPACE, " ") for piece in proto.pieces if piece.type == NORMAL])
     texts += [f"a{piece.piece}b {piece.piece} c" for piece in proto.pieces if piece.type in (USER_DEFINED, CONTROL)]

@@ -10,14 +10,13 @@ from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe
 from tokenmill.spec.patterns import GPT2
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.spec.spelling import BYTE_CHARACTERS, BYTE_OF
 from tokenmill.spec.steps import ByteLevel, Regex, Split, Step, flatten
 from tokenmill.tokenizer.convert.conversion import WRITER, Conversion, Inexpressible, describe_step, trial_texts
+from tokenmill.tokenizer.convert.from_tiktoken import WHOLE_TEXT
 
 VERSION = 1
 SUFFIXES = (".tiktoken", ".tiktoken.json")
-
-_BYTE_OF = {character: byte for byte, character in enumerate(BYTE_CHARACTERS)}
 
 
 def convert(definition: Definition) -> Conversion:
@@ -57,7 +56,7 @@ def _pattern(splitters: list[Step], last: ByteLevel) -> str:
         raise Inexpressible("it cannot put a space before the text (add_prefix_space)")
     match splitters:
         case []:
-            return GPT2 if last.use_regex else r"(?s).+"
+            return GPT2 if last.use_regex else WHOLE_TEXT
         case [Split(Regex(text), "Isolated", False) | Split(Regex(text), "Removed", True)] if not last.use_regex:
             return text
     steps = ", then ".join(map(describe_step, [*splitters, last]))
@@ -71,9 +70,9 @@ def _ranks(spec: Spec, model: Bpe) -> dict[bytes, int]:
     if any(later < earlier for earlier, later in pairwise(first_made)):
         raise Inexpressible("its ids are also the order of merging, and this tokenizer's ids are in another order")
     if missing := [character for character in BYTE_CHARACTERS if character not in vocab or character in added]:
-        raise Inexpressible(f"it needs a token for every byte, and this has none for 0x{_BYTE_OF[missing[0]]:02X}")
+        raise Inexpressible(f"it needs a token for every byte, and this has none for 0x{BYTE_OF[missing[0]]:02X}")
     return {
-        bytes(map(_BYTE_OF.__getitem__, token)): index
+        bytes(map(BYTE_OF.__getitem__, token)): index
         for token, index in vocab.items()
-        if token and token not in added and _BYTE_OF.keys() >= set(token)
+        if token and token not in added and BYTE_OF.keys() >= set(token)
     }
