@@ -19,7 +19,7 @@ wheel: .venv/.package
 
 test: .venv/.dev .venv-v1/.ready
 	$(BIN)/tokenmill compile
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -rfEs
 	NUMBA_BOUNDSCHECK=1 $(BIN)/tokenmill compile
 	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 -m kernels
 	TOKENMILL_PLAIN_NUMBA=1 $(BIN)/pytest tests/jit/test_jit.py tests/text
@@ -34,11 +34,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 # For example: make bench BENCH="--scale 0.02 tokenize"
-bench: .venv/.dev .venv-peers/.ready
+bench: .venv/.dev .venv-peers/.ready .venv-trimbed/.ready
 	$(BIN)/python -m benchmarks $(BENCH)
 
 clean:
-	rm -rf .venv .venv-v1 .venv-peers build dist
+	rm -rf .venv .venv-v1 .venv-peers .venv-trimbed build dist
 
 .venv/.package: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -64,3 +64,8 @@ clean:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --requirement $<
 	touch $@
+
+# trimbed needs Python 3.12 or 3.13, and older versions of transformers and tokenizers. Without it, one row fails.
+TRIMBED_PYTHON ?= python3.12
+.venv-trimbed/.ready:
+	-$(TRIMBED_PYTHON) -m venv .venv-trimbed && .venv-trimbed/bin/python -m pip install --quiet trimbed==0.0.4 && touch $@

@@ -14,7 +14,7 @@ from tokenmill.cli.flags import parsers
 NAMES = {
     *("train", "count", "extend", "tokenize", "compare", "train_from_iterator", "train_new_from_iterator"),
     *("Corpus", "Counts", "Tokenizer", "Tokens", "Blocks", "TokenmillError"),
-    *("mix", "Mix", "collate"),
+    *("mix", "Mix", "collate", "prune", "transplant"),
 }
 READING = "--column --documents --separator --encoding --on-error --no-header --quotes"
 RUNNING = "--threads --memory --overwrite --quiet --json"
@@ -25,6 +25,8 @@ FLAGS = {
     "count": f"-o --output --like --special --split --work-dir --cluster {READING} {RUNNING}",
     "extend": f"-o --output --tokenizer --add --split --min-frequency --max-token-length --max-words --work-dir "
     f"--special --weights --alpha --cluster {READING} {RUNNING}",
+    "prune": "-o --output --tokenizer --vocab-size --split --max-words --weights --alpha --work-dir "
+    f"--cluster {READING} {RUNNING}",
     "tokenize": "-o --output --tokenizer --bos --no-bos --eos --no-eos --bos-token --eos-token --parse-special "
     f"--chat --chat-template --loss --fingerprint --append --cluster {READING} {RUNNING}",
     "export": f"-o --output --to --block-size --packing --last --overlong --weights --seed --validation "
@@ -38,6 +40,8 @@ POSITIONAL = {
     "train": ["corpus"],
     "count": ["corpus"],
     "extend": ["corpus", "tokenizer"],
+    "prune": ["corpus", "tokenizer"],
+    "transplant": ["model", "old", "new"],
     "tokenize": ["corpus", "tokenizer", "out"],
     "compare": [],
     "mix": ["sources"],

@@ -21,10 +21,12 @@ _HOMES = {
     "count": "api.count",
     "extend": "api.extend",
     "mix": "dataset.mixing",
+    "prune": "api.prune",
     "tokenize": "api.tokenize",
     "train": "api.train",
     "train_from_iterator": "huggingface.dropins",
     "train_new_from_iterator": "huggingface.dropins",
+    "transplant": "huggingface.transplant",
 }
 
 __all__ = [
@@ -40,16 +42,19 @@ __all__ = [
     "count",
     "extend",
     "mix",
+    "prune",
     "tokenize",
     "train",
     "train_from_iterator",
     "train_new_from_iterator",
+    "transplant",
 ]
 
 if TYPE_CHECKING:
     from tokenmill.api.compare import compare
     from tokenmill.api.count import count
     from tokenmill.api.extend import extend
+    from tokenmill.api.prune import prune
     from tokenmill.api.tokenize import tokenize
     from tokenmill.api.train import train
     from tokenmill.corpus.corpus import Corpus
@@ -59,6 +64,7 @@ if TYPE_CHECKING:
     from tokenmill.dataset.mixing import Mix, mix
     from tokenmill.dataset.tokens import Tokens
     from tokenmill.huggingface.dropins import train_from_iterator, train_new_from_iterator
+    from tokenmill.huggingface.transplant import transplant
     from tokenmill.tokenizer.tokenizer import Tokenizer
 else:
 

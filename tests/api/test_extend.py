@@ -8,7 +8,6 @@ from support.retraining import (
     library_tokenizer,
     own_ids,
     read_json,
-    run_example,
     russian_documents,
 )
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
@@ -94,13 +93,12 @@ def test_the_pieces_of_a_new_token_spell_it(extended, name):
     assert files_of(Tokenizer.load(folder))["new_tokens.json"] == (folder / "new_tokens.json").read_bytes()
 
 
-def test_the_documented_way_to_start_the_new_embeddings(extended, tmp_path, monkeypatch):
+def test_the_new_embeddings_start_from_the_listed_pieces(extended):
     old, new, folder = extended["gpt2"]
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "gpt2-ru").symlink_to(folder)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=old.get_vocab_size(), n_embd=4, n_head=1, n_layer=1))
     before = model.get_input_embeddings().weight.detach().clone()
-    last = run_example("resize_token_embeddings", model=model)["new_tokens"][-1]
+    tokenmill.transplant(model, old, folder)
+    last = read_json(folder / "new_tokens.json")["tokens"][-1]
     after = model.get_input_embeddings().weight
     assert len(after) == new.get_vocab_size() and after[: len(before)].equal(before)
     assert after[-1].allclose(before[last["pieces"]].mean(dim=0))

@@ -10,7 +10,7 @@ _BASES = (
     "llama3 (default), gpt2, o200k, qwen2, qwen3.5, deepseek, tekken, llama2, mistral, gemma, bert, bert-cased, "
     "unigram, a path or a Hub id"
 )
-_FORMATS = "for tokens: arrow, megatron, nanotron, llmc, nanogpt; for a tokenizer: sentencepiece, tiktoken"
+_FORMATS = "for tokens: arrow, megatron, nanotron, llmc, nanogpt; for a tokenizer: sentencepiece, tiktoken, gguf"
 _TAKE_TEXT = ("--separator", "--special", "--pad-token", "--bos-token", "--eos-token")
 _PARSE_SPECIAL = "--parse-special"
 _SHIELD = "\0"  # No argument can hold one. In front of a value such as `---`, it keeps argparse from seeing a flag.
@@ -71,7 +71,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     top = Parser(prog="tokenmill", description=about)
     top.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for define in (_train, _count, _extend, _tokenize, _export, _show, _compare, _info, _compile):
+    for define in (_train, _count, _extend, _prune, _tokenize, _export, _show, _compare, _info, _compile):
         command = commands.add_parser(define.__name__[1:], help=define.__doc__, description=define.__doc__)
         define(command)
         command.switch("--quiet", "show errors only")
@@ -110,6 +110,19 @@ def _extend(command: Parser) -> None:
     command.valued("--special", "TOKEN", "a special token among those; may be repeated", action="append")
     _splitting(command)
     _learning(command)
+    _weighting(command)
+    _reading(command)
+    _running(command, cluster=True)
+
+
+def _prune(command: Parser) -> None:
+    """Shrink a tokenizer to the tokens that a corpus needs most."""
+    _corpus(command)
+    command.output("output", "DIR", "the folder to save the tokenizer in")
+    _tokenizer(command)
+    command.valued("--vocab-size", "N", "the number of tokens to keep, added ones included", required=True)
+    _splitting(command)
+    command.valued("--max-words", "N", "past this many distinct words, sample the rare ones")
     _weighting(command)
     _reading(command)
     _running(command, cluster=True)

@@ -8,7 +8,7 @@ from tokenmill.models.recipe import Recipe
 from tokenmill.spec.models import Model
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.text.strings import Strings
-from tokenmill.types import Ids, Int64s
+from tokenmill.types import Array, Ids, Int64s
 
 Speller = Callable[[str], list[int]]
 
@@ -48,6 +48,13 @@ class Extender(Protocol):
         """Gives, for a token of `new`, the ids of `old` that stand for the same text."""
 
 
+class Pruner(Protocol):
+    """What `prune.py` defines, for the models that have pieces."""
+
+    def prune(self, model: Model, words: Strings, counts: Int64s, fixed: Array, size: int, threads: int) -> Int64s:
+        """The `size` ids to keep, in order; fewer if no more can be reached. `fixed` marks the ids that must stay."""
+
+
 def word_encoder(model: Model, hidden: frozenset[int]) -> WordEncoder:
     """The `hidden` ids never arise from text, except as the unknown token."""
     return cast(WordEncoder, encoder_class(model)(model, hidden))
@@ -63,6 +70,10 @@ def trainer(model: Model) -> Trainer:
 
 def extender(model: Model) -> Extender:
     return cast(Extender, _module(model, "extend"))
+
+
+def pruner(model: Model) -> Pruner:
+    return cast(Pruner, _module(model, "prune"))
 
 
 def _module(model: Model, name: str) -> Any:

@@ -40,7 +40,7 @@ class BpeEncoder(WordEncoder):
         self._unk_token, vocab, affixes = model.unk_token, model.vocab, model.affixes
         if max(len(model.merges), max(vocab.values(), default=0)) >= MAX_VOCABULARY:
             raise TokenmillError(f"this tokenizer is past tokenmill's limit of {MAX_VOCABULARY:,} ids or merges")
-        merges = _merge_ids(model, affixes, hidden)
+        merges = merge_ids(model, affixes, hidden)
         self._ranks = ranks_of(merges)
         fallback = vocab if model.byte_fallback else {}
         byte_ids = np.array([fallback.get(token, NO_ID) for token in BYTE_TOKENS], np.int32)
@@ -49,7 +49,7 @@ class BpeEncoder(WordEncoder):
         # Where nothing else could stand for it, a special token of one character has to stand for itself.
         replaceable = unknown != NO_ID or (byte_ids != NO_ID).all()
         self._symbols = _Symbols(
-            _character_ids(vocab, affixes, hidden if replaceable else frozenset()),
+            character_ids(vocab, affixes, hidden if replaceable else frozenset()),
             byte_ids,
             Strings.of(affixes).text,
             len(affixes.prefix.encode()),
@@ -98,7 +98,7 @@ class BpeEncoder(WordEncoder):
         return ids[: offsets[-1]].view(np.uint32), offsets
 
 
-def _merge_ids(model: Bpe, affixes: Affixes, hidden: frozenset[int]) -> Int32s:
+def merge_ids(model: Bpe, affixes: Affixes, hidden: frozenset[int]) -> Int32s:
     """Left id, right id and resulting id, by rank."""
     lefts, rights = (list(map(itemgetter(side), model.merges)) for side in (0, 1))
     columns = lefts, rights, map(affixes.join if affixes.prefix else add, lefts, rights)
@@ -106,7 +106,7 @@ def _merge_ids(model: Bpe, affixes: Affixes, hidden: frozenset[int]) -> Int32s:
     return merges[~np.isin(merges[:, 2], list(hidden))]
 
 
-def _character_ids(vocab: dict[str, int], affixes: Affixes, hidden: frozenset[int]) -> Int32s:
+def character_ids(vocab: dict[str, int], affixes: Affixes, hidden: frozenset[int]) -> Int32s:
     longest = len(spell(affixes, "x", CONTINUES + ENDS))
     short, places = [token for token in vocab if len(token) <= longest], {}
     for role in range(ROLES):
