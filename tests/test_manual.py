@@ -1,5 +1,6 @@
 """The README's examples run, and the manual's links lead somewhere."""
 
+import json
 import random
 import re
 import shlex
@@ -27,9 +28,14 @@ def test_the_readme_examples(tmp_path, monkeypatch):
     invented = " ".join("".join(rng.choices("abcdefghijklmnop", k=8)) for _ in range(30_000))
     documents = [*stdlib_documents(200_000), invented, "a row with <UNK> in it"]
     write_jsonl(tmp_path / "corpus.jsonl", documents)
+    for name in ("web", "code"):
+        (tmp_path / name).mkdir()
+        write_jsonl(tmp_path / name / "day1.jsonl", documents * 3)
+    turns = [{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "Four."}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}) + "\n")
     monkeypatch.chdir(tmp_path)
     commands = [shlex.split(line) for line in "".join(examples("sh")).splitlines() if line.startswith("tokenmill ")]
-    assert len(commands) == 2
+    assert len(commands) == 3
     for command in commands:
         run(*command[1:])
     assert len(transformers.AutoTokenizer.from_pretrained("tok/")) == 32_768
@@ -43,13 +49,16 @@ def test_the_readme_examples(tmp_path, monkeypatch):
         "tokenizer": unigram,
         "trainer": tokenizers.trainers.UnigramTrainer(vocab_size=1000),
     }
-    first, second = examples("python")
+    first, second, third = examples("python")
     exec(first, names)
     assert names["blocks"][0]["input_ids"].shape == (8192,)
     exec(second, names)
     assert len(names["new"]) == 32_768
     assert documents[0][:500] in names["new"].decode(names["blocks"][0]["input_ids"])
     assert unigram.get_vocab_size() == 1000
+    exec(third, names)
+    assert next(iter(names["loader"]))["position_ids"].shape == (2, 8192)
+    assert "⟦Four.<|im_end|>⟧" in run("show", "chat-tokens/", "--document", 0).stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
