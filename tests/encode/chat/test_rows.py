@@ -56,6 +56,22 @@ def test_sharegpt_has_tools():
     assert render({"conversations": turns, "tools": json.dumps(TOOLS)}) == expected
 
 
+def test_a_function_call_in_openais_older_form_is_a_tool_call():
+    render = renderer(trl_templates()["qwen3"])
+    older = {"role": "assistant", "content": None, "function_call": call()["tool_calls"][0]["function"]}
+    assert render([ASK, older]) == render([ASK, call()])
+    assert b"Paris" in render([ASK, older])
+
+
+def test_a_call_with_null_content_is_printed_by_a_template_that_needs_some():
+    render = renderer(
+        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content }}"
+        "{% for c in m.tool_calls %}{{ c.function.arguments.values() | join }}{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    )
+    assert shown(render([ASK, call() | {"content": None}])).endswith("assistant\n«Paris<|im_end|>»")
+
+
 def test_a_column_can_be_named():
     render = renderer(CHATML)
     assert render({"data": {"chosen": PLAIN["messages"]}, "messages": []}, "data.chosen") == render(PLAIN)
@@ -104,6 +120,11 @@ def test_a_row_without_messages_is_empty(row):
         ({"messages": {"role": "user"}}, "must be a list"),
         ([{"content": "Hi"}], "no role"),
         ([{"role": "user", "text": "Hi"}], "no content"),
+        ([ASK, {"role": "assistant", "text": "Hello", "id": 1}], "no content"),
+        ([ASK, {"role": "assistant", "parts": [{"text": "Hello"}]}], "no content"),
+        ([ASK, {"role": "assistant", "content": None, "weight": 1}], "no content"),
+        ([ASK, ANSWER | {"weight": "0"}], "the weight '0'"),
+        ([ASK, ANSWER | {"weight": 0.5}], "the weight 0.5"),
         ([say("narrator", "Hi")], "'narrator' is unknown"),
         ([say("developer", "Hi"), ASK], "'developer' is unknown"),
         ([say("user", 7)], "not text but int"),
@@ -113,6 +134,8 @@ def test_a_row_without_messages_is_empty(row):
         ([ASK, say("assistant", [{"type": "thinking", "thinking": "Hm."}])], "parts of type 'thinking'"),
         (PLAIN | {"images": ["cat.png"]}, "'images'"),
         (PLAIN | {"chat_template_kwargs": [1]}, "must be an object"),
+        ({"prompt": "Hi", "completion": None}, "the completion is null"),
+        ({"instruction": None, "output": "a"}, "the instruction is null"),
         ({"instruction": 1, "output": "a"}, "must be text"),
     ],
 )

@@ -60,6 +60,7 @@ class Habits:
     takes_strings: bool = True  # As content. The templates of some vision models take only lists of parts.
     takes_parts: frozenset[tuple[str, str]] = frozenset()  # Each is a role, and a type of part.
     arguments: type | None = None  # Those of a tool call, if it takes only a dict or only a string of JSON.
+    needs_content: bool = False  # Even beside tool calls, where OpenAI's format has null.
 
     def adapted(self, conversation: Conversation) -> Conversation:
         """Changes the conversation's own messages to those forms."""
@@ -67,6 +68,8 @@ class Habits:
             if message["role"] not in self.roles:
                 known = ", ".join(sorted(self.roles))
                 raise BadRow(f"the role {message['role'][:40]!r} is unknown", f"change it to one of {known}")
+            if self.needs_content:
+                message.setdefault("content", "")
             if type(message.get("content", "")) is not str or not self.takes_strings:
                 message["content"] = self._content(message.get("content", ""), message["role"])
             if self.arguments and "tool_calls" in message:
@@ -119,10 +122,21 @@ def habits_of(template: TracedTemplate, tokens: Json, *, for_tools: bool) -> Hab
         habits = for_parts if for_parts.prints("user assistant", "Zq1assistant") else habits
     forms = [form for form in (dict, str) if replace(habits, arguments=form).prints("user call", "Zq1call")]
     habits = replace(habits, arguments=forms[0] if len(forms) == 1 else None)
+    habits = replace(habits, needs_content=bool(forms) and _needs_content(habits))
     rare = [role for role in _RARE_ROLES if habits.prints(*_place_of(role))]
     parts = [*((role, "text") for role in (*USUAL_ROLES, *rare)), ("assistant", "thinking")]
     taken = frozenset(part for part in parts if _takes_parts(habits, *part))
     return replace(habits, roles=frozenset((*USUAL_ROLES, *rare)), takes_parts=taken)
+
+
+def _needs_content(habits: Habits) -> bool:
+    """Whether it fails on a tool call that has no content, whether or not that is the last turn."""
+    for script in ("user call", "user call tool assistant"):
+        conversation = probe(script)
+        del conversation.messages[1]["content"]
+        if habits.render(conversation) is None and habits.render(probe(script)):
+            return True
+    return False
 
 
 def _place_of(role: str) -> tuple[str, str]:

@@ -15,6 +15,7 @@ ARGUMENTS = "chat_template_kwargs"
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _TEXT_PARTS = ("text", "thinking")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_NOT_CONTENT = frozenset(("text", "value", "message", "parts"))  # Where other formats keep it, and no template looks.
 _PAIRS = ("prompt", "completion", "instruction", "input", "output", "history")
 
 COLUMNS = (*MESSAGE_COLUMNS, *_PAIRS, "system", "tools", "documents", ARGUMENTS, *_MEDIA)  # All that may be read.
@@ -64,6 +65,9 @@ def _exchange(row: Json, column: str | None) -> tuple[list[Json], list[Json]]:
         return [], _alpaca(row)
     if any(name in row for name in MESSAGE_COLUMNS):
         return [], []
+    for pair in (("prompt", "completion"), ("instruction", "output")):
+        if all(name in row for name in pair):
+            raise BadRow(f"the {next(name for name in pair if row[name] is None)} is null")
     raise BadRow(
         f"no conversation is found among {_columns(row)}",
         "give it messages, conversations, prompt and completion, or instruction and output, or pass --column",
@@ -113,11 +117,16 @@ def _message(given: Any) -> Json:
     reasoning = next((message[key] for key in REASONING_FIELDS if key in message), None)
     if reasoning is not None:
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    if message.get("function_call") and not message.get("tool_calls"):  # OpenAI's older form.
+        function = _decoded(message["function_call"], "a function_call", dict)
+        message["tool_calls"] = [{"type": "function", "function": function}]
     if "tool_calls" in message:
         calls = _decoded(message["tool_calls"] or [], "tool_calls", list)
         message["tool_calls"] = [_decoded(call, "each tool call", dict) for call in calls]
-    if "content" not in message and message.keys() <= {"role", "text", "value", "message"}:
-        raise BadRow(f"a message has no content, only {_columns(message)}")
+    if "content" not in message and (message.keys() <= {"role", "name", "weight"} or message.keys() & _NOT_CONTENT):
+        raise BadRow(f"a message has no content, only {_columns(message)}", "put its text under 'content'")
+    if message.get("weight", 1) not in (0, 1):
+        raise BadRow(f"a message has the weight {message['weight']!r:.30}", "make it the number 0 or 1")
     _check_content(message.get("content", ""), message["role"])
     return message
 
