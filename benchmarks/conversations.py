@@ -17,6 +17,7 @@ import numpy as np
 from benchmarks.harness import GB, Bench, Failure, Result, Run, row
 from benchmarks.inputs import MB
 from benchmarks.peers import OUT, documents_of, run_job
+from tokenmill.progress import quietly
 
 PEER_MEGABYTES = 5  # transformers takes the same time for each, so it gets only the first.
 PEER_BATCH = 1000  # Conversations, as in `datasets.map`.
@@ -106,7 +107,8 @@ def _compared(ours: Run, theirs: Run) -> str:
     import tokenmill
 
     expected, masks = json.loads((theirs.out / "checked.json").read_text()), 0
-    blocks = tokenmill.Tokens.open(ours.out).blocks(1 << 15, packing="document")
+    with quietly(True):
+        blocks = tokenmill.Tokens.open(ours.out).blocks(1 << 15, packing="document")
     for at, (ids, twin_ids, mask) in enumerate(
         zip(expected["ids"], expected["twin_ids"], expected["masks"], strict=True)
     ):

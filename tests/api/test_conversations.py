@@ -392,3 +392,13 @@ def test_tiny_models_train_on_the_targets_alone_in_trainer_and_in_trl(tmp_path):
         assert trainer.compute_loss(trainer.model, batch).item() == pytest.approx(before, rel=1e-4)
         trainer.train()
         assert loss_on_targets(trainer.model, documents) < before - 1
+
+
+def test_json_lines_keep_long_integers_and_locate_damage(tmp_path):
+    row = {"messages": [say("user", "a"), say("assistant", "b")], "chat_template_kwargs": {"number": 10**30 + 1}}
+    (path := tmp_path / "a.jsonl").write_bytes(b"\n" + json.dumps(row).encode() + b'\n{"messages": [\n"\xff"\n')
+    with pytest.raises(TokenmillError, match="line 3: the JSON is cut off"):
+        tokenize(path, tmp_path / "out")
+    tokens = tokenize(path, tmp_path / "skipped", chat_template="{{ number }}" + CHATML, on_error="skip")
+    assert (len(tokens), tokens.summary["skipped"]) == (3, 2)
+    assert library().decode(tokens[0]).startswith(str(10**30 + 1))

@@ -17,6 +17,7 @@ Options = dict[str, Any]
 
 FAILURE, USAGE = 1, 2
 _READING = ("column", "documents", "separator", "encoding", "on_error", "no_header", "quotes")
+_CHAT_SWITCH_SECONDS = 0.0005
 _ESCAPE = re.compile(r"\\([\\nrtfv0]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})")
 
 
@@ -73,6 +74,8 @@ def _call(name: str, options: Options) -> Options:
             if options.get(role) is False:
                 raise UsageError(f"--no-{role} and --{role}-token contradict each other; give one of them")
             options[role] = token
+    if options.get("chat"):  # One thread renders with the GIL, and the others need it for a moment between kernels.
+        sys.setswitchinterval(_CHAT_SWITCH_SECONDS)
     given: list[str] = []
     if name == "compare":
         given, options["on"] = _tokenizers_and_corpus(options.pop("tokenizers", []), options["on"])

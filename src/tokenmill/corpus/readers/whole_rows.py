@@ -4,10 +4,14 @@ Each row goes to `ReadOptions.convert` as plain JSON data. What comes back is ne
 """
 
 import json
+import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
+
+import numpy as np
+import orjson
 
 from tokenmill.corpus.chunks import AnyChunk, Deferred, batches_of, row_documents
 from tokenmill.corpus.options import BadRow, ReadState
@@ -19,7 +23,9 @@ from tokenmill.text.strings import Strings
 
 ROW_COST = 24  # The memory that parsing, rendering and encoding take for each byte of a row.
 
-_decode = json.JSONDecoder().decode  # orjson would turn a long integer into a float.
+_EIGHT_DIGITS = 0x0101010101010101
+
+_turn = threading.Lock()  # Parsing and converting hold the GIL, so two threads at it would only interrupt each other.
 
 
 def converted_batches(
@@ -53,27 +59,40 @@ def _joined(parts: Iterator[Records], options: ReadState) -> Records:
 
 
 def _parse(records: Records, options: ReadState) -> Batch:
-    raw, documents, begin, skipped = records.raw.data, [], 0, 0
-    for end in records.ends.tolist():
-        try:
+    raw, documents, begin, skipped, with_numbers = records.raw.data, [], 0, 0, _lines_with_long_numbers(records)
+    with _turn:
+        for number, end in enumerate(records.ends.tolist()):
             try:
-                line = str(raw[begin:end], "utf-8")
-            except UnicodeDecodeError as error:
-                raise BadRow.undecodable(raw[begin + error.start], records.position.encoding) from None
-            if line.strip(" \t\r"):
-                documents.append(options.converted(_loaded(line)))
-        except BadRow as bad:
-            if not options.skips:
-                raise bad.at(records.position.after(records.raw[:begin])) from None
-            documents.append(b"")
-            skipped += 1
-        begin = end + 1
+                for row in _rows_in(raw[begin:end], number in with_numbers, records.position.encoding):
+                    documents.append(options.converted(row))
+            except BadRow as bad:
+                if not options.skips:
+                    raise bad.at(records.position.after(records.raw[:begin])) from None
+                documents.append(b"")
+                skipped += 1
+            begin = end + 1
     return Batch(Strings.of(documents), skipped=skipped)
 
 
-def _loaded(line: str) -> Any:
+def _lines_with_long_numbers(records: Records) -> set[int]:
+    """orjson turns an integer of over 64 bits into a float. Its 19 or more digits fill some aligned 8 bytes."""
+    is_digit = records.raw[: records.size // 8 * 8] - np.uint8(ord("0")) < 10
+    return set(records.ends.searchsorted(8 * np.flatnonzero(is_digit.view(np.int64) == _EIGHT_DIGITS)).tolist())
+
+
+def _rows_in(line: memoryview, has_long_number: bool, encoding: str) -> list[Any]:
+    """One, or none if the line is blank. Python's own parser takes what orjson refuses or would change."""
+    if not has_long_number:
+        try:
+            return [orjson.loads(line)]
+        except orjson.JSONDecodeError:
+            pass
     try:
-        return _decode(line.removeprefix("\ufeff"))
+        text = str(line, "utf-8")
+    except UnicodeDecodeError as error:
+        raise BadRow.undecodable(line[error.start], encoding) from None
+    try:
+        return [json.loads(text.removeprefix("\ufeff"))] if text.strip(" \t\r") else []
     except (ValueError, RecursionError) as error:
-        load_row(line)  # It words the usual faults.
+        load_row(text)  # It words the usual faults.
         raise BadRow(f"the JSON cannot be read ({str(error)[:60]})") from None

@@ -1,11 +1,13 @@
 """Jinja's sandbox with the settings, filters and globals that transformers gives a chat template."""
 
 import json
+from collections.abc import Callable
 from datetime import datetime
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -64,8 +66,35 @@ class _Dict:
         return dict.fromkeys(*args)
 
 
+class _Compiler(CodeGenerator):
+    """Reads the key of a plain dict in place, which is most of what a chat template does."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        self._read(node, None if node.attr in _DICT_ATTRIBUTES else node.attr, frame, super().visit_Getattr)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        key = node.arg.value if isinstance(node.arg, nodes.Const) and type(node.arg.value) is str else None
+        self._read(node, key, frame, super().visit_Getitem)
+
+    def visit_ExprStmt(self, node: nodes.ExprStmt, frame: Frame) -> None:
+        """No tag here makes this node. `tracing.py` adds it, to have its tuple yielded among the printed strings."""
+        self.writeline("yield ", node)
+        self.visit(node.node, frame)
+
+    def _read(self, node: Any, key: str | None, frame: Frame, in_sandbox: Callable[[Any, Frame], None]) -> None:
+        if key is None or not isinstance(node.node, nodes.Name):
+            in_sandbox(node, frame)
+            return
+        name = frame.symbols.ref(node.node.name)
+        self.write(f"({name}[{key!r}] if type({name}) is dict and {key!r} in {name} else ")
+        in_sandbox(node, frame)
+        self.write(")")
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     """`now` is the time that templates see. The overridden methods only give Jinja's own answers sooner."""
+
+    code_generator_class = _Compiler
 
     def __init__(self, now: datetime) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])

@@ -11,7 +11,7 @@ when the model runs. The rest of the part, through the token that ends the turn,
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from tokenmill.corpus.options import BadRow
@@ -51,6 +51,11 @@ class TargetFinder:
     stops: tuple[str, ...]  # Markers that end a turn although they are printed with the next message, as GLM's are.
     _prompts: dict[str, str] = field(default_factory=dict)
 
+    @cached_property
+    def _is_plain(self) -> bool:
+        """Whether the header opens no block of reasoning."""
+        return not (self.block and self.block.opener in self.header)
+
     def turns(self, conversation: Conversation, trace: Trace) -> list[Turn]:
         found = _tagged(trace) if self.template.has_tags else self._inferred(conversation, trace)
         turns: list[Turn] = []
@@ -67,7 +72,11 @@ class TargetFinder:
             if message is None or message["role"] != "assistant":
                 continue
             if message is not last:
-                start = self._after_prompt(text, start, stop, prompts.before(message), _follows(parts, index))
+                prompt = prompts.before(message)
+                if prompt == self.header and self._is_plain and text.startswith(prompt, start, stop):
+                    start += len(prompt)
+                else:
+                    start = self._after_prompt(text, start, stop, prompt, _follows(parts, index))
             last = message
             if index == len(parts) - 2 and text[stop:].strip() == conversation.variables.get("eos_token"):
                 stop = len(text)  # Phi prints its EOS after the loop.

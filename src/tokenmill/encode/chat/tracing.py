@@ -1,7 +1,7 @@
 """Renders a chat template once, and notes which message each part of the text was printed for.
 
 Templates print messages in a loop. So a statement is added to the template's syntax tree at the top of each loop, which
-notes the loop's item and the length of the output so far:
+puts a note with the loop's item among the printed strings:
 
     {% for message in messages %}  <note message>  <|{{ message.role }}|>{{ message.content }}<|end|>  {% endfor %}
     <note that the loop is over>
@@ -11,11 +11,9 @@ The notes print nothing and change no variable, so the text is the template's ow
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from io import StringIO
 from typing import Any, NamedTuple
 
-from jinja2 import nodes, pass_context
-from jinja2.runtime import Context
+from jinja2 import nodes
 
 from tokenmill.encode.chat.sandbox import Sandbox, is_generation_tag
 from tokenmill.types import Json
@@ -24,7 +22,6 @@ Span = tuple[int, int]  # The start and stop of some characters.
 
 PROMPT_SWITCH = "add_generation_prompt"
 _DATA = ("messages", "tools", "documents")
-_RECORDER = "(recorder)"  # No template can spell this name, nor those of the filters below.
 _BRANCHES = ("body", "elif_", "else_")
 
 
@@ -47,7 +44,6 @@ class TracedTemplate:
 
     def __init__(self, source: str, now: datetime) -> None:
         sandbox = Sandbox(now)
-        sandbox.filters.update({"(item)": _note_item, "(index)": _note_index, "(tag)": _note_tag})
         tree = sandbox.parse(source)
         self.has_tags = any(map(is_generation_tag, tree.find_all(nodes.Scope)))
         self.prints_date = "strftime_now" in _names(tree)
@@ -59,83 +55,76 @@ class TracedTemplate:
 
     def render(self, messages: list[Json], variables: Json, *, prompt: bool = False) -> Trace:
         """With `prompt`, the text ends with the generation prompt. Raises whatever the template does."""
-        recorder = _Recorder(messages)
-        given = {**self._globals, **variables, "messages": messages, PROMPT_SWITCH: prompt, _RECORDER: recorder}
-        recorder.output.writelines(self._template.root_render_func(self._template.new_context(given, shared=True)))
-        recorder.turn_to(None)
-        tags = recorder.tags
-        return Trace(recorder.output.getvalue(), recorder.parts, list(zip(tags[::2], tags[1::2], strict=False)))
+        given = {**self._globals, **variables, "messages": messages, PROMPT_SWITCH: prompt}
+        return _trace_of(self._template.root_render_func(self._template.new_context(given, shared=True)), messages)
 
 
-class _Recorder:
-    __slots__ = ("messages", "numbers", "output", "owners", "parts", "start", "tags")
+def _trace_of(output: Iterator[Any], messages: list[Json]) -> Trace:
+    """`output` has the printed strings, and the notes between them:
 
-    def __init__(self, messages: list[Json]) -> None:
-        self.messages, self.numbers = messages, set(map(id, messages))
-        self.output, self.start = StringIO(newline=""), 0
-        self.owners: list[Json | None] = [None]  # The message of the top level, and of each loop that is running.
-        self.parts: list[Part] = []
-        self.tags: list[int] = []
-
-    def turn_to(self, item: Any, depth: int = 0) -> None:
-        """Ends the current part. `item` is that of a loop inside `depth` others; None when that loop is over."""
-        owners, parts, stop = self.owners, self.parts, self.output.tell()
-        if stop > self.start:
-            start = parts.pop().start if parts and parts[-1].message is owners[-1] else self.start
-            parts.append(Part(owners[-1], start, stop))
-            self.start = stop
-        del owners[depth + 1 :]
-        # A template may loop over messages that it has made itself. But inside a message, such a dict is just data.
-        is_message = type(item) is dict and "role" in item and (owners[-1] is None or id(item) in self.numbers)
-        owners.append(item if is_message else owners[-1])
-
-
-@pass_context
-def _note_item(context: Context, item: Any, depth: int) -> None:
-    context.parent[_RECORDER].turn_to(item, depth)
-
-
-@pass_context
-def _note_index(context: Context, items: Any, index: Any, depth: int) -> None:
-    is_there = type(items) is list and type(index) is int and 0 <= index < len(items)
-    context.parent[_RECORDER].turn_to(items[index] if is_there else None, depth)
-
-
-@pass_context
-def _note_tag(context: Context, _: None) -> None:
-    recorder = context.parent[_RECORDER]
-    recorder.tags.append(recorder.output.tell())
+    (depth, item)           a round begins of a loop inside `depth` others; with None, that loop is over
+    (depth, items, index)   the same, where the item is `items[index]`
+    ()                      a generation tag opens or closes
+    """
+    pieces: list[str] = []
+    parts: list[Part] = []
+    tags: list[int] = []
+    owners: list[Json | None] = [None]  # The message of the top level, and of each loop that is running.
+    owner, start, size, numbers = None, 0, 0, set(map(id, messages))  # The text from `start` on is `owner`'s.
+    for piece in output:
+        if type(piece) is not tuple:
+            if owners[-1] is not owner and piece:
+                if size:
+                    parts.append(Part(owner, start, size))
+                owner, start = owners[-1], size
+            pieces.append(piece)
+            size += len(piece)
+        elif piece:
+            item = piece[1] if len(piece) == 2 else _item_at(*piece[1:])
+            del owners[piece[0] + 1 :]
+            # A template may loop over messages that it has made itself. But inside a message, such a dict is just data.
+            is_message = type(item) is dict and "role" in item and (owners[-1] is None or id(item) in numbers)
+            owners.append(item if is_message else owners[-1])
+        else:
+            tags.append(size)
+    if size:
+        parts.append(Part(owner, start, size))
+    return Trace("".join(pieces), parts, list(zip(tags[::2], tags[1::2], strict=False)) if tags else [])
 
 
-def _note(name: str, value: nodes.Expr, *arguments: nodes.Expr) -> nodes.Node:
-    return nodes.ExprStmt(nodes.Filter(value, name, list(arguments), [], None, None)).set_lineno(1)
+def _item_at(items: Any, index: Any) -> Any:
+    return items[index] if type(items) is list and type(index) is int and 0 <= index < len(items) else None
+
+
+def _note(*values: nodes.Expr | int | None) -> nodes.Node:
+    items = [value if isinstance(value, nodes.Expr) else nodes.Const(value) for value in values]
+    return nodes.ExprStmt(nodes.Tuple(items, "load")).set_lineno(1)
 
 
 def _with_notes(body: Iterable[Any], depth: int) -> Iterator[nodes.Node]:
     """Macros and `set` blocks get no notes: what they print is a value, which may go anywhere or nowhere."""
-    nothing = nodes.Const(None)
     for node in body:
         if isinstance(node, nodes.For) and _prints(node) and not node.recursive:
             node.body = [_item_note(node, depth), *_with_notes(node.body, depth + 1)]
-            yield from (node, _note("(item)", nothing, nodes.Const(depth)))
+            yield from (node, _note(depth, None))
             continue
         if isinstance(node, nodes.If | nodes.With | nodes.Scope):
             for branch in set(_BRANCHES) & set(node.fields):
                 setattr(node, branch, list(_with_notes(getattr(node, branch), depth)))
         if depth and _is_prompt(node):  # Some print the prompt in the last round of their loop.
-            node.body.insert(0, _note("(item)", nothing, nodes.Const(0)))
-        yield from (_note("(tag)", nothing), node, _note("(tag)", nothing)) if is_generation_tag(node) else (node,)
+            node.body.insert(0, _note(0, None))
+        yield from (_note(), node, _note()) if is_generation_tag(node) else (node,)
 
 
 def _item_note(loop: nodes.For, depth: int) -> nodes.Node:
     """The note for `for message in messages`, or for `for i in range(...)` whose body reads `messages[i]`."""
     if not isinstance(loop.target, nodes.Name):
-        return _note("(item)", nodes.Const(None), nodes.Const(depth))
+        return _note(depth, None)
     item = nodes.Name(loop.target.name, "load")
     for read in loop.find_all(nodes.Getitem):
         if read.arg == item and isinstance(read.node, nodes.Name) and "range" in _names(loop.iter):
-            return _note("(index)", nodes.Name(read.node.name, "load"), item, nodes.Const(depth))
-    return _note("(item)", item, nodes.Const(depth))
+            return _note(depth, nodes.Name(read.node.name, "load"), item)
+    return _note(depth, item)
 
 
 def _prints(node: nodes.Node) -> bool:
