@@ -104,3 +104,27 @@ def test_a_full_cache_starts_afresh():
     encoder = ShortEncoder(spec, library, cached_words=5)
     assert [encoder.encode(line).tolist() for line in LINES] == p.library_ids(library, LINES)
     assert 0 < len(encoder._ids_of_match.__self__) <= 5
+
+
+def test_a_fault_of_the_library_gives_the_right_ids_or_an_error():
+    """The library loses its place when a Replace matches the empty string at the start of a text."""
+
+    def replacing_before(pre_tokenizer, content="_"):
+        vocab = {character: index for index, character in enumerate(sorted(BYTE_CHARACTERS))}
+        library = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+        library.normalizer = tokenizers.normalizers.Replace(tokenizers.Regex(r"^\s*"), content)
+        library.pre_tokenizer = pre_tokenizer
+        library.add_tokens([tokenizers.AddedToken("<x>", normalized=False)])
+        return Tokenizer.load(library)
+
+    tokenizer = replacing_before(tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False))
+    assert list(map(tokenizer.id_to_token, tokenizer.encode("ab<x>"))) == ["_", "a", "b", "<x>"]
+    assert tokenizer.offsets(" a") == [(0, 1), (1, 2)]
+    with pytest.raises(TokenmillError, match="finds no offsets"):  # It writes "__ab".
+        tokenizer.offsets("ab")
+    panics = replacing_before(tokenizers.pre_tokenizers.ByteLevel(), "$1é")
+    with pytest.raises(TokenmillError, match="finds no offsets"):
+        panics.offsets("Hello")
+    in_library = [tokenizers.pre_tokenizers.ByteLevel(), tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")]
+    with pytest.raises(TokenmillError, match="the tokenizers library crashed"):
+        replacing_before(tokenizers.pre_tokenizers.Sequence(in_library), "$1é").encode("Hello")

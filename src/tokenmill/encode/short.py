@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from tokenmill.encode.short_words import short_splitter
+from tokenmill.spec.library import is_failure
 from tokenmill.spec.models import BYTE_TOKENS, Bpe
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import BYTE_CHARACTERS
-from tokenmill.spec.steps import flatten
+from tokenmill.spec.steps import Regex, Replace, Step, flatten
 from tokenmill.types import Int32s
 
 MAX_CHARACTERS = 1024  # From here on the kernels are faster.
@@ -26,6 +27,7 @@ _LONGEST_CACHED = 64
 _INT32 = np.dtype(np.int32)
 _BY_CHARACTER = ("NFC", "NFD", "NFKC", "NFKD", "Nmt", "Precompiled")  # To these, no ASCII character affects the next.
 _PLAIN = bytes(range(ord(" "), ord("~") + 1)).decode()
+_MAY_BE_EMPTY = re.compile(r"[*?^$|]|\{[0,]|\\[bBAzZGKyY]|\(\)")  # A pattern with none of these takes a character.
 _first, _id_of, _join = itemgetter(0), attrgetter("id"), bytearray().join
 
 
@@ -38,6 +40,8 @@ class ShortEncoder:
 
     def __init__(self, spec: Spec, library: Any, cached_words: int = CACHED_WORDS) -> None:
         self._library = library
+        # The library may write twice what a Replace puts in before a text's first character.
+        self.trusts_library = not any(map(_may_replace_nothing, flatten(spec.normalizer)))
         self._normalize = library.normalizer.normalize_str if library.normalizer else None
         self._keeps_plain = all(step.name in _BY_CHARACTER for step in flatten(spec.normalizer)) and (
             not self._normalize or self._normalize(_PLAIN) == _PLAIN
@@ -59,6 +63,8 @@ class ShortEncoder:
 
     def encode(self, text: str) -> Int32s | None:
         """None where only the kernels are sure to give the right ids, or the right error."""
+        if not self.trusts_library:
+            return None
         try:
             normal = text
             if self._normalize and not (self._keeps_plain and text.isascii() and text.isprintable()):
@@ -70,7 +76,9 @@ class ShortEncoder:
             if self._splitter and (matches := self._splitter.split(normal)) is not None:
                 return np.frombuffer(_join(map(self._ids_of_match, matches)), _INT32)
             return np.frombuffer(_join(map(self._ids_of_word, map(_first, self._split(normal)))), _INT32)
-        except Exception:  # The library raises no narrower kind, as for a lone surrogate or a missing unknown token.
+        except BaseException as error:  # The library has no narrow kind for a lone surrogate or a missing token.
+            if not is_failure(error):
+                raise
             return None
 
     def agrees_with(self, encoding: Any) -> bool:
@@ -117,6 +125,22 @@ def _finder(spellings: Iterable[str]) -> Callable[[str], object]:
     """A function that says whether a text holds any of `spellings`."""
     pattern = "|".join(map(re.escape, filter(None, dict.fromkeys(spellings))))
     return re.compile(pattern).search if pattern else lambda _: None
+
+
+def _may_replace_nothing(step: Step) -> bool:
+    """Whether a step is a Replace whose pattern may match the empty string."""
+    if not isinstance(step, Replace):
+        return False
+    if not isinstance(step.pattern, Regex):
+        return not step.pattern
+    if not _MAY_BE_EMPTY.search(step.pattern.text):
+        return False
+    from tokenmill.split.regex import syntax
+
+    try:
+        return syntax.shortest(syntax.parse(step.pattern.text)) == 0
+    except syntax.UnsupportedPatternError:
+        return True
 
 
 def _may_drop(spec: Spec) -> bool:

@@ -1,5 +1,7 @@
 """The one door to the `tokenizers` library: the reference for exactness, and the way to run unknown pipelines."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import orjson
@@ -9,6 +11,25 @@ from tokenmill.errors import TokenmillError
 from tokenmill.types import Json
 
 VERSION: str = tokenizers.__version__
+
+
+def is_failure(error: BaseException) -> bool:
+    """Whether a call of the library failed, unlike at Ctrl-C. A panic is no `Exception`, and cannot be imported."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
+
+
+@contextmanager
+def explaining_panics() -> Iterator[None]:
+    """For steps that run on text. What a component written in Python raises passes as it is."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Exception) or not is_failure(error):
+            raise
+        raise TokenmillError(
+            f"the tokenizers library crashed in this tokenizer's normalizer or pre-tokenizer ({error}); "
+            "if a Replace pattern can match the empty string, change it so that it cannot"
+        ) from error
 
 
 def load(spec: Json) -> Any:

@@ -26,7 +26,7 @@ def read_spec(raw: Any, place: object) -> Spec:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise TokenmillError(f"{place} is damaged ({cause}); save or download the tokenizer again") from error
     except BaseException as error:
-        if type(error).__name__ != "PanicException":  # How the library meets some damage. It cannot be imported.
+        if isinstance(error, Exception) or not library.is_failure(error):  # The library panics at some damage.
             raise
         raise TokenmillError(f"{place}: the tokenizers library cannot load this tokenizer: {error}") from error
 

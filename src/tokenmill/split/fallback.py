@@ -25,7 +25,7 @@ class LibraryPreTokenizer:
 
     def __call__(self, words: Words) -> Words:
         strings, firsts = words.to_strings()
-        with self._turn:
+        with self._turn, library.explaining_panics():
             split = [_pre_tokenize(self._pre_tokenizer, library.NormalizedString(word)) for word in strings.to_list()]
             pieces, first_pieces = _joined(split)
         return Words.of_strings(words.sections, pieces, first_pieces[firsts])
@@ -48,7 +48,7 @@ class LibrarySteps:
         self._turn = threading.Lock()
 
     def __call__(self, words: Words) -> Words:
-        with self._turn:
+        with self._turn, library.explaining_panics():
             return self._split(words.sections)
 
     def settled(self, words: Words) -> Words:

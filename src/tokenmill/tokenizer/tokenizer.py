@@ -17,6 +17,7 @@ from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.forks import delaying_forks
 from tokenmill.spec.config import Config
 from tokenmill.spec.definition import Definition
+from tokenmill.spec.library import is_failure
 from tokenmill.spec.spec import Spec
 from tokenmill.tokenizer.engines import Engines
 from tokenmill.tokenizer.folder import folder_files, write_folder
@@ -128,9 +129,16 @@ class Tokenizer:
             encoding = engines.library().encode(text, add_special_tokens=False)
             if not short_encoder.agrees_with(encoding):
                 encoding = engines.library_parsing(parsed).encode(text, add_special_tokens=False)
-        except Exception as error:
-            self.encode(text, parse_special=parsed)  # Fails too, and says why.
+        except BaseException as error:
+            if not is_failure(error):
+                raise
+            self.encode(text, parse_special=parsed)  # If that fails too, it says why.
             raise TokenmillError(f"the tokenizers library finds no offsets for this text: {error}") from error
+        if not short_encoder.trusts_library and encoding.ids != self.encode(text, parse_special=parsed).tolist():
+            raise TokenmillError(
+                "the tokenizers library finds no offsets for this text, as a Replace pattern matches the empty string "
+                "at its start; change the pattern so that it cannot"
+            )
         spans: list[tuple[int, int]] = encoding.offsets
         return spans
 
