@@ -227,3 +227,8 @@ def test_a_token_that_only_the_configuration_lists_has_its_id_in_every_command(t
     assert tokenmill.tokenize([text], folder, tmp_path / "store", eos=False)[0].tolist() == [64, 50257, 65]
     assert tokenmill.compare(folder, on=[text])["total"]["tokenizers"][0]["tokens"] == 3
     assert tokenmill.extend(["привет мир"], folder, add=4).vocab_size == len(auto) + 4
+
+
+def test_a_url_is_not_said_to_be_missing():
+    with pytest.raises(TokenmillError, match=r"^memory://store/tokenizer is a URL.*download it"):
+        Tokenizer.load("memory://store/tokenizer")

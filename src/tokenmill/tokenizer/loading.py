@@ -18,6 +18,7 @@ from tokenmill.spec.definition import Definition
 from tokenmill.spec.presets import BERT_INPUTS
 from tokenmill.spec.reading import read_spec
 from tokenmill.spec.spec import AddedToken
+from tokenmill.storage.remote import shown
 from tokenmill.tokenizer import folder as files
 from tokenmill.tokenizer.convert import from_tiktoken, gguf_file
 from tokenmill.tokenizer.folder import (
@@ -82,6 +83,11 @@ def locate(source: str | os.PathLike[str], *, as_base: bool = False) -> tuple[Pa
         path = path.with_name(VOCABULARY) if path.name == MERGES and path.with_name(VOCABULARY).exists() else path
         belongs_to_folder = path.name in (SPEC, TEKKEN, *_BARE_FILES) or path.suffix in (".model", ".spm", ".tiktoken")
         return path, path, _read_config(path.parent) if belongs_to_folder else Config()
+    if "://" in os.fspath(source):
+        raise TokenmillError(
+            f"{shown(os.fspath(source))} is a URL, and a tokenizer is read from a local path or a Hub id; "
+            "download it, and give its folder"
+        )
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         raise TokenmillError(f"{source or repr(source)} does not exist; give a tokenizer's folder, file or Hub id")
     from tokenmill.tokenizer.hub import download
