@@ -68,7 +68,7 @@ def test_an_archive_beside_data_files_is_still_left_out(tmp_path):
 @pytest.mark.parametrize("name", ["a.docx", "a"])
 def test_an_office_file_is_not_taken_for_an_archive(tmp_path, name):
     (tmp_path / name).write_bytes(packed({"[Content_Types].xml": bytes(range(256)) * 9, "word/a.xml": b"<a/>"}, "zip"))
-    with pytest.raises(TokenmillError, match="binary file"):
+    with pytest.raises(TokenmillError, match=r"binary file.*as CSV or plain text"):
         read(tmp_path)
 
 
@@ -93,6 +93,17 @@ def test_a_damaged_member_of_a_zip(tmp_path):
         archive.writestr("a.txt", "one")
         archive.writestr("b.txt", "two")
     file.write_bytes(file.read_bytes().replace(b"one", b"onx"))
-    with pytest.raises(TokenmillError, match=r"a\.zip/a\.txt: the zip archive is cut off, damaged.*CRC"):
+    with pytest.raises(TokenmillError, match=r"a\.zip/a\.txt: the zip archive is cut off or damaged.*CRC"):
         read(file)
     assert read(file, on_error="skip") == ["", "two"]
+
+
+@pytest.mark.parametrize(("field", "value", "cause"), [(8, 1, "locked with a password"), (10, 9, "packed in a way")])
+def test_a_sound_zip_that_cannot_be_read_is_not_called_damaged(tmp_path, field, value, cause):
+    content = bytearray(packed({"a.txt": b"one", "b.txt": b"two"}, "zip"))
+    content[content.index(b"PK\1\2") + field] = value  # The flags or the method, in the first entry of the directory.
+    (tmp_path / "a.zip").write_bytes(content)
+    with pytest.raises(TokenmillError, match=rf"a\.zip/a\.txt is {cause}.*; unpack the archive first"):
+        read(tmp_path / "a.zip")
+    documents, ledger = read_with_ledger(tmp_path / "a.zip", on_error="skip")
+    assert documents == ["", "two"] and ledger.skipped == 1

@@ -152,3 +152,56 @@ def test_a_line_end_after_the_last_separator_gets_one_line(write, capsys):
     assert read(file, separator="<|end|>\n") == ["a", "b"] and not capsys.readouterr().err
     assert read(file, separator="<|end|>") == ["a", "\nb", "\n"]
     assert capsys.readouterr().err.count("after the last separator") == 1
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"ru": "data/ru.txt"},
+        {"train": ["data/ru.txt"], "test": "data/"},
+        {"ru": "misspelled.jsonl"},
+        ["data/"],
+        ["data/*.parquet", "memory://bucket/a.jsonl.zst"],
+    ],
+)
+def test_locations_are_not_taken_for_text(write, tmp_path, monkeypatch, given):
+    write("data/ru.txt", "one")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(TokenmillError, match=r"these all name files.*Corpus\(\*paths\)"):
+        read(given)
+
+
+@pytest.mark.parametrize("texts", [["data"], ["/", "."], ["see a.json"], ["a.json", "word"], ["a\0b"], [""]])
+def test_text_is_not_taken_for_locations(write, tmp_path, monkeypatch, texts):
+    write("data/ru.txt", "one")
+    monkeypatch.chdir(tmp_path)
+    assert read(texts) == read({"text": texts}) == texts
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_column_is_found_in_the_tab_delimited_text_of_excel(tmp_path, encoding):
+    (file := tmp_path / "a.txt").write_bytes('id\tText\r\n1\t"a, ""b""\nc"\r\n2\tnaïve\r\n'.encode(encoding))
+    documents, guesses = guessed(file, column="text")
+    assert documents == ['a, "b"\nc', "naïve"] and guesses["format"] == ["tsv"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "documents", "message"),
+    [
+        ("a.txt", "text\none", {"column": "text"}, ["text\none"], "plain text has no columns"),
+        ("a.jsonl", '{"text": "a\\nb"}', {"documents": "line"}, ["a\nb"], "applies only to plain text"),
+        ("a.csv", "text\na-b", {"separator": "-"}, ["a-b"], "applies only to plain text"),
+        ("a.csv", "text,text\na,b", {}, ["a"], "2 columns are named 'text'"),
+    ],
+)
+def test_what_has_no_effect_is_said_once(write, capsys, name, content, options, documents, message):
+    write(f"in/1{name}", content)
+    assert read(write(f"in/2{name}", content).parent, **options) == 2 * documents
+    assert capsys.readouterr().err.count(message) == 1
+
+
+def test_a_table_with_two_columns_of_one_name_says_which_is_read(tmp_path, capsys):
+    pq.write_table(table := pa.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.parquet")
+    for source in (table, tmp_path / "a.parquet"):
+        assert read(source) == ["a"]
+        assert "2 columns are named 'text', and only the first is read" in capsys.readouterr().err

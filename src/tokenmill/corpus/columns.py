@@ -54,6 +54,13 @@ def choose_columns(columns: Columns, options: ReadState, place: str, hint: str =
     return paths
 
 
+def remark_on_namesakes(names: list[str], paths: list[ColumnPath], options: ReadState) -> None:
+    """Says so if a table has several columns with the name of one that is read, as a join can leave."""
+    for name in (path[0] for path in paths):
+        if (count := names.count(name)) > 1:
+            options.remark(f"{count} columns are named {name!r}, and only the first is read; rename the others")
+
+
 def _only_text(columns: Columns) -> ColumnPath | None:
     """The only string column outside lists, if it holds most of the text and the rows are no conversations."""
     strings = [path for path, size in columns.items() if size and EACH not in path]

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from tokenmill.corpus.chunks import AnyChunk, first_invalid, skipped_row
+from tokenmill.corpus.columns import named_column
 from tokenmill.corpus.compression import unpacked, zstd_window
 from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.opening import END, ReadRange, open_file
@@ -26,6 +27,7 @@ MAX_ARCHIVE_DEPTH = 4
 WINDOW_FILE_BYTES = 1 << 20  # A local zstd file of this size is asked for its window before the job starts.
 
 _TABLES = ("parquet", "arrow")
+_OF_ROWS = (*_TABLES, "jsonl", "json", "csv", "tsv")
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _TEXT_KEY = re.compile(rb'"(text|content)"\s*:', re.IGNORECASE)
 _PARQUET_START = b"PAR1\x15"
@@ -58,6 +60,7 @@ class _Content:
     def chunks(self, part: FileRange, batch_bytes: int, depth: int = 0) -> tuple[Iterator[AnyChunk], Callable[[], int]]:
         """The chunks of a range, and a function that says how many of its bytes they have consumed."""
         reader: Any
+        self._remark_on_idle_options()
         if self.format in _TABLES:
             from tokenmill.corpus.readers import arrow, parquet
 
@@ -70,10 +73,22 @@ class _Content:
         chunks = reader.chunks(None if self.plain else self.stream, batch_bytes)
         return chunks, lambda: reader.consumed if self.plain else self.raw.tell()
 
+    def _remark_on_idle_options(self) -> None:
+        """An option that says what a document is may be meant for other files of the corpus, so it is no error."""
+        options = self._options
+        if self.format == "text" and options.column and not options.convert:
+            options.remark("plain text has no columns, so --column does not apply; a table needs a name such as a.csv")
+        elif self.format in _OF_ROWS and (options.documents or options.separator):
+            flag = "--documents" if options.documents else "--separator"
+            options.remark(f"{flag} applies only to plain text; in a file of rows, each row is a document")
+
     def _text_chunks(self, span: tuple[int, int] | None, batch_bytes: int) -> Iterator[AnyChunk]:
         if self.format in ("binary", "zip", "tar"):
             problem = f"{self._file.name}: this is a binary file, not text"
-            self._options.skip_rest(problem, "unpack or convert it, name its --encoding")
+            remedy = "unpack or convert it, name its --encoding"
+            if (head := self.stream.peek()).startswith(_ZIP_STARTS) and _OFFICE.search(head):
+                remedy = "save this office document or e-book as CSV or plain text"
+            self._options.skip_rest(problem, remedy)
             return iter([skipped_row()])
         if self.format in ("csv", "tsv"):
             return delimited_chunks(self.stream, self.position, self._options, batch_bytes)
@@ -147,6 +162,9 @@ def _guess(head: bytes, file: File, options: ReadState) -> str:
         return "text"
     if _JSON_START.match(head) and (options.column or not file.extension or _TEXT_KEY.search(first_line)):
         return "json"
+    cells = [(cell.strip('"'),) for cell in first_line.partition(b"\r")[0].decode(errors="replace").split("\t")]
+    if file.extension and options.column and cells[1:] and named_column(cells, options.columns[0]):
+        return "tsv"  # Excel saves its tab-delimited and Unicode text as `.txt`.
     names_column = options.column and options.columns[0].encode() in first_line
     return "csv" if not file.extension and (names_column or options.no_header or options.quotes) else "text"
 

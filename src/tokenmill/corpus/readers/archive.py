@@ -20,11 +20,16 @@ from tokenmill.errors import TokenmillError
 
 READ_AHEAD = 1 << 20  # Of a remote archive.
 
-# zipfile raises RuntimeError for a password, and for a compression that it lacks.
+_ENCRYPTED = 1  # Among the flags of a zip's member.
+# zipfile raises NotImplementedError, a RuntimeError, for a compression that it lacks, such as Windows' Deflate64.
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
 Members = dict[
     str, tuple[int | None, Callable[[], Any]]
 ]  # By name: the size, unless it is no file, and how to open it.
+
+
+class _Locked(RuntimeError):
+    """A member needs a password."""
 
 
 class ArchiveReader:
@@ -80,14 +85,26 @@ class ArchiveReader:
 
     def _give_up(self, file: File, error: Exception) -> None:
         cause = " ".join(str(error).split())[:200]
-        self._options.skip_rest(f"{file.name}: the {self._kind} archive is cut off, damaged or locked ({cause})")
+        if isinstance(error, _Locked):
+            self._options.skip_rest(f"{file.name} is locked with a password", "unpack the archive first")
+        elif isinstance(error, NotImplementedError):
+            problem = f"{file.name} is packed in a way that Python cannot read ({cause})"
+            self._options.skip_rest(problem, "unpack the archive first")
+        else:
+            self._options.skip_rest(f"{file.name}: the {self._kind} archive is cut off or damaged ({cause})")
 
 
 def _list_zip(source: Any, members: Members) -> None:
     archive = zipfile.ZipFile(source)
     for member in archive.infolist():
         if not member.is_dir():
-            members[member.filename] = member.file_size, partial(archive.open, member)
+            members[member.filename] = member.file_size, partial(_open_in_zip, archive, member)
+
+
+def _open_in_zip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+    if member.flag_bits & _ENCRYPTED:
+        raise _Locked
+    return archive.open(member)
 
 
 def _list_tar(source: Any, members: Members) -> None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from tokenmill.corpus import chunks
 from tokenmill.corpus.chunks import LONG_BATCHES, ROW_BYTES, AnyChunk, Deferred
-from tokenmill.corpus.columns import choose_columns, columns_of, list_columns, named_column
+from tokenmill.corpus.columns import choose_columns, columns_of, list_columns, named_column, remark_on_namesakes
 from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadOptions, ReadState, spelled
 from tokenmill.errors import TokenmillError
 from tokenmill.text.batch import Batch
@@ -40,6 +40,7 @@ def text_paths(schema: Any, options: ReadState, place: str, sample: Callable[[li
         sizes = columns_of(sample(sorted({path[0] for path in strings})).slice(0, SAMPLE_ROWS).to_pylist())
         columns |= {path: sizes.get(path) or 1 for path in strings}
     paths = choose_columns(columns, options, place)
+    remark_on_namesakes(schema.names, paths, options)
     for path in paths:
         if not is_text(kinds[path]):
             raise TokenmillError(

@@ -6,7 +6,7 @@ import re
 from itertools import islice
 from typing import Any, NamedTuple
 
-from tokenmill.corpus.columns import choose_columns, named_column
+from tokenmill.corpus.columns import choose_columns, named_column, remark_on_namesakes
 from tokenmill.corpus.files import File
 from tokenmill.corpus.options import CONVERSATION_COLUMNS, ColumnPath, ReadState
 from tokenmill.errors import TokenmillError
@@ -55,7 +55,9 @@ def find_layout(head: str, file: File, options: ReadState) -> Layout:
     if options.convert:
         columns = list(range(len(header)))
     else:
-        columns = [paths.index(path) for path in choose_columns(found, options, file.name, hint)]
+        chosen = choose_columns(found, options, file.name, hint)
+        remark_on_namesakes([name for (name,) in paths], chosen, options)
+        columns = [paths.index(path) for path in chosen]
     if delimiter != delimiters[0]:
         options.guess("delimiter", delimiter)
     if options.no_header:
