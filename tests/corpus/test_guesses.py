@@ -205,3 +205,20 @@ def test_a_table_with_two_columns_of_one_name_says_which_is_read(tmp_path, capsy
     for source in (table, tmp_path / "a.parquet"):
         assert read(source) == ["a"]
         assert "2 columns are named 'text', and only the first is read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "is_chat"),
+    [
+        ({"messages": [{"role": "user", "content": "Hi"}]}, None, True),
+        ({"messages": [{"role": "user", "content": "Hi"}]}, "messages", True),
+        ({"conversations": [{"from": "human", "value": "Hi"}]}, None, True),
+        ({"prompt": "Hi", "completion": "Hello"}, None, True),
+        ({"instruction": "Hi", "output": "Hello"}, None, True),
+        ({"title": "Hi", "body": "Hello"}, None, False),
+    ],
+)
+def test_conversations_that_are_read_as_text_are_pointed_to_chat(write, row, column, is_chat):
+    with pytest.raises(TokenmillError) as error:
+        read(write("a.jsonl", json.dumps(row)), column=column)
+    assert ("with --chat" in str(error.value) or "with chat=True" in str(error.value)) == is_chat

@@ -13,6 +13,7 @@ MAX_LEVELS = 8
 JOINT = b"\n\n"  # Between the values of several columns.
 
 _TURNS = ((EACH, "role"), (EACH, "from"))  # How the paths into a conversation end.
+_EXCHANGES = ({("prompt",), ("completion",)}, {("instruction",), ("output",)})  # Conversations of one turn.
 _KINDS = {bool: "true or false", float: "a number", list: "a list", dict: "an object"}
 
 Columns = dict[ColumnPath, int]  # How much text a sample has in each: 0 if no strings, else 1 + their characters.
@@ -45,6 +46,8 @@ def choose_columns(columns: Columns, options: ReadState, place: str, hint: str =
             problem = "cannot tell which column holds the text" if column is None else f"there is no column {column!r}"
             most = max(columns, key=columns.__getitem__, default=())
             advice = f" (most text is in {spelled(most)[:60]!r})" if columns.get(most, 0) > 1 else ""
+            if column is None and _is_chat(columns):
+                advice = " (these look like conversations, which tokenize reads with --chat)"
             raise TokenmillError(
                 f"{place}: {problem}{advice}; pass --column with one of: {list_columns(columns)}{hint}"
             )
@@ -67,6 +70,10 @@ def _only_text(columns: Columns) -> ColumnPath | None:
     if len(strings) != 1 or len(strings[0]) > 1 or any(path[-2:] in _TURNS for path in columns):
         return None
     return strings[0] if 2 * columns[strings[0]] > sum(columns.values()) else None
+
+
+def _is_chat(columns: Columns) -> bool:
+    return any(path[-2:] in _TURNS for path in columns) or any(pair <= columns.keys() for pair in _EXCHANGES)
 
 
 def list_columns(paths: Iterable[ColumnPath]) -> str:
@@ -166,6 +173,8 @@ def text_of(value: Any, options: ReadState) -> bytes:
         inside = columns_of([{options.columns[0] or "text": value}])
         if any(inside.values()):
             remedy = f"step into it with --column {spelled(max(inside, key=inside.__getitem__))!r}"
+        if _is_chat(inside):
+            remedy = f"tokenize conversations with --chat, or {remedy}"
     raise BadRow(f"the value is not text but {_KINDS.get(type(value), f'of type {type(value).__name__}')}", remedy)
 
 
