@@ -56,11 +56,11 @@ def superwords_code(bench: Bench) -> Iterator[Result]:
 
 @row
 def superwords_tokenize(bench: Bench) -> Iterator[Result]:
-    """A peer counts only if it gives the same ids. All read the same file."""
+    """A peer counts only if it gives the same ids. The peers are spared the parsing of JSON."""
     corpus = bench.inputs.head("prose", 50)
     folder = train(bench, bench.inputs.head("prose"), "o200k", *SUPERWORDS, size=128_000).out
     ours = bench.tokenmill("tokenize", corpus, "--tokenizer", folder, *AS_PEERS_DO)
-    entrants = {who: (job, corpus, folder / "tokenizer.json") for who, job in ENCODERS.items()}
+    entrants = {who: (job, bench.inputs.separated(corpus), folder / "tokenizer.json") for who, job in ENCODERS.items()}
     peers, notes = bench.race(entrants, limit=max(4 * ours.seconds, 5))
     verdicts = {peer: same_ids(ours, peer, folder, corpus) for peer in peers if not peer.stopped}
     right = [peer for peer in peers if peer.stopped or verdicts[peer].endswith("agrees")]

@@ -51,8 +51,9 @@ def compare(
         page = None if html is None else _checked_page(local_path("html", html), overwrite)
         grouping = _grouping(on, by, reading)
         places, costs = zip(*(cost_of_loading(source) for _, source in named), strict=True)
-        # The library holds one tokenizer again at a time, for the round trips and the page.
-        resources = resources.holding(sum(costs) + max(costs), "comparing these tokenizers")
+        # The library holds one tokenizer again at a time, for the round trips and for the page.
+        # What it frees after the one is not always reused for the other.
+        resources = resources.holding(sum(costs) + 2 * max(costs), "comparing these tokenizers")
         loaded = [(name, Tokenizer.load(place)) for (name, _), place in zip(named, places, strict=True)]
         _require_room(loaded, resources)
         with expecting(

@@ -191,8 +191,8 @@ class Comparison:
             "sampled_passages": int(sampled.sum()),
         }
         sources = []
-        for number, (name, (*read, words)) in enumerate(zip(names, self._text.tolist(), strict=False)):
-            ledger = self._ledgers.get(number) or Ledger(*read)
+        for number, (name, (documents, size, empty, words)) in enumerate(zip(names, self._text.tolist(), strict=False)):
+            ledger = self._ledgers.get(number) or Ledger(documents, size, empty)
             sources.append({"name": name, **ledger.to_json(), "words": words, "sampled_passages": int(sampled[number])})
         counted = zip(*(totals.rows(len(names)) for totals in self._totals), strict=True)
         for source, rows in zip([total, *sources], counted, strict=True):

@@ -103,7 +103,7 @@ def render_table(summary: Json) -> str:
     """Never wrapped or shortened to fit a width, so that no figure is lost in a log."""
     names = short_names(summary)
     groups = {
-        f"{printable(names.get(source['name'], source['name']))}: {caption(source)}": [
+        f"{printable(names.get(source['name']) or source['name'])}: {caption(source)}": [
             [names[row["name"]], *cells(source, row)] for row in source["tokenizers"]
         ]
         for source in shown_sources(summary)

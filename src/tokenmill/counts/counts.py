@@ -95,8 +95,8 @@ class Counts:
                 f"counts can be multiplied by a number above 0 that does not overflow them, not {factor!r}"
             )
         exact, read = Fraction(float(factor)), self._ledger
-        figures = (round(figure * exact) for figure in (read.documents, read.bytes, read.empty, read.skipped))
-        ledger = replace(Ledger(*figures), replaced=round(read.replaced * exact), guessed=read.guessed)
+        figures: Json = {name: round(figure * exact) for name, figure in vars(read).items() if isinstance(figure, int)}
+        ledger = replace(read, **figures)
         return Counts(self._settings, ledger, [ScaledRun(self._runs, exact)], self._threads)
 
     __rmul__ = __mul__
@@ -124,6 +124,11 @@ def settings_of(counts: Counts) -> WordSettings:
 
 def ledger_of(counts: Counts) -> Ledger:
     return counts._ledger
+
+
+def most_words_in(counts: Counts) -> int:
+    """An upper bound of `len(counts)` that takes no pass over the words."""
+    return sum(int(run.index[0, -1]) for run in counts._runs)
 
 
 def weighted_sum(parts: Sequence[Counts], factors: Sequence[Fraction]) -> Counts:

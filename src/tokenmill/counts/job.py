@@ -35,13 +35,21 @@ class Counted(NamedTuple):
     sample: list[str]
     seconds: float
     work: WorkFolder
+    pipeline: Pipeline | None  # If one had to be built.
 
 
 @contextmanager
 def counting(
-    corpus: Corpus, settings: WordSettings, run: RunOptions, inspect: Inspect | None = None
+    corpus: Corpus,
+    settings: WordSettings,
+    run: RunOptions,
+    inspect: Inspect | None = None,
+    pipeline: Pipeline | None = None,
 ) -> Iterator[Counted]:
-    """The work folder is cleared only if the block ends without an error."""
+    """The work folder is cleared only if the block ends without an error.
+
+    The `pipeline` of an earlier count under the same settings saves building one, and looking for its kernels.
+    """
     started, shards = time.monotonic(), shards_of(corpus, run.resources.shard_bytes)
     fingerprint = None if settings.live else fingerprint_of(corpus)
     sizes = [shard.size for shard in shards]
@@ -51,17 +59,18 @@ def counting(
         counts, sample = _earlier_counts(work), list[str]()
         if counts is None:
             with expecting(run.resources, shards):
-                job = _CountJob(settings, run.resources, work, inspect)
+                job = _CountJob(settings, run.resources, work, inspect, pipeline)
             with executor_for(run, shards) as executor:
                 execute(executor, job, shards, job.counter.position.finished, "counting words")
             read, sample = job.counter.position.read, job.counter.sample
             counts = Counts(settings, read, job.counter.runs.runs, run.resources.threads)
+            pipeline = job.counter.pipeline
             del job
             if read.skipped:
                 progress.note(f"skipped {read.skipped:,} bad {'row' if read.skipped == 1 else 'rows'}")
             if read.replaced:
                 progress.note(f"invalid characters replaced: {read.replaced:,}")
-        yield Counted(counts, sample, time.monotonic() - started, work)
+        yield Counted(counts, sample, time.monotonic() - started, work, pipeline)
     except BaseException:
         work.close(keep=True)
         raise
@@ -120,13 +129,21 @@ class _CountJob:
     task_bytes = 1 << 30  # Shards that one task counts share a table, so their common words are handled once.
     round_shards = 16  # A checkpoint follows each round.
 
-    def __init__(self, settings: WordSettings, resources: Resources, work: WorkFolder, inspect: Inspect | None) -> None:
+    def __init__(
+        self,
+        settings: WordSettings,
+        resources: Resources,
+        work: WorkFolder,
+        inspect: Inspect | None,
+        pipeline: Pipeline | None,
+    ) -> None:
         position, files = work.resume()
         if counted := position.read.bytes + position.begun.total():
             progress.note(f"going on from an earlier run, which counted {progress.format_size(counted)}")
-        with progress.phase("preparing"):
-            pipeline = settings.pipeline()
-        prepare(pipeline, Counter, Counts)
+        if pipeline is None:
+            with progress.phase("preparing"):
+                pipeline = settings.pipeline()
+            prepare(pipeline, Counter, Counts)
         runs, save = run_store(work, resources, files), work.checkpoint if work.can_resume else None
         self._settings, self.counter = settings, Counter(pipeline, resources, work, runs, position, inspect, save)
 

@@ -76,7 +76,8 @@ def mixed(
     with ExitStack() as stack:
         for name, source in sources.items():
             if not isinstance(source, Counts):
-                made.append(stack.enter_context(counting(source, settings, run, inspect)))
+                built = made[-1].pipeline if made else None
+                made.append(stack.enter_context(counting(source, settings, run, inspect, built)))
                 _save_if_due(made, run)
                 source = made[-1].counts
             if not alone:

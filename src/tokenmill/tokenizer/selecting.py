@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tokenmill import progress
-from tokenmill.counts.counts import Counts, ledger_of, tallies_of
+from tokenmill.counts.counts import Counts, ledger_of, most_words_in, tallies_of
 from tokenmill.counts.mixture import TooLarge
 from tokenmill.counts.runs import WordCounts
 from tokenmill.counts.sampling import Selection
@@ -74,7 +74,7 @@ def for_languages(recipe: Recipe, selected: Selected) -> Recipe:
 def _shared_out(max_words: int | None, sources: Sequence[Counts]) -> list[int | None]:
     """Equal parts of `max_words`. What a small source does not need goes to the larger ones."""
     limits = [max_words] * len(sources)
-    if max_words and len(sources) > 1:
+    if max_words and len(sources) > 1 and sum(map(most_words_in, sources)) > max_words:
         for done, number in enumerate(sorted(range(len(sources)), key=lambda number: len(sources[number]))):
             limits[number] = limit = max(max_words // (len(sources) - done), 1)
             max_words -= min(limit, len(sources[number]))

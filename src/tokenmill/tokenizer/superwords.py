@@ -93,7 +93,7 @@ def learn(
     model: Model, long_words: Counts, recipe: Recipe, max_words: int | None, resources: Resources
 ) -> tuple[Bpe, Json]:
     """`model` with the second stage's merges, and the figures for the summary."""
-    first = Bpe(**vars(model) | {"ignore_merges": False})  # It is for whole words, and these are not in the vocabulary.
+    first = replace(Bpe(**vars(model)), ignore_merges=False)  # Long words are not in the vocabulary.
     recipe = replace(recipe, words_per_token=WORDS_PER_TOKEN, parity=None)
     words, selected = select([long_words], first, recipe, resources, max_words, SAMPLE_BYTES)
     grown = merge_more(first, LongWordEncoder(first), *words, recipe, resources.threads)

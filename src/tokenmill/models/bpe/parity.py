@@ -79,10 +79,11 @@ class ParityMerger(Merger):
             queues = queues._replace(origins=np.resize(queues.origins, target))
         needed = int(queues.sizes.max() + self._pairs.counters[QUEUED]) + 2 * target
         if needed > queues.room:  # Pages are paid for only when touched.
-            entries = np.empty((len(queues.sizes), 2 * needed * ENTRY), np.int64)
+            room = 4 * needed
+            entries = np.empty((len(queues.sizes), room * ENTRY), np.int64)
             for heap, size in enumerate(queues.sizes):
                 entries[heap, : size * ENTRY] = queues.entries[heap * queues.room * ENTRY :][: size * ENTRY]
-            queues = queues._replace(entries=entries.ravel(), room=2 * needed)
+            queues = queues._replace(entries=entries.ravel(), room=room)
         self._queues = queues
         _merge_some(self._words, self._tokens, self._pairs, scratch, self._languages, queues, target)
 
