@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tokenizers
+from huggingface_hub import hf_hub_download
 
 import tokenmill
 from benchmarks.harness import Bench, Failure, Result, row, speedup
@@ -79,9 +80,7 @@ def transplant(bench: Bench) -> Iterator[Result]:
         "with 4,000 more tokens, on Russian": (tokenmill.extend(learned, old, add=4000, quiet=True), russian),
         "retrained, on prose": (tokenmill.train(prose, like=old, vocab_size=old.vocab_size, quiet=True), english),
     }
-    from huggingface_hub import snapshot_download
-
-    model = Path(snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors", "tokenizer*.json"]))
+    model = Path(hf_hub_download(MODEL, "model.safetensors")).parent  # Loading its tokenizer has fetched the rest.
     for number, (name, (new, texts)) in enumerate(changes.items()):
         folder = bench.work / f"transplanted-{number}"
         new.save(folder)
