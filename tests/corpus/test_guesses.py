@@ -159,9 +159,7 @@ def test_a_line_end_after_the_last_separator_gets_one_line(write, capsys):
     [
         {"ru": "data/ru.txt"},
         {"train": ["data/ru.txt"], "test": "data/"},
-        {"ru": "misspelled.jsonl"},
         ["data/"],
-        ["data/*.parquet", "memory://bucket/a.jsonl.zst"],
     ],
 )
 def test_locations_are_not_taken_for_text(write, tmp_path, monkeypatch, given):
@@ -169,6 +167,12 @@ def test_locations_are_not_taken_for_text(write, tmp_path, monkeypatch, given):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(TokenmillError, match=r"these all name files.*Corpus\(\*paths\)"):
         read(given)
+
+
+@pytest.mark.parametrize("texts", [["misspelled.jsonl"], ["data/*.parquet", "memory://bucket/a.jsonl.zst"]])
+def test_what_only_looks_like_locations_is_text_with_a_remark(capsys, texts):
+    assert read(texts) == texts
+    assert "look like names of files" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("texts", [["data"], ["/", "."], ["see a.json"], ["a.json", "word"], ["a\0b"], [""]])

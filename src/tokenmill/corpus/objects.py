@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
+from tokenmill import progress
 from tokenmill.corpus.columns import choose_columns, columns_of, is_one_value, value_at
 from tokenmill.corpus.files import File
 from tokenmill.corpus.options import ReadOptions, ReadState
@@ -42,37 +43,35 @@ def source_of(thing: Any, options: ReadOptions) -> Source:
         return row_table(thing, options, name) if options.convert else table_source(thing, options, name)
     if isinstance(thing, Mapping):
         values = (each for value in thing.values() for each in (value if isinstance(value, list | tuple) else [value]))
-        if _are_locations(values):
-            raise UsageError(
-                f"strings in {name} are text, but these all name files; to read the files, pass Corpus(*paths)"
-            )
+        _check_is_text(values, name)
         return items([thing], options, name)
     if isinstance(thing, bytes | bytearray) or not (isinstance(thing, Iterable) or hasattr(thing, "__getitem__")):
         raise UsageError(f"a corpus is a path, a URL, a dataset or an iterable of strings, not {type(thing).__name__}")
-    if isinstance(thing, list | tuple | set) and _are_locations(thing):
-        raise UsageError("strings in a list are text, but these all name files; to read the files, pass Corpus(*paths)")
+    if isinstance(thing, list | tuple | set):
+        _check_is_text(thing, "a list")
     return items(thing, options, name)
 
 
-def _are_locations(items: Iterable[Any]) -> bool:
-    """Whether there are some, and all were surely meant as places to read. Real text fails at its first item."""
-    is_empty = True
-    for item in items:
-        if not (isinstance(item, str) and _is_location(item)):
-            return False
-        is_empty = False
-    return not is_empty
+def _check_is_text(strings: Iterable[Any], name: str) -> None:
+    """Refuses strings that all name files, and remarks on those that only look so. Real text passes at its first."""
+    found = set()
+    for text in strings:
+        if not isinstance(text, str) or len(text) > MAX_PATH or not text.isprintable():
+            return
+        found.add(exists := _exists(text))
+        if not exists and (" " in text or File(text).format in (None, "text")):
+            return
+    remedy = "to read the files, pass Corpus(*paths)"
+    if found == {True}:
+        raise UsageError(f"strings in {name} are text, but these all name files; {remedy}")
+    if found:  # A URL, a glob or a misspelled name.
+        progress.note(f"strings in {name} are taken as text, though these all look like names of files; {remedy}")
 
 
-def _is_location(text: str) -> bool:
-    """A bare word such as `docs` is text, even if a folder has that name, and so is the address of a web page."""
-    if len(text) > MAX_PATH or not text.isprintable():
-        return False
-    if os.path.isfile(path := os.path.expanduser(text)):
-        return True
-    if os.path.isdir(path):
-        return "/" in text and any(map(str.isalnum, text))
-    return " " not in text and File(text).format not in (None, "text")  # A URL, a glob or a misspelled name.
+def _exists(text: str) -> bool:
+    """A bare word such as `docs` is text, even if a folder has that name."""
+    path = os.path.expanduser(text)
+    return os.path.isfile(path) or (os.path.isdir(path) and "/" in text and any(map(str.isalnum, text)))
 
 
 def _is_arrow(thing: Any) -> bool:
