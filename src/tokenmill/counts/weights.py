@@ -75,5 +75,5 @@ def require_one_each(name: str, values: tuple[float, ...] | None, sources: int) 
     if values is not None and len(values) != sources:
         raise UsageError(
             f"{name} has {len(values)} values and the corpus has {sources} source{'s' * (sources != 1)}; give one "
-            "value for each corpus argument (a folder or a quoted glob is one)"
+            "value for each corpus argument (a folder or a quoted glob is one; in Python, write Corpus(a, b))"
         )

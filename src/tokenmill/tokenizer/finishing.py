@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from itertools import count, islice
 
 from tokenmill import progress
@@ -67,8 +68,10 @@ class Finishing:
 
 def _template(given: object) -> str:
     """A template's text, or the path of a file that holds one."""
+    place = "the chat template"
     if not isinstance(given, str) or not _is_jinja(given):
         path = local_path("chat_template", given)
+        place = str(path)
         try:
             given = path.read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
@@ -76,7 +79,22 @@ def _template(given: object) -> str:
             raise UsageError(f"cannot read the chat template {path} ({cause}); name a Jinja file") from error
         if not _is_jinja(given):
             raise UsageError(f"{path} is not a chat template, for it has no Jinja in it; name a Jinja file")
+    _require_valid_jinja(given, place)
     return given
+
+
+def _require_valid_jinja(template: str, place: str) -> None:
+    """A slip would otherwise show only when the finished tokenizer meets its first conversation."""
+    from jinja2 import TemplateSyntaxError
+
+    from tokenmill.encode.chat.sandbox import Sandbox
+
+    try:
+        Sandbox(datetime.now(UTC)).from_string(template)
+    except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
+        line = f", line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
+        cause = str(error).partition("\n")[0]
+        raise UsageError(f"{place}{line}: not valid Jinja ({cause}); correct the template") from None
 
 
 def _is_jinja(text: str) -> bool:

@@ -47,6 +47,10 @@ def first_stage(share: object, base: Definition, recipe: Recipe, sources: Source
     if not isinstance(model, Bpe) or any(model.affixes) or not any(isinstance(step, ByteLevel) for step in steps):
         raise UsageError("--superwords needs a byte-level BPE without affixes; use a base such as --like o200k")
     size = recipe.vocab_size - round(recipe.vocab_size * float(share))  # type: ignore[arg-type]
+    if size == recipe.vocab_size:
+        raise UsageError(
+            f"a share of {share} of {size:,} ids leaves none for superwords; give a larger one, such as 0.2"
+        )
     if size < (needed := len({*recipe.reserved, *recipe.initial_alphabet})):
         raise UsageError(
             f"superwords would leave {size:,} ids for the {needed:,} byte and added tokens; give them a smaller share, "

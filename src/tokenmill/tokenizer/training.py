@@ -25,9 +25,9 @@ from tokenmill.models.algorithms import encoder_class, extender, trainer
 from tokenmill.models.alphabet import choose_alphabet, count_characters
 from tokenmill.models.bpe import compete
 from tokenmill.models.bpe.parity import ParityMerger
-from tokenmill.models.recipe import Recipe
+from tokenmill.models.recipe import Parity, Recipe
 from tokenmill.spec.definition import Definition
-from tokenmill.spec.models import Model
+from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.split.word_rules import MAX_TOKEN_LENGTH
 from tokenmill.text.utf8 import CODE_POINTS
@@ -86,6 +86,11 @@ def train_tokenizer(sources: Sources, base: Definition, recipe: Recipe, options:
             "this pipeline never splits text, so tokens stay within one word and script, with single digits and at "
             f"most {recipe.max_token_length} characters; --split pipeline lifts these rules"
         )
+    if len(sources) == 1 and (options.weighting or recipe.parity):
+        progress.note(
+            "the corpus is a single source, so there is nothing to balance; give each language or domain as a corpus "
+            "argument of its own (a folder or a quoted glob is one)"
+        )
     two_stages = options.superwords is not None
     first = superwords.first_stage(options.superwords, base, recipe, sources) if two_stages else recipe
     max_words = options.max_words or trainer(model).MAX_WORDS.get(settings.split)
@@ -101,6 +106,8 @@ def train_tokenizer(sources: Sources, base: Definition, recipe: Recipe, options:
             progress.note(harm)
         model = fit(model, *words, first, resources.threads)
         del words
+        if recipe.parity and isinstance(model, Bpe):
+            _note_idle_parity(recipe.parity, model, mixture)
         if two_stages:
             long_words = counted.enter_context(count(superwords.long_words(base)))
             model, history["superwords"] = superwords.learn(model, long_words.counts, recipe, max_words, resources)
@@ -117,6 +124,15 @@ def train_tokenizer(sources: Sources, base: Definition, recipe: Recipe, options:
     saved = f", saved in {options.output}" if options.output else ""
     progress.note(f"{verb} a {model.name} tokenizer of {tokenizer.vocab_size:,} tokens{saved}")
     return tokenizer
+
+
+def _note_idle_parity(parity: Parity, model: Bpe, mixture: Mixture) -> None:
+    """Says where parity could not do what it was asked for."""
+    for name, counts in mixture.parts.items():
+        if not ledger_of(counts).bytes:
+            progress.note(f"{name} has no text, so --parity gave it no merges; leave it out, or check --column")
+    if 0 < len(model.merges) <= parity.after:
+        progress.note(f"all {len(model.merges):,} merges came before --parity began; lower --parity-after")
 
 
 def _fitter(model: Model, recipe: Recipe, options: TrainingOptions) -> Callable[..., Model]:
