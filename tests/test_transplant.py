@@ -160,6 +160,13 @@ def test_a_retrained_token_starts_from_its_old_encoding():
         )
 
 
+def test_rows_that_the_old_tokenizer_lacks_are_not_dropped_in_silence(capsys):
+    tokenmill.transplant(tiny("tied"), trained(), pruned())
+    assert "padding" not in capsys.readouterr().err
+    tokenmill.transplant(tiny("tied"), pruned(), trained())  # The two are swapped.
+    assert "rows for 900 ids and `old` has 500, so the rest were dropped as padding" in capsys.readouterr().err
+
+
 def test_refusals_leave_the_model_as_it_was():
     model = tiny("tied", rows=500)
     with pytest.raises(TokenmillError, match="rows for 500 ids, and the old tokenizer has 900"):

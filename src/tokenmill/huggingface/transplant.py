@@ -41,6 +41,11 @@ def transplant(model: Any, old: Any, new: Any) -> None:
     for layer in _layers(model):
         setattr(layer, "num_embeddings" if hasattr(layer, "num_embeddings") else "out_features", new_rows)
     _renumber_settings(model, ids, rows, new_rows)
+    if rows > old.vocab_size:  # Real padding can be a thousand rows, so a wrong `old` cannot be told from it.
+        progress.note(
+            f"the model had rows for {rows:,} ids and `old` has {old.vocab_size:,}, so the rest were dropped as "
+            "padding; if `old` was not the model's tokenizer, load the model again and give the one that is"
+        )
     if fresh := new.vocab_size - len(set(ids.moved.values())):
         progress.note(f"{fresh:,} of the {new.vocab_size:,} tokens are new to the model; train it before you use it")
 
