@@ -224,7 +224,7 @@ def _ask_transformers(path: Path) -> Definition | str:
         has_class = type(tokenizer).__name__ not in GENERIC_CLASSES
         if has_class and tokenizer.is_fast and path.name in tokenizer.vocab_files_names.values():
             return _read_transformers(tokenizer)
-        return "transformers cannot turn that class and this file into a tokenizer.json"
+        return f"the class named beside it makes no {SPEC} of such a file; check tokenizer_class in {CONFIG}"
     except ImportError:
         return "reading that class needs transformers: pip install 'tokenmill[transformers]'"
     except Exception as error:
