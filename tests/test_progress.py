@@ -17,6 +17,13 @@ def test_a_status_has_share_rate_and_time_left(monkeypatch):
     assert phase.result() == "counting: 1.00 GB in 10.0 s, 10 MB/s"
 
 
+def test_no_time_is_predicted_for_unsteady_work(monkeypatch):
+    monkeypatch.setattr(progress.time, "monotonic", iter([0, 10]).__next__)
+    phase = progress.Phase("compiling", 50, "kernels", 0, steady=False)
+    phase.advance()
+    assert phase.status(bar=False) == "compiling: 2% of 50 kernels, 10.0 s so far"
+
+
 def test_a_notebook_gets_a_bar_that_redraws(monkeypatch):
     shown = threading.Event()
 

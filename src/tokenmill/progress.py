@@ -42,9 +42,9 @@ def note(message: str) -> None:
 class Phase:
     """A stretch of work. Any thread may advance it, and `total` may be set once it is known."""
 
-    def __init__(self, name: str, total: int | None, unit: str, done: int) -> None:
+    def __init__(self, name: str, total: int | None, unit: str, done: int, steady: bool = True) -> None:
         self.name, self.total, self.unit, self.done = printable(name), total, unit, done
-        self._done_before = done
+        self._done_before, self._steady = done, steady
         self._started = time.monotonic()
         self._lock = threading.Lock()
 
@@ -62,9 +62,9 @@ class Phase:
             parts += [f"{share:.0%} of {self._amount(self.total)}"]
         elif self.done:
             parts += [self._amount(self.done)]
-        if rate:
+        if rate and self._steady:
             parts += [f"{self._amount(rate)}/s"]
-        if rate and self.total:
+        if rate and self._steady and self.total:
             parts += [f"{format_time(max(self.total - self.done, 0) / rate)} left"]
         else:
             parts += [f"{format_time(elapsed)} so far"]
@@ -89,12 +89,15 @@ class Phase:
 
 
 @contextmanager
-def phase(name: str, total: int | None = None, unit: str = BYTES, done: int = 0) -> Iterator[Phase]:
+def phase(
+    name: str, total: int | None = None, unit: str = BYTES, done: int = 0, steady: bool = True
+) -> Iterator[Phase]:
     """Reports on the block from a thread of its own, so that even one long kernel call never looks stuck.
 
-    `done` is the work that an earlier run finished. Of nested phases, the innermost is shown.
+    `done` is the work that an earlier run finished. Unless the work is `steady`, no time is predicted. Of nested
+    phases, the innermost is shown.
     """
-    current = Phase(name, total, unit, done)
+    current = Phase(name, total, unit, done, steady)
     if _quiet.get():
         yield current
         return

@@ -72,7 +72,7 @@ def compile_kernels(kernels: Sequence[Kernel], levels: Sequence[Level], processe
         statuses.append(_drive(process, pending, levels, take))
 
     count = min(processes, len(kernels), sum(sizes.values()) // _BYTECODE_PER_PROCESS + 1)
-    with progress.phase(PHASE, len(kernels), "kernels") as phase, ExitStack() as stack:
+    with progress.phase(PHASE, len(kernels), "kernels", steady=False) as phase, ExitStack() as stack:
         workers = []
         with suppress(OSError):  # Fewer will do, even none.
             for _ in range(count if _runs_python() else 0):
