@@ -129,7 +129,7 @@ def test_an_spm_file(tmp_path):
         ("tokenizer.json", b"", "is empty"),
         ("tokenizer.model", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("tokenizer.json", b"<!DOCTYPE html>", "a web page"),
-        ("tokenizer.json.gz", gzip.compress(b"{}"), "compressed"),
+        ("tokenizer.json.gz", gzip.compress(b"{}", mtime=0), "compressed"),
         ("model.safetensors", b'\x10\0\0\0\0\0\0\0{"a":', "weights"),
         ("tokenizer.pkl", pickle.dumps({}), "pickle"),
         ("corpus.jsonl", b'{"text": "a"}\n{"text": "b"}\n', "JSON Lines"),
