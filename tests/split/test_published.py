@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from functools import cache
 
 import pytest
@@ -133,3 +134,14 @@ def test_a_preset_has_the_published_pipeline(preset, name):
     assert ours["pre_tokenizer"] == facts["pre_tokenizer"]
     assert ours["normalizer"] == (None if name == "deepseek-v3" else facts["normalizer"])  # That is an empty Sequence.
     assert ours["model"]["ignore_merges"] == facts["model"]["ignore_merges"]
+
+
+def test_a_document_is_cut_under_a_profiler_that_keeps_frames():
+    text, frames = "one two three. " * 2000, []
+    pipeline, (shard,) = Pipeline(p.typed(spec_of("smollm3")), parse_special=True), shards_of(as_corpus([text]))
+    sys.setprofile(lambda frame, *_: frames.append(frame))
+    try:
+        parts = [chunk.parse().documents.to_list()[0] for chunk in recut(pipeline, shard, 2000, None, 1)]
+    finally:
+        sys.setprofile(None)
+    assert len(parts) > 5 and "".join(parts) == text

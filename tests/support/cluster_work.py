@@ -101,6 +101,9 @@ class DeadlyShard:
     def pieces(self):
         return [self]
 
+    def within(self, memory):
+        return self
+
     def chunks(self, batch_bytes):
         for number, chunk in enumerate(self.shard.chunks(min(batch_bytes, 2000))):
             if number == self.at:

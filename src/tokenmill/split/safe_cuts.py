@@ -89,8 +89,10 @@ def _last_safe_cut(pipeline: Pipeline, text: bytearray, fresh: int) -> int:
 def _quiet_places(
     pipeline: Pipeline, text: bytearray, kind: re.Pattern[bytes], start: int, stop: int
 ) -> Iterator[tuple[int, int]]:
-    for match in islice(kind.finditer(text, start, stop), _TAIL_BYTES):
-        begin, end = match.span()
+    """Searches a copy: while a search lives, as under Dask's profiler, the array that it searches cannot grow."""
+    origin = max(start - _WIDEST_CHARACTER, 0)
+    for match in islice(kind.finditer(text[origin:stop], start - origin), _TAIL_BYTES):
+        begin, end = origin + match.start(), origin + match.end()
         left = text[max(begin - _WIDEST_CHARACTER, 0) : begin].decode(errors="ignore")[-1:]
         right = text[end : end + _WIDEST_CHARACTER].decode(errors="ignore")[:1]
         if (
