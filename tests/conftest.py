@@ -16,3 +16,8 @@ def kernels_get_the_types_that_they_declare():
     from tokenmill.jit.search import all_kernels
 
     assert {each.name: other for each in all_kernels() if (other := each.called_with - {each.signature})} == {}
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, or one worker would wait for it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_install.py")
