@@ -5,16 +5,16 @@ import sys
 from html import escape
 from pathlib import Path
 
-# The first result of each of these rows, and its label.
+# The label of each pair of bars, and the row and the place of its result.
 HEADLINES = {
-    "train-gpt2-code": "Train GPT-2-style BPE, code",
-    "train-mistral": "Train Mistral-style BPE, prose",
-    "train-unigram": "Train Unigram, 20 MB of prose",
-    "train-wordpiece": "Train WordPiece, prose",
-    "tokenize-code-gpt2": "Tokenize code, GPT-2",
-    "tokenize-code-mistral": "Tokenize code, Mistral",
-    "tokenize-code-t5": "Tokenize code, T5",
-    "tokenize-code-bert": "Tokenize code, BERT",
+    "Train Llama-3-style BPE, code": ("models-train", 0),
+    "Train GPT-2-style BPE, code": ("train-gpt2-code", 0),
+    "Train WordPiece, prose": ("train-wordpiece", 0),
+    "Train parity BPE, 26 languages": ("parity", 0),
+    "Tokenize code, Llama 3": ("models-llama3", 1),
+    "Tokenize code, Tekken": ("models-tekken", 1),
+    "Tokenize code, Mistral": ("tokenize-code-mistral", 0),
+    "Tokenize code, GPT-2": ("tokenize-code-gpt2", 0),
 }
 WIDTH, TOP, ROW_HEIGHT = 840, 66, 44
 BARS_LEFT, BARS_WIDTH, BAR_HEIGHT = 250, 340, 14
@@ -41,7 +41,8 @@ def bars(y: int, label: str, ours: dict, peer: dict) -> list[str]:
 
 
 def chart(saved: dict) -> str:
-    results = {label: saved["rows"][name][0] for name, label in HEADLINES.items() if name in saved["rows"]}
+    rows = saved["rows"]
+    results = {label: rows[name][at] for label, (name, at) in HEADLINES.items() if at < len(rows.get(name, ()))}
     results = {label: result for label, result in results.items() if result["peer"]}
     height = TOP + len(results) * ROW_HEIGHT + 6
     scale = "" if saved["scale"] == 1 else f", inputs at {saved['scale']:g} of full size"

@@ -34,8 +34,8 @@ def _gil_share(bench: Bench, command: list[object]) -> float:
     spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking", "-f", "raw", "-o", "stacks"]
     run = bench.run_once("py-spy", *spy, "-r", SAMPLES_PER_SECOND, "--", *command, check=False)
     bench.discard(run)
-    stacks = [line.rpartition(" ") for line in (run.folder / "stacks").read_text().splitlines()]
-    importing = sum(int(count) for stack, _, count in stacks if "_find_and_load" in stack)
+    stacks = re.findall(r"(?m)^(.*) (\d+)$", (run.folder / "stacks").read_text(errors="replace"))  # Some are garbled.
+    importing = sum(int(count) for stack, count in stacks if "_find_and_load" in stack)
     held, failed = map(int, re.search(r"Samples: (\d+) Errors: (\d+)", run.printed()).groups())
     importing *= 1 + failed / held
     return (held + failed - importing) / (run.seconds * SAMPLES_PER_SECOND - importing)
