@@ -19,14 +19,14 @@ wheel: .venv/.package
 
 test: .venv/.dev .venv-v1/.ready
 	$(BIN)/tokenmill compile
-	$(BIN)/pytest -n 2 --dist worksteal -rfEs
+	$(BIN)/pytest -n 2 -rfEs
 	NUMBA_BOUNDSCHECK=1 $(BIN)/tokenmill compile
-	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 --dist worksteal -m kernels
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 -m kernels
 	TOKENMILL_PLAIN_NUMBA=1 $(BIN)/pytest tests/jit/test_jit.py tests/text
 
 # Each process compiles for itself, so `test` runs only a few of these.
 test-plain: .venv/.dev .venv-v1/.ready
-	TOKENMILL_PLAIN_NUMBA=1 $(BIN)/pytest -n 2 --dist worksteal -m kernels
+	TOKENMILL_PLAIN_NUMBA=1 $(BIN)/pytest -n 2 -m kernels
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -84,6 +84,15 @@ def skewed_runs(bench: Bench) -> Iterator[Result]:
 
 
 @row
+def skewed_pages(bench: Bench) -> Iterator[Result]:
+    """Each open file holds its decoded pages, which are large where documents are long."""
+    corpus = bench.inputs.as_files(bench.inputs.whole("code"), "parquet")
+    for command, model in (("tokenize", "GPT-2"), ("count", "gpt2")):
+        arguments = *_arguments(bench.inputs, command, model, corpus), "--threads", 16
+        yield _within(bench, f"{command} code as Parquet files, 16 threads", "1G", *arguments)
+
+
+@row
 def skewed_vocabularies(bench: Bench) -> Iterator[Result]:
     inputs, corpus = bench.inputs, bench.inputs.whole("multi")
     million = bench.work / "million.json"

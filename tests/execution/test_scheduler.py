@@ -45,7 +45,7 @@ class Work:
 
 def run(layout, threads, hook, nbytes=0, weight=0, **kind):
     work = [Work(number, sizes, hook, nbytes, weight) for number, sizes in enumerate(layout)]
-    shard = SimpleNamespace(**{"pinned": False, "remote": False, "window_bytes": 0} | kind)
+    shard = SimpleNamespace(**{"pinned": False, "remote": False, "window_bytes": 0, "page_bytes": 0} | kind)
     run_shards(dict.fromkeys(range(len(work)), shard), lambda number, _: work[number], Resources(threads, 64 << 30))
     return [each.taken for each in work]
 
@@ -114,7 +114,9 @@ def test_what_runs_side_by_side(layout, threads, stage, kind, together):
         (2, "run", {"remote": True}, 2),  # Threads that wait for requests add none that compute.
         (8, "run", {"weight": 12 << 30}, 2),  # Half of the budget is for heavy tasks,
         (8, "run", {"weight": 40 << 30}, 1),
-        (8, "read", {"window_bytes": 12 << 30}, 3),  # or for windows after the first.
+        (8, "read", {"window_bytes": 12 << 30}, 3),  # or for windows after the first,
+        (8, "read", {"page_bytes": 12 << 30}, 3),  # or for pages.
+        (8, "read", {"page_bytes": 40 << 30}, 1),
     ],
 )
 def test_what_may_not_run_side_by_side(threads, stage, kind, allowed):

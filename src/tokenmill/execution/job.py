@@ -12,9 +12,10 @@ Task = Callable[[Shards, Resources, Advance], Any]
 
 
 def fitted(resources: Resources, shards: Shards) -> Resources:
-    """With batches that suit these shards, and without the window of the one piece that is always open."""
+    """With batches that suit these shards, and without the window or the pages of the one piece that is always open."""
     window = max((shard.window_bytes for shard in shards.values()), default=0)
     rest = resources.holding(window, "the zstd window of the corpus") if window else resources
+    rest = rest.sparing(max((shard.page_bytes for shard in shards.values()), default=0))
     return rest.for_source(sum(shard.size or 0 for shard in shards.values()))
 
 

@@ -67,6 +67,12 @@ class Resources:
             )
         return rest._affordable()
 
+    def sparing(self, nbytes: int) -> "Resources":
+        """What is left beside something that the job may need, but room for one thread at least."""
+        taken = min(nbytes, self.free - THREAD_BYTES)
+        held = max(self.held_bytes, TOKENIZER_BYTES) + taken
+        return replace(self, held_bytes=held)._affordable() if taken > 0 else self
+
     def _affordable(self) -> "Resources":
         return replace(self, threads=max(1, min(self.threads, int(self.free * THREADS_SHARE) // THREAD_BYTES)))
 

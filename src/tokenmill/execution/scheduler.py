@@ -116,8 +116,9 @@ class _Scheduler:
         self._pinned = any(shard.pinned for shard in shards.values())
         self._cores, self._room = resources.threads, resources.waiting_bytes
         self._threads = self._cores + REQUESTS * any(shard.remote for shard in shards.values())
-        self._heavy_room, window = resources.spare // 2, max(shard.window_bytes for shard in shards.values())
-        self._max_open = min(self._threads, 1 + self._heavy_room // window) if window else self._threads
+        self._heavy_room = resources.spare // 2
+        held = max(shard.window_bytes + shard.page_bytes for shard in shards.values())  # `fitted` set one aside.
+        self._max_open = min(self._threads, 1 + self._heavy_room // held) if held else self._threads
         self._error: Exception | None = None
         self._shards: list[_Shard] = []
         self._ready: deque[tuple[_Piece, _Slot, Task]] = deque()
