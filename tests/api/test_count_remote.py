@@ -7,10 +7,10 @@ from functools import partial
 import fsspec
 import pytest
 from support import counting as support
-from support.cluster import running_cluster
 from support.cluster_work import DeadlyShard
 from support.command import run, write_jsonl
 from support.s3 import bucket, no_pauses, s3_server  # noqa: F401
+from support.s3_cluster import cluster  # noqa: F401
 from support.stores import files_in
 from support.text import messy_documents, stdlib_documents
 
@@ -22,13 +22,6 @@ from tokenmill.counts import job as counting
 SIZES = replace(support.EAGER, shard_bytes=6000, checkpoint_seconds=60)  # Two rounds on two workers.
 count, train, extend = (partial(job, memory=SIZES) for job in (tokenmill.count, tokenmill.train, tokenmill.extend))
 DOCUMENTS = [*messy_documents(3, 200), *"".join(stdlib_documents(250_000)).split("\n\n\n")]
-
-
-@pytest.fixture(scope="module")
-def cluster(s3_server):
-    """Started after the server, whose address and keys the workers find in their environment."""
-    with running_cluster() as client:
-        yield client
 
 
 @pytest.fixture

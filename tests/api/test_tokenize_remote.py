@@ -6,11 +6,11 @@ import pickle
 
 import fsspec
 import pytest
-from support.cluster import running_cluster
 from support.cluster_work import DeadlyShard
 from support.command import write_jsonl
 from support.interrupted import SMALL, tokenize
 from support.s3 import bucket, no_pauses, s3_server, serving  # noqa: F401
+from support.s3_cluster import cluster  # noqa: F401
 from support.stores import expected_ids, files_in, sample_documents, tokenizer_file  # noqa: F401
 
 from tokenmill import Corpus, TokenmillError, Tokens
@@ -20,13 +20,6 @@ from tokenmill.storage import folders
 from tokenmill.store.sources import Sources
 
 DOCUMENTS = sample_documents(150)
-
-
-@pytest.fixture(scope="module")
-def cluster(s3_server):
-    """Started after the server, whose address and keys the workers find in their environment."""
-    with running_cluster() as client:
-        yield client
 
 
 @pytest.fixture
