@@ -12,6 +12,7 @@ from tokenmill.jit.intrinsics import (
     load8,
     low_bits,
     lowest_bit,
+    read_ahead,
     shift_right,
 )
 from tokenmill.text.utf8 import is_continuation
@@ -33,6 +34,7 @@ def is_utf8(text: Bytes, begin: int, end: int) -> bool:
     """
     owed = 0  # The continuation bytes that the block before calls for.
     for position in range(begin, end, BLOCK):
+        read_ahead(text, position)
         inside = low_bits(end - position)
         high = bytes_between(text, position, 0x80, 0xFF) & inside
         if high | owed == 0:
@@ -81,6 +83,7 @@ def count_byte(text: Bytes, byte: int) -> int:
     """How often `byte` occurs in all of `text`, which needs no padding."""
     count, whole_blocks = 0, len(text) - len(text) % BLOCK
     for position in range(0, whole_blocks, BLOCK):
+        read_ahead(text, position)
         count += count_bits(bytes_equal(text, position, byte))
     for position in range(whole_blocks, len(text)):
         count += load8(text, position) == byte
@@ -102,6 +105,7 @@ def find_separators(raw: Bytes, size: int, separator: Bytes, found: Int64s) -> i
     width = len(separator)
     count = free = 0  # What lies before `free` belongs to an earlier record or separator.
     for position in range(0, size - width + 1, BLOCK):
+        read_ahead(raw, position)
         marks = bytes_equal(raw, position, load8(separator, 0)) & low_bits(size - width + 1 - position)
         while marks:
             mark = position + lowest_bit(marks)

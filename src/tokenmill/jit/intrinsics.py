@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from llvmlite import ir
 
-from tokenmill.jit.decorators import operation
+from tokenmill.jit.decorators import inline, operation
+from tokenmill.types import Bytes
 
 if TYPE_CHECKING:
     from tokenmill.jit.compiler import Memory
@@ -21,6 +22,7 @@ BLOCK = 64  # The bytes that one mask describes. The first byte has the lowest b
 # negative one from the end, and that slows a hot loop. Only index with it: mixed with signed numbers it makes floats.
 unsigned = np.uint64
 
+_AHEAD_BYTES = 2048
 _I1, _I8, _I32, _I64, _I128 = (ir.IntType(width) for width in (1, 8, 32, 64, 128))
 
 
@@ -110,6 +112,12 @@ def prefetch(builder: Any, source: "Memory", position: Any) -> None:
     """Asks for a cache line. Never faults, wherever it points."""
     for_reading, keep_close, data_cache = _I32(0), _I32(3), _I32(1)
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), source.unchecked(position), for_reading, keep_close, data_cache)
+
+
+@inline
+def read_ahead(text: Bytes, position: int) -> None:
+    """For a loop that does little with each block: the processor's own guessing stops at the end of every page."""
+    prefetch(text, position + _AHEAD_BYTES)
 
 
 @operation

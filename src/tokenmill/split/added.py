@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel, subroutine
-from tokenmill.jit.intrinsics import BLOCK, bytes_equal, clear_lowest, load8, low_bits, lowest_bit
+from tokenmill.jit.intrinsics import BLOCK, bytes_equal, clear_lowest, load8, low_bits, lowest_bit, read_ahead
 from tokenmill.spec.spec import AddedToken
 from tokenmill.split import unicode
 from tokenmill.split.sections import NO_TOKEN, Sections, Words
@@ -143,6 +143,7 @@ def _add_part(parts: Int64s, count: int, begin: int, end: int, follower: int) ->
 def _next_match(tokens: _Tokens, text: Bytes, position: int, end: int) -> tuple[int, int, int]:
     """The start, stop and node of the next token; the node is _ROOT if there is none."""
     while position < end:
+        read_ahead(text, position)
         candidates = 0
         for byte in tokens.first_bytes:
             candidates |= bytes_equal(text, position, byte)

@@ -7,7 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import BLOCK, bytes_between, clear_lowest, low_bits, lowest_bit, shift_right, unsigned
+from tokenmill.jit.intrinsics import (
+    BLOCK,
+    bytes_between,
+    clear_lowest,
+    low_bits,
+    lowest_bit,
+    read_ahead,
+    shift_right,
+    unsigned,
+)
 from tokenmill.split import unicode
 from tokenmill.split.sections import Sections, Words
 from tokenmill.text.bits import after, continuations, multibyte_leads, new_bits
@@ -100,6 +109,7 @@ def _classify(text: Bytes, size: int, byte_ranges: Int64s, table: Bytes, only_by
                 add_to_plane(planes, base >> 6, number, bytes_between(text, base, low, high))
         if not only_bytes:
             for base in range(begin, end, BLOCK):
+                read_ahead(text, base + _STRETCH // 2)
                 _classify_multibyte(text, base, size, table, planes)
     for last in range(size >> 6, len(planes.masks), planes.blocks):  # The last block ran past the text.
         planes.masks[last] &= low_bits(size & 63)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import fold_multiply, load64, low_bits
+from tokenmill.jit.intrinsics import fold_multiply, load64, low_bits, prefetch
 from tokenmill.text.strings import Strings
 from tokenmill.types import Bytes, Int32s, Int64s
 
 ABSENT = -1
+_LOOK_AHEAD = 8
 
 # Arbitrary odd numbers. Each holds a byte that UTF-8 never has, so no text cancels one and zeroes a product.
 _SALT_LOW = 0x243F6AFF85A308D3
@@ -93,6 +94,8 @@ def _probe(table: _Table, text: Bytes, offsets: Int64s, insert: bool, found: Int
     """Fills `found` [n] with the index in `table` of each string at `offsets` [n + 1], or else inserts them."""
     mask = len(table.slots) - 1
     for index in range(len(found)):
+        soon = min(index + _LOOK_AHEAD, len(found) - 1)
+        prefetch(table.slots, 4 * (hash_bytes(text, offsets[soon], offsets[soon + 1] - offsets[soon]) & mask))
         begin, length = offsets[index], offsets[index + 1] - offsets[index]
         slot = hash_bytes(text, begin, length) & mask
         while table.slots[slot] != ABSENT:

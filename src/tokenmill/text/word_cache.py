@@ -250,6 +250,7 @@ def _find_distinct(this: _Round, text: Bytes, seen: Int32s) -> int:
     """Numbers the holes' distinct words, and counts them. `seen` is an empty hash table, for those numbers plus one."""
     count, mask = 0, len(seen) - 1
     for hole in range(this.counters[_HOLES]):
+        prefetch(text, this.begins[min(hole + _LOOK_AHEAD, this.counters[_HOLES] - 1)])
         begin, length = this.begins[hole], this.lengths[hole]
         slot = hash_bytes(text, begin, length) & mask
         while seen[unsigned(slot)]:
@@ -269,6 +270,9 @@ def _store(table: _Table, group: Int64s, text: Bytes, offsets: Int64s, values: B
     """Stores words and their values, as far as they fit and no other thread has stored them since they were missed."""
     slots, arena = table.slots, table.arena
     for word in range(min(len(offsets) - 1, len(table.order) - table.used[_WORDS])):
+        soon = min(word + 2 * _LOOK_AHEAD, len(offsets) - 2)
+        low, high = key_of(group, text, offsets[soon], offsets[soon + 1] - offsets[soon])
+        prefetch(slots, 8 * home_of(slots, low, high))
         begin, length = offsets[word], offsets[word + 1] - offsets[word]
         value, value_length = value_offsets[word], value_offsets[word + 1] - value_offsets[word]
         low, high = key_of(group, text, begin, length)

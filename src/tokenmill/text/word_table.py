@@ -14,7 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenmill.jit.decorators import inline, operation
-from tokenmill.jit.intrinsics import BLOCK, copy16, count_bits, load64, low_bits, prefetch, store64, store_widened
+from tokenmill.jit.intrinsics import (
+    BLOCK,
+    copy16,
+    count_bits,
+    load64,
+    low_bits,
+    prefetch,
+    store64,
+    store_widened,
+)
 from tokenmill.text.bits import has_bit
 from tokenmill.text.hashing import hash_bytes, mix
 from tokenmill.types import Bits, Bytes, Int64s

@@ -17,6 +17,7 @@ from tokenmill.jit.intrinsics import (
     load64,
     low_bits,
     lowest_bit,
+    read_ahead,
     store64,
 )
 from tokenmill.types import Bytes, Int64s
@@ -147,6 +148,8 @@ def _unescape(raw: Bytes, position: int, text: Bytes, at: int, wanted: bool) -> 
     """Copies a string to `text[at]`, up to its closing quote or a fault. Returns that position, and the copy's end."""
     while True:
         block = position
+        read_ahead(raw, block)
+        read_ahead(text, at)
         marks = bytes_equal(raw, block, BACKSLASH) | bytes_equal(raw, block, QUOTE) | bytes_between(raw, block, 0, 0x1F)
         while marks:
             mark = block + lowest_bit(marks)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import clear_lowest, highest_bit, least_of_32, low_bits, lowest_bit, unsigned
-from tokenmill.models.bpe.ranks import NO_RANK, NO_SYMBOL, Ranks, rank_of
+from tokenmill.models.bpe.ranks import NO_RANK, NO_SYMBOL, Ranks, prefetch_rank, rank_of
 from tokenmill.types import Int32s, Int64s
 
 _LANES = 64
@@ -26,6 +26,7 @@ _NO_LONG_MERGE = NO_RANK << _PLACE_BITS
 class _Lanes(NamedTuple):
     symbols: Int32s
     merges: Int32s  # For the pair that starts at each cell, its rank and that cell.
+    pairs: Int32s  # The two cells of each pair that this turn's merges made, and that has no rank yet.
     tokens: Int64s  # For each lane, a bit for each cell where a token starts.
     waiting: Int64s  # For each unfinished lane, its best merge and then its number.
 
@@ -40,7 +41,7 @@ class _Tournament(NamedTuple):
 def apply_merges(ranks: Ranks, symbols: Int32s, offsets: Int64s) -> None:
     """Replaces the symbols of each word by its tokens, and brings `offsets` up to date."""
     longest = int(np.diff(offsets).max(initial=0))
-    lanes = _Lanes(*np.empty((2, _LANES * _CELLS), np.int32), *np.empty((2, _LANES), np.int64))
+    lanes = _Lanes(*np.empty((3, _LANES * _CELLS), np.int32), *np.empty((2, _LANES), np.int64))
     _apply(ranks, symbols, offsets, lanes, _Tournament(np.empty(longest, np.int32), np.empty(2 * longest, np.int64)))
 
 
@@ -90,12 +91,16 @@ def _merge_lanes(ranks: Ranks, lanes: _Lanes, count: int) -> None:
             unfinished += best < _NO_SHORT_MERGE
         count = unfinished
         for index in range(count):
-            _merge_once(ranks, lanes, lanes.waiting[index] & _LANES - 1, lanes.waiting[index] // _LANES)
+            _merge_once(ranks, lanes, lanes.waiting[index] & _LANES - 1, lanes.waiting[index] // _LANES, index)
+        for pair in range(2 * count):  # Their ranks have arrived meanwhile.
+            left, right = lanes.pairs[2 * pair], lanes.pairs[2 * pair + 1]
+            rank = rank_of(ranks.slots, lanes.symbols[unsigned(left)], lanes.symbols[unsigned(right)])
+            lanes.merges[unsigned(left)] = rank << _CELL_BITS | left & _CELLS - 1
 
 
 @inline
-def _merge_once(ranks: Ranks, lanes: _Lanes, lane: int, merge: int) -> None:
-    """Joins the token at a cell to the next one, and ranks the two pairs that this makes.
+def _merge_once(ranks: Ranks, lanes: _Lanes, lane: int, merge: int, index: int) -> None:
+    """Joins the token at a cell to the next one. Lists the two pairs that this makes, and sends for their ranks.
 
     Lowest bit first, at cell 3:  tokens   1101 0110
                                   earlier  1100 0000     Its highest bit is the left neighbour.
@@ -106,9 +111,10 @@ def _merge_once(ranks: Ranks, lanes: _Lanes, lane: int, merge: int) -> None:
     left, absorbed, right = highest_bit(earlier), lowest_bit(later), lowest_bit(clear_lowest(later))
     lanes.tokens[lane] ^= 1 << absorbed
     lanes.symbols[unsigned(base + cell)], lanes.merges[unsigned(base + absorbed)] = token, _NO_SHORT_MERGE
-    before, after = lanes.symbols[unsigned(base + left)], lanes.symbols[unsigned(base + right)]
-    lanes.merges[unsigned(base + left)] = rank_of(ranks.slots, before, token) << _CELL_BITS | left
-    lanes.merges[unsigned(base + cell)] = rank_of(ranks.slots, token, after) << _CELL_BITS | cell
+    prefetch_rank(ranks.slots, lanes.symbols[unsigned(base + left)], token)
+    prefetch_rank(ranks.slots, token, lanes.symbols[unsigned(base + right)])
+    lanes.pairs[4 * index], lanes.pairs[4 * index + 1] = base + left, base + cell
+    lanes.pairs[4 * index + 2], lanes.pairs[4 * index + 3] = base + cell, base + right
 
 
 @inline

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import load64
+from tokenmill.jit.intrinsics import load64, prefetch
 from tokenmill.models.recipe import MAX_VOCABULARY
 from tokenmill.text.hashing import mix
 from tokenmill.types import Int32s, Int64s
@@ -41,6 +41,13 @@ def rank_of(slots: Int64s, left: int, right: int) -> int:
     key = (left << _ID_BITS | right) << _ID_BITS
     first, second = _places(slots, key)
     return min(load64(slots, 8 * first) ^ key, load64(slots, 8 * second) ^ key, NO_RANK)
+
+
+@inline
+def prefetch_rank(slots: Int64s, left: int, right: int) -> None:
+    first, second = _places(slots, (left << _ID_BITS | right) << _ID_BITS)
+    prefetch(slots, 8 * first)
+    prefetch(slots, 8 * second)
 
 
 @inline

@@ -7,7 +7,16 @@ too far-reaching for masks is put right one place at a time. `walls` and `starts
 """
 
 from tokenmill.jit.decorators import inline, subroutine
-from tokenmill.jit.intrinsics import BLOCK, bytes_equal, clear_lowest, load8, lowest_bit, shift_right
+from tokenmill.jit.intrinsics import (
+    BLOCK,
+    bytes_between,
+    bytes_equal,
+    clear_lowest,
+    load8,
+    low_bits,
+    lowest_bit,
+    shift_right,
+)
 from tokenmill.split.classes import Planes, in_class, plane
 from tokenmill.text.bits import after, before, clear_bit, continuations, has_bit, set_bit
 from tokenmill.text.utf8 import character_start, character_width
@@ -98,7 +107,7 @@ def start_groups(text: Bytes, planes: Planes, walls: Bits, block: int, number: i
         return
     firsts = digits & ~(after(digits, plane(planes, block - 1, number) if block else 0) & ~walls[block])
     starts[block] |= firsts
-    firsts &= ~shift_right(~digits, most)  # So many bytes on, a long number still goes on, or has left this block.
+    firsts = _start_narrow_groups(text, block, digits & ~walls[block], firsts, most, starts)
     while firsts:
         position, count = block * BLOCK + lowest_bit(firsts), 0
         while True:
@@ -110,6 +119,29 @@ def start_groups(text: Bytes, planes: Planes, walls: Bits, block: int, number: i
                 set_bit(starts, position)
                 count = 0
         firsts = clear_lowest(firsts)
+
+
+@inline
+def _start_narrow_groups(text: Bytes, block: int, joined: int, firsts: int, most: int, starts: Bits) -> int:
+    """Steps through all of a block's numbers at once, `most` bytes at a time. Returns the groups that it leaves undone.
+
+    Those may reach into the next block. If some digit here is wider than a byte, it leaves them all.
+
+        text    1 2 3 4 5 6 7 _ 8 9
+        long    1 1 1 1 0 0 0 0 0 0     Three more digits follow.
+        firsts  1 0 0 0 0 0 0 0 1 0     Of these the long one goes on, to bits 3 and 6.
+    """
+    if not firsts or (joined | firsts) & bytes_between(text, block * BLOCK, 0x80, 0xFF):
+        return firsts
+    long, undone = -1, 0
+    for step in range(1, most + 1):
+        long &= ~shift_right(~joined, step)  # Whatever lies past the block counts as a digit.
+    firsts &= long
+    while firsts:
+        undone |= firsts & ~low_bits(BLOCK - most)
+        starts[block] |= firsts << most
+        firsts = firsts << most & long
+    return undone
 
 
 @subroutine

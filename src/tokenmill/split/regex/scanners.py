@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenmill.jit.decorators import kernel
-from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, clear_lowest, low_bits, lowest_bit
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, clear_lowest, low_bits, lowest_bit, read_ahead
 from tokenmill.split.classes import Classifier, Planes, plane
 from tokenmill.split.regex.masks import (
     APOSTROPHE,
@@ -180,6 +180,7 @@ def _end_contractions(text: Bytes, size: int, walls: Bits, any_case: bool, start
     Contractions are the patterns' first choice, so one that begins where a word starts is that whole word.
     """
     for base in range(0, size, BLOCK):
+        read_ahead(text, base)
         apostrophes = bytes_equal(text, base, APOSTROPHE) & starts[base >> 6] & low_bits(size - base)
         while apostrophes:
             position = base + lowest_bit(apostrophes)
