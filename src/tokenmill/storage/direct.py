@@ -20,6 +20,8 @@ import numpy as np
 
 from tokenmill.types import Array, Bytes
 
+SYNC_BYTES = 32 << 20  # A disk has a cache too. Emptying it as we go leaves little to wait for at the end.
+
 Submit = Callable[[Callable[[], None]], Future[None]]  # Runs calls in order, on a thread that may wait for the disk.
 
 
@@ -44,7 +46,7 @@ class DirectWriter:
     def __init__(self, file: BinaryIO, buffers: Buffers, submit: Submit) -> None:
         self._file, self._buffers, self._submit = file, buffers, submit
         self._writing: deque[Future[None]] = deque()
-        self._buffer, self._used = buffers.take(), 0
+        self._buffer, self._used, self._unsynced = buffers.take(), 0, 0
 
     def append(self, array: Array) -> None:
         rest = array.view(np.uint8)
@@ -69,6 +71,10 @@ class DirectWriter:
     def _write_queued(self, buffer: Bytes) -> None:
         try:
             _write(self._file, buffer, direct=True)
+            self._unsynced += len(buffer)
+            if self._unsynced >= SYNC_BYTES:
+                self._unsynced = 0
+                os.fsync(self._file.fileno())
         finally:
             self._buffers.idle.append(buffer)
             self._buffers.room.release()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from tokenmill.encode.prepared import PreparedModel
@@ -95,15 +96,15 @@ def _cache_path(file: Path, options: str) -> Path | None:
     key = xxhash.xxh3_128(content)
     for other in filter(Path.is_file, map(file.with_name, (RECORD, NEW_TOKENS, OLD_IDS))):
         key.update(read_bytes(other))
-    modules = (Path(folder, name) for folder, _, names in os.walk(Path(__file__).parents[1]) for name in names)
-    stamps = sorted((module.name, module.stat().st_mtime_ns) for module in modules if module.suffix == ".py")
+    found = ((folder, name) for folder, _, names in os.walk(Path(__file__).parents[1]) for name in names)
+    stamps = sorted((name, os.stat(f"{folder}/{name}").st_mtime_ns) for folder, name in found if name.endswith(".py"))
     key.update(ascii([file.name, options, library.VERSION, stamps]).encode())
     return cache_folder() / "tokenizers" / key.hexdigest()
 
 
 def _read(path: Path) -> Prepared | None:
     with suppress(OSError):
-        content = memoryview(path.read_bytes())
+        content = np.fromfile(path, np.uint8).data  # NumPy asks for huge pages, which are filled sooner.
         if content[-_CHECKSUM_BYTES:] == _checksum(path, content[:-_CHECKSUM_BYTES]):
             found: Prepared = pickle.loads(content)
             return found
