@@ -5,7 +5,15 @@ from functools import partial
 
 import pytest
 from support.cluster import LOOPBACK, cluster  # noqa: F401
-from support.cluster_work import EachShard, Numbers, describe, fail_or_linger, list_or_die, square_or_die
+from support.cluster_work import (
+    EachShard,
+    Numbers,
+    describe,
+    fail_or_linger,
+    list_or_die,
+    profile_beside_garbage,
+    square_or_die,
+)
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution import cluster as module
@@ -45,6 +53,10 @@ def test_an_error_comes_through_and_stops_the_other_tasks(cluster, tmp_path):
 def test_a_failed_check_names_the_worker_and_the_cause(cluster, tmp_path):
     with connect(cluster) as workers, pytest.raises(TokenmillError, match=r"worker tcp://127.* cannot see it .*absent"):
         workers.require((tmp_path / "absent").read_text, "see it")
+
+
+def test_the_profiler_cannot_freeze_a_worker(cluster):
+    assert results_of(EachShard(profile_beside_garbage), [200], cluster) == [True]
 
 
 def test_another_version_is_refused(cluster, monkeypatch):

@@ -1,7 +1,11 @@
 """Work for the tests to send to a cluster."""
 
+import faulthandler
+import gc
 import os
 import signal
+import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -53,6 +57,22 @@ def describe(item, resources, advance):
     advance(item)
     time.sleep(0.02)
     return item * item, os.getpid(), resources
+
+
+def profile_beside_garbage(rounds, resources, advance):
+    """Lists frames as Dask's profiler does, just when garbage is due that needs the list of threads to be freed."""
+    faulthandler.dump_traceback_later(20, exit=True, file=sys.__stderr__)  # A frozen worker would never answer.
+    thresholds = gc.get_threshold()
+    for number in range(rounds):
+        gc.collect(0)
+        gc.set_threshold(number % 8 + 1)
+        cycle = [threading.local()]
+        cycle.append(cycle)
+        del cycle
+        frames = (lambda: sys._current_frames())()  # A new frame, which the call has to allocate.
+    gc.set_threshold(*thresholds)
+    faulthandler.cancel_dump_traceback_later()
+    return threading.get_ident() in frames and gc.isenabled()
 
 
 def die_once(marker):

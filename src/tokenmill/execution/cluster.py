@@ -16,6 +16,7 @@ from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution import worker
 from tokenmill.execution.job import Advance, Job, Shards, Task
+from tokenmill.execution.profiler import guard_profiler
 from tokenmill.execution.resources import Resources
 from tokenmill.text.batch import Shard
 from tokenmill.version import __version__
@@ -43,6 +44,7 @@ def connect(
         raise TokenmillError("a cluster needs Dask; install it with: pip install 'tokenmill[dask]'") from error
     if not isinstance(cluster, distributed.Client) and not (isinstance(cluster, str) and cluster.strip()):
         raise UsageError(f"cluster must be a scheduler's address or a distributed.Client, not {cluster!r}")
+    guard_profiler()  # The scheduler of a `LocalCluster` runs in this process.
     with ExitStack() as closing:
         client = cluster
         if isinstance(cluster, str):

@@ -13,6 +13,7 @@ from typing import Any
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.allocator import keep_freed_memory
 from tokenmill.execution.job import Task, fitted
+from tokenmill.execution.profiler import guard_profiler
 from tokenmill.execution.resources import MIN_MEMORY, available_memory
 from tokenmill.version import __version__
 
@@ -47,6 +48,7 @@ def one_line(error: Exception) -> str:
 
 
 async def failure_of(check: Callable[[], object]) -> str | None:
+    guard_profiler()
     try:
         await asyncio.to_thread(check)  # The worker's event loop must go on sending heartbeats.
     except Exception as error:
@@ -68,6 +70,7 @@ def run_task(name: str, version: str, packed: bytes, number: int, shards: bytes)
     """One thread does the shards, in its share of the memory. The threads of a worker share one copy of the task."""
     from distributed import get_worker
 
+    guard_profiler()
     worker = get_worker()
     require_version(worker.address, __version__, version)  # It may have joined after the check.
     with _loading:

@@ -7,7 +7,7 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.jit.decorators import kernel
-from tokenmill.jit.intrinsics import unsigned
+from tokenmill.jit.intrinsics import prefetch, unsigned
 from tokenmill.models.alphabet import ROLES, choose_alphabet, count_characters, role_of, spell
 from tokenmill.models.bpe.merge import GAP, Cells, Merger, Spelled, check_size
 from tokenmill.models.recipe import Recipe
@@ -26,6 +26,7 @@ _MORE_PER_PARITY_BYTE = 8  # A copy of the cells, and the languages' queues.
 _BYTES_PER_TOKEN = 800  # The finished vocabulary is checked in tokenmill's encoder and in the library's at once.
 _BYTES_PER_TOKEN_BYTE = 5  # In a large vocabulary, tokens are nearly as long as words.
 _SKIPPED = -2
+_LOOK_AHEAD = 8
 
 
 def memory_needed(words: int, size: int, recipe: Recipe) -> int:
@@ -125,6 +126,8 @@ def _lay_out(text: Bytes, offsets: Int64s, order: Int64s, table: Int32s, cells: 
     """
     cells[0], size = GAP, 1
     for index in range(len(order)):
+        prefetch(offsets, 8 * order[min(index + 2 * _LOOK_AHEAD, len(order) - 1)])
+        prefetch(text, offsets[order[min(index + _LOOK_AHEAD, len(order) - 1)]])
         position = begin = offsets[order[index]]
         end = offsets[order[index] + 1]
         while position < end:
