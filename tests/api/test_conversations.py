@@ -402,3 +402,8 @@ def test_json_lines_keep_long_integers_and_locate_damage(tmp_path):
     tokens = tokenize(path, tmp_path / "skipped", chat_template="{{ number }}" + CHATML, on_error="skip")
     assert (len(tokens), tokens.summary["skipped"]) == (3, 2)
     assert library().decode(tokens[0]).startswith(str(10**30 + 1))
+
+
+def test_each_line_may_be_a_bare_list_of_messages(tmp_path):
+    (file := tmp_path / "lists.jsonl").write_text("".join(f"{json.dumps(row['messages'])}\r\n" for row in ROWS))
+    assert contents(tokenize(file, tmp_path / "out")) == EXPECTED

@@ -63,12 +63,13 @@ def test_the_tokenizer_model_of_llama_3(tmp_path):
 
 
 @pytest.mark.parametrize("pattern", [CL100K, r"^\w|\w\w|[$^]"], ids=["possessive", "with gaps"])
-def test_a_pattern_means_what_it_does_in_tiktoken(pattern, tmp_path):
+def test_a_pattern_means_what_it_does_in_tiktoken(pattern, tmp_path, capsys):
     ranks, texts = ranks_of(GPT2, 5000), [*TEXTS, "200020002000 a \n\n b \n", "then\nthen $^"]
     file = write_ranks(tmp_path / "x.tiktoken", ranks, pat_str=pattern, special_tokens={"<|end|>": 5005})
     loaded = Tokenizer.load(file)
     assert own_ids(loaded, texts) == tiktoken_ids(ranks, pattern, texts)
     assert own_ids(loaded, ["<|end|>"]) == [[5005]]
+    assert "does not match gets no tokens" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("seed", range(10))

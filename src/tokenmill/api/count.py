@@ -50,7 +50,8 @@ def count(
                 counts.save(output, overwrite=overwrite)
         read = ledger_of(counts)
         saved = "" if output is None else f": {len(counts):,} distinct words, saved in {output}"
-        progress.note(f"counted {read.documents:,} documents ({progress.format_size(read.bytes)}){saved}")
+        documents = progress.format_count(read.documents, "document")
+        progress.note(f"counted {documents} ({progress.format_size(read.bytes)}){saved}")
         return counts
 
 

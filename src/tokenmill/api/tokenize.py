@@ -16,7 +16,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.spec import Spec
 from tokenmill.storage.folders import Location, folder_at
-from tokenmill.store.making import Making, Outcome
+from tokenmill.store.making import Making, Outcome, format_amount
 from tokenmill.store.manifest import StoreSettings, digest, holds_store, is_plain_name
 from tokenmill.store.reader import Reader
 from tokenmill.store.sources import Sources
@@ -138,7 +138,4 @@ def _report(outcome: Outcome, spec: Spec) -> None:
                 f"{doubled:,} documents {verb} with {role.upper()} in their own text, and so have it twice; "
                 f"use --no-{role} ({role}=False) if all do"
             )
-    progress.note(
-        f"{outcome.verb} {ledger['tokens']:,} tokens of {ledger['documents']:,} documents in {store.folder} "
-        f"({', '.join(remarks)})"
-    )
+    progress.note(f"{outcome.verb} {format_amount(ledger)} in {store.folder} ({', '.join(remarks)})")

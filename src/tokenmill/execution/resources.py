@@ -54,7 +54,7 @@ class Resources:
             return replace(memory, threads=threads or memory.threads)
         budget = int(available_memory() * DEFAULT_SHARE) if memory is None else parse_size(memory)
         if memory is not None and budget < MIN_MEMORY:
-            raise UsageError(f"memory={memory!r} is less than tokenmill needs to run; give at least 400M")
+            raise UsageError(f"--memory {memory!r} is less than tokenmill needs to run; give at least 400M")
         return cls(threads or available_cores(), budget)._affordable()
 
     def holding(self, nbytes: int, what: str) -> "Resources":
@@ -104,7 +104,7 @@ def parse_size(size: int | str) -> int:
     """Bytes in a size such as `512M`, `2G` or `1.5 GiB`. Units are powers of 1,024, as schedulers count them."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])I?)?B?", str(size).strip().upper())
     if not match:
-        raise UsageError(f"memory={size!r} is not a size; write it like 512M or 2G")
+        raise UsageError(f"--memory {size!r} is not a size; write it like 512M or 2G")
     return int(float(match[1]) * (1 << 10 * " KMGT".index(match[2] or " ")))
 
 

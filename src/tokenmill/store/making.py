@@ -10,6 +10,7 @@ import orjson
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.executor import execute, executor_for
+from tokenmill.execution.job import fitted
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.spec import Spec
 from tokenmill.storage.folders import Folder, LocalFolder
@@ -154,7 +155,7 @@ class Making:
                 job.show = announce(self.renderer, self.spec, on_cluster=self.run.cluster is not None)
             if self.run.cluster is None:
                 with progress.phase("preparing"):
-                    job.encoder(shards, resources)
+                    job.encoder(shards, fitted(resources, dict(enumerate(shards))))
             execute(executor, job, shards, {number for number, each in enumerate(stored) if each.ledger}, "tokenizing")
             stored = list(job.stored.values())
             old = standing.match.kept if standing and standing.match else []
@@ -163,4 +164,8 @@ class Making:
             return Outcome(store, "wrote")
         self._remark_on(standing)
         added = {name: store.manifest.ledger[name] - base.ledger[name] for name in ("tokens", "documents")}
-        return Outcome(store, "appended {tokens:,} tokens of {documents:,} documents, which makes".format(**added))
+        return Outcome(store, f"appended {format_amount(added)}, which makes")
+
+
+def format_amount(ledger: dict[str, int]) -> str:
+    return " of ".join(progress.format_count(ledger[f"{noun}s"], noun) for noun in ("token", "document"))

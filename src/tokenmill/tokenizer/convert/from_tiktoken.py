@@ -56,6 +56,8 @@ def convert_ranks(content: bytes, config: Config, path: Path) -> tuple[Json, Con
         )
     if len({*ranks.values(), *specials.values()}) < len(ranks) + len(specials) or ranks.keys() & specials.keys():
         raise TokenmillError(f"{path} and its special tokens use an id or a token twice; give each its own")
+    if settings["pat_str"] not in (*MATCH_ALL_TEXT, WHOLE_TEXT):
+        progress.note(f"as in tiktoken, any text that the pat_str of {beside} does not match gets no tokens")
     return _spec(ranks, specials, settings["pat_str"], before).to_json(), config
 
 
