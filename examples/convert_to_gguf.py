@@ -6,6 +6,7 @@
 All arguments after the second go to the converter. Run this where the converter runs; it does not need tokenmill.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -19,12 +20,24 @@ import convert_hf_to_gguf as converter  # noqa: E402
 import gguf  # noqa: E402
 
 
+def require_own(folder: Path, tokens: list[str]) -> None:
+    """Another tokenizer's vocabulary would convert just as well, and give a model that prints nonsense."""
+    if not (folder / "tokenizer.json").exists():
+        return
+    saved = json.loads((folder / "tokenizer.json").read_bytes())
+    own, added = saved["model"]["vocab"], {token["id"] for token in saved["added_tokens"]}
+    spelled = own.items() if saved["model"]["type"] == "BPE" else ()  # GGUF spells other models' tokens its own way.
+    if len(tokens) < len(own) or any(tokens[at : at + 1] != [token] for token, at in spelled if at not in added):
+        sys.exit(f"{vocabulary} is not the vocabulary of {folder}; export that folder's tokenizer")
+
+
 def set_vocab(model) -> None:
     """Copies the vocabulary's keys. A model with more rows than tokens gets an unused token for each."""
     fields = {name: field for name, field in gguf.GGUFReader(vocabulary).fields.items() if "tokenizer." in name}
     values = {name: field.contents() for name, field in fields.items()}
     keys, size = gguf.Keys.Tokenizer, len(values[gguf.Keys.Tokenizer.LIST])
     rows = model.hparams.get("vocab_size", size)
+    require_own(model.dir_model, values[keys.LIST])
     if rows < size:
         sys.exit(f"{vocabulary} has {size} tokens, and the model only {rows} rows; run tokenmill.transplant first")
     for index in range(size, rows):

@@ -192,7 +192,10 @@ def test_a_special_token_that_merges_would_make_stays_text():
 def test_a_character_that_the_tokenizer_drops_is_reported(capsys):
     spec = p.make_spec(model={"type": "BPE", "vocab": {"a": 0}, "merges": []})
     assert p.our_ids(Encoder(p.typed(spec)), ["a中a"]) == [[0, 0]]
-    assert "U+4E2D" in capsys.readouterr().err
+    assert "U+4E2D," in capsys.readouterr().err
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    assert p.our_ids(Encoder(p.typed(spec | {"pre_tokenizer": byte_level})), ["a\x13"]) == [[0]]
+    assert "the byte 0x13" in capsys.readouterr().err
 
 
 @pytest.mark.kernels

@@ -18,7 +18,7 @@ def test_sizes():
         1 << 40,
     ]
     for bad in ("lots", "-1G", "", "1M"):
-        with pytest.raises(UsageError, match="memory="):
+        with pytest.raises(UsageError, match="--memory"):
             Resources.of(memory=bad)
 
 

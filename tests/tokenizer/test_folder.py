@@ -84,3 +84,10 @@ def test_a_model_whose_class_would_take_over_is_named(tmp_path, capsys, model_ty
     warned = "PreTrainedTokenizerFast.from_pretrained" in capsys.readouterr().err
     assert warned == (AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer.normalizer is not None)
     assert warned == (model_type in ("qwen2", "qwen3_5"))
+
+
+def test_replacing_the_tokenizer_of_a_model_is_remarked_on(tmp_path, capsys):
+    (tmp_path / "config.json").write_text("{}")
+    for tokenizer, is_remarked in ((FIRST, False), (FIRST, False), (SECOND, True)):
+        tokenizer.save(tmp_path, overwrite=True)
+        assert ("transplant it" in capsys.readouterr().err) == is_remarked

@@ -186,3 +186,8 @@ def test_a_whole_model_crosses_by_the_documented_way(how, tmp_path, monkeypatch)
     assert llama_ids("model.gguf", TEXT) == expected
     assert framed_ids(Tokenizer.load("model.gguf"), tmp_path / "again", TEXT) == expected
     assert "class" in run_program("llama-simple", "-m", "model.gguf", "-n", "4", "class")
+
+    if how == "pruned":
+        other = exported(trained("llama3"), tmp_path)
+        refusal = run(root / convert[1], "llama.cpp", other, *convert[4:], command=[sys.executable], status=1)
+        assert "is not the vocabulary of model" in refusal.stderr

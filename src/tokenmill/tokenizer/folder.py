@@ -123,6 +123,11 @@ def check_output(folder: Path, *, overwrite: bool) -> None:
 
 def write_folder(folder: Path, files: dict[str, bytes], *, overwrite: bool) -> None:
     check_output(folder, overwrite=overwrite)
+    has_model = (folder / SPEC).exists() and (folder / MODEL_CONFIG).exists()
+    if has_model and read_bytes(folder / SPEC) != files[SPEC]:
+        progress.note(
+            f"the model in {folder} stays as it is; if ids have changed, transplant it from its old tokenizer"
+        )
     with writing(folder), ExitStack() as renames:
         folder.mkdir(parents=True, exist_ok=True)
         # Every new file is on disk before an old one goes, so a full disk costs nothing. They are renamed in order.

@@ -16,6 +16,7 @@ from tokenmill.models.bpe.cuts import add_safe_cuts, seams_of
 from tokenmill.models.bpe.ranks import ranks_of
 from tokenmill.models.recipe import MAX_VOCABULARY
 from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe
+from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.text.hashing import StringIndex
 from tokenmill.text.strings import Strings
@@ -86,16 +87,21 @@ class BpeEncoder(WordEncoder):
         apply_merges(self._ranks, ids, offsets)
         if dropped and self._unk_token is not None:
             raise TokenmillError(
-                f"cannot encode U+{dropped - 1:04X}: it needs the unknown token {self._unk_token!r}, which the BPE "
+                f"cannot encode {_name(dropped - 1)}: it needs the unknown token {self._unk_token!r}, which the BPE "
                 "vocabulary lacks; add that token to the vocabulary"
             )
         if dropped and not self._said_dropped:
             self._said_dropped = True
             progress.note(
-                f"this tokenizer has no token for U+{dropped - 1:04X}, no byte fallback for it and no unknown token; "
+                f"this tokenizer has no token for {_name(dropped - 1)}, no byte fallback for it and no unknown token; "
                 "such characters are left out, as in the tokenizers library"
             )
         return ids[: offsets[-1]].view(np.uint32), offsets
+
+
+def _name(code: int) -> str:
+    byte = BYTE_CHARACTERS.index(chr(code)) if code > 0xFF and chr(code) in BYTE_CHARACTERS else None
+    return f"U+{code:04X}" + ("" if byte is None else f" (in a byte-level vocabulary, the byte 0x{byte:02X})")
 
 
 def merge_ids(model: Bpe, affixes: Affixes, hidden: frozenset[int]) -> Int32s:

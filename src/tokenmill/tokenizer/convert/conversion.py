@@ -31,7 +31,8 @@ class Conversion:
 def describe_step(step: Step) -> str:
     if not isinstance(step, Replace | Split):
         return step.name
-    return f"{step.name} on {step.pattern.text if isinstance(step.pattern, Regex) else step.pattern!r:.40}"
+    pattern = step.pattern.text if isinstance(step.pattern, Regex) else step.pattern
+    return f"{step.name} on {pattern[:40]!r}{'...' * (len(pattern) > 40)}"
 
 
 def trial_texts(tokens: Sequence[str]) -> list[str]:
