@@ -21,7 +21,7 @@ from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
 from tokenmill.types import Int64s
 
 CACHE_BYTES = 210 * MIB  # For every four threads, which share one cache.
-CACHE_SHARE = 0.4  # Of the spare memory. A cache that grows or starts afresh holds its old table for a moment.
+CACHE_SHARE = 0.4  # Of the spare memory. A cache that grows holds its old table for a moment.
 
 _building = threading.Lock()
 

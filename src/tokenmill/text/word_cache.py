@@ -3,12 +3,14 @@
 A round copies the known words' values to a draft, and leaves a hole for each of the others. Those are then translated
 in one call, stored, and spliced in as the draft is copied to the result.
 
-All threads share one table, and read it without a lock. That is safe because a slot never changes once it has a key:
-one thread at a time fills empty slots, writing the key last, and a table that must grow or be emptied is replaced.
+All threads share one table, and read it while it is written. That is safe because a slot keeps its key and value: one
+thread at a time fills empty slots, writing the key last, and a table that must grow is replaced. Only to empty a full
+table does a thread wait for all readers.
 """
 
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
@@ -92,22 +94,24 @@ class WordCache:
         self._max_slots = 1 << max(size // _BYTES_PER_SLOT, _FIRST_SLOTS).bit_length() - 1
         self._table = self._empty_table(_FIRST_SLOTS)
         self._storing = threading.Lock()
-        self._idle_rounds: list[_Round] = []
+        self._idle_rounds: list[tuple[_Round, threading.Lock]] = []
+        self._readers: list[threading.Lock] = []  # Each round's, which is held while it reads the table.
 
     def translate(self, words: Layout, joints: Strings | None = None) -> Strings:
         """For each section, the values of its words, joined.
 
         `joints` has a string to go before all, and one to go after each section. None is longer than MAX_JOINT.
         """
-        this, sections = self._take_round(), len(words.begins)
+        (this, reading), sections = self._take_round(), len(words.begins)
         joints = joints or Strings(padded(0), np.zeros(sections + 2, np.int64))
         offsets, holes_before = np.zeros(sections + 1, np.int64), np.empty(sections, np.int64)
         ends, size = offsets[1:], int(joints.offsets[1])
         result = joints.text[: size + PADDING].copy()
         this.counters[:] = 0
         while (first := int(this.counters[_SECTION])) < sections:
-            table = self._table
-            _draft(table.slots, table.arena, this, words, joints.text, joints.offsets, ends, holes_before)
+            with reading:
+                table = self._table
+                _draft(table.slots, table.arena, this, words, joints.text, joints.offsets, ends, holes_before)
             values, filled = self._fill_holes(this, words.text)
             finished = slice(first, this.counters[_SECTION])
             ends[finished] += filled[holes_before[finished]] + size
@@ -117,16 +121,18 @@ class WordCache:
                 result[:size] = earlier[:size]
             _splice(this, values.text, values.offsets, result[size:])
             size = stop
-        self._idle_rounds.append(this)
+        self._idle_rounds.append((this, reading))
         return Strings(result, offsets)
 
-    def _take_round(self) -> _Round:
+    def _take_round(self) -> tuple[_Round, threading.Lock]:
         try:
             return self._idle_rounds.pop()
         except IndexError:
             draft = padded(_ROUND_BYTES + MAX_JOINT)
             lists = np.empty((4, _ROUND_HOLES + MAX_GROUP), np.int64)
-            return _Round(np.zeros(_COUNTERS, np.int64), new_group(), draft, *lists)
+            with self._storing:
+                self._readers.append(reading := threading.Lock())
+            return _Round(np.zeros(_COUNTERS, np.int64), new_group(), draft, *lists), reading
 
     def _fill_holes(self, this: _Round, text: Bytes) -> tuple[Strings, Int64s]:
         """The values of the holes' distinct words, and the running total of the bytes that go into the holes."""
@@ -145,7 +151,10 @@ class WordCache:
         (words, arena_bytes), slots = old.used.tolist(), len(old.slots) // SLOT
         is_crowded = words + more > len(old.order)
         if arena_bytes + 2 * _MAX_STORED + PADDING > len(old.arena) or (is_crowded and slots == self._max_slots):
-            self._table = self._empty_table(slots)
+            with ExitStack() as waiting:  # A new table would need no wait, but fresh pages cost far more.
+                for reading in self._readers:
+                    waiting.enter_context(reading)
+                old.slots[:] = old.used[:] = 0
         elif is_crowded:
             wanted = max(slots * (4 if slots < _MANY_SLOTS else 2), 2 << (words + more).bit_length())
             larger = self._empty_table(min(wanted, self._max_slots))._replace(arena=old.arena, used=old.used)
