@@ -82,3 +82,11 @@ def test_importing_and_help_load_nothing_heavy(arguments):
     imported = set(re.findall(r"\| +(\w+)", timings))
     assert "tokenmill" in imported
     assert not imported & {"numba", "numpy", "pyarrow", "tokenizers", "transformers"}
+
+
+def test_feeding_a_training_run_loads_no_compiler():
+    store = Path(__file__).parent / "released/0.2/appended"
+    script = f"import tokenmill; tokenmill.mix({{'all': tokenmill.Tokens.open({str(store)!r}).blocks(8)}})[0]"
+    imported = set(re.findall(r"\| +(\w+)", run("-X", "importtime", "-c", script, command=[sys.executable]).stderr))
+    assert "numpy" in imported
+    assert not imported & {"llvmlite", "numba", "pyarrow", "tokenizers"}

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from tokenmill.text.strings import Strings
+if TYPE_CHECKING:  # Reading a store needs `Ledger`, and must not load the compiler for it.
+    from tokenmill.text.strings import Strings
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +16,7 @@ class Batch:
     any two characters and linked by `continued` and `continues`.
     """
 
-    documents: Strings
+    documents: "Strings"
     source_bytes: int = 0  # The share of `Shard.size` that this batch stands for.
     skipped: int = 0  # Bad rows that `on_error="skip"` left empty.
     continued: bool = False  # The document began in the batch before.
