@@ -107,7 +107,7 @@ class Encoder:
         return Encoded(ids.text[: ids.size].view(self._dtype), np.diff(ends) // width, sections.special_spellings)
 
     def _encode_words(self, words: Strings) -> Strings:
-        ids, offsets = self._model.encode(self._pipeline.spell(words))
+        ids, offsets = self._model.encode_compact(words, self._pipeline)
         values = Strings(padded(len(ids) * self._dtype.itemsize), offsets * self._dtype.itemsize)
         values.text[: values.size].view(self._dtype)[:] = ids
         return values

@@ -68,11 +68,14 @@ def load64(builder: Any, source: "Memory", position: Any) -> Any:
     return source.load(position, _I64, 8)
 
 
-@operation
-def least_of_32(builder: Any, source: "Memory", position: Any) -> Any:
-    """The least of 32 `int32`."""
-    numbers = source.load(position, ir.VectorType(_I32, 32), 128)
-    return builder.sext(_call(builder, "llvm.vector.reduce.smin.v32i32", _I32, numbers), _I64)
+def least_of(count: int) -> Callable[..., int]:
+    """The operation that gives the least of `count` `int32`."""
+
+    def emit(builder: Any, source: "Memory", position: Any) -> Any:
+        numbers = source.load(position, ir.VectorType(_I32, count), 4 * count)
+        return builder.sext(_call(builder, f"llvm.vector.reduce.smin.v{count}i32", _I32, numbers), _I64)
+
+    return operation(emit)
 
 
 @operation

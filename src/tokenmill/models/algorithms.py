@@ -22,6 +22,10 @@ class WordEncoder:
         """All ids, and the offsets of each word's. Thread-safe."""
         raise NotImplementedError
 
+    def encode_compact(self, words: Strings, pipeline: Pipeline) -> tuple[Ids, Int64s]:
+        """The same for words as `pipeline` has split them, which are not yet spelled as in the vocabulary."""
+        return self.encode(pipeline.spell(words))
+
     def add_cuts(self, pipeline: Pipeline) -> None:
         """Has `pipeline` split words further, wherever that cannot change this model's ids."""
 

@@ -1,39 +1,38 @@
 """BPE encoding of distinct words, with the ids of `tokenizers`."""
 
 from operator import add, itemgetter
-from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.jit.decorators import inline, kernel, subroutine
-from tokenmill.jit.intrinsics import load8
 from tokenmill.models.algorithms import WordEncoder
-from tokenmill.models.alphabet import CONTINUES, ENDS, ROLES, role_of, spell
 from tokenmill.models.bpe.apply import apply_merges
 from tokenmill.models.bpe.cuts import add_safe_cuts, seams_of
-from tokenmill.models.bpe.ranks import ranks_of
+from tokenmill.models.bpe.last_merges import last_merges
+from tokenmill.models.bpe.ranks import NO_RANK, ranks_of
+from tokenmill.models.bpe.symbols import NO_ID, Symbols, read_bytes
 from tokenmill.models.recipe import MAX_VOCABULARY
-from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe
-from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.spec.models import Affixes, Bpe
+from tokenmill.spec.spelling import BYTE_CHARACTERS, BYTE_LEVEL, BYTE_OF
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.text.hashing import StringIndex
 from tokenmill.text.strings import Strings
-from tokenmill.text.utf8 import read_character
-from tokenmill.types import Bytes, Ids, Int32s, Int64s
+from tokenmill.types import Ids, Int32s, Int64s
 
-NO_ID = -1
+_LONGEST_TRIED = 256  # Bytes of a token whose last merge is looked for.
 
 
-class _Symbols(NamedTuple):
-    character_ids: Int32s  # By `code point * ROLES + role`, up to the highest code point that has an id.
-    byte_ids: Int32s  # All NO_ID without byte fallback.
-    affixes: Bytes  # The prefix, then the suffix.
-    prefix_length: int
-    suffix_length: int
-    unknown: int
-    fuse_unknown: bool
+class _WholeWords:
+    """Words that are one token, whatever the merges would make of them."""
+
+    def __init__(self, ids: dict[str, int] | dict[bytes, int]) -> None:
+        self._index = StringIndex(Strings.of(ids)) if ids else None
+        self._ids = np.array([*ids.values(), NO_ID], np.int32)
+
+    def find(self, words: Strings) -> Int32s:
+        """The id of each word, or NO_ID."""
+        return self._ids[self._index.find(words)] if self._index else np.full(len(words), NO_ID, np.int32)
 
 
 class BpeEncoder(WordEncoder):
@@ -41,50 +40,35 @@ class BpeEncoder(WordEncoder):
         self._unk_token, vocab, affixes = model.unk_token, model.vocab, model.affixes
         if max(len(model.merges), max(vocab.values(), default=0)) >= MAX_VOCABULARY:
             raise TokenmillError(f"this tokenizer is past tokenmill's limit of {MAX_VOCABULARY:,} ids or merges")
-        merges = merge_ids(model, affixes, hidden)
-        self._ranks = ranks_of(merges)
-        fallback = vocab if model.byte_fallback else {}
-        byte_ids = np.array([fallback.get(token, NO_ID) for token in BYTE_TOKENS], np.int32)
-        unknown = (model.unknown_ids or [NO_ID])[0]
-        self.stand_ins = [index for index in (*byte_ids.tolist(), unknown) if index != NO_ID]
-        # Where nothing else could stand for it, a special token of one character has to stand for itself.
-        replaceable = unknown != NO_ID or (byte_ids != NO_ID).all()
-        self._symbols = _Symbols(
-            character_ids(vocab, affixes, hidden if replaceable else frozenset()),
-            byte_ids,
-            Strings.of(affixes).text,
-            len(affixes.prefix.encode()),
-            len(affixes.suffix.encode()),
-            unknown,
-            model.fuse_unk,
+        self._symbols, merges = Symbols.of(model, hidden), merge_ids(model, affixes, hidden)
+        self.stand_ins, self._said_dropped = self._symbols.stand_ins, False
+        # In a plain model a merged token is just its characters. That fails where a word's edges matter, a character's
+        # stand-in may merge, or tokens share an id.
+        is_plain = not (
+            any(affixes) or np.isin(merges[:, :2], self.stand_ins).any() or len(set(vocab.values())) < len(vocab)
         )
-        self._whole_words = None
-        if model.ignore_merges:
-            ids = [NO_ID if index in hidden else index for index in vocab.values()]
-            self._whole_words = StringIndex(Strings.of(vocab)), np.array([*ids, NO_ID], np.int32)
-        self._said_dropped = False
-        # No cut is safe where a word's edges matter, a character's stand-in may merge, or tokens share an id.
-        is_unsafe = any(affixes) or model.ignore_merges or np.isin(merges[:, :2], self.stand_ins).any()
-        self._seams = None if is_unsafe or len(set(vocab.values())) < len(vocab) else seams_of(vocab, merges)
+        whole = vocab if model.ignore_merges else {}
+        if is_plain and (model.ignore_merges or len(merges) > len(vocab)):
+            merges, unmade = _needed(self._symbols, merges, vocab)
+            whole = unmade if model.ignore_merges else {}
+        whole = {token: index for token, index in whole.items() if index not in hidden}
+        self._ranks, self._whole = ranks_of(merges), _WholeWords(whole)
+        self._seams = seams_of(vocab, merges) if is_plain and not model.ignore_merges else None
+        byte_ids = np.array([self._symbols.id_of(character) for character in BYTE_CHARACTERS], np.int32)
+        self._by_bytes = None
+        if is_plain and NO_ID not in byte_ids:
+            compact = {
+                bytes(map(BYTE_OF.__getitem__, each)): whole[each] for each in whole if {*each} <= BYTE_OF.keys()
+            }
+            self._by_bytes = byte_ids, _WholeWords(compact)
 
     def add_cuts(self, pipeline: Pipeline) -> None:
         if self._seams is not None:
-            known = np.array([self._knows(piece.decode(errors="ignore")) for piece in pipeline.spelling])
-            add_safe_cuts(pipeline, self._seams, known | (self._symbols.byte_ids != NO_ID).all())
-
-    def _knows(self, character: str) -> bool:
-        """Whether `character` is one character, with a token of its own."""
-        ids = self._symbols.character_ids
-        return len(character) == 1 and ord(character) * ROLES < len(ids) and ids[ord(character) * ROLES] != NO_ID
+            ids = np.array([self._symbols.id_of(piece.decode(errors="ignore")) for piece in pipeline.spelling])
+            add_safe_cuts(pipeline, self._seams, (ids != NO_ID) | (self._symbols.byte_ids != NO_ID).all())
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
-        whole = np.full(len(words), NO_ID, np.int32)
-        if self._whole_words:
-            whole = self._whole_words[1][self._whole_words[0].find(words)]
-        per_byte = 1 + self._symbols.prefix_length + self._symbols.suffix_length
-        ids, offsets = np.empty(words.size * per_byte + 1, np.int32), np.zeros(len(words) + 1, np.int64)
-        dropped = _read_words(self._symbols, words.text, words.offsets, whole, ids, offsets)
-        apply_merges(self._ranks, ids, offsets)
+        symbols, offsets, dropped = self._symbols.read(words, self._whole.find(words))
         if dropped and self._unk_token is not None:
             raise TokenmillError(
                 f"cannot encode {_name(dropped - 1)}: it needs the unknown token {self._unk_token!r}, which the BPE "
@@ -96,7 +80,20 @@ class BpeEncoder(WordEncoder):
                 f"this tokenizer has no token for {_name(dropped - 1)}, no byte fallback for it and no unknown token; "
                 "such characters are left out, as in the tokenizers library"
             )
-        return ids[: offsets[-1]].view(np.uint32), offsets
+        return self._merged(symbols, offsets, np.diff(offsets))
+
+    def encode_compact(self, words: Strings, pipeline: Pipeline) -> tuple[Ids, Int64s]:
+        """In a byte-level vocabulary each byte is a symbol, so the words need not be spelled out."""
+        if not self._by_bytes or pipeline.spelling != BYTE_LEVEL:
+            return super().encode_compact(words, pipeline)
+        symbols, whole, lengths = read_bytes(words, self._by_bytes[0]), self._by_bytes[1].find(words), words.lengths
+        found = np.flatnonzero(whole != NO_ID)
+        symbols[words.offsets[found]], lengths[found] = whole[found], 1
+        return self._merged(symbols, words.offsets.copy(), lengths)
+
+    def _merged(self, symbols: Int32s, offsets: Int64s, lengths: Int64s) -> tuple[Ids, Int64s]:
+        apply_merges(self._ranks, symbols, offsets, lengths)
+        return symbols[: offsets[-1]].view(np.uint32), offsets
 
 
 def _name(code: int) -> str:
@@ -112,79 +109,16 @@ def merge_ids(model: Bpe, affixes: Affixes, hidden: frozenset[int]) -> Int32s:
     return merges[~np.isin(merges[:, 2], list(hidden))]
 
 
-def character_ids(vocab: dict[str, int], affixes: Affixes, hidden: frozenset[int]) -> Int32s:
-    longest = len(spell(affixes, "x", CONTINUES + ENDS))
-    short, places = [token for token in vocab if len(token) <= longest], {}
-    for role in range(ROLES):
-        start, length = len(spell(affixes, "", role & CONTINUES)), len(spell(affixes, "x", role))
-        for token in (token for token in short if len(token) == length):
-            if token == spell(affixes, token[start], role) and vocab[token] not in hidden:
-                places[ord(token[start]) * ROLES + role] = vocab[token]
-    table = np.full(max(places, default=0) + 1, NO_ID, np.int32)
-    table[list(places)] = list(places.values())
-    return table
+def _needed(symbols: Symbols, merges: Int32s, vocab: dict[str, int]) -> tuple[Int32s, dict[str, int]]:
+    """The merges that can happen, and the tokens that they may fail to make of their own text, in a plain model.
 
-
-@kernel
-def _read_words(model: _Symbols, text: Bytes, offsets: Int64s, whole: Int32s, symbols: Int32s, ends: Int64s) -> int:
-    """Writes each word's first symbols, or its id in `whole`, to `symbols[ends[word] : ends[word + 1]]`.
-
-    Returns 0, or one more than a code point that was dropped.
+    Of Llama 3's 280,000 merges that leaves 127,000, and under 1,000 tokens. Tables of that size stay in the cache.
     """
-    count = dropped = 0
-    for index in range(len(whole)):
-        if whole[index] != NO_ID:
-            symbols[count] = whole[index]
-            count += 1
-        else:
-            count, lost = _read_symbols(model, text, offsets[index], offsets[index + 1], symbols, count)
-            dropped = max(dropped, lost)
-        ends[index + 1] = count
-    return dropped
-
-
-@inline
-def _read_symbols(model: _Symbols, text: Bytes, begin: int, end: int, symbols: Int32s, count: int) -> tuple[int, int]:
-    """As upstream, an unknown token is written only at the next known character, so after any byte tokens between."""
-    position, dropped, owes_unknown = begin, 0, False
-    while position < end:
-        code, width = read_character(text, position)
-        role = role_of(position, width, begin, end)
-        place = code * ROLES + role
-        if place < len(model.character_ids) and model.character_ids[place] != NO_ID:
-            if owes_unknown:
-                symbols[count] = model.unknown
-                count += 1
-                owes_unknown = False
-            symbols[count] = model.character_ids[place]
-            count += 1
-        else:
-            written = _fall_back(model, text, position, width, role, symbols, count)
-            if written:
-                count += written
-            elif model.unknown == NO_ID:
-                dropped = code + 1
-            else:
-                symbols[count] = model.unknown
-                count += owes_unknown and not model.fuse_unknown
-                owes_unknown = True
-        position += width
-    symbols[count] = model.unknown
-    return count + owes_unknown, dropped
-
-
-@subroutine
-def _fall_back(model: _Symbols, text: Bytes, position: int, width: int, role: int, symbols: Int32s, count: int) -> int:
-    """Writes the byte tokens of a character with its affixes, and returns their number; 0 if one is missing."""
-    prefix, suffix = model.prefix_length if role & CONTINUES else 0, model.suffix_length if role & ENDS else 0
-    for step in range(prefix + width + suffix):
-        if step < prefix:
-            byte = load8(model.affixes, step)
-        elif step < prefix + width:
-            byte = load8(text, position + step - prefix)
-        else:
-            byte = load8(model.affixes, model.prefix_length + step - prefix - width)
-        symbols[count + step] = model.byte_ids[byte]
-        if model.byte_ids[byte] == NO_ID:
-            return 0
-    return prefix + width + suffix
+    tokens, ids = Strings.of(vocab), np.fromiter(vocab.values(), np.int32)
+    is_tried = tokens.lengths <= _LONGEST_TRIED
+    read, offsets, _ = symbols.read(tokens, np.where(is_tried, NO_ID, ids))
+    last = last_merges(ranks_of(merges), read, offsets, ids)
+    is_needed = np.isin(merges[:, 2], ids[~is_tried])
+    is_needed[last[last != NO_RANK]] = True
+    unmade = np.flatnonzero(last == NO_RANK)
+    return merges[is_needed], dict(zip(tokens.take(unmade).to_list(), ids[unmade].tolist(), strict=True))

@@ -1,18 +1,19 @@
 """Shrinks a BPE vocabulary by leaf pruning: a token goes only after all the tokens that are built from it.
 
-Encoding a token's own text shows the merge that really makes it, and that merge is the same wherever the token is
-made. Dropping a token costs one more token for each time that it is made, on the way to longer ones too. If "the" is
-"th" + "e" and is used 90 times, and "th" is used 10 times, then "the" saves 90 tokens and "th" saves 100. So a part
-never saves less than its whole, and the tokens that save most are a vocabulary in which each one can still be made.
+A token is always made by the same merge: see `last_merges`. Dropping a token costs one more token for each time that it
+is made, on the way to longer ones too. If "the" is "th" + "e" and is used 90 times, and "th" is used 10 times, then
+"the" saves 90 tokens and "th" saves 100. So a part never saves less than its whole, and the tokens that save most are a
+vocabulary in which each one can still be made.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import kernel
-from tokenmill.models.bpe.encode import NO_ID, BpeEncoder, character_ids, merge_ids
-from tokenmill.models.bpe.ranks import NO_RANK, Ranks, rank_of, ranks_of
+from tokenmill.models.bpe.encode import BpeEncoder, merge_ids
+from tokenmill.models.bpe.last_merges import last_merges
+from tokenmill.models.bpe.ranks import NO_RANK, ranks_of
+from tokenmill.models.bpe.symbols import NO_ID, character_ids
 from tokenmill.models.pruning import count_uses
 from tokenmill.spec.models import Bpe
 from tokenmill.text.strings import Strings, offsets_of
@@ -52,8 +53,9 @@ def _tree_of(model: Bpe, stand_ins: list[int]) -> _Tree:
     merges, count = merge_ids(model, model.affixes, frozenset()), len(model.vocab)
     is_symbol = np.isin(np.arange(count), np.append(character_ids(model.vocab, model.affixes, frozenset()), stand_ins))
     symbols, lengths = _symbols_of(merges, is_symbol)
+    last = last_merges(ranks_of(merges), symbols, offsets_of(lengths), np.arange(count, dtype=np.int32))
     halves = np.full((count, 2), NO_ID, np.int32)
-    _find_last_merges(ranks_of(merges), symbols, offsets_of(lengths), halves.ravel())
+    halves[last != NO_RANK] = merges[last[last != NO_RANK], :2]
     return _Tree(is_symbol, halves, lengths)
 
 
@@ -74,23 +76,3 @@ def _symbols_of(merges: Int32s, is_symbol: Array) -> tuple[Int32s, Int64s]:
         (left, right), places = halves[tokens[~done]].T, places[~done]
         tokens, places = np.append(left, right), np.append(places, places + lengths[left])
     return symbols, lengths
-
-
-@kernel
-def _find_last_merges(ranks: Ranks, symbols: Int32s, offsets: Int64s, halves: Int32s) -> None:
-    """Merges each token's symbols in place. If that gives the token, the last pair goes to `halves`, two ids each."""
-    for token in range(len(offsets) - 1):
-        begin = offsets[token]
-        for end in range(offsets[token + 1], begin + 1, -1):
-            best, place = NO_RANK, begin
-            for at in range(begin, end - 1):
-                rank = rank_of(ranks.slots, symbols[at], symbols[at + 1])
-                if rank < best:
-                    best, place = rank, at
-            if best == NO_RANK:
-                break
-            if end - begin == 2 and ranks.results[best] == token:
-                halves[2 * token], halves[2 * token + 1] = symbols[begin], symbols[begin + 1]
-            symbols[place] = ranks.results[best]
-            for at in range(place + 1, end - 1):
-                symbols[at] = symbols[at + 1]

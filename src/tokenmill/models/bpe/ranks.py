@@ -1,79 +1,132 @@
-"""The rank of each pair of tokens that merges. In this cuckoo table a pair has two slots, so no look-up branches."""
+"""The rank of each pair of tokens that merges, in a perfect hash table: a look-up reads one slot, and never branches.
 
+A pair's hash picks a bucket, which holds a few pairs. The bucket's pilot, mixed into the hash, then picks the slot.
+Pilots are found by trial, so that no two pairs share a slot. The table can thus be nearly full, and stay in the
+processor's cache.
+"""
+
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import load64, prefetch
+from tokenmill.jit.intrinsics import load64, shift_right, unsigned, wrapping_add, wrapping_multiply
 from tokenmill.models.recipe import MAX_VOCABULARY
 from tokenmill.text.hashing import mix
-from tokenmill.types import Int32s, Int64s
+from tokenmill.text.strings import offsets_of
+from tokenmill.types import Bytes, Int32s, Int64s, UInt16s
 
 NO_RANK = NO_SYMBOL = MAX_VOCABULARY
 
 _ID_BITS = MAX_VOCABULARY.bit_length()
 _EMPTY = (1 << 3 * _ID_BITS) - 1  # NO_SYMBOL twice, with NO_RANK.
-_SLOTS_PER_PAIR = 2.2  # Up to half of the slots can be filled.
-_MAX_EVICTIONS = 1000
+_SLOTS_PER_PAIR = 1.15
+_PAIRS_PER_BUCKET = 4  # At most, on average. With more, pilots take far longer to find.
+_PILOTS = 1 << 16
+_SPREAD = 0x1E3779B97F4A7C15  # An arbitrary odd number. In a product with it, the low bits change all the high ones.
 
 
 class Ranks(NamedTuple):
     slots: Int64s  # Left id, right id and rank in one number.
+    pilots: UInt16s  # By bucket; their number is a power of two.
+    seed: int
     results: Int32s  # By rank, the token that a merge makes.
 
 
 def ranks_of(merges: Int32s) -> Ranks:
     """`merges` has a row of left id, right id and resulting id for each rank. Of equal pairs the last counts."""
-    size = 1 << int(len(merges) * _SLOTS_PER_PAIR).bit_length()
-    while not _insert_all(merges.ravel(), slots := np.full(size, _EMPTY)):
-        size *= 2
-    return Ranks(slots, merges[:, 2].copy())
+    lefts, rights = merges[:, :2].T.astype(np.int64)
+    entries = np.sort((lefts << _ID_BITS | rights) << _ID_BITS | np.arange(len(merges)))
+    entries = entries[np.diff(entries >> _ID_BITS, append=-1) != 0]
+    buckets = 1 << (len(entries) // _PAIRS_PER_BUCKET).bit_length()
+    for seed in count():  # The first nearly always serves.
+        slots = np.full(int(len(entries) * _SLOTS_PER_PAIR) + 16 * (seed + 1), _EMPTY)
+        if _fill(ranks := Ranks(slots, np.zeros(buckets, np.uint16), seed, merges[:, 2].copy()), entries):
+            break
+    return ranks
+
+
+def _fill(ranks: Ranks, entries: Int64s) -> bool:
+    """False if some bucket has no pilot. The largest are placed first, while most slots are free."""
+    buckets = np.empty(len(entries), np.int64)
+    _find_buckets(ranks, entries, buckets)
+    sizes = np.bincount(buckets, minlength=len(ranks.pilots))
+    taken = np.zeros(len(ranks.slots), np.uint8)
+    return _place_all(ranks, entries[np.argsort(buckets)], offsets_of(sizes), np.argsort(-sizes), taken)
 
 
 @inline
-def rank_of(slots: Int64s, left: int, right: int) -> int:
-    """The rank of a pair, or NO_RANK.
+def rank_of(ranks: Ranks, left: int, right: int) -> int:
+    """The rank of a pair, or NO_RANK."""
+    key = key_of(left, right)
+    return rank_at(ranks, slot_of(ranks, key), key)
 
-    A slot is [left|right|rank] and the key is [left|right|0]. Their XOR is [0|0|rank] if the slot holds this pair,
-    and has a higher bit set if not. So the least of both slots and NO_RANK is the answer.
+
+@inline
+def key_of(left: int, right: int) -> int:
+    return (left << _ID_BITS | right) << _ID_BITS
+
+
+@inline
+def slot_of(ranks: Ranks, key: int) -> int:
+    """The only slot that can hold a pair."""
+    hashed = mix(key, ranks.seed)
+    return _steer(ranks, hashed, ranks.pilots[unsigned(_bucket_of(ranks, hashed))])
+
+
+@inline
+def rank_at(ranks: Ranks, slot: int, key: int) -> int:
+    """A slot is [left|right|rank] and a key is [left|right|0].
+
+    Their XOR is [0|0|rank] if the slot holds this pair, and is above NO_RANK if not. Then NO_RANK minus it is negative,
+    and its sign sets every bit. The compiler would turn `min` into a branch, which no processor could foresee.
     """
-    key = (left << _ID_BITS | right) << _ID_BITS
-    first, second = _places(slots, key)
-    return min(load64(slots, 8 * first) ^ key, load64(slots, 8 * second) ^ key, NO_RANK)
+    found = load64(ranks.slots, 8 * slot) ^ key
+    return (found | wrapping_add(wrapping_multiply(found, -1), NO_RANK) >> 63) & NO_RANK
 
 
 @inline
-def prefetch_rank(slots: Int64s, left: int, right: int) -> None:
-    first, second = _places(slots, (left << _ID_BITS | right) << _ID_BITS)
-    prefetch(slots, 8 * first)
-    prefetch(slots, 8 * second)
+def _bucket_of(ranks: Ranks, hashed: int) -> int:
+    return hashed >> 32 & len(ranks.pilots) - 1
 
 
 @inline
-def _places(slots: Int64s, key: int) -> tuple[int, int]:
-    hashed = mix(key, 0)
-    return hashed & len(slots) - 1, hashed >> 32 & len(slots) - 1
+def _steer(ranks: Ranks, hashed: int, pilot: int) -> int:
+    """32 bits of a hash are a fraction of 2**32, so 0x4000_0000 leads a quarter of the way into the table."""
+    return shift_right(wrapping_multiply(hashed ^ pilot, _SPREAD), 32) * len(ranks.slots) >> 32
 
 
 @kernel
-def _insert_all(merges: Int32s, slots: Int64s) -> bool:
-    """Fills `slots` from `merges`, which has three ids for each rank. Returns False if the table is too small."""
-    for rank in range(len(merges) // 3 - 1, -1, -1):
-        left, right = merges[3 * rank], merges[3 * rank + 1]
-        if rank_of(slots, left, right) == NO_RANK and not _insert(slots, (left << _ID_BITS | right) << _ID_BITS | rank):
-            return False
+def _find_buckets(ranks: Ranks, entries: Int64s, buckets: Int64s) -> None:
+    """Fills `buckets` [n] for `entries` [n], which are what slots hold."""
+    for index in range(len(entries)):
+        buckets[index] = _bucket_of(ranks, mix(entries[index] & ~NO_RANK, ranks.seed))
+
+
+@kernel
+def _place_all(ranks: Ranks, entries: Int64s, offsets: Int64s, order: Int64s, taken: Bytes) -> bool:
+    """Finds pilots for the buckets in `order`. `offsets` bounds each one's `entries`, and `taken` marks full slots."""
+    for bucket in order:
+        pilot = 0
+        while not _claim(ranks, entries, offsets[bucket], offsets[bucket + 1], pilot, taken):
+            pilot += 1
+            if pilot == _PILOTS:
+                return False
+        ranks.pilots[bucket] = pilot
+    for entry in entries:
+        ranks.slots[slot_of(ranks, entry & ~NO_RANK)] = entry
     return True
 
 
 @inline
-def _insert(slots: Int64s, entry: int) -> bool:
-    """Each entry that is pushed out moves to its other slot."""
-    slot = -1
-    for _ in range(_MAX_EVICTIONS):
-        first, second = _places(slots, entry & ~NO_RANK)
-        slot = second if slot == first else first
-        slots[slot], entry = entry, slots[slot]
-        if entry == _EMPTY:
-            return True
-    return False
+def _claim(ranks: Ranks, entries: Int64s, begin: int, end: int, pilot: int, taken: Bytes) -> bool:
+    """Takes the slots to which `pilot` leads some entries: all of them, or none."""
+    for index in range(begin, end):
+        slot = _steer(ranks, mix(entries[index] & ~NO_RANK, ranks.seed), pilot)
+        if taken[slot]:
+            for earlier in range(begin, index):
+                taken[_steer(ranks, mix(entries[earlier] & ~NO_RANK, ranks.seed), pilot)] = False
+            return False
+        taken[slot] = True
+    return True

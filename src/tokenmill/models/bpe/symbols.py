@@ -1,0 +1,146 @@
+"""The symbols that a word starts from: its characters' ids, or what stands in for a character that has none."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenmill.jit.decorators import inline, kernel, subroutine
+from tokenmill.jit.intrinsics import load8, unsigned
+from tokenmill.models.alphabet import CONTINUES, ENDS, ROLES, role_of, spell
+from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe
+from tokenmill.text.strings import Strings
+from tokenmill.text.utf8 import read_character
+from tokenmill.types import Bytes, Int32s, Int64s
+
+NO_ID = -1
+
+
+class Symbols(NamedTuple):
+    character_ids: Int32s  # By `code point * ROLES + role`, up to the highest code point that has an id.
+    byte_ids: Int32s  # All NO_ID without byte fallback.
+    affixes: Bytes  # The prefix, then the suffix.
+    prefix_length: int
+    suffix_length: int
+    unknown: int
+    fuse_unknown: bool
+
+    @classmethod
+    def of(cls, model: Bpe, hidden: frozenset[int]) -> "Symbols":
+        fallback, affixes = model.vocab if model.byte_fallback else {}, model.affixes
+        byte_ids = np.array([fallback.get(token, NO_ID) for token in BYTE_TOKENS], np.int32)
+        unknown = (model.unknown_ids or [NO_ID])[0]
+        # Where nothing else could stand for it, a special token of one character has to stand for itself.
+        replaceable = unknown != NO_ID or (byte_ids != NO_ID).all()
+        characters = character_ids(model.vocab, affixes, hidden if replaceable else frozenset())
+        lengths = len(affixes.prefix.encode()), len(affixes.suffix.encode())
+        return cls(characters, byte_ids, Strings.of(affixes).text, *lengths, unknown, model.fuse_unk)
+
+    @property
+    def stand_ins(self) -> list[int]:
+        return [index for index in (*self.byte_ids.tolist(), self.unknown) if index != NO_ID]
+
+    def id_of(self, character: str) -> int:
+        """NO_ID unless `character` is one character, with a token of its own."""
+        is_listed = len(character) == 1 and ord(character) * ROLES < len(self.character_ids)
+        return int(self.character_ids[ord(character) * ROLES]) if is_listed else NO_ID
+
+    def read(self, words: Strings, whole: Int32s) -> tuple[Int32s, Int64s, int]:
+        """The symbols of all words, and their offsets. A word with an id in `whole` is that one symbol.
+
+        The last result is 0, or one more than a code point that was dropped.
+        """
+        per_byte = 1 + self.prefix_length + self.suffix_length
+        symbols, offsets = np.empty(words.size * per_byte + 1, np.int32), np.zeros(len(words) + 1, np.int64)
+        return symbols, offsets, _read_words(self, words.text, words.offsets, whole, symbols, offsets)
+
+
+def character_ids(vocab: dict[str, int], affixes: Affixes, hidden: frozenset[int]) -> Int32s:
+    longest = len(spell(affixes, "x", CONTINUES + ENDS))
+    short, places = [token for token in vocab if len(token) <= longest], {}
+    for role in range(ROLES):
+        start, length = len(spell(affixes, "", role & CONTINUES)), len(spell(affixes, "x", role))
+        for token in (token for token in short if len(token) == length):
+            if token == spell(affixes, token[start], role) and vocab[token] not in hidden:
+                places[ord(token[start]) * ROLES + role] = vocab[token]
+    table = np.full(max(places, default=0) + 1, NO_ID, np.int32)
+    table[list(places)] = list(places.values())
+    return table
+
+
+def read_bytes(words: Strings, ids: Int32s) -> Int32s:
+    """The symbols of compact words, where each of the 256 bytes has one of `ids`. They keep the words' offsets."""
+    symbols = np.empty(words.size, np.int32)
+    _read_bytes(words.text, ids, symbols)
+    return symbols
+
+
+@kernel
+def _read_bytes(text: Bytes, ids: Int32s, symbols: Int32s) -> None:
+    """Fills `symbols` [n] from `ids` [256]. NumPy's `take` would first widen each byte to eight."""
+    for position in range(len(symbols)):
+        symbols[position] = ids[unsigned(load8(text, position))]
+
+
+@kernel
+def _read_words(model: Symbols, text: Bytes, offsets: Int64s, whole: Int32s, symbols: Int32s, ends: Int64s) -> int:
+    """Writes each word's first symbols, or its id in `whole`, to `symbols[ends[word] : ends[word + 1]]`.
+
+    Returns 0, or one more than a code point that was dropped.
+    """
+    count = dropped = 0
+    for index in range(len(whole)):
+        if whole[index] != NO_ID:
+            symbols[count] = whole[index]
+            count += 1
+        else:
+            count, lost = _read_symbols(model, text, offsets[index], offsets[index + 1], symbols, count)
+            dropped = max(dropped, lost)
+        ends[index + 1] = count
+    return dropped
+
+
+@inline
+def _read_symbols(model: Symbols, text: Bytes, begin: int, end: int, symbols: Int32s, count: int) -> tuple[int, int]:
+    """As upstream, an unknown token is written only at the next known character, so after any byte tokens between."""
+    position, dropped, owes_unknown = begin, 0, False
+    while position < end:
+        code, width = read_character(text, position)
+        role = role_of(position, width, begin, end)
+        place = code * ROLES + role
+        if place < len(model.character_ids) and model.character_ids[place] != NO_ID:
+            if owes_unknown:
+                symbols[count] = model.unknown
+                count += 1
+                owes_unknown = False
+            symbols[count] = model.character_ids[place]
+            count += 1
+        else:
+            written = _fall_back(model, text, position, width, role, symbols, count)
+            if written:
+                count += written
+            elif model.unknown == NO_ID:
+                dropped = code + 1
+            else:
+                symbols[count] = model.unknown
+                count += owes_unknown and not model.fuse_unknown
+                owes_unknown = True
+        position += width
+    symbols[count] = model.unknown
+    return count + owes_unknown, dropped
+
+
+@subroutine
+def _fall_back(model: Symbols, text: Bytes, position: int, width: int, role: int, symbols: Int32s, count: int) -> int:
+    """Writes the byte tokens of a character with its affixes, and returns their number; 0 if one is missing."""
+    prefix, suffix = model.prefix_length if role & CONTINUES else 0, model.suffix_length if role & ENDS else 0
+    for step in range(prefix + width + suffix):
+        if step < prefix:
+            byte = load8(model.affixes, step)
+        elif step < prefix + width:
+            byte = load8(text, position + step - prefix)
+        else:
+            byte = load8(model.affixes, model.prefix_length + step - prefix - width)
+        symbols[count + step] = model.byte_ids[byte]
+        if model.byte_ids[byte] == NO_ID:
+            return 0
+    return prefix + width + suffix
