@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import copy16, copy_bytes, prefetch, unsigned
+from tokenmill.jit.intrinsics import copy16, copy_bytes, prefetch, rarely, unsigned
 from tokenmill.text.hashing import same_bytes
 from tokenmill.text.strings import PADDING, Strings, padded
 from tokenmill.text.word_table import (
@@ -96,7 +96,7 @@ def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: Layout, group: 
             return False
         for index in range(count):
             slot, low, high = at(group, HOMES + index), at(group, LOWS + index), at(group, HIGHS + index)
-            if (at(slots, slot + LOW) ^ low) | (at(slots, slot + HIGH) ^ high) or high >= LONG_KEY:
+            if rarely((at(slots, slot + LOW) ^ low) | (at(slots, slot + HIGH) ^ high) or high >= LONG_KEY):
                 slot = _find_or_add(slots, arena, counters, words.text, at(group, BEGINS + index), slot, low, high)
             slots[unsigned(slot + _COUNT)] += 1
         position = stop

@@ -14,6 +14,9 @@ from tokenmill.jit.source import Signature, leaves
 
 _I8, _I32, _I64, _DOUBLE = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType()
 _C_LIBRARY = {"ldexp", "memcpy", "memmove", "memset"}
+_X86_TUNING = (
+    ",+slow-shld"  # Scanners shift bits from one mask into the next, and AMD emulates the instruction for that.
+)
 _POINTER = re.compile(r".*\*|ptr")
 # Where an array object keeps these. It is part of NumPy's binary interface, which every extension module compiles in.
 _DATA, _DIMENSIONS, _SHAPE, _STRIDES = (object.__basicsize__ + WORD * field for field in range(4))
@@ -37,7 +40,7 @@ def assemble(lowered: Lowered, signature: Signature, level: Level) -> Code:
     """Adds the entry, optimises, and makes machine code for `level`."""
     machine = llvm.Target.from_triple(triple()).create_target_machine(
         cpu=level.name,
-        features=level.features,
+        features=level.features + _X86_TUNING * triple().startswith("x86"),
         opt=3,
         reloc="static" if triple().startswith("x86") else "pic" if triple().startswith("powerpc") else "default",
         codemodel="jitdefault",

@@ -57,6 +57,13 @@ def bytes_between(builder: Any, text: "Memory", position: Any, low: Any, high: A
 
 
 @operation
+def bytes_above(builder: Any, text: "Memory", position: Any, shift: Any, floor: Any) -> Any:
+    """A mask of the 64 bytes from `position` that, with `shift` added and read as signed, are above `floor`."""
+    shifted = builder.add(text.load(position, ir.VectorType(_I8, BLOCK), BLOCK), _splat(builder, shift))
+    return builder.bitcast(builder.icmp_signed(">", shifted, _splat(builder, floor)), _I64)
+
+
+@operation
 def load8(builder: Any, source: "Memory", position: Any) -> Any:
     """`source[position]` as an `int64`, without the test for a negative index."""
     return builder.zext(source.load(position, _I8, 1), _I64)
@@ -121,6 +128,12 @@ def prefetch(builder: Any, source: "Memory", position: Any) -> None:
 def read_ahead(text: Bytes, position: int) -> None:
     """For a loop that does little with each block: the processor's own guessing stops at the end of every page."""
     prefetch(text, position + _AHEAD_BYTES)
+
+
+@operation
+def rarely(builder: Any, condition: Any) -> Any:
+    """The condition itself. The compiler then gives the other branch the straight path, and the registers."""
+    return _call(builder, "llvm.expect.i64", _I64, condition, _I64(0))
 
 
 @operation

@@ -9,6 +9,7 @@ import numpy as np
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import (
     BLOCK,
+    bytes_above,
     bytes_between,
     clear_lowest,
     low_bits,
@@ -24,7 +25,8 @@ from tokenmill.text.utf8 import read_character
 from tokenmill.types import Bits, Bytes, Int64s
 
 _ASCII, _BYTE_VALUES = 0x80, 0x100
-_STRETCH = 64 * BLOCK  # Is read once for each range, from the nearest cache, while the range stays in registers.
+_STRETCH = 64 * BLOCK  # Is read once for each pass, from the nearest cache, while its ranges stay in registers.
+_PASS_FIELDS = 5
 
 BEHAVIORS = ("Isolated", "Contiguous", "Removed", "MergedWithPrevious", "MergedWithNext")
 _ISOLATED, _CONTIGUOUS, _REMOVED, _MERGED_WITH_PREVIOUS, _MERGED_WITH_NEXT = range(len(BEHAVIORS))
@@ -45,21 +47,25 @@ class Classifier:
         self._count = 1 + len(classes)
         self._table = unicode.table_of(*classes)
         self._only_bytes = not self._table[limit:].any()
-        self._byte_ranges = np.array(
-            [
-                (number, first, min(stop, limit) - 1)
-                for number, ranges in enumerate(classes, 1)
-                for first, stop in ranges
-                if first < limit
-            ],
-            np.int64,
-        ).ravel()
+        passes = [row for number, ranges in enumerate(classes, 1) for row in _passes_for(number, ranges, limit)]
+        self._passes = np.array(passes, np.int64).ravel()
 
     def planes(self, sections: Sections) -> Planes:
         blocks = sections.size // BLOCK + 2
         planes = Planes(np.zeros(self._count * blocks, np.int64), blocks)
-        _classify(sections.text, sections.size, self._byte_ranges, self._table, self._only_bytes, planes)
+        _classify(sections.text, sections.size, self._passes, self._table, self._only_bytes, planes)
         return planes
+
+
+def _passes_for(number: int, ranges: unicode.Ranges, limit: int) -> list[tuple[int, ...]]:
+    """A pass tests for two of a class's ranges of bytes. Its row has the class, then a shift and a floor for each.
+
+    AVX2 compares only signed bytes, so a range is shifted to end at 127: "0" to "9", plus 70, are the bytes above 117.
+    A range of all 256 would have no floor, so ranges are cut at 128.
+    """
+    halves = ((max(first, low), min(stop, low + _ASCII)) for first, stop in ranges for low in range(0, limit, _ASCII))
+    tests = [(_ASCII - stop, _ASCII - 1 - (stop - first)) for first, stop in halves if first < stop]
+    return [(number, *tests[at], *tests[min(at + 1, len(tests) - 1)]) for at in range(0, len(tests), 2)]
 
 
 class SplitAtClasses:
@@ -98,19 +104,22 @@ def in_class(planes: Planes, position: int, number: int) -> bool:
 
 
 @kernel
-def _classify(text: Bytes, size: int, byte_ranges: Int64s, table: Bytes, only_bytes: bool, planes: Planes) -> None:
-    """Fills the zeroed `planes`: single bytes by `byte_ranges` [n, (class, low, high)], with vector comparisons, and
-    other characters one by one from `table` [CODE_POINTS]."""
+def _classify(text: Bytes, size: int, passes: Int64s, table: Bytes, only_bytes: bool, planes: Planes) -> None:
+    """Fills the zeroed `planes`: single bytes by the rows of `passes`, with vector comparisons, and other characters
+    one by one from `table` [CODE_POINTS]."""
     for begin in range(0, size, _STRETCH):
         end = min(begin + _STRETCH, size)
-        for entry in range(0, len(byte_ranges), 3):
-            number, low, high = byte_ranges[entry], byte_ranges[entry + 1], byte_ranges[entry + 2]
-            for base in range(begin, end, BLOCK):
-                add_to_plane(planes, base >> 6, number, bytes_between(text, base, low, high))
+        for row in range(0, len(passes), _PASS_FIELDS):
+            number, shift, floor = passes[row], passes[row + 1], passes[row + 2]
+            other_shift, other_floor = passes[row + 3], passes[row + 4]
+            for block in range(begin >> 6, (end + BLOCK - 1) >> 6):
+                mask = bytes_above(text, block * BLOCK, shift, floor)
+                add_to_plane(planes, block, number, mask | bytes_above(text, block * BLOCK, other_shift, other_floor))
         if not only_bytes:
             for base in range(begin, end, BLOCK):
                 read_ahead(text, base + _STRETCH // 2)
-                _classify_multibyte(text, base, size, table, planes)
+                if bytes_between(text, base, _ASCII, _BYTE_VALUES - 1):
+                    _classify_multibyte(text, base, size, table, planes)
     for last in range(size >> 6, len(planes.masks), planes.blocks):  # The last block ran past the text.
         planes.masks[last] &= low_bits(size & 63)
 

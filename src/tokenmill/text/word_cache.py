@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import copy16, copy_bytes, load8, prefetch, unsigned
+from tokenmill.jit.intrinsics import copy16, copy_bytes, load8, prefetch, rarely, unsigned
 from tokenmill.text.hashing import hash_bytes, load_short, same_bytes
 from tokenmill.text.strings import PADDING, Strings, offsets_of, padded
 from tokenmill.text.word_table import (
@@ -208,18 +208,30 @@ def _draft(
 
 @inline
 def _draft_group(slots: Int64s, arena: Bytes, this: _Round, text: Bytes, count: int, size: int) -> int:
-    """One branch asks whether a word is at home and has its value in the slot: a mark lies above SHORT."""
-    group = this.group
-    for index in range(count):
-        slot, low, high = at(group, HOMES + index), at(group, LOWS + index), at(group, HIGHS + index)
-        other_key = (published(slots, slot + HIGH) ^ high) | (at(slots, slot + LOW) ^ low)
-        value_length = load8(slots, 8 * (slot + SECOND) + 7)  # Its top byte.
-        if other_key | (value_length & ~SHORT):
-            size = _draft_by_search(slots, arena, this, text, at(group, BEGINS + index), slot, low, high, size)
-        else:
-            copy16(this.draft, size, slots, 8 * (slot + FIRST))  # The bytes past the value are overwritten next.
-            size += value_length
+    index, size = _draft_from_homes(slots, this.group, 0, count, this.draft, size)
+    while index < count:
+        group = this.group
+        home, low, high = at(group, HOMES + index), at(group, LOWS + index), at(group, HIGHS + index)
+        size = _draft_by_search(slots, arena, this, text, at(group, BEGINS + index), home, low, high, size)
+        index, size = _draft_from_homes(slots, group, index + 1, count, this.draft, size)
     return size
+
+
+@inline
+def _draft_from_homes(slots: Int64s, group: Int64s, index: int, count: int, draft: Bytes, size: int) -> tuple[int, int]:
+    """Goes on while words are at home and have their values in the slots. Returns where it stops, and the new size."""
+    while index < count:
+        slot = at(group, HOMES + index)
+        if rarely(published(slots, slot + HIGH) != at(group, HIGHS + index)):
+            break
+        if rarely(at(slots, slot + LOW) != at(group, LOWS + index)):
+            break
+        value_length = load8(slots, 8 * (slot + SECOND) + 7)  # Its top byte, where a mark lies above SHORT.
+        if rarely(value_length > SHORT):
+            break
+        copy16(draft, size, slots, 8 * (slot + FIRST))  # The bytes past the value are overwritten next.
+        index, size = index + 1, size + value_length
+    return index, size
 
 
 @inline

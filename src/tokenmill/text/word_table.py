@@ -21,6 +21,7 @@ from tokenmill.jit.intrinsics import (
     load64,
     low_bits,
     prefetch,
+    rarely,
     store64,
     store_widened,
 )
@@ -129,7 +130,7 @@ def load_group(words: Layout, position: int, end: int, slots: Int64s, group: Int
 
 @inline
 def key_of(group: Int64s, text: Bytes, begin: int, length: int) -> tuple[int, int]:
-    if length > SHORT:
+    if rarely(length > SHORT):
         return hash_bytes(text, begin, length), LONG_KEY + length
     low = load64(text, begin) & at(group, _LOW_MASKS + length)
     high = load64(text, begin + 8) & at(group, _HIGH_MASKS + length)

@@ -50,15 +50,13 @@ def read_rows(
     `names` and `name_offsets[levels + 1]` hold the nested keys that lead to it. `text` needs as much room as `raw`, and
     `offsets` one more than the lines. Returns where it stopped, at `size` or at a line in doubt, and the new count.
     """
-    # After a doubt, checking all the rest again could take quadratic time.
-    checked = position == 0 and is_utf8(raw, position, size)
     while position < size:
         first = _skip_spaces(raw, position)
         if load8(raw, first) == NEWLINE:
             position = first + 1
             continue
         stop, end = _read_row(raw, first, names, name_offsets, text, offsets[count])
-        if stop == DOUBT or end == MISSING or not (checked or is_utf8(raw, position, stop)):
+        if stop == DOUBT or end == MISSING or not is_utf8(raw, position, stop):
             break
         count += 1
         offsets[count] = end

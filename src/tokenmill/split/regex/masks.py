@@ -15,6 +15,7 @@ from tokenmill.jit.intrinsics import (
     load8,
     low_bits,
     lowest_bit,
+    rarely,
     shift_right,
 )
 from tokenmill.split.classes import Planes, in_class, plane
@@ -54,7 +55,7 @@ def start_characters(text: Bytes, block: int, last_bytes: int, starts: Bits) -> 
     """Starts a word at each character that ends with one of `last_bytes`."""
     tails = last_bytes & continuations(text, block * BLOCK)
     starts[block] |= last_bytes & ~tails
-    while tails:
+    while rarely(tails):
         set_bit(starts, character_start(text, block * BLOCK + lowest_bit(tails)))
         tails = clear_lowest(tails)
 
@@ -87,7 +88,7 @@ def start_whitespace(
 @inline
 def _join_blank_lines(text: Bytes, planes: Planes, walls: Bits, block: int, line_ends: int, starts: Bits) -> None:
     r"""Blanks after a newline start a word, unless another newline follows them: `\s*[\r\n]+` takes the last one."""
-    while line_ends:
+    while rarely(line_ends):
         first = block * BLOCK + lowest_bit(line_ends) - 1
         while not has_bit(walls, first) and in_class(planes, first - 1, WHITESPACE):
             if load8(text, first - 1) in (LINE_FEED, CARRIAGE_RETURN):

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from tokenmill.jit.decorators import kernel
-from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, clear_lowest, low_bits, lowest_bit, read_ahead
+from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, clear_lowest, low_bits, lowest_bit, rarely
 from tokenmill.split.classes import Classifier, Planes, plane
 from tokenmill.split.regex.masks import (
     APOSTROPHE,
@@ -29,16 +29,14 @@ _ONLY_CLASS = 1
 def split_gpt2(classifier: Classifier, words: Words) -> Words:
     """The classes are letters, numbers and whitespace."""
     text, starts = words.sections.text, words.starts.copy()
-    _scan_gpt2(text, classifier.planes(words.sections), words.starts, starts)
-    _end_contractions(text, words.sections.size, words.starts, False, starts)
+    _scan_gpt2(text, words.sections.size, classifier.planes(words.sections), words.starts, starts)
     return replace(words, starts=starts)
 
 
 def split_llama3(classifier: Classifier, most_digits: int, words: Words) -> Words:
     """The classes are letters, numbers and whitespace."""
     text, starts = words.sections.text, words.starts.copy()
-    _scan_llama3(text, classifier.planes(words.sections), words.starts, most_digits, starts)
-    _end_contractions(text, words.sections.size, words.starts, True, starts)
+    _scan_llama3(text, words.sections.size, classifier.planes(words.sections), words.starts, most_digits, starts)
     return replace(words, starts=starts)
 
 
@@ -64,8 +62,8 @@ def split_spaced(classifier: Classifier, words: Words) -> Words:
 
 
 @kernel
-def _scan_gpt2(text: Bytes, planes: Planes, walls: Bits, starts: Bits) -> None:
-    """Adds to `starts` by GPT-2's pattern, but for contractions. A word starts wherever none goes on.
+def _scan_gpt2(text: Bytes, size: int, planes: Planes, walls: Bits, starts: Bits) -> None:
+    """Adds to `starts` by GPT-2's pattern. A word starts wherever none goes on.
 
     text     a b _ _ c 1
     goes_on  0 1 0 1 1 0
@@ -85,11 +83,14 @@ def _scan_gpt2(text: Bytes, planes: Planes, walls: Bits, starts: Bits) -> None:
         starts[block] |= ~goes_on
         start_characters(text, block, white & before_visible(planes, walls, block), starts)  # \s+(?!\S)
         old_letter, old_number, old_white, old_other, old_space = letter, number, white, other, space
+        if block:
+            _end_contractions(text, size, walls, block - 1, False, starts)
+    _end_contractions(text, size, walls, len(walls) - 2, False, starts)
 
 
 @kernel
-def _scan_llama3(text: Bytes, planes: Planes, walls: Bits, most_digits: int, starts: Bits) -> None:
-    """Adds to `starts` by Llama 3's pattern, but for contractions. With N for a newline:
+def _scan_llama3(text: Bytes, size: int, planes: Planes, walls: Bits, most_digits: int, starts: Bits) -> None:
+    """Adds to `starts` by Llama 3's pattern. With N for a newline:
 
     text         ( a ) ; N _ _ b
     punctuation  1 0 1 0 0 0 0 0     The first of each run, which is the prefix if a letter follows.
@@ -114,6 +115,9 @@ def _scan_llama3(text: Bytes, planes: Planes, walls: Bits, most_digits: int, sta
         start_groups(text, planes, walls, block, NUMBER, most_digits, starts)  # \p{N}{1,3}
         old_letter, old_other, old_space, old_absorbed, old_prefix = letter, other, space, absorbed, prefix
         old_white = white
+        if block:
+            _end_contractions(text, size, walls, block - 1, True, starts)
+    _end_contractions(text, size, walls, len(walls) - 2, True, starts)
 
 
 @kernel
@@ -173,17 +177,17 @@ def _scan_spaced(text: Bytes, planes: Planes, walls: Bits, starts: Bits) -> None
         old_members, old_space = members, space
 
 
-@kernel
-def _end_contractions(text: Bytes, size: int, walls: Bits, any_case: bool, starts: Bits) -> None:
-    """Mends `starts` for `'s|'t|'re|'ve|'m|'ll|'d`.
+@inline
+def _end_contractions(text: Bytes, size: int, walls: Bits, block: int, any_case: bool, starts: Bits) -> None:
+    """Mends `starts` for the `'s|'t|'re|'ve|'m|'ll|'d` that begin in a block, once the next block is scanned too.
 
     Contractions are the patterns' first choice, so one that begins where a word starts is that whole word.
     """
-    for base in range(0, size, BLOCK):
-        read_ahead(text, base)
-        apostrophes = bytes_equal(text, base, APOSTROPHE) & starts[base >> 6] & low_bits(size - base)
+    apostrophes = bytes_equal(text, block * BLOCK, APOSTROPHE)
+    if rarely(apostrophes):
+        apostrophes &= starts[block] & low_bits(size - block * BLOCK)
         while apostrophes:
-            position = base + lowest_bit(apostrophes)
+            position = block * BLOCK + lowest_bit(apostrophes)
             length = contraction_length(text, walls, position, any_case)
             if length:
                 clear_bit(starts, position + 1)
