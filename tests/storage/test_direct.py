@@ -33,6 +33,17 @@ def test_files_of_any_number_of_buffers(tmp_path):
     check_writing(tmp_path)
 
 
+def test_buffers_lie_apart_on_huge_pages_and_used_ones_are_taken_first():
+    buffers = direct.Buffers(4 << 20, queued=2)
+    taken = [buffers.take() for _ in range(11)]
+    addresses = np.sort([buffer.ctypes.data for buffer in taken])
+    assert {len(buffer) for buffer in taken} == {4 << 20}
+    assert not (addresses % (2 << 20)).any()
+    assert (np.diff(addresses) >= 4 << 20).all()
+    buffers.idle.append(taken[3])
+    assert buffers.take() is taken[3]
+
+
 def test_short_writes_go_on(tmp_path, monkeypatch):
     write = os.write
     monkeypatch.setattr(os, "write", lambda descriptor, content: write(descriptor, content[: mmap.PAGESIZE]))

@@ -23,6 +23,9 @@ BATCH_BYTES = 2 * MIB
 MAX_BATCH_SCALE = 4
 BATCHES_PER_THREAD = 10
 SHARD_BYTES = 128 * MIB  # Of the source.
+QUEUED_WRITES = 8  # Disks take writes unevenly. With fewer, the threads wait through each slow spell.
+MORE_WRITES = 24  # At most: one for each SPARE_PER_WRITE. Its buffer is touched only when the disk falls behind.
+SPARE_PER_WRITE = 128 * MIB
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -98,6 +101,11 @@ class Resources:
     @property
     def waiting_bytes(self) -> int:
         return min(self.threads * WAITING_BYTES, self.spare // 10)
+
+    @property
+    def queued_writes(self) -> int:
+        """How many writes may wait for the disk before the threads do."""
+        return QUEUED_WRITES + self.threads // 2 + min(self.spare // SPARE_PER_WRITE, MORE_WRITES)
 
 
 def parse_size(size: int | str) -> int:

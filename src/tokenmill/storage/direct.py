@@ -5,7 +5,6 @@ the corpus.
 """
 
 import errno
-import mmap
 import os
 import sys
 import threading
@@ -21,23 +20,32 @@ import numpy as np
 from tokenmill.types import Array, Bytes
 
 SYNC_BYTES = 32 << 20  # A disk has a cache too. Emptying it as we go leaves little to wait for at the end.
+_HUGE_PAGE = 2 << 20
+_BUFFERS_AT_ONCE = 8  # Past 32 MB, malloc never reuses small pages, and NumPy asks for huge ones.
 
 Submit = Callable[[Callable[[], None]], Future[None]]  # Runs calls in order, on a thread that may wait for the disk.
 
 
 class Buffers:
-    """Page-aligned buffers of `size` bytes, a multiple of any disk's block. At most `queued` wait for the disk."""
+    """Buffers of `size` bytes, a multiple of any disk's block. At most `queued` wait for the disk.
+
+    They lie on huge pages, since the disk is handed a list of the pieces of memory to write. On a virtual machine, two
+    pieces of 2 MB cost half as much processor time as a thousand of 4 kB.
+    """
 
     def __init__(self, size: int, queued: int) -> None:
         self.room = threading.Semaphore(queued)
-        self.idle: list[Bytes] = []
+        self.idle: deque[Bytes] = deque()  # The last was used last. One that is never used takes no memory.
         self._size = size
 
     def take(self) -> Bytes:
         with suppress(IndexError):
             return self.idle.pop()
-        spare = np.empty(self._size + mmap.PAGESIZE, np.uint8)
-        return spare[-spare.ctypes.data % mmap.PAGESIZE :][: self._size]
+        spare = np.empty(_BUFFERS_AT_ONCE * self._size + _HUGE_PAGE, np.uint8)
+        aligned = spare[-spare.ctypes.data % _HUGE_PAGE :]
+        first, *others = np.split(aligned[: _BUFFERS_AT_ONCE * self._size], _BUFFERS_AT_ONCE)
+        self.idle.extendleft(others)
+        return first
 
 
 class DirectWriter:

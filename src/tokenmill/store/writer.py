@@ -21,9 +21,6 @@ from tokenmill.store.manifest import UNFINISHED, Part, part_name, seal, unseal
 from tokenmill.store.megatron import index_bytes
 from tokenmill.types import Array, Bytes, Int64s
 
-QUEUED_BUFFERS = 8  # Disks take writes unevenly. With fewer, the threads wait through each slow spell.
-MORE_BUFFERS = 24  # As far as there is memory to spare. A buffer is made only when the disk falls behind.
-_SPARE_PER_BUFFER = 128 << 20
 INDEX_RUN = 1 << 17
 
 
@@ -118,8 +115,7 @@ class StoreWriter:
     def __init__(self, folder: Folder, job: str, dtype: str, resources: Resources, first_shard: int = 0) -> None:
         self.first_shard = first_shard  # The number that the job's first shard has in the names of parts.
         self.folder, self.job, self.dtype, self.resources = folder, job, dtype, resources
-        queued = QUEUED_BUFFERS + resources.threads // 2 + min(resources.spare // _SPARE_PER_BUFFER, MORE_BUFFERS)
-        self._buffers = Buffers(resources.write_bytes, queued)
+        self._buffers = Buffers(resources.write_bytes, resources.queued_writes)
         self._open: set[_OpenPart] = set()
         self._sealing: deque[tuple[_OpenPart, Future[None]]] = deque()
         self._lock = threading.Lock()
