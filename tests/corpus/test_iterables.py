@@ -10,7 +10,7 @@ from support.text import messy_documents
 
 from tokenmill import Corpus, TokenmillError
 from tokenmill.corpus.corpus import as_corpus, fingerprint_of, shards_of
-from tokenmill.text.batch import Ledger
+from tokenmill.text.ledger import Ledger
 
 TEXTS = [text + "." for text in messy_documents(4, 60)]  # NumPy drops trailing NULs.
 BATCHES = [TEXTS[start : start + 20] for start in range(0, 60, 20)]

@@ -9,7 +9,7 @@ from support.text import every_character, messy_documents, messy_text
 from tokenmill import TokenmillError
 from tokenmill.corpus.corpus import as_corpus, shards_of
 from tokenmill.corpus.readers.jsonl import JsonRows
-from tokenmill.text.batch import Ledger
+from tokenmill.text.ledger import Ledger
 
 pytestmark = pytest.mark.kernels
 

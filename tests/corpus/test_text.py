@@ -17,7 +17,7 @@ from support.text import messy_documents, messy_text
 from tokenmill import TokenmillError
 from tokenmill.corpus.chunks import invalid_rows
 from tokenmill.corpus.scanning import find_separators
-from tokenmill.text.batch import Ledger
+from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import Strings
 
 pytestmark = pytest.mark.kernels

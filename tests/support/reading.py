@@ -4,7 +4,7 @@ import pickle
 
 from tokenmill.corpus.corpus import as_corpus, shards_of
 from tokenmill.execution.resources import SHARD_BYTES
-from tokenmill.text.batch import Ledger
+from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import PADDING
 
 
@@ -29,7 +29,7 @@ def read_with_ledger(source, batch_bytes=4096, shard_bytes=SHARD_BYTES, **readin
             source_bytes, is_open, ledger = (
                 source_bytes + batch.source_bytes,
                 batch.continues,
-                ledger + Ledger.of(batch),
+                ledger + batch.ledger,
             )
         assert not is_open and shard.size in (None, source_bytes)
     assert ledger.documents == len(documents)

@@ -18,7 +18,8 @@ from tokenmill.encode.encoder import Encoder
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import ordered_map
 from tokenmill.spec.models import BYTE_TOKENS
-from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
+from tokenmill.text.batch import Batch, Chunk, Shard
+from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
 from tokenmill.types import Int64s, Json
@@ -152,7 +153,7 @@ class Comparison:
 
     def _add_text(self, measured: _Measured, batch: Batch, sources: Int64s) -> None:
         np.add.at(self._text, sources, measured.text)
-        self._ledger += (ledger := Ledger.of(batch))
+        self._ledger += (ledger := batch.ledger)
         if not measured.stretch.many and not self._grouping.interleaved:
             self._ledgers[measured.stretch.first] += ledger
         count, owners = max(len(self._grouping.names), 1), np.repeat(sources, np.diff(measured.edges))

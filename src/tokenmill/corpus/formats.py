@@ -29,7 +29,6 @@ WINDOW_FILE_BYTES = 1 << 20  # A local zstd file of this size is asked for its w
 _TABLES = ("parquet", "arrow")
 _OF_ROWS = (*_TABLES, "jsonl", "json", "csv", "tsv")
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"')
-_LIST_A_LINE = re.compile(rb"\s*\[[^\n]*\][ \t\r]*\n\s*\[")  # No array is followed by another, so these are rows.
 _TEXT_KEY = re.compile(rb'"(text|content)"\s*:', re.IGNORECASE)
 _PARQUET_START = b"PAR1\x15"
 _ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
@@ -140,7 +139,7 @@ def _text_format(head: bytes, file: File, options: ReadState) -> str:
         if named != "text":
             options.guess("format", named)
     if named in ("json", "jsonl"):
-        return "jsonl" if is_json_lines(head, file) or (options.convert and _LIST_A_LINE.match(head)) else "json"
+        return "jsonl" if is_json_lines(head, file, options) else "json"
     return named
 
 

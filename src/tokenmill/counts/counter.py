@@ -24,7 +24,8 @@ from tokenmill.execution.scheduler import Task, run_shards, weighed
 from tokenmill.execution.threads import ScratchPool, ordered_map
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
-from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
+from tokenmill.text.batch import Batch, Chunk, Shard
+from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import PADDING, Strings
 from tokenmill.types import Int64s
 
@@ -111,7 +112,7 @@ class Counter:
             self.save(self.position, self.runs.files)
             self._due = time.monotonic() + self.resources.checkpoint_seconds
         sample = _starts_of(batch.documents) if len(self.sample) < SAMPLE_DOCUMENTS else ()
-        return _Read(Ledger.of(batch), batch.source_bytes, sample)
+        return _Read(batch.ledger, batch.source_bytes, sample)
 
     def _new_period(self) -> _Period:
         runs, threads = run_store(self.disk, self.resources, []), self.resources.threads
@@ -161,7 +162,7 @@ class _ShardCount:
             if counted:
                 head, rest = _part(chunk.parse(), counted)
                 counted -= head.documents.size
-                yield partial(_Read, Ledger.of(head), head.source_bytes)
+                yield partial(_Read, head.ledger, head.source_bytes)
             if rest:
                 yield weighed(counter.task(place, rest), rest, _BYTES_PER_BYTE, counter.resources)
 

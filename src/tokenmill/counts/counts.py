@@ -17,7 +17,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.storage.files import cache_folder, remove_partial_files
 from tokenmill.storage.folders import LocalFolder, Location, file_at
 from tokenmill.storage.remote import shown
-from tokenmill.text.batch import Ledger
+from tokenmill.text.ledger import Ledger
 from tokenmill.types import Json
 
 _LOADED_IN_MEMORY = 32 << 20  # The rest of a file waits on the local disk.

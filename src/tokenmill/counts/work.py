@@ -18,7 +18,7 @@ from tokenmill import progress
 from tokenmill.counts.spill import RunFile, TemporaryFiles
 from tokenmill.storage.files import cache_folder, write_file, writing
 from tokenmill.storage.locks import has_locks
-from tokenmill.text.batch import Ledger
+from tokenmill.text.ledger import Ledger
 from tokenmill.types import Json
 from tokenmill.version import __version__
 

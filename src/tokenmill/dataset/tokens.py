@@ -17,7 +17,7 @@ from tokenmill.store.manifest import TOKENIZER
 from tokenmill.store.reader import Documents, Reader, position_of
 from tokenmill.store.store import Store
 from tokenmill.store.vocabulary import note_other_framing, require_one_tokenizer
-from tokenmill.text.batch import Ledger
+from tokenmill.text.ledger import Ledger
 from tokenmill.types import Array, Int64s, Json
 
 

@@ -16,7 +16,8 @@ from tokenmill.spec.spec import Spec
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
 from tokenmill.split.sections import NO_TOKEN
-from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
+from tokenmill.text.batch import Batch, Chunk, Shard
+from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import Strings, padded
 from tokenmill.text.word_cache import MAX_JOINT, WordCache
 from tokenmill.types import Array, Bytes, Int64s
@@ -89,7 +90,7 @@ class Encoder:
         return recut(self._pipeline, shard, batch_bytes, memory, BYTES_PER_BYTE)
 
     def ledger(self, batch: Batch) -> Ledger:
-        return Ledger.of(batch)
+        return batch.ledger
 
     def encode(self, batch: Batch, as_text: Int64s | None = None) -> Encoded:
         """`as_text` is as for `Pipeline.split`."""

@@ -14,9 +14,8 @@ from tokenmill.jit.source import Signature, leaves
 
 _I8, _I32, _I64, _DOUBLE = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType()
 _C_LIBRARY = {"ldexp", "memcpy", "memmove", "memset"}
-_X86_TUNING = (
-    ",+slow-shld"  # Scanners shift bits from one mask into the next, and AMD emulates the instruction for that.
-)
+# Scanners shift bits from one mask into the next, and AMD emulates the instruction for that.
+_X86_TUNING = ",+slow-shld"
 _POINTER = re.compile(r".*\*|ptr")
 # Where an array object keeps these. It is part of NumPy's binary interface, which every extension module compiles in.
 _DATA, _DIMENSIONS, _SHAPE, _STRIDES = (object.__basicsize__ + WORD * field for field in range(4))

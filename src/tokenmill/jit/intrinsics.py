@@ -143,12 +143,6 @@ def lowest_bit(builder: Any, mask: Any) -> Any:
 
 
 @operation
-def highest_bit(builder: Any, mask: Any) -> Any:
-    """The index of the highest set bit, or -1: 0010 1100 gives 5."""
-    return builder.sub(_I64(63), builder.ctlz(mask, _I1(0)))
-
-
-@operation
 def clear_lowest(builder: Any, mask: Any) -> Any:
     """Drops the lowest set bit. Subtracting 1 borrows from just that bit: 0010 1100 & 1100 1100 = 0000 1100."""
     return builder.and_(mask, builder.sub(mask, _I64(1)))

@@ -40,7 +40,7 @@ from tokenmill.store.reuse import Differs, require_same_job
 from tokenmill.store.store import Store
 from tokenmill.store.tally import CHAT_TALLIES, TALLIES
 from tokenmill.store.writer import Stored, receipt_name, stored_of
-from tokenmill.text.batch import Ledger
+from tokenmill.text.ledger import Ledger
 from tokenmill.types import Json
 
 LEDGER = ("documents", "bytes", "empty", "skipped", "tokens", *TALLIES)

@@ -17,7 +17,8 @@ from tokenmill.store.builder import StoreBuilder
 from tokenmill.store.manifest import StoreSettings
 from tokenmill.store.tally import Tally
 from tokenmill.store.writer import ShardWriter, Stored, StoreWriter, stored_of
-from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
+from tokenmill.text.batch import Batch, Chunk, Shard
+from tokenmill.text.ledger import Ledger
 from tokenmill.types import Int64s
 
 CACHE_BYTES = 210 * MIB  # For every four threads, which share one cache.

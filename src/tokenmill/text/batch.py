@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Protocol
 
-if TYPE_CHECKING:  # Reading a store needs `Ledger`, and must not load the compiler for it.
-    from tokenmill.text.strings import Strings
+from tokenmill.text.ledger import Ledger
+from tokenmill.text.strings import Strings
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +16,7 @@ class Batch:
     any two characters and linked by `continued` and `continues`.
     """
 
-    documents: "Strings"
+    documents: Strings
     source_bytes: int = 0  # The share of `Shard.size` that this batch stands for.
     skipped: int = 0  # Bad rows that `on_error="skip"` left empty.
     continued: bool = False  # The document began in the batch before.
@@ -28,6 +28,11 @@ class Batch:
     @property
     def size(self) -> int:
         return self.documents.size
+
+    @property
+    def ledger(self) -> Ledger:
+        documents, empty = len(self.documents) - self.continues, int((self.documents.lengths == 0).sum())
+        return Ledger(documents, self.size, empty - self.skipped, self.skipped, self.replaced, self.guessed)
 
     def parse(self) -> "Batch":
         return self
@@ -68,44 +73,3 @@ class Shard:
     def within(self, memory: int | None) -> "Shard":
         """The same shard, which refuses to read what cannot fit in a budget of `memory` bytes."""
         return self
-
-
-@dataclass(frozen=True)
-class Ledger:
-    """What was read. `documents` counts every row, the empty and the skipped ones too."""
-
-    documents: int = 0
-    bytes: int = 0
-    empty: int = 0
-    skipped: int = 0
-    replaced: int = 0
-    guessed: frozenset[tuple[str, str]] = frozenset()
-
-    @classmethod
-    def of(cls, batch: Batch) -> "Ledger":
-        documents, empty = len(batch.documents) - batch.continues, int((batch.documents.lengths == 0).sum())
-        return cls(documents, batch.documents.size, empty - batch.skipped, batch.skipped, batch.replaced, batch.guessed)
-
-    @classmethod
-    def parse(cls, record: dict[str, Any]) -> "Ledger":
-        guessed = frozenset((what, value) for what, values in record.get("guessed", {}).items() for value in values)
-        replaced = record.get("replaced", 0)
-        return cls(record["documents"], record["bytes"], record["empty"], record["skipped"], replaced, guessed)
-
-    def to_json(self) -> dict[str, Any]:
-        """For summaries and stored files. `replaced` and `guessed` are there only if something was."""
-        guessed: dict[str, list[str]] = {}
-        for what, value in sorted(self.guessed):
-            guessed.setdefault(what, []).append(value)
-        counts = {"documents": self.documents, "bytes": self.bytes, "empty": self.empty, "skipped": self.skipped}
-        return counts | {name: value for name, value in (("replaced", self.replaced), ("guessed", guessed)) if value}
-
-    def __add__(self, other: "Ledger") -> "Ledger":
-        return Ledger(
-            self.documents + other.documents,
-            self.bytes + other.bytes,
-            self.empty + other.empty,
-            self.skipped + other.skipped,
-            self.replaced + other.replaced,
-            self.guessed | other.guessed,
-        )

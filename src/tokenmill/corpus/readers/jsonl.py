@@ -29,13 +29,16 @@ SHORT_STRING_BYTES = 1 << 12  # Such strings of a long row are parsed in place.
 SEARCHES = ((HEAD_BYTES, 1), (HEAD_BYTES, 20), (1 << 22, 1000))  # The bytes and rows to look for the column in.
 
 _STRING_OR_MARK = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|([][{},])', re.DOTALL)
+_LIST_A_LINE = re.compile(rb"\s*\[[^\n]*\][ \t\r]*\n\s*\[")  # No array is followed by another, so these are rows.
 _STEPS = {"[": 1, "{": 1, "]": -1, "}": -1}
 _BLANK = b" \t\r\n"
 _decode = json.JSONDecoder(parse_int=float).decode  # int() refuses thousands of digits.
 
 
-def is_json_lines(head: bytes, file: File) -> bool:
+def is_json_lines(head: bytes, file: File, options: ReadState) -> bool:
     """Whether each line is a row, as opposed to an array or objects that span lines."""
+    if options.convert and _LIST_A_LINE.match(head):
+        return True
     first = head.lstrip(_BLANK).partition(b"\n")[0].rstrip(_BLANK)
     if first.startswith(b"[") or first == b"{" or line_end(head) != b"\n":
         return False

@@ -17,7 +17,8 @@ from tokenmill.encode.encoder import Encoded, Encoder
 from tokenmill.encode.prepared import PreparedModel, token_widths
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import flatten
-from tokenmill.text.batch import Batch, Chunk, Ledger, Shard
+from tokenmill.text.batch import Batch, Chunk, Shard
+from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.types import Bytes, Int64s
 
@@ -57,7 +58,7 @@ class ChatEncoder:
         return shard.within(memory).chunks(batch_bytes)
 
     def ledger(self, batch: Batch) -> Ledger:
-        ledger = Ledger.of(batch)
+        ledger = batch.ledger
         return replace(ledger, bytes=ledger.bytes - len(_marks_in(batch.documents)))
 
     def encode(self, batch: Batch) -> Encoded:
