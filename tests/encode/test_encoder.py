@@ -94,7 +94,7 @@ def test_documents_cut_across_batches(name):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("name", [real.GPT2, real.BERT_UNCASED, "real-mistral", "llama3", "o200k"])
-@pytest.mark.parametrize("marks", ["。、\uff0c", '",.:;'])
+@pytest.mark.parametrize("marks", ["。、\uff0c", '",.:;', "+-"])
 def test_a_document_without_whitespace_is_cut_at_punctuation(name, marks):
     rng = random.Random(12)
     documents = ["".join(rng.choices(["中", "文字", "カー", "a", "The", "'s", "12", *marks], k=5000))]

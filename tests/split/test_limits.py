@@ -2,14 +2,20 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from itertools import repeat
 
 import pytest
 from support import pipelines as p
 
 import tokenmill
 from tokenmill import TokenmillError
+from tokenmill.split.pipeline import Pipeline
+from tokenmill.split.safe_cuts import recut
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import Strings
 
 PROGRAM = r"""
 import json
@@ -56,6 +62,36 @@ def test_a_run_that_the_library_must_normalize_whole_is_refused(like, piece, cou
 def test_text_that_a_normalizer_swells_is_refused(normalizer, text, tmp_path):
     with pytest.raises(TokenmillError, match=r"odd\.txt.* makes \d+ times as long; that needs at least \d+M"):
         count_with(p.in_library(p.make_spec(normalizer, p.metaspace())), text, tmp_path)
+
+
+def test_the_budget_that_a_refusal_names_for_the_whole_document_is_enough(tmp_path):
+    text = "ACGT" * 7_000_000
+    with pytest.raises(TokenmillError, match="no safe place for a cut") as refusal:
+        count_with("llama3", text, tmp_path)
+    [budget] = re.findall(r"\((\d+)M if the rest of the document is like that\)", str(refusal.value))
+    assert count_with("llama3", text, tmp_path, f"{budget}M").summary["bytes"] == len(text)
+    with pytest.raises(TokenmillError, match=f"at least {budget}M"):
+        count_with("llama3", text, tmp_path, f"{int(budget) - 1}M")
+
+
+def test_a_refusal_does_not_wait_for_the_end_of_an_endless_document():
+    class Endless:
+        name = "endless"
+
+        def within(self, memory):
+            return self
+
+        def chunks(self, batch_bytes):
+            return repeat(Batch(Strings.of([b"A" * batch_bytes]), continued=True, continues=True))
+
+    pipeline = Pipeline(p.typed(p.make_spec(None, p.byte_level())), parse_special=True)
+    with pytest.raises(TokenmillError, match=r"no safe place.*give a larger [-a-z=]+, or make"):
+        list(recut(pipeline, Endless(), 1 << 20, 400 << 20, 32))
+
+
+def test_a_refusal_says_when_a_step_in_the_library_is_the_cause(tmp_path):
+    with pytest.raises(TokenmillError, match="a step with no compiled form hands to the tokenizers library"):
+        count_with(p.in_library(p.make_spec(None, p.split(r"(?<=ab)c|\w+"))), "one two " * 200_000, tmp_path)
 
 
 @pytest.mark.parametrize("text", ["中\u0301 Cafe文" * 400_000, "中" * 1_500_000], ids=["ordinary", "uncut"])

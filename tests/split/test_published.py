@@ -1,5 +1,6 @@
 """The pipelines of published models: their words, their ids, and long documents in pieces."""
 
+import base64
 import json
 import random
 import sys
@@ -86,6 +87,25 @@ def long_document():
 @pytest.mark.parametrize("name", [name for name in DISTINCT if not name.startswith("gemma")])  # Gemma has one word.
 def test_a_long_document_streams(name):
     assert cuts_that_keep_the_words(spec_of(name), long_document()) >= 8
+
+
+@pytest.mark.parametrize("name", [name for name in DISTINCT if not name.startswith(("gemma", "superbpe"))])
+def test_numbers_and_base64_stream(name):
+    """Groups of digits are counted from one end of a run, which may lie beyond the text that a trial sees."""
+    rng = random.Random(7)
+    runs = ("".join(rng.choices("0123456789", k=rng.choice([*range(1, 30), 301]))) for _ in range(1500))
+    numbers = "".join(run + rng.choice([",", ",-", ".", ":", "+"]) for run in runs)
+    assert cuts_that_keep_the_words(spec_of(name), numbers) >= 5
+    cuts = cuts_that_keep_the_words(spec_of(name), base64.b64encode(rng.randbytes(20_000)).decode())
+    assert cuts == 0 if name == "bloom" else cuts >= 5  # To BLOOM it is one word.
+
+
+@pytest.mark.parametrize("shift", ["", "x"])
+@pytest.mark.parametrize(("pattern", "mark"), [(r"ab|\S+", ",x"), (r"ab|[\S ]+", " x"), (r"a1|\S+", "-x")])
+def test_a_chain_of_fixed_words_is_followed_from_its_start(pattern, mark, shift):
+    """After the `x` it is all one word. A trial that begins within a chain sees fixed words, and a place to cut."""
+    document = shift + (pattern[:2] * 400 + mark) * 30
+    assert cuts_that_keep_the_words(p.make_spec(None, p.split(pattern)), document) == 0
 
 
 @pytest.mark.parametrize(

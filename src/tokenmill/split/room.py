@@ -1,5 +1,6 @@
 """Refuses text that a pipeline could not split within the memory budget, before it tries."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
@@ -81,16 +82,24 @@ class Room:
             total = total.plus(Demand(size, grown, longest if longest > long else 0))
         return total
 
-    def require(self, demand: Demand) -> None:
-        if not self._fits(needed := self._needed(demand)):
-            cause = "that this pipeline must take in one piece"
-            if demand.grown > 2 * demand.size:
-                cause += f", and that its normalizer makes {demand.grown // demand.size} times as long"
-            raise TokenmillError(
-                f"{self._place} has {format_size(demand.size)} or more of text {cause}; that needs at least "
-                f"{needed // MIB + 1}M, and {self._memory // MIB}M are allowed; give a larger --memory, or make "
-                "shorter documents, as --documents line and --separator do"
-            )
+    def require(self, demand: Demand, with_rest: Callable[[], int | None] = lambda: None) -> None:
+        """`with_rest` tells a refusal how large the text would be with all that is left of its document."""
+        if self._fits(needed := self._needed(demand)):
+            return
+        cause = "that has no safe place for a cut, and so is taken in one piece"
+        if demand.grown > 2 * demand.size:
+            cause = f"that the normalizer makes {demand.grown // demand.size} times as long"
+        elif not self._pipeline.is_compiled:
+            cause = "that a step with no compiled form hands to the tokenizers library in one piece"
+        enough = ""
+        if size := with_rest():
+            whole = self._needed(Demand(*(part * size // demand.size for part in demand)))
+            enough = f" ({whole // MIB + 1}M if the rest of the document is like that)"
+        raise TokenmillError(
+            f"{self._place} has {format_size(demand.size)} or more of text {cause}; that needs at least "
+            f"{needed // MIB + 1}M, and {self._memory // MIB}M are allowed; give a larger --memory{enough}, or make "
+            "shorter documents, as --documents line and --separator do"
+        )
 
     def _bound(self, sections: Sections) -> Demand:
         """Far quicker than a trial, and close for most text: local normalizers grow only what is not plain."""

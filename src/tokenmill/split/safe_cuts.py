@@ -5,30 +5,26 @@ bear on the result, and each step says when that is so. Most steps forget all th
 as one space between two letters. A `FarReaching` step, such as a regex, says for itself where it has forgotten.
 """
 
-import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 
 import numpy as np
 
 from tokenmill.jit.intrinsics import BLOCK
 from tokenmill.split.pipeline import Pipeline
+from tokenmill.split.quiet_places import KINDS, quiet_places
 from tokenmill.split.room import Demand, Room
 from tokenmill.split.sections import CompiledStep, FarReaching, Sections, Words
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.strings import PADDING, Strings
 
-# The quiet places. Unless a literal spans it, one whitespace character between two others is one.
-_LONE_WHITESPACE = re.compile(rb"(?<=[!-~\x80-\xbf])(?:[ \t\n]|\r\n)(?=[!-~\xc2-\xf4])")
-# So is a mark of punctuation after a letter, which serves for Chinese, Japanese and minified text.
-_PUNCTUATION = re.compile(rb'(?<=[A-Za-z\x80-\xbf])(?:[",.:;]|%b)(?=[!-~\xc2-\xf4])' % "、|。|\uff0c".encode())
 _CONTEXT = 256  # On each side of a cut; four times as much if a step reaches far.
 _TAIL_BYTES = 1 << 12
 _LANDMARK_BYTES = 6
-_WIDEST_CHARACTER = 4
 _TRIES = 16
+_MOST_READ_ON = 64  # Times the text that is refused.
 _LIBRARY_SHARE = 16  # The library's batches are so much smaller, for it takes much memory for each byte.
 
 
@@ -41,7 +37,8 @@ def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None
     held, demand = bytearray(), Demand()  # The demand is of as much of `held` as had to be measured.
     source_bytes, continued = 0, False
     shard = shard.within(memory)
-    for chunk in shard.chunks(batch_bytes if pipeline.is_compiled else max(batch_bytes // _LIBRARY_SHARE, _TAIL_BYTES)):
+    chunks = shard.chunks(batch_bytes if pipeline.is_compiled else max(batch_bytes // _LIBRARY_SHARE, _TAIL_BYTES))
+    for chunk in chunks:
         if not isinstance(chunk, Batch) or not (chunk.continues or held):
             yield room.guard(chunk) if room else chunk
             continue
@@ -51,7 +48,7 @@ def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None
         source_bytes += chunk.source_bytes
         if room and not room.is_ample(len(held)):
             demand = demand.plus(room.measure(Batch(Strings.of([bytes(held[demand.size :])]))))
-            room.require(demand)
+            room.require(demand, partial(_with_rest, len(held), chunk, chunks))
         cut = _last_safe_cut(pipeline, held, chunk.documents.size) if chunk.continues else len(held)
         if cut:
             whole, held, demand = held, held[cut:], Demand()
@@ -61,6 +58,17 @@ def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None
             source_bytes, continued = 0, True
 
 
+def _with_rest(held: int, last: Batch, chunks: Iterator[Chunk]) -> int | None:
+    """The bytes that are `held` and those left of their document; None if that would take long to read."""
+    size = held
+    while last.continues:
+        if size > _MOST_READ_ON * held:
+            return None
+        last = next(chunks).parse()
+        size += last.documents.size
+    return size
+
+
 def _last_safe_cut(pipeline: Pipeline, text: bytearray, fresh: int) -> int:
     """A safe place among the last `fresh` bytes or so, else 0."""
     reach = _CONTEXT * (4 if pipeline.reaches_far else 1) + 4 * max(map(len, pipeline.literals), default=0)
@@ -68,7 +76,7 @@ def _last_safe_cut(pipeline: Pipeline, text: bytearray, fresh: int) -> int:
     stop = max(len(text) - reach, 0)
     for span in sorted({min(_TAIL_BYTES, fresh), fresh}):
         begin = max(stop - span, reach)
-        quiet = (_quiet_places(pipeline, text, kind, begin, stop) for kind in (_LONE_WHITESPACE, _PUNCTUATION))
+        quiet = (quiet_places(pipeline.literals, text, kind, begin, stop) for kind in KINDS)
         cuts = chain.from_iterable(chain.from_iterable(islice(places, _TRIES) for places in quiet))
         if pipeline.reaches_far:
             cuts = chain(islice(_word_starts(pipeline, text, begin, stop), _TRIES), cuts)
@@ -84,24 +92,6 @@ def _last_safe_cut(pipeline: Pipeline, text: bytearray, fresh: int) -> int:
             if not pipeline.reaches_far or (_forgets(pipeline, head) and _forgets(pipeline, tail)):
                 return cut
     return 0
-
-
-def _quiet_places(
-    pipeline: Pipeline, text: bytearray, kind: re.Pattern[bytes], start: int, stop: int
-) -> Iterator[tuple[int, int]]:
-    """Searches a copy: while a search lives, as under Dask's profiler, the array that it searches cannot grow."""
-    origin = max(start - _WIDEST_CHARACTER, 0)
-    for match in islice(kind.finditer(text[origin:stop], start - origin), _TAIL_BYTES):
-        begin, end = origin + match.start(), origin + match.end()
-        left = text[max(begin - _WIDEST_CHARACTER, 0) : begin].decode(errors="ignore")[-1:]
-        right = text[end : end + _WIDEST_CHARACTER].decode(errors="ignore")[:1]
-        if (
-            _is_solid(left)
-            and _is_solid(right)
-            and (kind is _LONE_WHITESPACE or left.isalpha())
-            and not any(_overlaps(literal, text, begin, end) for literal in pipeline.literals)
-        ):
-            yield begin, end
 
 
 def _word_starts(pipeline: Pipeline, text: bytearray, begin: int, stop: int) -> Iterator[int]:
@@ -137,21 +127,11 @@ def _between_quiet_places(pipeline: Pipeline, step: CompiledStep, words: Words) 
     begin, end = int(words.sections.begins[0]), words.sections.size
     text = bytearray(words.sections.text[:end].data)
     starts = range(begin + 1, end, _CONTEXT // 4)  # One place in each such stretch is enough.
-    kinds = (_LONE_WHITESPACE, _PUNCTUATION)
-    found = (_quiet_places(pipeline, text, kind, start, start + starts.step) for start in starts for kind in kinds)
+    found = (quiet_places(pipeline.literals, text, kind, at, at + starts.step) for at in starts for kind in KINDS)
     places = sorted(place for places in found for place in islice(places, 1))
     span = (places[0][1], places[-1][0]) if places else (0, 0)
     result = step(words)
     return result.narrowed(*span) if result.sections.text is words.sections.text else step(words.narrowed(*span))
-
-
-def _is_solid(character: str) -> bool:
-    """Whether it is sure to be neither whitespace nor removed."""
-    return bool(character) and (character.isascii() or unicodedata.category(character)[0] in "LNP")
-
-
-def _overlaps(literal: bytes, text: bytearray, begin: int, end: int) -> bool:
-    return len(literal) > 1 and text.find(literal, max(begin - len(literal) + 1, 0), end + len(literal) - 1) >= 0
 
 
 def _words(pipeline: Pipeline, text: str, *, continued: bool = False, continues: bool = False) -> list[bytes | int]:

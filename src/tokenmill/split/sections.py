@@ -136,7 +136,7 @@ class Normalizer(Protocol):
 
 @runtime_checkable
 class FarReaching(Protocol):
-    """A step that may look any distance, where the others look only as far as the next quiet place of `safe_cuts`."""
+    """A step that may look any distance, where the others look only as far as the next of the `quiet_places`."""
 
     def settled(self, words: Words) -> Words:
         """Its result for an excerpt, narrowed to the part that no text around the excerpt could change."""

@@ -8,6 +8,7 @@ from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import BLOCK, bytes_equal, clear_lowest, low_bits, lowest_bit
 from tokenmill.split import unicode
 from tokenmill.split.classes import SplitAtClasses
+from tokenmill.split.quiet_places import MARKS, WHITESPACE
 from tokenmill.split.regex.syntax import Chars, Choice, Node, Repeat, Series
 from tokenmill.split.sections import CompiledStep, Words
 from tokenmill.text.bits import clear_bit, has_bit, set_bit
@@ -15,7 +16,7 @@ from tokenmill.text.hashing import same_bytes
 from tokenmill.text.strings import Strings
 from tokenmill.types import Bits, Bytes, Int64s
 
-_FIXED_WORD = re.compile(r'(?:(?![",.:;])[!-~])+')  # Visible ASCII that spans no quiet place of `safe_cuts`.
+_FIXED_WORD = re.compile(f"(?:(?![{re.escape(MARKS)}])[!-~])+")  # Visible ASCII that spans no quiet place.
 
 
 def find_run_scanner(tree: Node, *, removes_rest: bool) -> CompiledStep | None:
@@ -37,8 +38,19 @@ def find_run_scanner(tree: Node, *, removes_rest: bool) -> CompiledStep | None:
     rest = unicode.stretches_of(firsts, classes_each == 0)
     if classes_each.max() > 1 or unicode.holds(rest, list(map(ord, "".join(fixed)))).any():
         return None
+    if any(_runs_into_quiet_place(word[-1], ranges) for word in fixed for ranges, _ in rules):
+        return None
     by_class = SplitAtClasses(rules + [(rest, "Removed")] * removes_rest)
     return _WithFixedWords(by_class, fixed) if fixed else by_class
+
+
+def _runs_into_quiet_place(last: str, ranges: unicode.Ranges) -> bool:
+    r"""Whether one class holds both the `last` character of a fixed word and a quiet place that can follow it.
+
+    That place would not forget: under `ab|\S+`, the comma starts a word in `abab…ab,` but not in `xabab…ab,`.
+    """
+    held = unicode.holds(ranges, list(map(ord, last + WHITESPACE + MARKS * last.isalnum())))
+    return bool(held[0] and held[1:].any())
 
 
 def _character_of(node: Node) -> str:
