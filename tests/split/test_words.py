@@ -7,7 +7,10 @@ from support.pipelines import assert_same_words
 from support.real import hub_file
 from support.text import messy_documents, stdlib_documents
 
+from tokenmill import Tokenizer, TokenmillError
 from tokenmill.split.pipeline import Pipeline
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import Strings
 
 pytestmark = pytest.mark.kernels
 
@@ -37,6 +40,34 @@ def test_an_unknown_step_is_named_in_one_line(capsys):
     Pipeline(p.typed(p.make_spec(None, {"type": "UnicodeScripts"})), parse_special=True)
     [line] = [line for line in capsys.readouterr().err.splitlines() if "compiling" not in line]
     assert "UnicodeScripts" in line and "slower" in line
+
+
+@pytest.mark.parametrize(
+    ("pattern", "named"),
+    [
+        (".{20}a", '".{20}a", which has too many states'),
+        ("(?x:a b)", '"(?x:a b)", which has a group that opens with `(?x`'),
+        (r"(a)\1", r'"(a)\\1", which has the escape `\1`'),
+    ],
+)
+def test_a_pattern_that_is_left_to_the_library_is_quoted(pattern, named, capsys):
+    Pipeline(p.typed(p.make_spec(None, p.split(pattern))), parse_special=True)
+    assert f"no compiled form of the Split at {named}:" in capsys.readouterr().err
+
+
+def test_a_pattern_that_the_library_gives_up_on_is_quoted():
+    pipeline = Pipeline(p.typed(p.make_spec(None, p.split(r"(a+)+\1b"))), parse_special=True)
+    with pytest.raises(TokenmillError, match=r'crashed in the Split at "\(a\+\)\+.*backtracks too much'):
+        pipeline.split(Batch(Strings.of(["a" * 60 + "cb"])))
+
+
+@pytest.mark.parametrize("stage", ["normalizer", "pre_tokenizer", "decoder"])
+def test_an_invalid_pattern_is_quoted(stage, tmp_path):
+    steps = p.sequence("pretokenizers", p.split("a"), p.split("(abc"))
+    spec = p.make_spec() | {stage: steps if stage == "pre_tokenizer" else p.replace("(abc", "", kind="Regex")}
+    (file := tmp_path / "bad.json").write_text(json.dumps(spec, indent=1))
+    with pytest.raises(TokenmillError, match=r'bad\.json: .* the pattern "\(abc" is invalid .*parenthesis\); mend it$'):
+        Tokenizer.load(file)
 
 
 @pytest.mark.parametrize(

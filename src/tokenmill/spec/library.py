@@ -1,5 +1,6 @@
 """The one door to the `tokenizers` library: the reference for exactness, and the way to run unknown pipelines."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,11 @@ from tokenmill.types import Json
 
 VERSION: str = tokenizers.__version__
 
+_QUOTED_CHARACTERS = 60
+_PLACE = re.compile(
+    r" at line \d+ column \d+$"
+)  # In the JSON that the library was handed, which is not the user's file.
+
 
 def is_failure(error: BaseException) -> bool:
     """Whether a call of the library failed, unlike at Ctrl-C. A panic is no `Exception`, and cannot be imported."""
@@ -19,17 +25,22 @@ def is_failure(error: BaseException) -> bool:
 
 
 @contextmanager
-def explaining_panics() -> Iterator[None]:
-    """For steps that run on text. What a component written in Python raises passes as it is."""
+def explaining_panics(step: str) -> Iterator[None]:
+    """For a `step` that runs on text. What a component written in Python raises passes as it is."""
     try:
         yield
     except BaseException as error:
         if isinstance(error, Exception) or not is_failure(error):
             raise
-        raise TokenmillError(
-            f"the tokenizers library crashed in this tokenizer's normalizer or pre-tokenizer ({error}); "
-            "if a Replace pattern can match the empty string, change it so that it cannot"
-        ) from error
+        way_out = "if a Replace pattern can match the empty string, change it so that it cannot"
+        if "retry-limit" in str(error):
+            way_out = "the pattern backtracks too much on this text, so write it without one repeat inside another"
+        raise TokenmillError(f"the tokenizers library crashed in {step} ({error}); {way_out}") from error
+
+
+def quoted(pattern: str) -> str:
+    """Its start, as tokenizer.json spells it, so that a search of that file finds it."""
+    return orjson.dumps(pattern[:_QUOTED_CHARACTERS]).decode() + "…" * (len(pattern) > _QUOTED_CHARACTERS)
 
 
 def load(spec: Json) -> Any:
@@ -37,7 +48,22 @@ def load(spec: Json) -> Any:
     try:
         return tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
     except Exception as error:
-        raise TokenmillError(f"the tokenizers library cannot load this tokenizer: {error}") from error
+        cause = next(_bad_patterns([spec.get(stage) for stage in ("normalizer", "pre_tokenizer", "decoder")]), None)
+        cause = cause or _PLACE.sub("", str(error))
+        raise TokenmillError(f"the tokenizers library cannot load this tokenizer: {cause}") from error
+
+
+def _bad_patterns(part: Any) -> Iterator[str]:
+    """What is wrong with each regex, at any depth, that the library refuses."""
+    match part:
+        case {"Regex": str(pattern)}:
+            try:
+                tokenizers.Regex(pattern)
+            except Exception as error:
+                yield f"the pattern {quoted(pattern)} is invalid ({error}); mend it"
+        case dict() | list():
+            for member in part.values() if isinstance(part, dict) else part:
+                yield from _bad_patterns(member)
 
 
 def describe(tokenizer: Any) -> Json:

@@ -19,13 +19,13 @@ from tokenmill.types import Int64s
 class LibraryPreTokenizer:
     """One of the library's pre-tokenizers, which splits each word on its own."""
 
-    def __init__(self, pre_tokenizer: Any) -> None:
-        self._pre_tokenizer = pre_tokenizer
+    def __init__(self, name: str, pre_tokenizer: Any) -> None:
+        self.name, self._pre_tokenizer = name, pre_tokenizer
         self._turn = threading.Lock()  # The library holds the GIL, so more threads would only take more memory.
 
     def __call__(self, words: Words) -> Words:
         strings, firsts = words.to_strings()
-        with self._turn, library.explaining_panics():
+        with self._turn, library.explaining_panics(self.name):
             split = [_pre_tokenize(self._pre_tokenizer, library.NormalizedString(word)) for word in strings.to_list()]
             pieces, first_pieces = _joined(split)
         return Words.of_strings(words.sections, pieces, first_pieces[firsts])
@@ -42,13 +42,13 @@ class LibrarySteps:
 
     growth = 4  # Not known. That of the library's ByteLevel is 2.
 
-    def __init__(self, normalizer: Any, pre_tokenizer: Any = None, added: AddedTokens | None = None) -> None:
-        self._normalizer, self._pre_tokenizer = normalizer, pre_tokenizer
+    def __init__(self, name: str, normalizer: Any, pre_tokenizer: Any = None, added: AddedTokens | None = None) -> None:
+        self.name, self._normalizer, self._pre_tokenizer = name, normalizer, pre_tokenizer
         self._added = added
         self._turn = threading.Lock()
 
     def __call__(self, words: Words) -> Words:
-        with self._turn, library.explaining_panics():
+        with self._turn, library.explaining_panics(self.name):
             return self._split(words.sections)
 
     def settled(self, words: Words) -> Words:

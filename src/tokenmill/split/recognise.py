@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tokenmill import progress
-from tokenmill.spec import patterns
+from tokenmill.spec import library, patterns
 from tokenmill.spec import steps as given
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import AS_IS, BYTE_LEVEL, with_marker
@@ -47,12 +47,12 @@ class Compiler:
         if is_live:  # `spec` lacks the parts in Python, so a pre-tokenizer that it has is the library's own.
             together = len(splitters) if together else 0
             pre_tokenizer = None if splitters and not together else components.pre_tokenizer
-            in_python = LibrarySteps(components.normalizer, pre_tokenizer, added(normalized=True))
-            self._use_library("a component written in Python", in_python)
+            name = "a component written in Python"
+            self._use_library(LibrarySteps(name, components.normalizer, pre_tokenizer, added(normalized=True)))
         elif together:
             head = Spec(pre_tokenizer=chain("pretokenizers", *splitters[:together])).in_library().pre_tokenizer
-            reason = "the steps up to a Metaspace with prepend_scheme 'first'"
-            self._use_library(reason, LibrarySteps(components.normalizer, head, added(normalized=True)))
+            name = "the steps up to a Metaspace with prepend_scheme 'first'"
+            self._use_library(LibrarySteps(name, components.normalizer, head, added(normalized=True)))
         else:
             if normalizers[-1:] == [_MARK_SPACES] and all(map(_works_on_marked_text, splitters)):
                 normalizers[-1], self.spelling = Replace(SPACE, " "), with_marker(SPACE)  # Spaces stand for markers.
@@ -75,7 +75,7 @@ class Compiler:
         return AddedTokens(tokens, parse_special=parse, space_is_marker=is_marked) if tokens else None
 
     def _normalizer(self, step: Step) -> Normalizer:
-        reason = step.name
+        name = step.name
         match step:
             case given.Strip(left, right):
                 return Strip(left=left, right=right)
@@ -87,11 +87,11 @@ class Compiler:
                 try:
                     return ReplaceMatches(_tree_of(pattern), content)
                 except UnsupportedPatternError as unsupported:
-                    reason = f"a Replace whose pattern has {unsupported}"
+                    name = _named_by_pattern(step, unsupported)
             case _ if step.name in LOCAL_NORMALIZERS and (local := LocalNormalizer(step)).is_supported:
                 return local
-        self._note_library(reason)
-        return LibrarySteps(Spec(normalizer=step).in_library().normalizer)
+        self._note_library(name)
+        return LibrarySteps(name, Spec(normalizer=step).in_library().normalizer)
 
     def _add_splitter(self, step: Step) -> None:
         match step:
@@ -119,7 +119,7 @@ class Compiler:
                     if invert or tree != syntax.Chars(()):  # Gemma splits at spaces when none is left.
                         self.steps.append(split_step(tree, behavior, invert, bytewise=self.spelling == BYTE_LEVEL))
                 except UnsupportedPatternError as unsupported:
-                    self._add_in_library(step, f"a Split whose pattern has {unsupported}")
+                    self._add_in_library(step, _named_by_pattern(step, unsupported))
             case _ if rules := _class_rules(step):
                 rules = [(self._compact(ranges), behavior) for ranges, behavior in rules]
                 self.steps.append(SplitAtClasses(rules, bytewise=self.spelling == BYTE_LEVEL))
@@ -134,17 +134,22 @@ class Compiler:
             self.steps.append(Speller(self.spelling).words)
             self.spelling = AS_IS
 
-    def _add_in_library(self, step: Step, reason: str) -> None:
+    def _add_in_library(self, step: Step, name: str) -> None:
         self._spell_out()
-        self._use_library(reason, LibraryPreTokenizer(Spec(pre_tokenizer=step).in_library().pre_tokenizer))
+        self._use_library(LibraryPreTokenizer(name, Spec(pre_tokenizer=step).in_library().pre_tokenizer))
 
-    def _use_library(self, reason: str, step: CompiledStep) -> None:
-        self._note_library(reason)
+    def _use_library(self, step: LibrarySteps | LibraryPreTokenizer) -> None:
+        self._note_library(step.name)
         self.steps.append(step)
 
-    def _note_library(self, reason: str) -> None:
+    def _note_library(self, name: str) -> None:
         self.is_compiled = False
-        progress.note(f"no compiled form of {reason}: the tokenizers library does that part, alike but far slower")
+        progress.note(f"no compiled form of {name}: the tokenizers library does that part, alike but far slower")
+
+
+def _named_by_pattern(step: Split | Replace, unsupported: UnsupportedPatternError) -> str:
+    text = step.pattern.text if isinstance(step.pattern, Regex) else step.pattern
+    return f"the {step.name} at {library.quoted(text)}, which has {unsupported}"
 
 
 def _tree_of(pattern: str | Regex) -> syntax.Node:

@@ -140,7 +140,7 @@ class _Program:
         if (future.outcomes, context) in self._known:
             return self._known[future.outcomes, context]
         if len(self._known) * len(self.code) > _MAX_WORK:
-            raise UnsupportedPatternError("so many states")
+            raise UnsupportedPatternError("too many states")
         outcomes, targets = [_MATCHES] * len(self.code), list(range(len(self.code)))
         for place, outcome in zip(self.reads, future.outcomes, strict=True):
             outcomes[place] = outcome
@@ -191,7 +191,7 @@ class _Program:
 
     def _add(self, op: _Op, depth: int, then: int = 0, operand: int = 0, negated: bool = False) -> int:
         if len(self.code) == _MAX_INSTRUCTIONS:
-            raise UnsupportedPatternError("so many states")
+            raise UnsupportedPatternError("too many states")
         self.code.append(_Instruction(op, depth, then, operand, negated))
         return len(self.code) - 1
 
@@ -213,7 +213,7 @@ class _Numbering(Generic[_State]):
     def __call__(self, state: _State) -> int:
         if state not in self._numbers:
             if len(self.found) == _MAX_STATES:
-                raise UnsupportedPatternError("so many states")
+                raise UnsupportedPatternError("too many states")
             self._numbers[state] = len(self.found)
             self.found.append(state)
         return self._numbers[state]

@@ -145,7 +145,7 @@ class _Parser:
     def choice(self, flags: frozenset[str]) -> Node:
         self._depth += 1
         if self._depth > _DEEPEST:
-            raise UnsupportedPatternError("groups nested so deeply")
+            raise UnsupportedPatternError("groups nested too deeply")
         options = [self._series(flags)]
         while self._take(r"\|"):
             self._folded = ""
@@ -206,7 +206,7 @@ class _Parser:
         elif opening := self._take(r"\?(>|<?[=!]|<\w+>)"):
             kind = opening[1]
         elif unknown := self._take(r"[?*].?"):
-            raise UnsupportedPatternError(f"({unknown[0]}")
+            raise UnsupportedPatternError(f"a group that opens with `({unknown[0]}`")
         body = self.choice(flags)
         self._take(r"\)")
         if kind in ("<=", "<!"):
@@ -222,7 +222,7 @@ class _Parser:
         begin, depth = self.position, 0
         while token := self._take(r"\[\^?\]?|\\?."):
             if token[0] in (r"\c", r"\C", r"\M"):
-                raise UnsupportedPatternError(token[0])
+                raise UnsupportedPatternError(f"the escape `{token[0]}`")
             depth += token[0].startswith("[") - (token[0] == "]")
             if not depth:
                 break
@@ -237,7 +237,7 @@ class _Parser:
             return _CONTROLS[control[1]]
         if plain := self._take(r"\\[^0-9A-Za-z]|[^\\]"):
             return plain[0][-1]
-        raise UnsupportedPatternError(self._pattern[self.position : self.position + 2])
+        raise UnsupportedPatternError(f"the escape `{self._pattern[self.position : self.position + 2]}`")
 
 
 def _repeat(body: Node, least: int, most: int | None, *, lazy: bool) -> Node:
@@ -255,7 +255,7 @@ def _class(source: str, flags: frozenset[str]) -> Chars:
     try:
         ranges = unicode.matching(f"(?i:{source})" if "i" in flags else source)
     except TokenmillError as error:
-        raise UnsupportedPatternError(source) from error
+        raise UnsupportedPatternError(f"the class `{source}`") from error
     may_fold = "i" in flags and source.startswith("[") and not source.startswith("[^")
     if may_fold and unicode.holds(ranges, list(map(ord, _long_folds()))).any():
         raise UnsupportedPatternError("a class with a letter that folds to several, as ß does to ss")
