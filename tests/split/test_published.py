@@ -137,6 +137,22 @@ def test_no_cut_is_made_where_distant_text_decides(pattern, document):
     assert cuts_that_keep_the_words(p.make_spec(None, p.split(pattern)), document) == 0
 
 
+@pytest.mark.parametrize("count", [401, 402])
+@pytest.mark.parametrize(
+    ("normalizer", "tokens", "repeated", "then"),
+    [
+        (p.replace(",", ""), [], "12,", "a"),
+        (p.replace("\n", ""), [], "12\n", "a b c d "),
+        (None, [p.added("aaa", rstrip=True)], "a", " b"),
+    ],
+    ids=["commas removed", "lines joined", "a token that strips"],
+)
+def test_a_place_that_a_literal_disturbs_is_not_quiet(normalizer, tokens, repeated, then, count):
+    plain = "one two three " * 300
+    document = (repeated * count + then) * 20 + plain * 3
+    assert cuts_that_keep_the_words(p.make_spec(normalizer, p.split(p.LLAMA3), tokens), document, 1000) > 0
+
+
 def test_a_step_in_the_library_slows_only_itself_and_streams_between_words(capsys):
     splitters = p.split(p.LLAMA3), {"type": "UnicodeScripts"}, p.split(r"\d{2}"), p.byte_level(regex=False)
     spec = p.make_spec({"type": "NFC"}, p.sequence("pretokenizers", *splitters))

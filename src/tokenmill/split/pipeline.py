@@ -48,11 +48,13 @@ class Pipeline:
                 self.refine(Rewrite(pattern=SPACE.encode(), content=b" "))  # The rules look for spaces.
                 self.spelling = with_marker(SPACE)
             self.refine(split_by_word_rules)
-        replaced = (step.pattern for step in flatten(spec.normalizer) if isinstance(step, Replace))
+        replaces = [step for step in flatten(spec.normalizer) if isinstance(step, Replace)]
         # The strings that some step looks for.
         self.literals = compiled.token_spellings | {
-            text.encode() for text in replaced if isinstance(text, str) and text
+            step.pattern.encode() for step in replaces if isinstance(step.pattern, str) and step.pattern
         }
+        # A Replace may undo a quiet place for the steps after it: without commas, "1,234,567" is one run of digits.
+        self.reaches_far |= any(not {step.pattern, step.content} <= {" ", SPACE} for step in replaces)
         self._speller = Speller(self.spelling)
 
     def refine(self, step: CompiledStep) -> None:

@@ -47,4 +47,5 @@ def _is_solid(character: str) -> bool:
 
 
 def _overlaps(literal: bytes, text: bytearray, begin: int, end: int) -> bool:
-    return len(literal) > 1 and text.find(literal, max(begin - len(literal) + 1, 0), end + len(literal) - 1) >= 0
+    """Or ends just before the place: whether `aa` is found at the end of `aaa…a` depends on where that run began."""
+    return len(literal) > 1 and text.find(literal, max(begin - len(literal), 0), end + len(literal) - 1) >= 0
