@@ -144,8 +144,10 @@ class Bench:
         try:
             self.repeats = 1
             for _ in range(min(TURNS, 2 * repeats - 1)):
-                self._runs = {}
-                runs = [job() for job in jobs]
+                runs = []
+                for job in jobs:
+                    self._runs = {}  # Two jobs may be the same command.
+                    runs.append(job())
                 pairs = [sorted(pair, key=lambda run: run.seconds) for pair in zip(runs, best, strict=False)]
                 for _, slower in pairs:
                     shutil.rmtree(slower.folder)
