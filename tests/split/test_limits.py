@@ -14,7 +14,7 @@ import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
-from tokenmill.text.batch import Batch
+from tokenmill.text.batch import Batch, Shard
 from tokenmill.text.strings import Strings
 
 PROGRAM = r"""
@@ -75,11 +75,8 @@ def test_the_budget_that_a_refusal_names_for_the_whole_document_is_enough(tmp_pa
 
 
 def test_a_refusal_does_not_wait_for_the_end_of_an_endless_document():
-    class Endless:
+    class Endless(Shard):
         name = "endless"
-
-        def within(self, memory):
-            return self
 
         def chunks(self, batch_bytes):
             return repeat(Batch(Strings.of([b"A" * batch_bytes]), continued=True, continues=True))

@@ -14,9 +14,8 @@ from tokenmill.types import Json
 VERSION: str = tokenizers.__version__
 
 _QUOTED_CHARACTERS = 60
-_PLACE = re.compile(
-    r" at line \d+ column \d+$"
-)  # In the JSON that the library was handed, which is not the user's file.
+# A place in the JSON that the library was handed, which is not the user's file.
+_PLACE = re.compile(r" at line \d+ column \d+$")
 
 
 def is_failure(error: BaseException) -> bool:

@@ -8,7 +8,7 @@ from itertools import islice
 WHITESPACE = " \t\r\n"
 MARKS = '",.:;+-、。\uff0c'
 
-# Unless a literal spans it, one whitespace character between two others is a quiet place.
+# Unless a literal touches it, one whitespace character between two others is a quiet place.
 _LONE_WHITESPACE = re.compile(rb"(?<=[!-~\x80-\xbf])(?:[ \t\n]|\r\n)(?=[!-~\xc2-\xf4])")
 # So is a mark after a letter or a digit, which serves for Chinese, Japanese, minified text, numbers and base64.
 _PUNCTUATION = re.compile(
@@ -36,7 +36,7 @@ def quiet_places(
             _is_solid(left)
             and _is_solid(right)
             and (kind is _LONE_WHITESPACE or left.isalpha() or left.isascii())
-            and not any(_overlaps(literal, text, begin, end) for literal in literals)
+            and not any(_touches(literal, text, begin, end) for literal in literals)
         ):
             yield begin, end
 
@@ -46,6 +46,9 @@ def _is_solid(character: str) -> bool:
     return bool(character) and (character.isascii() or unicodedata.category(character)[0] in "LNP")
 
 
-def _overlaps(literal: bytes, text: bytearray, begin: int, end: int) -> bool:
-    """Or ends just before the place: whether `aa` is found at the end of `aaa…a` depends on where that run began."""
+def _touches(literal: bytes, text: bytearray, begin: int, end: int) -> bool:
+    """Whether `literal` overlaps the place or ends just before it.
+
+    The second matters too: whether `aa` is found at the end of `aaa…a` depends on where that run began.
+    """
     return len(literal) > 1 and text.find(literal, max(begin - len(literal), 0), end + len(literal) - 1) >= 0
