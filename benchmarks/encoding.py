@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.checks import require_exact, same_ids
-from benchmarks.harness import GB, Bench, Failure, Result, Run, row, speedup
+from benchmarks.harness import GB, Bench, Entrants, Failure, Result, Run, row, speedup
 from benchmarks.inputs import MB
 from benchmarks.peers import documents_of
 
@@ -28,7 +28,7 @@ def tokenize(bench: Bench, corpus: Path, model: str, *flags: object, keep: bool 
     return bench.tokenmill("tokenize", corpus, *options, *flags, keep=keep)
 
 
-def _entrants(bench: Bench, source: Path, model: str) -> dict[str, tuple[object, ...]]:
+def _entrants(bench: Bench, source: Path, model: str) -> Entrants:
     """Only gigatoken can read compressed files or Parquet."""
     able = list(ENCODERS) if source.suffix in (".jsonl", ".txt") else ["gigatoken"]
     return {who: (ENCODERS[who], source, bench.inputs.tokenizer(model) / "tokenizer.json") for who in able}
@@ -41,9 +41,9 @@ def race(
 
     All read `corpus`, or else that `form` of it. With `plain`, the peers are spared the parsing of JSON.
     """
-    ours, folder = tokenize(bench, form or corpus, model), bench.inputs.tokenizer(model)
+    job, folder = partial(tokenize, bench, form or corpus, model), bench.inputs.tokenizer(model)
     theirs = bench.inputs.separated(corpus) if plain else form or corpus
-    peers, notes = bench.race(_entrants(bench, theirs, model), limit=max(8 * ours.seconds, 5))
+    ours, peers, notes = bench.race(job, lambda _: _entrants(bench, theirs, model), lambda run: max(8 * run.seconds, 5))
     return ours, peers, notes + [same_ids(ours, peer, folder, corpus) for peer in peers if not peer.stopped]
 
 

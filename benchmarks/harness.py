@@ -71,6 +71,7 @@ class Result:
     notes: list[str] = field(default_factory=list)
 
 
+Entrants = dict[str, tuple[object, ...]]  # For each peer, its function in peers.py and the arguments.
 Row = Callable[["Bench"], Iterator[Result]]
 ROWS: dict[str, Row] = {}
 
@@ -93,12 +94,31 @@ def speedup(
     return Result(job, figure, target, ratio >= times and (not under or ours.peak < under), ours, peer, notes)
 
 
+@dataclass
+class _Tries:
+    """The runs of one command. Only the best one's folder is kept."""
+
+    best: Run
+    count: int = 1
+    more_seconds: float = 0  # Of the runs other than the best.
+    ended: bool = False  # One was stopped, so the command has clearly lost.
+
+    def wants_more(self, repeats: int) -> bool:
+        is_lost = self.ended or self.best.stopped
+        return self.count < repeats and self.best.seconds + self.more_seconds < REPEAT_SECONDS and not is_lost
+
+    def add(self, run: Run) -> None:
+        self.best, slower = sorted((self.best, run), key=lambda each: (each.stopped, each.seconds))
+        self.count, self.more_seconds, self.ended = self.count + 1, self.more_seconds + slower.seconds, run.stopped
+        shutil.rmtree(slower.folder)
+
+
 class Bench:
     """Runs each distinct command once, however many rows ask for it."""
 
     def __init__(self, inputs: Inputs, peers_python: Path, work: Path, repeats: int) -> None:
         self.inputs, self.peers_python, self.work, self.repeats = inputs, peers_python, work, repeats
-        self._runs: dict[tuple[str, ...], Run] = {}
+        self._runs: dict[tuple[str, ...], _Tries] = {}
 
     def tokenmill(self, *arguments: object, keep: bool = True) -> Run:
         """The command, with its output in `Run.out`; unless `keep`, that is deleted."""
@@ -123,9 +143,25 @@ class Bench:
         return self.run(who, python, "-m", "benchmarks.peers", job, *arguments, limit=limit)
 
     def race(
-        self, entrants: dict[str, tuple[object, ...]], limit: float = LIMIT_SECONDS
-    ) -> tuple[list[Run], list[str]]:
-        """The runs of several peers, fastest first, and a note on each. Some peer must be able to do the job."""
+        self, job: Callable[[], Run], entrants: Callable[[Run], Entrants], limit: Callable[[Run], float]
+    ) -> tuple[Run, list[Run], list[str]]:
+        """tokenmill's run, those of several peers with the fastest first, and a note on each peer.
+
+        `entrants` and the peers' `limit` in seconds follow from tokenmill's run. Each round runs every job once more,
+        so that a slow spell of the machine meets both sides.
+        """
+        repeats = self.repeats
+        try:
+            for rounds in range(1, repeats + 1):
+                self.repeats = rounds
+                ours = job()
+                peers, notes = self._run_peers(entrants(ours), limit(ours))
+        finally:
+            self.repeats = repeats
+        return ours, peers, notes
+
+    def _run_peers(self, entrants: Entrants, limit: float) -> tuple[list[Run], list[str]]:
+        """Some peer must be able to do the job."""
         runs, notes = [], []
         for who, job in entrants.items():
             best = min((run.seconds for run in runs), default=limit)
@@ -160,17 +196,14 @@ class Bench:
         """The best of a few runs. One that had to compile kernels does not count."""
         key = tuple(map(str, command))
         if key not in self._runs:
-            runs = [self.run_once(who, *key, limit=limit)]
-            if COMPILE_NOTICE in runs[0].printed("stderr"):
-                shutil.rmtree(runs.pop().folder)
-            while len(runs) < self.repeats and sum(run.seconds for run in runs) < REPEAT_SECONDS:
-                if any(run.stopped for run in runs):
-                    break
-                runs.append(self.run_once(who, *key, limit=limit))
-            self._runs[key], *slower = sorted(runs, key=lambda run: run.seconds)
-            for run in slower:
-                shutil.rmtree(run.folder)
-        return self._runs[key]
+            first = self.run_once(who, *key, limit=limit)
+            if COMPILE_NOTICE in first.printed("stderr"):
+                shutil.rmtree(first.folder)
+                first = self.run_once(who, *key, limit=limit)
+            self._runs[key] = _Tries(first)
+        while (tries := self._runs[key]).wants_more(self.repeats):
+            tries.add(self.run_once(who, *key, limit=limit))
+        return tries.best
 
     def run_once(
         self, who: str, *command: object, limit: float = LIMIT_SECONDS, check: bool = True, **variables: str

@@ -1,13 +1,14 @@
 """The rows on today's models: large vocabularies, and their split patterns."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from benchmarks.checks import same_merges, shared_tokens
 from benchmarks.encoding import race, tokenize
-from benchmarks.harness import GB, Bench, Result, row, speedup
+from benchmarks.harness import GB, Bench, Entrants, Result, Run, row, speedup
 from benchmarks.inputs import FORMS, PIPELINES
 
 LARGE = 128_000
@@ -72,14 +73,19 @@ def models_train(bench: Bench) -> Iterator[Result]:
     """rustbpe takes one pattern, and DeepSeek splits by three in turn. gigabpe and gigatoken know only GPT-2's."""
     code, size = bench.inputs.whole("code"), bench.inputs.vocabulary(LARGE)
     for like in ("llama3", "deepseek"):
-        ours = bench.tokenmill("train", code, "--like", like, "--vocab-size", size)
-        entrants = {"tokenizers": ("train_tokenizers", code, ours.out)}
-        if like == "llama3":
-            entrants = {"rustbpe": ("train_rustbpe", code, size, _pattern_of(ours.out))} | entrants
-        peers, notes = bench.race(entrants, SLOWEST_PEER * ours.seconds)
+        job = partial(bench.tokenmill, "train", code, "--like", like, "--vocab-size", size)
+        entrants = partial(_trainers, bench, code, size, like)
+        ours, peers, notes = bench.race(job, entrants, lambda run: SLOWEST_PEER * run.seconds)
         check = {"tokenizers": same_merges, "rustbpe": shared_tokens}
         notes += [check[peer.who](ours, peer) for peer in peers if not peer.stopped]
         yield speedup(f"train `--like {like}`, {size:,} ids, code", ours, peers[0], 5, notes, under=GB)
+
+
+def _trainers(bench: Bench, corpus: Path, size: int, like: str, ours: Run) -> Entrants:
+    """They take the pipeline from a copy of tokenmill's result, so that their commands are the same in every round."""
+    base = shutil.copytree(ours.out, bench.work / f"like-{like}", dirs_exist_ok=True)
+    rustbpe = {"rustbpe": ("train_rustbpe", corpus, size, _pattern_of(base))} if like == "llama3" else {}
+    return rustbpe | {"tokenizers": ("train_tokenizers", corpus, base)}
 
 
 def _pattern_of(folder: Path) -> str:

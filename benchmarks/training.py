@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks.checks import (
@@ -49,13 +50,12 @@ def _sentencepiece(bench: Bench, corpus: Path, size: int, options: dict) -> Run:
 def _byte_level(bench: Bench, corpus: Path, limit: float = 120) -> tuple[Run, list[Run], list[str]]:
     """tokenmill's run, the peers' with the fastest first, and notes."""
     inputs, size = bench.inputs, bench.inputs.vocabulary(SIZE)
-    ours = train(bench, corpus, "gpt2")
     entrants = {
         "gigabpe": ("train_gigabpe", inputs.plain(corpus), size),
         "gigatoken": ("train_gigatoken", inputs.separated(corpus), size),
         "rustbpe": ("train_rustbpe", inputs.separated(corpus), size),
     }
-    peers, notes = bench.race(entrants, limit)
+    ours, peers, notes = bench.race(partial(train, bench, corpus, "gpt2"), lambda _: entrants, lambda _: limit)
     return ours, peers, notes + [shared_tokens(ours, peer) for peer in peers if not peer.stopped]
 
 

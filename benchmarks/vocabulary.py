@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -59,9 +60,9 @@ def superwords_tokenize(bench: Bench) -> Iterator[Result]:
     """A peer counts only if it gives the same ids. The peers are spared the parsing of JSON."""
     corpus = bench.inputs.head("prose", 50)
     folder = train(bench, bench.inputs.head("prose"), "o200k", *SUPERWORDS, size=128_000).out
-    ours = bench.tokenmill("tokenize", corpus, "--tokenizer", folder, *AS_PEERS_DO)
+    tokenize = partial(bench.tokenmill, "tokenize", corpus, "--tokenizer", folder, *AS_PEERS_DO)
     entrants = {who: (job, bench.inputs.separated(corpus), folder / "tokenizer.json") for who, job in ENCODERS.items()}
-    peers, notes = bench.race(entrants, limit=max(4 * ours.seconds, 5))
+    ours, peers, notes = bench.race(tokenize, lambda _: entrants, lambda run: max(4 * run.seconds, 5))
     verdicts = {peer: same_ids(ours, peer, folder, corpus) for peer in peers if not peer.stopped}
     right = [peer for peer in peers if peer.stopped or verdicts[peer].endswith("agrees")]
     notes += verdicts.values()

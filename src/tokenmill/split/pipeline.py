@@ -41,10 +41,10 @@ class Pipeline:
         self.steps, self.normalizers, self.spelling = compiled.steps, compiled.normalizers, compiled.spelling
         self.is_compiled = compiled.is_compiled  # No step runs in the library.
         self.splits = not never_splits(components)
-        self.reaches_far = any(isinstance(step, FarReaching) for step in self.steps)
+        has_far_step = any(isinstance(step, FarReaching) for step in self.steps)
         if word_rules:
             first = _probe(components)[0]
-            if self.reaches_far and self.spelling == AS_IS and SPACE in first and " " not in first:
+            if has_far_step and self.spelling == AS_IS and SPACE in first and " " not in first:
                 self.refine(Rewrite(pattern=SPACE.encode(), content=b" "))  # The rules look for spaces.
                 self.spelling = with_marker(SPACE)
             self.refine(split_by_word_rules)
@@ -54,7 +54,8 @@ class Pipeline:
             step.pattern.encode() for step in replaces if isinstance(step.pattern, str) and step.pattern
         }
         # A Replace may undo a quiet place for the steps after it: without commas, "1,234,567" is one run of digits.
-        self.reaches_far |= any(not {step.pattern, step.content} <= {" ", SPACE} for step in replaces)
+        undoes_quiet_places = any(not {step.pattern, step.content} <= {" ", SPACE} for step in replaces)
+        self.reaches_far = has_far_step or undoes_quiet_places  # Then a quiet place alone does not make a cut safe.
         self._speller = Speller(self.spelling)
 
     def refine(self, step: CompiledStep) -> None:
