@@ -24,6 +24,20 @@ def _short_then_long_rows(path: Path, scaled: Callable[[int], int]) -> None:
     pq.write_table(pa.table({"text": texts}), path)
 
 
+def _books(write: Callable[[pa.Table, Path], None], folder: Path, scaled: Callable[[int], int]) -> None:
+    """Four files, each with one page or record batch of 225 MB."""
+    folder.mkdir()
+    text = np.random.default_rng(0).choice(np.frombuffer(b"abcd ", np.uint8), scaled(220_000)).tobytes().decode()
+    for file in range(4):
+        table = pa.table({"text": [f"{file} {number} {text}" for number in range(1024)]})
+        write(table, folder / f"{file}{folder.suffixes[0]}")
+
+
+def _write_stream(table: pa.Table, path: Path) -> None:
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table)
+
+
 def _row_of_spaces(path: Path, scaled: Callable[[int], int]) -> None:
     with zstandard.open(path, "wb") as file:
         file.write(b'{"text": "first"}\n{"id": 1,')
@@ -43,6 +57,8 @@ def _empty_lines(path: Path, scaled: Callable[[int], int]) -> None:
 # What it is, its file, how to write it, and the flags.
 _CASES = [
     ("Parquet with 22,000 short rows, then 10,000 of 100 kB", "skewed.parquet", _short_then_long_rows, ()),
+    ("4 Parquet files of books, 8 threads", "books.parquet", partial(_books, pq.write_table), ("--threads", 8)),
+    ("4 Arrow files of books, 8 threads", "books.arrow", partial(_books, _write_stream), ("--threads", 8)),
     ("a JSON row with 1.5 GB of spaces, from zstd", "spaces.jsonl.zst", _row_of_spaces, ()),
     ("31 million empty lines", "empty-lines.txt", _empty_lines, ("--documents", "line")),
     ("a CSV of 150 MB with one unclosed quote", "unclosed.csv", _unclosed_quote, ()),

@@ -2,6 +2,10 @@
 
 import random
 import re
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,9 +14,11 @@ import zstandard
 from support.reading import read
 
 from tokenmill import TokenmillError
+from tokenmill.corpus import formats, sources
 from tokenmill.corpus.corpus import as_corpus, shards_of
 from tokenmill.corpus.readers.parquet import ParquetReader
-from tokenmill.execution.resources import MIB, PROCESS_BYTES, parse_size
+from tokenmill.execution.job import fitted
+from tokenmill.execution.resources import LEAST_SPARE, MIB, PROCESS_BYTES, Resources, parse_size
 
 LITTLE = PROCESS_BYTES + MIB
 
@@ -101,3 +107,73 @@ def test_a_parquet_page_that_cannot_fit_is_refused(tmp_path, how):
         table, tmp_path / "a.parquet", data_page_size=9000, dictionary_pagesize_limit=9000, write_batch_size=8, **how
     )
     assert size_within(tmp_path, LITTLE) == size
+
+
+def write_arrow(opener):
+    def write(table, path):
+        with opener(path, table.schema) as writer:
+            writer.write_table(table, 1000)
+
+    return write
+
+
+TABLES = {
+    "dictionary.parquet": pq.write_table,
+    "plain.parquet": partial(pq.write_table, use_dictionary=False, compression="zstd"),
+    "groups.parquet": partial(pq.write_table, row_group_size=1000),
+    "stream.arrow": write_arrow(pa.ipc.new_stream),
+    "file.arrow": write_arrow(pa.ipc.new_file),
+}
+
+
+def long_rows():
+    """After 1,000 short rows, so that the first page or batch is no guide."""
+    texts = ["a"] * 1000 + [random.Random(number).randbytes(2000).hex() for number in range(2000)]
+    return pa.table({"id": range(len(texts)), "text": texts})
+
+
+def held_by_arrow(path):
+    """The most that Arrow holds at once as tokenmill reads a file, in a process that has read nothing else."""
+    program = """if True:
+        import sys, pyarrow
+        from tokenmill.corpus.corpus import as_corpus, shards_of
+        for shard in shards_of(as_corpus(sys.argv[1])):
+            for chunk in shard.chunks(4096):
+                pass
+        print(pyarrow.default_memory_pool().max_memory())"""
+    return int(subprocess.run([sys.executable, "-c", program, path], check=True, capture_output=True).stdout)
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_job_sets_aside_what_arrow_holds_for_a_file(tmp_path, monkeypatch, name):
+    TABLES[name](long_rows(), tmp_path / name)
+    monkeypatch.setattr(formats, "TABLE_FILE_BYTES", 1000)
+    monkeypatch.setattr(sources, "PAGE_BYTES", 0)
+    (shard,), held = shards_of(as_corpus(tmp_path / name)), held_by_arrow(tmp_path / name)
+    assert held - MIB <= shard.page_bytes <= 3 * held
+    assert shard.parts[0].span is None  # Or small files would no longer share a shard, and stores would change.
+
+
+@pytest.mark.parametrize("name", ["stream.arrow", "file.arrow"])
+def test_record_batches_that_cannot_fit_are_refused(tmp_path, name):
+    TABLES[name](long_rows(), tmp_path / name)
+    assert size_within(tmp_path, budget_named(tmp_path, LITTLE, "has record batches that take")) == 8_001_000
+    TABLES[name](pa.Table.from_batches(long_rows().to_batches(50)), tmp_path / name)
+    assert size_within(tmp_path, LITTLE) == 8_001_000
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_damage_is_left_for_the_reader_to_report(tmp_path, monkeypatch, name):
+    TABLES[name](long_rows(), file := tmp_path / name)
+    file.write_bytes(file.read_bytes()[: file.stat().st_size * 2 // 3])
+    monkeypatch.setattr(formats, "TABLE_FILE_BYTES", 1000)
+    assert sum(batch.skipped for batch in batches(file, None, on_error="skip")) == 1
+
+
+def test_pages_and_a_budget_that_a_refusal_names_leave_room_for_tables():
+    shard = SimpleNamespace(window_bytes=0, page_bytes=900 * MIB, size=1 << 30)
+    assert fitted(Resources.of(8, "400M"), {0: shard}).spare >= LEAST_SPARE
+    with pytest.raises(TokenmillError) as caught:
+        Resources.of(8, "400M").holding(2 << 30, "a window")
+    named = re.search(r"--memory (\d+M)", str(caught.value))[1]
+    assert Resources.of(8, named).holding(2 << 30, "a window").spare >= LEAST_SPARE

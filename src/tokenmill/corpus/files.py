@@ -72,4 +72,5 @@ class FileRange:
     span: tuple[int, int] | None = None
     is_last: bool = True  # Whether the file ends with it.
     window: int = 0  # What a large zstd window takes.
+    pages: int = 0  # What Parquet pages or Arrow record batches are likely to take as they are read.
     footer: Any = None  # What was parsed of a Parquet file to cut it into pieces, so that no piece parses it again.

@@ -24,7 +24,9 @@ from tokenmill.corpus.streams import Stream, decoded
 from tokenmill.errors import TokenmillError
 
 MAX_ARCHIVE_DEPTH = 4
-WINDOW_FILE_BYTES = 1 << 20  # A local zstd file of this size is asked for its window before the job starts.
+# From these sizes on, a local file is asked before the job starts what it takes to read.
+WINDOW_FILE_BYTES = 1 << 20  # Of zstd.
+TABLE_FILE_BYTES = 1 << 23
 
 _TABLES = ("parquet", "arrow")
 _OF_ROWS = (*_TABLES, "jsonl", "json", "csv", "tsv")
@@ -172,19 +174,26 @@ def _guess(head: bytes, file: File, options: ReadState) -> str:
 def ranges_of(file: File, options: ReadOptions, range_bytes: int) -> list[FileRange]:
     """Cuts a file into ranges of about `range_bytes`, if its format allows that."""
     part, size = FileRange(file, file.size), file.size or 0
+    is_large = size >= 1.5 * range_bytes
     may_hold_window = size > WINDOW_FILE_BYTES and not file.is_remote and file.path.lower().endswith((".zst", ".zstd"))
-    if (size < 1.5 * range_bytes and not may_hold_window) or not file.seekable:
+    may_hold_pages = size > TABLE_FILE_BYTES and not file.is_remote and file.format in _TABLES
+    if not (is_large or may_hold_window or may_hold_pages) or not file.seekable:
         return [part]
     with open_file(file) as read_range:
         if window := zstd_window(read_range(0, END).peek(), file):
             return [replace(part, window=window)]
-        if size < 1.5 * range_bytes:
+        if may_hold_window and not is_large:
             return [part]
         content = _Content(read_range, file, state := ReadState.of(options))
         if content.plain and content.format == "parquet":
             from tokenmill.corpus.readers.parquet import row_group_ranges
 
-            return row_group_ranges(part, state, range_bytes, share=False)
+            ranges = row_group_ranges(part, state, range_bytes, share=False)
+            return ranges if is_large else [replace(part, pages=ranges[0].pages)]
+        if content.plain and content.format == "arrow" and not file.is_remote:
+            from tokenmill.corpus.readers.arrow import SAMPLED_BATCHES, batch_memory
+
+            return [replace(part, pages=batch_memory(file.path, SAMPLED_BATCHES))]
         if not content.plain or content.format not in ("jsonl", "text") or content.separator is None:
             return [part]
         if content.format == "jsonl" and not options.convert:

@@ -26,7 +26,7 @@ PIECE_BYTES = 1 << 20  # Of small files.
 PARQUET_PIECE_BYTES = 1 << 22
 REMOTE_REQUESTS = 8  # At once.
 
-PAGE_BYTES = 128 << 20  # What a Parquet reader was measured to hold on long documents.
+PAGE_BYTES = 128 << 20  # The least that is set aside for a Parquet reader, as measured on source code.
 
 
 class Source(Protocol):
@@ -63,7 +63,7 @@ class FileShard(Shard):
         self.parts, self.options, self._drained, self._said = parts, options, drained, said
         self._memory: int | None = None
         self.window_bytes = max(part.window for part in parts)
-        self.page_bytes = PAGE_BYTES * any(part.file.format == "parquet" for part in parts)
+        self.page_bytes = max(max(part.pages, PAGE_BYTES * (part.file.format == "parquet")) for part in parts)
         file, span = parts[0].file, parts[0].span
         self.name = file.name + (f" [{span[0]}:{span[1]}]" if span else "")
         self.name += f" and {len(parts) - 1:,} more" if parts[1:] else ""

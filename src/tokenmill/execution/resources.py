@@ -15,6 +15,7 @@ PROCESS_BYTES = 250 * MIB  # The interpreter and its libraries, and a tokenizer 
 TOKENIZER_BYTES = 130 * MIB  # which is this.
 THREAD_BYTES = 32 * MIB  # One thread's batch of BATCH_BYTES, and its scratch arrays.
 THREADS_SHARE = 0.55  # Of what the process leaves of the budget. Fewer threads run if they would take more.
+LEAST_SPARE = 32 * MIB  # Tables with less hold so few words that a job takes several times as long.
 WAITING_BYTES = 16 * MIB  # For each thread: results that are ready before their turn.
 MIN_MEMORY = 400 * MIB
 DEFAULT_SHARE = 0.8  # Of the machine's or the cgroup's limit.
@@ -66,13 +67,13 @@ class Resources:
         if rest.free < min(THREAD_BYTES, self.free):
             raise TokenmillError(
                 f"{what} needs more memory than the {self.memory // MIB}M allowed; "
-                f"give --memory {(self.memory - rest.free + THREAD_BYTES) // MIB + 1}M"
+                f"give --memory {(self.memory - rest.free + THREAD_BYTES + LEAST_SPARE) // MIB + 1}M"
             )
         return rest._affordable()
 
     def sparing(self, nbytes: int) -> "Resources":
-        """What is left beside something that the job may need, but room for one thread at least."""
-        taken = min(nbytes, self.free - THREAD_BYTES)
+        """What is left beside something that the job may need, but room for one thread and its tables at least."""
+        taken = min(nbytes, self.free - THREAD_BYTES - LEAST_SPARE)
         held = max(self.held_bytes, TOKENIZER_BYTES) + taken
         return replace(self, held_bytes=held)._affordable() if taken > 0 else self
 

@@ -1,7 +1,10 @@
 """Arrow files and streams, which `save_to_disk` and Feather write."""
 
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from heapq import nlargest
 from itertools import chain, islice
 from typing import Any
 
@@ -9,9 +12,26 @@ import pyarrow as pa
 
 from tokenmill.corpus.columns import is_one_value
 from tokenmill.corpus.readers.arrow_columns import column_at, text_paths
-from tokenmill.corpus.readers.table_file import TableReader
+from tokenmill.corpus.readers.table_file import FAILURES, TableReader
+from tokenmill.progress import format_size
 
+SAMPLED_BATCHES = 8
+
+_FILE_START = b"ARROW1\0\0"  # A stream follows it.
 _BINARY = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
+
+
+def batch_memory(path: str, batches: int | None = None) -> int:
+    """What reading a local file takes, judged by its first `batches`: one is still in use while the next is read.
+
+    The file is mapped, so only the batches' headers are touched. A compressed batch counts by its stored size.
+    """
+    sizes = []
+    with suppress(*FAILURES), pa.memory_map(os.fsencode(path)) as source:  # Reading will report any damage.
+        source.seek(len(_FILE_START) if source.read(len(_FILE_START)) == _FILE_START else 0)
+        for message in islice(pa.ipc.MessageReader.open_stream(source), batches):
+            sizes.append(message.body.size if message.body else 0)
+    return sum(nlargest(2, sizes))
 
 
 class ArrowReader(TableReader):
@@ -19,6 +39,10 @@ class ArrowReader(TableReader):
     read_ahead = 1 << 23
 
     def batches(self, source: Any, batch_bytes: int) -> Iterator[Any]:
+        if isinstance(source, pa.OSFile) and not self.options.fits(source.size()):
+            size = batch_memory(self.part.file.path)
+            problem = f"{self.part.file.name} has record batches that take {format_size(size)} to read"
+            self.options.require_room(size, problem, ", or write it with fewer rows in each")
         is_file = source.read(6) == b"ARROW1"
         source.seek(0)
         reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
