@@ -12,6 +12,7 @@ from support import pipelines as p
 
 import tokenmill
 from tokenmill import TokenmillError
+from tokenmill.corpus.corpus import as_corpus, shards_of
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
 from tokenmill.text.batch import Batch, Shard
@@ -89,6 +90,28 @@ def test_a_refusal_does_not_wait_for_the_end_of_an_endless_document():
 def test_a_refusal_says_when_a_step_in_the_library_is_the_cause(tmp_path):
     with pytest.raises(TokenmillError, match="a step with no compiled form hands to the tokenizers library"):
         count_with(p.in_library(p.make_spec(None, p.split(r"(?<=ab)c|\w+"))), "one two " * 200_000, tmp_path)
+
+
+def test_a_refusal_says_when_a_pattern_is_the_cause():
+    class Untagged(Shard):
+        name = "untagged"
+
+        def chunks(self, batch_bytes):
+            return repeat(Batch(Strings.of([b"no tag " * 10_000]), continued=True, continues=True))
+
+    pipeline = Pipeline(p.typed(p.make_spec(p.replace("<[^>]*>", "", kind="Regex"))), parse_special=True)
+    with pytest.raises(TokenmillError, match="a pattern of this tokenizer may look any distance"):
+        list(recut(pipeline, Untagged(), 1 << 20, 400 << 20, 1000))
+
+
+@pytest.mark.parametrize("megabytes", [3, 7])
+def test_korean_that_a_normalizer_swells_is_cut_smaller(megabytes, tmp_path):
+    text = "한국어 문장입니다 " * (megabytes * 40_000)
+    (tmp_path / "korean.txt").write_bytes(text.encode())
+    [shard] = shards_of(as_corpus(tmp_path / "korean.txt"))
+    pipeline = Pipeline(p.typed(p.make_spec(*p.FAMILIES["bert"])), parse_special=True)
+    chunks = recut(pipeline, shard, 2 << 20, 400 << 20, 32)
+    assert "".join(part for chunk in chunks for part in chunk.parse().documents.to_list()) == text
 
 
 @pytest.mark.parametrize("text", ["中\u0301 Cafe文" * 400_000, "中" * 1_500_000], ids=["ordinary", "uncut"])

@@ -100,6 +100,47 @@ def test_numbers_and_base64_stream(name):
     assert cuts == 0 if name == "bloom" else cuts >= 5  # To BLOOM it is one word.
 
 
+@pytest.mark.parametrize("name", ["gpt-neox", "smollm3", "gpt-oss", "deepseek-v3", "clip"])
+@pytest.mark.parametrize("unit", ["      1234", "hello\n\n", "    hello\r\n", "你好吗\uff1f", "usr/lib/", "😀 ", "€\n"])
+def test_tables_lists_and_symbols_stream(name, unit):
+    assert cuts_that_keep_the_words(spec_of(name), unit * (15_000 // len(unit.encode()))) >= 3
+
+
+STRETCHES = [
+    *"a1/!'中😀▁\u0301\ufffd \n\r\t",
+    "'s",
+    "\n/",
+    "  \n",
+    "12,",
+    "A",
+    "\u00a0",
+    "\u3000",
+    "\uff1f",
+    "<x>",
+    "´",
+]
+
+
+def stretchy_document(rng):
+    """Runs that are longer than a trial can see, between short ones that make quiet places."""
+    lengths = [1] * 12 + [2, 2, 3, 5, 47, 48, 49, 301, 1100]
+    return "".join(rng.choice(STRETCHES) * rng.choice(lengths) for _ in range(250))
+
+
+def test_random_pipelines_keep_their_words_wherever_they_are_cut():
+    rng, cuts = random.Random(11), 0
+    for _ in range(15):
+        tokens = [p.added("<x>", lstrip=rng.random() < 0.5, rstrip=rng.random() < 0.5)]
+        cuts += cuts_that_keep_the_words(p.make_spec(*p.random_components(rng), tokens), stretchy_document(rng), 1500)
+    assert cuts >= 10
+
+
+def test_a_step_forgets_where_an_earlier_one_began_a_word():
+    """The library's step leaves no spaces, so the last step finds no quiet place."""
+    splitters = {"type": "WhitespaceSplit"}, {"type": "UnicodeScripts"}, {"type": "Digits", "individual_digits": True}
+    assert cuts_that_keep_the_words(p.make_spec(None, p.sequence("pretokenizers", *splitters)), "one two " * 3000) >= 4
+
+
 @pytest.mark.parametrize("shift", ["", "x"])
 @pytest.mark.parametrize(("pattern", "mark"), [(r"ab|\S+", ",x"), (r"ab|[\S ]+", " x"), (r"a1|\S+", "-x")])
 def test_a_chain_of_fixed_words_is_followed_from_its_start(pattern, mark, shift):

@@ -64,6 +64,7 @@ def test_what_oniguruma_reads_in_its_own_way(pattern):
         ("(?<=ab)1", "lookbehind"),
         ("(?:a|)*b", "may be empty"),
         ("(?i:ss)", "ß"),
+        ("(?i:the|last)", "'st' under (?i)"),
         (r"(?i:[\p{Ll}])", "ß"),
         ("(?x) a", "(?x"),
         ("a{2,1}", "reversed"),

@@ -12,11 +12,10 @@ import numpy as np
 from tokenmill.corpus.options import BadRow, ReadOptions
 from tokenmill.corpus.scanning import find_invalid
 from tokenmill.storage.files import cache_folder, writing
-from tokenmill.text.batch import Batch
+from tokenmill.text.batch import LONG_BATCHES, Batch
 from tokenmill.text.strings import Strings, padded
 from tokenmill.types import Bytes
 
-LONG_BATCHES = 4  # A document longer than so many batches comes in fragments.
 HELD_BATCHES = 14  # So much of a row that has to wait stays in memory.
 ROW_BYTES = 8  # What a row weighs besides its text, so that a batch of empty rows is bounded too.
 

@@ -32,9 +32,7 @@ class LibraryPreTokenizer:
 
     def settled(self, words: Words) -> Words:
         """The words that are whole."""
-        starts = words.start_positions()
-        inner = starts[(starts > words.sections.begins[0]) & (starts < words.sections.size)].tolist() or [0]
-        return self(words.narrowed(inner[0], inner[-1]))
+        return self(words.narrowed(*words.inner_starts() or (0, 0)))
 
 
 class LibrarySteps:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 
 WHITESPACE = " \t\r\n"
-MARKS = '",.:;+-、。\uff0c'
+MARKS = '",.:;+-/、。\uff0c\uff01\uff1f'
 
 # Unless a literal touches it, one whitespace character between two others is a quiet place.
 _LONE_WHITESPACE = re.compile(rb"(?<=[!-~\x80-\xbf])(?:[ \t\n]|\r\n)(?=[!-~\xc2-\xf4])")
@@ -14,8 +14,12 @@ _LONE_WHITESPACE = re.compile(rb"(?<=[!-~\x80-\xbf])(?:[ \t\n]|\r\n)(?=[!-~\xc2-
 _PUNCTUATION = re.compile(
     rb"(?<=[A-Za-z0-9\x80-\xbf])(?:%b)(?=[!-~\xc2-\xf4])" % "|".join(map(re.escape, MARKS)).encode()
 )
-KINDS = (_LONE_WHITESPACE, _PUNCTUATION)
+# So is a run of whitespace that a trial sees whole, which serves for aligned tables and lists with blank lines.
+_SHORT_RUN = re.compile(rb"(?<=[!-~\x80-\xbf])[ \t\r\n]{2,48}(?=[!-~\xc2-\xf4])")
+KINDS = (_LONE_WHITESPACE, _PUNCTUATION, _SHORT_RUN)
 
+_SOLID_CATEGORIES = ("L", "N", "P", "Sm", "Sc", "So")
+_VANISHING_SYMBOLS = "\u2581\ufffd"  # Normalizers make spaces of these, or remove them.
 _WIDEST_CHARACTER = 4
 _MOST_LOOKED_AT = 1 << 12
 
@@ -35,7 +39,7 @@ def quiet_places(
         if (
             _is_solid(left)
             and _is_solid(right)
-            and (kind is _LONE_WHITESPACE or left.isalpha() or left.isascii())
+            and (kind is not _PUNCTUATION or left.isalpha() or left.isascii())
             and not any(_touches(literal, text, begin, end) for literal in literals)
         ):
             yield begin, end
@@ -43,7 +47,9 @@ def quiet_places(
 
 def _is_solid(character: str) -> bool:
     """Whether it is sure to be neither whitespace nor removed."""
-    return bool(character) and (character.isascii() or unicodedata.category(character)[0] in "LNP")
+    if not character or character in _VANISHING_SYMBOLS:
+        return False
+    return character.isascii() or unicodedata.category(character).startswith(_SOLID_CATEGORIES)
 
 
 def _touches(literal: bytes, text: bytearray, begin: int, end: int) -> bool:

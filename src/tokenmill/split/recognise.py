@@ -75,7 +75,7 @@ class Compiler:
         return AddedTokens(tokens, parse_special=parse, space_is_marker=is_marked) if tokens else None
 
     def _normalizer(self, step: Step) -> Normalizer:
-        name = step.name
+        name = f"the normalizer {step.name}"
         match step:
             case given.Strip(left, right):
                 return Strip(left=left, right=right)
@@ -144,7 +144,7 @@ class Compiler:
 
     def _note_library(self, name: str) -> None:
         self.is_compiled = False
-        progress.note(f"no compiled form of {name}: the tokenizers library does that part, alike but far slower")
+        progress.note(f"no compiled form of {name}: the tokenizers library does that part, which is far slower")
 
 
 def _named_by_pattern(step: Split | Replace, unsupported: UnsupportedPatternError) -> str:

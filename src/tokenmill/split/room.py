@@ -13,13 +13,14 @@ from tokenmill.progress import format_size
 from tokenmill.split.normalize import LocalNormalizer
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.sections import Sections, Words
-from tokenmill.text.batch import Batch, Chunk
+from tokenmill.text.batch import LONG_BATCHES, Batch, Chunk
 
-_SPLIT_COST = 240  # The memory that the library takes to split one byte,
+_SPLIT_COST = 560  # The memory that the library takes to split one byte, if each becomes a word,
 _NORMALIZE_COST = 80  # and to normalize one.
 _TRIAL_BYTES = 1 << 18  # Of text that is normalized at a time, to see how it grows;
 _TRIAL_RESULT_BYTES = 1 << 23  # fewer, if it might grow past this,
 _LEAST_TRIAL_BYTES = 1 << 10  # but never fewer than this.
+_USUAL_GROWTH = 4  # At most, of real text: NFD makes Korean nearly three times as long.
 _CLOSE_ENOUGH = 1.25  # Text that cannot grow by more needs no trial.
 
 
@@ -42,6 +43,12 @@ class Room:
         self._cost = cost if pipeline.is_compiled else _SPLIT_COST
         self._growth = prod(step.growth for step in pipeline.normalizers)
         self._locals = [step for step in pipeline.normalizers if isinstance(step, LocalNormalizer)]
+
+    def batch_bytes(self, wanted: int) -> int:
+        """Fewer if a document that is just too short to come in fragments would, as usual text grows, be refused."""
+        added = LONG_BATCHES * (min(self._growth, _USUAL_GROWTH) - 1) * self._cost
+        room = max(self._memory, MIN_MEMORY) - PROCESS_BYTES
+        return min(wanted, room // added) if added and self._pipeline.is_compiled else wanted
 
     def guard(self, chunk: Chunk) -> Chunk:
         """The same whole documents, which are checked as they are parsed."""
@@ -91,6 +98,8 @@ class Room:
             cause = f"that the normalizer makes {demand.grown // demand.size} times as long"
         elif not self._pipeline.is_compiled:
             cause = "that a step with no compiled form hands to the tokenizers library in one piece"
+        elif self._pipeline.reaches_far:
+            cause = "in which a pattern of this tokenizer may look any distance, so that it has no safe place for a cut"
         enough = ""
         if size := with_rest():
             whole = self._needed(Demand(*(part * size // demand.size for part in demand)))

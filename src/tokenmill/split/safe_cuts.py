@@ -37,6 +37,7 @@ def recut(pipeline: Pipeline, shard: Shard, batch_bytes: int, memory: int | None
     held, demand = bytearray(), Demand()  # The demand is of as much of `held` as had to be measured.
     source_bytes, continued = 0, False
     shard = shard.within(memory)
+    batch_bytes = room.batch_bytes(batch_bytes) if room else batch_bytes
     chunks = shard.chunks(batch_bytes if pipeline.is_compiled else max(batch_bytes // _LIBRARY_SHARE, _TAIL_BYTES))
     for chunk in chunks:
         if not isinstance(chunk, Batch) or not (chunk.continues or held):
@@ -123,12 +124,16 @@ def _forgets(pipeline: Pipeline, text: str) -> bool:
 
 
 def _between_quiet_places(pipeline: Pipeline, step: CompiledStep, words: Words) -> Words:
-    """What `step` makes of the text between an early quiet place and a late one."""
+    """What `step` makes of the text between an early quiet place and a late one.
+
+    A step takes each word on its own, so a start that an earlier step made is such a place too.
+    """
     begin, end = int(words.sections.begins[0]), words.sections.size
     text = bytearray(words.sections.text[:end].data)
     starts = range(begin + 1, end, _CONTEXT // 4)  # One place in each such stretch is enough.
     found = (quiet_places(pipeline.literals, text, kind, at, at + starts.step) for at in starts for kind in KINDS)
-    places = sorted(place for places in found for place in islice(places, 1))
+    places = [place for places in found for place in islice(places, 1)]
+    places = sorted(places + [(start, start) for start in words.inner_starts()])
     span = (places[0][1], places[-1][0]) if places else (0, 0)
     result = step(words)
     return result.narrowed(*span) if result.sections.text is words.sections.text else step(words.narrowed(*span))

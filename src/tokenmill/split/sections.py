@@ -104,6 +104,12 @@ class Words:
         """Where words and gaps start, and sections end. Text outside the sections may have some too."""
         return np.flatnonzero(_unpacked(self.starts)[: self.sections.size + 1])
 
+    def inner_starts(self) -> list[int]:
+        """The first and last start inside an excerpt, if it has any. Between those, its words are whole."""
+        starts = self.start_positions()
+        inner: list[int] = starts[(starts > self.sections.begins[0]) & (starts < self.sections.size)].tolist()
+        return inner[:1] + inner[-1:]
+
     def to_strings(self) -> tuple[Strings, Int64s]:
         """A copy of the words, and the `firsts` that `of_strings` takes."""
         sections, positions = self.sections, self.start_positions()

@@ -7,6 +7,8 @@ from typing import Protocol
 from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import Strings
 
+LONG_BATCHES = 4  # A document longer than so many batches comes in fragments.
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.corpus import chunks
-from tokenmill.corpus.chunks import LONG_BATCHES, ROW_BYTES, AnyChunk, Deferred
+from tokenmill.corpus.chunks import ROW_BYTES, AnyChunk, Deferred
 from tokenmill.corpus.columns import choose_columns, columns_of, list_columns, named_column, remark_on_namesakes
 from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadOptions, ReadState, spelled
 from tokenmill.errors import TokenmillError
-from tokenmill.text.batch import Batch
+from tokenmill.text.batch import LONG_BATCHES, Batch
 from tokenmill.text.strings import Strings, offsets_of, padded
 from tokenmill.types import Array, Bytes, Int64s
 

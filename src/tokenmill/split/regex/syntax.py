@@ -195,8 +195,9 @@ class _Parser:
         if "i" not in flags:
             return Chars(unicode.only(character))
         self._folded += character.casefold()
-        if any(fold in self._folded for fold in _long_folds().values()):
-            raise UnsupportedPatternError("letters that may fold to one, as ss does to ß")
+        for letter, fold in _long_folds().items():
+            if fold in self._folded:
+                raise UnsupportedPatternError(f"{fold!r} under (?i), where it may fold to the one letter {letter}")
         return Chars(unicode.any_case(character))
 
     def _group(self, flags: frozenset[str]) -> Node:
