@@ -17,6 +17,10 @@ class UsageError(TokenmillError, ValueError):
     """A bad option or argument. The command exits with status 2."""
 
 
+class TextError(TokenmillError):
+    """Text that a tokenizer cannot take. A job, which knows where the text came from, puts that place in front."""
+
+
 def require_integer(name: str, value: object, *, minimum: int = 1, maximum: int | None = None) -> int:
     """The value of the option `name`, which must be a whole number in the given range."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):

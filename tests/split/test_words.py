@@ -7,6 +7,7 @@ from support.pipelines import assert_same_words
 from support.real import hub_file
 from support.text import messy_documents, stdlib_documents
 
+import tokenmill
 from tokenmill import Tokenizer, TokenmillError
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.text.batch import Batch
@@ -59,6 +60,23 @@ def test_a_pattern_that_the_library_gives_up_on_is_quoted():
     pipeline = Pipeline(p.typed(p.make_spec(None, p.split(r"(a+)+\1b"))), parse_special=True)
     with pytest.raises(TokenmillError, match=r'crashed in the Split at "\(a\+\)\+.*backtracks too much'):
         pipeline.split(Batch(Strings.of(["a" * 60 + "cb"])))
+
+
+@pytest.mark.parametrize(
+    ("splitter", "model"),
+    [
+        (p.split(r"(a+)+\1b"), {"type": "BPE", "vocab": {"a": 0}, "merges": []}),
+        (None, {"type": "BPE", "vocab": {"a": 0}, "merges": [], "unk_token": "?"}),
+        (None, {"type": "Unigram", "vocab": [["a", -1.0]], "unk_id": None}),
+        (None, {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "?"}),
+    ],
+    ids=["library", "BPE", "Unigram", "WordLevel"],
+)
+def test_a_job_names_the_file_whose_text_the_tokenizer_cannot_take(splitter, model, tmp_path):
+    (tmp_path / "odd.txt").write_text("a" * 60 + "cb")
+    tokenizer = p.in_library(p.make_spec(None, splitter, model=model))
+    with pytest.raises(TokenmillError, match=r"odd\.txt: (the tokenizers library crashed|cannot encode|this tok)"):
+        tokenmill.tokenize(tmp_path / "odd.txt", tokenizer, tmp_path / "out", eos=False, quiet=True)
 
 
 @pytest.mark.parametrize("stage", ["normalizer", "pre_tokenizer", "decoder"])

@@ -19,6 +19,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any, Protocol
 
+from tokenmill.errors import TextError, TokenmillError
 from tokenmill.execution.job import Shards
 from tokenmill.execution.resources import Resources
 from tokenmill.execution.threads import Pool
@@ -89,6 +90,7 @@ class _Piece:
 
 @dataclass(eq=False)
 class _Shard:
+    source: Shard
     work: ShardWork
     unopened: deque[Iterator[Task]] = field(default_factory=deque)
     pieces: deque[_Piece] = field(default_factory=deque)  # Those opened, until all their results are handed on.
@@ -208,7 +210,8 @@ class _Scheduler:
         # The user's own iterables are read one after another: the second may go on from the first.
         if not self._coming or len(self._shards) >= (1 if self._pinned else self._threads):
             return None
-        self._shards.append(_Shard(self._work_on(*self._coming.popleft())))
+        number, source = self._coming.popleft()
+        self._shards.append(_Shard(source, self._work_on(number, source)))
         return partial(self._with_shard, self._list_pieces, self._shards[-1])
 
     def _read_step(self, piece: _Piece) -> Step:
@@ -275,6 +278,8 @@ class _Scheduler:
                 shard.pieces.popleft()
             return
         if error := piece.slots[0].error:
+            if isinstance(error, TextError):
+                raise TokenmillError(f"{shard.source.name}: {error}") from error
             raise error
         shard.work.take(piece.slots[0].result)
         with self._lock:

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 import tokenizers
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TextError, TokenmillError
 from tokenmill.types import Json
 
 VERSION: str = tokenizers.__version__
@@ -34,7 +34,7 @@ def explaining_panics(step: str) -> Iterator[None]:
         way_out = "if a Replace pattern can match the empty string, change it so that it cannot"
         if "retry-limit" in str(error):
             way_out = "the pattern backtracks too much on this text, so write it without one repeat inside another"
-        raise TokenmillError(f"the tokenizers library crashed in {step} ({error}); {way_out}") from error
+        raise TextError(f"the tokenizers library crashed in {step} ({error}); {way_out}") from error
 
 
 def quoted(pattern: str) -> str:

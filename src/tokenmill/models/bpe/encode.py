@@ -5,7 +5,7 @@ from operator import add, itemgetter
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TextError, TokenmillError
 from tokenmill.models.algorithms import WordEncoder
 from tokenmill.models.bpe.apply import apply_merges
 from tokenmill.models.bpe.cuts import add_safe_cuts, seams_of
@@ -70,7 +70,7 @@ class BpeEncoder(WordEncoder):
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
         symbols, offsets, dropped = self._symbols.read(words, self._whole.find(words))
         if dropped and self._unk_token is not None:
-            raise TokenmillError(
+            raise TextError(
                 f"cannot encode {_name(dropped - 1)}: it needs the unknown token {self._unk_token!r}, which the BPE "
                 "vocabulary lacks; add that token to the vocabulary"
             )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TextError
 from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import load8, unsigned
 from tokenmill.models.algorithms import WordEncoder
@@ -51,7 +51,7 @@ class UnigramEncoder(WordEncoder):
         paths = _Paths(np.zeros(room), np.empty(room, np.int32))
         done = _encode(self._trie, self._rules, paths, words.text, words.offsets, ids, ends)
         if done < len(words):
-            raise TokenmillError(
+            raise TextError(
                 f"cannot encode {words[done].decode()[:40]!r}: it has a character that the Unigram vocabulary lacks, "
                 "and the model has no unknown token; set the model's unk_id"
             )

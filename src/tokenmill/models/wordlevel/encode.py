@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TextError
 from tokenmill.models.algorithms import WordEncoder
 from tokenmill.spec.models import WordLevel
 from tokenmill.text.hashing import ABSENT, StringIndex
@@ -19,7 +19,7 @@ class WordLevelEncoder(WordEncoder):
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
         ids = self._ids[self._index.find(words)]
         if len(unknown := np.flatnonzero(ids == ABSENT)):
-            raise TokenmillError(
+            raise TextError(
                 f"this tokenizer has no token for {words[int(unknown[0])].decode()[:40]!r}, and its unknown token is "
                 "not in its vocabulary; add that token to it"
             )

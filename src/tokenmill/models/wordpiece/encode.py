@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.errors import TokenmillError
+from tokenmill.errors import TextError
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import load8
 from tokenmill.models.algorithms import WordEncoder
@@ -39,7 +39,7 @@ class WordPieceEncoder(WordEncoder):
         ids, ends = np.empty(words.size, np.uint32), np.zeros(len(words) + 1, np.int64)
         done = _encode(self._trie, self._rules, words.text, words.offsets, ids, ends)
         if done < len(words):
-            raise TokenmillError(
+            raise TextError(
                 f"cannot encode {words[done].decode()[:40]!r}: it needs the unknown token {self._unk_token!r}, "
                 "which the WordPiece vocabulary lacks; add that token to the vocabulary"
             )
