@@ -99,7 +99,7 @@ class Room:
         elif not self._pipeline.is_compiled:
             cause = "that a step with no compiled form hands to the tokenizers library in one piece"
         elif self._pipeline.reaches_far:
-            cause = "in which a pattern of this tokenizer may look any distance, so that it has no safe place for a cut"
+            cause += " (a pattern of this tokenizer may look any distance)"
         enough = ""
         if size := with_rest():
             whole = self._needed(Demand(*(part * size // demand.size for part in demand)))
