@@ -94,31 +94,12 @@ def speedup(
     return Result(job, figure, target, ratio >= times and (not under or ours.peak < under), ours, peer, notes)
 
 
-@dataclass
-class _Tries:
-    """The runs of one command. Only the best one's folder is kept."""
-
-    best: Run
-    count: int = 1
-    more_seconds: float = 0  # Of the runs other than the best.
-    ended: bool = False  # One was stopped, so the command has clearly lost.
-
-    def wants_more(self, repeats: int) -> bool:
-        is_lost = self.ended or self.best.stopped
-        return self.count < repeats and self.best.seconds + self.more_seconds < REPEAT_SECONDS and not is_lost
-
-    def add(self, run: Run) -> None:
-        self.best, slower = sorted((self.best, run), key=lambda each: (each.stopped, each.seconds))
-        self.count, self.more_seconds, self.ended = self.count + 1, self.more_seconds + slower.seconds, run.stopped
-        shutil.rmtree(slower.folder)
-
-
 class Bench:
     """Runs each distinct command once, however many rows ask for it."""
 
     def __init__(self, inputs: Inputs, peers_python: Path, work: Path, repeats: int) -> None:
         self.inputs, self.peers_python, self.work, self.repeats = inputs, peers_python, work, repeats
-        self._runs: dict[tuple[str, ...], _Tries] = {}
+        self._runs: dict[tuple[str, ...], list[Run]] = {}  # The best comes first, and only its folder is kept.
 
     def tokenmill(self, *arguments: object, keep: bool = True) -> Run:
         """The command, with its output in `Run.out`; unless `keep`, that is deleted."""
@@ -200,10 +181,16 @@ class Bench:
             if COMPILE_NOTICE in first.printed("stderr"):
                 shutil.rmtree(first.folder)
                 first = self.run_once(who, *key, limit=limit)
-            self._runs[key] = _Tries(first)
-        while (tries := self._runs[key]).wants_more(self.repeats):
-            tries.add(self.run_once(who, *key, limit=limit))
-        return tries.best
+            self._runs[key] = [first]
+        runs = self._runs[key]
+        while len(runs) < self.repeats and sum(run.seconds for run in runs) < REPEAT_SECONDS:
+            if any(run.stopped for run in runs):
+                break
+            latest = self.run_once(who, *key, limit=limit)
+            runs[0], slower = sorted((runs[0], latest), key=lambda run: (run.stopped, run.seconds))
+            runs.append(slower)
+            shutil.rmtree(slower.folder)
+        return runs[0]
 
     def run_once(
         self, who: str, *command: object, limit: float = LIMIT_SECONDS, check: bool = True, **variables: str

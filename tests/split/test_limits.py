@@ -75,16 +75,20 @@ def test_the_budget_that_a_refusal_names_for_the_whole_document_is_enough(tmp_pa
         count_with("llama3", text, tmp_path, f"{int(budget) - 1}M")
 
 
+class Endless(Shard):
+    name = "endless"
+
+    def __init__(self, fragment):
+        self.fragment = fragment
+
+    def chunks(self, batch_bytes):
+        return repeat(Batch(Strings.of([self.fragment]), continued=True, continues=True))
+
+
 def test_a_refusal_does_not_wait_for_the_end_of_an_endless_document():
-    class Endless(Shard):
-        name = "endless"
-
-        def chunks(self, batch_bytes):
-            return repeat(Batch(Strings.of([b"A" * batch_bytes]), continued=True, continues=True))
-
     pipeline = Pipeline(p.typed(p.make_spec(None, p.byte_level())), parse_special=True)
     with pytest.raises(TokenmillError, match=r"no safe place.*give a larger [-a-z=]+, or make"):
-        list(recut(pipeline, Endless(), 1 << 20, 400 << 20, 32))
+        list(recut(pipeline, Endless(b"A" * (1 << 20)), 1 << 20, 400 << 20, 32))
 
 
 def test_a_refusal_says_when_a_step_in_the_library_is_the_cause(tmp_path):
@@ -93,15 +97,9 @@ def test_a_refusal_says_when_a_step_in_the_library_is_the_cause(tmp_path):
 
 
 def test_a_refusal_says_when_a_pattern_is_the_cause():
-    class Untagged(Shard):
-        name = "untagged"
-
-        def chunks(self, batch_bytes):
-            return repeat(Batch(Strings.of([b"no tag " * 10_000]), continued=True, continues=True))
-
     pipeline = Pipeline(p.typed(p.make_spec(p.replace("<[^>]*>", "", kind="Regex"))), parse_special=True)
     with pytest.raises(TokenmillError, match="a pattern of this tokenizer may look any distance"):
-        list(recut(pipeline, Untagged(), 1 << 20, 400 << 20, 1000))
+        list(recut(pipeline, Endless(b"no tag " * 10_000), 1 << 20, 400 << 20, 1000))
 
 
 @pytest.mark.parametrize("megabytes", [3, 7])

@@ -40,6 +40,7 @@ class Room:
 
     def __init__(self, pipeline: Pipeline, place: str, memory: int, cost: int) -> None:
         self._pipeline, self._place, self._memory = pipeline, place, memory
+        self._limit = max(memory, MIN_MEMORY)
         self._cost = cost if pipeline.is_compiled else _SPLIT_COST
         self._growth = prod(step.growth for step in pipeline.normalizers)
         self._locals = [step for step in pipeline.normalizers if isinstance(step, LocalNormalizer)]
@@ -47,8 +48,7 @@ class Room:
     def batch_bytes(self, wanted: int) -> int:
         """Fewer if a document that is just too short to come in fragments would, as usual text grows, be refused."""
         added = LONG_BATCHES * (min(self._growth, _USUAL_GROWTH) - 1) * self._cost
-        room = max(self._memory, MIN_MEMORY) - PROCESS_BYTES
-        return min(wanted, room // added) if added and self._pipeline.is_compiled else wanted
+        return min(wanted, (self._limit - PROCESS_BYTES) // added) if added and self._pipeline.is_compiled else wanted
 
     def guard(self, chunk: Chunk) -> Chunk:
         """The same whole documents, which are checked as they are parsed."""
@@ -120,7 +120,7 @@ class Room:
         return PROCESS_BYTES + max(self._cost * demand.grown, _NORMALIZE_COST * demand.in_long_units)
 
     def _fits(self, needed: int) -> bool:
-        return needed <= max(self._memory, MIN_MEMORY)
+        return needed <= self._limit
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tokenmill.progress import format_size
 
 SAMPLED_BATCHES = 8
 
-_FILE_START = b"ARROW1\0\0"  # A stream follows it.
+_FILE_MARK, _STREAM_IN_FILE = b"ARROW1", 8  # A file begins with the mark, and has a stream from that byte on.
 _BINARY = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
@@ -28,7 +28,7 @@ def batch_memory(path: str, batches: int | None = None) -> int:
     """
     sizes = []
     with suppress(*FAILURES), pa.memory_map(os.fsencode(path)) as source:  # Reading will report any damage.
-        source.seek(len(_FILE_START) if source.read(len(_FILE_START)) == _FILE_START else 0)
+        source.seek(_STREAM_IN_FILE if _is_file(source) else 0)
         for message in islice(pa.ipc.MessageReader.open_stream(source), batches):
             sizes.append(message.body.size if message.body else 0)
     return sum(nlargest(2, sizes))
@@ -43,7 +43,7 @@ class ArrowReader(TableReader):
             size = batch_memory(self.part.file.path)
             problem = f"{self.part.file.name} has record batches that take {format_size(size)} to read"
             self.options.require_room(size, problem, ", or write it with fewer rows in each")
-        is_file = source.read(6) == b"ARROW1"
+        is_file = _is_file(source)
         source.seek(0)
         reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else iter(reader)
@@ -61,6 +61,11 @@ class ArrowReader(TableReader):
             yield batch
         if not is_file and source.read(1):
             raise pa.ArrowInvalid("more follows the end of its stream")
+
+
+def _is_file(source: Any) -> bool:
+    """As opposed to a bare stream. It reads the first bytes."""
+    return bool(source.read(len(_FILE_MARK)) == _FILE_MARK)
 
 
 def _sample(batches: list[Any], schema: Any, names: list[str]) -> Any:
