@@ -1,11 +1,12 @@
 """From a batch of documents to ids, for any model."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tokenmill.encode.dropped import DropCounter, DroppingEncoder
 from tokenmill.encode.prepared import PreparedModel
 from tokenmill.encode.specials import ParseSpecial, parsing
 from tokenmill.errors import TokenmillError
@@ -30,6 +31,7 @@ class Encoded(NamedTuple):
     lengths: Int64s  # Of each document, or of this part of one.
     special_spellings: Int64s  # For each of those, the places where a special token's spelling stayed text.
     mask: Bytes | None = None  # For conversations: 1 for each id that is a target.
+    dropped: Int64s | None = None  # For each document, the characters that it lost. None if the model can drop none.
 
 
 class Encoding(Protocol):
@@ -80,7 +82,9 @@ class Encoder:
         self._model = model.encoder(hidden.union(spec.specials.values()))
         self._model.add_cuts(self._pipeline)
         self._prefix, self._suffix = np.array(prefix, np.int64), np.array(suffix, np.int64)
-        self._dtype = np.dtype(dtype)
+        highest = max([spec.id_count - 1, *prefix, *suffix])
+        self._drops = DropCounter(cast(DroppingEncoder, self._model), dtype, highest) if spec.may_drop else None
+        self._dtype = self._drops.cached_dtype if self._drops else np.dtype(dtype)
         if len(prefix) + len(suffix) >= (limit := MAX_JOINT // self._dtype.itemsize):
             raise TokenmillError(f"this tokenizer adds {limit:,} tokens or more to a text; mend its post-processor")
         self._cache = WordCache(self._encode_words, cache_bytes)
@@ -105,10 +109,14 @@ class Encoder:
         ids = self._cache.translate(words.layout, joints)
         ends = ids.offsets[sections.documents] - prefixes
         ends[0] = 0
-        return Encoded(ids.text[: ids.size].view(self._dtype), np.diff(ends) // width, sections.special_spellings)
+        found, lengths, dropped = ids.text[: ids.size].view(self._dtype), np.diff(ends) // width, None
+        if self._drops:
+            found, lengths, dropped = self._drops.remove_markers(found, lengths)
+        return Encoded(found, lengths, sections.special_spellings, dropped=dropped)
 
     def _encode_words(self, words: Strings) -> Strings:
-        ids, offsets = self._model.encode_compact(words, self._pipeline)
+        encode = self._drops.encode_marking if self._drops else self._model.encode_compact
+        ids, offsets = encode(words, self._pipeline)
         values = Strings(padded(len(ids) * self._dtype.itemsize), offsets * self._dtype.itemsize)
         values.text[: values.size].view(self._dtype)[:] = ids
         return values

@@ -21,6 +21,7 @@ class PreparedModel(Model):
         self._encoder: tuple[frozenset[int], WordEncoder] | None = None
         self.encoder_class, self._id_count = encoder_class(model), model.id_count
         self.unk_token, self.byte_fallback = model.unk_token, model.byte_fallback
+        self._may_drop = spec.may_drop
         self.widths = token_widths(spec) if with_widths else np.empty(0, np.int32)
         if names is not None:
             kept, numbers = {*names, model.unk_token}, {number for ids in spec.surroundings() for number in ids}
@@ -33,6 +34,9 @@ class PreparedModel(Model):
     @property
     def is_built(self) -> bool:
         return self._whole is None
+
+    def may_drop(self, gets_bytes: bool) -> bool:
+        return self._may_drop
 
     def encoder(self, hidden: frozenset[int]) -> WordEncoder:
         if self._whole:

@@ -14,9 +14,7 @@ import numpy as np
 
 from tokenmill.encode.short_words import short_splitter
 from tokenmill.spec.library import is_failure
-from tokenmill.spec.models import BYTE_TOKENS, Bpe
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.spec.steps import Regex, Replace, Step, flatten
 from tokenmill.types import Int32s
 
@@ -55,7 +53,7 @@ class ShortEncoder:
         schemes = [getattr(step, "prepend_scheme", None) for step in flatten(spec.pre_tokenizer)]
         self._by_word = not (self._normalize and "first" in schemes)
         self._hidden, self._find_hidden = frozenset(spec.specials.values()), _finder(spec.specials)
-        self._may_drop = _may_drop(spec)
+        self._may_drop = spec.may_drop
         self._splitter = short_splitter(spec)
         self._ids_of_word = _Words(spec, library.model, str, cached_words).__getitem__
         if self._splitter:
@@ -101,7 +99,7 @@ class _Words(dict[str, bytes]):
     __slots__ = ("_capacity", "_find_hidden", "_hidden", "_may_drop", "_spell", "_tokenize")
 
     def __init__(self, spec: Spec, model: Any, spell: Callable[[str], str], capacity: int) -> None:
-        self._spell, self._tokenize, self._capacity, self._may_drop = spell, model.tokenize, capacity, _may_drop(spec)
+        self._spell, self._tokenize, self._capacity, self._may_drop = spell, model.tokenize, capacity, spec.may_drop
         self._hidden = frozenset(index for token, index in spec.specials.items() if token != spec.model.unk_token)
         self._find_hidden = _finder(spec.specials)
 
@@ -141,15 +139,3 @@ def _may_replace_nothing(step: Step) -> bool:
         return syntax.shortest(syntax.parse(step.pattern.text)) == 0
     except syntax.UnsupportedPatternError:
         return True
-
-
-def _may_drop(spec: Spec) -> bool:
-    """Whether the model can meet a character that it has neither a token nor a stand-in for."""
-    model = spec.model
-    if not isinstance(model, Bpe) or model.unk_token in model.vocab:
-        return False
-    if any(model.affixes):
-        return True
-    ends_in_bytes = any(step.name == "ByteLevel" for step in flatten(spec.pre_tokenizer)[-1:])
-    alphabet = BYTE_TOKENS if model.byte_fallback else BYTE_CHARACTERS if ends_in_bytes else None
-    return alphabet is None or not all(token in model.vocab for token in alphabet)

@@ -9,6 +9,7 @@ from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, Self
 
 from tokenmill.errors import TokenmillError
+from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.types import Json
 
 MAX_ID = 2**31 - 1
@@ -53,6 +54,10 @@ class Model:
     def affixes(self) -> Affixes:
         return Affixes()
 
+    def may_drop(self, gets_bytes: bool) -> bool:
+        """Whether it leaves out some characters. With `gets_bytes`, it meets only those that spell the 256 bytes."""
+        return False
+
     def to_json(self) -> Json:
         return {"type": self.name, **vars(self)}
 
@@ -94,6 +99,13 @@ class Bpe(Model):
     @property
     def affixes(self) -> Affixes:
         return Affixes(self.continuing_subword_prefix or "", self.end_of_word_suffix or "")
+
+    def may_drop(self, gets_bytes: bool) -> bool:
+        if self.unk_token in self.vocab:
+            return False
+        if any(self.affixes) or not (self.byte_fallback or gets_bytes):
+            return True
+        return not all(token in self.vocab for token in (BYTE_TOKENS if self.byte_fallback else BYTE_CHARACTERS))
 
     def with_affixes(self, prefix: str | None, suffix: str | None) -> Self:
         return replace(self, continuing_subword_prefix=prefix, end_of_word_suffix=suffix)

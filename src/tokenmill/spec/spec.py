@@ -90,6 +90,11 @@ class Spec:
     def is_byte_level(self) -> bool:
         return any(step.name == "ByteLevel" for step in flatten(self.normalizer, self.pre_tokenizer))
 
+    @property
+    def may_drop(self) -> bool:
+        """Whether the model can meet a character that it has neither a token nor a stand-in for."""
+        return self.model.may_drop(any(step.name == "ByteLevel" for step in flatten(self.pre_tokenizer)[-1:]))
+
     def surroundings(self) -> tuple[list[int], list[int]]:
         """The ids that the post-processor puts before and after a single text."""
         ids = [-1]  # This stands for the text.

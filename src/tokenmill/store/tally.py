@@ -5,22 +5,33 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.encode.encoder import Encoded
+from tokenmill.jit.decorators import kernel
+from tokenmill.jit.intrinsics import BLOCK, count_bits, low_bits
 from tokenmill.store.manifest import StoreSettings
 from tokenmill.text.batch import Batch
-from tokenmill.types import Int64s
+from tokenmill.text.bits import continuations
+from tokenmill.text.strings import Strings
+from tokenmill.types import Bytes, Int64s
 
-TALLIES = ("special_spellings", "unknown", "doubled_bos", "doubled_eos")
+DROPPED = "dropped_characters"
+CHARACTERS = "characters"  # Counted only where some may be dropped.
+TALLIES = ("special_spellings", "unknown", DROPPED, "doubled_bos", "doubled_eos")
 CHAT_TALLIES = ("target_tokens", "no_target")  # The second counts the conversations that have ids but no target.
 
 
 class Tally(NamedTuple):
     settings: StoreSettings
     unknown_ids: list[int]  # One at most.
+    is_byte_level: bool = False
 
     def of(self, encoded: Encoded, batch: Batch) -> dict[str, Int64s]:
         """Some of `TALLIES`, each with a count for each document. The one pass over all ids releases the GIL."""
         ids, lengths, bos, eos = encoded.ids, encoded.lengths, self.settings.bos, self.settings.eos
         tallies = {"special_spellings": encoded.special_spellings}
+        if encoded.dropped is not None:
+            tallies[DROPPED] = encoded.dropped
+            if not self.is_byte_level:
+                tallies[CHARACTERS] = _count_characters(batch.documents)
         if encoded.mask is not None:
             targets = np.zeros(len(lengths), np.int64)
             targets[lengths > 0] = np.add.reduceat(
@@ -41,3 +52,18 @@ class Tally(NamedTuple):
         if may_double and eos and not batch.continues:
             tallies["doubled_eos"] = (ids.take(stops - 1, mode="clip") == eos[0]) & has_text
         return tallies
+
+
+def _count_characters(documents: Strings) -> Int64s:
+    counts = documents.lengths
+    _subtract_continuations(documents.text, documents.offsets, counts)
+    return counts
+
+
+@kernel
+def _subtract_continuations(text: Bytes, offsets: Int64s, counts: Int64s) -> None:
+    """Takes from `counts` [documents] the bytes of each document that start no character."""
+    for document in range(len(counts)):
+        end = offsets[document + 1]
+        for position in range(offsets[document], end, BLOCK):
+            counts[document] -= count_bits(continuations(text, position) & low_bits(min(end - position, BLOCK)))

@@ -68,19 +68,23 @@ class BpeEncoder(WordEncoder):
             add_safe_cuts(pipeline, self._seams, (ids != NO_ID) | (self._symbols.byte_ids != NO_ID).all())
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
-        symbols, offsets, dropped = self._symbols.read(words, self._whole.find(words))
-        if dropped and self._unk_token is not None:
+        return self.encode_counting(words)[:2]
+
+    def encode_counting(self, words: Strings) -> tuple[Ids, Int64s, Int64s]:
+        """As `encode`, and the number of characters that each word lost."""
+        symbols, offsets, dropped, example = self._symbols.read(words, self._whole.find(words))
+        if self._unk_token is not None and dropped.any():
             raise TextError(
-                f"cannot encode {_name(dropped - 1)}: it needs the unknown token {self._unk_token!r}, which the BPE "
+                f"cannot encode {_name(example)}: it needs the unknown token {self._unk_token!r}, which the BPE "
                 "vocabulary lacks; add that token to the vocabulary"
             )
-        if dropped and not self._said_dropped:
+        if not self._said_dropped and dropped.any():
             self._said_dropped = True
             progress.note(
-                f"this tokenizer has no token for {_name(dropped - 1)}, no byte fallback for it and no unknown token; "
+                f"this tokenizer has no token for {_name(example)}, no byte fallback for it and no unknown token; "
                 "such characters are left out, as in the tokenizers library"
             )
-        return self._merged(symbols, offsets, np.diff(offsets))
+        return *self._merged(symbols, offsets, np.diff(offsets)), dropped
 
     def encode_compact(self, words: Strings, pipeline: Pipeline) -> tuple[Ids, Int64s]:
         """In a byte-level vocabulary each byte is a symbol, so the words need not be spelled out."""
@@ -116,7 +120,7 @@ def _needed(symbols: Symbols, merges: Int32s, vocab: dict[str, int]) -> tuple[In
     """
     tokens, ids = Strings.of(vocab), np.fromiter(vocab.values(), np.int32)
     is_tried = tokens.lengths <= _LONGEST_TRIED
-    read, offsets, _ = symbols.read(tokens, np.where(is_tried, NO_ID, ids))
+    read, offsets, *_ = symbols.read(tokens, np.where(is_tried, NO_ID, ids))
     last = last_merges(ranks_of(merges), read, offsets, ids)
     is_needed = np.isin(merges[:, 2], ids[~is_tried])
     is_needed[last[last != NO_RANK]] = True

@@ -44,14 +44,16 @@ class Symbols(NamedTuple):
         is_listed = len(character) == 1 and ord(character) * ROLES < len(self.character_ids)
         return int(self.character_ids[ord(character) * ROLES]) if is_listed else NO_ID
 
-    def read(self, words: Strings, whole: Int32s) -> tuple[Int32s, Int64s, int]:
+    def read(self, words: Strings, whole: Int32s) -> tuple[Int32s, Int64s, Int64s, int]:
         """The symbols of all words, and their offsets. A word with an id in `whole` is that one symbol.
 
-        The last result is 0, or one more than a code point that was dropped.
+        Then come the number of characters that each word dropped, and the code point of one of those.
         """
         per_byte = 1 + self.prefix_length + self.suffix_length
         symbols, offsets = np.empty(words.size * per_byte + 1, np.int32), np.zeros(len(words) + 1, np.int64)
-        return symbols, offsets, _read_words(self, words.text, words.offsets, whole, symbols, offsets)
+        dropped = np.zeros(len(words), np.int64)
+        example = _read_words(self, words.text, words.offsets, whole, symbols, offsets, dropped)
+        return symbols, offsets, dropped, example
 
 
 def character_ids(vocab: dict[str, int], affixes: Affixes, hidden: frozenset[int]) -> Int32s:
@@ -82,27 +84,34 @@ def _read_bytes(text: Bytes, ids: Int32s, symbols: Int32s) -> None:
 
 
 @kernel
-def _read_words(model: Symbols, text: Bytes, offsets: Int64s, whole: Int32s, symbols: Int32s, ends: Int64s) -> int:
+def _read_words(
+    model: Symbols, text: Bytes, offsets: Int64s, whole: Int32s, symbols: Int32s, ends: Int64s, dropped: Int64s
+) -> int:
     """Writes each word's first symbols, or its id in `whole`, to `symbols[ends[word] : ends[word + 1]]`.
 
-    Returns 0, or one more than a code point that was dropped.
+    `dropped` [words] gets the number of characters that have no symbol. Returns the code point of one of them.
     """
-    count = dropped = 0
+    count = example = 0
     for index in range(len(whole)):
         if whole[index] != NO_ID:
             symbols[count] = whole[index]
             count += 1
         else:
-            count, lost = _read_symbols(model, text, offsets[index], offsets[index + 1], symbols, count)
-            dropped = max(dropped, lost)
+            count, dropped[index], code = _read_symbols(model, text, offsets[index], offsets[index + 1], symbols, count)
+            example = max(example, code)
         ends[index + 1] = count
-    return dropped
+    return example
 
 
 @inline
-def _read_symbols(model: Symbols, text: Bytes, begin: int, end: int, symbols: Int32s, count: int) -> tuple[int, int]:
-    """As upstream, an unknown token is written only at the next known character, so after any byte tokens between."""
-    position, dropped, owes_unknown = begin, 0, False
+def _read_symbols(
+    model: Symbols, text: Bytes, begin: int, end: int, symbols: Int32s, count: int
+) -> tuple[int, int, int]:
+    """Writes one word's symbols. Returns the new count, the number of dropped characters, and the last of those.
+
+    As upstream, an unknown token is written only at the next known character, so after any byte tokens between.
+    """
+    position, dropped, example, owes_unknown = begin, 0, 0, False
     while position < end:
         code, width = read_character(text, position)
         role = role_of(position, width, begin, end)
@@ -119,14 +128,14 @@ def _read_symbols(model: Symbols, text: Bytes, begin: int, end: int, symbols: In
             if written:
                 count += written
             elif model.unknown == NO_ID:
-                dropped = code + 1
+                dropped, example = dropped + 1, code
             else:
                 symbols[count] = model.unknown
                 count += owes_unknown and not model.fuse_unknown
                 owes_unknown = True
         position += width
     symbols[count] = model.unknown
-    return count + owes_unknown, dropped
+    return count + owes_unknown, dropped, example
 
 
 @subroutine

@@ -1,0 +1,51 @@
+"""Counts the characters that a BPE model drops, having no token, no byte fallback and no unknown token for them.
+
+The model sees each distinct word once, so the count must travel through the word cache. A word's ids are followed there
+by one marker for each character that it lost, and the markers are counted and taken out of each batch's ids:
+
+    words     "the"   "ре"     "mill"
+    cached    17      M M      4 9
+    result    17 4 9, and 2 dropped characters
+"""
+
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tokenmill.split.pipeline import Pipeline
+from tokenmill.text.strings import Strings, offsets_of
+from tokenmill.types import Array, Ids, Int64s
+
+
+class DroppingEncoder(Protocol):
+    def encode_counting(self, words: Strings) -> tuple[Ids, Int64s, Int64s]:
+        """All ids, the offsets of each word's, and the characters that each word lost."""
+
+
+class DropCounter:
+    """Thread-safe. `cached_dtype` is `dtype`, or a wider type if the ids leave no value free for the marker."""
+
+    def __init__(self, model: DroppingEncoder, dtype: DTypeLike, highest_id: int) -> None:
+        self._model = model
+        self._dtype: np.dtype[Any] = np.dtype(dtype)
+        self.cached_dtype = self._dtype if highest_id < np.iinfo(self._dtype).max else np.dtype(np.uint32)
+        self._marker = np.iinfo(self.cached_dtype).max
+        self._has_marked = False  # Until it has, no batch is searched.
+
+    def encode_marking(self, words: Strings, pipeline: Pipeline) -> tuple[Ids, Int64s]:
+        """As `WordEncoder.encode_compact`, with the markers."""
+        ids, offsets, dropped = self._model.encode_counting(pipeline.spell(words))
+        if not dropped.any():
+            return ids, offsets
+        self._has_marked = True
+        return np.insert(ids, np.repeat(offsets[1:], dropped), self._marker), offsets + offsets_of(dropped)
+
+    def remove_markers(self, ids: Array, lengths: Int64s) -> tuple[Array, Int64s, Int64s]:
+        """The ids and lengths of some documents without the markers, and how many each document had."""
+        dropped = np.zeros(len(lengths), np.int64)
+        if self._has_marked and (is_marker := ids == self._marker).any():
+            starts, is_filled = offsets_of(lengths)[:-1], lengths > 0
+            dropped[is_filled] = np.add.reduceat(is_marker, starts[is_filled], dtype=np.int64)
+            ids = ids[~is_marker]
+        return ids.astype(self._dtype, copy=False), lengths - dropped, dropped
