@@ -8,7 +8,7 @@ by one marker for each character that it lost, and the markers are counted and t
     result    17 4 9, and 2 dropped characters
 """
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -27,10 +27,10 @@ class DropCounter:
     """Thread-safe. `cached_dtype` is `dtype`, or a wider type if the ids leave no value free for the marker."""
 
     def __init__(self, model: DroppingEncoder, dtype: DTypeLike, highest_id: int) -> None:
-        self._model = model
-        self._dtype: np.dtype[Any] = np.dtype(dtype)
-        self.cached_dtype = self._dtype if highest_id < np.iinfo(self._dtype).max else np.dtype(np.uint32)
-        self._marker = np.iinfo(self.cached_dtype).max
+        self._model, self._dtype = model, np.dtype(dtype)
+        has_room = highest_id < np.iinfo(self._dtype.name).max
+        self.cached_dtype = self._dtype if has_room else np.dtype(np.uint32)
+        self._marker = np.iinfo(self.cached_dtype.name).max
         self._has_marked = False  # Until it has, no batch is searched.
 
     def encode_marking(self, words: Strings, pipeline: Pipeline) -> tuple[Ids, Int64s]:
