@@ -6,9 +6,10 @@ from itertools import chain, groupby
 
 import numpy as np
 import pytest
+from support.masks import make_chat_store, random_masks
 from support.stores import PAD, PartLimits, files_in, make_store, numbered
 
-from tokenmill.dataset import plan
+from tokenmill.dataset import overlong, plan
 from tokenmill.dataset.blocks import Blocks
 from tokenmill.dataset.packing import Packing
 from tokenmill.dataset.tokens import reader_of
@@ -177,3 +178,56 @@ def test_padding_with_an_id_that_the_tokenizer_lacks_is_said(tmp_path, capsys, p
     blocks = make_store(tmp_path, [[5, 9]], vocab_size=100).blocks(3, last="pad", pad_id=pad_id)
     assert blocks[0]["input_ids"].tolist() == [5, 9, pad_id]
     assert ("past the tokenizer's 100 ids" in capsys.readouterr().err) == is_said
+
+
+def whole_turns(mask, size):
+    """How many tokens `truncate` keeps."""
+    ends = [end for end in range(1, len(mask)) if mask[end - 1] > mask[end] and end <= size]
+    return len(mask) if len(mask) <= size else max(ends, default=0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_conversations_are_cut_after_a_whole_turn_and_every_block_has_a_target(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(overlong, "READ_TOKENS", rng.choice([1, 30, 10**6]))
+    size, masks = rng.choice([2, 5, 12, 20]), random_masks(rng, 40)
+    documents = numbered(list(map(len, masks)))
+    tokens = make_chat_store(tmp_path, documents, masks, part_tokens=100)
+    targets = {token for token, is_target in zip(chain(*documents), chain(*masks), strict=True) if is_target}
+    truncated = [ids[: whole_turns(mask, size)] for ids, mask in zip(documents, masks, strict=True)]
+    for packing, how, candidates in [
+        ("best-fit", "truncate", truncated),
+        ("document", "truncate", truncated),
+        ("best-fit", "drop", [ids for ids in documents if len(ids) <= size]),
+        ("best-fit", "split", [piece for ids in documents for piece in cut(ids, size)]),
+    ]:
+        packed = Packing(reader_of(tokens), size, packing, None, None, rng.choice([7, 1000]), how)
+        blocks = Blocks(packed, boundaries=True)
+        found = [
+            documents[at["document"]][at["start"] : at["stop"]] for i in range(len(blocks)) for at in blocks.origin(i)
+        ]
+        assert sorted(found) == [ids for ids in candidates if targets & set(ids[1:])]
+        assert all((item["labels"][1:] != -100).any() for item in blocks)
+        assert blocks.summary["without_target"] == sum(map(bool, candidates)) - len(found)
+        assert blocks.summary["kept"] == sum(map(len, found))
+    summary, long = tokens.blocks(size).summary, [mask for mask in masks if len(mask) > size]
+    assert summary["truncated_documents"] == len(long)
+    assert summary["truncated_to_no_target"] == sum(not whole_turns(mask, size) for mask in long)
+    joined = [item["input_ids"][item["input_ids"] != PAD].tolist() for item in tokens.blocks(size, packing="concat")]
+    assert joined == [ids for ids in cut(list(chain(*documents)), size) if targets & set(ids[1:])]
+
+
+def test_what_conversations_lose_is_reported(tmp_path, capsys):
+    masks = [[0, 1, 0, 1, 1], [0, 0, 0, 1, 1], [0, 0], [0, 1]]
+    blocks = make_chat_store(tmp_path, numbered([5, 5, 2, 2]), masks).blocks(4)
+    assert [item["input_ids"].tolist() for item in blocks] == [[1, 2, 13, 14]]
+    assert capsys.readouterr().err == (
+        f"tokenmill: 1 block of 4 from {tmp_path}: 4 tokens kept, 10 dropped, 0 of padding; truncated 1 document "
+        "longer than a block; left out 1 conversation whose first target does not fit in a block; left out 1 "
+        "conversation without a target\n"
+    )
+
+
+def test_a_long_conversation_that_is_all_targets_keeps_its_start(tmp_path):
+    blocks = make_chat_store(tmp_path, numbered([6]), [[1] * 6], loss="all").blocks(4)
+    assert [item["input_ids"].tolist() for item in blocks] == [[1, 2, 3, 4]]

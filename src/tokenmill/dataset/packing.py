@@ -1,16 +1,17 @@
 """A store seen as blocks of one size."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.dataset.overlong import OVERLONG, overlong_in
-from tokenmill.dataset.plan import WINDOW, Plan
+from tokenmill.dataset.overlong import OVERLONG
+from tokenmill.dataset.plan import VERSION, WINDOW, Plan
 from tokenmill.errors import UsageError, require_choice, require_integer
+from tokenmill.progress import format_count
 from tokenmill.store.reader import Documents, Span
 from tokenmill.types import Array, Int64s, Json
 
@@ -53,7 +54,7 @@ class Packing:
         given = reader.settings.pad_id if pad_id is None else pad_id
         self.pad_id = require_integer("pad_id", given, minimum=0, maximum=MAX_ID)
         self._plan: Plan | None = None
-        if packing == "concat":
+        if packing == "concat" and not is_chat:
             self.blocks = (reader.tokens + (self.size - 1) * (last == "pad")) // self.size
             self.kept = min(self.blocks * self.size, reader.tokens)
         else:
@@ -62,6 +63,8 @@ class Packing:
             self._plan = Plan(reader, self.size, kind, window, overlong)
             self.blocks, self.kept = self._plan.blocks, self._plan.kept
         self.padded, self.dropped = self.blocks * self.size - self.kept, reader.tokens - self.kept
+        how = f"{packing}-{self.last}-{overlong}-{self.size}-{self.pad_id}"
+        self.identity = f"{reader.identity}-{how}-v{VERSION}"  # Stands for the blocks, in the names of cached files.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Packing, (self.reader, self.size, self.packing, self.last, self.pad_id, self._window, self.overlong)
@@ -72,37 +75,62 @@ class Packing:
         counts = {"tokens": self.reader.tokens, "kept": self.kept, "padded": self.padded, "dropped": self.dropped}
         return {"blocks": self.blocks, **options, **counts, **self._losses}
 
-    @cached_property
+    @property
     def _losses(self) -> Json:
-        """What became of the documents that are longer than a block, unless they are split."""
-        if self.overlong == "split":
+        """What became of the documents that are longer than a block, and of conversations without a target."""
+        if not self._plan:
             return {}
-        documents, without_target = overlong_in(self.reader, self.size)
+        long, emptied, bare = self._plan.losses
+        is_chat, losses = self.reader.settings.chat is not None, dict[str, Any]()
         if self.overlong == "drop":
-            return {"overlong": "drop", "dropped_documents": documents}
-        targets = {"truncated_to_no_target": without_target} if self.reader.settings.chat else {}
-        return {"overlong": "truncate", "truncated_documents": documents, **targets}
+            losses = {"overlong": "drop", "dropped_documents": long}
+        elif self.overlong == "truncate":
+            losses = {"overlong": "truncate", "truncated_documents": long}
+            losses |= {"truncated_to_no_target": emptied} if is_chat else {}
+        return losses | ({"without_target": bare} if is_chat else {})
 
     def report(self) -> None:
         """Speaks up if any token is dropped, or if much is padding."""
-        hint = self._hint() if self.dropped + self.padded > HIGH_LOSS * self.reader.tokens else ""
-        if long := self._losses.get("truncated_documents") or self._losses.get("dropped_documents"):
-            hint = (
-                f"; {long:,} documents longer than a block are {'dropped' if self.overlong == 'drop' else 'truncated'}"
+        remarks = self._describe_losses()
+        if not remarks and self.dropped + self.padded > HIGH_LOSS * self.reader.tokens:
+            remarks = [self._hint()]
+        if self.dropped or remarks:
+            counts = (
+                f"{format_count(self.blocks, 'block')} of {self.size:,} from {self.reader.name}: "
+                f"{format_count(self.kept, 'token')} kept, {self.dropped:,} dropped, {self.padded:,} of padding"
             )
-            if bare := self._losses.get("truncated_to_no_target"):
-                hint += f", {bare:,} of them before their first target (--overlong drop leaves all out)"
-        if self.dropped or hint:
-            progress.note(
-                f"{self.blocks:,} blocks of {self.size:,} from {self.reader.name}: {self.kept:,} tokens kept, "
-                f"{self.dropped:,} dropped, {self.padded:,} of padding{hint}"
-            )
+            progress.note("; ".join([counts, *remarks]))
+
+    def _describe_losses(self) -> list[str]:
+        long, emptied, bare = self._plan.losses if self._plan else (0, 0, 0)
+        remarks = []
+        if long > emptied:
+            verb = "dropped" if self.overlong == "drop" else "truncated"
+            remarks += [f"{verb} {format_count(long - emptied, 'document')} longer than a block"]
+        if emptied:
+            remarks += [f"left out {format_count(emptied, 'conversation')} whose first target does not fit in a block"]
+        if bare:
+            unit = "block" if self.packing == "concat" else "part" if self.overlong == "split" else "conversation"
+            remarks += [f"left out {format_count(bare, unit)} without a target"]
+        return remarks
 
     def spans(self, block: int) -> list[Span]:
-        """Where a block's ids lie. Under a plan, each span is one stretch."""
+        """Where a block's ids lie. Each span is one stretch, except under `concat`."""
         if self._plan:
-            return self._plan.spans(block)
+            return [(start, length) for starts, length in self._plan.spans(block) for start in starts.tolist()]
         return [(block * self.size, min(self.size, self.kept - block * self.size))]
+
+    def stretches(self, blocks: Sequence[int]) -> tuple[Int64s, Int64s, Int64s]:
+        """The starts and lengths of all stretches in some blocks, and the tokens in each block."""
+        if self._plan and self.packing != "concat":
+            by_block = list(map(self._plan.spans, blocks))
+            starts, lengths = zip(*chain(*by_block), strict=True)
+            filled = [sum(len(some) * length for some, length in alike) for alike in by_block]
+            return np.concatenate(starts), np.repeat(lengths, list(map(len, starts))), np.array(filled)
+        spans = [span for block in blocks for span in self.spans(block)]
+        (firsts, tokens), cuts = np.array(spans).T, self.reader.cuts(spans)
+        before, block_ends = cuts.cumsum() - cuts, tokens.cumsum()
+        return before + (firsts + tokens - block_ends)[block_ends.searchsorted(before, "right")], cuts, tokens
 
     def origin(self, block: int) -> list[Json]:
         stretches = []
@@ -130,7 +158,7 @@ class Packing:
         _deal(ids, filled, self.pad_id, table[0])
         _deal(labels, filled, IGNORED, table[1])
         if boundaries:
-            stretches = np.array(list(map(_LENGTH, spans))) if self._plan else self.reader.cuts(spans)
+            stretches = self.reader.cuts(spans) if self.packing == "concat" else np.array(list(map(_LENGTH, spans)))
             self._mark_boundaries(stretches, np.array(filled), table[2], table[3])
         return dict(zip(COLUMNS, table, strict=False))
 
@@ -147,10 +175,10 @@ class Packing:
 
     def _hint(self) -> str:
         if self.reader.tokens < self.size:
-            return "; the corpus is shorter than one block, so choose a smaller size"
+            return "the corpus is shorter than one block, so choose a smaller size"
         if self.packing == "document":
-            return '; packing="best-fit" drops nothing and pads little'
-        return '; last="pad" drops nothing' if self.dropped else "; a smaller block size would pad less"
+            return 'packing="best-fit" drops nothing and pads little'
+        return 'last="pad" drops nothing' if self.dropped else "a smaller block size would pad less"
 
 
 def labels_of(ids: Array, mask: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Which stretches of a store go into which block, for the packings that respect documents.
+"""Which stretches of a store go into which block, for conversations and the packings that respect documents.
 
 A plan is made for one window of documents at a time, so making it takes the same memory for any store. Its file is a
 row of int64: each window's arrays, a directory of their sizes, and the number of windows.
@@ -13,14 +13,17 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.dataset.best_fit import NEW, Group, Step, pack
+from tokenmill.dataset.overlong import Losses, fit_to_blocks
 from tokenmill.store.cache import cached, content_of
-from tokenmill.store.reader import Documents, Span
+from tokenmill.store.reader import Documents
 from tokenmill.types import Int64s
 
-VERSION = 2
+VERSION = 3
 WINDOW = 1 << 21  # Documents.
 
 _NOTHING = np.empty(0, np.int64)
+
+Alike = tuple[Int64s, int]  # Spans of one length: their starts, and that length.
 
 
 class _Window(NamedTuple):
@@ -33,54 +36,56 @@ class _Window(NamedTuple):
     steps: Int64s  # Flattened, as are the groups.
     groups: Int64s
 
-    def spans(self, block: int, size: int) -> list[Span]:
+    def spans(self, block: int, size: int) -> list[Alike]:
         at = int(self.first_blocks.searchsorted(block, "right")) - 1
         within = block - self.first_blocks.item(at)
         if at < len(self.starts):
-            return [(self.starts.item(at) + within * size, min(size, self.lengths.item(at) - within * size))]
+            return [(self.starts[at : at + 1] + within * size, min(size, self.lengths.item(at) - within * size))]
         steps = self.steps.reshape(-1, len(Step._fields))
         step, skipped, _ = self.groups.reshape(-1, len(Group._fields))[at - len(self.starts)].tolist()
-        spans: list[Span] = []
+        spans: list[Alike] = []
         while step != NEW:
             within += skipped
             step, skipped, length, each, first_piece = steps[step].tolist()
             first = first_piece + within * each
-            spans[:0] = [(start, length) for start in self.piece_starts[first : first + each].tolist()]
-        return spans
+            spans.append((self.piece_starts[first : first + each], length))
+        return spans[::-1]
 
 
 class Plan:
-    """A plan on disk, mapped into memory. `kind` is `best-fit`, `document-drop` or `document-pad`."""
+    """A plan on disk, mapped into memory. `kind` is `best-fit`, or `document` or `concat` with `-drop` or `-pad`."""
 
-    def __init__(self, reader: Documents, size: int, kind: str, window: int, overlong: str = "split") -> None:
+    def __init__(self, reader: Documents, size: int, kind: str, window: int, overlong: str) -> None:
         self._size = size
-        name = (
-            f"{reader.identity}-{kind}{'' if overlong == 'split' else f'-{overlong}'}-{size}-{window}-v{VERSION}.plan"
-        )
+        name = f"{reader.identity}-{kind}-{overlong}-{size}-{window}-v{VERSION}.plan"
         path = cached(reader.stores[0].folder, name, lambda file: _write(file, reader, size, kind, window, overlong))
         numbers = content_of(path).view("<i8")
-        width = 2 + len(_Window._fields)  # A window's blocks, its tokens, and the sizes of its arrays.
+        counts = 2 + len(Losses._fields)  # A window's blocks, its tokens and its losses; then the sizes of its arrays.
+        width = counts + len(_Window._fields)
         directory = numbers[-1 - numbers.item(-1) * width : -1].reshape(-1, width)
-        arrays = iter(np.split(numbers, directory[:, 2:].cumsum()))
+        arrays = iter(np.split(numbers, directory[:, counts:].cumsum()))
         self._windows = [_Window(*islice(arrays, len(_Window._fields))) for _ in directory]
         self._first_blocks = [0, *accumulate(directory[:, 0].tolist())]
-        self.blocks, self.kept = self._first_blocks[-1], int(directory[:, 1].sum())
+        self.blocks, self.kept, *losses = directory[:, :counts].sum(axis=0).tolist()
+        self.losses = Losses(*losses)
 
-    def spans(self, block: int) -> list[Span]:
+    def spans(self, block: int) -> list[Alike]:
         at = bisect_right(self._first_blocks, block) - 1
         return self._windows[at].spans(block - self._first_blocks[at], self._size)
 
 
-def _write(file: BinaryIO, reader: Documents, size: int, kind: str, documents: int, overlong: str = "split") -> None:
+def _write(file: BinaryIO, reader: Documents, size: int, kind: str, documents: int, overlong: str) -> None:
+    spans, total = documents_in(reader, documents), reader.documents
+    if kind.startswith("concat"):  # The whole store is cut as one document would be.
+        spans, total = iter([(np.array([0]), np.array([reader.tokens]))]), 1
     rows = []
-    with progress.phase("planning blocks", reader.documents, "documents") as phase:
-        for starts, lengths in documents_in(reader, documents):
-            if overlong != "split":
-                lengths[lengths > size] = size if overlong == "truncate" else 0
-            window, kept = _plan(starts, lengths, size, kind)
+    with progress.phase("planning blocks", total, "documents") as phase:
+        for starts, lengths in spans:
+            kept_starts, kept_lengths, losses = fit_to_blocks(reader, starts, lengths, size, overlong)
+            window, kept = _plan(kept_starts, kept_lengths, size, kind)
             for array in window:
                 file.write(array.astype("<i8", copy=False).data)
-            rows.append([window.first_blocks[-1], kept, *map(len, window)])
+            rows.append([window.first_blocks[-1], kept, *losses, *map(len, window)])
             phase.advance(len(lengths))
     file.write(np.array([*chain(*rows), len(rows)], "<i8").tobytes())
 
@@ -98,9 +103,9 @@ def documents_in(reader: Documents, run: int) -> Iterator[tuple[Int64s, Int64s]]
 
 def _plan(starts: Int64s, lengths: Int64s, size: int, kind: str) -> tuple[_Window, int]:
     """A window, and the number of tokens in its blocks. Uses up its arguments."""
-    cut = np.flatnonzero(lengths >= (1 if kind == "document-pad" else size))
+    cut = np.flatnonzero(lengths >= (1 if kind.endswith("-pad") else size))
     cut_starts, cut_lengths = starts[cut], lengths[cut]
-    if kind != "document-pad":
+    if not kind.endswith("-pad"):
         cut_lengths = cut_lengths // size * size
     blocks = (cut_lengths + (size - 1)) // size
     if kind != "best-fit":
