@@ -1,7 +1,10 @@
 # ruff: noqa: F811
+import shutil
 import socket
+import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 from support.cluster import LOOPBACK, cluster  # noqa: F401
@@ -14,7 +17,9 @@ from support.cluster_work import (
     profile_beside_garbage,
     square_or_die,
 )
+from support.command import run
 
+import tokenmill
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution import cluster as module
 from tokenmill.execution.resources import Resources
@@ -60,9 +65,22 @@ def test_the_profiler_cannot_freeze_a_worker(cluster):
 
 
 def test_another_version_is_refused(cluster, monkeypatch):
-    monkeypatch.setattr(module, "__version__", "99.0")
+    monkeypatch.setattr(module.worker, "CODE_VERSION", "99.0")
     with pytest.raises(TokenmillError, match=r"worker .* has tokenmill .*this process has 99.0"), connect(cluster):
         pass
+
+
+def test_other_code_under_the_same_release_number_is_another_version(tmp_path):
+    def version_of_copy():
+        script = "from tokenmill.execution.worker import CODE_VERSION; print(CODE_VERSION)"
+        return run("-c", script, command=[sys.executable], env={"PYTHONPATH": str(tmp_path)}).stdout.strip()
+
+    shutil.copytree(Path(tokenmill.__file__).parent, tmp_path / "tokenmill")
+    assert version_of_copy() == module.worker.CODE_VERSION
+    with open(tmp_path / "tokenmill/store/writer.py", "a") as file:
+        file.write("PATCHED = True\n")
+    assert version_of_copy() != module.worker.CODE_VERSION
+    assert version_of_copy().startswith(tokenmill.__version__)
 
 
 @pytest.mark.parametrize("when", ["working", "merging"])

@@ -81,6 +81,8 @@ def _call(name: str, options: Options) -> Options:
         given, options["on"] = _tokenizers_and_corpus(options.pop("tokenizers", []), options["on"])
     for key in options.keys() & {"corpus", "on"}:
         options[key] = _corpus(options[key], options)
+    if name == "extend":
+        options.setdefault("corpus", None)
     result = getattr(import_module(f"tokenmill.api.{name}"), name)(*given, **options)
     summary: Options = result if isinstance(result, dict) else result.summary
     return summary
@@ -95,8 +97,8 @@ def _tokenizers_and_corpus(tokenizers: list[str], groups: list[list[str]]) -> tu
 
 def _corpus(locations: list[str], options: Options) -> Any:
     """Several locations make a `Corpus`, which takes the reading options out of `options`."""
-    if len(locations) == 1:
-        return locations[0]
+    if len(locations) <= 1:
+        return locations[0] if locations else None
     return tokenmill.Corpus(*locations, **{name: options.pop(name) for name in _READING if name in options})
 
 

@@ -1,6 +1,8 @@
 """The subcommands of `tokenmill` and their flags. Each flag is named as the library's keyword is."""
 
 import argparse
+import json
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from tokenmill.errors import UsageError
@@ -25,6 +27,18 @@ def _numbers(text: str) -> list[float]:
         return [float(number) for number in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"give numbers with commas between them, not {text!r}") from None
+
+
+class _TemplateArgument(argparse.Action):
+    """Gathers each NAME=VALUE in a dict. A value is JSON if it parses, so `false` is False and `Monday` a string."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, given: Any, flag: str | None = None) -> None:
+        name, equals, value = given.partition("=")
+        if not (name and equals):
+            parser.error(f"{flag} takes NAME=VALUE, such as enable_thinking=false, not {given!r}")
+        with suppress(ValueError):
+            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        vars(namespace).setdefault(self.dest, {})[name] = value
 
 
 class Parser(argparse.ArgumentParser):
@@ -103,11 +117,12 @@ def _count(command: Parser) -> None:
 
 def _extend(command: Parser) -> None:
     """Add tokens to a tokenizer, keeping its ids."""
-    _corpus(command)
+    command.valued("corpus", "CORPUS", "files, folders, globs or URLs; none, to add only special tokens", nargs="*")
     command.output("output", "DIR", "the folder to save the tokenizer in")
     _tokenizer(command)
-    command.valued("--add", "N", "the number of tokens to add", required=True)
+    command.valued("--add", "N", "the number of tokens to add; needed with a corpus")
     command.valued("--special", "TOKEN", "a special token among those; may be repeated", action="append")
+    command.valued("--chat-template", "FILE", "a Jinja template to save with the tokenizer")
     _splitting(command)
     _learning(command)
     _weighting(command)
@@ -141,6 +156,8 @@ def _tokenize(command: Parser) -> None:
     command.switch(_PARSE_SPECIAL, "turn special tokens' spellings into their ids; with =TOKEN, repeatable, only those")
     command.switch("--chat", "read each row as a conversation, and store a loss mask with its ids")
     command.valued("--chat-template", "FILE", "a Jinja template to use with --chat; default: the tokenizer's")
+    about = "an argument for the chat template, such as enable_thinking=false; may be repeated"
+    command.valued("--template-arg", "NAME=VALUE", about, action=_TemplateArgument, dest="template_args")
     command.valued("--loss", "assistant|last|all", "the targets of a conversation; default: the assistant's turns")
     command.valued("--fingerprint", "NAME", "name what comes from a pipe, so that a rerun can resume or reuse it")
     command.switch("--append", "encode only the files that the store lacks, and put them after its documents")

@@ -19,7 +19,6 @@ from tokenmill.execution.job import Advance, Job, Shards, Task
 from tokenmill.execution.profiler import guard_profiler
 from tokenmill.execution.resources import Resources
 from tokenmill.text.batch import Shard
-from tokenmill.version import __version__
 
 CONNECT_SECONDS = 10
 POLL_SECONDS = 0.2
@@ -82,13 +81,17 @@ class Cluster:
                 import tokenmill
             except ImportError:
                 return None
-            return tokenmill.__version__
+            try:
+                from tokenmill.execution.worker import CODE_VERSION
+            except ImportError:  # Another release need not have that name.
+                return tokenmill.__version__
+            return CODE_VERSION
 
         with progress.phase("waiting for the cluster's first worker"):
             self._first_task = client.submit(int, pure=False)  # An adaptive cluster has workers only while it has work.
             self.gather([self._first_task])
         for address, version in client.run(installed_version, on_error="ignore").items():
-            worker.require_version(address, version, __version__)
+            worker.require_version(address, version, worker.CODE_VERSION)
 
     def require(self, check: Callable[[], object], what: str) -> None:
         with progress.phase("checking the workers"):
@@ -125,7 +128,7 @@ class Cluster:
         # of its own rather than scattered data, which would die with its worker.
         if len(packed) > SMALL_TASK_BYTES:
             shared = [packed := client.submit(bytes, packed, key=f"{name}-task")]
-        submit = partial(client.submit, worker.run_task, name, __version__, packed)
+        submit = partial(client.submit, worker.run_task, name, worker.CODE_VERSION, packed)
         futures = [submit(at, pickle.dumps((own, self._resources)), key=(name, at)) for at, own in enumerate(groups)]
         try:
             self.wait(futures)

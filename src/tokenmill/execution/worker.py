@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.allocator import keep_freed_memory
 from tokenmill.execution.job import Task, fitted
@@ -20,6 +22,17 @@ from tokenmill.version import __version__
 REPORT_SECONDS = 0.5
 STOP_SECONDS = 1.0  # How long a failed job waits for its running tasks to stop.
 WORKER_SHARE = 0.6  # Of a worker's memory limit. Dask starts spilling there, and later pauses and kills the worker.
+
+
+def _describe_code() -> str:
+    """The release and a checksum of its source, since two installs from git can differ under one release number."""
+    package, checksum = Path(__file__).parents[1], xxhash.xxh3_64()
+    for name in sorted(path.relative_to(package).as_posix() for path in package.rglob("*.py")):
+        checksum.update(name.encode() + (package / name).read_bytes().replace(b"\r\n", b"\n"))
+    return f"{__version__} (source {checksum.hexdigest()[:12]})"
+
+
+CODE_VERSION = _describe_code()  # Taken at import: a worker that outlives an upgrade still runs the old code.
 
 
 @dataclass
@@ -40,7 +53,9 @@ def lost() -> TokenmillError:
 def require_version(worker: str, found: str | None, wanted: str) -> None:
     if found != wanted:
         has = f"tokenmill {found}" if found else "no tokenmill"
-        raise TokenmillError(f"worker {worker} has {has}, and this process has {wanted}; install that on every worker")
+        raise TokenmillError(
+            f"worker {worker} has {has}, and this process has {wanted}; install that on every worker, and restart them"
+        )
 
 
 def one_line(error: Exception) -> str:
@@ -72,7 +87,7 @@ def run_task(name: str, version: str, packed: bytes, number: int, shards: bytes)
 
     guard_profiler()
     worker = get_worker()
-    require_version(worker.address, __version__, version)  # It may have joined after the check.
+    require_version(worker.address, CODE_VERSION, version)  # It may have joined after the check.
     with _loading:
         if name not in _jobs:
             for other, idle in list(_jobs.items()):
