@@ -123,6 +123,11 @@ class Side(Documents):
         file.write(totals.astype("<i8").tobytes())
 
 
+def runs_of(side: Side) -> tuple[Int64s, Int64s]:
+    """The first token of each run, and at the end the total: on this side, and in the whole."""
+    return side._tokens, side._whole_tokens
+
+
 def _row(column: Int64s, value: int) -> int:
     """The last row that starts at or before `value`."""
     return int(column.searchsorted(value, "right")) - 1
