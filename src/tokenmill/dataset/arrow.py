@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -20,6 +21,8 @@ MAX_BLOCKS = 1 << 12  # In a batch, however small they are.
 MAX_ROW = 2**31 - 1 - BATCH_TOKENS  # A list column has 32-bit offsets.
 
 Column = tuple[Array, Array]  # All values, and where each row starts, with the end as well.
+
+_LIST = pa.list_(pa.int32())
 
 
 def write_documents(
@@ -42,45 +45,52 @@ def write_documents(
             stream.finish()
 
     streams = [ids, masks] if masks else [ids]
-    _write(file, list(COLUMNS[: len(streams)]), batches())
+    _write(file, dict.fromkeys(COLUMNS[: len(streams)], _LIST), batches())
 
 
 def write_packed(file: BinaryIO, blocks: Any, batch_tokens: int, threads: int) -> None:
-    """Writes `Blocks` or a `Mix`, with boundaries. TRL's `seq_lengths` fill the row, so padding is one of them."""
-    size = blocks.summary["block_size"]
+    """Writes `Blocks` or a `Mix`, with boundaries: `position_ids` for `Trainer`, and `seq_lengths` for TRL.
+
+    The other columns are lists of a fixed size, which TRL refuses to pack again. It would drop their boundaries.
+    """
+    size, names = blocks.summary["block_size"], COLUMNS[:3]
 
     def columns(indices: range) -> list[Column]:
         items = blocks.__getitems__(indices)
-        ids, labels, positions = (
-            np.array([item[name] for item in items], np.int32) for name in ("input_ids", "labels", "position_ids")
-        )
-        starts = np.append(np.flatnonzero(positions == 0), positions.size)
-        return [_even(ids), _even(labels), (np.diff(starts), starts.searchsorted(_even(positions)[1]))]
+        tables = [np.array([item[name] for item in items], np.int32) for name in names]
+        return [*map(_even, tables), _measure_sequences(tables[-1])]
 
-    _write_blocks(file, ["input_ids", "labels", "seq_lengths"], columns, len(blocks), batch_tokens // size, threads)
+    types = dict.fromkeys(names, pa.list_(pa.int32(), size)) | {"seq_lengths": _LIST}
+    _write_blocks(file, types, columns, len(blocks), batch_tokens // size, threads)
 
 
-def dataset_of(packing: Packing, boundaries: bool) -> Any:
-    try:
-        import datasets
-    except ImportError as error:
-        raise TokenmillError("to_datasets() needs datasets; pip install 'tokenmill[datasets]'") from error
+def cache_blocks(packing: Packing, boundaries: bool, read: Callable[[range], dict[str, Array]]) -> Path:
+    """The Arrow file of the columns that `read` gives, which is written once."""
 
     def columns(indices: range) -> list[Column]:
-        return list(map(_even, packing.columns(indices, np.int32, boundaries=boundaries).values()))
+        tables = read(indices)
+        return [*map(_even, tables.values()), *([_measure_sequences(tables["position_ids"])] if boundaries else [])]
 
-    reader, names = packing.reader, list(COLUMNS if boundaries else COLUMNS[:2])
-    how = f"{packing.packing}-{packing.last}" + ("" if packing.overlong == "split" else f"-{packing.overlong}")
-    name = f"{reader.identity}-{how}-{packing.size}-{packing.pad_id}-{len(names)}-v2.arrow"
-    write = partial(
-        _write_blocks, names=names, columns=columns, blocks=packing.blocks, step=BATCH_TOKENS // packing.size
-    )
-    # Arrow stops at the stream's own end, and so never sees the cache's checksum.
-    return datasets.Dataset.from_file(str(cached(reader.stores[0].folder, name, write)))
+    names = [*COLUMNS, "seq_lengths"] if boundaries else list(COLUMNS[:2])
+    name = f"{packing.identity}-{len(names)}-v3.arrow"
+    types, step = dict.fromkeys(names, _LIST), BATCH_TOKENS // packing.size
+    write = partial(_write_blocks, types=types, columns=columns, blocks=packing.blocks, step=step)
+    return cached(packing.reader.stores[0].folder, name, write)
+
+
+def _measure_sequences(positions: Array) -> Column:
+    """TRL's `seq_lengths`. They fill the row, so padding is one of them: the positions 0 1 2 0 1 give 3 2."""
+    starts = np.append(np.flatnonzero(positions == 0), positions.size)
+    return np.diff(starts), starts.searchsorted(_even(positions)[1])
 
 
 def _write_blocks(
-    file: BinaryIO, names: list[str], columns: Callable[[range], list[Column]], blocks: int, step: int, threads: int = 1
+    file: BinaryIO,
+    types: dict[str, Any],
+    columns: Callable[[range], list[Column]],
+    blocks: int,
+    step: int,
+    threads: int = 1,
 ) -> None:
     """Asks `columns` for about `step` blocks at a time."""
     step = min(max(step, 1), MAX_BLOCKS)
@@ -91,15 +101,15 @@ def _write_blocks(
             phase.advance(len(indices))
             return columns(indices)
 
-        _write(file, names, ordered_map(batch, range(0, blocks, step), threads))
+        _write(file, types, ordered_map(batch, range(0, blocks, step), threads))
 
 
-def _write(file: BinaryIO, names: list[str], batches: Iterable[list[Column]]) -> None:
-    schema = pa.schema([(name, pa.list_(pa.int32())) for name in names])
+def _write(file: BinaryIO, types: dict[str, Any], batches: Iterable[list[Column]]) -> None:
+    schema = pa.schema(types)
     with pa.ipc.new_stream(file, schema) as stream:
         for columns in batches:
             lists = [pa.ListArray.from_arrays(_int32(offsets), _int32(values)) for values, offsets in columns]
-            stream.write_batch(pa.record_batch(lists, schema=schema))
+            stream.write_batch(pa.record_batch(lists, names=schema.names).cast(schema))
 
 
 def _even(table: Array) -> Column:

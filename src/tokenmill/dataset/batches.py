@@ -1,64 +1,124 @@
 """Items as the tensors that a `transformers` model takes."""
 
+import sys
 from collections.abc import Mapping, Sequence
-from functools import cache
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tokenmill import progress
+from tokenmill.dataset.guards import has_neighbours
 from tokenmill.dataset.packing import IGNORED
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.types import Int64s
+
+Items = Sequence[Mapping[str, Any]]
+
+ONE_DOCUMENT_EACH = 'make the blocks with packing="document", which gives each document a block of its own'
 
 
-def collate(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A batch of blocks in which no document attends to another: give it to `Trainer` or `DataLoader`.
+def collate(items: Items) -> dict[str, Any]:
+    """A batch of blocks with boundaries, in the layout that keeps documents apart in most models.
 
-    The blocks need `boundaries=True`, or the `seq_lengths` of an Arrow export. Each attention implementation has its
-    own condition, and the batch meets all:
+    `collate_for(model)` finds out whether it does in yours. Each kind of layer has its own condition, and the batch
+    meets all. For two rows with the positions 0 1 2 0 and 0 1 0 1:
 
     - Eager and SDPA attention follow `position_ids`, if there is no `attention_mask` and `use_cache` is False.
     - FlashAttention follows `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`, which count through
-      the rows end to end. Two rows with positions 0 1 2 0 and 0 1 0 1 have the `cu_seq_lens` 0 3 4 6 8.
+      the rows end to end: 0 3 4 6 8.
+    - State-space and convolution layers follow `seq_idx`, the number of each token's document: 0 0 0 1 and 2 2 3 3.
 
     The first label of each document is -100, since the model would predict it from the document before.
     """
+    return Collator()(items)
+
+
+@dataclass(frozen=True)
+class Collator:
+    """One layout of a batch. The default is that of `collate`."""
+
+    flat: bool = False  # The rows are joined into one.
+    position_axes: int = 1  # Multimodal RoPE takes 4: the text's positions, then time, height and width.
+    varlen: bool = True  # The batch has `cu_seq_lens_q` and its kin, and `seq_idx`.
+
+    def __call__(self, items: Items) -> dict[str, Any]:
+        arrays = stack_items(items)
+        if "position_ids" not in arrays:
+            if has_neighbours(items[0]):
+                raise UsageError(
+                    "the blocks have lost their position_ids, which Trainer removes if the model does not name them, "
+                    f"so their documents would see each other; call tokenmill.prepare(trainer), or {ONE_DOCUMENT_EACH}"
+                )
+            return to_tensors(arrays)
+        if (parallelism := find_parallelism()) and shares_rows(arrays):
+            require_whole_rows(parallelism)
+        if self.flat:
+            arrays = {name: array.reshape(1, -1) for name, array in arrays.items()}
+        is_first = arrays["position_ids"] == 0
+        if self.position_axes > 1:
+            arrays["position_ids"] = np.stack([arrays["position_ids"]] * self.position_axes)
+        if not self.varlen:
+            return to_tensors(arrays) | {"use_cache": False}
+        starts = np.append(np.flatnonzero(is_first), is_first.size).astype(np.int32)
+        lengths = np.diff(starts)
+        seq_idx = np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(is_first.shape)
+        batch = to_tensors({**arrays, "seq_idx": seq_idx, "cu_seq_lens_q": starts, "cu_seq_lens_k": starts})
+        return batch | {"max_length_q": int(lengths.max()), "max_length_k": int(lengths.max()), "use_cache": False}
+
+
+def stack_items(items: Items) -> dict[str, Int64s]:
+    """A row for each item. Boundaries, in whichever form they came, become `position_ids`."""
+    items = [_with_positions(item) for item in items]
+    if len({tuple((name, len(values)) for name, values in item.items()) for item in items}) != 1:
+        raise UsageError("collate takes a list of blocks of one size, all with boundaries or all without")
+    arrays = {name: np.stack([np.asarray(item[name], np.int64) for item in items]) for name in items[0]}
+    if "position_ids" in arrays:
+        arrays["labels"][arrays["position_ids"] == 0] = IGNORED
+    return arrays
+
+
+def shares_rows(arrays: Mapping[str, Int64s]) -> bool:
+    """Whether any target follows a boundary in its row. Padding is no target, so one padded document does not count."""
+    if "position_ids" not in arrays:
+        return False
+    is_past_first = (arrays["position_ids"] == 0).cumsum(axis=1) > 1
+    return bool((is_past_first & (arrays["labels"] != IGNORED)).any())
+
+
+def require_whole_rows(parallelism: Any) -> None:
+    """Refuses a `ParallelismConfig` that deals each row out to several ranks."""
+    if getattr(parallelism, "cp_enabled", False) or getattr(parallelism, "sp_enabled", False):
+        raise UsageError(
+            "context or sequence parallelism is on, under which the documents of a block would see each other; "
+            f"turn it off, or {ONE_DOCUMENT_EACH}"
+        )
+
+
+def to_tensors(arrays: Mapping[str, Any]) -> dict[str, Any]:
     try:
         import torch
     except ImportError as error:
         raise TokenmillError("collate makes PyTorch tensors; pip install torch") from error
-
-    items = [_with_positions(item) for item in items]
-    shapes = {tuple((name, len(values)) for name, values in item.items()) for item in items}
-    if len(shapes) != 1:
-        raise UsageError("collate takes a list of blocks of one size, all with boundaries or all without")
-    # `Trainer` removes `lengths`, which no model takes, so the boundaries are read from the positions.
-    arrays = {name: np.array([item[name] for item in items], np.int64) for name in items[0] if name != "lengths"}
-    batch: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    if "position_ids" not in arrays:
-        _say_that_documents_meet()
-        return batch
-    is_first = arrays["position_ids"] == 0
-    arrays["labels"][is_first] = IGNORED  # The tensor shares this memory.
-    starts = np.append(np.flatnonzero(is_first), is_first.size).astype(np.int32)
-    for side in "qk":
-        batch |= {f"cu_seq_lens_{side}": torch.from_numpy(starts), f"max_length_{side}": int(np.diff(starts).max())}
-    return batch | {"use_cache": False}
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def _with_positions(item: object) -> Mapping[str, Any]:
-    """A row of an Arrow export has `seq_lengths` in their place: 3 2 stands for the positions 0 1 2 0 1."""
+    """TRL keeps only `seq_lengths`: 3 2 stands for the positions 0 1 2 0 1."""
     if not (isinstance(item, Mapping) and "input_ids" in item and "labels" in item):
         raise UsageError("collate takes a list of blocks, each with input_ids and labels; make them with Tokens.blocks")
-    if "seq_lengths" not in item:
-        return item
-    positions = np.concatenate([np.arange(int(length)) for length in item["seq_lengths"]])
-    return {name: values for name, values in item.items() if name != "seq_lengths"} | {"position_ids": positions}
+    columns = {
+        name: values
+        for name, values in item.items()
+        if name not in ("lengths", "seq_lengths") and not isinstance(values, str)
+    }
+    if "seq_lengths" in item and "position_ids" not in item:
+        columns["position_ids"] = np.concatenate([np.arange(int(length)) for length in item["seq_lengths"]])
+    if "position_ids" in columns:
+        columns.pop("attention_mask", None)  # Any mask, even one of ones, makes the model ignore the boundaries.
+    return columns
 
 
-@cache
-def _say_that_documents_meet() -> None:
-    progress.note(
-        "collate got blocks without position_ids, so documents in one block will attend to each other; "
-        "make the blocks with boundaries=True, or for an Arrow export give Trainer remove_unused_columns=False"
-    )
+def find_parallelism() -> Any:
+    """Accelerate's `ParallelismConfig`, if one is in use."""
+    state = sys.modules.get("accelerate.state")
+    return state and state.is_initialized() and getattr(state.AcceleratorState(), "parallelism_config", None)

@@ -1,13 +1,17 @@
 """The dataset that training reads."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tokenmill.dataset.packing import Packing
+from tokenmill.dataset.guards import guard_item
+from tokenmill.dataset.packing import IGNORED, Packing
+from tokenmill.errors import TokenmillError
 from tokenmill.store.reader import position_of
-from tokenmill.types import Int64s, Json
+from tokenmill.types import Array, Int64s, Json
 
 Item = dict[str, Int64s]
 
@@ -20,6 +24,8 @@ class Blocks:
 
     def __init__(self, packing: Packing, boundaries: bool) -> None:
         self._packing, self._boundaries = packing, boundaries
+        self._is_guarded = boundaries or packing.reader.settings.chat is not None
+        self._has_neighbours = boundaries and packing.packing != "document"
 
     def __len__(self) -> int:
         return self._packing.blocks
@@ -28,16 +34,15 @@ class Blocks:
         """Fresh int64 arrays, each as long as a block.
 
         `labels` are `input_ids`, unshifted, with -100 on padding and outside a conversation's targets. With
-        `boundaries`, `position_ids` start from 0 at each document and at the padding, and `lengths` has the tokens of
-        each document in the block, then zeros.
+        `boundaries`, each document's first label is -100 too, `position_ids` start from 0 at each document and at the
+        padding, and `lengths` has the tokens of each document in the block, then zeros.
         """
-        return self.__getitems__([index])[0]
+        return self._read_items([index])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Item]:
         """Several items, read together. A `DataLoader` calls this for each batch."""
-        blocks = [position_of(index, self._packing.blocks, "block") for index in indices]
-        columns = self._packing.columns(blocks, np.int64, boundaries=self._boundaries) if blocks else {}
-        return [{name: rows[at] for name, rows in columns.items()} for at in range(len(blocks))]
+        items = self._read_items(indices)
+        return [guard_item(item, has_neighbours=self._has_neighbours) for item in items] if self._is_guarded else items
 
     def __iter__(self) -> Iterator[Item]:
         return (self[index] for index in range(len(self)))
@@ -63,10 +68,39 @@ class Blocks:
         }
 
     def to_datasets(self) -> Any:
-        """The same items as a `datasets.Dataset`, which maps an Arrow file that is written at the first call."""
-        from tokenmill.dataset.arrow import dataset_of
+        """The same items as a `datasets.Dataset`, which maps an Arrow file that is written at the first call.
 
-        return dataset_of(self._packing, self._boundaries)
+        With `boundaries`, it also has TRL's `seq_lengths`.
+        """
+        from tokenmill.dataset.arrow import cache_blocks
+
+        try:
+            from tokenmill.dataset.hf_dataset import BlocksDataset
+        except ImportError as error:
+            raise TokenmillError("to_datasets() needs datasets; pip install 'tokenmill[datasets]'") from error
+
+        path = cache_blocks(self._packing, self._boundaries, partial(self._read_columns, dtype=np.int32))
+        # Arrow stops at the stream's own end, and so never sees the cache's checksum.
+        dataset = BlocksDataset.from_file(str(path))
+        dataset.block_size = self._packing.size
+        dataset.is_guarded, dataset.has_neighbours = self._is_guarded, self._has_neighbours
+        return dataset
+
+    def _read_items(self, indices: Iterable[int]) -> list[Item]:
+        blocks = [position_of(index, self._packing.blocks, "block") for index in indices]
+        columns = self._read_columns(blocks, np.int64) if blocks else {}
+        return [{name: rows[at] for name, rows in columns.items()} for at in range(len(blocks))]
+
+    def _read_columns(self, blocks: Sequence[int], dtype: type[np.integer]) -> dict[str, Array]:
+        columns = self._packing.columns(blocks, dtype, boundaries=self._boundaries)
+        if self._boundaries:  # A model would predict a document's first token from the document before.
+            columns["labels"][columns["position_ids"] == 0] = IGNORED
+        return columns
+
+
+def is_later_rank() -> bool:
+    """Whether torchrun started this process, and not as its first. All ranks would say the same of their data."""
+    return os.environ.get("RANK", "0") != "0"
 
 
 def packing_of(blocks: Blocks) -> Packing:

@@ -10,10 +10,12 @@ from numbers import Number
 from typing import overload
 
 from tokenmill import progress
-from tokenmill.dataset.blocks import Blocks, Item, packing_of
+from tokenmill.dataset.blocks import Blocks, Item, is_later_rank, packing_of
+from tokenmill.dataset.guards import OrderGuard
 from tokenmill.dataset.order import MAX_SEED
 from tokenmill.dataset.schedule import Phase, Schedule
 from tokenmill.errors import UsageError, require_integer
+from tokenmill.progress import format_count
 from tokenmill.store.reader import REQUESTS, overlapped, position_of
 from tokenmill.store.vocabulary import note_other_framing, require_one_tokenizer
 from tokenmill.types import Json
@@ -24,14 +26,17 @@ Weights = Mapping[str, float | Fraction]
 class Mix:
     """A map-style dataset of the blocks of several sources, shuffled and interleaved. Make one with `tokenmill.mix`.
 
-    It is already in the order for training, so read it without a shuffling sampler. A slice is another `Mix`, a view of
-    the same items: `data[step * global_batch :]` resumes a run.
+    It is already in the order for training, so read it without a shuffling sampler; one with phases refuses such a
+    sampler. A slice is another `Mix`, a view of the same items: `data[step * global_batch :]` resumes a run.
     """
 
     def __init__(self, sources: Mapping[str, Blocks], schedule: Schedule, items: range) -> None:
         self._names, self._sources, self._schedule, self._items = list(sources), list(sources.values()), schedule, items
         stores = (store for blocks in self._sources for store in packing_of(blocks).reader.stores)
         self._requests = REQUESTS if any(store.is_remote for store in stores) else 1
+        ends = sorted((items[0], items[-1])) if items else (0, 0)
+        has_phases = any(ends[0] < phase.first <= ends[1] for phase in schedule.phases)
+        self._order = OrderGuard(len(items)) if has_phases else None
 
     def __len__(self) -> int:
         return len(self._items)
@@ -42,12 +47,15 @@ class Mix:
     def __getitem__(self, index: slice) -> "Mix": ...
     def __getitem__(self, index: int | slice) -> "Item | Mix":
         if isinstance(index, slice):
-            return Mix(dict(zip(self._names, self._sources, strict=True)), self._schedule, self._items[index])
+            return Mix(sources_of(self), self._schedule, self._items[index])
         source, block, _ = self._locate(index)
         return self._sources[source][block]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Item]:
         """Several items, read together. A `DataLoader` calls this for each batch."""
+        indices = [position_of(index, len(self), "item") for index in indices]
+        if self._order:
+            self._order.check(indices)
         places = list(map(self._locate, indices))
         wanted: dict[int, list[int]] = {}
         for source, block, _ in places:
@@ -61,7 +69,8 @@ class Mix:
 
     def __repr__(self) -> str:
         size = packing_of(self._sources[0]).size
-        return f"<Mix of {len(self._sources):,} sources: {len(self):,} blocks of {size:,} tokens>"
+        sources, blocks = format_count(len(self._sources), "source"), format_count(len(self), "block")
+        return f"<Mix of {sources}: {blocks} of {format_count(size, 'token')}>"
 
     def origin(self, index: int) -> Json:
         """An item's `source`, its `index` among that source's blocks, and the source's `epoch`, from 0."""
@@ -131,8 +140,12 @@ def mix(
         length = require_integer("length", length, minimum=0, maximum=sys.maxsize)
         _require_enough(list(sources), schedule, limits, length)
     if late := [first for first, _ in schedule.phases[1:] if first >= length]:
-        progress.note(f"the mix ends after {length:,} items, before the phase that starts at item {late[0]:,}")
+        _note_end(length, f"before the phase that starts at item {late[0]:,}")
     return Mix(sources, schedule, range(length))
+
+
+def sources_of(data: Mix) -> dict[str, Blocks]:
+    return dict(zip(data._names, data._sources, strict=True))
 
 
 def exact(name: str, value: object) -> Fraction:
@@ -157,7 +170,7 @@ def _require_alike(sources: Mapping[str, Blocks]) -> None:
             if (found := blocks.summary[option]) != (wanted := first.summary[option]):
                 raise UsageError(
                     f"the source {first_name!r} has {option}={wanted} and {name!r} has {option}={found}, "
-                    "so their items do not fit in one batch; make the blocks alike"
+                    f"so their items do not fit in one batch; give all sources' blocks the same {option}"
                 )
     stores = {repr(name): packing_of(blocks).reader.stores[0] for name, blocks in sources.items()}
     require_one_tokenizer(stores)
@@ -197,8 +210,8 @@ def _require_enough(names: list[str], schedule: Schedule, limits: list[int], len
         epochs, name, blocks = max(over)
         raise UsageError(
             f"a length of {length:,} needs {math.ceil(epochs * 100) / 100:,.10g} epochs of the source {name!r}, "
-            f"which has {blocks:,} blocks; raise max_epochs to that, lower its weight, or take at most "
-            f"{schedule.longest(limits):,} items"
+            f"which has {format_count(blocks, 'block')}; raise max_epochs to that, lower its weight, or take at most "
+            f"{format_count(schedule.longest(limits), 'item')}"
         )
 
 
@@ -207,6 +220,10 @@ def _report_end(names: list[str], schedule: Schedule, length: int) -> None:
     counts = schedule.counts(length)
     if unseen := sum(max(blocks - items, 0) for blocks, items in zip(schedule.lengths, counts, strict=True)):
         name = names[schedule.locate(length)[0]]
-        progress.note(
-            f"the mix ends after {length:,} items, when {name!r} reaches max_epochs; {unseen:,} blocks are never read"
-        )
+        unread = "1 block is" if unseen == 1 else f"{unseen:,} blocks are"
+        _note_end(length, f"when {name!r} reaches max_epochs; {unread} never read")
+
+
+def _note_end(length: int, when: str) -> None:
+    if not is_later_rank():
+        progress.note(f"the mix ends after {format_count(length, 'item')}, {when}")

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.dataset.blocks import Blocks
+from tokenmill.dataset.blocks import Blocks, is_later_rank
 from tokenmill.dataset.packing import Packing
 from tokenmill.dataset.split import RUN, Side, sides_of
 from tokenmill.errors import UsageError
+from tokenmill.progress import format_count
 from tokenmill.storage.folders import Location, folder_at
 from tokenmill.store.manifest import TOKENIZER
 from tokenmill.store.reader import Documents, Reader, position_of
@@ -64,7 +65,8 @@ class Tokens:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<Tokens at {self._reader.name}: {len(self):,} documents, {self._reader.tokens:,} tokens>"
+        documents, tokens = format_count(len(self), "document"), format_count(self._reader.tokens, "token")
+        return f"<Tokens at {self._reader.name}: {documents}, {tokens}>"
 
     @cached_property
     def lengths(self) -> Int64s:
@@ -88,9 +90,10 @@ class Tokens:
         A document's side depends only on its index, `share` and `seed`, so it stays there when the store grows.
         """
         kept, held_out = sides_of(self._reader, share, seed)
+        documents = format_count(len(self), "document")
         for side in (kept, held_out):
             if not side.tokens:
-                progress.note(f"{side.name} has no tokens, as there are only {len(self):,} documents to split")
+                progress.note(f"{side.name} has no tokens, as the split is of only {documents}")
         return Tokens(kept, self._pad_id), Tokens(held_out, self._pad_id)
 
     def blocks(
@@ -101,7 +104,8 @@ class Tokens:
         last: str | None = None,
         overlong: str | None = None,
         pad_id: int | None = None,
-        boundaries: bool = False,
+        boundaries: bool | None = None,
+        quiet: bool = False,
     ) -> Blocks:
         """The store as a dataset of blocks of `size` tokens. No id is copied or rewritten.
 
@@ -115,13 +119,17 @@ class Tokens:
                 `"best-fit"` and `"document"`. The default is `"split"`, and for conversations `"truncate"`.
             pad_id: By default the tokenizer's padding token, else its EOS.
             boundaries: Adds `position_ids` and `lengths` to each item, for attention that stays inside a document.
+                The default is False, and for conversations True.
+            quiet: Says nothing. Under torchrun, only the first rank speaks in any case.
         """
         pad_id = self._pad_id if pad_id is None else pad_id
-        packed = Packing(self._reader, size, packing, last, pad_id, overlong=overlong)
-        if pad_id is not None and packed.padded and packed.pad_id >= (ids := self._reader.settings.vocab_size):
-            progress.note(f"pad_id={pad_id} is past the tokenizer's {ids:,} ids, so the model needs a row for it")
-        packed.report()
-        return Blocks(packed, bool(boundaries))
+        settings = self._reader.settings
+        with progress.quietly(quiet or is_later_rank()):
+            packed = Packing(self._reader, size, packing, last, pad_id, overlong=overlong)
+            if pad_id is not None and packed.padded and packed.pad_id >= (ids := settings.vocab_size):
+                progress.note(f"pad_id={pad_id} is past the tokenizer's {ids:,} ids, so the model needs a row for it")
+            packed.report()
+        return Blocks(packed, settings.chat is not None if boundaries is None else bool(boundaries))
 
     @property
     def summary(self) -> Json:

@@ -1,0 +1,73 @@
+"""Blocks as a `datasets.Dataset` that does not let a trainer cut them, pack them again or drop their boundaries."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import datasets
+
+from tokenmill.dataset.batches import ONE_DOCUMENT_EACH
+from tokenmill.dataset.guards import guard_item
+from tokenmill.errors import UsageError
+
+BOUNDARIES = {"position_ids", "seq_lengths"}  # `Trainer` keeps the first, and `SFTTrainer` the second.
+
+
+class BlocksDataset(datasets.Dataset):  # type: ignore[misc]
+    """`datasets` makes most derived datasets by copying, so they have this class too."""
+
+    block_size: int
+    is_guarded = False  # The blocks have boundaries or a loss mask.
+    has_neighbours = False  # They have boundaries, and one may hold several documents.
+
+    def __getitems__(self, keys: Sequence[int]) -> list[Any]:
+        rows: list[Any] = super().__getitems__(keys)
+        if not self.is_guarded or self.format["type"] not in (None, "numpy", "torch"):
+            return rows
+        rows = [guard_item(row, has_neighbours=self.has_neighbours) for row in rows]
+        return [_Row(row) if row.keys() >= BOUNDARIES else row for row in rows]
+
+    def select_columns(self, *args: Any, **options: Any) -> Any:
+        return self._require_boundaries(super().select_columns(*args, **options))
+
+    def remove_columns(self, *args: Any, **options: Any) -> Any:
+        return self._require_boundaries(super().remove_columns(*args, **options))
+
+    def map(self, *args: Any, **options: Any) -> Any:
+        mapped = super().map(*args, **options)
+        if len(mapped) and "labels" in mapped.column_names and "input_ids" in mapped.column_names:
+            size = len(mapped.with_format(None)[0]["input_ids"])
+            if size < self.block_size:
+                raise UsageError(
+                    f"blocks of {self.block_size:,} tokens are being cut to {size:,}, which loses the rest; "
+                    "give SFTConfig max_length=None, or make smaller blocks"
+                )
+        return mapped
+
+    def _require_boundaries(self, derived: Any) -> Any:
+        kept = set(derived.column_names)
+        if self.has_neighbours and kept >= {"input_ids", "labels"} and not kept & BOUNDARIES:
+            raise UsageError(
+                "these blocks are losing their position_ids and seq_lengths, so their documents would see each other; "
+                "they are packed already, so give SFTConfig packing=False; for a model that takes no position_ids, "
+                + ONE_DOCUMENT_EACH
+            )
+        return derived
+
+
+class _Row(dict[str, Any]):
+    """Gives `seq_lengths` only when asked for by name, as TRL does.
+
+    They differ in length from row to row, so a collator that stacks every column would fail on them.
+    """
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        self._seq_lengths = row.pop("seq_lengths")
+        super().__init__(row)
+
+    def __contains__(self, name: object) -> bool:
+        return name == "seq_lengths" or super().__contains__(name)
+
+    def __missing__(self, name: str) -> Any:
+        if name != "seq_lengths":
+            raise KeyError(name)
+        return self._seq_lengths
