@@ -184,25 +184,36 @@ def test_the_ledger_and_the_version(store, tmp_path):
 def test_blocks_cut_no_conversation_in_two_unless_asked(store, packing, capsys):
     blocks = partial(Tokens.open(store).blocks, 200, packing=packing, boundaries=True)
     long = [labels for _, labels in EXPECTED if len(labels) > 200]
-    bare = sum(set(labels[:200]) == {-100} for labels in long)
+
+    def fitting(labels):
+        ends = [end for end in range(1, min(len(labels), 201)) if labels[end - 1] != -100 == labels[end]]
+        return len(labels) if len(labels) <= 200 else max(ends, default=0)
+
+    bare = sum(not fitting(labels) for labels in long)
     assert 0 < bare < len(long) < len(ROWS)
     truncated = pickle.loads(pickle.dumps(blocks()))
-    assert f"{len(long)} documents longer than a block are truncated, {bare} of them" in capsys.readouterr().err
-    assert sorted(documents_in(truncated)) == sorted((ids[:200], labels[:200]) for ids, labels in EXPECTED)
+    assert f"truncated {len(long) - bare} documents longer than a block; left out {bare}" in capsys.readouterr().err
+    assert sorted(documents_in(truncated)) == sorted(
+        (ids[:end], labels[:end]) for ids, labels in EXPECTED if (end := fitting(labels))
+    )
     assert [truncated.summary[name] for name in ("truncated_documents", "truncated_to_no_target")] == [len(long), bare]
     dropped = blocks(overlong="drop")
     assert sorted(documents_in(dropped)) == sorted(each for each in EXPECTED if len(each[0]) <= 200)
     assert (dropped.summary["dropped_documents"], dropped.summary["dropped"]) == (len(long), sum(map(len, long)))
     pieces = [(ids[at : at + 200], labels[at : at + 200]) for ids, labels in EXPECTED for at in range(0, len(ids), 200)]
-    assert sorted(documents_in(blocks(overlong="split"))) == sorted(pieces)
+    assert sorted(documents_in(blocks(overlong="split"))) == sorted(
+        each for each in pieces if max(each[1][1:], default=-1) >= 0
+    )
     for each in (truncated, dropped):
         assert each.to_datasets()["labels"][:] == [item["labels"].tolist() for item in each]
 
 
 def test_conversations_run_together_if_asked(store):
-    labels = np.concatenate([item["labels"] for item in Tokens.open(store).blocks(100, packing="concat")]).tolist()
+    blocks = Tokens.open(store).blocks(100, packing="concat", boundaries=False)
+    labels = np.concatenate([item["labels"] for item in blocks]).tolist()
     expected = [label for _, some in EXPECTED for label in some]
-    assert labels == expected + [-100] * (-len(expected) % 100)
+    rows = np.reshape(expected + [-100] * (-len(expected) % 100), (-1, 100))
+    assert labels == rows[rows[:, 1:].max(axis=1) >= 0].ravel().tolist()
     with pytest.raises(TokenmillError, match=r"overlong.*needs"):
         Tokens.open(store).blocks(100, packing="concat", overlong="drop")
 
@@ -213,7 +224,7 @@ def test_split_mix_and_collate_keep_the_labels(store, tmp_path):
     data = tokenmill.mix(
         {name: each.blocks(1 << 14, packing="document", last="pad", boundaries=True) for name, each in sources.items()}
     )
-    assert sorted(documents_in(data)) == sorted([*EXPECTED, (text[0].tolist(),) * 2])
+    assert sorted(documents_in(data)) == sorted([*EXPECTED, (text[0].tolist(), [-100, *text[0].tolist()[1:]])])
     items = [sources["a"].blocks(256, boundaries=True)[at] for at in range(3)]
     assert tokenmill.collate(items)["labels"].tolist() == [item["labels"].tolist() for item in items]
 

@@ -129,7 +129,9 @@ def _report(outcome: Outcome, spec: Spec) -> None:
     for role, ids in () if settings.chat else (("BOS", settings.bos), ("EOS", settings.eos)):
         remarks += [f"{role} {' '.join(repr(spellings.get(token, token)) for token in ids)}" if ids else f"no {role}"]
     if unknown := ledger.get("unknown"):
-        remarks += [f"{unknown:,} unknown tokens, {unknown / ledger['tokens']:.2%} of all"]
+        remarks += [f"{progress.format_count(unknown, 'unknown token')}, {unknown / ledger['tokens']:.2%} of all"]
+    if dropped := ledger.get("dropped_characters"):
+        remarks += [f"{progress.format_count(dropped, 'character')} dropped"]
     if ledger["special_spellings"] and settings.parse_special is not True:
         remarks += [f"{ledger['special_spellings']:,} spellings of special tokens kept as text: see --parse-special"]
     for role, verb in (("bos", "begin"), ("eos", "end")):

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Protocol, TypedDict
 
@@ -151,6 +151,8 @@ class ReadState(ReadOptions):
 
     memory: int | None = None
     guesses: dict[tuple[str, str], str] = field(default_factory=dict, compare=False)  # A message for each, or "".
+    # Told of the text column of each file of rows: the name if it was guessed, else "". It may refuse the file.
+    on_column: Callable[[str, str], None] | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, options: ReadOptions, memory: int | None = None) -> "ReadState":

@@ -14,6 +14,7 @@ from tokenmill.execution.job import Advance, Held, Shards, Task
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.spec.spec import Spec
 from tokenmill.store.builder import StoreBuilder
+from tokenmill.store.losses import require_shard_coverage
 from tokenmill.store.manifest import StoreSettings
 from tokenmill.store.tally import Tally
 from tokenmill.store.writer import ShardWriter, Stored, StoreWriter, stored_of
@@ -72,6 +73,7 @@ class StoreJob:
     show: Callable[[bytes], None] | None = (
         None  # It gets the first document that the job encodes, if one is found soon.
     )
+    accepts_loss: bool = False  # Whether the tokenizer may lose any share of the text.
     _encoder: Encoding | None = None
 
     def encoder(self, shards: Iterable[Shard], resources: Resources) -> Encoding:
@@ -82,14 +84,14 @@ class StoreJob:
 
     def run(self, shards: Shards, resources: Resources, advance: Advance) -> None:
         builder, settings, encoder = self.builder, self.builder.settings, self.encoder(shards.values(), resources)
-        tally = Tally(settings, self.spec.model.unknown_ids)
+        tally = Tally(settings, self.spec.model.unknown_ids, self.spec.is_byte_level)
 
         def work_on(number: int, shard: Shard) -> _ShardEncoding:
             stored = self.stored[number]
             documents = sum(part.documents for part in stored.parts)
             writer = ShardWriter(store, number, stored)
             show = self.show if number == min(shards) else None
-            return _ShardEncoding(shard, documents, encoder, tally, writer, resources, advance, show)
+            return _ShardEncoding(shard, documents, encoder, tally, writer, resources, advance, show, self.accepts_loss)
 
         with StoreWriter(builder.folder, builder.job, settings.dtype, resources, builder.first_shard) as store:
             scheduler.run_shards(shards, work_on, resources)
@@ -124,6 +126,7 @@ class _ShardEncoding:
     resources: Resources
     advance: Advance
     show: Callable[[bytes], None] | None
+    accepts_loss: bool
     read: Ledger = field(default_factory=Ledger)
     file_ends: list[int] = field(default_factory=list)
 
@@ -143,6 +146,8 @@ class _ShardEncoding:
         self.advance(done.source_bytes)
 
     def finish(self) -> None:
+        if not self.accepts_loss:
+            require_shard_coverage(self.writer.totals | self.read.to_json(), self.shard.name)
         self.writer.end(self.read.to_json(), self.file_ends)
 
     def _encode(self, chunk: Chunk) -> _Done:

@@ -156,14 +156,21 @@ class ShardWriter:
     def __init__(self, store: StoreWriter, shard: int, stored: Stored) -> None:
         self._store, self._shard, self._stored = store, shard, stored
         self._number, self._tallies = len(stored.parts), Counter(stored.tallies)
+        self._tokens = sum(part.tokens for part in stored.parts)
         self._part: _OpenPart | None = None
         self._sealed: Future[None] | None = None  # Of the part before.
         self._open_document = 0  # The ids so far of a document that comes in fragments.
+
+    @property
+    def totals(self) -> dict[str, int]:
+        """The shard's tokens and tallies so far."""
+        return {**self._tallies, "tokens": self._tokens}
 
     def add(
         self, ids: Array, lengths: Int64s, tallies: Mapping[str, Int64s], continues: bool, mask: Bytes | None = None
     ) -> None:
         """Appends a batch: its ids, their `mask` if they have one, and each document's length and tallies."""
+        self._tokens += len(ids)
         if continues:
             self._current(mask is not None).append(ids, lengths[:0], mask)
             self._open_document += len(ids)

@@ -63,7 +63,7 @@ class ChatEncoder:
 
     def encode(self, batch: Batch) -> Encoded:
         text = _unmarked(batch.documents)
-        ids, lengths, *_ = self._encoder.encode(Batch(text.documents), text.as_text)
+        ids, lengths, _, _, dropped = self._encoder.encode(Batch(text.documents), text.as_text)
         bounds = offsets_of(self._widths[ids])  # Token `i` runs from `bounds[i]` to `bounds[i + 1]`.
         if self._never_grows and bounds[-1] == text.documents.size:  # Nor did it shrink, so widths are bytes.
             edges = text.edges
@@ -71,7 +71,7 @@ class ChatEncoder:
             edges = self._measured(batch.documents, bounds[offsets_of(lengths)])
         firsts, stops = bounds[1:].searchsorted(edges[::2], "right"), bounds[:-1].searchsorted(edges[1::2], "left")
         spellings = np.diff(text.as_text.searchsorted(text.documents.offsets))
-        return Encoded(ids, lengths, spellings, _mask(len(ids), firsts, stops))
+        return Encoded(ids, lengths, spellings, _mask(len(ids), firsts, stops), dropped)
 
     def _measured(self, marked: Strings, starts: Int64s) -> Int64s:
         """The width before each edge, where normalising may have changed it. `starts` has that before each document.
