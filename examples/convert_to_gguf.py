@@ -23,11 +23,14 @@ import gguf  # noqa: E402
 def require_own(folder: Path, tokens: list[str]) -> None:
     """Another tokenizer's vocabulary would convert just as well, and give a model that prints nonsense."""
     if not (folder / "tokenizer.json").exists():
-        return
+        sys.exit(f"{folder} has no tokenizer.json to check {vocabulary} against; save the model's tokenizer there")
     saved = json.loads((folder / "tokenizer.json").read_bytes())
     own, added = saved["model"]["vocab"], {token["id"] for token in saved["added_tokens"]}
-    spelled = own.items() if saved["model"]["type"] == "BPE" else ()  # GGUF spells other models' tokens its own way.
-    if len(tokens) < len(own) or any(tokens[at : at + 1] != [token] for token, at in spelled if at not in added):
+    ids = own if isinstance(own, dict) else {token: at for at, (token, _) in enumerate(own)}
+    if saved["model"]["type"] == "WordPiece":  # GGUF marks the start of a word, and not its rest.
+        ids = {token[2:] if token.startswith("##") and token[2:] else "▁" + token: at for token, at in ids.items()}
+    size = max([*ids.values(), *added]) + 1
+    if len(tokens) != size or any(tokens[at] != token for token, at in ids.items() if at not in added):
         sys.exit(f"{vocabulary} is not the vocabulary of {folder}; export that folder's tokenizer")
 
 

@@ -9,14 +9,14 @@ from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import BYTE_CHARACTERS, BYTE_OF
 from tokenmill.spec.steps import SPACE, Metaspace, Replace, flatten
 
-_ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask")
+ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask")
 _BYTE_TOKENS = {token: bytes([byte]) for byte, token in enumerate(BYTE_TOKENS)}
 
 
 class Correspondence(NamedTuple):
     moved: dict[int, int]  # For each old id whose token is still there, its new id.
     pieces: list[list[int]]  # For each new id: its old id, else the old ids that spell it, else nothing.
-    successors: dict[str, int]  # For a role such as "eos" whose old token is gone, the id that plays it now.
+    roles: dict[str, tuple[int | None, int]]  # For each role of the new tokenizer, such as "eos": its old and new id.
 
 
 def correspondence(old: Definition, new: Definition) -> Correspondence:
@@ -26,7 +26,7 @@ def correspondence(old: Definition, new: Definition) -> Correspondence:
     """
     before, after = _Vocabulary(old.spec), _Vocabulary(new.spec)
     old_roles, new_roles = (each.config.portable(each.spec) for each in (old, new))
-    namesakes = {new_roles.role(role): old_roles.role(role) for role in _ROLES[::-1] if old_roles.role(role)}
+    namesakes = {new_roles.role(role): old_roles.role(role) for role in ROLES[::-1] if old_roles.role(role)}
     old_ids, added, specials = old.spec.ids, new.spec.added, new.spec.specials
     moved: dict[int, int] = {}
     pieces: list[list[int]] = [[] for _ in range(new.spec.id_count)]
@@ -43,13 +43,12 @@ def correspondence(old: Definition, new: Definition) -> Correspondence:
         else:
             pieces[index] = before.spell(text)
     new_ids = new.spec.ids
-    gone = old.spec.added.keys() - new_ids.keys()
-    successors = {
-        role: new_ids[new_roles.role(role)]
-        for role in _ROLES
-        if old_roles.role(role) in gone and new_roles.role(role) in new_ids
+    roles = {
+        role: (old_ids.get(old_roles.role(role)), new_ids[new_roles.role(role)])
+        for role in ROLES
+        if new_roles.role(role) in new_ids
     }
-    return Correspondence(moved, pieces, successors)
+    return Correspondence(moved, pieces, roles)
 
 
 class _Vocabulary:
