@@ -30,7 +30,8 @@ def require_own(folder: Path, tokens: list[str]) -> None:
     if saved["model"]["type"] == "WordPiece":  # GGUF marks the start of a word, and not its rest.
         ids = {token[2:] if token.startswith("##") and token[2:] else "▁" + token: at for token, at in ids.items()}
     size = max([*ids.values(), *added]) + 1
-    if len(tokens) != size or any(tokens[at] != token for token, at in ids.items() if at not in added):
+    spelled = {at: token for token, at in ids.items() if token and "\0" not in token}  # The export renames others.
+    if len(tokens) != size or any(tokens[at] != spelled[at] for at in spelled.keys() - added):
         sys.exit(f"{vocabulary} is not the vocabulary of {folder}; export that folder's tokenizer")
 
 

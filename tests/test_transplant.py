@@ -1,17 +1,20 @@
 """Refitting real and tiny `transformers` models."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from support.command import run
+from support.llama_cpp import converter_folder
 from support.retraining import code_lines, own_ids, russian_documents
 from support.tiny_models import compute_logits, tiny_model
 from support.transplanting import check_transplant, extended, pruned, reloaded, trained, transplant_or_leave
 
 import tokenmill
 from tokenmill import Tokenizer, TokenmillError
+from tokenmill.tokenizer.convert.export import export_tokenizer
 from tokenmill.tokenizer.tokenizer import definition_of, spec_of
 
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -318,6 +321,20 @@ def test_auto_tokenizer_gives_the_new_ids_or_the_model_is_refused(family, like, 
     model.save_pretrained(tmp_path)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids == pruned(like).encode(text).tolist()
     assert transplant_or_leave(model, pruned(like), trained(), auto_tokenizer=False) is None
+
+
+def test_the_gguf_script_takes_only_the_models_own_vocabulary(tmp_path):
+    script = [sys.executable, Path(__file__).parents[1] / "examples/convert_to_gguf.py", converter_folder()]
+    own = pruned("bert")
+    other = tokenmill.train(code_lines()[::2], like="bert", vocab_size=500, quiet=True)
+    tiny("untied", rows=500).save_pretrained(tmp_path / "model")
+    own.save(tmp_path / "model")
+    for name, tokenizer in (("own", own), ("other", other)):
+        export_tokenizer(tokenizer, tmp_path / f"{name}.gguf", to="gguf")
+    arguments = tmp_path / "model", "--outfile", tmp_path / "model.gguf"
+    assert "is not the vocabulary of" in run(tmp_path / "other.gguf", *arguments, command=script, status=1).stderr
+    run(tmp_path / "own.gguf", *arguments, command=script)
+    assert Tokenizer.load(tmp_path / "model.gguf").encode("self.x").tolist() == own.encode("self.x").tolist()
 
 
 def test_naming_it_imports_no_torch():
