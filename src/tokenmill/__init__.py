@@ -17,10 +17,12 @@ _HOMES = {
     "Tokenizer": "tokenizer.tokenizer",
     "Tokens": "dataset.tokens",
     "collate": "dataset.batches",
+    "collate_for": "huggingface.layouts",
     "compare": "api.compare",
     "count": "api.count",
     "extend": "api.extend",
     "mix": "dataset.mixing",
+    "prepare": "huggingface.preparing",
     "prune": "api.prune",
     "tokenize": "api.tokenize",
     "train": "api.train",
@@ -38,10 +40,12 @@ __all__ = [
     "TokenmillError",
     "Tokens",
     "collate",
+    "collate_for",
     "compare",
     "count",
     "extend",
     "mix",
+    "prepare",
     "prune",
     "tokenize",
     "train",
@@ -64,6 +68,8 @@ if TYPE_CHECKING:
     from tokenmill.dataset.mixing import Mix, mix
     from tokenmill.dataset.tokens import Tokens
     from tokenmill.huggingface.dropins import train_from_iterator, train_new_from_iterator
+    from tokenmill.huggingface.layouts import collate_for
+    from tokenmill.huggingface.preparing import prepare
     from tokenmill.huggingface.transplant import transplant
     from tokenmill.tokenizer.tokenizer import Tokenizer
 else:

@@ -32,7 +32,7 @@ def require_like_a_store(view, documents, path, size):
         for index, item in zip(order, blocks.__getitems__(order), strict=True):
             assert {n: a.tolist() for n, a in item.items()} == {n: a.tolist() for n, a in expected[index].items()}
             pieces = [documents[each["document"]][each["start"] : each["stop"]] for each in blocks.origin(index)]
-            assert [token for piece in pieces for token in piece] == item["input_ids"][item["labels"] >= 0].tolist()
+            assert [token for piece in pieces for token in piece] == item["input_ids"][: item["lengths"].sum()].tolist()
             assert list(map(len, pieces)) == np.trim_zeros(item["lengths"]).tolist()
 
 
