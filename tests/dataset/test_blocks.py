@@ -36,7 +36,8 @@ def naive_best_fit(lengths, size):
 
 
 def text_of(item):
-    return item["input_ids"][item["labels"] != -100].tolist()
+    is_text = slice(item["lengths"].sum()) if "lengths" in item else item["labels"] != -100
+    return item["input_ids"][is_text].tolist()
 
 
 def check_item(item, size, owner):
@@ -45,7 +46,7 @@ def check_item(item, size, owner):
     padding = size - len(text)
     lengths = [len(list(run)) for _, run in groupby(text, owner.get)]
     assert item["input_ids"].tolist() == text + [PAD] * padding
-    assert item["labels"].tolist() == text + [-100] * padding
+    assert item["labels"].tolist() == np.where(item["position_ids"], text + [-100] * padding, -100).tolist()
     assert item["lengths"].tolist() == lengths + [0] * (size - len(lengths))
     assert item["position_ids"].tolist() == [at for length in [*lengths, padding] for at in range(length)]
 
@@ -90,7 +91,7 @@ def test_padding_is_masked_by_position_and_items_are_fresh(tmp_path):
     item = blocks[0]
     item["input_ids"][:] = 1
     assert blocks[0]["input_ids"].tolist() == [5, 9, 9, 9, 9]
-    assert item["labels"].tolist() == [5, 9, 9, -100, -100]
+    assert item["labels"].tolist() == [-100, 9, -100, -100, -100]
     assert item["lengths"].tolist() == [2, 1, 0, 0, 0]
 
 

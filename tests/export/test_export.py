@@ -10,28 +10,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.command import summary_of
+from support.exports import real_store, run, with_eos
 from support.real import mistral_folder
-from support.stores import PartLimits, files_in, make_store, numbered, small_tokenizer
+from support.stores import files_in, make_store, numbered, small_tokenizer
 
 import tokenmill
 from tokenmill import Tokens
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.execution.resources import Resources
-from tokenmill.export.stores import FORMATS, export_tokens
+from tokenmill.exports.formats import FORMATS
 from tokenmill.storage.folders import LocalFolder
 
-DOCUMENTS = numbered([0, *random.Random(0).choices([0, 1, 3, 8, 21], k=40), 0])
-
-
-def run(tokens, out, to, threads=1, **options):
-    return export_tokens(
-        tokens, out, to=to, resources=Resources(threads, 1 << 30, batch_bytes=58, part_tokens=100), **options
-    )
-
-
-def real_store(path, documents):
-    """One whose tokenizer can be loaded."""
-    return make_store(path, documents, vocab_size=1000, tokenizer=small_tokenizer().to_str().encode(), part_tokens=60)
+DOCUMENTS = with_eos(numbered([0, *random.Random(0).choices([0, 1, 3, 8, 21], k=40), 0]))
+OF_DOCUMENTS = [name for name, form in FORMATS.items() if form.documents]
 
 
 @pytest.fixture
@@ -41,9 +31,9 @@ def tokens(tmp_path):
 
 @pytest.fixture(params=[0, 70_000], ids=["narrow", "wide"])
 def either(request, tmp_path):
-    documents = [[token + request.param for token in document] for document in DOCUMENTS]
+    documents = [[token and token + request.param for token in document] for document in DOCUMENTS]
     size = 1000 + request.param
-    return make_store(tmp_path / "store", documents, vocab_size=size, limits=PartLimits(60, 100)), documents
+    return real_store(tmp_path / "store", documents, vocab_size=size), documents
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -67,8 +57,9 @@ def test_datatrove_reads_the_nanotron_export(either, tmp_path):
     run(tokens, out, "nanotron")
     head, count, metric = (out / "data.ds.metadata").read_text().split("\n")
     tokenizer, width = head.split("|")
+    spec = small_tokenizer().to_str().encode()
     ids, positions = list(chain(*documents)), [at for document in documents for at in range(len(document))]
-    assert (int(count), metric, Path(tokenizer, "tokenizer.json").read_bytes()) == (len(ids), f"{count} T", b"{}")
+    assert (int(count), metric, Path(tokenizer, "tokenizer.json").read_bytes()) == (len(ids), f"{count} T", spec)
     data = DatatroveFolderDataset(str(out), len(ids) - 1, "*.ds", token_size=int(width), return_positions=True)
     assert (data[0]["input_ids"].tolist(), data[0]["positions"].tolist()) == (ids, positions)
 
@@ -99,7 +90,9 @@ def test_datasets_reads_documents(either, tmp_path):
     from datasets import load_from_disk
 
     run(either[0], tmp_path / "out", "arrow")
-    assert load_from_disk(tmp_path / "out").to_dict() == {"input_ids": either[1]}
+    assert load_from_disk(tmp_path / "out").to_list() == [
+        {"input_ids": ids, "labels": [-100, *ids[1:]], "attention_mask": [1] * len(ids)} for ids in either[1] if ids
+    ]
 
 
 @pytest.mark.parametrize("packing", ["concat", "best-fit", "document"])
@@ -110,13 +103,14 @@ def test_datasets_reads_blocks(tokens, tmp_path, packing, last):
     blocks = tokens.blocks(9, packing=packing, last=last, boundaries=True)
     items = [{name: array.tolist() for name, array in item.items()} for item in blocks]
     mapped = blocks.to_datasets()
-    assert mapped.to_list() == items
+    assert mapped.remove_columns("seq_lengths").to_list() == items
     assert mapped.cache_files
     summary = run(tokens, tmp_path / "out", "arrow", block_size=9, packing=packing, last=last)
     assert summary["dropped"] == blocks.summary["dropped"]
     for row, item in zip(load_from_disk(tmp_path / "out"), items, strict=True):
         assert (row["input_ids"], row["labels"]) == (item["input_ids"], item["labels"])
         assert [at for length in row["seq_lengths"] for at in range(length)] == item["position_ids"]
+        assert row["position_ids"] == item["position_ids"]
 
 
 def test_a_dataset_of_no_blocks(tokens):
@@ -124,7 +118,7 @@ def test_a_dataset_of_no_blocks(tokens):
 
 
 @pytest.mark.parametrize("seed", [None, 0])
-@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("to", OF_DOCUMENTS)
 def test_a_flipped_bit_stops_the_export_and_leaves_the_earlier_one(tokens, tmp_path, to, seed):
     run(tokens, tmp_path / "out", to)
     before, part = (
@@ -146,7 +140,9 @@ def test_overwrite_replaces_only_an_earlier_export(tokens, tmp_path):
     with pytest.raises(TokenmillError, match=r"train.bin is in the way"):
         run(tokens, out, "nanogpt", overwrite=True)
     written = run(tokens, out, "megatron", overwrite=True)["files"]
-    assert sorted(path.name for path in out.glob("[!.]*")) == [*written, "train.bin"]
+    assert sorted(path.name for path in out.glob("[!.]*")) == sorted(
+        {"train.bin", *(name.split("/")[0] for name in written)}
+    )
     with pytest.raises(TokenmillError, match="is a token store"):
         run(tokens, tmp_path / "store", "megatron", overwrite=True)
 
@@ -157,6 +153,8 @@ def test_overwrite_replaces_only_an_earlier_export(tokens, tmp_path):
         ("megatron", {"block_size": 8}),
         ("arrow", {"packing": "best-fit"}),
         ("arrow", {"block_size": 0}),
+        ("megatron-bridge", {}),
+        ("olmo", {"block_size": 8}),
         ("npy", {}),
         ("llmc", {"weights": [1, 2]}),
         ("llmc", {"weights": [0]}),
@@ -220,6 +218,7 @@ def splits_in(out, to):
         return [np.concatenate(data[:]).tolist() for data in found]
     patterns = {
         "nanotron": ("train/**/*.ds", "validation/**/*.ds"),
+        "olmo": ("train/token_ids_*.npy", "validation/token_ids_*.npy"),
         "llmc": ("*_train_*.bin", "*_val_*.bin"),
         "nanogpt": ("train.bin", "val.bin"),
     }[to]
@@ -235,7 +234,7 @@ def joined(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("to", OF_DOCUMENTS)
 def test_each_format_gets_its_validation_files(joined, tmp_path, to):
     def sides(seed):
         return [np.concatenate(list(side)).tolist() for side in joined.split(0.25, seed=seed)]
@@ -245,7 +244,8 @@ def test_each_format_gets_its_validation_files(joined, tmp_path, to):
     assert [summary["tokens"], summary["validation"]["tokens"]] == list(map(len, sides(0)))
     run(joined, tmp_path / "shuffled", to, validation=0.25, seed=5)
     train, validation = splits_in(tmp_path / "shuffled", to)
-    assert [sorted(train), sorted(validation)] == sides(5) != [train, validation]
+    assert [sorted(train), sorted(validation)] == list(map(sorted, sides(5)))
+    assert [train, validation] != sides(5)
     run(joined, tmp_path / "threads", to, threads=3, validation=0.25, seed=5)
     assert splits_in(tmp_path / "threads", to) == [train, validation]
 
@@ -299,4 +299,4 @@ def test_threads_read_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(
         LocalFolder, "read", lambda folder, name, *span: (span and together.wait(), read(folder, name, *span))[1]
     )
-    assert run(tokens, tmp_path / "out", "megatron", threads=2)["tokens"] == 174
+    assert run(tokens, tmp_path / "out", "llmc", threads=2)["tokens"] == 174

@@ -1,39 +1,81 @@
-"""Writes token stores or a tokenizer in another tool's format. The format says which of the two is meant."""
+"""Writes tokens or a tokenizer in another tool's format. The format says which of the two is meant."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from tokenmill import progress
 from tokenmill.api.info import is_token_store
-from tokenmill.dataset.tokens import Tokens
+from tokenmill.dataset.blocks import Blocks
+from tokenmill.dataset.mixing import Mix
+from tokenmill.dataset.tokens import Tokens, reader_of
 from tokenmill.errors import UsageError, require_choice
 from tokenmill.execution.resources import Resources
-from tokenmill.export.stores import FORMATS as TOKEN_FORMATS
-from tokenmill.export.stores import export_tokens
+from tokenmill.exports.formats import FORMATS as TOKEN_FORMATS
+from tokenmill.exports.stores import export_tokens
 from tokenmill.store.manifest import TOKENIZER
+from tokenmill.store.vocabulary import tokenizer_of
 from tokenmill.tokenizer.convert.export import FORMATS as TOKENIZER_FORMATS
 from tokenmill.tokenizer.convert.export import export_tokenizer
 from tokenmill.types import Json
 
 
 def export(
-    sources: list[str],
-    out: str,
+    source: Any,
+    output: str | os.PathLike[str],
     *,
     to: str,
+    block_size: int | None = None,
+    packing: str | None = None,
+    last: str | None = None,
+    overlong: str | None = None,
+    weights: Sequence[float] | None = None,
+    seed: int | None = None,
+    validation: float | None = None,
+    tokenizer_name: str | None = None,
     overwrite: bool = False,
     threads: int | None = None,
     memory: int | str | None = None,
     quiet: bool = False,
-    **options: Any,
 ) -> Json:
-    """`options` are those of `export_tokens`. A store that is exported as a tokenizer gives its own."""
+    """Writes `source` for another tool, and gives a summary that is ready for JSON.
+
+    Args:
+        source: For a trainer's format: a token store's path or a list of several, `Tokens`, `Blocks` or a `Mix`. For a
+            tokenizer's format: whatever `Tokenizer.load` takes, or a store, which gives its own tokenizer.
+        to: `"arrow"`, `"megatron"`, `"megatron-bridge"`, `"olmo"`, `"nanotron"`, `"llmc"` or `"nanogpt"`; or
+            `"sentencepiece"`, `"tiktoken"` or `"gguf"`.
+        block_size: Writes blocks of so many tokens, filled by `packing`, `last` and `overlong` as in `Tokens.blocks`.
+        weights: Shuffles, with such a share for each store.
+        seed: Shuffles by this seed. It also chooses what `validation` holds out.
+        validation: Holds out such a share of the documents, in the format's own validation files.
+        tokenizer_name: The Hub id or path from which nanotron is to load the tokenizer.
+    """
+    options: Json = {"block_size": block_size, "packing": packing, "last": last, "overlong": overlong}
+    options |= {"weights": weights, "seed": seed, "validation": validation, "tokenizer_name": tokenizer_name}
+    sources = list(source) if isinstance(source, list | tuple) and source else [source]
     with progress.quietly(quiet):
         resources = Resources.of(threads, memory)
         if require_choice("--to", to, (*TOKEN_FORMATS, *TOKENIZER_FORMATS)) in TOKEN_FORMATS:
-            return export_tokens(Tokens.open(*sources), out, to=to, overwrite=overwrite, resources=resources, **options)
-        source, *others = sources
-        if extra := others or [f"--{name.replace('_', '-')}" for name in options]:
+            return export_tokens(_open(sources), output, to=to, overwrite=overwrite, resources=resources, **options)
+        given = [f"--{name.replace('_', '-')}" for name, value in options.items() if value is not None]
+        if extra := [*map(str, sources[1:]), *given]:
             raise UsageError(f"--to {to} writes one tokenizer, so leave out {', '.join(extra)}")
-        tokenizer = os.path.join(source, TOKENIZER) if is_token_store(source) else source
-        return export_tokenizer(tokenizer, out, to=to, overwrite=overwrite)
+        return export_tokenizer(_find_tokenizer(sources[0]), output, to=to, overwrite=overwrite)
+
+
+def _open(sources: list[Any]) -> Tokens | Blocks | Mix:
+    if len(sources) == 1 and isinstance(sources[0], Tokens | Blocks | Mix):
+        return sources[0]
+    if not all(isinstance(each, str | os.PathLike) for each in sources):
+        raise UsageError(
+            "give export one Tokens, Blocks or Mix, or the paths of token stores; join several with Tokens.open or mix"
+        )
+    return Tokens.open(*sources)
+
+
+def _find_tokenizer(source: Any) -> Any:
+    if isinstance(source, Tokens):
+        return tokenizer_of(reader_of(source).stores[0])
+    is_store = isinstance(source, str | os.PathLike) and is_token_store(os.fspath(source))
+    return os.path.join(source, TOKENIZER) if is_store else source

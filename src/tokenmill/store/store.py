@@ -19,6 +19,7 @@ from tokenmill.store.cache import cached, content_of
 from tokenmill.store.inputs import Input, Origins, parse_inputs
 from tokenmill.store.manifest import JOB, MANIFEST, REBUILD, SPEC, TOKENIZER, Manifest, Part, digest, inputs_name
 from tokenmill.store.megatron import Index
+from tokenmill.types import Bytes
 
 MAX_MAPPED = 40_000  # Files, in the whole process. Past this, indexes are mapped anew as they are needed.
 CHECKED_AT_OPEN = 2048  # A store of more parts has each checked at its first use, so that it still opens at once.
@@ -86,12 +87,7 @@ class Store:
         """A remote index is downloaded once, into the user's cache."""
         name = f"{part.name}.idx"
         if isinstance(self.folder, LocalFolder):
-            try:
-                with open(f"{self._local}{name}", "rb") as file:
-                    self._require_size(name, os.fstat(file.fileno()).st_size, part.idx_bytes)
-                    content = mapped(file)
-            except OSError as error:
-                self._unreadable(name, error)
+            content = self.map_file(name, part.idx_bytes)
             if part.name not in self._sound_indexes and digest(content) != part.idx_xxh3:
                 self._damaged(name, "its checksum is wrong")
             self._sound_indexes.add(part.name)
@@ -99,6 +95,15 @@ class Store:
             copy = f"{part.idx_xxh3}.idx"
             content = content_of(cached(self.folder, copy, lambda file: file.write(self._checked(name, part.idx_xxh3))))
         return Index(content, self.manifest.settings.dtype, part.tokens)
+
+    def map_file(self, name: str, size: int) -> Bytes:
+        """A local file of `size` bytes, mapped into memory for as long as the array is kept."""
+        try:
+            with open(f"{self._local}{name}", "rb") as file:
+                self._require_size(name, os.fstat(file.fileno()).st_size, size)
+                return mapped(file)
+        except OSError as error:
+            self._unreadable(name, error)
 
     def fill(self, name: str, size: int, pieces: list[Piece]) -> None:
         """Reads pieces of a file of `size` bytes, in the order of their positions. If remote, that is one request."""

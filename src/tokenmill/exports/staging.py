@@ -30,11 +30,11 @@ class Staging:
         self.names.append(name)
         return LocalFolder(self.path / STAGE).create(name)
 
-    def scratch(self) -> Path:
+    def scratch(self, name: str) -> Path:
         """A place for a file that goes when the export ends."""
         with writing(self.path / STAGE):
             (self.path / STAGE).mkdir(exist_ok=True)
-        return self.path / STAGE / ".scratch"
+        return self.path / STAGE / f".{name}"
 
     def write(self, name: str, content: bytes) -> None:
         with self.create(name) as file:

@@ -1,0 +1,242 @@
+"""From stores, blocks or a mix to an export: what goes into each split, and in what order."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from importlib import import_module
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from tokenmill import progress
+from tokenmill.dataset.blocks import Blocks, packing_of
+from tokenmill.dataset.mixing import Mix, exact, mix
+from tokenmill.dataset.order import MAX_SEED
+from tokenmill.dataset.split import sides_of
+from tokenmill.dataset.tokens import Tokens, reader_of
+from tokenmill.errors import TokenmillError, UsageError, require_choice, require_integer
+from tokenmill.execution.resources import Resources
+from tokenmill.exports.blocks import BlockReader
+from tokenmill.exports.eos import choose_eos, require_same_eos, write_tokenizer
+from tokenmill.exports.formats import FORMATS
+from tokenmill.exports.shuffling import Reordered, map_offsets, shuffle_documents, widen_to_documents
+from tokenmill.exports.staging import Staging, staging
+from tokenmill.exports.writing import TRAIN, VALIDATION, Export, Text
+from tokenmill.progress import format_count
+from tokenmill.storage.folders import Location
+from tokenmill.store.manifest import TOKENIZER
+from tokenmill.store.reader import Documents, Reader, Stream
+from tokenmill.store.store import Store
+from tokenmill.types import Json
+
+_USUAL_FILLING = {"packing": "concat", "last": "drop", "overlong": "split"}
+
+
+class _Split(NamedTuple):
+    """What is written, and what the summary says of it."""
+
+    content: Text | BlockReader
+    summary: Json
+
+
+class _Choice(NamedTuple):
+    """The documents of one split."""
+
+    sources: list[Documents]  # One for each store if they are shuffled; else one in all.
+    shares: list[Fraction] | None
+    seed: int | None  # None keeps the input order.
+
+
+def export_tokens(
+    data: Tokens | Blocks | Mix,
+    out: Location,
+    *,
+    to: str,
+    block_size: int | None = None,
+    weights: Sequence[float] | None = None,
+    seed: int | None = None,
+    validation: float | None = None,
+    tokenizer_name: str | None = None,
+    overwrite: bool = False,
+    resources: Resources,
+    **filling: Any,
+) -> Json:
+    """Writes the folder `out`. `filling` are the options `packing`, `last` and `overlong` of `Tokens.blocks`."""
+    form = FORMATS[require_choice("--to", to, tuple(FORMATS))]
+    sources = [reader_of(data)] if isinstance(data, Tokens) else BlockReader(data, resources).sources
+    stores = list({store.identity: store for source in sources for store in source.stores}.values())
+    _check_stores(stores, to, tokenizer_name)
+    choices, packed = {}, {}
+    if isinstance(data, Tokens):
+        _check_filling(to, block_size, filling)
+        choices = _choose_documents(sources[0], weights, seed, validation)
+        if block_size is not None:
+            packed = {name: _pack(choice, block_size, filling, resources) for name, choice in choices.items()}
+    elif any(option is not None for option in (block_size, weights, seed, validation, *filling.values())):
+        raise UsageError(
+            f"a {type(data).__name__} is exported as it is, so leave out the options that pack, shuffle and split; "
+            "give those to Tokens.blocks, tokenmill.mix and Tokens.split"
+        )
+    elif not len(data):
+        raise TokenmillError(f"{data!r} is empty, so there is nothing to export")
+    else:
+        packed = {TRAIN: _Split(BlockReader(data, resources), {"blocks": len(data), **data.summary})}
+    has_masks = any(store.manifest.settings.chat for store in stores)
+    with staging(out, overwrite) as target:
+        splits = packed or {name: _order(each, target, name, resources) for name, each in choices.items()}
+        whole: Text = sources[0]
+        if not isinstance(data, Tokens) and not form.blocks:
+            whole = _unpack(BlockReader(data, resources), to, target, resources)
+            splits = {TRAIN: _Split(whole, {"tokens": whole.tokens})}
+        if any(isinstance(split.content, Reordered | BlockReader) for split in splits.values()):
+            _verify(stores, resources)
+        eos = choose_eos(whole, stores[0], to, has_masks, resources) if form.splits_at_eos else None
+        summary: Json = {"path": str(target.path), "format": to}
+        if eos:
+            if tokenizer_name:
+                require_same_eos(tokenizer_name, stores[0], eos)
+            write_tokenizer(target, stores[0], eos)
+            summary |= {"tokenizer": str(target.path / TOKENIZER), "eos": eos.id, "eos_added": eos.is_added}
+        export = Export(target, stores[0], resources, has_masks, VALIDATION in splits, tokenizer_name, eos)
+        module, summaries = import_module(f"tokenmill.exports.{form.module}"), {}
+        for name, (content, known) in splits.items():
+            write = module.write_blocks if isinstance(content, BlockReader) else module.write_documents
+            summaries[name] = known | write(export, name, content)
+    _report(summaries, to, target)
+    return {**summary, **summaries.pop(TRAIN), **summaries, "files": target.names}
+
+
+def _check_stores(stores: list[Store], to: str, tokenizer_name: str | None) -> None:
+    form, vocab_size = FORMATS[to], stores[0].manifest.settings.vocab_size
+    masked = [store for store in stores if (chat := store.manifest.settings.chat) and chat.loss != "all"]
+    if masked and not form.masks:
+        raise UsageError(
+            f"{to} cannot hold the loss masks of {masked[0].folder}, so a model would be trained on the prompts too; "
+            f"use --to {' or '.join(name for name, other in FORMATS.items() if other.masks)}"
+        )
+    if tokenizer_name is not None and not (form.names_tokenizer and tokenizer_name):
+        raise UsageError("--tokenizer-name takes the Hub id or path to record for --to nanotron; else leave it out")
+    if form.max_vocab_size and vocab_size > form.max_vocab_size:
+        raise TokenmillError(
+            f"{to} reads {(form.max_vocab_size - 1).bit_length()}-bit ids, and this tokenizer's go up to "
+            f"{vocab_size - 1:,}; use a vocabulary of at most {form.max_vocab_size:,}, or another format"
+        )
+
+
+def _check_filling(to: str, block_size: int | None, filling: Json) -> None:
+    is_filled = any(given not in (None, _USUAL_FILLING[name]) for name, given in filling.items())
+    if not FORMATS[to].blocks and (block_size is not None or is_filled):
+        raise UsageError(
+            f"{to} cuts its own blocks as it trains, so leave out --block-size, --packing, --last and --overlong"
+        )
+    if block_size is None and not FORMATS[to].documents:
+        raise UsageError(f"{to} reads packed blocks; give --block-size N, with the length of the run's sequences")
+    if block_size is None and is_filled:
+        raise UsageError("--overlong, --packing and --last are about blocks, so give --block-size too")
+
+
+def _choose_documents(
+    whole: Documents, weights: Sequence[float] | None, seed: int | None, validation: float | None
+) -> dict[str, _Choice]:
+    """`validation` holds out what `Tokens.split` would of the stores joined, whatever the weights."""
+    shuffles = weights is not None or seed is not None
+    seed = 0 if seed is None else require_integer("--seed", seed, minimum=0, maximum=MAX_SEED)
+    by_store = shuffles and isinstance(whole, Reader)
+    sources: list[Documents] = [Reader(store) for store in whole.stores] if by_store else [whole]
+    shares = None if weights is None else _parse_shares(weights, len(sources))
+    choices = {TRAIN: _Choice(sources, shares, seed if shuffles else None)}
+    if validation is not None:
+        firsts = accumulate((source.documents for source in sources), initial=0)
+        sides = [
+            sides_of(source, validation, seed, first=first) for source, first in zip(sources, firsts, strict=False)
+        ]
+        choices[TRAIN] = choices[TRAIN]._replace(sources=[kept for kept, _ in sides])
+        # Every held-out document is written, so only training has weights.
+        choices[VALIDATION] = choices[TRAIN]._replace(sources=[held_out for _, held_out in sides], shares=None)
+    for name, choice in choices.items():
+        _require_tokens(name, choice)
+    return choices
+
+
+def _parse_shares(weights: Sequence[float], sources: int) -> list[Fraction]:
+    if len(weights) != sources:
+        raise UsageError(
+            f"--weights has {format_count(len(weights), 'value')} for {format_count(sources, 'source')}; "
+            "give one for each"
+        )
+    shares = [exact("a weight", weight) for weight in weights]
+    if not any(shares):
+        raise UsageError("all --weights are 0; give some store a weight")
+    return [share / sum(shares) for share in shares]
+
+
+def _require_tokens(name: str, choice: _Choice) -> None:
+    sources, shares, _ = choice
+    needed = [source for source, share in zip(sources, shares, strict=True) if share] if shares else []
+    empty = next((source for source in needed if not source.tokens), None)
+    if empty or not any(source.tokens for source in sources):
+        advice = "give --validation a larger share" if name == VALIDATION else "there is nothing to export from it"
+        raise TokenmillError(f"{(empty or sources[0]).name} holds no tokens, so {advice}")
+
+
+def _order(choice: _Choice, target: Staging, name: str, resources: Resources) -> _Split:
+    sources, shares, seed = choice
+    if seed is None:
+        return _Split(sources[0], {"tokens": sources[0].tokens})
+    weights = shares or [Fraction(source.tokens) for source in sources]
+    order = shuffle_documents(map_offsets(sources, target.scratch(f"{name}-offsets")), weights, seed)
+    text, taken = Reordered(sources, order, target.scratch(f"{name}-order"), resources), []
+    for source, tokens in zip(sources, text.taken, strict=True):
+        taken.append({"path": str(source.stores[0].folder), "tokens": tokens, "left_out": source.tokens - tokens})
+        _note_left_out(source, source.tokens - tokens, "token")
+    return _Split(text, {"tokens": text.tokens, "sources": taken})
+
+
+def _pack(choice: _Choice, size: int, filling: Json, resources: Resources) -> _Split:
+    sources, shares, seed = choice
+    packed = [Tokens(source).blocks(size, boundaries=True, **filling) for source in sources]
+    if not any(map(len, packed)):
+        advice = "use a larger size" if sources[0].settings.chat else "use --last pad, or a smaller size"
+        raise TokenmillError(f"no block of {format_count(size, 'token')} can be made from {sources[0].name}; {advice}")
+    if seed is None:
+        return _Split(BlockReader(packed[0], resources), packing_of(packed[0]).summary)
+    named = {f"{at + 1}: {source.name}": packed[at] for at, source in enumerate(sources)}
+    with progress.quietly(True):  # It would speak of `max_epochs`, which an export does not take.
+        data = mix(named, weights=dict(zip(named, shares, strict=True)) if shares else None, seed=seed)
+    summary = {"blocks": len(data), **data.summary}
+    for source, given in zip(sources, summary["sources"].values(), strict=True):
+        _note_left_out(source, given["blocks"] - given["items"], "block")
+    return _Split(BlockReader(data, resources), summary)
+
+
+def _note_left_out(source: Documents, count: int, unit: str) -> None:
+    if count:
+        progress.note(f"to keep to the weights, left out {format_count(count, unit)} of {source.name}")
+
+
+def _unpack(blocks: BlockReader, to: str, target: Staging, resources: Resources) -> Reordered:
+    """The documents of some blocks, for a trainer that cuts its own. Pieces would run into each other, with no EOS."""
+    order, split = blocks.stretches(), [at for at, each in enumerate(blocks.packings) if each.overlong == "split"]
+    if any(blocks.sources[at].settings.chat for at in split):
+        raise UsageError(f"{to} needs whole conversations; make their blocks with the default packing and overlong")
+    if split:
+        progress.note(f"{to} cuts its own blocks, so each document is written whole, where the blocks begin it")
+        offsets = map_offsets([blocks.sources[at] for at in split], target.scratch("offsets"))
+        order = widen_to_documents(order, dict(zip(split, offsets, strict=True)))
+    return Reordered(blocks.sources, order, target.scratch("order"), resources)
+
+
+def _verify(stores: list[Store], resources: Resources) -> None:
+    """Reading out of order cannot verify the checksums, so this pass does."""
+    readers = list(map(Reader, stores))
+    with progress.phase("checking the store", sum(reader.tokens for reader in readers), "tokens") as phase:
+        for reader in readers:
+            for ids in reader.stream(resources.batch_bytes, resources.threads):
+                phase.advance(len(ids))
+            if reader.settings.chat:
+                Stream(reader.stream(resources.batch_bytes, resources.threads, masks=True)).finish()
+
+
+def _report(summaries: dict[str, Json], to: str, target: Staging) -> None:
+    unit = "block" if "blocks" in summaries[TRAIN] else "token"
+    counts = {name: summary[f"{unit}s"] for name, summary in summaries.items()}
+    held_out = f", and {counts[VALIDATION]:,} to validate on," if VALIDATION in counts else ""
+    progress.note(f"wrote {format_count(counts[TRAIN], unit)}{held_out} for {to} in {target.path}")
