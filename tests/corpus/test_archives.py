@@ -29,14 +29,14 @@ TEXTS = ["one" * 3000, "two", "three", "four"]
 
 
 def packed(files, kind):
-    sink = io.BytesIO()
+    sink, members = io.BytesIO(), files.items() if isinstance(files, dict) else files
     if kind == "zip":
         with zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, content in files.items():
+            for name, content in members:
                 archive.writestr(name, content)
     else:
         with tarfile.open(fileobj=sink, mode={"tar": "w", "tgz": "w:gz", "tar.xz": "w:xz"}[kind]) as archive:
-            for name, content in files.items():
+            for name, content in members:
                 member = tarfile.TarInfo(f"./{name}")
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
@@ -51,6 +51,26 @@ def test_an_archive_is_read_like_a_folder(tmp_path, kind, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
     fsspec.filesystem("memory").pipe_file(f"/{tmp_path.name}/a.{kind}", content)
     assert read("-") == read(tmp_path) == read(f"memory://{tmp_path.name}") == TEXTS
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize("kind", ["zip", "tar", "tgz"])
+def test_members_of_one_name_are_all_read(tmp_path, kind):
+    members = [("b.txt", b"first"), ("a/z.txt", b"z"), ("b.txt", b"second"), ("a.txt", b"a"), ("b.txt", b"third")]
+    (tmp_path / f"a.{kind}").write_bytes(packed(members, kind))
+    assert read(tmp_path / f"a.{kind}") == ["z", "a", "first", "second", "third"]
+
+
+def test_a_hard_link_has_the_text_that_its_target_had_then(tmp_path):
+    (file := tmp_path / "a.tar").write_bytes(packed({"a.txt": b"old"}, "tar"))
+    with tarfile.open(file, "a") as archive:
+        for name, kind in (("b.txt", tarfile.LNKTYPE), ("c.txt", tarfile.SYMTYPE)):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, "a.txt"
+            archive.addfile(link)
+        (tmp_path / "new").write_text("new")
+        archive.add(tmp_path / "new", "a.txt")
+    assert read(file) == ["old", "new", "old"]
 
 
 def test_archives_inside_an_archive(tmp_path):

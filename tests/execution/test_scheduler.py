@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tokenmill.execution.reservations import current_reservation
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.scheduler import REQUESTS, HeavyTask, run_shards
 
@@ -114,8 +115,8 @@ def test_what_runs_side_by_side(layout, threads, stage, kind, together):
         (2, "run", {"remote": True}, 2),  # Threads that wait for requests add none that compute.
         (8, "run", {"weight": 12 << 30}, 2),  # Half of the budget is for heavy tasks,
         (8, "run", {"weight": 40 << 30}, 1),
-        (8, "read", {"window_bytes": 12 << 30}, 3),  # or for windows after the first,
-        (8, "read", {"page_bytes": 12 << 30}, 3),  # or for pages.
+        (8, "read", {"window_bytes": 6 << 30}, 3),  # and a quarter for windows after the first,
+        (8, "read", {"page_bytes": 6 << 30}, 3),  # or for pages.
         (8, "read", {"page_bytes": 40 << 30}, 1),
     ],
 )
@@ -131,6 +132,32 @@ def test_what_may_not_run_side_by_side(threads, stage, kind, allowed):
 
     run([[2] * 40], threads, hook, **kind)
     assert len(most) == 80 and max(most) <= allowed
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_one_piece_at_a_time_holds_more_than_its_share(seed):
+    rng, layout, threads, nbytes, kind = random_case(seed)
+    places = [place for number, sizes in enumerate(layout) for place in places_of(number, sizes)]
+    kind.pop("pinned", None)
+    large, holders = set(rng.sample(places, len(places) // 3)), set()
+    fault = rng.choice([None, None, *places[len(places) // 2 :][:1]])
+
+    def hook(stage, place):
+        time.sleep(rng.choice([0, 0, 0.0005]))
+        if stage == "read" and place in large:
+            current_reservation(None).reserve("pages", 20 << 30, "a large page")
+            holders.add(place[:2])
+            assert len(holders) == 1 or fault
+        elif stage == "take" and place == fault:
+            raise KeyError(place)
+        elif stage == "take" and place[2] == layout[place[0]][place[1]] - 1:
+            holders.discard(place[:2])
+
+    if fault:
+        with pytest.raises(KeyError):
+            run(layout, threads, hook, nbytes, **kind)
+    else:
+        assert sum(map(len, run(layout, threads, hook, nbytes, **kind))) == len(places) + len(layout)
 
 
 def test_the_users_iterables_are_read_in_turn_on_the_calling_thread():

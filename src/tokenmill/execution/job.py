@@ -1,6 +1,7 @@
 """What a job must offer to be run on threads and on a cluster alike."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from tokenmill.execution.resources import Resources
@@ -14,9 +15,11 @@ Task = Callable[[Shards, Resources, Advance], Any]
 def fitted(resources: Resources, shards: Shards) -> Resources:
     """With batches that suit these shards, and without the window or the pages of the one piece that is always open."""
     window = max((shard.window_bytes for shard in shards.values()), default=0)
-    rest = resources.holding(window, "the zstd window of the corpus") if window else resources
-    rest = rest.sparing(max((shard.page_bytes for shard in shards.values()), default=0))
-    return rest.for_source(sum(shard.size or 0 for shard in shards.values()))
+    pages = max((shard.page_bytes for shard in shards.values()), default=0)
+    rest = resources.holding(window, "the compression window of the corpus") if window else resources
+    spared = rest.sparing(pages)
+    spared = replace(spared, reader_bytes=window + rest.free - spared.free)
+    return spared.for_source(sum(shard.size or 0 for shard in shards.values()))
 
 
 class Held(Protocol):

@@ -43,6 +43,7 @@ class Resources:
     memory: int
     batch_bytes: int = BATCH_BYTES
     held_bytes: int = 0  # What `holding` has set aside.
+    reader_bytes: int = 0  # The part of that which is for the piece that is being read.
     shard_bytes: int = SHARD_BYTES
     write_bytes: int = 4 * MIB  # Of one write to a store.
     part_tokens: int = 1 << 27  # A part of a store ends with the first document that takes it to either limit.
@@ -98,6 +99,20 @@ class Resources:
     def spare(self) -> int:
         """The bytes left for a job's own tables, over all threads."""
         return max(self.free - self.threads * THREAD_BYTES * -(-self.batch_bytes // BATCH_BYTES), 0)
+
+    @property
+    def reader_limit(self) -> int:
+        """The most that one piece's readers may hold: their own, half of the spare, and what no tokenizer has taken."""
+        return self.reader_bytes + self.spare // 2 + max(TOKENIZER_BYTES - self.held_bytes, 0)
+
+    def budget_for_reader(self, size: int, foreseen: int) -> int:
+        """A budget whose `reader_limit` is `size` at least, however many threads it lets run.
+
+        The `foreseen` bytes are set aside before threads are counted. Any more must fit in what the threads leave.
+        """
+        own = max(foreseen, self.reader_bytes)
+        least = self.memory - self.free + own - self.reader_bytes + THREAD_BYTES + LEAST_SPARE
+        return least + math.ceil(2 * max(size - own, 0) / (1 - THREADS_SHARE))
 
     @property
     def waiting_bytes(self) -> int:

@@ -14,6 +14,7 @@ So the number of files that are open follows what unpacking costs. Results and e
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -21,6 +22,7 @@ from typing import Any, Protocol
 
 from tokenmill.errors import TextError, TokenmillError
 from tokenmill.execution.job import Shards
+from tokenmill.execution.reservations import Reservation, reading_under
 from tokenmill.execution.resources import Resources
 from tokenmill.execution.threads import Pool
 from tokenmill.text.batch import Chunk, Shard
@@ -83,9 +85,11 @@ class _Slot:
 @dataclass(eq=False)
 class _Piece:
     tasks: Iterator[Task] | None  # None once it is read to the end.
+    reservation: Reservation
     slots: deque[_Slot] = field(default_factory=deque)
     nbytes: int = 0  # Of the results in its slots.
     busy: bool = False
+    is_large: bool = False  # Whether it may hold more than its share of the memory.
 
 
 @dataclass(eq=False)
@@ -120,17 +124,23 @@ class _Scheduler:
         self._threads = self._cores + REQUESTS * any(shard.remote for shard in shards.values())
         self._heavy_room = resources.spare // 2
         held = max(shard.window_bytes + shard.page_bytes for shard in shards.values())  # `fitted` set one aside.
-        self._max_open = min(self._threads, 1 + self._heavy_room // held) if held else self._threads
+        shared = resources.spare // 4  # Among the other open pieces.
+        self._max_open = min(self._threads, 1 + shared // held) if held else self._threads
+        share, budget_for = max(held, shared // self._threads), partial(resources.budget_for_reader, foreseen=held)
+        self._reservation = partial(Reservation, share, resources.reader_limit, budget_for)
         self._error: Exception | None = None
         self._shards: list[_Shard] = []
         self._ready: deque[tuple[_Piece, _Slot, Task]] = deque()
         self._reading = self._running = self._waiting_bytes = self._heavy_bytes = 0
         self._lock = threading.Lock()
         self._idle, self._idle_caller = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._turn = threading.Condition(self._lock)
 
     def run(self) -> None:
         # Unless it must read, the caller only waits. It has the work before and after, which no threads can share.
         with Pool(self._threads - (self._pinned or self._threads == 1)) as pool:
+            if not self._pinned:  # Each open piece may keep a thread waiting for its turn.
+                self._max_open = min(self._max_open, len(pool.threads) or 1)
             try:
                 running = [pool.submit(partial(self._work, is_caller=False)) for _ in pool.threads]
                 if self._pinned or not running:
@@ -153,6 +163,7 @@ class _Scheduler:
         with self._lock:
             self._shards, self._coming = [], deque()
             self._idle.notify_all()
+            self._turn.notify_all()
             self._idle_caller.notify()
 
     def _next_step(self, is_caller: bool) -> Step | None:
@@ -205,8 +216,10 @@ class _Scheduler:
             return None
         for shard in self._shards:
             if shard.unopened and (room_ahead or not shard.pieces):
-                shard.pieces.append(_Piece(shard.unopened.popleft()))
-                return self._read_step(shard.pieces[-1])
+                shard.pieces.append(piece := _Piece(shard.unopened.popleft(), self._reservation()))
+                if not self._pinned:  # Its one reader must never wait.
+                    piece.reservation.wait_for_turn = partial(self._wait_for_turn, shard, piece)
+                return self._read_step(piece)
         # The user's own iterables are read one after another: the second may go on from the first.
         if not self._coming or len(self._shards) >= (1 if self._pinned else self._threads):
             return None
@@ -222,7 +235,8 @@ class _Scheduler:
     def _read(self, piece: _Piece) -> None:
         task, slot = None, _Slot()
         try:
-            task = next(piece.tasks or iter(()), None)
+            with reading_under(piece.reservation):
+                task = next(piece.tasks or iter(()), None)
         except Exception as error:
             slot.done, slot.error = True, error
         with self._lock:
@@ -234,6 +248,23 @@ class _Scheduler:
                 self._ready.append((piece, slot, task))
             else:
                 piece.tasks = None
+
+    def _wait_for_turn(self, shard: _Shard, piece: _Piece) -> None:
+        """Lets one piece at a time hold more than its share, until its results are handed on.
+
+        It must be its shard's first, since any other could stall with the memory while the first waits for that.
+        """
+        with self._lock:
+            while not piece.is_large:
+                if shard not in self._shards:
+                    raise CancelledError
+                if piece is shard.pieces[0] and not any(
+                    each.pieces[0].is_large for each in self._shards if each.pieces
+                ):
+                    piece.is_large = True
+                else:
+                    self._idle.notify()  # This thread may have been the one to go on with the others.
+                    self._turn.wait()
 
     def _run(self, piece: _Piece, slot: _Slot, task: Task) -> None:
         try:
@@ -257,6 +288,7 @@ class _Scheduler:
                 if shard in self._shards:
                     self._error, self._coming = error, deque()
                     del self._shards[self._shards.index(shard) :]
+                    self._turn.notify_all()
         with self._lock:
             shard.busy = False
 
@@ -276,6 +308,7 @@ class _Scheduler:
         if not piece.slots:
             with self._lock:
                 shard.pieces.popleft()
+                self._turn.notify_all()
             return
         if error := piece.slots[0].error:
             if isinstance(error, TextError):
