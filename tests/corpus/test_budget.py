@@ -7,6 +7,7 @@ import sys
 from functools import partial
 from types import SimpleNamespace
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -81,12 +82,12 @@ def test_empty_rows_weigh_something(tmp_path, name, row):
 
 @pytest.mark.parametrize("use_dictionary", [True, False])
 def test_short_parquet_rows_do_not_open_the_door_to_many_long_ones(tmp_path, monkeypatch, use_dictionary):
-    texts = ["a"] * 22_000 + ["x" * 10_000] * 2000
-    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", use_dictionary=use_dictionary)
+    texts = ["a"] * 22_000 + ["x" * 300_000] * 200
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", use_dictionary=use_dictionary, write_batch_size=4)
     sizes, decoded = [], ParquetReader._decoded
     monkeypatch.setattr(ParquetReader, "_decoded", lambda *given: (sizes.append(b[1]) or b for b in decoded(*given)))
     assert size_within(tmp_path, 400 * MIB, batch_bytes=200_000) == sum(map(len, texts))
-    assert max(sizes) < 201 * 10_000 * 1.1
+    assert max(sizes) < 20 * MIB
 
 
 def test_deep_nesting_is_refused(tmp_path):
@@ -109,9 +110,9 @@ def test_a_parquet_page_that_cannot_fit_is_refused(tmp_path, how):
     assert size_within(tmp_path, LITTLE) == size
 
 
-def write_arrow(opener):
+def write_arrow(opener, compression=None):
     def write(table, path):
-        with opener(path, table.schema) as writer:
+        with opener(path, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
             writer.write_table(table, 1000)
 
     return write
@@ -123,6 +124,7 @@ TABLES = {
     "groups.parquet": partial(pq.write_table, row_group_size=1000),
     "stream.arrow": write_arrow(pa.ipc.new_stream),
     "file.arrow": write_arrow(pa.ipc.new_file),
+    "packed.arrow": write_arrow(pa.ipc.new_file, "zstd"),
 }
 
 
@@ -160,6 +162,17 @@ def test_record_batches_that_cannot_fit_are_refused(tmp_path, name):
     assert size_within(tmp_path, budget_named(tmp_path, LITTLE, "has record batches that take")) == 8_001_000
     TABLES[name](pa.Table.from_batches(long_rows().to_batches(50)), tmp_path / name)
     assert size_within(tmp_path, LITTLE) == 8_001_000
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("name", ["plain.parquet", "packed.arrow"])
+def test_pages_and_batches_count_by_their_unpacked_size_wherever_they_lie(tmp_path, name, remote):
+    TABLES[name](pa.table({"text": ["a"] * 1024 + ["x" * 20_000] * 1000}), file := tmp_path / name)
+    assert file.stat().st_size < 50_000
+    if remote:
+        fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/{name}", file.read_bytes())
+        file = f"memory://{tmp_path.name}/{name}"
+    assert size_within(file, budget_named(file, LITTLE + 8 * MIB, "to read"), batch_bytes=MIB) == 20_001_024
 
 
 @pytest.mark.parametrize("name", TABLES)

@@ -1,6 +1,7 @@
 """Parquet files, decoded a few megabytes at a time."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import accumulate, pairwise, takewhile
 from typing import Any
@@ -10,25 +11,27 @@ import pyarrow as pa
 from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.options import EACH, ReadState
 from tokenmill.corpus.readers.arrow_columns import SAMPLE_ROWS, text_paths
-from tokenmill.corpus.readers.parquet_pages import MOST_PER_BYTE, page_memory
-from tokenmill.corpus.readers.table_file import FAILURES, TableReader, is_damage, open_table
+from tokenmill.corpus.readers.parquet_pages import ColumnPages, most_page_memory, page_memory, span_of
+from tokenmill.corpus.readers.table_file import FAILURES, PAGES, TableReader, copy_spans, is_damage, open_table
 from tokenmill.errors import TokenmillError
-from tokenmill.execution.resources import MIB, MIN_MEMORY
+from tokenmill.execution.reservations import current_reservation
+from tokenmill.execution.resources import MIB
 from tokenmill.progress import format_size
 
 COUNTS_KEY = b"tokenmill.counts"  # In the metadata of a counts file.
-LOCAL_READ_BYTES, REMOTE_READ_BYTES = 1 << 20, 1 << 23  # Without a buffer, Arrow reads a row group's column at once.
+READ_BYTES = 1 << 20  # Without a buffer, Arrow reads a row group's column at once.
 FIRST_DECODE_ROWS, MAX_DECODE_ROWS = 16, 1 << 14
 USUAL_PAGE_ROWS = 1024  # PyArrow ends a page only after so many rows, however long they are.
 SAMPLED_PAGES = 4
-MEMORY_PER_ROW = 2 * MIB  # Nothing tells a row's size before it is decoded, so the budget bounds the rows at once.
+LEAST_DECODED_BYTES = 16 * MIB  # Rows that are decoded at once may fill this,
+DECODED_SHARE = 8  # or an eighth of a piece's memory.
 
 
 class _Footer:
     """A file's index. `rows` and `sizes` say how many rows, and how much of the file, come before each row group."""
 
     def __init__(self, source: Any, file: File, options: ReadState) -> None:
-        parquet = _open(source, file)
+        parquet = _open(source)
         self.metadata = metadata = parquet.metadata
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         self.rows = list(accumulate((group.num_rows for group in groups), initial=0))
@@ -53,18 +56,19 @@ class _Footer:
         chunks = map(group.column, range(group.num_columns))
         return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
 
-    def likely_page_memory(self, path: str) -> int:
+    def likely_page_memory(self, source: Any) -> int:
         """By the first pages of the row group whose rows are longest. To look at all would delay the job."""
         groups = list(map(self.metadata.row_group, range(self.metadata.num_row_groups)))
         groups.sort(key=lambda group: group.total_byte_size / max(group.num_rows, USUAL_PAGE_ROWS))
-        return page_memory(path, self.text_chunks(groups[-1]), SAMPLED_PAGES) if groups else 0
+        return page_memory(source, self.text_chunks(groups[-1]), SAMPLED_PAGES) if groups else 0
 
 
-def _open(source: Any, file: File, metadata: Any = None) -> Any:
+def _open(source: Any, metadata: Any = None) -> Any:
     from pyarrow.parquet import ParquetFile
 
-    size = REMOTE_READ_BYTES if file.is_remote else LOCAL_READ_BYTES
-    return ParquetFile(source, metadata=metadata, buffer_size=size, pre_buffer=False, page_checksum_verification=True)
+    return ParquetFile(
+        source, metadata=metadata, buffer_size=READ_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
 
 
 def row_group_ranges(part: FileRange, options: ReadState, range_bytes: int, *, share: bool) -> list[FileRange]:
@@ -75,10 +79,10 @@ def row_group_ranges(part: FileRange, options: ReadState, range_bytes: int, *, s
     try:
         with open_table(part.file) as source:
             footer = _Footer(source, part.file, options)
-        if share:
-            part = replace(part, footer=footer)
-        elif not part.file.is_remote:
-            part = replace(part, pages=footer.likely_page_memory(part.file.path))
+            if share:
+                part = replace(part, footer=footer)
+            elif not part.file.is_remote:
+                part = replace(part, pages=footer.likely_page_memory(source))
     except FAILURES as error:
         if not is_damage(error):
             raise
@@ -118,12 +122,8 @@ class ParquetReader(TableReader):
         """Record batches, each with its bytes."""
         footer = self.part.footer or _Footer(source, self.part.file, self.options)
         self.options.guesses.update(footer.guesses)
-        parquet = _open(source, self.part.file, footer.metadata)
         first, last = self.part.span or (0, len(footer.rows) - 1)
         self.paths, self.row, at_once = footer.paths, footer.rows[first], FIRST_DECODE_ROWS
-        # Damage costs the rows that are decoded with it, and the budget must not change what is skipped.
-        memory = MIN_MEMORY if self.options.skips else self.options.memory
-        most = min(memory // MEMORY_PER_ROW, MAX_DECODE_ROWS) if memory else MAX_DECODE_ROWS
 
         def rows_at_once(rows: int, size: int) -> int:
             """How many rows fill two batches, if `rows` of them take `size` bytes."""
@@ -131,24 +131,38 @@ class ParquetReader(TableReader):
 
         for index in range(first, last):
             group, rows = footer.metadata.row_group(index), 0
-            if isinstance(source, pa.OSFile):  # Elsewhere each page would take a request.
-                self._require_room(footer, group)
             before, size = footer.sizes[index] - footer.sizes[first], footer.sizes[index + 1] - footer.sizes[index]
-            at_once = min(at_once, rows_at_once(group.num_rows, group.total_byte_size))
-            for batch in parquet.iter_batches(at_once, [index], footer.names, use_threads=False):
-                rows, own = rows + batch.num_rows, batch.get_total_buffer_size()
-                self.consumed = before + size * rows // max(group.num_rows, rows, 1)
-                # Repeated values are stored once, so only decoding shows how large rows are.
-                at_once = min(4 * at_once, rows_at_once(batch.num_rows, own))
-                parquet.reader.set_batch_size(at_once)
-                yield batch, own
+            chunks = footer.text_chunks(group)
+            # In a remote file, each page's header would take a request of its own.
+            with copy_spans(source, map(span_of, chunks)) if self.is_remote else nullcontext(source) as local:
+                columns = [ColumnPages(local, chunk) for chunk in chunks]
+                self._reserve(sum(column.memory for column in columns), source, footer)
+                most = self._most_rows(columns, group.num_rows)
+                at_once = min(at_once, rows_at_once(group.num_rows, group.total_byte_size))
+                parquet = _open(local, footer.metadata)
+                for batch in parquet.iter_batches(at_once, [index], footer.names, use_threads=False):
+                    rows, own = rows + batch.num_rows, batch.get_total_buffer_size()
+                    self.consumed = before + size * rows // max(group.num_rows, rows, 1)
+                    # Repeated values are stored once, so only decoding shows how large rows are.
+                    at_once = min(4 * at_once, rows_at_once(batch.num_rows, own))
+                    parquet.reader.set_batch_size(at_once)
+                    yield batch, own
             if rows != group.num_rows:
                 raise pa.ArrowInvalid(f"a row group of {group.num_rows:,} rows gave {rows:,}")
 
-    def _require_room(self, footer: _Footer, group: Any) -> None:
-        """Refuses a row group whose pages do not fit in the budget. They are looked at only if it is in doubt."""
-        if self.options.fits(MOST_PER_BYTE * group.total_byte_size):
-            return
-        size = page_memory(self.part.file.path, footer.text_chunks(group))
+    def _reserve(self, size: int, source: Any, footer: _Footer) -> None:
+        """Sets aside what a row group's pages take. A refusal names a budget for the largest in the file."""
+        reservation = current_reservation(self.options.memory)
+        if size > reservation.room_for(PAGES):
+            for chunks in map(footer.text_chunks, map(footer.metadata.row_group, range(len(footer.rows) - 1))):
+                if (most := sum(map(most_page_memory, chunks))) > size:
+                    size = most if self.is_remote else max(size, page_memory(source, chunks))
         problem = f"{self.part.file.name} has a page that takes {format_size(size)} to read"
-        self.options.require_room(size, problem, ", or write it with smaller pages (PyArrow's write_batch_size)")
+        reservation.reserve(PAGES, size, problem, ", or write it with smaller pages (PyArrow's write_batch_size)")
+
+    def _most_rows(self, columns: list[ColumnPages], rows: int) -> int:
+        """How many of a row group's rows may be decoded at once, however long the next ones are."""
+        room = LEAST_DECODED_BYTES
+        if not self.options.skips:  # Damage costs the rows decoded with it, and no budget may change what is skipped.
+            room = max(room, current_reservation(self.options.memory).share // DECODED_SHARE)
+        return min((column.rows_within(room // len(columns), rows, MAX_DECODE_ROWS) for column in columns), default=1)

@@ -1,9 +1,11 @@
 """What the readers of Parquet and Arrow files share: opening a file for Arrow, and telling damage from other faults."""
 
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import pyarrow as pa
@@ -18,8 +20,11 @@ from tokenmill.corpus.readers.arrow_rows import rows_of
 from tokenmill.corpus.readers.whole_rows import converted_batches
 from tokenmill.corpus.streams import Stream
 from tokenmill.errors import TokenmillError
+from tokenmill.storage.files import cache_folder, writing
 
 FAILURES = (pa.ArrowException, OSError, UnicodeDecodeError)
+PAGES = "pages"  # The purpose of these readers' reservations.
+REQUEST_BYTES = 1 << 23
 
 
 def is_damage(error: Exception) -> bool:
@@ -38,6 +43,52 @@ def open_table(file: File, content: Stream | None = None, read_ahead: int = 0) -
             yield pa.PythonFile(source, "r")
 
 
+class _PartialCopy(io.RawIOBase):
+    """Reads as `source` does, but from `copy` where that has the bytes."""
+
+    def __init__(self, source: Any, copy: Any) -> None:
+        self._source, self._copy, self._position = source, copy, 0
+        self.spans = list[tuple[int, int, int]]()  # Where each starts and stops in the source, and starts in the copy.
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._source.size())[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        at = self._position
+        places = (place + at - start for start, stop, place in self.spans if start <= at and at + size <= stop)
+        file, place = (self._source, at) if (found := next(places, None)) is None else (self._copy, found)
+        file.seek(place)
+        content: bytes = file.read(size)
+        self._position += len(content)
+        return content
+
+
+@contextmanager
+def copy_spans(source: Any, spans: Iterable[tuple[int, int]]) -> Iterator[Any]:
+    """The same file, with some ranges of it fetched once: into memory, or if they are long, into the cache folder."""
+    with SpooledTemporaryFile(REQUEST_BYTES, dir=cache_folder()) as copy:
+        file = _PartialCopy(source, copy)
+        for start, stop in spans:
+            if 0 <= start < stop <= source.size():
+                file.spans.append((start, stop, copy.tell()))
+                for at in range(start, stop, REQUEST_BYTES):
+                    piece = source.read_at(min(REQUEST_BYTES, stop - at), at)
+                    with writing(cache_folder()):
+                        copy.write(piece)
+                        copy.flush()
+        yield pa.PythonFile(file, "r")
+
+
 class TableReader:
     """Reads the text column of a range of a file. `consumed` says how much of the range that has taken so far."""
 
@@ -47,6 +98,7 @@ class TableReader:
     def __init__(self, part: FileRange, options: ReadState) -> None:
         self.part, self.options = part, options
         self.row = self.consumed = 0
+        self.is_remote = False  # Whether reads become requests.
         self.paths: list[ColumnPath] = []
 
     def batches(self, source: Any, batch_bytes: int) -> Iterator[Any]:
@@ -54,7 +106,7 @@ class TableReader:
         raise NotImplementedError
 
     def chunks(self, content: Stream | None, batch_bytes: int) -> Iterator[AnyChunk]:
-        name = self.part.file.name
+        name, self.is_remote = self.part.file.name, content is None and self.part.file.is_remote
         try:
             with open_table(self.part.file, content, self.read_ahead) as source:
                 for batch in self.batches(source, batch_bytes):
