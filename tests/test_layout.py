@@ -22,7 +22,7 @@ LAYERS = [
         "spec",
         "corpus",
     ),
-    *("split", "counts", "models", "encode", "tokenizer", "store", "dataset", "export", "comparison", "api"),
+    *("split", "counts", "models", "encode", "tokenizer", "store", "dataset", "exports", "comparison", "api"),
     *("huggingface", "__init__", "cli", "__main__"),
 ]
 

@@ -14,7 +14,7 @@ from tokenmill.cli.flags import parsers
 NAMES = {
     *("train", "count", "extend", "tokenize", "compare", "train_from_iterator", "train_new_from_iterator"),
     *("Corpus", "Counts", "Tokenizer", "Tokens", "Blocks", "TokenmillError"),
-    *("mix", "Mix", "collate", "collate_for", "prepare", "prune", "transplant"),
+    *("mix", "Mix", "collate", "collate_for", "prepare", "prune", "transplant", "export"),
 }
 READING = "--column --documents --separator --encoding --on-error --no-header --quotes"
 RUNNING = "--threads --memory --overwrite --quiet --json"
@@ -43,6 +43,7 @@ POSITIONAL = {
     "prune": ["corpus", "tokenizer"],
     "transplant": ["model", "old", "new"],
     "tokenize": ["corpus", "tokenizer", "out"],
+    "export": ["source", "output"],
     "compare": [],
     "mix": ["sources"],
     "Corpus": [],

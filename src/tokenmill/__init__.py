@@ -20,6 +20,7 @@ _HOMES = {
     "collate_for": "huggingface.layouts",
     "compare": "api.compare",
     "count": "api.count",
+    "export": "api.export",
     "extend": "api.extend",
     "mix": "dataset.mixing",
     "prepare": "huggingface.preparing",
@@ -43,6 +44,7 @@ __all__ = [
     "collate_for",
     "compare",
     "count",
+    "export",
     "extend",
     "mix",
     "prepare",
@@ -57,6 +59,7 @@ __all__ = [
 if TYPE_CHECKING:
     from tokenmill.api.compare import compare
     from tokenmill.api.count import count
+    from tokenmill.api.export import export
     from tokenmill.api.extend import extend
     from tokenmill.api.prune import prune
     from tokenmill.api.tokenize import tokenize

@@ -7,7 +7,8 @@ _KEYWORDS = {"bos_token": "bos", "eos_token": "eos"}
 # The word after a flag is its value if it has a digit, is quoted, is in capitals, or is one of these.
 _CHOICES = (
     "skip|fail|replace|auto|pipeline|line|file|csv|none|pad|drop|split|truncate|concat|best-fit|document|first|last|"
-    "all|assistant|mistral|gemma|bert|unigram|arrow|megatron|nanotron|llmc|nanogpt|sentencepiece|tiktoken|gguf"
+    "all|assistant|mistral|gemma|bert|unigram|arrow|megatron-bridge|megatron|olmo|nanotron|llmc|nanogpt|"
+    "sentencepiece|tiktoken|gguf"
 )
 _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`[^`]*`)"""
 _VALUE = rf"{_QUOTED}|[\w-]*\d[\w-]*|[A-Z]+\b|(?:{_CHOICES})\b"

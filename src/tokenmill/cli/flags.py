@@ -12,7 +12,10 @@ _BASES = (
     "llama3 (default), gpt2, o200k, qwen2, qwen3.5, deepseek, tekken, llama2, mistral, gemma, bert, bert-cased, "
     "unigram, a path or a Hub id"
 )
-_FORMATS = "for tokens: arrow, megatron, nanotron, llmc, nanogpt; for a tokenizer: sentencepiece, tiktoken, gguf"
+_FORMATS = (
+    "for tokens: arrow, megatron, megatron-bridge, olmo, nanotron, llmc, nanogpt; "
+    "for a tokenizer: sentencepiece, tiktoken, gguf"
+)
 _TAKE_TEXT = ("--separator", "--special", "--pad-token", "--bos-token", "--eos-token")
 _PARSE_SPECIAL = "--parse-special"
 _SHIELD = "\0"  # No argument can hold one. In front of a value such as `---`, it keeps argparse from seeing a flag.
@@ -167,8 +170,8 @@ def _tokenize(command: Parser) -> None:
 
 def _export(command: Parser) -> None:
     """Write token stores or a tokenizer in another tool's format."""
-    command.valued("sources", "DIR", "one or more token stores, or a tokenizer", nargs="+")
-    command.output("out", "OUT", "where to write")
+    command.valued("source", "DIR", "one or more token stores, or a tokenizer", nargs="+")
+    command.output("output", "OUT", "where to write")
     command.valued("--to", "FORMAT", _FORMATS, required=True)
     command.valued("--block-size", "N", "write blocks of this many tokens, not documents")
     command.valued("--packing", "concat|best-fit|document", "how to fill blocks; default: concat, or best-fit for chat")

@@ -86,8 +86,6 @@ def export_tokens(
         if not isinstance(data, Tokens) and not form.blocks:
             whole = _unpack(BlockReader(data, resources), to, target, resources)
             splits = {TRAIN: _Split(whole, {"tokens": whole.tokens})}
-        if any(isinstance(split.content, Reordered | BlockReader) for split in splits.values()):
-            _verify(stores, resources)
         eos = choose_eos(whole, stores[0], to, has_masks, resources) if form.splits_at_eos else None
         summary: Json = {"path": str(target.path), "format": to}
         if eos:
@@ -100,6 +98,8 @@ def export_tokens(
         for name, (content, known) in splits.items():
             write = module.write_blocks if isinstance(content, BlockReader) else module.write_documents
             summaries[name] = known | write(export, name, content)
+        if any(isinstance(split.content, Reordered | BlockReader) for split in splits.values()):
+            _verify(stores, resources)
     _report(summaries, to, target)
     return {**summary, **summaries.pop(TRAIN), **summaries, "files": target.names}
 
