@@ -14,6 +14,8 @@ _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`[^`]*`)"""
 _VALUE = rf"{_QUOTED}|[\w-]*\d[\w-]*|[A-Z]+\b|(?:{_CHOICES})\b"
 # A flag inside quotes is the user's text, or part of a whole command, and stays.
 _FLAG = re.compile(rf"{_QUOTED}|(?<![^ (])--(?P<name>[a-z][a-z-]*)(?![\w/-]|\.\w)(?: (?P<value>{_VALUE}))?")
+_COLUMNS = re.compile(rf"{_QUOTED}|(?P<flags>--column {_QUOTED}(?: --column {_QUOTED})+)")
+_TEMPLATE_ARG = re.compile(rf"{_QUOTED}|(?P<flag>--template-arg)\b(?: (?P<name>\w+)=(?P<value>[\w-]+))?")
 
 _as_flags = False
 
@@ -26,7 +28,18 @@ def use_flags(flags: bool = True) -> None:
 
 def for_caller(message: str) -> str:
     """`message` with its options spelled as this process would have to give them."""
-    return message if _as_flags else _FLAG.sub(_as_keyword, message)
+    if _as_flags:
+        return message
+    return _FLAG.sub(_as_keyword, _COLUMNS.sub(_as_list, _TEMPLATE_ARG.sub(_as_dict, message)))
+
+
+def _as_dict(found: re.Match[str]) -> str:
+    argument = {found["name"]: found["value"]} if found["name"] else ""
+    return f"template_args={argument}" if found["flag"] else found[0]
+
+
+def _as_list(found: re.Match[str]) -> str:
+    return f"column=[{', '.join(re.findall(_QUOTED, found['flags']))}]" if found["flags"] else found[0]
 
 
 def _as_keyword(found: re.Match[str]) -> str:

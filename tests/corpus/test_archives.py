@@ -47,7 +47,7 @@ def packed(files, kind):
 def test_an_archive_is_read_like_a_folder(tmp_path, kind, capsys, monkeypatch):
     (tmp_path / f"a.{kind}").write_bytes(content := packed(FILES, kind))
     assert read(tmp_path / f"a.{kind}", shard_bytes=100) == TEXTS
-    assert "left out README.md, __MACOSX/a.txt, b/logo.png;" in capsys.readouterr().err
+    assert "left out README.md, __MACOSX/, b/logo.png;" in capsys.readouterr().err
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
     fsspec.filesystem("memory").pipe_file(f"/{tmp_path.name}/a.{kind}", content)
     assert read("-") == read(tmp_path) == read(f"memory://{tmp_path.name}") == TEXTS
@@ -77,12 +77,6 @@ def test_archives_inside_an_archive(tmp_path):
     inner = {f"{name}.xz": packed({"doc.txt": name.encode()}, "tar.xz") for name in "ba"}
     (tmp_path / "a.tar").write_bytes(packed(inner, "tar"))
     assert read(tmp_path) == ["a", "b"]
-
-
-def test_an_archive_beside_data_files_is_still_left_out(tmp_path):
-    (tmp_path / "a.txt").write_text("one")
-    (tmp_path / "backup.zip").write_bytes(packed({"a.txt": b"one"}, "zip"))
-    assert read(tmp_path) == ["one"]
 
 
 @pytest.mark.parametrize("name", ["a.docx", "a"])

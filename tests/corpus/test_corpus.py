@@ -8,18 +8,11 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.reading import read
+from support.reading import fill, read
 
 from tokenmill import Corpus, TokenmillError
 from tokenmill.corpus.corpus import as_corpus, fingerprint_of, parts_of, shards_of
 from tokenmill.errors import UsageError
-
-
-def fill(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder
 
 
 def test_a_mixed_folder(tmp_path, capsys):

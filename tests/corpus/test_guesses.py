@@ -126,32 +126,31 @@ def test_work_folders_of_other_tools_are_passed_over(write, tmp_path, location, 
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        ("WARC/1.0\r\nWARC-Type: warcinfo\r\n\r\nsome text", "WET"),
-        (">seq1 a gene\nACGTACGTACGT\nACGT\n", "FASTA"),
         ("word,count\nthe,100\nof,50\nand,7\n", "word counts"),
         ("".join(f"w{number}\t{number}\n" for number in range(900)), "word counts"),
         ("> a quote\nand its answer\n", None),
         ("chapter 1\nIt was 1984\n", None),
     ],
-    ids=range(6),
+    ids=range(4),
 )
-def test_formats_that_pass_for_plain_text_get_one_line(write, tmp_path, content, said, capsys):
+def test_plain_text_that_looks_like_word_counts_gets_one_line(write, tmp_path, content, said, capsys):
     write("a", content), write("b", content)
     assert read(tmp_path) == [content] * 2
     lines = capsys.readouterr().err.splitlines()
     assert len(lines) == bool(said) and all(said in line for line in lines)
 
 
-def test_a_csv_of_word_counts_gets_one_line(write, capsys):
-    assert read(write("a.csv", "word,count\nthe,100\nof,50\n")) == ["the", "of"]
-    assert capsys.readouterr().err.count("word counts") == 1
+def test_a_csv_of_word_counts_is_refused(write):
+    file = write("a.csv", "word,count\nthe,100\nof,50\n")
+    with pytest.raises(TokenmillError, match=r"word counts.*--column 'word'"):
+        read(file)
+    assert read(file, column="word") == ["the", "of"]
 
 
-def test_a_line_end_after_the_last_separator_gets_one_line(write, capsys):
+def test_a_line_end_after_the_last_separator_is_no_document(write):
     file = write("a.txt", "a<|end|>\nb<|end|>\n")
-    assert read(file, separator="<|end|>\n") == ["a", "b"] and not capsys.readouterr().err
-    assert read(file, separator="<|end|>") == ["a", "\nb", "\n"]
-    assert capsys.readouterr().err.count("after the last separator") == 1
+    assert read(file, separator="<|end|>\n") == ["a", "b"]
+    assert read(file, separator="<|end|>") == ["a", "\nb"]
 
 
 @pytest.mark.parametrize(
@@ -170,9 +169,10 @@ def test_locations_are_not_taken_for_text(write, tmp_path, monkeypatch, given):
 
 
 @pytest.mark.parametrize("texts", [["misspelled.jsonl"], ["data/*.parquet", "memory://bucket/a.jsonl.zst"]])
-def test_what_only_looks_like_locations_is_text_with_a_remark(capsys, texts):
-    assert read(texts) == texts
-    assert "look like names of files" in capsys.readouterr().err
+def test_names_of_missing_files_are_not_taken_for_text(texts):
+    with pytest.raises(TokenmillError, match=r"look like names of files.*iter\(strings\)"):
+        read(texts)
+    assert read(iter(texts)) == texts
 
 
 @pytest.mark.parametrize("texts", [["data"], ["/", "."], ["see a.json"], ["a.json", "word"], ["a\0b"], [""]])
@@ -195,7 +195,6 @@ def test_a_column_is_found_in_the_tab_delimited_text_of_excel(tmp_path, encoding
         ("a.txt", "text\none", {"column": "text"}, ["text\none"], "plain text has no columns"),
         ("a.jsonl", '{"text": "a\\nb"}', {"documents": "line"}, ["a\nb"], "applies only to plain text"),
         ("a.csv", "text\na-b", {"separator": "-"}, ["a-b"], "applies only to plain text"),
-        ("a.csv", "text,text\na,b", {}, ["a"], "2 columns are named 'text'"),
     ],
 )
 def test_what_has_no_effect_is_said_once(write, capsys, name, content, options, documents, message):
@@ -204,11 +203,12 @@ def test_what_has_no_effect_is_said_once(write, capsys, name, content, options, 
     assert capsys.readouterr().err.count(message) == 1
 
 
-def test_a_table_with_two_columns_of_one_name_says_which_is_read(tmp_path, capsys):
-    pq.write_table(table := pa.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.parquet")
-    for source in (table, tmp_path / "a.parquet"):
-        assert read(source) == ["a"]
-        assert "2 columns are named 'text', and only the first is read" in capsys.readouterr().err
+def test_two_columns_of_the_name_to_read_are_refused(write, tmp_path):
+    pq.write_table(table := pa.table([["a"], ["b"], ["c"]], names=["text", "text", "x"]), tmp_path / "a.parquet")
+    for source in (table, tmp_path / "a.parquet", write("a.csv", "text,text,x\na,b,c")):
+        with pytest.raises(TokenmillError, match="2 columns are named 'text'"):
+            read(source)
+        assert read(source, column="x") == ["c"]
 
 
 @pytest.mark.parametrize(

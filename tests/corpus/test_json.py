@@ -25,7 +25,15 @@ def write(tmp_path):
 
 @pytest.fixture
 def kernel_only(monkeypatch):
-    monkeypatch.delattr(JsonRows, "_decide")
+    """Python may see only the rows without text, which it has to count."""
+    decide = JsonRows._decide
+
+    def only_empty(*args):
+        documents = decide(*args)
+        assert not any(documents)
+        return documents
+
+    monkeypatch.setattr(JsonRows, "_decide", only_empty)
 
 
 def any_value(rng, depth=0):
@@ -67,7 +75,8 @@ def test_kernel_agrees_with_json(write, kernel_only, path, batch_bytes):
     lines = [dumped(rng, any_row(rng, path, text)) + rng.choice(["\n", "\r\n", " \n\n", "\n \t\n"]) for text in texts]
     file = write("".join(lines).rstrip())
     assert len(shards_of(as_corpus(file, column=".".join(path) or None), 3000)) > 5
-    assert read(file, batch_bytes, 3000, column=".".join(path) or None) == [text or "" for text in texts]
+    found, ledger = read_with_ledger(file, batch_bytes, 3000, column=".".join(path) or None, on_error="skip")
+    assert found == [text or "" for text in texts] and not ledger.skipped
 
 
 @pytest.mark.parametrize("ensure_ascii", [True, False])
@@ -149,7 +158,7 @@ def test_damaged_arrays_never_pass_for_other_text(write, seed):
             with pytest.raises(TokenmillError):
                 read(file, 16, column="text")
         else:
-            assert read(file, 16) == expected
+            assert read(file, 16, on_error="skip") == expected
 
 
 @pytest.mark.parametrize(
@@ -158,7 +167,7 @@ def test_damaged_arrays_never_pass_for_other_text(write, seed):
         ('{"id": "x", "Content": "a"}', None, ["a"]),
         ('{"content": "no", "text": "a"}', None, ["a"]),
         ('{"id": 1, "body": "a"}', None, ["a"]),
-        ('{"id": "x"}\n{"id": "y", "text": null}\n{"id": "z", "text": "a"}', None, ["", "", "a"]),
+        ('{"id": 1}\n{"id": 2, "text": null}\n{"id": 3, "text": "a"}', None, ["", "", "a"]),
         ('{"text": "a"}\n\ufeff{"TEXT": "b"}\n{"content": "c"}\n{"text": NaN}', None, ["a", "b", "c", ""]),
         ('{"a.b": "flat"}\n{"a": {"b": "nested"}}\n{"a": null}', "a.b", ["flat", "nested", ""]),
         ('{"Body": "a", "text": "no"}', "body", ["a"]),

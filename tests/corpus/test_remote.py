@@ -106,7 +106,9 @@ def test_chained_urls(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("inner/a.jsonl", LINES)
         archive.writestr("inner/b.txt", "last")
-    assert read(f"zip://inner::{tmp_path}/a.zip") == [*DOCUMENTS, "last"]
+    with pytest.raises(TokenmillError, match=r"shards: 'zip://inner/\*\.jsonl::"):
+        read(f"zip://inner::{tmp_path}/a.zip")
+    assert read(f"zip://inner/*::{tmp_path}/a.zip") == [*DOCUMENTS, "last"]
     assert read(f"zip://**/*.txt::{tmp_path}/a.zip") == ["last"]
 
 

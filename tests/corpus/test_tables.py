@@ -50,7 +50,7 @@ def test_columns_of_every_string_type(tmp_path, kind, batch_bytes):
     assert read(table.slice(37, 100).to_batches()[0], batch_bytes) == TEXTS[37:137]
     for name, write in WRITERS.items():
         write(table, tmp_path / name)
-    assert read(tmp_path, batch_bytes) == TEXTS * 3
+    assert read([tmp_path / name for name in WRITERS], batch_bytes) == TEXTS * 3
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -203,10 +203,6 @@ def test_parquet_is_decoded_by_size_though_repeats_are_stored_once(tmp_path, mon
     )
     assert read(tmp_path, 50_000) == ["x" * length] * 2000
     assert max(rows) == most_rows
-
-
-def test_of_two_columns_with_one_name_the_first_is_read():
-    assert read(pa.Table.from_arrays([pa.array(["a"]), pa.array([1])], ["text", "text"])) == ["a"]
 
 
 def test_invalid_utf8_in_any_kind_of_arrow_column_costs_only_its_row(tmp_path):

@@ -78,7 +78,8 @@ def test_cutting_agrees_with_split(file, separator):
         expected = text.split(separator) if separator else re.split("\r?\n", text)
         options = {"separator": separator} if separator else {"documents": "line"}
         documents = read(file, rng.choice([1, 3, 16, 4096]), rng.choice([7, 40, 10**6]), encoding="utf-8", **options)
-        assert documents == (expected if expected[-1] else expected[:-1])
+        no_document = ("", "\n", "\r\n", "\r") if separator else ("",)
+        assert documents == (expected[:-1] if expected[-1] in no_document else expected)
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])

@@ -132,7 +132,7 @@ def test_counts_among_text_are_refused(tmp_path):
     (tmp_path / "a.txt").write_text("one")
     tokenmill.count(["one"], like="gpt2", output=tmp_path / "b.parquet")
     with pytest.raises(TokenmillError, match=r"b\.parquet holds counts"):
-        read(tmp_path)
+        read(tmp_path / "*")
 
 
 @pytest.mark.parametrize("ranges", [True, False])

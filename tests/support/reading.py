@@ -38,3 +38,10 @@ def read_with_ledger(source, batch_bytes=4096, shard_bytes=SHARD_BYTES, **readin
 
 def read(source, batch_bytes=4096, shard_bytes=SHARD_BYTES, **reading):
     return read_with_ledger(source, batch_bytes, shard_bytes, **reading)[0]
+
+
+def fill(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder

@@ -10,7 +10,7 @@ from tokenmill.counts.counts import Counts, check_output, ledger_of
 from tokenmill.counts.job import counting
 from tokenmill.counts.settings import SPLITS, WordSettings
 from tokenmill.counts.sources import as_text, check_keywords
-from tokenmill.errors import require_choice
+from tokenmill.errors import TokenmillError, require_choice
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.presets import DEFAULT_PRESET
 from tokenmill.storage.folders import Location, file_at
@@ -45,7 +45,8 @@ def count(
             check_output(output, overwrite=overwrite)
             _try_writing(output)
         with counting(text, settings, run) as counted:
-            counts = counted.counts
+            if not ledger_of(counts := counted.counts).bytes:
+                raise TokenmillError("the corpus has no text; check the files and --column")
             if output is not None:
                 counts.save(output, overwrite=overwrite)
         read = ledger_of(counts)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, spelled
+from tokenmill.corpus.source_column import NAMED
 from tokenmill.errors import TokenmillError
 
 TEXT_NAMES = ("text", "content")
@@ -19,6 +20,10 @@ _KINDS = {bool: "true or false", float: "a number", list: "a list", dict: "an ob
 Columns = dict[ColumnPath, int]  # How much text a sample has in each: 0 if no strings, else 1 + their characters.
 
 
+class NoColumn(TokenmillError):
+    """Rows do not have the text column, or it cannot be told."""
+
+
 def named_column(paths: Iterable[ColumnPath], column: str | None) -> ColumnPath | None:
     """The column that was asked for, or else one that is named as text columns are. An exact spelling wins."""
     spellings = {spelled(path): path for path in sorted(paths, key=len, reverse=True)}
@@ -28,40 +33,53 @@ def named_column(paths: Iterable[ColumnPath], column: str | None) -> ColumnPath 
         for spelling, path in spellings.items():
             if spelling.strip().casefold() == wanted.casefold():
                 return path
-    return None
+    return named_column(spellings.values(), column.removesuffix(EACH)) if column and column.endswith(EACH) else None
+
+
+def with_lists(paths: list[ColumnPath], options: ReadState) -> list[ColumnPath]:
+    """For rows without a schema. `text[]` steps into later rows' lists, even if the first rows have only strings."""
+    steps = (bool(column) and column.endswith(EACH) for column in options.columns)
+    return [(*path, EACH) if step and path[-1] != EACH else path for path, step in zip(paths, steps, strict=True)]
 
 
 def choose_columns(columns: Columns, options: ReadState, place: str, hint: str = "") -> list[ColumnPath]:
     """The paths to read. Without `--column`, one that is not named `text` is a guess."""
-    paths = []
+    paths, guessed = [], NAMED
     for column in options.columns:
         strings = (path for path, size in columns.items() if size or column)
         path = named_column(strings, column) or named_column(columns, column)
         if path is None and column is None and (path := _only_text(columns)):
-            message = f"no column is named text or content, so {path[0]!r} is read, the only one with strings"
             if any(named_column(columns, name) for name in COUNT_NAMES):
-                message += "; if this is a table of word counts, each word is read only once"
-            options.guess("column", path[0], message)
+                raise NoColumn(
+                    f"{place}: this looks like a table of word counts, of which each word would be read only once; "
+                    f"give the text that was counted, or pass --column {path[0]!r} if that is the text"
+                )
+            guessed = path[0]
+            options.guess(
+                "column",
+                guessed,
+                f"no column is named text or content, so {guessed!r} is read, the only one with strings",
+            )
         elif path is None:
             problem = "cannot tell which column holds the text" if column is None else f"there is no column {column!r}"
             most = max(columns, key=columns.__getitem__, default=())
             advice = f" (most text is in {spelled(most)[:60]!r})" if columns.get(most, 0) > 1 else ""
             if column is None and _is_chat(columns):
                 advice = " (these look like conversations, which tokenize reads with --chat)"
-            raise TokenmillError(
-                f"{place}: {problem}{advice}; pass --column with one of: {list_columns(columns)}{hint}"
-            )
+            raise NoColumn(f"{place}: {problem}{advice}; pass --column with one of: {list_columns(columns)}{hint}")
         elif column is None and path != ("text",):
             options.guess("column", spelled(path))
         paths.append(path)
+    if options.on_column:
+        options.on_column(guessed, place)
     return paths
 
 
-def remark_on_namesakes(names: list[str], paths: list[ColumnPath], options: ReadState) -> None:
-    """Says so if a table has several columns with the name of one that is read, as a join can leave."""
+def refuse_duplicate_columns(names: list[str], paths: list[ColumnPath], place: str) -> None:
+    """Fails if a table has several columns with the name of one that is read, as a join can leave."""
     for name in (path[0] for path in paths):
         if (count := names.count(name)) > 1:
-            options.remark(f"{count} columns are named {name!r}, and only the first is read; rename the others")
+            raise TokenmillError(f"{place}: {count} columns are named {name!r}; rename all but the one to read")
 
 
 def _only_text(columns: Columns) -> ColumnPath | None:
@@ -128,8 +146,10 @@ def _found_at(value: Any, path: ColumnPath) -> Iterator[Any]:
     elif _is_list(value) or isinstance(value, Mapping):
         for element in _elements(value):
             yield from _found_at(element, path[1:])
-    elif _is_null(value):
+    elif is_null(value):
         yield None
+    elif isinstance(value, str) and len(path) == 1:  # One string is a list of one.
+        yield value
     else:
         raise BadRow("the value that [] steps into is not a list")
 
@@ -162,7 +182,7 @@ def text_of(value: Any, options: ReadState) -> bytes:
         raise BadRow(f"the text holds a lone surrogate (U+{ord(value[error.start]):04X})", replaceable=True) from None
     except UnicodeDecodeError as error:
         raise BadRow.undecodable(value[error.start]) from None
-    if _is_null(value):
+    if is_null(value):
         return b""
     if hasattr(value, "as_py"):  # An Arrow scalar.
         return text_of(value.as_py(), options)
@@ -178,7 +198,7 @@ def text_of(value: Any, options: ReadState) -> bytes:
     raise BadRow(f"the value is not text but {_KINDS.get(type(value), f'of type {type(value).__name__}')}", remedy)
 
 
-def _is_null(value: Any) -> bool:
+def is_null(value: Any) -> bool:
     """pandas has NaN or NA for a missing string."""
     return value is None or (isinstance(value, float) and value != value) or type(value).__name__ == "NAType"
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.files import File
-from tokenmill.corpus.listing import absolute, list_files
+from tokenmill.corpus.listing import LeftOut, absolute, list_files, remark_on_splits
 from tokenmill.corpus.objects import source_of
 from tokenmill.corpus.options import CONVERSATION_COLUMNS, Converter, ReadOptions
 from tokenmill.corpus.options import Reading as Reading
@@ -122,12 +122,13 @@ def as_corpus(source: Any, **reading: Unpack[Reading]) -> Corpus:
         if not isinstance(given, _Location):
             corpus._inputs.append((given, made_of))
             last = None
-        elif last and last.options == given.options:  # Neighbours share shards.
-            last.files.extend(list_files(given.name, last.notices))
         else:
-            notices: list[str] = []
-            last = Files(list_files(given.name, notices), given.options, given.drained, notices)
-            corpus._inputs.append((last, None))
+            if not (last and last.options == given.options):  # Neighbours share shards.
+                corpus._inputs.append((last := Files([], given.options, given.drained, LeftOut()), None))
+            last.files.extend(list_files(given.name, given.options, last.left_out))
+    if sum(isinstance(given, _Location) for given, _ in inputs) > 1:
+        for files in (source for source, _ in corpus._inputs if isinstance(source, Files)):
+            remark_on_splits(files.files, files.left_out)
     return corpus
 
 
@@ -171,8 +172,7 @@ def parts_of(corpus: Corpus) -> list[tuple[str, Corpus]]:
     """A corpus for each file or other source, under a name that tells it from the others."""
     parts = []
     for source, made_of in as_corpus(corpus)._inputs:
-        singles = [replace(source, files=[file]) for file in source.files] if isinstance(source, Files) else [source]
-        parts += [(single, made_of) for single in singles]
+        parts += [(single, made_of) for single in (source.singles() if isinstance(source, Files) else [source])]
     shared = os.path.commonprefix([source.name for source, _ in parts if isinstance(source, Files)])  # noqa: RUF071
     folder = shared[: max(shared.rfind("/"), shared.rfind(os.sep)) + 1]
     named: dict[str, Corpus] = {}

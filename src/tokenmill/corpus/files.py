@@ -30,6 +30,7 @@ class File:
     version: str | None = None
     seekable: bool = True
     pinned: str | None = None  # For a file on the Hub, its address in the commit that was listed.
+    source_column: tuple[str, str] | None = None  # The text column of its folder, and a file that has it.
 
     @property
     def name(self) -> str:
@@ -46,7 +47,7 @@ class File:
     @property
     def extension(self) -> str:
         """In lower case, and without that of a compression."""
-        return _extension(self.path)
+        return extension_of(self.path)
 
     @property
     def format(self) -> str | None:
@@ -58,7 +59,7 @@ class File:
 
 
 @lru_cache  # Opening one small file asks several times.
-def _extension(path: str) -> str:
+def extension_of(path: str) -> str:
     _, *extensions = os.path.basename(shown(path)).lower().split(".")
     return next((extension for extension in reversed(extensions) if extension not in COMPRESSED), "")
 

@@ -1,28 +1,50 @@
 """From a location (a file, folder, glob or URL) to its files, in a stable order."""
 
 import glob
-import json
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from tokenmill import progress
+from tokenmill.corpus.choosing import WORK_FOLDER, Choice, choose
+from tokenmill.corpus.compression import unpacked
+from tokenmill.corpus.detection import LFS_POINTER_BYTES, refuse_lfs_pointer
+from tokenmill.corpus.file_kinds import Kind, kind_by_name
 from tokenmill.corpus.files import STDIN, File
 from tokenmill.corpus.opening import END, open_file
+from tokenmill.corpus.options import ReadOptions, ReadState
+from tokenmill.corpus.overlaps import (
+    TRAIN,
+    UNNAMED,
+    group_by_split,
+    is_held_out_mixed_in,
+    refuse_copies,
+    refuse_mixed_splits,
+    refuse_mixed_text_splits,
+)
+from tokenmill.corpus.probing import with_source_column
 from tokenmill.corpus.remote import list_url
+from tokenmill.corpus.tree import Tree
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.remote import is_url, is_web, request, shown
 
-MAX_NAMED = 5
-
 _PATTERN = re.compile(r"[*?[]")
-_ABOUT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json", re.IGNORECASE)
-_WORK_FOLDER = re.compile(r"(?:^|[/\\])(?:_temporary\d*|_delta_log|_spark_metadata|__MACOSX)(?=[/\\]|$)")
-_STATE, _INFO = "state.json", "dataset_info.json"  # What `save_to_disk` writes beside the data.
-_OUTPUT_SIGNS = (("tokenmill.json",), ("unfinished/job.json",), ("manifest.json", "tokenizer/tokenizer.json"))
+
+
+@dataclass
+class LeftOut:
+    """What some listings did not choose: a line for the user about each folder, and the names for the summary."""
+
+    notices: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+
+    def add(self, folder: str, choice: Choice) -> None:
+        if notice := choice.notice("name them or use a glob"):
+            self.notices.append(f"in {folder}, {notice}")
+        self.names += choice.recorded(folder)
 
 
 def absolute(location: str) -> str:
@@ -39,24 +61,30 @@ def absolute(location: str) -> str:
     raise TokenmillError(f"{given} does not exist; give a file, folder, glob or URL (in Python, text goes in a list)")
 
 
-def list_files(location: str, notices: list[str]) -> list[File]:
-    """The files at a location. Adds a line to `notices` for each folder in which some were left out."""
+def list_files(location: str, options: ReadOptions, left_out: LeftOut) -> list[File]:
+    """The files at a location that are to be read. Adds the others to `left_out`."""
     if location == STDIN:
         return [File(STDIN, seekable=False)]
     is_pattern = bool(_PATTERN.search(location)) and not os.path.exists(location) and not is_web(location)
-    files = (_list_remote if is_url(location) else _list_local)(location, is_pattern, notices)
-    if is_pattern:  # Work folders that the location itself spells out are meant.
-        spelled = len(_WORK_FOLDER.findall(location))
-        if work := [file for file in files if len(_WORK_FOLDER.findall(file.path)) > spelled]:
-            notices.append(f"left out {work[0].name} and all else in other tools' work folders; to read one, name it")
-            files = [file for file in files if len(_WORK_FOLDER.findall(file.path)) <= spelled]
+    files = (_list_remote if is_url(location) else _list_local)(location, is_pattern, options, left_out)
+    if is_pattern and files:
+        files = _check_matches(location, files, options, left_out)
     if not files:
-        problem = "matches no file" if is_pattern else "holds no file, or only hidden ones"
+        problem = "matches no file" if is_pattern else "holds no file to read"
         raise TokenmillError(f"{shown(location)} {problem}; check the location")
     for file in files:
         if not file.is_remote and not os.access(file.path, os.R_OK):
             raise TokenmillError(f"cannot read {file.name}: permission denied; fix that and rerun")
+        if not file.is_remote and 0 < (file.size or 0) < LFS_POINTER_BYTES and _is_shard(file.path):
+            refuse_lfs_pointer(_read_head(file, options, LFS_POINTER_BYTES, unpack=False), file)
     return files
+
+
+def remark_on_splits(files: list[File], left_out: LeftOut) -> None:
+    """For files from several locations. The user has named each, but so does a shell that expands `data/*`."""
+    if is_held_out_mixed_in(groups := group_by_split([file.name for file in files if _is_shard(file.path)])):
+        held_out = next(names[0] for split, names in groups.items() if split not in (TRAIN, UNNAMED))
+        left_out.notices.append(f"{held_out} is named like held-out data, and is read with the other files as given")
 
 
 def file_named(location: str) -> File | None:
@@ -72,7 +100,7 @@ def file_named(location: str) -> File | None:
     return None if folder else files[0]
 
 
-def _list_local(location: str, is_pattern: bool, notices: list[str]) -> list[File]:
+def _list_local(location: str, is_pattern: bool, options: ReadOptions, left_out: LeftOut) -> list[File]:
     """A folder that matches is read as if a shell had named it, unless `**` goes into folders already."""
     files = []
     try:
@@ -82,32 +110,35 @@ def _list_local(location: str, is_pattern: bool, notices: list[str]) -> list[Fil
             if not os.path.isdir(path):
                 files.append(_local_file(path))
             elif not (is_pattern and "**" in location):
-                files += choose_files(path, map(_local_file, _walk(path, ())), notices)
+                files += _choose(path, _walk(path, ()), options, left_out)
     except OSError as error:
         raise TokenmillError(f"cannot read {error.filename}: {error.strerror}; fix that and rerun") from error
     return _in_order(files) if is_pattern else files
 
 
-def _list_remote(url: str, is_pattern: bool, notices: list[str]) -> list[File]:
+def _list_remote(url: str, is_pattern: bool, options: ReadOptions, left_out: LeftOut) -> list[File]:
     try:
         with progress.phase(f"listing {shown(url)}"):
             folder, files = request("read", url, partial(list_url, url, is_pattern))
     except FileNotFoundError:
         raise TokenmillError(f"{shown(url)} does not exist, or cannot be reached; check the URL") from None
-    if folder or is_pattern:  # Hidden names that the location itself spells out are meant.
-        files = [file for file in files if file.path.count("/.") <= (folder or url).count("/.")]
-    return choose_files(folder, files, notices) if folder else _in_order(files)
+    if is_pattern:  # Hidden names that the location itself spells out are meant.
+        files = [file for file in files if file.path.count("/.") <= url.count("/.")]
+    return _choose(folder, files, options, left_out) if folder else _in_order(files)
 
 
 def _in_order(files: Iterable[File]) -> list[File]:
     return sorted(files, key=lambda file: file.path.replace(os.sep, "/").split("/"))
 
 
-def _walk(folder: str, above: tuple[str, ...]) -> Iterator[str]:
-    """The files under a folder that are not hidden. A link back to one of the folders `above` is not followed."""
+def _walk(folder: str, above: tuple[str, ...]) -> Iterator[File]:
+    """The files under a folder. A hidden folder is not entered, nor a link back to one of the folders `above`."""
     if (real := os.path.realpath(folder)) not in above:
-        for entry in [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]:
-            yield from _walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
+        for entry in list(os.scandir(folder)):
+            if entry.name.startswith("."):
+                yield File(entry.path + "/" * entry.is_dir())
+            else:
+                yield from _walk(entry.path, (*above, real)) if entry.is_dir() else [_local_file(entry.path)]
 
 
 def _local_file(path: str) -> File:
@@ -117,54 +148,38 @@ def _local_file(path: str) -> File:
     return File(path, status.st_size, str(status.st_mtime_ns))
 
 
-def choose_files(
-    folder: str, files: Iterable[File], notices: list[str], read: Callable[[File], bytes] | None = None
-) -> list[File]:
-    """The data files of a folder; or, if it has none, all its files as plain text. `read` opens an archive's."""
+def _choose(folder: str, files: Iterable[File], options: ReadOptions, left_out: LeftOut) -> list[File]:
+    tree, named = _tree_of(folder, _in_order(files), options)
+    left_out.add(tree.path, choice := choose(tree, options))
+    return with_source_column(tree, {name: named[name] for name in choice.read}, options)
+
+
+def _check_matches(pattern: str, files: list[File], options: ReadOptions, left_out: LeftOut) -> list[File]:
+    """A glob takes what it matches, but for work folders that it does not spell out, and no splits or copies."""
+    shared = os.path.commonprefix([file.path.partition("::")[0] for file in files])  # noqa: RUF071
+    tree, named = _tree_of(shared[: max(shared.rfind("/"), shared.rfind(os.sep))], files, options)
+    spelled = len(WORK_FOLDER.findall(pattern))
+    work = dict.fromkeys(name for name, file in named.items() if len(WORK_FOLDER.findall(file.path)) > spelled)
+    left_out.add(tree.path, choice := Choice([name for name in named if name not in work], list(work)))
+    refuse_mixed_splits(tree, list(filter(_is_shard, choice.read)))
+    texts = [name for name in choice.read if kind_by_name(name) in (Kind.TEXT, None)]
+    refuse_mixed_text_splits(tree, texts, tree.total_size(choice.read))
+    refuse_copies(tree, choice.read)
+    return with_source_column(tree, {name: named[name] for name in choice.read}, options)
+
+
+def _is_shard(name: str) -> bool:
+    return kind_by_name(name) in (Kind.SHARD, Kind.ARCHIVE)
+
+
+def _tree_of(folder: str, files: list[File], options: ReadOptions) -> tuple[Tree, dict[str, File]]:
     start = len(folder.partition("::")[0])
-    names = {file.path.partition("::")[0][start:].replace(os.sep, "/").lstrip("/"): file for file in _in_order(files)}
-    if "dataset_dict.json" in names:
-        splits = ", ".join(_read_list(names["dataset_dict.json"], "splits", read))
-        raise TokenmillError(f"{folder} holds several splits of a dataset ({splits}); name the folder of one of them")
-    saved = tuple(name.removesuffix(_INFO) for name in names if os.path.basename(name) == _INFO)
-    saved = tuple(prefix for prefix in saved if prefix + _STATE in names)
-    data = {
-        prefix + entry["filename"]
-        for prefix in saved
-        for entry in _read_list(names[prefix + _STATE], "_data_files", read)
-    }
-    if missing := sorted(data - names.keys()):
-        raise TokenmillError(f"{folder} lacks {missing[0]}, which its {_STATE} lists; save or copy the dataset again")
-    # Other Arrow files beside a saved dataset are caches, which would repeat its rows.
-    apart = (*saved, *_outputs(names))
-    others = {name for name, file in names.items() if not (name.startswith(apart) or file.size is None)}
-    others -= {name for name in others if _WORK_FOLDER.search(name)}
-    data |= {name for name in others if names[name].format and not _ABOUT_DATA.fullmatch(os.path.basename(name))}
-    chosen = data or others
-    used = chosen | {prefix + name for prefix in saved for name in (_STATE, _INFO)}
-    if left_out := [name for name in names if name not in used]:
-        more = f" and {len(left_out) - MAX_NAMED:,} more" if len(left_out) > MAX_NAMED else ""
-        some = ", ".join(left_out[:MAX_NAMED]) + more
-        notices.append(f"in {folder}, left out {some}; to read such files, name them or use a glob")
-    return [file for name, file in names.items() if name in chosen]
+    named = {file.path.partition("::")[0][start:].replace(os.sep, "/").lstrip("/"): file for file in files}
+    sizes = {name: file.size for name, file in named.items()}
+    return Tree(shown(folder), sizes, lambda name, size: _read_head(named[name], options, size)), named
 
 
-def _outputs(names: dict[str, File]) -> Iterator[str]:
-    """The subfolders that tokenmill wrote. Were they read, a job's own output would change its corpus."""
-    for name in names:
-        for sign, *others in _OUTPUT_SIGNS:
-            prefix = name.removesuffix(sign)
-            if prefix.endswith("/") and all(prefix + other in names for other in others):
-                yield prefix
-
-
-def _read_list(file: File, key: str, read: Callable[[File], bytes] | None) -> list[Any]:
-    try:
-        return list(json.loads((read or _read)(file))[key])
-    except (ValueError, KeyError, TypeError):
-        raise TokenmillError(f"{file.name} is damaged; save or copy the dataset again") from None
-
-
-def _read(file: File) -> bytes:
+def _read_head(file: File, options: ReadOptions, size: int, *, unpack: bool = True) -> bytes:
     with open_file(file) as read_range:
-        return read_range(0, END).readall()
+        stream = read_range(0, END)
+        return (unpacked(stream, file, ReadState.of(options)) if unpack else stream).peek(size)

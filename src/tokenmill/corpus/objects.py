@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from tokenmill import progress
-from tokenmill.corpus.columns import choose_columns, columns_of, is_one_value, value_at
+from tokenmill.corpus.columns import choose_columns, columns_of, is_one_value, refuse_duplicate_columns, value_at
 from tokenmill.corpus.files import File
+from tokenmill.corpus.missing import MissingText
 from tokenmill.corpus.options import ReadOptions, ReadState
 from tokenmill.corpus.readers.iterables import ARRAY_ROWS, Items, is_instance
 from tokenmill.corpus.readers.whole_items import RowItems
@@ -53,7 +53,7 @@ def source_of(thing: Any, options: ReadOptions) -> Source:
 
 
 def _check_is_text(strings: Iterable[Any], name: str) -> None:
-    """Refuses strings that all name files, and remarks on those that only look so. Real text passes at its first."""
+    """Refuses strings that all name files, or look so, as URLs and globs do. Real text passes at its first."""
     found = set()
     for text in strings:
         if not isinstance(text, str) or len(text) > MAX_PATH or not text.isprintable():
@@ -61,11 +61,12 @@ def _check_is_text(strings: Iterable[Any], name: str) -> None:
         found.add(exists := _exists(text))
         if not exists and (" " in text or File(text).format in (None, "text")):
             return
-    remedy = "to read the files, pass Corpus(*paths)"
-    if found == {True}:
-        raise UsageError(f"strings in {name} are text, but these all name files; {remedy}")
-    if found:  # A URL, a glob or a misspelled name.
-        progress.note(f"strings in {name} are taken as text, though these all look like names of files; {remedy}")
+    if found:
+        how = "name files" if found == {True} else "look like names of files"
+        raise UsageError(
+            f"strings in {name} are text, but these all {how}; to read the files, pass Corpus(*paths), "
+            "or if they are the text, pass iter(strings)"
+        )
 
 
 def _exists(text: str) -> bool:
@@ -88,6 +89,7 @@ def _frame_source(frame: Any, options: ReadOptions, name: str) -> Source:
     series = {str(label): frame.iloc[:, index] for index, label in enumerate(frame.columns)}
     firsts = {label: next(iter(column[column.notna()].head(1)), None) for label, column in series.items()}
     paths = choose_columns(columns_of([firsts]), state := ReadState.of(options), name)
+    refuse_duplicate_columns([str(label) for label in frame.columns], paths, name)
     if not is_one_value(paths):
         slices = [frame.iloc[at : at + ARRAY_ROWS] for at in range(0, len(frame), ARRAY_ROWS)]
         return Items(slices, options, name, batched=False, stored=True, paths=paths)
@@ -95,6 +97,10 @@ def _frame_source(frame: Any, options: ReadOptions, name: str) -> Source:
     column = series[label]
     if inside:
         column = column.map(lambda value: value_at(value, tuple(inside), ".".join(inside)), na_action="ignore")
+    missing = MissingText(name, paths, state)
+    for row in frame[(column.isna() | column.isin([""])).to_numpy(bool)].itertuples(index=False):
+        missing.add_empty_row(dict(zip(map(str, frame.columns), row, strict=True)))
+    missing.finish(len(frame))
     source: Any = source_of(column, ReadOptions(on_error=options.on_error))
     source.state.guesses.update(state.guesses)
     return cast(Source, source)

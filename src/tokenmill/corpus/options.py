@@ -153,6 +153,8 @@ class ReadState(ReadOptions):
     guesses: dict[tuple[str, str], str] = field(default_factory=dict, compare=False)  # A message for each, or "".
     # Told of the text column of each file of rows: the name if it was guessed, else "". It may refuse the file.
     on_column: Callable[[str, str], None] | None = field(default=None, compare=False)
+    # Set while a part of a file is read. It fails if too many rows of the whole file lack their text.
+    check_whole_file: Callable[[], None] | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, options: ReadOptions, memory: int | None = None) -> "ReadState":

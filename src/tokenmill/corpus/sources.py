@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Protocol
@@ -12,6 +12,7 @@ import xxhash
 from tokenmill import progress
 from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.formats import chunks_of, ranges_of
+from tokenmill.corpus.listing import LeftOut
 from tokenmill.corpus.opening import open_file
 from tokenmill.corpus.options import ReadOptions, ReadState
 from tokenmill.corpus.report import joined, reported
@@ -19,6 +20,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.storage.remote import unsigned
 from tokenmill.text.batch import Chunk, Shard
+from tokenmill.text.ledger import LEFT_OUT
 from tokenmill.types import Bytes, Int64s
 
 MAX_SHARD_FILES = 10_000
@@ -62,6 +64,7 @@ class FileShard(Shard):
         """`drained` holds the pipes that have been read, and `said` the guesses that the job has told of."""
         self.parts, self.options, self._drained, self._said = parts, options, drained, said
         self._memory: int | None = None
+        self.left_out: Sequence[str] = ()  # The files that its source left out, which one shard reports.
         self.window_bytes = max(part.window for part in parts)
         self.page_bytes = max(max(part.pages, PAGE_BYTES * (part.file.format == "parquet")) for part in parts)
         file, span = parts[0].file, parts[0].span
@@ -78,6 +81,8 @@ class FileShard(Shard):
                 raise already_read(file.name)
             self._drained.add(file.path)
         state = ReadState.of(self.options, self._memory)
+        for name in self.left_out:
+            state.guess(LEFT_OUT, name)
         every = (
             reported(chunks_of(part, state, batch_bytes), part.file.name, state, self._said) for part in self.parts
         )
@@ -98,7 +103,9 @@ class FileShard(Shard):
                 size = 0
             runs[-1].append(part)
             size += part.size or 0
-        return [FileShard(run, self.options, self._drained, self._said).within(self._memory) for run in runs]
+        pieces = [FileShard(run, self.options, self._drained, self._said).within(self._memory) for run in runs]
+        pieces[0].left_out = self.left_out
+        return pieces
 
     def _row_groups(self, part: FileRange) -> list[FileRange]:
         """Where damage is skipped, the rest of a shard's rows count as one, and so they stay together."""
@@ -116,7 +123,7 @@ class Files:
     files: list[File]
     options: ReadOptions
     drained: set[str]
-    notices: list[str]  # What the listing left out. It is said once, by the job that reads the files.
+    left_out: LeftOut  # It is said once, by the job that reads the files.
 
     @property
     def name(self) -> str:
@@ -128,8 +135,8 @@ class Files:
 
     def shards(self, shard_bytes: int) -> list[FileShard]:
         """Small files share a shard, and a large one is cut into several. These cuts decide a store's bytes."""
-        while self.notices:
-            progress.note(self.notices.pop(0))
+        while self.left_out.notices:
+            progress.note(self.left_out.notices.pop(0))
         must_ask = any(file.is_remote and (file.size or 0) > shard_bytes for file in self.files)
         cut = partial(ranges_of, options=self.options, range_bytes=shard_bytes)
         parts = ordered_map(cut, self.files, REMOTE_REQUESTS) if must_ask else map(cut, self.files)
@@ -143,7 +150,15 @@ class Files:
             runs[-1].append(part)
             room = -1 if alone else room - (part.size or 0)
         said: set[object] = set()
-        return [FileShard(tuple(run), self.options, self.drained, said) for run in runs]
+        shards = [FileShard(tuple(run), self.options, self.drained, said) for run in runs]
+        if shards:
+            shards[0].left_out = self.left_out.names
+        return shards
+
+    def singles(self) -> list["Files"]:
+        """A source for each file."""
+        first, *others = ([file] for file in self.files)
+        return [replace(self, files=first), *(replace(self, files=files, left_out=LeftOut()) for files in others)]
 
     def identity(self) -> object | None:
         if any(file.version is None for file in self.files):

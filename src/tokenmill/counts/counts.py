@@ -114,7 +114,7 @@ class Counts:
 
     def _describe(self) -> Json:
         read = self._ledger.to_json()  # Older releases refuse further keys inside `read`.
-        beside: Json = {name: read.pop(name) for name in ("replaced", "guessed") if name in read}
+        beside: Json = {name: read.pop(name) for name in ("replaced", "guessed", "left_out") if name in read}
         return {**self._settings.to_json(), "read": read, **beside, **self._summed()._asdict()}
 
 

@@ -138,7 +138,7 @@ class Tokens:
         stores, settings, folder = reader.stores, reader.settings, reader.stores[0].folder
         ledger: Counter[str] = Counter()
         for store in stores:
-            ledger.update({name: count for name, count in store.manifest.ledger.items() if name != "guessed"})
+            ledger.update({name: count for name, count in store.manifest.ledger.items() if isinstance(count, int)})
         counts: Json = {name: total for name, total in ledger.items() if all(name in s.manifest.ledger for s in stores)}
         counts |= sum((Ledger.parse(store.manifest.ledger) for store in stores), Ledger()).to_json()
         if isinstance(reader, Side):

@@ -101,18 +101,24 @@ class StoreBuilder:
     def is_present(self, part: Part) -> bool:
         return all(self.folder.size(name) == size for name, size in part.file_sizes(self.settings.dtype).items())
 
+    def ledger_of(self, shards: list[Stored]) -> Json:
+        """What one run read and wrote."""
+        tallies = Counter(dict.fromkeys(LEDGER + (CHAT_TALLIES if self.settings.chat else ()), 0))
+        for stored in shards:
+            tallies.update(stored.tallies, tokens=sum(part.tokens for part in stored.parts))
+        return dict(tallies) | sum((Ledger.parse(stored.ledger or {}) for stored in shards), Ledger()).to_json()
+
     def finish(self, shards: list[Stored], inputs: list[Input], base: Manifest | None = None) -> Store:
         parts = without_empty([part for stored in shards for part in stored.parts], self.folder, self.settings.dtype)
-        ledger = Counter(dict.fromkeys(LEDGER + (CHAT_TALLIES if self.settings.chat else ()), 0))
-        read = Ledger.parse(base.ledger) if base else Ledger()
-        for stored in shards:
-            read += Ledger.parse(stored.ledger or {})
-            ledger.update(stored.tallies, tokens=sum(part.tokens for part in stored.parts))
+        ledger = self.ledger_of(shards)
         if base:  # A figure that the older store lacks would be too low, and so is left out.
-            totals = {name: old + ledger[name] for name, old in base.ledger.items() if name in ledger}
-            self.publish(base.parts + parts, totals | read.to_json(), inputs)
-        else:
-            self.publish(parts, dict(ledger) | read.to_json(), inputs)
+            counts = {name: old for name, old in base.ledger.items() if isinstance(old, int) and name in ledger}
+            read = Ledger.parse(base.ledger) + Ledger.parse(ledger)
+            parts, ledger = (
+                base.parts + parts,
+                {name: old + ledger[name] for name, old in counts.items()} | read.to_json(),
+            )
+        self.publish(parts, ledger, inputs)
         self.tidy((store := Store(self.folder)).manifest)
         return store
 
@@ -131,6 +137,12 @@ class StoreBuilder:
         listed.add(inputs_name(manifest.inputs_xxh3 or ""))
         self.folder.remove(filter(_is_store_file, self.folder.sizes().keys() - listed))
         self.folder.remove([JOB])
+
+    def discard(self, base: Manifest | None) -> None:
+        """Removes what this run wrote, so that a run with other options needs no `--overwrite`."""
+        if not base:
+            self.folder.remove(f"{TOKENIZER}/{name}" for name in self.settings.tokenizer)
+        self.tidy(base or Manifest(self.settings, {}, [], None))
 
     def tidy_after_kill(self) -> None:
         """For a finished store. Where there are no locks, the work of another job may be an append that still runs."""

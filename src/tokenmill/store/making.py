@@ -14,7 +14,7 @@ from tokenmill.execution.job import fitted
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.spec import Spec
 from tokenmill.storage.folders import Folder, LocalFolder
-from tokenmill.store import reuse
+from tokenmill.store import losses, reuse
 from tokenmill.store.builder import REPLACE, StoreBuilder
 from tokenmill.store.job import StoreJob, encoder_for
 from tokenmill.store.manifest import MANIFEST, Manifest, StoreSettings, digest, shard_of
@@ -22,6 +22,7 @@ from tokenmill.store.reader import Reader
 from tokenmill.store.reuse import Differs, Match
 from tokenmill.store.sources import Sources
 from tokenmill.store.store import Store
+from tokenmill.types import Json
 from tokenmill.version import __version__
 
 if TYPE_CHECKING:
@@ -81,6 +82,8 @@ class Making:
             difference = reuse.harmless_difference(store, self.tokenizer)
             reuse.require_same_options(found, self.settings)
             store.check_sizes()
+            if losses.may_hide_loss(store.manifest.ledger, self.spec):
+                raise Differs("made before dropped characters were counted, with a tokenizer that drops some")
             if self.overwrite:
                 reuse.require_same_job(found, self.settings)
                 StoreBuilder(self.folder, found).require_intact(store)
@@ -92,6 +95,7 @@ class Making:
             raise
 
     def _reused(self, standing: _Standing) -> Outcome:
+        _require_usable(standing.store.manifest.ledger, self.sources.skips, is_added=False)  # It may be an older one.
         with suppress(TokenmillError):  # The folder may be read-only.
             StoreBuilder(self.folder, standing.store.manifest.settings).tidy_after_kill()
         self._remark_on(standing)
@@ -148,7 +152,7 @@ class Making:
             if kept := sum(part.documents for each in stored for part in each.parts):
                 progress.note(f"resuming: {kept:,} documents are already stored")
             executor.require(builder.require_begun, f"write to {self.folder}")
-            job = StoreJob(builder, self.spec, dict(enumerate(stored)), self._guarded)
+            job = StoreJob(builder, self.spec, dict(enumerate(stored)), self._guarded, accepts_loss=sources.skips)
             if self.renderer:
                 from tokenmill.store.conversations import announce
 
@@ -156,8 +160,15 @@ class Making:
             if self.run.cluster is None:
                 with progress.phase("preparing"):
                     job.encoder(shards, fitted(resources, dict(enumerate(shards))))
-            execute(executor, job, shards, {number for number, each in enumerate(stored) if each.ledger}, "tokenizing")
-            stored = list(job.stored.values())
+            finished = {number for number, each in enumerate(stored) if each.ledger}
+            try:
+                execute(executor, job, shards, finished, "tokenizing")
+                _require_usable(
+                    builder.ledger_of(stored := list(job.stored.values())), sources.skips, is_added=bool(base)
+                )
+            except losses.CoverageError:
+                builder.discard(base)
+                raise
             old = standing.match.kept if standing and standing.match else []
             store = builder.finish(stored, old + sources.counted(grouped, stored), base)
         if not (standing and base):
@@ -165,6 +176,17 @@ class Making:
         self._remark_on(standing)
         added = {name: store.manifest.ledger[name] - base.ledger[name] for name in ("tokens", "documents")}
         return Outcome(store, f"appended {format_amount(added)}, which makes")
+
+
+def _require_usable(ledger: Json, accepts_loss: bool, *, is_added: bool) -> None:
+    """Fails if what a run stored is no use for training. What `is_added` to a store may be empty."""
+    if not accepts_loss:
+        losses.require_coverage(ledger)
+    if not (ledger["tokens"] or is_added):
+        found = [progress.format_count(ledger["documents"], "document")]
+        found += [f"{ledger[kind]:,} {kind}" for kind in ("empty", "skipped") if ledger[kind]]
+        remedy = "run without --on-error skip to see why" if ledger["skipped"] else "check the files and --column"
+        raise losses.CoverageError(f"the corpus gives no tokens ({', '.join(found)}); {remedy}")
 
 
 def format_amount(ledger: dict[str, int]) -> str:

@@ -32,6 +32,10 @@ class Sources:
     def fingerprint(self) -> str | None:
         return fingerprint_in(self._sources, self._identities, self._name)
 
+    @property
+    def skips(self) -> bool:
+        return all(source.options.skips for source in self._sources)
+
     @cached_property
     def inputs(self) -> list[Input]:
         inputs: list[Input] = []

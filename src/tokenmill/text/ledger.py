@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+LEFT_OUT = "left_out"  # The names of files that were not read. They travel with the guesses, but stand apart in JSON.
+
 
 @dataclass(frozen=True)
 class Ledger:
@@ -17,17 +19,19 @@ class Ledger:
 
     @classmethod
     def parse(cls, record: dict[str, Any]) -> "Ledger":
-        guessed = frozenset((what, value) for what, values in record.get("guessed", {}).items() for value in values)
+        lists = record.get("guessed", {}) | {LEFT_OUT: record.get(LEFT_OUT, ())}
+        guessed = frozenset((what, value) for what, values in lists.items() for value in values)
         replaced = record.get("replaced", 0)
         return cls(record["documents"], record["bytes"], record["empty"], record["skipped"], replaced, guessed)
 
     def to_json(self) -> dict[str, Any]:
-        """For summaries and stored files. `replaced` and `guessed` are there only if something was."""
+        """For summaries and stored files. What follows the four counts is there only if it is not empty."""
         guessed: dict[str, list[str]] = {}
         for what, value in sorted(self.guessed):
             guessed.setdefault(what, []).append(value)
         counts = {"documents": self.documents, "bytes": self.bytes, "empty": self.empty, "skipped": self.skipped}
-        return counts | {name: value for name, value in (("replaced", self.replaced), ("guessed", guessed)) if value}
+        optional = {"replaced": self.replaced, LEFT_OUT: guessed.pop(LEFT_OUT, None), "guessed": guessed}
+        return counts | {name: value for name, value in optional.items() if value}
 
     def __add__(self, other: "Ledger") -> "Ledger":
         return Ledger(

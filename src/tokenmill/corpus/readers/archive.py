@@ -11,15 +11,18 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from tokenmill.corpus.choosing import choose
 from tokenmill.corpus.chunks import AnyChunk, skipped_row
+from tokenmill.corpus.compression import unpacked
 from tokenmill.corpus.files import File
-from tokenmill.corpus.listing import choose_files
 from tokenmill.corpus.opening import open_seekable
 from tokenmill.corpus.options import ReadState
 from tokenmill.corpus.streams import POISON, Stream
+from tokenmill.corpus.tree import Tree
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.reservations import current_reservation
 from tokenmill.progress import format_count
+from tokenmill.text.ledger import LEFT_OUT
 
 READ_AHEAD = 1 << 20  # Of a remote archive.
 
@@ -167,21 +170,21 @@ class ArchiveReader:
 
     def _choose(self, index: _Index) -> list[int]:
         """The members to read, in the order of a folder's files. Those of one name keep the archive's order."""
-        numbers = {name: number for number, name in enumerate(index.names) if "/." not in f"/{name}"}
-        folder, notices = self._file.name, list[str]()
-        sizes = ((name, index.sizes[number]) for name, number in numbers.items())
-        files = (File(f"{folder}/{name}", None if size == _NO_FILE else size) for name, size in sizes)
-        start = len(folder) + 1
-        kept = choose_files(
-            folder, files, notices, lambda file: self._open(index, numbers[file.path[start:]])[1].read()
-        )
-        wanted = {file.path[start:] for file in kept}
-        for notice in notices:
-            self._options.remark(
-                notice.removeprefix(f"in {folder}, ").replace("name them or use a glob", "unpack them")
-            )
-        chosen = [at for at, name in enumerate(index.names) if name in wanted and index.sizes[at] != _NO_FILE]
-        return sorted(chosen, key=lambda number: index.names[number].replace("/", "\0"))
+        order = sorted(range(len(index.names)), key=lambda number: index.names[number].replace("/", "\0"))
+        numbers = {index.names[number]: number for number in order}
+
+        def read_head(name: str, size: int) -> bytes:
+            file, stream = self._open(index, numbers[name])
+            return unpacked(stream, file, ReadState.of(self._options, self._options.memory)).peek(size)
+
+        sizes = {name: None if index.sizes[at] == _NO_FILE else index.sizes[at] for name, at in numbers.items()}
+        choice = choose(Tree(self._file.name, sizes, read_head, is_archive=True), self._options)
+        if notice := choice.notice("unpack them"):
+            self._options.remark(notice)
+        for name in choice.recorded(self._file.name):
+            self._options.guess(LEFT_OUT, name)
+        wanted = set(choice.read)
+        return [number for number in order if index.names[number] in wanted and index.sizes[number] != _NO_FILE]
 
     def _open(self, index: _Index, number: int) -> tuple[File, Stream]:
         file = File(f"{self._file.name}/{index.names[number]}", index.sizes[number], seekable=False)

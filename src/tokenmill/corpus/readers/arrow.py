@@ -36,9 +36,8 @@ class ArrowReader(TableReader):
         batches = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else iter(reader)
         batches = self._reserving(batches, batch_sizes(source))
         first = list(islice(batches, 1))
-        self.paths = text_paths(
-            reader.schema, self.options, self.part.file.name, partial(_sample, first, reader.schema)
-        )
+        self.schema = schema = reader.schema
+        self.paths = text_paths(schema, self.options, self.part.file.name, partial(_sample, first, schema))
         for index, batch in enumerate(chain((first.pop() for _ in range(len(first))), batches)):
             self.consumed = source.size() * (index + 1) // reader.num_record_batches if has_footer else source.tell()
             # Arrow trusts a file's offsets, so they are checked. As bytes: bad UTF-8 is left to be found by its row.

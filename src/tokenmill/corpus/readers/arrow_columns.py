@@ -3,7 +3,8 @@
 import ctypes
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import pyarrow as pa
 
 from tokenmill.corpus import chunks
 from tokenmill.corpus.chunks import ROW_BYTES, AnyChunk, Deferred
-from tokenmill.corpus.columns import choose_columns, columns_of, list_columns, named_column, remark_on_namesakes
+from tokenmill.corpus.columns import choose_columns, columns_of, list_columns, named_column, refuse_duplicate_columns
+from tokenmill.corpus.missing import MissingText, named_like_text
 from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadOptions, ReadState, spelled
 from tokenmill.errors import TokenmillError
 from tokenmill.text.batch import LONG_BATCHES, Batch
@@ -33,14 +35,14 @@ def text_paths(schema: Any, options: ReadState, place: str, sample: Callable[[li
     kinds: dict[ColumnPath, Any] = {}
     for field in schema:
         for path, kind in _nested((field.name,), field.type):
-            kinds.setdefault(path, kind)  # Of two columns with one name, `column_at` takes the first.
+            kinds.setdefault(path, kind)
     columns = {path: int(_plain(kind) in _STRINGS) for path, kind in kinds.items()}
     strings = [path for path in columns if columns[path]]
     if not (options.column or named_column(columns, None)) and any(EACH in path for path in strings):
         sizes = columns_of(sample(sorted({path[0] for path in strings})).slice(0, SAMPLE_ROWS).to_pylist())
         columns |= {path: sizes.get(path) or 1 for path in strings}
     paths = choose_columns(columns, options, place)
-    remark_on_namesakes(schema.names, paths, options)
+    refuse_duplicate_columns(schema.names, paths, place)
     for path in paths:
         if not is_text(kinds[path]):
             raise TokenmillError(
@@ -48,6 +50,33 @@ def text_paths(schema: Any, options: ReadState, place: str, sample: Callable[[li
                 f"pass --column with one of its string columns: {list_columns(strings)}"
             )
     return paths
+
+
+def count_missing(missing: MissingText, table: Any, schema: Any, paths: list[ColumnPath], order: Any = None) -> None:
+    """Counts the rows that lack the text in a table, or in those of its rows that `order` lists.
+
+    Only the `paths` were read, so any other string column of the `schema` is taken to be filled.
+    """
+    starts = [tuple(takewhile(EACH.__ne__, path)) for path in paths]
+    others = [path for path in _string_paths(schema) if all(path[: len(start)] != start for start in starts)]
+    text_like, columns = named_like_text(others), [column_at(table, start) for start in starts]
+    if not (text_like or (others and all(column.null_count for column in columns))):
+        return
+    is_missing = np.ones(len(table), bool)
+    for column in columns:
+        if text_like and is_text(column.type):
+            is_missing &= np.concatenate([is_missing[:0], *(rows.lengths == 0 for rows in rows_in_order(column, 0))])
+        else:
+            is_missing &= np.asarray(column.is_null())
+    missing.add_missing(
+        int(is_missing[slice(None) if order is None else np.asarray(order)].sum()), dict.fromkeys(others, 1)
+    )
+
+
+@lru_cache(8)  # Each batch of a file asks.
+def _string_paths(schema: Any) -> list[ColumnPath]:
+    nested = (each for field in schema for each in _nested((field.name,), field.type))
+    return [path for path, kind in nested if _plain(kind) in _STRINGS]
 
 
 def is_text(kind: Any) -> bool:

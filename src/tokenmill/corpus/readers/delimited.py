@@ -9,7 +9,8 @@ from typing import Any
 
 from tokenmill.corpus.chunks import batches_of
 from tokenmill.corpus.columns import JOINT
-from tokenmill.corpus.options import BadRow, ReadState
+from tokenmill.corpus.missing import MissingText
+from tokenmill.corpus.options import BadRow, ColumnPath, ReadState
 from tokenmill.corpus.readers.delimited_layout import Layout, find_layout
 from tokenmill.corpus.records import Position
 from tokenmill.corpus.streams import HEAD_BYTES, Stream
@@ -45,6 +46,8 @@ class _Rows:
         self._number = layout.first_line + 1
         self._taken: list[str] = []  # The lines of the current row.
         self._returned: deque[str] = deque()
+        paths: list[ColumnPath] = [(layout.header[at].strip(),) for at in layout.columns]
+        self._missing, self._rows = MissingText(position.file.name, paths, options), 0
         utf8 = io.BufferedReader(Stream.of(self._within_budget(stream)))
         self._lines = islice(io.TextIOWrapper(utf8, "utf-8", "surrogateescape", newline=""), layout.first_line, None)
 
@@ -60,6 +63,7 @@ class _Rows:
                 try:
                     row = next(reader)
                 except StopIteration:
+                    self._missing.finish(self._rows)
                     return
                 except csv.Error as error:  # A stray quote may have swallowed good rows: read those again.
                     self._returned.extendleft(reversed(self._taken[1:]))
@@ -180,7 +184,12 @@ class _Rows:
             if self._options.convert:
                 "".join(row).encode()  # Fails at a byte that was not UTF-8.
                 return self._options.converted(dict(zip(map(str.strip, layout.header), row, strict=False)))
-            return JOINT.join([row[at].encode(errors=errors) for at in layout.columns if row[at]])
+            self._rows += 1
+            if text := JOINT.join([row[at].encode(errors=errors) for at in layout.columns if row[at]]):
+                return text
+            cells = zip(map(str.strip, layout.header), row, strict=False)  # An empty field is CSV's null.
+            self._missing.add_empty_row({name: cell for name, cell in cells if any(map(str.isalpha, cell))})
+            return b""
         except UnicodeEncodeError as error:
             raise BadRow.undecodable(ord(error.object[error.start]) & 0xFF, self._position.encoding) from None
 

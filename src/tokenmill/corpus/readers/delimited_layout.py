@@ -6,7 +6,7 @@ import re
 from itertools import islice
 from typing import Any, NamedTuple
 
-from tokenmill.corpus.columns import choose_columns, named_column, remark_on_namesakes
+from tokenmill.corpus.columns import choose_columns, named_column, refuse_duplicate_columns
 from tokenmill.corpus.files import File
 from tokenmill.corpus.options import CONVERSATION_COLUMNS, ColumnPath, ReadState
 from tokenmill.errors import TokenmillError
@@ -56,7 +56,7 @@ def find_layout(head: str, file: File, options: ReadState) -> Layout:
         columns = list(range(len(header)))
     else:
         chosen = choose_columns(found, options, file.name, hint)
-        remark_on_namesakes([name for (name,) in paths], chosen, options)
+        refuse_duplicate_columns([name for (name,) in paths], chosen, file.name)
         columns = [paths.index(path) for path in chosen]
     if delimiter != delimiters[0]:
         options.guess("delimiter", delimiter)

@@ -4,13 +4,14 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
 
 from tokenmill.corpus import columns
 from tokenmill.corpus.chunks import batches_of, row_documents
+from tokenmill.corpus.missing import MissingText
 from tokenmill.corpus.options import EACH, ColumnPath, ReadOptions, ReadState
 from tokenmill.corpus.report import reported
 from tokenmill.corpus.sources import already_read, digest_of
@@ -54,6 +55,7 @@ class Items(Shard):
         self._started: Iterator[Any] | None = None
         self._paths = list(paths)
         self._is_read = False
+        self._missing: MissingText | None = None  # From the first row that gives no text.
 
     def shards(self, shard_bytes: int) -> list["Items"]:
         """Takes the first item now: a DataLoader then forks its workers, which is safe only before threads start."""
@@ -91,7 +93,12 @@ class Items(Shard):
 
     def _rows(self, items: Iterable[Any]) -> Iterator[bytes | None]:
         rows = (row for item in items for row in ((item,) if type(item) is str else self._rows_in(item)))
-        return row_documents(rows, self._documents_in, self.name, self.options)
+        self._missing, count = None, 0
+        for document in row_documents(rows, self._documents_in, self.name, self.options):
+            count += 1
+            yield document
+        if self._missing:
+            self._missing.finish(count)
 
     def _rows_in(self, item: Any) -> Iterable[Any]:
         """The rows of a batch, or else the item itself."""
@@ -106,26 +113,44 @@ class Items(Shard):
                 columns.value_at(item, *pair) for pair in zip(self._paths_in(item), self.options.columns, strict=True)
             ]
             if all(map(is_batch, values)):
-                return map(_Cells, zip(*map(elements, values), strict=True))
+                rows = enumerate(zip(*map(elements, values), strict=True))
+                return (_Cells(cells, item, number) for number, cells in rows)
         return (item,)
 
     def _documents_in(self, row: Any) -> Iterable[bytes]:
         if type(row) is _Cells:
-            return (columns.joined_text(row, self.state),)
-        if type(row) is not str and isinstance(row, Mapping):
-            return columns.documents_in(row, self._paths_in(row), self.state)
-        return (columns.text_of(row, self.state),)
+            documents = [columns.joined_text(row.values, self.state)]
+        elif type(row) is not str and isinstance(row, Mapping):
+            documents = columns.documents_in(row, self._paths_in(row), self.state)
+        else:
+            return (columns.text_of(row, self.state),)
+        if not any(documents):
+            self._missing = self._missing or MissingText(self.name, self._paths, self.state)
+            self._missing.add_empty_row(row.whole() if type(row) is _Cells else row)
+        return documents
 
     def _paths_in(self, row: Mapping[Any, Any]) -> list[ColumnPath]:
         if not self._paths:
             # A list of mappings is a value, such as a conversation. Any other list stands for its first element.
             sample = {key: _first_of(cell) if self._batched else cell for key, cell in row.items()}
-            self._paths = columns.choose_columns(columns.columns_of([sample]), self.state, self.name)
+            if self.options.columns[1:] and self.is_stored:  # Of joined columns, some may first appear late.
+                rows = (item for item in elements(self._items) if isinstance(item, Mapping))
+                sample = {key: "" for later in rows for key in later} | sample
+            paths = columns.choose_columns(columns.columns_of([sample]), self.state, self.name)
+            self._paths = columns.with_lists(paths, self.state)
         return self._paths
 
 
-class _Cells(tuple[Any, ...]):
-    """One row's values, from a batch that came as a list for each column."""
+class _Cells(NamedTuple):
+    """One row's `values` in the text columns, from a `batch` that came as a list for each column."""
+
+    values: tuple[Any, ...]
+    batch: Mapping[Any, Any]
+    number: int
+
+    def whole(self) -> dict[Any, Any]:
+        lists = ((name, cells) for name, cells in self.batch.items() if isinstance(cells, list | tuple | np.ndarray))
+        return {name: cells[self.number] for name, cells in lists if self.number < len(cells)}
 
 
 def _first_of(cell: Any) -> Any:

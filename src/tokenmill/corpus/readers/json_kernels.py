@@ -28,7 +28,7 @@ MAX_DEPTH = 62  # The open brackets are the bits of one number.
 
 TAB, NEWLINE, RETURN, SPACE, QUOTE, BACKSLASH, COMMA, COLON = b'\t\n\r "\\,:'
 OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT = b"[]{}"
-PLUS, MINUS, POINT, ZERO, NINE, LETTER_E, LETTER_N, LETTER_U = b"+-.09enu"
+PLUS, MINUS, POINT, ZERO, NINE, LETTER_E, LETTER_U = b"+-.09eu"
 LOWER_CASE = 0x20  # The bit that turns E into e, and also [ into { and ] into }.
 SPACES = 1 << SPACE | 1 << TAB | 1 << RETURN  # A set of bytes: bit 9 stands for a tab.
 OUTSIDE, IN_STRING, AFTER_BACKSLASH = range(3)
@@ -43,12 +43,21 @@ _HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 
 @kernel
 def read_rows(
-    raw: Bytes, position: int, size: int, names: Bytes, name_offsets: Int64s, text: Bytes, offsets: Int64s, count: int
+    raw: Bytes,
+    position: int,
+    size: int,
+    names: Bytes,
+    name_offsets: Int64s,
+    text: Bytes,
+    offsets: Int64s,
+    count: int,
+    least: int,
 ) -> tuple[int, int]:
     """Appends one string from each line of `raw[position:size]` to the `count` strings in `text` and `offsets`.
 
     `names` and `name_offsets[levels + 1]` hold the nested keys that lead to it. `text` needs as much room as `raw`, and
     `offsets` one more than the lines. Returns where it stopped, at `size` or at a line in doubt, and the new count.
+    A line is in doubt too if its string is missing, null, or shorter than `least`.
     """
     while position < size:
         first = _skip_spaces(raw, position)
@@ -56,7 +65,7 @@ def read_rows(
             position = first + 1
             continue
         stop, end = _read_row(raw, first, names, name_offsets, text, offsets[count])
-        if stop == DOUBT or end == MISSING or not is_utf8(raw, position, stop):
+        if stop == DOUBT or end < offsets[count] + least or not is_utf8(raw, position, stop):
             break
         count += 1
         offsets[count] = end
@@ -96,7 +105,7 @@ def _read_row(
                 position, at_key = position + 1, False
                 continue
             end = stop if wanted else end
-        elif at_key or (wanted and byte != LETTER_N) or depth == MAX_DEPTH:
+        elif at_key or wanted or depth == MAX_DEPTH:
             return DOUBT, end
         elif byte | LOWER_CASE == OPEN_OBJECT:  # Or OPEN_ARRAY.
             position = _skip_spaces(raw, position + 1)
@@ -109,7 +118,6 @@ def _read_row(
             position = _skip_literal(raw, position)
             if position == DOUBT:
                 return DOUBT, end
-            end = start if wanted else end
         position = _skip_spaces(raw, position)
         while depth and load8(raw, position) == (CLOSE_OBJECT if objects & 1 else CLOSE_ARRAY):
             position, depth, objects = _skip_spaces(raw, position + 1), depth - 1, objects >> 1

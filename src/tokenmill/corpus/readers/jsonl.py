@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, chain, groupby
@@ -13,7 +13,8 @@ import numpy as np
 from tokenmill.corpus import columns
 from tokenmill.corpus.chunks import AnyChunk, Deferred, Spool, batches_of, fragments, invalid_rows, skipped_row
 from tokenmill.corpus.files import File
-from tokenmill.corpus.options import BadRow, ColumnPath, ReadState, parse_path, spelled
+from tokenmill.corpus.missing import MissingText, named_like_text
+from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, parse_path, spelled
 from tokenmill.corpus.readers.json_kernels import NEWLINE, one_value_a_line, read_rows
 from tokenmill.corpus.readers.json_outline import has_stand_in, outline, restored
 from tokenmill.corpus.records import Position, Records, cut_records, line_end
@@ -64,8 +65,14 @@ def as_json_lines(stream: Stream, file: File, options: ReadState) -> Iterator[An
         yield POISON if quoted or depth > floor else b"\n" + POISON
 
 
-def find_columns(stream: Stream, file: File, options: ReadState) -> list[ColumnPath]:
-    """Looks further only while a column with a wanted name is missing. The path `()` means rows of bare strings."""
+def find_columns(
+    stream: Stream, file: File, options: ReadState, mentions: Callable[[bytes], bool]
+) -> tuple[list[ColumnPath], columns.Columns]:
+    """The paths to read, and the columns of the first rows. The path `()` means rows of bare strings.
+
+    It looks further only while a column with a wanted name is missing. Of columns that are joined, some may first
+    appear late, if the file `mentions` their keys at all.
+    """
     wanted = [column or "text" for column in options.columns]
     for size, count in SEARCHES:
         head = stream.peek(size)
@@ -79,15 +86,19 @@ def find_columns(stream: Stream, file: File, options: ReadState) -> list[ColumnP
         if all(paths) and ([*map(spelled, paths)] == wanted or (count > 1 and not is_glimpse)):
             break
     if options.column is None and not found and any(isinstance(row, str) for row in rows):
-        return [()]
+        return [()], found
     if is_glimpse and found and not all(paths) and options.column is None:
         raise TokenmillError(
             f"{file.name}: the first row is too long to search for the text column; "
             f"pass --column (the row starts with {columns.list_columns(found)})"
         )
+    if any(paths):
+        for late in (parse_path(name) for path, name in zip(paths, wanted, strict=True) if not path):
+            key = json.dumps(spelled(late).removesuffix(EACH).rpartition(".")[2], ensure_ascii=False)
+            found |= {late: 1} if late not in found and mentions(key.encode()) else {}
     if all(paths) or (found and not is_glimpse):
-        return columns.choose_columns(found, options, file.name)
-    return [path or parse_path(name) for path, name in zip(paths, wanted, strict=True)]  # The rows will tell.
+        return columns.with_lists(columns.choose_columns(found, options, file.name), options), found
+    return [path or parse_path(name) for path, name in zip(paths, wanted, strict=True)], found  # The rows will tell.
 
 
 def _readable_rows(lines: list[bytes]) -> Iterator[Any]:
@@ -131,16 +142,23 @@ def load_row(line: str) -> Any:
 class JsonRows:
     """Reads some columns of JSON Lines: one plain column with the kernel, and lists or several columns in Python."""
 
-    def __init__(self, paths: list[ColumnPath], options: ReadState) -> None:
+    def __init__(self, stream: Stream, file: File, options: ReadState, mentions: Callable[[bytes], bool]) -> None:
+        paths, found = find_columns(stream, file, options, mentions)
         self.paths, self.options, self._by_kernel = paths, options, columns.is_one_value(paths)
         self._names = Strings.of(name.encode(errors="surrogatepass") for name in paths[0])
+        self._missing = MissingText(file.name, [path or ("text",) for path in paths], options)
+        # An empty string needs a look in Python only where another column may hold the text.
+        self._least = int(not options.skips and any(path not in paths for path in named_like_text(found)))
 
     def chunks(self, stream: Stream, position: Position, batch_bytes: int) -> Iterator[AnyChunk]:
+        long_rows = 0
         for records in cut_records(stream, b"\n", position, batch_bytes):
             if isinstance(records, Records):
-                yield Deferred(partial(self._parse, records), records.weight)
+                yield Deferred(self._missing.defer(partial(self._parse, records)), records.weight)
             else:
                 yield from self._long_row(next(records), records, batch_bytes)
+                long_rows += 1
+        self._missing.finish(long_rows)
 
     def _long_row(self, first: Records, others: Iterator[Records], batch_bytes: int) -> Iterator[Batch]:
         is_valid = True
@@ -186,7 +204,7 @@ class JsonRows:
         text, offsets = padded(size), np.empty(len(records.ends) + 1, np.int64)
         offsets[0] = begin = count = skipped = 0
         while True:
-            begin, count = read_rows(raw, begin, size, names.text, names.offsets, text, offsets, count)
+            begin, count = read_rows(raw, begin, size, names.text, names.offsets, text, offsets, count, self._least)
             if begin == size:
                 return Batch(Strings(text, offsets[: count + 1]), skipped=skipped)
             end = int(records.ends[records.ends.searchsorted(begin)])
@@ -206,7 +224,10 @@ class JsonRows:
                 return []
             row = load_row(line)
             if isinstance(row, dict) and (self.paths[0] or columns.named_column(columns.columns_of([row]), None)):
-                return columns.documents_in(row, [path or ("text",) for path in self.paths], self.options)
+                documents = columns.documents_in(row, [path or ("text",) for path in self.paths], self.options)
+                if not any(documents):
+                    self._missing.add_empty_row(row)
+                return documents
             return [columns.text_of(row, self.options)]
         except BadRow as bad:
             if not self.options.skips:

@@ -46,7 +46,8 @@ class _Footer:
             batches = parquet.iter_batches(SAMPLE_ROWS, columns=names, use_threads=False)
             return next(batches, parquet.schema_arrow.empty_table())
 
-        self.paths = text_paths(parquet.schema_arrow, options, file.name, sample)
+        self.schema = parquet.schema_arrow
+        self.paths = text_paths(self.schema, options, file.name, sample)
         self.names = [".".join(takewhile(EACH.__ne__, path)) for path in self.paths]
         self.guesses = options.guesses
 
@@ -123,7 +124,8 @@ class ParquetReader(TableReader):
         footer = self.part.footer or _Footer(source, self.part.file, self.options)
         self.options.guesses.update(footer.guesses)
         first, last = self.part.span or (0, len(footer.rows) - 1)
-        self.paths, self.row, at_once = footer.paths, footer.rows[first], FIRST_DECODE_ROWS
+        self.schema, self.paths = footer.schema, footer.paths
+        self.row, at_once = footer.rows[first], FIRST_DECODE_ROWS
 
         def rows_at_once(rows: int, size: int) -> int:
             """How many rows fill two batches, if `rows` of them take `size` bytes."""

@@ -13,9 +13,10 @@ import pyarrow as pa
 from tokenmill.corpus.chunks import AnyChunk, batches_of, row_documents, skipped_row
 from tokenmill.corpus.columns import documents_in, is_one_value
 from tokenmill.corpus.files import File, FileRange
+from tokenmill.corpus.missing import MissingText
 from tokenmill.corpus.opening import open_seekable
 from tokenmill.corpus.options import ColumnPath, ReadState
-from tokenmill.corpus.readers.arrow_columns import column_at, python_rows, rows_in_order
+from tokenmill.corpus.readers.arrow_columns import column_at, count_missing, python_rows, rows_in_order
 from tokenmill.corpus.readers.arrow_rows import rows_of
 from tokenmill.corpus.readers.whole_rows import converted_batches
 from tokenmill.corpus.streams import Stream
@@ -100,16 +101,21 @@ class TableReader:
         self.row = self.consumed = 0
         self.is_remote = False  # Whether reads become requests.
         self.paths: list[ColumnPath] = []
+        self.schema: Any = None
 
     def batches(self, source: Any, batch_bytes: int) -> Iterator[Any]:
-        """Finds the `paths` to read, and yields record batches that have them."""
+        """Finds the file's `schema` and the `paths` to read, and yields record batches that have those."""
         raise NotImplementedError
 
     def chunks(self, content: Stream | None, batch_bytes: int) -> Iterator[AnyChunk]:
         name, self.is_remote = self.part.file.name, content is None and self.part.file.is_remote
+        missing, count = None, 0
         try:
             with open_table(self.part.file, content, self.read_ahead) as source:
                 for batch in self.batches(source, batch_bytes):
+                    if not self.options.convert:
+                        missing = missing or MissingText(name, self.paths, self.options)
+                        count_missing(missing, batch, self.schema, self.paths)
                     if self.options.convert:
                         rows_read = rows_of(batch.select([path[0] for path in self.paths]))
                         yield from converted_batches(rows_read, name, self.options, batch_bytes, self.row)
@@ -120,7 +126,9 @@ class TableReader:
                         convert = partial(documents_in, paths=self.paths, options=self.options)
                         documents = row_documents(python_rows(batch, self.paths), convert, name, self.options, self.row)
                         yield from batches_of(documents, batch_bytes)
-                    self.row += len(batch)
+                    self.row, count = self.row + len(batch), count + len(batch)
+            if missing:
+                missing.finish(count)
         except pa.ArrowMemoryError as error:
             raise TokenmillError(
                 f"{name}, from row {self.row + 1:,}: damaged, or too large for this machine ({error}); "

@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from tokenmill.corpus.chunks import ROW_BYTES
 from tokenmill.corpus.columns import is_one_value
+from tokenmill.corpus.missing import MissingText
 from tokenmill.corpus.options import ColumnPath, ReadOptions, ReadState
 from tokenmill.corpus.readers import arrow_columns
-from tokenmill.corpus.readers.arrow_columns import Rows, column_at, python_rows, text_paths
+from tokenmill.corpus.readers.arrow_columns import Rows, column_at, count_missing, python_rows, text_paths
 from tokenmill.corpus.readers.iterables import Items, is_instance
 from tokenmill.corpus.report import joined, reported
 from tokenmill.corpus.sources import digest_of
@@ -120,12 +121,14 @@ def table_source(thing: Any, options: ReadOptions, name: str) -> Table | Items:
     if is_dataset or isinstance(thing, pa.Table | pa.RecordBatch):
         table = thing.data.table if is_dataset else thing
         paths = text_paths(table.schema, state, name, table.select)
+        # `select`, `shuffle` and `filter` leave the table as it is, and list the rows that remain.
+        order = thing._indices.column(0) if is_dataset and thing._indices is not None else None
+        count_missing(missing := MissingText(name, paths, state), table, table.schema, paths, order)
+        missing.finish(len(thing))
         if not is_one_value(paths):
             rows = _PythonRows(thing.with_format("arrow") if is_dataset else thing, paths)
             return Items(rows, options, name, batched=False, stored=True, paths=paths)
         if is_dataset:
-            # `select`, `shuffle` and `filter` leave the table as it is, and list the rows that remain.
-            order = None if thing._indices is None else thing._indices.column(0)
             return Table(name, column_at(table, paths[0]), options, state, order, f"{thing._fingerprint} {paths[0]}")
         thing = column_at(table, paths[0])
     if not arrow_columns.is_text(thing.type):

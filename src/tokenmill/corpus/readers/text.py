@@ -8,22 +8,14 @@ import numpy as np
 
 from tokenmill.corpus.chunks import AnyChunk, Deferred, checked, long_document
 from tokenmill.corpus.options import ReadState
+from tokenmill.corpus.readers.record_formats import RECORD_END
 from tokenmill.corpus.records import Position, Records, cut_records, line_end
 from tokenmill.corpus.scanning import copy_records
 from tokenmill.corpus.streams import Stream
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, padded
 
-# Formats that have no reader. They are valid text, so only a message can tell that they are not what was meant.
-_LOOKALIKE = re.compile(
-    rb"(?P<wet>WARC/\d\.\d\r?\n)|(?P<fasta>>.*\n(?:[A-Za-z*-]{10,}\r?\n|[A-Z*-]+\r?\n(?:>|\Z)))"
-    rb"|(?P<counts>(?:\w+[,\t ]\w+\r?\n)?(?:[^\s,]+[,\t ]\d+(?:\r?\n|\Z)){3,20}+(?:\Z|(?=[^\s,]+[,\t ]\d)))"
-)
-_LOOKALIKE_MESSAGES = {
-    "wet": "a WARC or WET file, and is read as plain text, headers and all; to leave those out, convert it first",
-    "fasta": "FASTA, and is read as plain text, headers and line ends too; to leave those out, convert it first",
-    "counts": "a table of word counts, and is read as plain text, each word once; give the text that was counted",
-}
+_WORD_COUNTS = re.compile(rb"(?:\w+[,\t ]\w+\r?\n)?(?:[^\s,]+[,\t ]\d+(?:\r?\n|\Z)){3,20}+(?:\Z|(?=[^\s,]+[,\t ]\d))")
 
 
 def text_separator(head: bytes, options: ReadState) -> bytes | None:
@@ -41,19 +33,22 @@ def text_chunks(
 ) -> Iterator[AnyChunk]:
     if separator is None and not stream.peek(1):
         yield Batch(Strings.of([b""]))
-    if not position.start and (lookalike := _LOOKALIKE.match(stream.peek(1 << 12))):
-        options.remark(f"this looks like {_LOOKALIKE_MESSAGES[str(lookalike.lastgroup)]}")
-    parse = partial(_parse, len(separator or b""), options)
+    if not position.start and _WORD_COUNTS.match(stream.peek(1 << 12)):  # It is valid text, and may be meant so.
+        options.remark(
+            "this looks like a table of word counts, and is read as plain text, each word once; "
+            "give the text that was counted"
+        )
+    parse = partial(_parse, len(separator or b""), options.documents == "line" and separator != RECORD_END, options)
     for records in cut_records(stream, separator, position, batch_bytes):
         if isinstance(records, Records):
-            if options.separator and _is_last_line_end(records):
-                options.remark(r"a line end after the last separator is a document, unless --separator ends in \n")
-            yield Deferred(partial(parse, records), records.weight)
+            if not (options.separator and _is_last_line_end(records)):
+                yield Deferred(partial(parse, records), records.weight)
         else:
             yield from long_document(map(parse, records), options, batch_bytes)
 
 
 def _is_last_line_end(records: Records) -> bool:
+    """Whether all that follows the last separator is the line end that editors put at the end of a file."""
     return (
         records.size <= 2
         and records.ends[-1] == records.size
@@ -61,9 +56,8 @@ def _is_last_line_end(records: Records) -> bool:
     )
 
 
-def _parse(width: int, options: ReadState, records: Records) -> Batch:
+def _parse(width: int, lines: bool, options: ReadState, records: Records) -> Batch:
     raw, size, ends = records.raw, records.size, records.ends
-    lines = options.documents == "line"
     if len(ends) == 1 and not lines:
         documents = Strings(raw, np.array([0, ends[0]]))
     else:
