@@ -44,9 +44,10 @@ def train(run, steps, tokenizer, *corpora):
         optimizer.load_state_dict(saved["optimizer"])
         step = saved["step"]  # This is all the state that the data has.
 
+    collate = tokenmill.collate_for(model)  # Tries the model, so that no document can see its neighbour.
     parallel = torch.nn.parallel.DistributedDataParallel(model)
     mine = data[step * GLOBAL_BATCH :][rank::ranks]
-    for batch in DataLoader(mine, GLOBAL_BATCH // ranks, collate_fn=tokenmill.collate, num_workers=1):
+    for batch in DataLoader(mine, GLOBAL_BATCH // ranks, collate_fn=collate, num_workers=1):
         # The loss is a mean over the global batch's targets, so that it does not depend on the number of ranks.
         targets = (batch["labels"] != -100).sum()
         distributed.all_reduce(targets)

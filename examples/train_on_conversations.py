@@ -21,13 +21,13 @@ SUMS = [
 
 def trainer_for(run, corpus=SUMS, tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct", steps=30):
     tokens = tokenmill.tokenize(corpus, tokenizer, Path(run, "tokens"), chat=True)
-    blocks = tokens.blocks(128, boundaries=True)  # Whole conversations, with labels of -100 outside the targets.
+    blocks = tokens.blocks(128)  # Whole conversations, with labels of -100 outside the targets.
     set_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=tokens.summary["vocab_size"], **sizes))
     schedule = {"max_steps": steps, "per_device_train_batch_size": 2, "learning_rate": 0.02, "logging_steps": 5}
     arguments = TrainingArguments(run, **schedule, save_strategy="no", report_to="none", dataloader_pin_memory=False)
-    return Trainer(model, arguments, train_dataset=blocks, data_collator=tokenmill.collate)
+    return tokenmill.prepare(Trainer(model, arguments, train_dataset=blocks))
 
 
 if __name__ == "__main__":

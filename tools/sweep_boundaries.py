@@ -3,8 +3,8 @@
     python tools/sweep_boundaries.py [FAMILY...]
 
 Each model is tiny and random. After `prepare`, its weights are shaken, as training moves them: a leak must not hide
-behind a gate that starts at zero. Then a batch from the trainer's loader must give the logits of each document alone.
-The exit status is 1 if any family leaks.
+behind a gate that starts at zero. Then a batch from the trainer's loader must give the logits of each document alone,
+and changing the first document must change no other. The exit status is 1 if any family leaks.
 """
 
 import sys
@@ -19,12 +19,12 @@ import transformers
 import tokenmill
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.leaks import PAIRS, build_model, make_documents, measure_leak
+from support.leaks import PAIRS, build_model, compute_batch_logits, make_documents, measure_leak
 from support.stores import make_store
 from support.tiny_models import CannotBuild, causal_families
 
 LENGTHS = [70, 1, 50, 39, 17, 133, 10]  # Two blocks, far longer than those that `prepare` tries.
-TOLERANCE = 1e-3
+MAX_GAP, MAX_CHANGE = 1e-3, 1e-4  # Relative to the spread of the logits. Deep models round by a tenth of that.
 
 
 def judge(family, documents, data, folder):
@@ -42,8 +42,11 @@ def judge(family, documents, data, folder):
         if weights.is_floating_point():
             weights.data += 0.02 * torch.randn_like(weights)
     (batch,) = trainer.get_train_dataloader()
-    leak = measure_leak(model, batch, documents)
-    return "right" if leak < TOLERANCE else "LEAKS", f"{leak:.0e} with {trainer.data_collator.packed}"
+    gap, before = measure_leak(model, batch, documents), compute_batch_logits(model, batch)
+    batch["input_ids"][0, : LENGTHS[0]] = torch.tensor(make_documents(LENGTHS, seed=1)[0])
+    change = (compute_batch_logits(model, batch) - before)[LENGTHS[0] :].abs().max() / before.std()
+    verdict = "right" if gap < MAX_GAP and change < MAX_CHANGE else "LEAKS"
+    return verdict, f"gap {gap:.0e} change {change:.0e} {trainer.data_collator.packed}"
 
 
 def main(families):

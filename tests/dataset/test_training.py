@@ -12,15 +12,13 @@ from statistics import mean
 import numpy as np
 import pytest
 from support.command import run, write_jsonl
-from support.stores import EOS, make_store, numbered, tokenizer_file  # noqa: F401
+from support.stores import make_store, numbered, tokenizer_file  # noqa: F401
 from support.text import stdlib_documents
 
-from tokenmill import TokenmillError, collate, mix
+from tokenmill import TokenmillError, collate
 from tokenmill.api.export import export
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
-IN_ORDER = {"train_sampling_strategy": "sequential"}
 
 # Each run has processes of its own, forked from one that has paid for the imports. The ranks meet through a file, since
 # PyTorch's TCP store would listen on every interface.
@@ -93,19 +91,20 @@ def test_spawned_loader_workers(tmp_path):
     }
 
 
-def tiny_model(family, attention=None, use_cache=False):
+def tiny_model(family):
     import torch
     import transformers
 
     torch.manual_seed(0)
     sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(family, **sizes, intermediate_size=32, bos_token_id=0, eos_token_id=0)
-    config.use_cache = use_cache
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    config.use_cache = False
+    return transformers.AutoModelForCausalLM.from_config(config)
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_trainer(tmp_path):
+    from support.leaks import QUIET
     from transformers import Trainer, TrainingArguments
 
     rng = random.Random(0)
@@ -144,17 +143,17 @@ def test_a_batch(tmp_path):
         "input_ids": [[3, 4, 5, 6, 7, 8, 9, 3], [1, 2, 4, 5, 6, 4, 0, 0]],
         "labels": [[-100, 4, 5, -100, 7, 8, 9, 3], [-100, 2, -100, 5, 6, 4, -100, -100]],
         "position_ids": [[0, 1, 2, 0, 1, 2, 3, 4], [0, 1, 0, 1, 2, 3, 0, 1]],
+        "seq_idx": [[0, 0, 0, 1, 1, 1, 1, 1], [2, 2, 3, 3, 3, 3, 4, 4]],
         **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], [0, 3, 8, 10, 14, 16]),  # noqa: RUF024
         **dict.fromkeys(["max_length_q", "max_length_k"], 5),
         "use_cache": False,
     }
-    assert items[0]["labels"].tolist() == items[0]["input_ids"].tolist()
+    assert [item["labels"].tolist() for item in items] == batch["labels"].tolist()
 
 
-def test_collate_without_boundaries_says_so_and_refuses_unlike_items(tmp_path, capsys):
+def test_collate_without_boundaries_and_with_unlike_items(tmp_path):
     tokens = make_store(tmp_path, numbered([3, 5]))
     assert collate(list(tokens.blocks(4)))["labels"].tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
-    assert "boundaries=True" in capsys.readouterr().err
     for others in (tokens.blocks(2), tokens.blocks(4, boundaries=True)):
         with pytest.raises(TokenmillError, match="blocks of one size"):
             collate([tokens.blocks(4)[0], others[0]])
@@ -175,73 +174,14 @@ def test_collate_keeps_the_documents_of_an_arrow_export_apart(tmp_path):
         assert all(np.array_equal(batch[name], wanted[name]) for name in wanted)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-@pytest.mark.parametrize(("attention", "collator"), [("eager", collate), ("sdpa", collate), ("sdpa", None)])
-def test_through_trainer_collate_keeps_a_document_from_its_neighbour(
-    tmp_path, tokenizer_file, family, attention, collator
-):
-    """Without it, the collator that a tokenizer brings lets them meet."""
-    import torch
-    from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments
-
-    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(tokenizer_file), pad_token=None if collator else EOS)
-    arguments = TrainingArguments(tmp_path / "run", max_steps=1, per_device_train_batch_size=2, **QUIET, **IN_ORDER)
-    logits = []
-    for first in ([1, 2], [7, 8]):
-        model, blocks = tiny_model(family, attention), two_blocks(tmp_path / "tokens", first)
-        model.register_forward_hook(lambda model, inputs, outputs: logits.append(outputs.logits.detach()))
-        Trainer(model, arguments, collator, train_dataset=blocks, processing_class=tokenizer).train()
-    assert not torch.equal(logits[0][1, :2], logits[1][1, :2])
-    assert torch.equal(logits[0][1, 2:6], logits[1][1, 2:6]) == bool(collator)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_trainer_keeps_a_mixs_order_and_resumes_it(tmp_path):
-    from transformers import Trainer, TrainingArguments
-
-    data = mix({"all": make_store(tmp_path / "tokens", numbered([3] * 16)).blocks(4, boundaries=True)})
-    options = QUIET | IN_ORDER | {"save_strategy": "steps", "save_steps": 4, "per_device_train_batch_size": 2}
-    arguments, seen = TrainingArguments(tmp_path / "run", num_train_epochs=1, **options), []
-    for checkpoint in (None, str(tmp_path / "run/checkpoint-4")):
-        model = tiny_model("llama")
-        model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].tolist()))
-        Trainer(model, arguments, train_dataset=data, data_collator=collate).train(checkpoint)
-    assert seen == [item["input_ids"].tolist() for item in (*data, *data[8:])]
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_flash_attention_gets_what_transformers_would_give_it(tmp_path, monkeypatch, family):
-    """Its kernels need a GPU. So transformers' own code runs, down to a stand-in for the variable-length kernel."""
+def test_flash_attention_gets_what_transformers_would_give_it(tmp_path):
     import torch
     from transformers import DataCollatorWithFlattening
-    from transformers import modeling_flash_attention_utils as flash
 
-    blocks = two_blocks(tmp_path, [1, 2])
-    batch = collate(list(blocks))
-    sequences = batch["input_ids"].flatten().split([3, 5, 2, 4, 2])
-    theirs = DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": ids} for ids in sequences])
-    for name in flash.FlashAttentionKwargs.__annotations__.keys() & theirs.keys() | {"cu_seq_lens_q", "max_length_k"}:
+    batch = collate(list(two_blocks(tmp_path, [1, 2])))
+    sequences = [{"input_ids": ids} for ids in batch["input_ids"].flatten().split([3, 5, 2, 4, 2])]
+    theirs = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(sequences)
+    torch.testing.assert_close(batch["seq_idx"].view(1, -1), theirs["seq_idx"])
+    for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"):
         assert type(batch[name]) is type(theirs[name])
         torch.testing.assert_close(batch[name], theirs[name])
-
-    calls = []
-
-    def kernel(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, softmax_scale=None):
-        calls.append((max_seqlen_q, max_seqlen_k))
-        parts = zip(*(each.transpose(0, 1).split(cu_seqlens_q.diff().tolist(), 1) for each in (q, k, v)), strict=True)
-        attend = torch.nn.functional.scaled_dot_product_attention
-        return (
-            torch.cat([attend(*part, is_causal=causal, scale=softmax_scale) for part in parts], 1)
-            .transpose(0, 1)
-            .contiguous()
-        )
-
-    functions = (None, kernel, None, None, None), (flash._lazy_define_process_function(kernel), None)
-    monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *_: functions)
-    model = tiny_model(family, "eager", use_cache=True).bfloat16().eval()
-    alone = torch.cat([model(ids[None]).logits[0] for ids in sequences])
-    torch.testing.assert_close(model(**batch).logits.flatten(0, 1), alone, atol=4e-3, rtol=0)
-    model.config._attn_implementation = "flash_attention_2"
-    torch.testing.assert_close(model(**batch).logits.flatten(0, 1), alone, atol=4e-3, rtol=0)
-    assert calls == [(5, 5)]

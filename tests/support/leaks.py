@@ -8,8 +8,9 @@ QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_
 PAIRS = QUIET | {"per_device_train_batch_size": 2, "max_steps": 1}
 VOCAB_SIZE = 300
 
-# The defaults of these hybrids have only one kind of layer.
-_BOTH_KINDS = {
+# The defaults of three hybrids have only one kind of layer, and Ergo's 64 layers would magnify rounding errors.
+_SETTINGS = {
+    "ergo": {"num_hidden_layers": 8},
     "bamba": {"attn_layer_indices": [1], "num_hidden_layers": 2},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "num_hidden_layers": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
@@ -24,7 +25,7 @@ def build_model(family, **settings):
         text = {"vocab_size": VOCAB_SIZE, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2}
         text |= {"num_attention_heads": 4, "num_key_value_heads": 4, "rope_parameters": rope}
         return tiny_model(family, VOCAB_SIZE, auto_class=AutoModelForImageTextToText, text_config=text)
-    return tiny_model(family, VOCAB_SIZE, **settings | _BOTH_KINDS.get(family, {}))
+    return tiny_model(family, VOCAB_SIZE, **settings | _SETTINGS.get(family, {}))
 
 
 def make_documents(lengths, seed=0):

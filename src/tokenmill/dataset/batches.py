@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill.dataset.guards import has_neighbours
 from tokenmill.dataset.packing import IGNORED
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.types import Int64s
+from tokenmill.types import Array
 
 Items = Sequence[Mapping[str, Any]]
 
@@ -61,12 +61,13 @@ class Collator:
             return to_tensors(arrays) | {"use_cache": False}
         starts = np.append(np.flatnonzero(is_first), is_first.size).astype(np.int32)
         lengths = np.diff(starts)
-        seq_idx = np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(is_first.shape)
-        batch = to_tensors({**arrays, "seq_idx": seq_idx, "cu_seq_lens_q": starts, "cu_seq_lens_k": starts})
+        if has_neighbours(items[0]) is not False:  # A layer whose kernel cannot follow `seq_idx` refuses it.
+            arrays["seq_idx"] = np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(is_first.shape)
+        batch = to_tensors({**arrays, "cu_seq_lens_q": starts, "cu_seq_lens_k": starts})
         return batch | {"max_length_q": int(lengths.max()), "max_length_k": int(lengths.max()), "use_cache": False}
 
 
-def stack_items(items: Items) -> dict[str, Int64s]:
+def stack_items(items: Items) -> dict[str, Array]:
     """A row for each item. Boundaries, in whichever form they came, become `position_ids`."""
     items = [_with_positions(item) for item in items]
     if len({tuple((name, len(values)) for name, values in item.items()) for item in items}) != 1:
@@ -77,7 +78,7 @@ def stack_items(items: Items) -> dict[str, Int64s]:
     return arrays
 
 
-def shares_rows(arrays: Mapping[str, Int64s]) -> bool:
+def shares_rows(arrays: Mapping[str, Array]) -> bool:
     """Whether any target follows a boundary in its row. Padding is no target, so one padded document does not count."""
     if "position_ids" not in arrays:
         return False
@@ -94,7 +95,7 @@ def require_whole_rows(parallelism: Any) -> None:
         )
 
 
-def to_tensors(arrays: Mapping[str, Any]) -> dict[str, Any]:
+def to_tensors(arrays: Mapping[str, Array]) -> dict[str, Any]:
     try:
         import torch
     except ImportError as error:

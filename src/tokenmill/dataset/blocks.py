@@ -72,10 +72,8 @@ class Blocks:
 
         With `boundaries`, it also has TRL's `seq_lengths`.
         """
-        from tokenmill.dataset.arrow import cache_blocks
-
         try:
-            from tokenmill.dataset.hf_dataset import BlocksDataset
+            from tokenmill.dataset.arrow import BlocksDataset, cache_blocks
         except ImportError as error:
             raise TokenmillError("to_datasets() needs datasets; pip install 'tokenmill[datasets]'") from error
 

@@ -37,9 +37,9 @@ def guard_item(item: Mapping[str, Any], *, has_neighbours: bool) -> dict[str, An
     return guarded
 
 
-def has_neighbours(item: Mapping[str, Any]) -> bool:
-    """Whether an item comes from blocks that keep several documents apart, even if it has lost its positions since."""
-    return getattr(item["input_ids"], "has_neighbours", False)
+def has_neighbours(item: Mapping[str, Any]) -> bool | None:
+    """Whether an item comes from blocks that keep several documents apart. None unless it came through `guard_item`."""
+    return getattr(item["input_ids"], "has_neighbours", None)
 
 
 class _Column(np.ndarray[Any, Any]):

@@ -4,7 +4,7 @@ Whether a model heeds boundaries depends on its family, its attention, its kerne
 no list of models would stay true.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from tokenmill.dataset.batches import ONE_DOCUMENT_EACH, Collator, Items, find_parallelism, require_whole_rows
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.types import Int64s
 
 # Rows come before one flat row, whose attention mask is larger by the number of rows.
 LAYOUTS = [
@@ -22,6 +23,7 @@ LAYOUTS = [
 ]
 ROWS = ((5, 11), (3, 5, 8))  # The lengths of the documents in a trial batch. The two of 5 tokens trade places.
 SWAPPED = np.r_[0:5, 19:24]  # Where those two lie, with the rows end to end.
+NOISE_MARGIN = 4
 ROUNDING = 1e-6  # A relative change of the logits that float32 alone can cause.
 MAX_STATISTIC = 1 << 20  # A larger buffer is a table or a quantized weight, which a forward pass does not change.
 
@@ -40,23 +42,19 @@ def collate_for(model: Any) -> Callable[[Items], dict[str, Any]]:
     text = inner.config.get_text_config()
     # Ids from the middle of the vocabulary, since reserved tokens at its ends may all have one embedding.
     ids = np.linspace(text.vocab_size // 4, text.vocab_size // 2, sum(map(sum, ROWS)), dtype=np.int64)
-    errors = []
+    faults = []
     with _training_briefly(model):
         for collator in LAYOUTS:
             try:
-                if _keeps_apart(model, collator, ids):
-                    return collator
+                fault = _find_fault(model, collator, ids)
             except Exception as error:  # A model refuses a layout in whichever way it likes.
-                errors.append(error)
-    name = type(inner).__name__
-    if len(errors) == len(LAYOUTS):
-        raise TokenmillError(
-            f"{name} fails on a packed batch with {type(errors[0]).__name__}: {' '.join(str(errors[0]).split())}; "
-            f"check that it is on its device, or {ONE_DOCUMENT_EACH}"
-        ) from errors[0]
+                fault = f"fails with {type(error).__name__} ({' '.join(str(error).split())})"
+            if not fault:
+                return collator
+            faults.append(fault)
     raise TokenmillError(
-        f"{name}, on this device and with these kernels, lets the documents of a block see each other in every layout "
-        f"of a batch; {ONE_DOCUMENT_EACH}"
+        f"no layout of a batch keeps packed documents apart in this {type(inner).__name__}: in the usual one, "
+        f"it {faults[0]}; {ONE_DOCUMENT_EACH}"
     )
 
 
@@ -68,26 +66,33 @@ def _find_transformer(model: Any) -> Any:
     raise UsageError(f"collate_for takes a transformers model, not a {type(model).__name__}")
 
 
-def _keeps_apart(model: Any, collator: Collator, ids: Any) -> bool:
-    """Whether the other documents' logits stay the same when two documents trade places.
+def _find_fault(model: Any, collator: Collator, ids: Int64s) -> str | None:
+    """What the model does wrong in a layout. When two documents trade places, the others' logits must stay the same.
 
     Trading changes what precedes a document, but not the batch's tokens. So each expert of a mixture gets as many as
     before, and rounds as before. Kernels that add in no fixed order still vary, which a repeated batch measures.
     """
     traded = ids.copy()
     traded[SWAPPED] = np.roll(ids[SWAPPED], len(SWAPPED) // 2)
-    first, again, second = (_compute_logits(model, collator(_make_items(each))) for each in (ids, ids, traded))
+    first, again, second = (_compute_logits(model, collator(_make_items(each, ROWS))) for each in (ids, ids, traded))
     others = np.delete(np.arange(len(ids)), SWAPPED)
-    noise = max(4 * (first - again)[others].abs().mean(), ROUNDING * first[others].std())
+    noise = max(NOISE_MARGIN * (first - again).abs().mean(), ROUNDING * first.std())
     change = (first - second).abs()
     if not change[SWAPPED].mean() > noise:
-        raise ValueError("its logits are not finite, or do not depend on its input")
-    return bool(change[others].mean() <= noise)
+        return "gives logits that are not finite, or do not depend on its input"
+    if change[others].mean() > noise:
+        return "lets the documents of a block see each other"
+    alone = collator(_make_items(ids[: sum(ROWS[0])], [[sum(ROWS[0])]]))
+    given = _compute_logits(model, alone)
+    del alone["position_ids"]
+    if (given - _compute_logits(model, alone)).abs().mean() > noise:
+        return "does not count positions from 0, as packed blocks do"  # RoBERTa starts after its padding token's id.
+    return None
 
 
-def _make_items(ids: Any) -> Items:
-    rows = zip(ids.reshape(len(ROWS), -1), ROWS, strict=True)
-    return [{"input_ids": row, "labels": row, "seq_lengths": lengths} for row, lengths in rows]
+def _make_items(ids: Int64s, rows: Sequence[Sequence[int]]) -> Items:
+    pairs = zip(ids.reshape(len(rows), -1), rows, strict=True)
+    return [{"input_ids": row, "labels": row, "seq_lengths": lengths} for row, lengths in pairs]
 
 
 def _compute_logits(model: Any, batch: dict[str, Any]) -> Any:
@@ -95,8 +100,8 @@ def _compute_logits(model: Any, batch: dict[str, Any]) -> Any:
     import torch
 
     device = next(model.parameters()).device
-    del batch["labels"]  # With labels, a fused loss gives no logits.
     inputs = {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
+    del inputs["labels"]  # With labels, a fused loss gives no logits.
     with torch.no_grad(), keeping_random_state(model):
         return model(**inputs)[0].flatten(0, 1).float()
 
