@@ -1,6 +1,7 @@
 """Each common call of a trainer is right, or is refused before its first step."""
 
 # ruff: noqa: F811
+import gc
 import pickle
 import random
 from functools import partial
@@ -12,6 +13,7 @@ from support.stores import EOS, make_store, numbered, tokenizer_file  # noqa: F4
 
 import tokenmill
 from tokenmill import TokenmillError, collate, mix, prepare
+from tokenmill.api.export import export
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -49,16 +51,22 @@ def make_trainer(tmp_path, tokenizer):
         arguments = transformers.TrainingArguments(tmp_path, **PAIRS | options)
         return transformers.Trainer(model, arguments, collator, data, processing_class=processing_class)
 
-    return make
+    gc.freeze()  # Each run of a trainer collects garbage, which would otherwise take most of its time.
+    yield make
+    gc.unfreeze()
+
+
+def export_blocks(store, output, **options):
+    from datasets import load_from_disk
+
+    export(store, to="arrow", output=output, **options)
+    return load_from_disk(output)
 
 
 def make_blocks(path, first=CHANGED[0], form="blocks"):
     blocks = make_store(path / "tokens", [first, *REST]).blocks(8, last="pad", boundaries=True)
     if form == "export":
-        from datasets import load_from_disk
-
-        tokenmill.export(path / "tokens", to="arrow", output=path / f"out-{first[0]}", block_size=8, last="pad")
-        return load_from_disk(path / f"out-{first[0]}")
+        return export_blocks(path / "tokens", path / f"out-{first[0]}", block_size=8, last="pad")
     if form == "torch":
         return blocks.to_datasets().with_format("torch")
     return {"blocks": lambda: blocks, "mix": lambda: mix({"all": blocks}), "datasets": blocks.to_datasets}[form]()
@@ -163,6 +171,47 @@ def test_sft_trainer_may_neither_cut_blocks_nor_pack_them_again(tmp_path, make_t
     assert run_first_step(prepare(sft(plain)))[0].unique().numel() == 14
 
 
+DERIVED = {
+    "shuffle": lambda data: data.shuffle(seed=0),
+    "split": lambda data: data.train_test_split(1)["train"],
+    "filter": lambda data: data.filter(lambda row: row["input_ids"][0] > 0),
+    "map": lambda data: data.map(lambda row: {"first": row["input_ids"][0]}),
+    "column": lambda data: data.add_column("number", [0, 1]),
+    "flat": lambda data: data.select([1, 0]).flatten_indices(),
+}
+
+
+@pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
+def test_a_derived_dataset_is_guarded_too(tmp_path, make_trainer, tokenizer, derive):
+    data = derive(make_blocks(tmp_path, form="datasets"))
+    check_refused(partial(make_trainer, data, processing_class=tokenizer), r"tokenmill\.prepare\(trainer\)")
+    check_refused(partial(make_trainer, data, sft=True, packing=True), "packing=False")
+    with pytest.raises(TokenmillError, match="losing their position_ids"):
+        data.map(remove_columns=["position_ids", "seq_lengths"])
+
+
+@pytest.mark.parametrize("padding_free", [False, True])
+def test_an_export_that_sft_trainer_cuts_is_refused(tmp_path, make_trainer, padding_free):
+    cut = partial(make_trainer, make_blocks(tmp_path, form="export"), sft=True, max_length=6, padding_free=padding_free)
+    check_refused(lambda: prepare(cut()), "max_length=None")
+    with pytest.raises((RuntimeError, IndexError, ValueError)):
+        cut().train()
+
+
+@pytest.mark.parametrize("form", ["blocks", "mix", "datasets", "export"])
+def test_prepare_allows_for_one_packed_block_among_many(tmp_path, make_trainer, form):
+    tokens = make_store(tmp_path / "tokens", [[9] * 6, [9] * 2, [9] * 4 * 200])  # Only block 1 has two documents.
+    blocks = tokens.blocks(4, boundaries=True)
+    data = {"blocks": lambda: blocks, "mix": lambda: mix({"all": blocks}), "datasets": blocks.to_datasets}.get(
+        form, partial(export_blocks, tmp_path / "tokens", tmp_path / "out", block_size=4)
+    )()
+    assert len(list(prepare(make_trainer(data)).get_train_dataloader())) == 101
+    with pytest.raises(TokenmillError, match="see each other"):
+        trainer = prepare(make_trainer(data, family="bloom"))
+        assert form == "export"  # Which does not say how it was packed.
+        list(trainer.get_train_dataloader())
+
+
 def test_other_libraries_refuse_what_no_code_of_ours_sees(tmp_path, make_trainer, tokenizer):
     exported = make_blocks(tmp_path, form="export")
     check_refused(partial(make_trainer, exported, sft=True, packing=True), "Packing requires", TypeError)
@@ -183,18 +232,23 @@ def test_any_model_takes_one_document_in_a_block(tmp_path, make_trainer, family)
     for finish in (prepare, lambda trainer: trainer):
         trainer = finish(make_trainer(apart, collate, family=family, per_device_train_batch_size=4))
         assert run_first_step(trainer)[2] == [12, 13, *TARGETS]
+    exported = export_blocks(tmp_path / "tokens", tmp_path / "out", block_size=8, packing="document", last="pad")
+    trainer = prepare(make_trainer(exported, family=family, per_device_train_batch_size=4))
+    assert run_first_step(trainer)[2] == [12, 13, *TARGETS]
 
 
 def test_context_parallelism_is_refused(tmp_path, make_trainer, monkeypatch):
     """Accelerate's own configuration and hooks, without the ranks."""
     from accelerate import ParallelismConfig
     from accelerate.big_modeling import _attach_context_parallel_hooks
+    from torch.utils.data import DataLoader
 
     hooked, trainer = (make_trainer(make_blocks(tmp_path), collate) for _ in range(2))
     _attach_context_parallel_hooks(hooked.model)
     check_refused(partial(prepare, hooked), "see each other")
     monkeypatch.setattr(trainer.accelerator.state, "parallelism_config", ParallelismConfig(cp_size=2))
-    for call in (partial(prepare, trainer), partial(collate, list(trainer.train_dataset))):
+    data = trainer.train_dataset
+    for call in (partial(prepare, trainer), partial(collate, list(data)), partial(list, DataLoader(data, 2))):
         with pytest.raises(TokenmillError, match="context or sequence parallelism"):
             call()
 
@@ -210,6 +264,13 @@ def test_a_plain_loader_and_a_collator_of_ones_own_work(tmp_path, form):
     assert batch["input_ids"].tolist() == wanted
     (batch,) = pickle.loads(pickle.dumps(list(DataLoader(data, 2, collate_fn=list))))
     assert collate(batch)["seq_idx"].tolist() == [[0, 0, 0, 1, 1, 1, 1, 1], [2, 2, 3, 3, 3, 3, 4, 4]]
+
+
+def test_one_packed_block_in_a_batch_is_enough_for_seq_idx(tmp_path):
+    (packed,) = make_blocks(tmp_path).__getitems__([0])
+    apart = tokenmill.Tokens.open(tmp_path / "tokens").blocks(8, packing="document", last="pad", boundaries=True)
+    (alone,) = apart.__getitems__([0])
+    assert ["seq_idx" in collate(items) for items in ([alone, alone], [alone, packed])] == [False, True]
 
 
 def make_phases(path, length=48):

@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill import progress
-from tokenmill.dataset.batches import ONE_DOCUMENT_EACH
-from tokenmill.dataset.guards import guard_item
+from tokenmill.dataset.guards import ONE_DOCUMENT_EACH, guard_batch, refuse_cut_blocks
 from tokenmill.dataset.packing import COLUMNS, Packing
 from tokenmill.errors import UsageError
 from tokenmill.store.cache import cached
@@ -43,7 +42,7 @@ def cache_blocks(packing: Packing, boundaries: bool, read: Callable[[range], dic
 
 
 class BlocksDataset(datasets.Dataset):  # type: ignore[misc]
-    """`datasets` makes most derived datasets by copying, so they have this class too."""
+    """A dataset that is derived from it, as by `shuffle` or `train_test_split`, has this class too."""
 
     block_size: int
     is_guarded = False  # The blocks have boundaries or a loss mask.
@@ -53,7 +52,7 @@ class BlocksDataset(datasets.Dataset):  # type: ignore[misc]
         rows: list[Any] = super().__getitems__(keys)
         if not self.is_guarded or self.format["type"] not in (None, "numpy", "torch"):
             return rows
-        rows = [guard_item(row, has_neighbours=self.has_neighbours) for row in rows]
+        rows = guard_batch(rows, has_neighbours=self.has_neighbours)
         return [_Row(row) if row.keys() >= BOUNDARIES else row for row in rows]
 
     def select_columns(self, *args: Any, **options: Any) -> Any:
@@ -62,16 +61,28 @@ class BlocksDataset(datasets.Dataset):  # type: ignore[misc]
     def remove_columns(self, *args: Any, **options: Any) -> Any:
         return self._require_boundaries(super().remove_columns(*args, **options))
 
+    def select(self, *args: Any, **options: Any) -> Any:
+        return self._adopt(super().select(*args, **options))
+
+    def filter(self, *args: Any, **options: Any) -> Any:
+        return self._adopt(super().filter(*args, **options))
+
+    def add_column(self, *args: Any, **options: Any) -> Any:
+        return self._adopt(super().add_column(*args, **options))
+
     def map(self, *args: Any, **options: Any) -> Any:
         mapped = super().map(*args, **options)
         if len(mapped) and "labels" in mapped.column_names and "input_ids" in mapped.column_names:
             size = len(mapped.with_format(None)[0]["input_ids"])
             if size < self.block_size:
-                raise UsageError(
-                    f"blocks of {self.block_size:,} tokens are being cut to {size:,}, which loses the rest; "
-                    "give SFTConfig max_length=None, or make smaller blocks"
-                )
-        return mapped
+                refuse_cut_blocks(self.block_size, size)
+        return self._require_boundaries(self._adopt(mapped))
+
+    def _adopt(self, derived: Any) -> Any:
+        """`datasets` copies a dataset to change its columns or format, but makes a plain one to change its rows."""
+        derived.__class__, derived.block_size = BlocksDataset, self.block_size
+        derived.is_guarded, derived.has_neighbours = self.is_guarded, self.has_neighbours
+        return derived
 
     def _require_boundaries(self, derived: Any) -> Any:
         kept = set(derived.column_names)

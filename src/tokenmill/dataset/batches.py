@@ -1,20 +1,23 @@
 """Items as the tensors that a `transformers` model takes."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tokenmill.dataset.guards import has_neighbours
+from tokenmill.dataset.guards import (
+    ONE_DOCUMENT_EACH,
+    find_parallelism,
+    has_neighbours,
+    refuse_cut_blocks,
+    require_whole_rows,
+)
 from tokenmill.dataset.packing import IGNORED
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.types import Array
 
 Items = Sequence[Mapping[str, Any]]
-
-ONE_DOCUMENT_EACH = 'make the blocks with packing="document", which gives each document a block of its own'
 
 
 def collate(items: Items) -> dict[str, Any]:
@@ -44,7 +47,7 @@ class Collator:
     def __call__(self, items: Items) -> dict[str, Any]:
         arrays = stack_items(items)
         if "position_ids" not in arrays:
-            if has_neighbours(items[0]):
+            if any(map(has_neighbours, items)):
                 raise UsageError(
                     "the blocks have lost their position_ids, which Trainer removes if the model does not name them, "
                     f"so their documents would see each other; call tokenmill.prepare(trainer), or {ONE_DOCUMENT_EACH}"
@@ -61,7 +64,7 @@ class Collator:
             return to_tensors(arrays) | {"use_cache": False}
         starts = np.append(np.flatnonzero(is_first), is_first.size).astype(np.int32)
         lengths = np.diff(starts)
-        if has_neighbours(items[0]) is not False:  # A layer whose kernel cannot follow `seq_idx` refuses it.
+        if set(map(has_neighbours, items)) != {False}:  # A layer whose kernel cannot follow `seq_idx` refuses it.
             arrays["seq_idx"] = np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(is_first.shape)
         batch = to_tensors({**arrays, "cu_seq_lens_q": starts, "cu_seq_lens_k": starts})
         return batch | {"max_length_q": int(lengths.max()), "max_length_k": int(lengths.max()), "use_cache": False}
@@ -74,6 +77,8 @@ def stack_items(items: Items) -> dict[str, Array]:
         raise UsageError("collate takes a list of blocks of one size, all with boundaries or all without")
     arrays = {name: np.stack([np.asarray(item[name], np.int64) for item in items]) for name in items[0]}
     if "position_ids" in arrays:
+        if (size := arrays["position_ids"].shape[1]) != (kept := arrays["labels"].shape[1]):
+            refuse_cut_blocks(size, kept)
         arrays["labels"][arrays["position_ids"] == 0] = IGNORED
     return arrays
 
@@ -84,15 +89,6 @@ def shares_rows(arrays: Mapping[str, Array]) -> bool:
         return False
     is_past_first = (arrays["position_ids"] == 0).cumsum(axis=1) > 1
     return bool((is_past_first & (arrays["labels"] != IGNORED)).any())
-
-
-def require_whole_rows(parallelism: Any) -> None:
-    """Refuses a `ParallelismConfig` that deals each row out to several ranks."""
-    if getattr(parallelism, "cp_enabled", False) or getattr(parallelism, "sp_enabled", False):
-        raise UsageError(
-            "context or sequence parallelism is on, under which the documents of a block would see each other; "
-            f"turn it off, or {ONE_DOCUMENT_EACH}"
-        )
 
 
 def to_tensors(arrays: Mapping[str, Array]) -> dict[str, Any]:
@@ -117,9 +113,3 @@ def _with_positions(item: object) -> Mapping[str, Any]:
     if "position_ids" in columns:
         columns.pop("attention_mask", None)  # Any mask, even one of ones, makes the model ignore the boundaries.
     return columns
-
-
-def find_parallelism() -> Any:
-    """Accelerate's `ParallelismConfig`, if one is in use."""
-    state = sys.modules.get("accelerate.state")
-    return state and state.is_initialized() and getattr(state.AcceleratorState(), "parallelism_config", None)

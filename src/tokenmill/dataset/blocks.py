@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.dataset.guards import guard_item
+from tokenmill.dataset.guards import guard_batch
 from tokenmill.dataset.packing import IGNORED, Packing
 from tokenmill.errors import TokenmillError
 from tokenmill.store.reader import position_of
@@ -42,7 +42,7 @@ class Blocks:
     def __getitems__(self, indices: Iterable[int]) -> list[Item]:
         """Several items, read together. A `DataLoader` calls this for each batch."""
         items = self._read_items(indices)
-        return [guard_item(item, has_neighbours=self._has_neighbours) for item in items] if self._is_guarded else items
+        return guard_batch(items, has_neighbours=self._has_neighbours) if self._is_guarded else items
 
     def __iter__(self) -> Iterator[Item]:
         return (self[index] for index in range(len(self)))
@@ -99,6 +99,11 @@ class Blocks:
 def is_later_rank() -> bool:
     """Whether torchrun started this process, and not as its first. All ranks would say the same of their data."""
     return os.environ.get("RANK", "0") != "0"
+
+
+def may_share_rows(blocks: Blocks) -> bool:
+    """Whether the blocks have boundaries, and a packing that may put several documents in one."""
+    return blocks._has_neighbours
 
 
 def packing_of(blocks: Blocks) -> Packing:

@@ -4,11 +4,12 @@ A `DataLoader` calls `__getitems__` with its sampler's indices, and gives the re
 how it is sampled, and its arrays see how they are collated.
 """
 
+import sys
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,8 +20,40 @@ MIN_STEPS = 32  # More ranks are plausible only if the mix lasts them for so man
 MIN_EVEN = 0.75  # The share of a batch that has one stride. A sampler may skip a few items.
 HISTORY = 8  # The single items that are remembered.
 
+ONE_DOCUMENT_EACH = 'make the blocks with packing="document", which gives each document a block of its own'
 
-def guard_item(item: Mapping[str, Any], *, has_neighbours: bool) -> dict[str, Any]:
+
+def guard_batch(items: Sequence[Mapping[str, Any]], *, has_neighbours: bool) -> list[dict[str, Any]]:
+    """The items that a collator is about to get. `has_neighbours` says that one may keep several documents apart."""
+    parallelism = has_neighbours and find_parallelism()
+    if getattr(parallelism, "cp_enabled", False):  # It drops the attention mask, so no collator could be right.
+        require_whole_rows(parallelism)
+    return [_guard_item(item, has_neighbours) for item in items]
+
+
+def find_parallelism() -> Any:
+    """Accelerate's `ParallelismConfig`, if one is in use."""
+    state = sys.modules.get("accelerate.state")
+    return state and state.is_initialized() and getattr(state.AcceleratorState(), "parallelism_config", None)
+
+
+def require_whole_rows(parallelism: Any) -> None:
+    """Refuses a `ParallelismConfig` that deals each row out to several ranks."""
+    if getattr(parallelism, "cp_enabled", False) or getattr(parallelism, "sp_enabled", False):
+        raise UsageError(
+            "context or sequence parallelism is on, under which the documents of a block would see each other; "
+            f"turn it off, or {ONE_DOCUMENT_EACH}"
+        )
+
+
+def refuse_cut_blocks(size: int, kept: int) -> NoReturn:
+    raise UsageError(
+        f"blocks of {size:,} tokens are being cut to {kept:,}, which loses the rest; "
+        "give SFTConfig max_length=None, or make smaller blocks"
+    )
+
+
+def _guard_item(item: Mapping[str, Any], has_neighbours: bool) -> dict[str, Any]:
     """The same item, which refuses a collator that would pad it, or join it to others, as if it were one text.
 
     Such collators in `transformers` add an `attention_mask`, or make new positions or labels, which undoes a block's
@@ -38,7 +71,7 @@ def guard_item(item: Mapping[str, Any], *, has_neighbours: bool) -> dict[str, An
 
 
 def has_neighbours(item: Mapping[str, Any]) -> bool | None:
-    """Whether an item comes from blocks that keep several documents apart. None unless it came through `guard_item`."""
+    """Whether an item's blocks keep several documents apart. None unless it came through `guard_batch`."""
     return getattr(item["input_ids"], "has_neighbours", None)
 
 

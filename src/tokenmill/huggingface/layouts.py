@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.dataset.batches import ONE_DOCUMENT_EACH, Collator, Items, find_parallelism, require_whole_rows
+from tokenmill.dataset.batches import Collator, Items
+from tokenmill.dataset.guards import ONE_DOCUMENT_EACH, find_parallelism, require_whole_rows
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.types import Int64s
 

@@ -1,24 +1,19 @@
 """Sets up a `Trainer` or an `SFTTrainer` to read blocks as they are meant."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tokenmill.dataset.batches import (
-    ONE_DOCUMENT_EACH,
-    Collator,
-    Items,
-    require_whole_rows,
-    shares_rows,
-    stack_items,
-    to_tensors,
-)
-from tokenmill.dataset.mixing import Mix
-from tokenmill.errors import UsageError
+from tokenmill.dataset.batches import Collator, Items, shares_rows, stack_items, to_tensors
+from tokenmill.dataset.blocks import Blocks, may_share_rows
+from tokenmill.dataset.guards import ONE_DOCUMENT_EACH, require_whole_rows
+from tokenmill.dataset.mixing import Mix, sources_of
+from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.huggingface.layouts import collate_for, keeping_random_state
 
-SAMPLE = 64  # The blocks that are looked at to tell whether a dataset is packed. The collator checks all the others.
+SAMPLE = 64  # The blocks that are read to tell whether an export is packed. The collator checks all the others.
 COLUMNS = ("input_ids", "labels", "position_ids", "seq_lengths")
 
 Trainer = TypeVar("Trainer")
@@ -43,6 +38,10 @@ class _TrainerCollator:
 
     def __init__(self) -> None:
         self.packed: Any = None
+        self.refusal = (  # For a packed block, while there is no layout for one.
+            "these blocks hold several documents each, but the model has not been tried on such blocks; "
+            "set the trainer's datasets, and then call tokenmill.prepare(trainer)"
+        )
 
     def __call__(self, items: Items) -> dict[str, Any]:
         items = [{name: item[name] for name in COLUMNS if name in item} for item in items]
@@ -50,10 +49,7 @@ class _TrainerCollator:
             return dict(self.packed(items))
         arrays = stack_items(items)
         if shares_rows(arrays):
-            raise UsageError(
-                "these blocks hold several documents each, but the model has not been tried on such blocks; "
-                "set the trainer's datasets, and then call tokenmill.prepare(trainer)"
-            )
+            raise UsageError(self.refusal)
         ids = arrays["input_ids"]  # Padding comes last, where no target sees it. TRL counts tokens by the mask.
         return to_tensors({"input_ids": ids, "labels": arrays["labels"], "attention_mask": np.ones_like(ids)})
 
@@ -65,16 +61,25 @@ def _set_up(trainer: Any) -> None:
     datasets = [dataset for dataset in (trainer.train_dataset, *evaluated) if dataset is not None]
     if not datasets:
         raise UsageError("the trainer has no data; give it a train_dataset before you call prepare")
-    collator = _TrainerCollator()
-    if any(shares_rows(stack_items(_sample_blocks(dataset))) for dataset in datasets):
-        _require_whole_batches(trainer)
-        _choose_layout(trainer, collator)
+    collator, packed = _TrainerCollator(), set(map(_is_packed, datasets))
+    if packed != {False}:
+        _choose_layout(trainer, collator, is_needed=True in packed)
     trainer.data_collator = collator
     trainer.args.remove_unused_columns = False
     if isinstance(trainer.train_dataset, Mix):
         _read_in_order(trainer)
     if trainer.train_dataset is not None:
         _check_loader(trainer)
+
+
+def _is_packed(dataset: Any) -> bool | None:
+    """Whether a block may keep several documents apart. None if only reading all of them could tell."""
+    sample = stack_items(_sample_blocks(dataset))
+    if isinstance(dataset, Blocks | Mix):
+        return any(map(may_share_rows, sources_of(dataset).values() if isinstance(dataset, Mix) else [dataset]))
+    if "position_ids" not in sample:
+        return False
+    return shares_rows(sample) or getattr(dataset, "has_neighbours", None)
 
 
 def _sample_blocks(dataset: Any, count: int = SAMPLE) -> Items:
@@ -99,21 +104,35 @@ def _require_whole_batches(trainer: Any) -> None:
     require_whole_rows(getattr(trainer.accelerator, "parallelism_config", None))
 
 
-def _choose_layout(trainer: Any, collator: _TrainerCollator) -> None:
-    """FSDP and DeepSpeed put the weights on their devices only as training begins, so there the trial waits."""
+def _choose_layout(trainer: Any, collator: _TrainerCollator, *, is_needed: bool) -> None:
+    """Tries the model. Unless the layout is known to be needed, a refusal waits for the first block that needs it.
+
+    FSDP and DeepSpeed put the weights on their devices only as training begins, so there the trial waits too.
+    """
     from transformers import TrainerCallback
 
+    @contextmanager
+    def keeping_refusal() -> Iterator[None]:
+        try:
+            yield
+        except TokenmillError as error:
+            collator.packed, collator.refusal = None, str(error)
+            if is_needed:
+                raise
+
     def try_model(*_: object, **__: object) -> None:
-        with trainer.accelerator.autocast():
+        with keeping_refusal(), trainer.accelerator.autocast():
             collator.packed = collate_for(trainer.model_wrapped)
 
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        collator.packed = Collator()
-        callback = TrainerCallback()
-        callback.on_train_begin = try_model
-        trainer.add_callback(callback)
-    else:
-        try_model()
+    with keeping_refusal():
+        _require_whole_batches(trainer)
+        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+            collator.packed = Collator()
+            callback = TrainerCallback()
+            callback.on_train_begin = try_model
+            trainer.add_callback(callback)
+        else:
+            try_model()
 
 
 def _read_in_order(trainer: Any) -> None:
