@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import Strings
+from tokenmill.types import Array
 
 LONG_BATCHES = 4  # A document longer than so many batches comes in fragments.
 
@@ -26,6 +27,10 @@ class Batch:
     file_ends: tuple[int, ...] = ()  # For each file that ends in this batch, the batch's documents up to that end.
     replaced: int = 0  # Characters that `on_error="replace"` put in. A fragment's are in the batch after its document.
     guessed: frozenset[tuple[str, str]] = frozenset()  # What a reader guessed, and how: ("column", "body").
+    # The values that `--keep` names, as a pyarrow.Table with a row for each document that ends in this batch.
+    columns: Any = None
+    # With `--where`: for each document that was read and ends here, whether it is in this batch. `file_ends` count all.
+    passed: Array | None = None
 
     @property
     def size(self) -> int:
