@@ -1,4 +1,4 @@
-"""The rows on conversations, and their peer's job. Usage of that: python -m benchmarks.conversations peer ARGUMENT...
+"""The rows on conversations, and their jobs. Usage of those: python -m benchmarks.conversations JOB ARGUMENT...
 
 The conversations are made of the prose corpus, and the chat templates are the models' own, as TRL ships them.
 """
@@ -8,6 +8,7 @@ import random
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
@@ -17,11 +18,12 @@ import numpy as np
 from benchmarks.harness import GB, Bench, Failure, Result, Run, row
 from benchmarks.inputs import MB
 from benchmarks.peers import OUT, documents_of, run_job
-from tokenmill.progress import quietly
+from tokenmill.progress import format_size, quietly
 
 PEER_MEGABYTES = 5  # transformers takes the same time for each, so it gets only the first.
 PEER_BATCH = 1000  # Conversations, as in `datasets.map`.
 CHECKED = 200  # Conversations whose ids and masks are compared.
+SHORT_ROWS = 60_000
 QUESTION, ANSWER = 250, 750  # Characters, on average.
 # The Hub model that lends its vocabulary, the template, and the speed-up wanted. Llama 3's is that of SmolLM3.
 MODELS = {
@@ -78,9 +80,25 @@ def _conversations(bench: Bench, megabytes: int, exchanges: range = range(1, 8))
     return bench.inputs._written(f"conversations-{size}-{exchanges.start}-{exchanges.stop}.jsonl", lines)
 
 
+def _flags(bench: Bench, model: str, template: Path | None = None) -> tuple[object, ...]:
+    return "--tokenizer", _tokenizer(bench, model), "--chat", "--chat-template", template or _template(MODELS[model][1])
+
+
 def _tokenize(bench: Bench, corpus: Path, model: str) -> Run:
-    flags = "--tokenizer", _tokenizer(bench, model), "--chat", "--chat-template", _template(MODELS[model][1])
-    return bench.tokenmill("tokenize", corpus, *flags)
+    return bench.tokenmill("tokenize", corpus, *_flags(bench, model))
+
+
+def command(checks: str, *arguments: str) -> None:
+    """The command. With `checks` "off", no row is checked, which nothing but this benchmark can ask for."""
+    from tokenmill.cli import main, process
+
+    process.prepare()  # As the command does, before anything large is imported.
+    from tokenmill.encode.chat import checking, renderer
+
+    if checks == "off":
+        checking.RowChecker.check, renderer.script_of = lambda *_: 0, lambda _: ""
+    sys.argv[1:] = arguments
+    main()
 
 
 def peer(corpus: str, tokenizer: str, template: str) -> None:
@@ -146,5 +164,39 @@ def turns(bench: Bench) -> Iterator[Result]:
         yield Result(name, f"{ratio:.2f}× the time at 10 turns", "under 1.5×", ratio < 1.5, many)
 
 
+@row
+def conversations_checking(bench: Bench) -> Iterator[Result]:
+    corpus = _conversations(bench, 100)
+    for model in MODELS:
+        job = partial(bench.run, "tokenmill", sys.executable, "-m", "benchmarks.conversations", "command")
+        arguments = "tokenize", corpus, *_flags(bench, model), "-o", "out/tokens"
+        checked, unchecked = bench.by_turns(partial(job, "on", *arguments), partial(job, "off", *arguments))
+        if len({(run.out / "tokens" / "manifest.json").read_bytes() for run in (checked, unchecked)}) > 1:
+            raise Failure("the outputs of the two runs differ")
+        share = 1 - unchecked.seconds / checked.seconds
+        name = f"tokenize 100 MB of conversations, {model}: checking the rows"
+        notes = [f"{checked.processor_seconds:.2f} s of processor time, and {unchecked.processor_seconds:.2f} without"]
+        yield Result(name, f"{share:.0%} of the time", "15% at most", share <= 0.15, checked, notes=notes)
+
+
+@row
+def conversations_memory(bench: Bench) -> Iterator[Result]:
+    """Rows of 38 bytes, which their template makes about 40 and 55 times as long."""
+    from huggingface_hub import hf_hub_download
+
+    count, line = bench.inputs.number(SHORT_ROWS), b'{"prompt": "1+1?", "completion": "2"}\n'
+    corpus = bench.inputs._written(f"sums-{count}.jsonl", lambda: [line * count])
+    prompt = b"<|im_start|>system\n" + b"Be brief and exact. " * 100 + b"<|im_end|>\n"
+    long = bench.inputs._written("long-prompt.jinja", lambda: [prompt, _template("smollm2").read_bytes()])
+    own = Path(hf_hub_download(MODELS["Qwen3"][0], "chat_template.jinja"))
+    for called, model, template, megabytes in [
+        ("SmolLM3's template", "Llama 3.1", own, 500),
+        ("a system prompt of 2 kB in the template", "SmolLM2", long, 400),
+    ]:
+        run = bench.tokenmill("tokenize", corpus, *_flags(bench, model, template), "--memory", f"{megabytes}M")
+        name = f"tokenize {count:,} tiny conversations, {called}, `--memory {megabytes}M`"
+        yield Result(name, format_size(run.peak), "within the budget", run.peak <= megabytes << 20, run)
+
+
 if __name__ == "__main__":
-    run_job({"peer": peer})
+    run_job({"peer": peer, "command": command})

@@ -202,7 +202,7 @@ def test_blocks_cut_no_conversation_in_two_unless_asked(store, packing, capsys):
     assert (dropped.summary["dropped_documents"], dropped.summary["dropped"]) == (len(long), sum(map(len, long)))
     pieces = [(ids[at : at + 200], labels[at : at + 200]) for ids, labels in EXPECTED for at in range(0, len(ids), 200)]
     assert sorted(documents_in(blocks(overlong="split"))) == sorted(
-        each for each in pieces if max(each[1][1:], default=-1) >= 0
+        (ids, [-100, *labels[1:]]) for ids, labels in pieces if max(labels[1:], default=-1) >= 0
     )
     for each in (truncated, dropped):
         assert each.to_datasets()["labels"][:] == [item["labels"].tolist() for item in each]
@@ -312,9 +312,8 @@ def test_the_arrow_export_has_the_labels_and_other_formats_refuse(store, tmp_pat
     with pytest.raises(TokenmillError, match="megatron cannot hold the loss masks"):
         export([str(store)], str(tmp_path / "megatron"), to="megatron")
     everything = tokenize(ROWS, tmp_path / "all", loss="all").summary
-    assert (
-        export([everything["path"]], str(tmp_path / "megatron"), to="megatron")["tokens"] == everything["target_tokens"]
-    )
+    with pytest.raises(TokenmillError, match="megatron takes each EOS for the end of a document"):
+        export([everything["path"]], str(tmp_path / "megatron"), to="megatron")
 
 
 @pytest.mark.parametrize("options", [{}, {"block_size": 64}])

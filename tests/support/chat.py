@@ -2,12 +2,14 @@
 
 import random
 import re
+from collections import Counter
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from tokenmill.encode.chat.renderer import EDGE, Renderer
+from tokenmill.encode.chat.renderer import COUNT, EDGE, Renderer
 
+ADDED = COUNT + b"added_stop_tokens"
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -111,19 +113,24 @@ def renderer(template, **options):
 
 def shown(marked):
     """Marked text, with each target in «»."""
-    pieces = marked.replace(b"\xfe", b"").split(EDGE)
+    pieces = marked.partition(COUNT)[0].replace(b"\xfe", b"").split(EDGE)
     return "".join(f"«{piece.decode()}»" if at % 2 else piece.decode() for at, piece in enumerate(pieces))
+
+
+def counts_in(marked):
+    return Counter(name.decode() for name in marked.split(COUNT)[1:])
 
 
 def rendered_by_transformers(template, row):
     """The text, with what `{% generation %}` tags enclose in «». None if the template refuses the row."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    messages = [{key: value for key, value in message.items() if value is not None} for message in row["messages"]]
     arguments = TOKENS | row.get("chat_template_kwargs", {})
     has_tags = bool(re.search(r"\{%-?\s*generation", template))
     try:
-        (text,), spans = render_jinja_template([messages], row.get("tools"), None, template, has_tags, **arguments)
+        (text,), spans = render_jinja_template(
+            [row["messages"]], row.get("tools"), None, template, has_tags, **arguments
+        )
     except Exception:
         return None
     for start, stop in reversed(spans[0] if has_tags else []):
@@ -139,3 +146,17 @@ def tidied(text):
     """With white space after the marker that ends a turn outside the targets, and no empty or touching ones."""
     text = re.sub(r"(\s+)»", r"»\1", text.replace("»«", "")).replace("«»", "")
     return re.sub(r"(?<=>)»(\s+)«", r"\1", text)
+
+
+def targets_in(marked):
+    return re.findall("«(.*?)»", shown(marked), re.DOTALL)
+
+
+def turns(body="{{ m.content }}", *, before="", prompt="<|assistant|>"):
+    """A template that prints `body` for each message `m`, between its role and an end."""
+    loop = "{% for m in messages %}<|{{ m.role }}|>" + body + "<|end|>{% endfor %}"
+    return before + loop + "{% if add_generation_prompt %}" + prompt + "{% endif %}"
+
+
+CALLS = "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}"
+LISTED_TOOLS = "{% for t in tools or [] if t.type == 'function' %}{{ t.function.description }}{% endfor %}"

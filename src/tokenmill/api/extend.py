@@ -12,8 +12,11 @@ from tokenmill.counts.weights import Weighting
 from tokenmill.errors import UsageError, require_integer
 from tokenmill.execution.options import RunOptions
 from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
-from tokenmill.tokenizer.assemble import extensible, with_new_specials
+from tokenmill.spec.definition import Definition
+from tokenmill.spec.spec import AddedToken
+from tokenmill.tokenizer.assemble import assemble, extensible, with_new_specials
 from tokenmill.tokenizer.bases import special_tokens
+from tokenmill.tokenizer.check import check
 from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
 from tokenmill.tokenizer.training import TrainingOptions, train_tokenizer
 
@@ -22,8 +25,9 @@ def extend(
     corpus: Any,
     tokenizer: Any,
     *,
-    add: int,
+    add: int | None = None,
     special: Iterable[str] = (),
+    chat_template: str | os.PathLike[str] | None = None,
     split: str | None = None,
     min_frequency: int = 0,
     max_token_length: int | None = None,
@@ -43,17 +47,26 @@ def extend(
 
     New `special` tokens are among the `add`, and get the first new ids. The saved folder lists each new token's
     old-token pieces in new_tokens.json. The other options are those of `train`.
+
+    `chat_template`, a template's text or a path, takes the place of the tokenizer's own. With None for `corpus`,
+    nothing is learned: the copy gets only that and the `special` tokens, which makes a base model's ready for chat.
     """
     with progress.quietly(quiet):
-        add = require_integer("add", add, maximum=MAX_VOCABULARY)
         check_keywords(extend, reading)
-        recipe = Recipe.of(add, min_frequency, max_token_length)
         run = RunOptions.of(threads, memory, cluster, work_dir)
         options = TrainingOptions.of(run, split, max_words, output, overwrite)
         given, weighting = special_tokens(special), Weighting.of(weights, alpha)
+        if corpus is None:
+            learning = add, split, min_frequency or None, max_token_length, max_words, weights, alpha, *reading.values()
+            if any(option is not None for option in learning) or not (given or chat_template):
+                raise UsageError("give a corpus to learn --add tokens from, or only --special and --chat-template")
+            return _finish_without_learning(*_prepare(tokenizer, len(given), given, chat_template), options)
+        if add is None:
+            raise UsageError("give --add, the number of tokens to learn from the corpus")
+        add = require_integer("add", add, maximum=MAX_VOCABULARY)
+        recipe = Recipe.of(add, min_frequency, max_token_length)
         sources = as_sources(corpus, apart=bool(weighting), **reading)
-        old = extensible(definition_of(Tokenizer.load(tokenizer)).as_base(), add)
-        base = with_new_specials(old, given) if given else old
+        old, base = _prepare(tokenizer, add, given, chat_template)
         if (taken := base.spec.id_count - old.spec.id_count) > add:
             raise UsageError(f"the {taken} new special tokens count towards --add; raise that to at least {taken}")
         recipe = replace(recipe, vocab_size=len(old.spec.model.vocab) + add, reserved=tuple(base.spec.added))
@@ -61,3 +74,25 @@ def extend(
         return train_tokenizer(
             sources, base, recipe, replace(options, extends=old, weighting=weighting, late_tokens=late)
         )
+
+
+def _prepare(tokenizer: Any, add: int, specials: list[AddedToken], template: object) -> tuple[Definition, Definition]:
+    """Gives the old tokenizer, and the same with its new special tokens and chat template."""
+    old = extensible(definition_of(Tokenizer.load(tokenizer)).as_base(), add)
+    base = with_new_specials(old, specials) if specials else old
+    if template is not None:
+        from tokenmill.encode.chat.options import adopt_template
+
+        base = replace(base, config=adopt_template(base.spec, base.config, template))
+    return old, base
+
+
+def _finish_without_learning(old: Definition, base: Definition, options: TrainingOptions) -> Tokenizer:
+    made = assemble(base, base.spec.model, {}, old)
+    check(made, [])
+    tokenizer = Tokenizer(made)
+    if options.output:
+        tokenizer.save(options.output, overwrite=options.overwrite)
+    added, saved = progress.format_count(len(made.new_tokens), "token"), f", saved in {options.output}"
+    progress.note(f"added {added}, giving a tokenizer of {tokenizer.vocab_size:,}{saved if options.output else ''}")
+    return tokenizer

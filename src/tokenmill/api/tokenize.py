@@ -33,6 +33,7 @@ def tokenize(
     parse_special: ParseSpecial = False,
     chat: bool = False,
     chat_template: str | os.PathLike[str] | None = None,
+    template_args: Mapping[str, Any] | None = None,
     loss: str | None = None,
     fingerprint: str | None = None,
     append: bool = False,
@@ -55,6 +56,7 @@ def tokenize(
 
     With `chat`, each row is a conversation. It is printed by the tokenizer's chat template, or by `chat_template` (a
     template's text or a path), and stored with a loss mask: `loss` is `"assistant"` (the default), `"last"` or `"all"`.
+    The template gets `template_args` for all rows, such as `{"enable_thinking": False}`.
 
     A `datasets.DatasetDict` gives a dict of `Tokens`, each in a subfolder that is named as its split is.
     """
@@ -64,8 +66,8 @@ def tokenize(
             raise UsageError(f"fingerprint must be a string that names this version of the corpus, not {fingerprint!r}")
         if append and overwrite:
             raise UsageError("--append keeps a store and --overwrite replaces it; give one of them")
-        if not chat and (chat_template is not None or loss is not None):
-            raise UsageError("--chat-template and --loss are about conversations, so give --chat too")
+        if not chat and (chat_template, template_args, loss) != (None, None, None):
+            raise UsageError("--chat-template, --template-arg and --loss are about conversations, so give --chat too")
         if chat and (bos or eos):
             raise UsageError("with --chat, only the template puts in BOS and EOS; leave out --bos and --eos")
         run, folder, splits = RunOptions.of(threads, memory, cluster), folder_at(out), _splits_of(corpus)
@@ -82,9 +84,11 @@ def tokenize(
             renderer = chat_settings = None
             if chat:
                 from tokenmill.encode.chat.options import renderer_for
-                from tokenmill.store.conversations import date_for, settings_of
+                from tokenmill.store.conversations import date_for, replace_template, settings_of
 
-                renderer = renderer_for(spec, loaded.config, chat_template, loss, parsed, date_for(place, overwrite))
+                day = date_for(place, overwrite)
+                renderer = renderer_for(spec, loaded.config, chat_template, loss, parsed, day, template_args)
+                files = files if chat_template is None else replace_template(files, *renderer.templates.values())
                 texts[place], chat_settings = as_rows(each, renderer, **reading), settings_of(renderer)
             sources = Sources.of(texts[place], fingerprint)
             settings = StoreSettings(
@@ -124,7 +128,11 @@ def _report(outcome: Outcome, spec: Spec) -> None:
     if replaced := ledger.get("replaced"):
         remarks += [f"invalid characters replaced: {replaced:,}"]
     if settings.chat:
-        remarks += [f"{ledger['target_tokens']:,} target tokens"]
+        from tokenmill.store.conversations import describe_figures
+
+        for line in describe_figures(ledger):
+            progress.note(line)
+        remarks += [progress.format_count(ledger["target_tokens"], "target token")]
         remarks += [f"{ledger['no_target']:,} with no target"] if ledger["no_target"] else []
     for role, ids in () if settings.chat else (("BOS", settings.bos), ("EOS", settings.eos)):
         remarks += [f"{role} {' '.join(repr(spellings.get(token, token)) for token in ids)}" if ids else f"no {role}"]
@@ -133,11 +141,14 @@ def _report(outcome: Outcome, spec: Spec) -> None:
     if dropped := ledger.get("dropped_characters"):
         remarks += [f"{progress.format_count(dropped, 'character')} dropped"]
     if ledger["special_spellings"] and settings.parse_special is not True:
-        remarks += [f"{ledger['special_spellings']:,} spellings of special tokens kept as text: see --parse-special"]
+        spelled = progress.format_count(ledger["special_spellings"], "spelling")
+        remarks += [f"{spelled} of special tokens kept as text: see --parse-special"]
     for role, verb in (("bos", "begin"), ("eos", "end")):
         if doubled := ledger.get(f"doubled_{role}"):
+            subject, their, have = (f"{verb}s", "its", "has") if doubled == 1 else (verb, "their", "have")
             progress.note(
-                f"{doubled:,} documents {verb} with {role.upper()} in their own text, and so have it twice; "
+                f"{progress.format_count(doubled, 'document')} {subject} with {role.upper()} in {their} own text, "
+                f"and so {have} it twice; "
                 f"use --no-{role} ({role}=False) if all do"
             )
     progress.note(f"{outcome.verb} {format_amount(ledger)} in {store.folder} ({', '.join(remarks)})")

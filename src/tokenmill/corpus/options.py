@@ -52,8 +52,11 @@ class Converter(Protocol):
     def columns(self) -> Collection[str]:
         """Those that it may read."""
 
-    def __call__(self, row: Any, column: str | None) -> bytes:
-        """`row` is plain JSON data, and `column` the user's. May raise `BadRow`."""
+    def __call__(self, row: Any, columns: Sequence[str]) -> bytes:
+        """`row` is plain JSON data, and `columns` are the user's, if any. May raise `BadRow`."""
+
+    def skip(self, bad: "BadRow") -> bytes:
+        """Gives what stands for a row that it refused, so that the job can count such rows by their cause."""
 
 
 @dataclass(frozen=True)
@@ -82,10 +85,10 @@ class ReadOptions:
         for name in ("separator", "encoding"):
             _require_text(name, getattr(self, name))
         self._check_columns()
-        if self.convert and (self.columns[1:] or self.no_header or self.replaces or self.documents or self.separator):
+        if self.convert and (self.no_header or self.replaces or self.documents or self.separator):
             raise UsageError(
-                "--chat reads whole rows by their columns' names, so leave out --documents, --separator, --no-header, "
-                "--on-error replace and a second --column"
+                "--chat reads whole rows by their columns' names, so leave out --documents, --separator, --no-header "
+                "and --on-error replace"
             )
         if self.encoding is not None:
             try:
@@ -114,16 +117,24 @@ class ReadOptions:
         return {each.name: value for each in given if (value := getattr(self, each.name)) != each.default}
 
     def converted(self, row: Any) -> bytes:
-        return self.convert(row, self.columns[0]) if self.convert else b""
+        """A row that could not be read may stand here as its `BadRow`."""
+        if self.convert is None:
+            return b""
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            return self.convert(row, self.columns if self.column else ())
+        except BadRow as bad:
+            if not self.skips:
+                raise
+            return self.convert.skip(bad)
 
     def converted_columns(self, names: Sequence[str]) -> list[str]:
         """Those of a table's columns that `convert` may read; or all, if they hold no conversation, for its error."""
-        column = self.columns[0] or ""
-        wanted = {*(self.convert.columns if self.convert else ()), column, column.partition(".")[0]}
-        found = [name for name in names if name in wanted]
-        return (
-            found if (column in found or not column) and set(found) & {column, *CONVERSATION_COLUMNS} else list(names)
-        )
+        given = {column if column in names else column.partition(".")[0] for column in self.columns if column}
+        wanted = {*(self.convert.columns if self.convert else ()), *given}
+        has_conversation = given <= set(names) if given else not set(names).isdisjoint(CONVERSATION_COLUMNS)
+        return [name for name in names if name in wanted or not has_conversation]
 
     @property
     def replaces(self) -> bool:
@@ -186,8 +197,10 @@ def _require_text(name: str, value: object) -> None:
 class BadRow(Exception):
     """Why one row cannot be read. Whoever catches it knows where the row is, and whether to skip it."""
 
-    def __init__(self, cause: str, remedy: str = "fix it", *, replaceable: bool = False) -> None:
-        self.cause = cause
+    def __init__(
+        self, cause: str, remedy: str = "fix it", *, replaceable: bool = False, kind: str = "malformed"
+    ) -> None:
+        self.cause, self.kind = cause, kind  # Skipped conversations are counted by `kind`.
         self.remedy = f"{remedy}, pass --on-error replace to keep the rest of the text" if replaceable else remedy
 
     def at(self, place: object) -> TokenmillError:

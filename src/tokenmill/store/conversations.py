@@ -1,18 +1,21 @@
 """What a job on conversations records in its store, and says at its start."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date
 
 from tokenmill import progress
 from tokenmill.corpus.options import BadRow
 from tokenmill.encode.chat.options import notices
-from tokenmill.encode.chat.renderer import AS_TEXT, EDGE, Renderer
+from tokenmill.encode.chat.renderer import AS_TEXT, COUNT, EDGE, Renderer
 from tokenmill.encode.chat.showing import example_of
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.spec import Spec
 from tokenmill.storage.folders import Folder
-from tokenmill.store.manifest import JOB, MANIFEST, ChatSettings, settings_in, unseal
+from tokenmill.store.manifest import CHAT_RULES, JOB, MANIFEST, ChatSettings, settings_in, unseal
+from tokenmill.text.ledger import ADDED_STOPS, DROPPED_REASONING, SKIPPED_FOR
+from tokenmill.tokenizer.folder import CONFIG
 
 _MADE_UP = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "4"}]
 
@@ -29,10 +32,33 @@ def date_for(folder: Folder, overwrite: bool) -> str:
 
 def settings_of(renderer: Renderer) -> ChatSettings:
     """Only what can change an id: a new `pad_token` does not make another store."""
-    tokens = {name: token for name, token in renderer.tokens.items() if name in "".join(renderer.templates.values())}
-    return ChatSettings(
-        renderer.loss, renderer.date if renderer.prints_date else None, tokens, dict(renderer.templates)
-    )
+    stops = [renderer.learned(name).finder.stops for name in renderer.templates]
+    read = "".join(renderer.templates.values()) + "eos_token" * any(at.after_answer == at.eos for at in stops)
+    tokens = {name: token for name, token in renderer.tokens.items() if name in read}
+    day = renderer.date if renderer.prints_date else None
+    return ChatSettings(renderer.loss, day, tokens, dict(renderer.templates), renderer.arguments or None, CHAT_RULES)
+
+
+def replace_template(files: dict[str, bytes], template: str) -> dict[str, bytes]:
+    """Gives the files of a tokenizer whose chat template is `template`, to be saved with the trained model."""
+    settings = json.loads(files[CONFIG]) | {"chat_template": template}
+    return files | {CONFIG: f"{json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False)}\n".encode()}
+
+
+def describe_figures(ledger: Mapping[str, int]) -> Iterator[str]:
+    """Yields a line for each way in which the stored conversations are not simply the rows, as they were printed."""
+    causes = {name.removeprefix(SKIPPED_FOR): count for name, count in ledger.items() if name.startswith(SKIPPED_FOR)}
+    if causes:
+        causes["unreadable"] = ledger["skipped"] - sum(causes.values())
+        listed = ", ".join(f"{cause.replace('_', ' ')} {count:,}" for cause, count in causes.items() if count)
+        yield f"skipped {progress.format_count(ledger['skipped'], 'row')}, by cause: {listed}"
+    if dropped := ledger.get(DROPPED_REASONING):
+        yield (
+            f"the chat template left out the reasoning of {progress.format_count(dropped, 'message')}; "
+            "if it prints only the last turn's, give each turn a row of its own, with --loss last"
+        )
+    if added := ledger.get(ADDED_STOPS):
+        yield f"added a stop token to {progress.format_count(added, 'turn')}, where the chat template prints none"
 
 
 def announce(renderer: Renderer, spec: Spec, *, on_cluster: bool) -> Callable[[bytes], None] | None:
@@ -47,4 +73,5 @@ def announce(renderer: Renderer, spec: Spec, *, on_cluster: bool) -> Callable[[b
 
 
 def _show(marked: bytes) -> None:
-    progress.note(example_of([piece.decode() for piece in marked.replace(AS_TEXT, b"").split(EDGE)]))
+    pieces = marked.partition(COUNT)[0].replace(AS_TEXT, b"").split(EDGE)
+    progress.note(example_of([piece.decode() for piece in pieces]))

@@ -87,7 +87,7 @@ class Making:
             if self.overwrite:
                 reuse.require_same_job(found, self.settings)
                 StoreBuilder(self.folder, found).require_intact(store)
-            is_same = found.corpus is not None and found.corpus == self.settings.corpus
+            is_same = found.corpus is not None and found.corpus == self.settings.corpus and not found.is_outdated
             return _Standing(store, None if is_same else reuse.match(store, self.sources, self.append), difference)
         except (TokenmillError, Differs):
             if self.overwrite:
@@ -106,7 +106,10 @@ class Making:
             progress.note(f"this tokenizer has another {difference}, which changes no id; {self.folder} keeps its own")
 
     def _check_touched(self) -> _Standing | None:
-        """Encodes the files that were touched. If no id differs, the store takes note of their versions, if it can."""
+        """Encodes the files that were touched, or all if another release rendered their conversations.
+
+        If no id differs, the store takes note of their versions and of this release's rules, if it can.
+        """
         builder, resources = StoreBuilder(self.folder, self.settings), self.run.resources
         is_read_only = isinstance(self.folder, LocalFolder) and not os.access(self.folder.path, os.W_OK)
         with nullcontext() if is_read_only else builder.locked():
@@ -116,15 +119,18 @@ class Making:
             reader, inputs = Reader(standing.store), self.sources.inputs
             encoder = encoder_for(self.spec, self.settings, resources, self._guarded)
             total = sum(inputs[position].size or 0 for position, _ in match.touched)
-            with progress.phase("comparing touched files with the store", total) as phase:
+            with progress.phase("comparing files with the store", total) as phase:
                 for position, documents in match.touched:
                     reuse.require_same_ids(reader, documents, self.sources.only([position]), encoder, resources)
                     phase.advance(inputs[position].size or 0)
-            more = f" and {len(match.touched) - 1:,} more were" if match.touched[1:] else " was"
-            progress.note(f"{inputs[match.touched[0][0]].file}{more} touched, but no id has changed")
             manifest, kept = standing.store.manifest, self.sources.only(match.positions)
+            if manifest.settings.is_outdated:
+                progress.note(f"{self.folder} is from another release, and this one gives the same ids and masks")
+            else:
+                more = f" and {len(match.touched) - 1:,} more were" if match.touched[1:] else " was"
+                progress.note(f"{inputs[match.touched[0][0]].file}{more} touched, but no id has changed")
             with suppress(TokenmillError):
-                settings = replace(manifest.settings, corpus=kept.fingerprint)
+                settings = replace(manifest.settings, corpus=kept.fingerprint, chat=self.settings.chat)
                 replace(builder, settings=settings).publish(manifest.parts, manifest.ledger, match.kept)
             return standing._replace(match=match._replace(touched=[]))
 
@@ -136,7 +142,8 @@ class Making:
             base, sources = standing.store.manifest, self.sources.only(standing.match.new)
             corpus = self.sources.only(standing.match.positions + standing.match.new).fingerprint
             first_shard = shard_of(base.parts[-1].name) + 1 if base.parts else 0
-            builder = StoreBuilder(self.folder, replace(base.settings, corpus=corpus), first_shard=first_shard)
+            settings = replace(base.settings, corpus=corpus, chat=self.settings.chat)
+            builder = StoreBuilder(self.folder, settings, first_shard=first_shard)
         grouped = sources.shards(resources.shard_bytes)
         shards = [shard for some in grouped for shard in some]
         layout = [__version__, [resources.part_tokens, resources.part_documents], [shard.size for shard in shards]]
@@ -187,6 +194,11 @@ def _require_usable(ledger: Json, accepts_loss: bool, *, is_added: bool) -> None
         found += [f"{ledger[kind]:,} {kind}" for kind in ("empty", "skipped") if ledger[kind]]
         remedy = "run without --on-error skip to see why" if ledger["skipped"] else "check the files and --column"
         raise losses.CoverageError(f"the corpus gives no tokens ({', '.join(found)}); {remedy}")
+    if ledger.get("target_tokens") == 0 and not is_added:
+        raise losses.CoverageError(
+            "no conversation has an answer to train on; name the columns of the prompt and the answer (--column), "
+            "or use --loss all to train on every token"
+        )
 
 
 def format_amount(ledger: dict[str, int]) -> str:

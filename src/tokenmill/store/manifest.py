@@ -16,6 +16,7 @@ from tokenmill.version import __version__
 FORMAT = "tokenmill.tokens"
 VERSION = 1
 CHAT_VERSION = 2  # A release that knows nothing of masks must refuse such a store, and not train on all its ids.
+CHAT_RULES = 2  # Raised whenever the same rows and settings may give other ids or masks than before.
 
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
@@ -79,6 +80,8 @@ class ChatSettings:
     date: str | None  # The day that the templates take for today, if they ask.
     tokens: dict[str, str]  # The variables such as `bos_token` that they read.
     templates: dict[str, str]  # Their text, by name.
+    arguments: Json | None = None  # The user's, for all rows.
+    rules: int | None = None  # `CHAT_RULES` when the store was made or last checked. The oldest stores have none.
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,11 @@ class StoreSettings:
 
     def to_json(self) -> Json:
         return {name: value for name, value in asdict(self).items() if name != "chat" or value}
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it is of conversations that another release rendered, which this one may render otherwise."""
+        return self.chat is not None and self.chat.rules != CHAT_RULES
 
     @property
     def dtype(self) -> str:

@@ -37,18 +37,26 @@ class Match(NamedTuple):
 
     kept: list[Input]  # The store's, in its order, with the versions that they have now.
     positions: list[int]  # Of those.
-    touched: list[tuple[int, range]]  # Files of the same size but another version, with their documents in the store.
+    touched: list[tuple[int, range]]  # Inputs to encode again and compare, with their documents in the store.
     new: list[int]
 
 
 def require_same_options(found: StoreSettings, wanted: StoreSettings) -> None:
     if (found.chat is None) != (wanted.chat is None):
         raise Differs(f"made {'with' if found.chat else 'without'} --chat")
-    if found.chat and wanted.chat and found.chat != wanted.chat:
-        if found.chat.loss != wanted.chat.loss:
-            raise Differs(f"made with --loss {found.chat.loss}, not {wanted.chat.loss}")
-        same_day = found.chat.date == wanted.chat.date or found.chat.templates != wanted.chat.templates
-        raise Differs("made with another chat template" if same_day else f"whose date is {found.chat.date}")
+    if (old := found.chat) and (new := wanted.chat):
+        if old.loss != new.loss:
+            raise Differs(f"made with --loss {old.loss}, not {new.loss}")
+        if old.templates != new.templates:
+            raise Differs("made with another chat template")
+        if old.date != new.date:
+            raise Differs(f"whose date is {old.date}")
+        before, after = old.tokens | (old.arguments or {}), new.tokens | (new.arguments or {})
+        if found.is_outdated:  # It may not list the EOS, which is now added to some turns. Its ids will be compared.
+            before = new.tokens | before
+        if before != after:
+            name = min(name for name in before | after if before.get(name, ...) != after.get(name, ...))
+            raise Differs(f"whose chat template got {f'{name}={before[name]!r}' if name in before else f'no {name}'}")
     for option in ("bos", "eos", "parse_special", "vocab_size"):
         if getattr(found, option) != getattr(wanted, option):
             raise Differs(f"made with {option}={getattr(found, option)}, not {getattr(wanted, option)}")
@@ -60,6 +68,8 @@ def require_same_job(found: StoreSettings, wanted: StoreSettings) -> None:
         if found.tokenizer.get(name) != wanted.tokenizer.get(name):
             raise Differs(f"made with another tokenizer (its {name} differs)")
     require_same_options(found, wanted)
+    if found.is_outdated:
+        raise Differs("begun by a release that renders conversations otherwise")
     if found.corpus != wanted.corpus or wanted.corpus is None:
         raise _another_corpus(found.corpus, wanted.corpus)
 
@@ -97,7 +107,7 @@ def match(store: Store, sources: Sources, append: bool) -> Match:
                 raise _missing(old, found, sources.fingerprint, append)
             result.positions.append(position := waiting[_key(old)].popleft())
             _require_alike(old, now := given[position], append)
-            if now.version != old.version:
+            if now.version != old.version or store.manifest.settings.is_outdated:
                 if not (is_counted or old.documents):  # There is no telling which documents to compare.
                     raise Differs(f"{_ANOTHER} ({_named(old)} was touched or changed)")
                 result.touched.append((position, range(first, first + old.documents)))
@@ -120,6 +130,8 @@ def require_same_ids(
     Only the ids can show that a file is unchanged: a checksum of each input would slow down every first run.
     """
     changed = Differs(f"{_ANOTHER} ({_named(source.inputs[0])} has changed)")
+    if reader.settings.is_outdated:
+        changed = Differs(f"from another release, with other ids or masks than {_named(source.inputs[0])} now gives")
     numbers, position, left = iter(documents), 0, -1  # `left` is what a document has yet to show; -1 between them.
     with closing(_encoded(source, encoder, resources)) as batches:
         for encoded, continues in batches:

@@ -1,9 +1,14 @@
 """The account of what a job has read."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 LEFT_OUT = "left_out"  # The names of files that were not read. They travel with the guesses, but stand apart in JSON.
+# The figures that only conversations have.
+DROPPED_REASONING = "dropped_reasoning"  # Messages whose reasoning the template left out.
+ADDED_STOPS = "added_stop_tokens"
+SKIPPED_FOR = "skipped_"  # With a cause after it, a share of `skipped`.
 
 
 @dataclass(frozen=True)
@@ -16,13 +21,15 @@ class Ledger:
     skipped: int = 0
     replaced: int = 0
     guessed: frozenset[tuple[str, str]] = frozenset()
+    figures: Counter[str] = field(default_factory=Counter)  # Of those above.
 
     @classmethod
     def parse(cls, record: dict[str, Any]) -> "Ledger":
         lists = record.get("guessed", {}) | {LEFT_OUT: record.get(LEFT_OUT, ())}
         guessed = frozenset((what, value) for what, values in lists.items() for value in values)
-        replaced = record.get("replaced", 0)
-        return cls(record["documents"], record["bytes"], record["empty"], record["skipped"], replaced, guessed)
+        counts = record["documents"], record["bytes"], record["empty"], record["skipped"], record.get("replaced", 0)
+        names = (name for name in record if name.startswith((DROPPED_REASONING, ADDED_STOPS, SKIPPED_FOR)))
+        return cls(*counts, guessed, Counter({name: record[name] for name in names}))
 
     def to_json(self) -> dict[str, Any]:
         """For summaries and stored files. What follows the four counts is there only if it is not empty."""
@@ -30,6 +37,7 @@ class Ledger:
         for what, value in sorted(self.guessed):
             guessed.setdefault(what, []).append(value)
         counts = {"documents": self.documents, "bytes": self.bytes, "empty": self.empty, "skipped": self.skipped}
+        counts |= sorted(self.figures.items())
         optional = {"replaced": self.replaced, LEFT_OUT: guessed.pop(LEFT_OUT, None), "guessed": guessed}
         return counts | {name: value for name, value in optional.items() if value}
 
@@ -41,4 +49,5 @@ class Ledger:
             self.skipped + other.skipped,
             self.replaced + other.replaced,
             self.guessed | other.guessed,
+            self.figures + other.figures,
         )

@@ -41,7 +41,7 @@ def with_markers(spec, **flags):
 
 def encoded(spec, texts, guarded=()):
     """The ids and the mask of each marked text, and the spellings that stayed text."""
-    ids, lengths, spellings, mask = ChatEncoder(spec, guarded, cache_bytes=1 << 20).encode(Batch(Strings.of(texts)))
+    ids, lengths, spellings, mask, _ = ChatEncoder(spec, guarded, cache_bytes=1 << 20).encode(Batch(Strings.of(texts)))
     each = zip(*(np.split(values, lengths.cumsum()[:-1]) for values in (ids, mask)), strict=True)
     return [(ids.tolist(), mask.tolist()) for ids, mask in each], spellings.tolist()
 
@@ -79,7 +79,8 @@ def test_a_models_own_template_with_tags_and_a_date_is_followed():
     from transformers import AutoTokenizer
 
     (spec, config), reference = loaded(real.SMOLLM3), AutoTokenizer.from_pretrained(real.SMOLLM3)
-    render, rows = renderer_for(spec, config, None, None, False, TODAY), varied_rows()
+    render = renderer_for(spec, config, None, None, False, TODAY)
+    rows = [row for row in varied_rows() if "tools" not in row]  # It prints no tool calls.
     assert any(TODAY in notice for notice in notices(render, spec))
     for row, ours in zip(rows, encoded(spec, list(map(render, rows)), render.guarded)[0], strict=True):
         how = {"tools": row.get("tools"), **row.get("chat_template_kwargs", {})}

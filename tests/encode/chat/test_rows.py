@@ -74,9 +74,9 @@ def test_a_call_with_null_content_is_printed_by_a_template_that_needs_some():
 
 def test_a_column_can_be_named():
     render = renderer(CHATML)
-    assert render({"data": {"chosen": PLAIN["messages"]}, "messages": []}, "data.chosen") == render(PLAIN)
+    assert render({"data": {"chosen": PLAIN["messages"]}, "messages": []}, ["data.chosen"]) == render(PLAIN)
     with pytest.raises(BadRow, match="no column 'chosen'"):
-        render(PLAIN, "chosen")
+        render(PLAIN, ["chosen"])
 
 
 @pytest.mark.parametrize("name", ["glm4moe", "deepseekv3"])
@@ -102,8 +102,10 @@ def test_reasoning_goes_by_any_of_its_names():
 
 
 def test_a_row_with_tools_takes_the_template_for_tools():
-    render = replace(renderer(CHATML), templates={"default": CHATML, "tool_use": "{{ tools[0].type }}" + CHATML})
-    assert render(PLAIN | {"tools": TOOLS}) == b"function" + render(PLAIN)
+    render = replace(
+        renderer(CHATML), templates={"default": CHATML, "tool_use": "{{ tools[0].function.description }}" + CHATML}
+    )
+    assert render(PLAIN | {"tools": TOOLS}) == b"The weather in a city." + render(PLAIN)
 
 
 @pytest.mark.parametrize("row", [None, [], {"messages": []}, {"messages": None}])
@@ -131,7 +133,6 @@ def test_a_row_without_messages_is_empty(row):
         ([say("user", "\ud800")], "lone surrogate"),
         ([say("user", [{"type": "image_url", "image_url": {}}])], "type 'image_url'"),
         ([ASK, call(), say("tool", [{"type": "image"}])], "type 'image'"),
-        ([ASK, say("assistant", [{"type": "thinking", "thinking": "Hm."}])], "parts of type 'thinking'"),
         (PLAIN | {"images": ["cat.png"]}, "'images'"),
         (PLAIN | {"chat_template_kwargs": [1]}, "must be an object"),
         ({"prompt": "Hi", "completion": None}, "the completion is null"),

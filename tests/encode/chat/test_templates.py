@@ -7,9 +7,11 @@ from datetime import date
 
 import pytest
 from support.chat import (
+    ADDED,
     CHATML,
     TOOLS,
     call,
+    counts_in,
     exchange,
     rendered_by_transformers,
     renderer,
@@ -41,18 +43,53 @@ def test_a_stock_template_gives_the_text_of_transformers_and_the_targets_of_its_
     render, accepted = replace(renderer(template), date=date.today().isoformat()), 0
     for row in varied_rows():
         # Where a template takes only strings or only lists of parts, transformers is given that form.
-        adapted = row | {"messages": render.learned("default").habits.adapted(conversation_of(row)).messages}
+        messages, variables, _ = render.learned("default").habits.adapted(conversation_of(row))
+        adapted = row | {"messages": messages, "tools": variables.get("tools")}
         if (expected := rendered_by_transformers(template, adapted)) is None:
             with pytest.raises(BadRow, match="the chat template rejects it"):
                 render(row)
             continue
-        ours, accepted = shown(render(row)), accepted + 1
-        assert unmarked(ours) == unmarked(expected)
+        try:
+            marked, accepted = render(row), accepted + 1
+        except BadRow as bad:
+            assert bad.kind.startswith("unprinted")
+            assert not all(word in expected for word in words_in(row))
+            continue
+        ours = shown(marked)
         assert "«" in ours
-        tagged = expected if "«" in expected else twin and rendered_by_transformers(twin, adapted)
-        if tagged and unmarked(tagged) == unmarked(ours):
+        if ADDED in marked:
+            ours, added = without_added_stops(ours, unmarked(expected))
+            assert added == marked.count(ADDED)
+        assert unmarked(ours) == unmarked(expected)
+        tagged = twin and "«" not in expected and rendered_by_transformers(twin, adapted)
+        # The twins leave out reasoning that their prompt rules out.
+        if tagged and unmarked(tagged) == unmarked(ours) and not re.search("Let me see|Hm|Two", outside(tagged)):
+            if row.get("chat_template_kwargs") == {"enable_thinking": False}:  # Reasoning follows its own prompt.
+                ours, tagged = (re.sub("«<think>\n(?=Let|Hm|Two)", "<think>\n«", text) for text in (ours, tagged))
             assert tidied(ours) == tidied(tagged)
     assert accepted >= 8
+
+
+def without_added_stops(ours, expected):
+    """Takes out the last token of each target where `expected` does not have it, and counts those."""
+    kept, added = "", 0
+    for at, piece in enumerate(re.split(r"(<[^<>]+>)(?=»)", ours)):
+        if at % 2 and not expected.startswith(unmarked(kept) + piece):
+            added += 1
+        else:
+            kept += piece
+    return kept, added
+
+
+def outside(text):
+    return re.sub("«.*?»", "", text, flags=re.S)
+
+
+def words_in(row):
+    yield from ["in a city"] * ("tools" in row)
+    for message in row["messages"]:
+        yield message["content"].rpartition("</think>")[2].strip()
+        yield from (each["function"]["arguments"]["city"] for each in message.get("tool_calls", []))
 
 
 def test_the_twins_are_many():
@@ -64,17 +101,13 @@ def test_a_turn_that_the_next_marker_ends_has_that_marker_as_a_target():
     ours = shown(stock("glm4moe")(row))
     assert "</tool_call><|observation|>»\n<tool_response>" in ours
     assert ours.endswith("<|assistant|>«\n<think></think>\nb<|user|>»\nc")
-    assert any("no token to end the last turn" in notice for notice in stock("glm4moe").notices())
 
 
-def test_earlier_turns_are_targets_as_they_are_printed_and_dropped_reasoning_is_announced():
+def test_earlier_turns_are_targets_as_they_are_printed_and_dropped_reasoning_is_counted():
     thought = say("assistant", "b", reasoning_content="hm")
-    ours = shown(stock("qwen3")({"messages": [say("user", "a"), thought, say("user", "c"), thought]}))
+    ours = shown(marked := stock("qwen3")({"messages": [say("user", "a"), thought, say("user", "c"), thought]}))
     assert re.findall("«(.*?)»", ours, re.DOTALL) == ["b<|im_end|>", "<think>\nhm\n</think>\n\nb<|im_end|>"]
-    assert "the reasoning of earlier turns" in " ".join(stock("qwen3").notices())
-    assert "tool calls" in " ".join(stock("smollm2").notices())
-    assert "enable_thinking" in " ".join(stock("qwen3_5_nothink").notices())
-    assert list(stock("qwen3_8").notices()) == []
+    assert counts_in(marked) == {"dropped_reasoning": 1}
 
 
 def test_a_prompt_that_depends_on_the_conversation_is_found_for_each_turn():
@@ -90,7 +123,7 @@ def test_a_prompt_that_depends_on_the_conversation_is_found_for_each_turn():
 @pytest.mark.parametrize("name", ["smollm2", "llama3_1", "qwen3", "gemma4_v10", "deepseekv3"])
 def test_the_messages_rendered_grow_in_step_with_the_turns(name, monkeypatch):
     render, sizes, original = stock(name), [], TracedTemplate.render
-    render(TWO_TURNS)
+    render(exchange(*"ab" * 100))  # The first row of each form has its probe rendered too.
     monkeypatch.setattr(
         TracedTemplate, "render", lambda *given, **how: sizes.append(len(given[1])) or original(*given, **how)
     )
@@ -125,10 +158,6 @@ UNFINDABLE = {
     "user's words are printed as part": (
         "{% for m in messages %}{% if m.role == 'assistant' %}<bot>{{ messages[loop.index0 - 1].content }}:"
         "{{ m.content }}<end>{% endif %}{% endfor %}" + PROMPT
-    ),
-    "does not begin where the generation prompt": (
-        "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>"
-        "{{ '<assistant>' if loop.last and add_generation_prompt }}{% endfor %}"
     ),
     "next question's header": (
         "<user>{% for m in messages %}{{ m.content }}"

@@ -6,14 +6,13 @@ Each row goes to `ReadOptions.convert` as plain JSON data. What comes back is ne
 import json
 import threading
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import orjson
 
-from tokenmill.corpus.chunks import AnyChunk, Deferred, batches_of, row_documents
+from tokenmill.corpus.chunks import batches_of, row_documents
 from tokenmill.corpus.options import BadRow, ReadState
 from tokenmill.corpus.readers.jsonl import load_row
 from tokenmill.corpus.records import Position, Records, cut_records
@@ -32,19 +31,22 @@ def converted_batches(
     rows: Iterable[Any], name: str, options: ReadState, batch_bytes: int, first: int = 0
 ) -> Iterator[Batch]:
     """`first` rows came before these. One that could not be read may stand there as its `BadRow`."""
-
-    def convert(row: Any) -> tuple[bytes]:
-        if isinstance(row, BadRow):
-            raise row
-        return (options.converted(row),)
-
-    return batches_of(row_documents(rows, convert, name, options, first), batch_bytes, whole=True)
+    documents = row_documents(rows, lambda row: (options.converted(row),), name, options, first)
+    return batches_of(documents, batch_bytes, whole=True)
 
 
-def json_chunks(stream: Stream, position: Position, options: ReadState, batch_bytes: int) -> Iterator[AnyChunk]:
+def json_chunks(stream: Stream, position: Position, options: ReadState, batch_bytes: int) -> Iterator[Batch]:
+    """Rows are converted as they are read, since only then is their size known: a template may add far more text."""
     for records in cut_records(stream, b"\n", position, batch_bytes):
         whole = records if isinstance(records, Records) else _joined(records, options)
-        yield Deferred(partial(_parse, whole, options), whole.weight)
+        batches = batches_of(_convert_records(whole, options), batch_bytes, whole=True)
+        while batch := _take_turn(batches):
+            yield batch
+
+
+def _take_turn(batches: Iterator[Batch]) -> Batch | None:
+    with _turn:
+        return next(batches, None)
 
 
 def _joined(parts: Iterator[Records], options: ReadState) -> Records:
@@ -58,20 +60,19 @@ def _joined(parts: Iterator[Records], options: ReadState) -> Records:
     return Records(row.text, row.size, row.offsets[1:], first.position)
 
 
-def _parse(records: Records, options: ReadState) -> Batch:
-    raw, documents, begin, skipped, with_numbers = records.raw.data, [], 0, 0, _lines_with_long_numbers(records)
-    with _turn:
-        for number, end in enumerate(records.ends.tolist()):
-            try:
-                for row in _rows_in(raw[begin:end], number in with_numbers, records.position.encoding):
-                    documents.append(options.converted(row))
-            except BadRow as bad:
-                if not options.skips:
-                    raise bad.at(records.position.after(records.raw[:begin])) from None
-                documents.append(b"")
-                skipped += 1
-            begin = end + 1
-    return Batch(Strings.of(documents), skipped=skipped)
+def _convert_records(records: Records, options: ReadState) -> Iterator[bytes | None]:
+    """Yields None for each line that is skipped because it is not JSON."""
+    raw, begin, with_numbers = records.raw.data, 0, _lines_with_long_numbers(records)
+    for number, end in enumerate(records.ends.tolist()):
+        try:
+            yield from map(
+                options.converted, _rows_in(raw[begin:end], number in with_numbers, records.position.encoding)
+            )
+        except BadRow as bad:
+            if not options.skips:
+                raise bad.at(records.position.after(records.raw[:begin])) from None
+            yield None
+        begin = end + 1
 
 
 def _lines_with_long_numbers(records: Records) -> set[int]:

@@ -4,6 +4,7 @@ A conversation is encoded whole, as transformers does, since tokens may merge ac
 overlaps a target is one. Edges and tokens are compared by *width*: the bytes of the text as the vocabulary spells it.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenmill.encode.chat.renderer import AS_TEXT, EDGE
+from tokenmill.encode.chat.renderer import AS_TEXT, COUNT, EDGE
 from tokenmill.encode.chat.targets import MARKER
 from tokenmill.encode.encoder import Encoded, Encoder
 from tokenmill.encode.prepared import PreparedModel, token_widths
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import flatten
 from tokenmill.text.batch import Batch, Chunk, Shard
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.ledger import SKIPPED_FOR, Ledger
 from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.types import Bytes, Int64s
 
@@ -58,17 +59,20 @@ class ChatEncoder:
         return shard.within(memory).chunks(batch_bytes)
 
     def ledger(self, batch: Batch) -> Ledger:
-        ledger = batch.ledger
-        return replace(ledger, bytes=ledger.bytes - len(_marks_in(batch.documents)))
+        marked, figures = split_counts(batch.documents)
+        skipped = batch.skipped + sum(count for name, count in figures.items() if name.startswith(SKIPPED_FOR))
+        ledger = replace(batch, documents=marked, skipped=skipped).ledger
+        return replace(ledger, bytes=ledger.bytes - len(_marks_in(marked)), figures=figures)
 
     def encode(self, batch: Batch) -> Encoded:
-        text = _unmarked(batch.documents)
+        marked, _ = split_counts(batch.documents)
+        text = _unmarked(marked)
         ids, lengths, _, _, dropped = self._encoder.encode(Batch(text.documents), text.as_text)
         bounds = offsets_of(self._widths[ids])  # Token `i` runs from `bounds[i]` to `bounds[i + 1]`.
         if self._never_grows and bounds[-1] == text.documents.size:  # Nor did it shrink, so widths are bytes.
             edges = text.edges
         else:
-            edges = self._measured(batch.documents, bounds[offsets_of(lengths)])
+            edges = self._measured(marked, bounds[offsets_of(lengths)])
         firsts, stops = bounds[1:].searchsorted(edges[::2], "right"), bounds[:-1].searchsorted(edges[1::2], "left")
         spellings = np.diff(text.as_text.searchsorted(text.documents.offsets))
         return Encoded(ids, lengths, spellings, _mask(len(ids), firsts, stops), dropped)
@@ -93,6 +97,19 @@ class ChatEncoder:
         totals = offsets_of(with_context - context)
         widths: Int64s = totals[1:] - totals[documents.searchsorted(documents)] + starts[documents]
         return widths.clip(starts[documents], starts[documents + 1])
+
+
+def split_counts(documents: Strings) -> tuple[Strings, Counter[str]]:
+    """Takes the counts off the ends of marked texts, and adds them up."""
+    marks = np.flatnonzero(documents.text[: documents.size] == ord(COUNT))
+    if not len(marks):
+        return documents, Counter()
+    counted, firsts = np.unique(documents.offsets.searchsorted(marks, "right") - 1, return_index=True)
+    starts, lengths = documents.offsets[:-1], documents.lengths
+    lengths[counted] = marks[firsts] - starts[counted]
+    counts = Strings.gather(documents.text, marks[firsts], documents.offsets[counted + 1] - marks[firsts])
+    names = counts.text[: counts.size].tobytes().split(COUNT)[1:]
+    return Strings.gather(documents.text, starts, lengths), Counter(map(bytes.decode, names))
 
 
 def _marks_in(marked: Strings) -> Int64s:

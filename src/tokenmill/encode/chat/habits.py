@@ -1,142 +1,130 @@
-"""Learns how a template wants its messages, what it leaves out, and how it ends a turn, by rendering probes.
-
-A probe is a made-up conversation in which each piece of text is a word of its own, such as `Zq1assistant`.
-"""
+"""Learns from probes how a template wants its messages, and how it begins and ends a turn."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from tokenmill.corpus.options import BadRow
-from tokenmill.encode.chat.rows import ARGUMENTS, Conversation, conversation_of
-from tokenmill.encode.chat.targets import MARKER, Block, TargetFinder, name_of, prompt_in, shared_length
+from tokenmill.encode.chat.messages import REASONING, decode
+from tokenmill.encode.chat.probes import WORD, probe
+from tokenmill.encode.chat.rows import Conversation
+from tokenmill.encode.chat.targets import MARKER, Block, Stops, TargetFinder, name_of, prompt_in, shared_length
 from tokenmill.encode.chat.tracing import Trace, TracedTemplate
 from tokenmill.types import Json
 
-WORD = re.compile(r"Zq(\d+)([a-z]+)")  # The number of its message, and its role or "call" or "reasoning".
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 _RARE_ROLES = ("developer", "ipython", "function", "environment", "observation")
 _OPENING = re.compile(rf"\s*(?:{MARKER.pattern})")
-_CALL_ID = "call00001"  # Mistral wants nine letters and digits.
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "look_up",
-        "description": "Zq0tools",
-        "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
-    },
-}
-
-
-def probe(script: str, **arguments: Any) -> Conversation:
-    """A message for each word of `script`: a role, or one of the kinds of an assistant's message below."""
-    messages: list[Json] = []
-    for number, kind in enumerate(script.split()):
-        answer, reasoning = f"Zq{number}assistant", f"Zq{number}reasoning"
-        function = {"name": "look_up", "arguments": {"key": f"Zq{number}call"}}
-        call = {"type": "function", "id": _CALL_ID, "function": function}
-        kinds: dict[str, Json] = {
-            "call": {"role": "assistant", "content": "", "tool_calls": [call]},
-            "plan": {"role": "assistant", "content": "", "tool_calls": [call], "reasoning_content": reasoning},
-            "thought": {"role": "assistant", "content": answer, "reasoning_content": reasoning},
-            "inline": {"role": "assistant", "content": f"<think>\n{reasoning}\n</think>\n\n{answer}"},
-            "tool": {"role": "tool", "content": f"Zq{number}tool", "name": "look_up", "tool_call_id": _CALL_ID},
-        }
-        messages.append(kinds.get(kind, {"role": kind, "content": f"Zq{number}{kind}"}))
-    tools = [_TOOL] if "call" in script or "plan" in script else None
-    return conversation_of({"messages": messages, "tools": tools, ARGUMENTS: arguments})
 
 
 @dataclass(frozen=True)
 class Habits:
-    """The forms in which a template takes messages. Others it would refuse, or worse, print as nothing."""
+    """The forms in which a template takes messages. Others it would refuse, or worse, print wrongly or not at all."""
 
     template: TracedTemplate
-    defaults: Json  # The variables that a row need not give: `bos_token` and its kin.
     roles: frozenset[str] = frozenset((*USUAL_ROLES, *_RARE_ROLES))
     takes_strings: bool = True  # As content. The templates of some vision models take only lists of parts.
-    takes_parts: frozenset[tuple[str, str]] = frozenset()  # Each is a role, and a type of part.
-    arguments: type | None = None  # Those of a tool call, if it takes only a dict or only a string of JSON.
-    needs_content: bool = False  # Even beside tool calls, where OpenAI's format has null.
+    takes_parts: frozenset[str] = frozenset()  # The roles whose content may be a list of text parts.
+    reasoning_is_part: bool = False  # Whether it reads reasoning only from a part of type "thinking".
+    string_arguments: bool = False  # Whether it needs those of a tool call as a string of JSON.
+    no_content: tuple[str | None, ...] = ("",)  # What it takes as the content of a message that has only tool calls.
+    bare_tools: bool = False  # Whether it needs definitions without their {"type": "function"} wrapper.
+
+    def name_roles(self, messages: list[Json]) -> list[Json]:
+        """Refuses roles that the template does not know, but for OpenAI's older name for a tool."""
+        for message in messages:
+            if (role := message["role"]) not in self.roles:
+                if role != "function":
+                    known = ", ".join(sorted(self.roles))
+                    raise BadRow(f"the role {role[:40]!r} is unknown", f"change it to one of {known}")
+                message["role"] = "tool"
+        return messages
 
     def adapted(self, conversation: Conversation) -> Conversation:
-        """Changes the conversation's own messages to those forms."""
+        """Changes the conversation's own messages and variables to those forms."""
         for message in conversation.messages:
-            if message["role"] not in self.roles:
-                known = ", ".join(sorted(self.roles))
-                raise BadRow(f"the role {message['role'][:40]!r} is unknown", f"change it to one of {known}")
-            if self.needs_content:
-                message.setdefault("content", "")
-            if type(message.get("content", "")) is not str or not self.takes_strings:
-                message["content"] = self._content(message.get("content", ""), message["role"])
-            if self.arguments and "tool_calls" in message:
-                message["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
-        return Conversation(conversation.messages, self.defaults | conversation.variables, conversation.context)
+            if type(message["content"]) is not str or not self.takes_strings:
+                message["content"] = self._adapt_content(message["content"], message["role"])
+            if len(message) > 2:
+                self._adapt_fields(message)
+        if self.bare_tools and (tools := conversation.variables.get("tools")):
+            conversation.variables["tools"] = [tool.get("function", tool) for tool in tools]
+        return conversation
 
     def render(self, conversation: Conversation, *, prompt: bool = False) -> Trace | None:
-        """For probes: None if the template refuses this one."""
-        messages, variables, _ = self.adapted(conversation)
+        """Renders a probe that is adapted. Gives None if the template refuses it."""
         try:
-            return self.template.render(messages, variables, prompt=prompt)
+            return self.template.render(conversation.messages, conversation.variables, prompt=prompt)
         except Exception:  # A template is a program, and may raise anything.
             return None
 
-    def prints(self, script: str, word: str) -> bool | None:
-        """None if the template refuses the probe."""
-        trace = self.render(probe(script))
-        return trace and word in trace.text
+    def trace(self, script: str, *, prompt: bool = False, **variables: Any) -> Trace:
+        """Renders the probe of a script. The result is empty if the template refuses it."""
+        return self.render(self.adapted(probe(script, **variables)), prompt=prompt) or Trace("", [], [])
 
-    def _content(self, content: Any, role: str) -> Any:
-        if isinstance(content, list):
-            kinds = {str(part.get("type")) if isinstance(part, dict) else "" for part in content}
-            if content and all((role, kind) in self.takes_parts for kind in kinds):
-                return content
-            if kinds <= {"text"}:
-                content = "".join(part["text"] for part in content)
-            elif role != "tool":
-                raise BadRow("the template does not print parts of type 'thinking'", "move them to reasoning_content")
+    def prints(self, script: str, word: str) -> bool:
+        return word in self.trace(script).text
+
+    def _adapt_content(self, content: Any, role: str) -> Any:
+        is_text = isinstance(content, list) and all(is_text_part(part) for part in content)
+        if is_text and not (content and role in self.takes_parts):
+            content = "".join(part["text"] for part in content)
         return [{"type": "text", "text": content}] if isinstance(content, str) and not self.takes_strings else content
 
-    def _call(self, call: Json) -> Json:
-        function = call.get("function")
-        if not isinstance(function, dict) or isinstance(given := function.get("arguments"), self.arguments or object):
-            return call
-        if isinstance(given, dict):
+    def _adapt_fields(self, message: Json) -> None:
+        if self.reasoning_is_part and REASONING in message:
+            content = message["content"]
+            parts = content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+            message["content"] = [{"type": "thinking", "thinking": message[REASONING]}, *parts]
+        if "tool_calls" in message:
+            message["tool_calls"] = list(map(self._adapt_call, message["tool_calls"]))
+            if not message["content"] and message["content"] not in self.no_content:
+                message["content"] = self._adapt_content(self.no_content[0], "assistant")
+
+    def _adapt_call(self, call: Json) -> Json:
+        given = call["function"]["arguments"]
+        if not self.string_arguments:
+            given = decode(given or {}, "the 'arguments' of a tool call", dict)
+        elif not isinstance(given, str):
             given = json.dumps(given, ensure_ascii=False)
-        elif isinstance(given, str):
-            try:
-                given = json.loads(given or "{}")
-            except (ValueError, RecursionError):
-                raise BadRow(f"the arguments of a tool call are not JSON ({given[:30]!r})") from None
-        return call | {"function": function | {"arguments": given}}
+        return call | {"function": call["function"] | {"arguments": given}}
 
 
-def habits_of(template: TracedTemplate, tokens: Json, *, for_tools: bool) -> Habits:
-    """A template `for_tools` gets only rows with tools, so its probes must all have one."""
-    habits = Habits(template, tokens | {"tools": [_TOOL] if for_tools else None, "documents": None})
-    if not habits.prints("user assistant", "Zq1assistant"):
-        for_parts = replace(habits, takes_strings=False)
-        habits = for_parts if for_parts.prints("user assistant", "Zq1assistant") else habits
-    forms = [form for form in (dict, str) if replace(habits, arguments=form).prints("user call", "Zq1call")]
-    habits = replace(habits, arguments=forms[0] if len(forms) == 1 else None)
-    habits = replace(habits, needs_content=bool(forms) and _needs_content(habits))
-    rare = [role for role in _RARE_ROLES if habits.prints(*_place_of(role))]
-    parts = [*((role, "text") for role in (*USUAL_ROLES, *rare)), ("assistant", "thinking")]
-    taken = frozenset(part for part in parts if _takes_parts(habits, *part))
-    return replace(habits, roles=frozenset((*USUAL_ROLES, *rare)), takes_parts=taken)
+def is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def _needs_content(habits: Habits) -> bool:
-    """Whether it fails on a tool call that has no content, whether or not that is the last turn."""
-    for script in ("user call", "user call tool assistant"):
-        conversation = probe(script)
-        del conversation.messages[1]["content"]
-        if habits.render(conversation) is None and habits.render(probe(script)):
-            return True
-    return False
+def habits_of(template: TracedTemplate) -> Habits:
+    """Starts from the usual forms, and takes another only where the template prints more with it."""
+
+    def improve(habits: Habits, script: str, word: str, **change: Any) -> Habits:
+        other = replace(habits, **change)
+        return other if not habits.prints(script, word) and other.prints(script, word) else habits
+
+    habits = improve(Habits(template), "user assistant", "Zq1assistant", takes_strings=False)
+    habits = improve(habits, "user thought", "Zq1reasoning", reasoning_is_part=True)
+    if habits.reasoning_is_part and habits.prints("user thought", "'thinking'"):  # Python's repr of the list.
+        habits = replace(habits, reasoning_is_part=False)
+    forms = [replace(habits, string_arguments=a, no_content=(b,)) for b in ("", None) for a in (False, True)]
+    habits = max(forms, key=_rate_call)
+    if habits.no_content == ("",) and _rate_call(replace(habits, no_content=(None,))) == _rate_call(habits) > 0:
+        habits = replace(habits, no_content=("", None))
+    habits = improve(habits, "user call", "Zq0tools", bare_tools=True)
+    roles = (*USUAL_ROLES, *(role for role in _RARE_ROLES if habits.prints(*_place_of(role))))
+    return replace(
+        habits, roles=frozenset(roles), takes_parts=frozenset(at for at in roles if _takes_parts(habits, at))
+    )
+
+
+def _rate_call(habits: Habits) -> int:
+    """Rates a tool call before its result and at the end: 0 if not printed, 1 if quoted twice or as a repr, else 2."""
+    texts = [_printed_for(habits, script, 1) for script in ("user call tool assistant", "user call")]
+    flaws = '\\"Zq1call', "{'key': 'Zq1call", "None"
+    return sum(0 if "Zq1call" not in text else 1 if any(at in text for at in flaws) else 2 for text in texts)
 
 
 def _place_of(role: str) -> tuple[str, str]:
@@ -148,54 +136,61 @@ def _place_of(role: str) -> tuple[str, str]:
     return f"user call {role} assistant", f"Zq2{role}"
 
 
-def _takes_parts(habits: Habits, role: str, kind: str) -> bool:
+def _takes_parts(habits: Habits, role: str) -> bool:
     """Whether it prints the text of each part, and not the list itself."""
     script, _ = _place_of(role)
-    conversation, plain = probe(script), habits.render(probe(script))
+    conversation = habits.adapted(probe(script))
     message = next(message for message in conversation.messages if message["role"] == role)
-    message["content"] = [{"type": kind, kind: "Zq8part"}, {"type": "text", "text": "Zq9part"}]
-    trace = replace(habits, takes_parts=frozenset({(role, kind), (role, "text")})).render(conversation)
-    if trace is None or plain is None:
-        return False
-    return "Zq8part" in trace.text and "Zq9part" in trace.text and trace.text.count("type") == plain.text.count("type")
+    message["content"] = [{"type": "text", "text": word} for word in ("Zq8part", "Zq9part")]
+    text = trace.text if (trace := habits.render(conversation)) else ""
+    return "Zq8part" in text and "Zq9part" in text and text.count("type") == habits.trace(script).text.count("type")
 
 
-def left_out(habits: Habits) -> Iterator[str]:
-    """What the template accepts in a row but does not print."""
-    for name, script, word in (
-        ("system messages", *_place_of("system")),
-        ("tool definitions", "user call", "Zq0tools"),
-        ("tool calls", "user call", "Zq1call"),
-        ("tool results", *_place_of("tool")),
-    ):
-        if habits.prints(script, word) is False:
-            yield name
-    kept = [kind for kind in ("thought", "inline") if habits.prints(f"user {kind}", "Zq1reasoning")]
-    if "thought" not in kept:
-        yield "reasoning_content" if kept else "the reasoning before an answer"
-    if not all(habits.prints(f"user {kind} user {kind}", "Zq1reasoning") for kind in kept):
-        yield "the reasoning of earlier turns"
+def finder_of(habits: Habits, eos: str, added: Collection[str]) -> TargetFinder:
+    """Learns how turns begin and end. `added` are tokens of the tokenizer, which need not look like markers."""
+    answer, block = _printed_for(habits, "user assistant user assistant", 1).lstrip(), _block_of(habits)
+    if (prompt := _prompt(habits)).strip():
+        header = prompt[: shared_length(prompt, answer, 0, len(answer))]
+    else:  # With no generation prompt, the header is whatever stands before the answer and its reasoning.
+        header = answer.partition("Zq1")[0].partition(block.opener if block else "<think>")[0]
+    return TargetFinder(habits.template, header, block, _stops_of(habits, eos, added))
 
 
-def finder_of(habits: Habits) -> TargetFinder:
-    """Learns how turns begin and end."""
-    answer = _printed_for(habits, "user assistant user assistant", 1)
-    closes_turns = bool(answer.partition("Zq1assistant")[2].strip())
-    result = _printed_for(habits, "user call tool assistant", 2)
-    if closes_turns:  # Gemma 4 ends a call with the marker that opens its result, and prints that only once.
-        call = _printed_for(habits, "user call", 1)
-        openings = [at for at in _openings([result]) if call.endswith(at)]
-    else:
-        later = [_printed_for(habits, f"user assistant {role}", 2) for role in ("user", "system")]
-        openings = _openings([*later, result])
-    prompt = _prompt(habits)
-    header = prompt[: shared_length(prompt, answer, 0, len(answer))]
-    return TargetFinder(habits.template, header, _block_of(habits), closes_turns, tuple(openings))
+def _stops_of(habits: Habits, eos: str, added: Collection[str]) -> Stops:
+    token = "|".join([*map(re.escape, sorted(filter(None, {eos, *added}), key=len, reverse=True)), MARKER.pattern])
+
+    def find_closing(script: str) -> str:
+        found = re.search(rf"({token})\s*$", WORD.split(_printed_for(habits, script, 1))[-1])
+        return found[1] if found else ""
+
+    def find_opening(script: str) -> str:
+        found = re.match(rf"\s*({token})", _printed_for(habits, script, 2))
+        return found[1] if found else ""
+
+    middle, last = find_closing("user assistant user assistant"), find_closing("user assistant")
+    question, system = find_opening("user assistant user assistant"), find_opening("user assistant system")
+    openings = [] if middle else [question, system]
+    closings = [middle, last, eos]
+    after_answer = middle or question or last or eos
+    after_call = find_closing("user call tool assistant")
+    if after_call not in closings and _closes_bracket(after_call, _printed_for(habits, "user call tool assistant", 1)):
+        after_call = ""
+    if not after_call:
+        openings.append(after_call := find_opening("user call tool assistant"))
+    tail = WORD.split(_printed_for(habits, "user assistant user assistant", 1))[-1]
+    gap = tail if tail.isspace() and after_answer != question else ""
+    every = tuple(filter(None, dict.fromkeys([*closings, *openings, after_call])))
+    return Stops(every, after_answer, after_call or after_answer, last, gap, eos)
+
+
+def _closes_bracket(marker: str, text: str) -> bool:
+    """Whether the last marker of `text` only pairs with an earlier one, as `</tool_call>` or `<calls_end>` does."""
+    names = [re.sub("begin|start|end", "", name_of(at).lower()) for at in (marker, *MARKER.findall(text)[:-1])]
+    return names[0] in names[1:]
 
 
 def _prompt(habits: Habits, **arguments: Any) -> str:
-    trace = habits.render(probe("user", **arguments), prompt=True)
-    return prompt_in(trace) if trace else ""
+    return prompt_in(habits.trace("user", prompt=True, **arguments))
 
 
 def _block_of(habits: Habits) -> Block | None:
@@ -204,9 +199,14 @@ def _block_of(habits: Habits) -> Block | None:
         before, word, after = _printed_for(habits, f"user {kind}", 1, enable_thinking=True).partition("Zq1reasoning")
         openers, closers = MARKER.findall(before), MARKER.findall(after)
         if word and openers and closers and name_of(openers[-1]) == name_of(closers[0]):
-            prompt = _prompt(habits, enable_thinking=False)
-            return Block(openers[-1], closers[0], closers[0] in prompt and (before + after).startswith(prompt))
-    return None
+            without, thinking = (_prompt(habits, enable_thinking=on) for on in (False, True))
+            prefill = "".join(thinking.partition(openers[-1])[1:]) if closers[0] not in thinking else ""
+            is_filled_in = closers[0] in without and (before + after).lstrip().startswith(without)
+            return Block(openers[-1], closers[0], prefill, is_filled_in)
+    # One that never prints reasoning may still prompt with an empty block.
+    markers = MARKER.findall(_prompt(habits, enable_thinking=False))
+    pairs = [(opener, closer) for opener, closer in pairwise(markers) if closer == opener.replace("<", "</") != opener]
+    return Block(*pairs[0], "", True) if pairs else None
 
 
 def turn_markers(habits: Habits) -> str:
@@ -214,15 +214,11 @@ def turn_markers(habits: Habits) -> str:
     question, answer = (_printed_for(habits, "user assistant user assistant", number) for number in (2, 1))
     system, result = _printed_for(habits, "user assistant system", 2), _printed_for(habits, "user call tool", 2)
     before, _, after = question.partition("Zq2user")
-    return " ".join([before, *_openings([after, answer, system, result]), answer.partition("Zq1assistant")[2]])
-
-
-def _openings(texts: list[str]) -> list[str]:
-    return [found[0] for found in map(_OPENING.match, texts) if found]
+    openings = [found[0] for found in map(_OPENING.match, [after, answer, system, result]) if found]
+    return " ".join([before, *openings, answer.partition("Zq1assistant")[2]])
 
 
 def _printed_for(habits: Habits, script: str, number: int, **arguments: Any) -> str:
     """The part of the text that holds the word of one of a probe's messages. Empty if there is none."""
-    trace = habits.render(probe(script, **arguments))
-    texts = [trace.text[start:stop] for _, start, stop in trace.parts] if trace else []
-    return next((text for text in texts if f"Zq{number}" in text), "")
+    text, parts, _ = habits.trace(script, **arguments)
+    return next((part for _, start, stop in parts if f"Zq{number}" in (part := text[start:stop])), "")

@@ -1,32 +1,39 @@
 """From a row to marked text: the conversation as its template prints it, with its targets marked.
 
-The marks are two bytes that UTF-8 never uses, so no row can hold them. `EDGE` stands before and after each target, and
-`AS_TEXT` after the first character of each special token's spelling that must stay text.
+The marks are bytes that UTF-8 never uses, so no row can hold them. `EDGE` stands before and after each target, and
+`AS_TEXT` after the first character of each special token's spelling that must stay text. After the text, each `COUNT`
+is followed by the name of a figure in the ledger, which it raises by one.
 """
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import pairwise
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import orjson
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from tokenmill.corpus.options import BadRow
-from tokenmill.encode.chat.habits import Habits, finder_of, habits_of, left_out, probe, turn_markers
+from tokenmill.encode.chat.checking import RowChecker
+from tokenmill.encode.chat.habits import Habits, finder_of, habits_of, turn_markers
+from tokenmill.encode.chat.messages import WEIGHT
+from tokenmill.encode.chat.probes import TOOL, probe, script_of
 from tokenmill.encode.chat.rows import COLUMNS, Conversation, conversation_of
 from tokenmill.encode.chat.spellings import FLAG, Spellings
-from tokenmill.encode.chat.targets import TargetFinder, Turn
+from tokenmill.encode.chat.targets import Target, TargetFinder, refuse_targets
 from tokenmill.encode.chat.tracing import TracedTemplate
-from tokenmill.encode.chat.verify import fault_of
+from tokenmill.encode.chat.verify import verify_targets
 from tokenmill.errors import TokenmillError
+from tokenmill.text.ledger import ADDED_STOPS, DROPPED_REASONING, SKIPPED_FOR
 from tokenmill.types import Json
 
-EDGE, AS_TEXT = b"\xff", b"\xfe"
+EDGE, AS_TEXT, COUNT = b"\xff", b"\xfe", b"\xfd"
 LOSSES = ("assistant", "last", "all")
 DEFAULT, WITH_TOOLS = "default", "tool_use"  # The names of a model's templates.
+
+_ANOTHER = "pass another with --chat-template"
 
 _learning = threading.Lock()
 
@@ -36,6 +43,7 @@ class Learned(NamedTuple):
 
     habits: Habits
     finder: TargetFinder
+    checker: RowChecker
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class Renderer:
     tokens: Json  # `bos_token` and its kin.
     date: str  # The day that templates take for today, in ISO form.
     loss: str = "assistant"
+    arguments: Json = field(default_factory=dict)  # The user's, for all rows.
+    added: tuple[str, ...] = ()  # The added tokens that the templates spell.
     guarded: tuple[str, ...] = ()  # The tokens whose spellings in a row stay text.
     refused: tuple[str, ...] = ()  # Those of them for which this tokenizer cannot do that.
     _made: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
@@ -55,34 +65,34 @@ class Renderer:
     def __getstate__(self) -> Json:
         return vars(self) | {"_made": {}}
 
-    def __call__(self, row: Any, column: str | None = None) -> bytes:
+    def __call__(self, row: Any, columns: Sequence[str] = ()) -> bytes:
         """A null row, or one without messages, is an empty document."""
         if row is None:
             return b""
-        conversation = conversation_of(row, column)
+        conversation = conversation_of(row, columns)
         if not conversation.messages:
             return b""
-        with_tools = WITH_TOOLS in self.templates and conversation.variables.get("tools") is not None
-        habits, finder = self.learned(WITH_TOOLS if with_tools else DEFAULT)
-        is_flagged = bool(self.guarded) and self._holds_spelling(conversation)
-        if is_flagged:
-            conversation = self._flagged(conversation)
+        with_tools = WITH_TOOLS in self.templates and "tools" in conversation.variables
+        habits, finder, checker = self.learned(WITH_TOOLS if with_tools else DEFAULT)
+        script = script_of(habits.name_roles(conversation.messages))
         conversation = habits.adapted(conversation)
+        if is_flagged := bool(self.guarded) and self._holds_spelling(conversation):
+            conversation = self._flagged(conversation)
         try:
             trace = habits.template.render(conversation.messages, conversation.variables)
-            turns = None if self.loss == "all" else finder.turns(conversation, trace)
+            dropped = checker.check(script, conversation, trace)
+            targets = finder.find(conversation, trace, with_headers=self.loss == "all")
         except (BadRow, MemoryError):
             raise
         except Exception as error:  # A template is a program, and may raise anything.
-            raise BadRow(f"the chat template rejects it ({_reason(error)})") from None
-        text = trace.text
-        edges = [0, len(text)] if turns is None else self._edges(conversation, turns)
-        try:
-            pieces = [text[start:stop].encode() for start, stop in pairwise([0, *edges, len(text)])]
-        except UnicodeEncodeError as error:
-            raise BadRow(f"the text holds a lone surrogate (U+{ord(error.object[error.start]):04X})") from None
-        marked = EDGE.join(pieces) if text else b""
-        return marked.replace(FLAG.encode(), AS_TEXT) if is_flagged else marked
+            raise BadRow(f"the chat template rejects it ({_reason(error)})", kind="template_error") from None
+        marked = self._mark(trace.text, self._choose(conversation, targets))
+        marked = marked.replace(FLAG.encode(), AS_TEXT) if is_flagged else marked
+        return marked + (COUNT + DROPPED_REASONING.encode()) * dropped if dropped else marked
+
+    def skip(self, bad: BadRow) -> bytes:
+        """Gives what stands for a bad row: no text, and a count for its cause."""
+        return COUNT + f"{SKIPPED_FOR}{bad.kind}".encode()
 
     def learned(self, name: str) -> Learned:
         """Compiles and verifies a template, the first time that it is asked for."""
@@ -100,55 +110,83 @@ class Renderer:
     def turn_markers(self) -> str:
         return " ".join(turn_markers(self.learned(name).habits) for name in self.templates)
 
-    def notices(self) -> Iterator[str]:
-        """What a user should know of these templates."""
-        for name in self.templates:
-            habits, finder = self.learned(name)
-            missing = [what for what in left_out(habits) if name == WITH_TOOLS or not self._has_own_for(what)]
-            if missing:
-                yield f"{_called(name)} leaves out {', '.join(missing)}, if a row has any"
-            if self.loss != "all" and _skips_reasoning(habits, finder):
-                yield (
-                    f"the generation prompt of {_called(name)} rules reasoning out, so reasoning is a target only in "
-                    'rows with "chat_template_kwargs": {"enable_thinking": true}'
-                )
-            if not finder.closes_turns:
-                yield f"{_called(name)} prints no token to end the last turn, so the model is not taught to stop there"
-
-    def _has_own_for(self, what: str) -> bool:
-        return WITH_TOOLS in self.templates and what.startswith("tool")
-
     def _learn(self, name: str) -> Learned:
-        remedy = "pass another with --chat-template"
+        defaults = self.tokens | self.arguments
+        # The template for tools gets only rows with tools, and so must its probes. Others may fail without a list.
+        for tools in [[TOOL]] if name == WITH_TOOLS else (None, []):
+            habits = habits_of(self._compile(name, defaults | {"tools": tools}))
+            if not (fault := _fault_in_printing(habits)):
+                break
+        if fault:
+            raise TokenmillError(f"{_called(name)} {fault}; {_ANOTHER}")
+        finder = finder_of(habits, str(defaults.get("eos_token") or ""), self.added)
+        if self.loss == "all":
+            return Learned(habits, finder, RowChecker(habits, None))
+        try:  # Other forms of conversation are verified when a row has them.
+            for conversation in map(habits.adapted, map(probe, ("user assistant", "user assistant user assistant"))):
+                if trace := habits.render(conversation):
+                    verify_targets(habits, finder, conversation, trace)
+        except BadRow as bad:
+            raise TokenmillError(f"{bad.cause}; {bad.remedy.replace(', use', ', or use')}") from None
+        if not finder.stops.after_answer:
+            raise TokenmillError(
+                f"{_called(name)} prints no token to end a turn, and the tokenizer names no EOS to add, so a model "
+                "would never learn to stop; name one with --template-arg eos_token=TOKEN"
+            )
+        return Learned(habits, finder, RowChecker(habits, finder))
+
+    def _compile(self, name: str, defaults: Json) -> TracedTemplate:
         try:
-            template = TracedTemplate(self.templates[name], datetime.fromisoformat(self.date))
+            return TracedTemplate(self.templates[name], datetime.fromisoformat(self.date), defaults)
         except (TemplateError, SyntaxError, RecursionError) as error:
             line = f", line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
-            raise TokenmillError(f"{_called(name)}{line}: not valid Jinja ({_reason(error)}); {remedy}") from None
-        habits = habits_of(template, self.tokens, for_tools=name == WITH_TOOLS)
-        if fault := _fault_in_printing(habits):
-            raise TokenmillError(f"{_called(name)} {fault}; {remedy}")
-        finder = finder_of(habits)
-        if self.loss != "all" and (fault := fault_of(habits, finder)):
-            raise TokenmillError(
-                f"cannot find the targets of {_called(name)}: {fault}; "
-                "give --chat-template a copy with {% generation %} tags round the assistant's turns, or use --loss all"
-            )
-        return Learned(habits, finder)
+            raise TokenmillError(f"{_called(name)}{line}: not valid Jinja ({_reason(error)}); {_ANOTHER}") from None
 
-    def _edges(self, conversation: Conversation, turns: list[Turn]) -> list[int]:
-        """Where the targets start and stop, in the turns that are trained on."""
-        answers = [(at, message) for at, message in enumerate(conversation.messages) if message["role"] == "assistant"]
-        first = max(conversation.context, answers[-1][0] if answers and self.loss == "last" else 0)
-        wanted = [at >= first and message.get("weight") != 0 for at, message in answers]
-        if not all(wanted):
-            by_identity = {id(message): is_wanted for (_, message), is_wanted in zip(answers, wanted, strict=True)}
-            if all(id(turn.message) in by_identity for turn in turns):
-                wanted = [by_identity[id(turn.message)] for turn in turns]
-            elif len(turns) != len(answers):
-                raise BadRow("the template joins some of the assistant's messages, and only some are to be trained on")
-            turns = [turn for turn, is_wanted in zip(turns, wanted, strict=True) if is_wanted]
-        return [edge for turn in turns for span in turn.spans if span[1] > span[0] for edge in span]
+    def _choose(self, conversation: Conversation, targets: list[Target]) -> list[Target]:
+        """Keeps the targets of the turns that are trained on."""
+        messages, _, context = conversation
+        is_weighted = False
+        for number, message in enumerate(messages):
+            if WEIGHT in message:
+                is_weighted = True
+                self._require_obeyed(number, message)
+        if self.loss == "all" or not (is_weighted or context or self.loss == "last"):
+            return targets
+        answers = [(at, message) for at, message in enumerate(messages) if message["role"] == "assistant"]
+        first = max(context, answers[-1][0] if answers and self.loss == "last" else 0)
+        wanted = {id(message): at >= first and message.get(WEIGHT) != 0 for at, message in answers}
+        if all(wanted.values()):
+            return targets
+        if all(id(target.message) in wanted for target in targets):
+            return [target for target in targets if wanted[id(target.message)]]
+        turns = [list(turn) for _, turn in groupby(targets, lambda target: id(target.message or target))]
+        if len(turns) != len(answers):
+            raise refuse_targets("it joins some of the assistant's messages, and only some are to be trained on")
+        return [target for turn, is_wanted in zip(turns, wanted.values(), strict=True) if is_wanted for target in turn]
+
+    def _require_obeyed(self, number: int, message: Json) -> None:
+        """Refuses a mark for training that goes against `loss`, where that cannot give way."""
+        role, called = message["role"], f"message {number + 1} ({message['role']})"
+        if self.loss == "all" and role == "assistant" and not message[WEIGHT]:
+            raise BadRow(f"{called} is marked not to be trained on", "leave out --loss all", kind="train_flag")
+        if self.loss != "all" and role != "assistant" and message[WEIGHT]:
+            cause = f"{called} is marked to be trained on, and only the assistant's can be"
+            raise BadRow(cause, "remove that mark, use --loss all", kind="train_flag")
+
+    def _mark(self, text: str, targets: list[Target]) -> bytes:
+        pieces: list[str] = []
+        done = added = 0
+        for _, start, stop, token in targets:
+            if stop > start or token:
+                pieces += (text[done:start], text[start:stop] + token)
+                done, added = stop, added + bool(token)
+        pieces.append(text[done:])
+        if self.loss == "all" and text:
+            pieces = ["", "".join(pieces), ""]
+        try:
+            return EDGE.join(map(str.encode, pieces)) + (COUNT + ADDED_STOPS.encode()) * added
+        except UnicodeEncodeError as error:
+            raise BadRow(f"the text holds a lone surrogate (U+{ord(error.object[error.start]):04X})") from None
 
     def _spellings(self, name: str, tokens: tuple[str, ...]) -> Spellings:
         spellings: Spellings = self._made.get(name) or self._made.setdefault(name, Spellings(tokens))
@@ -192,13 +230,6 @@ def _fault_in_printing(habits: Habits) -> str | None:
     except Exception as error:
         return f"fails on a plain question and answer ({_reason(error)})"
     return None if "Zq0user" in text and "Zq1assistant" in text else "does not print a plain question and answer"
-
-
-def _skips_reasoning(habits: Habits, finder: TargetFinder) -> bool:
-    conversation = habits.adapted(probe("user thought"))
-    if (trace := habits.render(conversation)) is None or (at := trace.text.find("Zq1reasoning")) < 0:
-        return False
-    return not any(start <= at < stop for turn in finder.turns(conversation, trace) for start, stop in turn.spans)
 
 
 def _called(name: str) -> str:

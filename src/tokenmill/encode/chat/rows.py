@@ -1,171 +1,202 @@
 """A row in any of the usual shapes, as the messages and variables that a chat template reads."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tokenmill.corpus.columns import list_columns
 from tokenmill.corpus.options import BadRow
+from tokenmill.encode.chat.messages import MEDIA, decode, list_fields, read_message
 from tokenmill.types import Json
 
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 ARGUMENTS = "chat_template_kwargs"
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
-_TEXT_PARTS = ("text", "thinking")
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_NOT_CONTENT = frozenset(("text", "value", "message", "parts"))  # Where other formats keep it, and no template looks.
 _PAIRS = ("prompt", "completion", "instruction", "input", "output", "history")
+_PROMPTS = (*MESSAGE_COLUMNS, "prompt", "instruction", "question", "input")  # What may come before a `chosen` answer.
+_LABELS = ("label", "kto_tag")  # False for an answer that is an example of what not to say.
+_WEIGHTS = ("weight", "loss_weight", "train", "training", "trainable")
+_MASKS = ("loss_mask", "mask")  # As lists, they have a flag for each message or token.
+_SYSTEM = ("system", "system_prompt")
+_LISTS = ("tools", "documents")
+_VARIABLES = (*_LISTS, "functions", "enable_thinking", ARGUMENTS)
+_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}  # As CSV spells them.
+_EXTRAS = frozenset((*_LABELS, *_WEIGHTS, *_MASKS, *_SYSTEM, *_VARIABLES, *MEDIA))
 
-COLUMNS = (*MESSAGE_COLUMNS, *_PAIRS, "system", "tools", "documents", ARGUMENTS, *_MEDIA)  # All that may be read.
+COLUMNS = (*_PROMPTS, *_PAIRS, "chosen", *_EXTRAS)  # All that may be read.
 
 
 class Conversation(NamedTuple):
-    messages: list[Json]  # Fresh dicts, with no None among their values.
+    messages: list[Json]  # Fresh dicts, each with a role and content.
     variables: Json  # `tools`, `documents` and the row's own arguments to the template.
     context: int = 0  # So many first messages are only a prompt, even the assistant's among them.
 
 
-def conversation_of(row: Any, column: str | None = None) -> Conversation:
-    """`row` is plain JSON data. `column` names the field with its messages, if that has none of the usual names."""
+def conversation_of(row: Any, columns: Sequence[str] = ()) -> Conversation:
+    """`row` is plain JSON data. `columns` name its messages, or else the pieces of its prompt and then its answer."""
     if isinstance(row, list):
-        row, column = {"messages": row}, None
+        row, columns = {"messages": row}, ()
     if not isinstance(row, dict):
         raise BadRow("this is not a conversation but a single value", "give each row a list of messages")
-    if medium := next(filter(row.get, _MEDIA), None):
-        raise BadRow(f"the row has {medium!r}, and only text can be tokenized", "remove it")
-    prompt, rest = _exchange(row, column)
-    messages = [*prompt, *rest]
-    if messages and (system := row.get("system")) and messages[0]["role"] != "system":
-        prompt = [_message({"role": "system", "content": system}), *prompt]
-        messages = [*prompt, *rest]
-    variables = dict(_field(row, ARGUMENTS, dict) or {})
-    for name in ("tools", "documents"):
-        if given := _field(row, name, list):
-            variables[name] = [_decoded(item, f"each of the {name}", dict) for item in given]
-    return Conversation(messages, variables, len(prompt))
+    prompt, rest = _read_columns(row, columns) if columns else _find_exchange(row)
+    if not columns and row.get("chosen") and not (rest and rest[-1]["role"] == "assistant"):
+        raise _refuse_preference(row)
+    if _EXTRAS.isdisjoint(row) or not (prompt or rest):
+        return Conversation(prompt + rest, {}, len(prompt))
+    _require_trainable(row)
+    prompt = _read_system(row, (prompt or rest)[0]) + prompt
+    return Conversation(prompt + rest, _read_variables(row), len(prompt))
 
 
-def _exchange(row: Json, column: str | None) -> tuple[list[Json], list[Json]]:
-    """The messages that are only a prompt, and the others."""
-    if column is not None:
-        value: Any = row
-        for name in [column] if column in row else column.split("."):
-            if not isinstance(value, dict) or name not in value:
-                raise BadRow(f"there is no column {column!r}", f"pass --column with one of: {_columns(row)}")
-            value = value[name]
-        return [], _messages(value, column)
+def _find_exchange(row: Json) -> tuple[list[Json], list[Json]]:
+    """Gives the messages that are only a prompt, and the others."""
     for name in MESSAGE_COLUMNS:
         if row.get(name) is not None:
-            return [], _messages(row[name], name)
+            return [], _read_messages(row[name], name)
     if row.get("prompt") is not None and row.get("completion") is not None:
-        return _side(row["prompt"], "user"), _side(row["completion"], "assistant")
+        return _read_columns(row, ("prompt", "completion"))
     if row.get("instruction") is not None and row.get("output") is not None:
-        return [], _alpaca(row)
-    if any(name in row for name in MESSAGE_COLUMNS):
+        return [], _read_alpaca(row)
+    if row.get("chosen") or any(name in row for name in MESSAGE_COLUMNS):
         return [], []
     for pair in (("prompt", "completion"), ("instruction", "output")):
         if all(name in row for name in pair):
             raise BadRow(f"the {next(name for name in pair if row[name] is None)} is null")
     raise BadRow(
-        f"no conversation is found among {_columns(row)}",
+        f"no conversation is found among {list_fields(row)}",
         "give it messages, conversations, prompt and completion, or instruction and output, or pass --column",
     )
 
 
-def _columns(row: Json) -> str:
-    return list_columns((name,) for name in row)
+def _read_columns(row: Json, columns: Sequence[str]) -> tuple[list[Json], list[Json]]:
+    *asked, answered = (_read_column(row, column) for column in columns)
+    if not asked:
+        return [], _read_messages(answered, columns[0])
+    if answered is None:
+        raise BadRow(f"the {columns[-1]} is null")
+    if asked[1:] and all(isinstance(value, str | None) for value in asked):
+        asked = ["\n\n".join(filter(None, asked))]
+    prompt = [message for value in asked for message in _read_side(value, "user")]
+    answer = _read_side(answered, "assistant")
+    # Preference data often has the whole conversation under `chosen`, and its prompt once more in a column.
+    if answer[: len(prompt)] == prompt:
+        return prompt, answer[len(prompt) :]
+    if answer and answer[0]["role"] in ("system", "user") and all(message in answer for message in prompt):
+        return answer[:-1], answer[-1:]
+    return (_read_history(row) if "instruction" in columns else []) + prompt, answer
 
 
-def _side(value: Any, role: str) -> list[Json]:
-    """A prompt or a completion: messages, or the text of one. In CSV files, messages are a string of JSON."""
-    if isinstance(value, str) and value.startswith("[") and '"role"' in value:
-        try:
-            return _messages(value, role)
-        except BadRow:
-            pass
-    return _messages([{"role": role, "content": value}] if isinstance(value, str) else value, "a prompt or completion")
+def _read_column(row: Json, column: str) -> Any:
+    value: Any = row
+    for name in [column] if column in row else column.split("."):
+        if not isinstance(value, dict) or name not in value:
+            raise BadRow(f"there is no column {column!r}", f"pass --column with one of: {list_fields(row)}")
+        value = value[name]
+    return value
 
 
-def _alpaca(row: Json) -> list[Json]:
-    asked, history = [row["instruction"], row.get("input") or ""], _field(row, "history", list) or []
+def _read_side(value: Any, role: str) -> list[Json]:
+    """Reads a prompt or a completion: messages, one message, or the text of one. In CSV, messages are JSON."""
+    if isinstance(value, str) and value.startswith(("[", "{")) and ('"role"' in value or '"from"' in value):
+        with suppress(BadRow):
+            parsed = decode(value, role, list | dict)
+            first = parsed[0] if isinstance(parsed, list) else parsed
+            is_message = isinstance(first, dict) and ({"role", "content"} <= {*first} or {"from", "value"} <= {*first})
+            value = parsed if is_message else value
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    return _read_messages([value] if isinstance(value, dict) else value, "a prompt or completion")
+
+
+def _read_alpaca(row: Json) -> list[Json]:
+    asked = [row["instruction"], row.get("input") or ""]
     if not all(isinstance(text, str) for text in asked):
         raise BadRow("instruction and input must be text")
+    return _read_history(row) + _read_pairs([["\n\n".join(filter(None, asked)), row["output"]]])
+
+
+def _read_history(row: Json) -> list[Json]:
+    history = _read_field(row, "history", list) or []
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow("history must be a list of [question, answer] pairs")
-    pairs = [*history, ["\n\n".join(filter(None, asked)), row["output"]]]
+    return _read_pairs(history)
+
+
+def _read_pairs(pairs: list[list[Any]]) -> list[Json]:
     turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
-    return [_message({"role": role, "content": content}) for role, content in turns]
+    return _read_messages([{"role": role, "content": content} for role, content in turns], "history")
 
 
-def _messages(value: Any, name: str) -> list[Json]:
-    return [] if value is None else [_message(message) for message in _decoded(value, name, list)]
+def _read_messages(value: Any, name: str) -> list[Json]:
+    return [] if value is None else [message for given in decode(value, name, list) for message in read_message(given)]
 
 
-def _message(given: Any) -> Json:
-    """A copy as transformers hands it to a template: without nulls, and with reasoning under both usual names."""
-    if type(given) is not dict:
-        given = _decoded(given, "each message", dict)
-    if len(given) == 2 and type(given.get("content")) is str and type(given.get("role")) is str:
-        return dict(given)
-    message: Json = {key: value for key, value in given.items() if value is not None}
-    if "role" not in message and isinstance(message.get("from"), str):
-        message = _from_sharegpt(message)
-    if not isinstance(message.get("role"), str):
-        raise BadRow(f"a message has no role, only {_columns(message)}")
-    reasoning = next((message[key] for key in REASONING_FIELDS if key in message), None)
-    if reasoning is not None:
-        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-    if message.get("function_call") and not message.get("tool_calls"):  # OpenAI's older form.
-        function = _decoded(message["function_call"], "a function_call", dict)
-        message["tool_calls"] = [{"type": "function", "function": function}]
-    if "tool_calls" in message:
-        calls = _decoded(message["tool_calls"] or [], "tool_calls", list)
-        message["tool_calls"] = [_decoded(call, "each tool call", dict) for call in calls]
-    if "content" not in message and (message.keys() <= {"role", "name", "weight"} or message.keys() & _NOT_CONTENT):
-        raise BadRow(f"a message has no content, only {_columns(message)}", "put its text under 'content'")
-    if message.get("weight", 1) not in (0, 1):
-        raise BadRow(f"a message has the weight {message['weight']!r:.30}", "make it the number 0 or 1")
-    _check_content(message.get("content", ""), message["role"])
-    return message
+def _refuse_preference(row: Json) -> BadRow:
+    asked = [name for name in _PROMPTS if row.get(name) is not None]
+    asked = ["instruction", "input"] if asked[:1] == ["instruction"] and "input" in row else asked[:1]
+    flags = " ".join(f"--column {name!r}" for name in (*asked, "chosen"))
+    cause = "this is preference data, with its answer under 'chosen'"
+    return BadRow(cause, f"to train on the good answers, pass {flags}", kind="preference")
 
 
-def _from_sharegpt(message: Json) -> Json:
-    speaker = message.pop("from")
-    turn = {"role": _SHAREGPT_ROLES.get(speaker, speaker)}
-    if speaker != "function_call":
-        return turn | {"content" if key == "value" else key: value for key, value in message.items()}
-    calls = _decoded(message.pop("value", None), "a function_call", dict | list)
-    functions = [_decoded(call, "a function_call", dict) for call in (calls if isinstance(calls, list) else [calls])]
-    return turn | {"content": "", "tool_calls": [{"type": "function", "function": at} for at in functions]} | message
+def _require_trainable(row: Json) -> None:
+    """Refuses a row whose other columns say that it is not simply to be trained on."""
+    if medium := next(filter(row.get, MEDIA), None):
+        raise BadRow(f"the row has {medium!r}, and only text can be tokenized", "remove it")
+    for name in _LABELS:
+        if _read_boolean(row.get(name)) is False:
+            cause = f"its {name} is false, which marks a rejected answer (skipping such rows keeps the good answers)"
+            raise BadRow(cause, f"remove the column {name!r} if it means something else", kind="rejected_answer")
+    for name in _WEIGHTS:
+        if row.get(name) not in (None, "") and not _read_boolean(row[name]):
+            cause = f"its {name!r} is {row[name]!r:.30}, and all rows of a store are trained on alike"
+            raise BadRow(cause, f"remove the column {name!r} to train on it too", kind="train_flag")
+    for name in _MASKS:
+        if row.get(name) and str(row[name]).startswith("["):
+            cause = f"the row has a list under {name!r}, which does not plainly say what to train on"
+            raise BadRow(cause, 'replace that with "train": true or false on each message', kind="train_flag")
 
 
-def _check_content(content: Any, role: str) -> None:
-    """A tool may return any data. Whatever else is not text would be stored as a placeholder, or as Python's repr."""
-    if isinstance(content, str):
-        return
-    if not isinstance(content, list) and role != "tool":
-        raise BadRow(f"the content of a message is not text but {type(content).__name__}")
-    for part in content if isinstance(content, list) else ():
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        is_text = kind in _TEXT_PARTS and (kind != "text" or isinstance(part.get("text"), str))
-        if not is_text and (role != "tool" or any(medium in str(kind) for medium in _MEDIA)):
-            raise BadRow(f"a message has a part of type {kind!r}, and only text can be tokenized", "remove it")
+def _read_boolean(value: Any) -> bool | None:
+    return None if value is None else _BOOLEANS.get(str(value).lower())
 
 
-def _field(row: Json, name: str, kind: type) -> Any:
+def _read_system(row: Json, first: Json) -> list[Json]:
+    """Gives the system message of a row's column, unless the `first` message is that already."""
+    if not (name := next(filter(row.get, _SYSTEM), None)):
+        return []
+    system = read_message({"role": "system", "content": row[name]})
+    if first["role"] != "system":
+        return system
+    if str(first["content"]).strip() != str(system[0]["content"]).strip():
+        raise BadRow(f"the row has a system message, and another in the column {name!r}", "keep one of them")
+    return []
+
+
+def _read_variables(row: Json) -> Json:
+    variables = dict(_read_field(row, ARGUMENTS, dict) or {})
+    if (thinking := row.get("enable_thinking")) not in (None, ""):
+        if _read_boolean(thinking) is None:
+            raise BadRow(f"enable_thinking is {thinking!r:.30}", "make it true or false")
+        variables.setdefault("enable_thinking", _read_boolean(thinking))
+    given = {"tools": row.get("functions")} | {name: variables.pop(name) for name in _LISTS if name in variables}
+    if tools := _read_field(row, "tools", list) or _read_field(given, "tools", list):
+        variables["tools"] = list(map(_read_tool, tools))
+    if documents := _read_field(row, "documents", list) or _read_field(given, "documents", list):
+        variables["documents"] = [decode(item, "each of the documents", dict) for item in documents]
+    return variables
+
+
+def _read_tool(given: Any) -> Json:
+    """Gives a bare definition, or one of Anthropic's, the wrapper that OpenAI's have."""
+    tool: Json = decode(given, "each of the tools", dict)
+    if "function" in tool:
+        return tool if "type" in tool else {"type": "function"} | tool
+    if "name" not in tool or tool.get("type", "function") != "function":
+        return tool  # One that is built in, such as {"type": "code_interpreter"}.
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": function}
+
+
+def _read_field(row: Json, name: str, kind: type) -> Any:
     value = row.get(name)
-    return None if value is None or value == "" else _decoded(value, name, kind)
-
-
-def _decoded(value: Any, name: str, kind: Any) -> Any:
-    """Tables often hold nested data as strings of JSON."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise BadRow(f"{name} is a string that is not JSON ({value[:30]!r})") from None
-    if not isinstance(value, kind):
-        raise BadRow(f"{name} must be {'a list' if kind is list else 'an object'}, not {type(value).__name__}")
-    return value
+    return None if value is None or value == "" else decode(value, name, kind)

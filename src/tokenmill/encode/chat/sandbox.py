@@ -6,7 +6,7 @@ from datetime import datetime
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, Undefined, nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
@@ -36,6 +36,16 @@ class _GenerationTag(Extension):
 
 def is_generation_tag(node: nodes.Node) -> bool:
     return isinstance(node, nodes.Scope) and not any(isinstance(at, nodes.EvalContextModifier) for at in node.body)
+
+
+class _Unprintable(Undefined):
+    __str__ = Undefined._fail_with_undefined_error
+
+
+def make_missing_token(name: str) -> Undefined:
+    """Stands for a token such as `bos_token` that has no value. A template may test for it, but fails to print it."""
+    advice = f"give its spelling with --template-arg {name}=TOKEN, or nothing after the = to do without"
+    return _Unprintable(f"it prints {name}, which this tokenizer does not name: {advice}")
 
 
 class _Namespace(Namespace):

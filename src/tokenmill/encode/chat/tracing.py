@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 from jinja2 import nodes
 
-from tokenmill.encode.chat.sandbox import Sandbox, is_generation_tag
+from tokenmill.encode.chat.sandbox import Sandbox, is_generation_tag, make_missing_token
 from tokenmill.types import Json
 
 Span = tuple[int, int]  # The start and stop of some characters.
 
 PROMPT_SWITCH = "add_generation_prompt"
-_DATA = ("messages", "tools", "documents")
+ROW_DATA = ("messages", "tools", "documents")
 _BRANCHES = ("body", "elif_", "else_")
 
 
@@ -40,23 +40,32 @@ class Trace(NamedTuple):
 
 
 class TracedTemplate:
-    """A compiled chat template. Thread-safe."""
+    """A compiled chat template, with `defaults` for the variables that a row need not give. Thread-safe."""
 
-    def __init__(self, source: str, now: datetime) -> None:
+    def __init__(self, source: str, now: datetime, defaults: Json) -> None:
         sandbox = Sandbox(now)
         tree = sandbox.parse(source)
         self.has_tags = any(map(is_generation_tag, tree.find_all(nodes.Scope)))
-        self.prints_date = "strftime_now" in _names(tree)
+        self.source, self.names = source, _names(tree)
+        self.prints_date = "strftime_now" in self.names
         self.prompt_is_fixed = _prompt_is_fixed(tree)
         tree.body = list(_with_notes(tree.body, 0))
         tree.set_environment(sandbox)
         self._template = sandbox.from_string(tree)
-        self._globals = dict(sandbox.globals)
+        self._globals = dict(sandbox.globals) | {
+            name: make_missing_token(name) for name in self.names if name.endswith("_token")
+        }
+        self._globals |= {"documents": None} | defaults
 
     def render(self, messages: list[Json], variables: Json, *, prompt: bool = False) -> Trace:
         """With `prompt`, the text ends with the generation prompt. Raises whatever the template does."""
         given = {**self._globals, **variables, "messages": messages, PROMPT_SWITCH: prompt}
-        return _trace_of(self._template.root_render_func(self._template.new_context(given, shared=True)), messages)
+        trace = _trace_of(self._template.root_render_func(self._template.new_context(given, shared=True)), messages)
+        parts, last = trace.parts, messages[-1]
+        is_left = len(parts) > 1 and parts[-1].message is None and last["role"] == "assistant" and not prompt
+        if is_left and any(parts[-2].message is message for message in messages[-2:-1]):
+            parts[-1] = parts[-1]._replace(message=last)  # Some take the last answer out, to print it after the loop.
+        return trace
 
 
 def _trace_of(output: Iterator[Any], messages: list[Json]) -> Trace:
@@ -151,7 +160,7 @@ def _prompt_is_fixed(tree: nodes.Template) -> bool:
     """Whether what follows the last loop, the generation prompt included, is sure not to depend on the conversation."""
     last = max((at for at, node in enumerate(tree.body) if isinstance(node, nodes.For)), default=len(tree.body))
     loops, tail = nodes.Template(tree.body[: last + 1]), nodes.Template(tree.body[last + 1 :])
-    derived, known = set(_DATA), 0
+    derived, known = set(ROW_DATA), 0
     while len(derived) > known:
         known = len(derived)
         _spread(tree, derived, under_data=False)

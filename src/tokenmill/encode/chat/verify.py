@@ -1,87 +1,98 @@
-"""Checks a template's targets on probes, against what can be told without tracing it.
+"""Checks a template's targets on a probe, against what can be told without tracing it.
 
 That is: whose words lie inside the targets, and what the template prints when it is asked to prompt for each turn.
 """
 
-from tokenmill.corpus.options import BadRow
-from tokenmill.encode.chat.habits import WORD, Habits, probe
+import re
+from bisect import bisect_right
+
+from tokenmill.encode.chat.habits import Habits
+from tokenmill.encode.chat.probes import WORD
 from tokenmill.encode.chat.rows import Conversation
-from tokenmill.encode.chat.targets import MARKER, TargetFinder, name_of, shared_length
-from tokenmill.encode.chat.tracing import Span
+from tokenmill.encode.chat.targets import MARKER, Target, TargetFinder, name_of, refuse_targets, shared_length
+from tokenmill.encode.chat.tracing import Trace
 
-_SCRIPTS = (
-    "user assistant",
-    "system user assistant user assistant user assistant",
-    "user assistant user assistant user",
-    "user thought user thought",
-    "user inline user inline",
-    "user call",
-    "user call tool assistant user assistant",
-    "user plan tool tool call tool thought",
-)
-_ARGUMENTS: tuple[dict[str, bool], ...] = ({}, {"enable_thinking": True}, {"enable_thinking": False})
+_ASSISTANTS_WORDS = ("assistant", "call", "reasoning")
 
 
-def fault_of(habits: Habits, finder: TargetFinder) -> str | None:
-    """Why this template's targets cannot be trusted, or None if they can."""
-    for script in _SCRIPTS:
-        for arguments in _ARGUMENTS:
-            try:
-                fault = _fault_in(habits, finder, habits.adapted(probe(script, **arguments)))
-            except BadRow as bad:
-                fault = bad.cause
-            if fault:
-                return f"in a conversation of the form {script!r}, {fault}"
-    return None
-
-
-def _fault_in(habits: Habits, finder: TargetFinder, conversation: Conversation) -> str | None:
-    if (trace := habits.render(conversation)) is None:
-        return None  # Such rows will be bad rows.
-    text, turns = trace.text, finder.turns(conversation, trace)
-    spans = [span for turn in turns for span in turn.spans]
-    previous = None
+def verify_targets(habits: Habits, finder: TargetFinder, conversation: Conversation, trace: Trace) -> None:
+    """Raises `BadRow` if the targets of a rendered probe cannot be trusted."""
+    text, targets, has_tags = trace.text, finder.find(conversation, trace), habits.template.has_tags
+    starts, previous, seen = [target.start for target in targets], None, set()
     for word in WORD.finditer(text):
-        span = next((span for span in spans if span[0] <= word.start() and word.end() <= span[1]), None)
-        if word[2] in ("assistant", "call") and span is None:
-            where = "`{% generation %}` tags" if habits.template.has_tags else "loop over the messages"
-            return f"the assistant's words are not printed directly inside the template's {where}"
-        if word[2] not in ("assistant", "call", "reasoning") and span is not None:
-            return f"the {word[2]}'s words are printed as part of the assistant's turn"
-        if span and previous and previous[2] in ("user", "tool") and not habits.template.has_tags:
-            prompted = habits.render(conversation._replace(messages=conversation.messages[: int(word[1])]), prompt=True)
-            prompt, printed = prompted.text.partition(previous[0])[2] if prompted else "", text[previous.end() :]
-            if prompted and not _starts_after(finder, prompt, printed, span[0] - previous.end(), previous[2]):
-                return f"the turn does not begin where the generation prompt {prompt[-60:]!r} ends"
+        at = bisect_right(starts, word.start()) - 1
+        target = targets[at] if at >= 0 and word.end() <= targets[at].stop else None
+        if word[2] in _ASSISTANTS_WORDS and target is None:
+            where = "`{% generation %}` tags" if has_tags else "loop over the messages"
+            raise refuse_targets(f"the assistant's words are not printed directly inside the template's {where}")
+        if word[2] not in _ASSISTANTS_WORDS and target:
+            raise refuse_targets(f"the {word[2]}'s words are printed as part of the assistant's turn")
+        if target and previous and previous[2] in ("user", "tool") and not has_tags:
+            # Each kind of transition is prompted for once, or a long conversation would take quadratic time.
+            transition = text[previous.end() : target.start], text[target.start : word.start()]
+            if transition not in seen and int(previous[1]) + 1 == int(word[1]):
+                seen.add(transition)
+                _verify_start(habits, finder, conversation, previous, *transition)
         previous = word
-    return None if habits.template.has_tags else _fault_at_end(text, spans, finder)
+    for _, start, stop, _ in targets:
+        if header := _squeeze(finder.role_header):
+            trained, final = _squeeze(text[start:stop]), finder.stops.final
+            if trained.startswith(header) or (final and final + header in trained):
+                raise refuse_targets("the assistant's header is printed in the middle of its turn")
+    if not has_tags:
+        _verify_ends(text, targets)
 
 
-def _starts_after(finder: TargetFinder, prompt: str, printed: str, start: int, role: str) -> bool:
-    """Whether `start` is where `prompt` ends in `printed`. Both run from the end of the last message, one of `role`."""
+def _verify_start(
+    habits: Habits, finder: TargetFinder, conversation: Conversation, last: re.Match[str], skipped: str, trained: str
+) -> None:
+    """Between the `last` word before a turn and its first, the text is `skipped` and then `trained`."""
+    prompted = habits.render(conversation._replace(messages=conversation.messages[: int(last[1]) + 1]), prompt=True)
+    if prompted and last[0] in prompted.text:
+        prompt = prompted.text.rpartition(last[0])[2]
+        if not _starts_after(finder, _squeeze(prompt), _squeeze(skipped), _squeeze(trained), last[2]):
+            raise refuse_targets(f"the turn does not begin where the generation prompt {prompt[-60:]!r} ends")
+
+
+def _squeeze(text: str) -> str:
+    """Templates often space a prompt otherwise than the turn that it stands for."""
+    return "".join(text.split())
+
+
+def _starts_after(finder: TargetFinder, prompt: str, skipped: str, trained: str, role: str) -> bool:
+    """Whether what is `skipped` after a message of `role` is what the template prompts with there."""
+    printed, headers = skipped + trained, ("", _squeeze(finder.header), _squeeze(finder.role_header))
     shared = shared_length(prompt, printed, 0, len(printed))
-    if shared == len(prompt):
-        return start >= shared and printed[shared:start].strip() in ("", finder.header.strip())
-    # They may part only at a marker of reasoning, or after it, and never inside the header before it.
+    # They may part at a marker of reasoning, or after it, but never inside the header before it.
     opened = prompt.find(finder.block.opener, 0, shared) if finder.block else -1
     if opened >= 0:
-        return start >= opened
-    skipped = printed[shared:start]
-    if role == "tool" and start >= shared and skipped in ("", finder.header):
+        return len(skipped) >= opened
+    if printed.startswith(prompt):
+        return skipped.startswith(prompt) and skipped[len(prompt) :] in headers
+    if len(skipped) < shared:
+        return False
+    if role == "tool" and skipped[shared:] in headers:
         return True  # Several templates print a turn that goes on after a result otherwise than they prompt for it.
-    names = list(map(name_of, MARKER.findall(rest := prompt[shared:].lstrip())))
+    names = list(map(name_of, MARKER.findall(rest := prompt[shared:])))
+    if not names and finder.role_header.endswith("\n") and skipped.endswith(headers[-1]):
+        return True  # The prompt goes on with the first words of some reasoning, which the turn does not have.
     opens_block = bool(MARKER.match(rest)) and ("think" in names[0].lower() or names[0] in names[1:])
-    return opens_block and start >= shared and (not skipped or bool(MARKER.fullmatch(skipped)))
+    return opens_block and (not skipped[shared:] or bool(MARKER.fullmatch(skipped[shared:])))
 
 
-def _fault_at_end(text: str, spans: list[Span], finder: TargetFinder) -> str | None:
+def _verify_ends(text: str, targets: list[Target]) -> None:
     """A template may print the next question's header with the answer, and then nothing shows where a turn ends."""
-    question = next(word for word in WORD.finditer(text) if word[2] == "user")
-    header = MARKER.findall(text, 0, question.start())[-1:]
-    for start, stop in spans:
+    question = next((word for word in WORD.finditer(text) if word[2] == "user"), None)
+    header = MARKER.findall(text, 0, question.start())[-1:] if question else []
+    for _, start, stop, _ in targets:
         after = MARKER.findall(WORD.split(text[start:stop])[-1])
         following = WORD.search(text, stop)
         is_bare = following is not None and following[2] == "user" and not MARKER.search(text, stop, following.start())
-        if finder.closes_turns and is_bare and len(after) > 1 and after[-1:] == header:
-            return "the next question's header is printed as part of the assistant's turn"
-    return None
+        if is_bare and len(after) > 1 and after[-1:] == header and _is_plain_answer(text[start:stop]):
+            raise refuse_targets("the next question's header is printed as part of the assistant's turn")
+
+
+def _is_plain_answer(text: str) -> bool:
+    """A call, or a block of reasoning with no text after it, has markers of its own before the one that ends it."""
+    kinds = {kind for _, kind in WORD.findall(text)}
+    return "assistant" in kinds and "call" not in kinds
