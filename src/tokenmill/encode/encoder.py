@@ -87,6 +87,7 @@ class Encoder:
         self._dtype = self._drops.cached_dtype if self._drops else np.dtype(dtype)
         if len(prefix) + len(suffix) >= (limit := MAX_JOINT // self._dtype.itemsize):
             raise TokenmillError(f"this tokenizer adds {limit:,} tokens or more to a text; mend its post-processor")
+        self._replacements = _replacements_of(spec, self._dtype)
         self._cache = WordCache(self._encode_words, cache_bytes)
 
     def chunks(self, shard: Shard, batch_bytes: int, memory: int | None = None) -> Iterator[Chunk]:
@@ -117,9 +118,19 @@ class Encoder:
     def _encode_words(self, words: Strings) -> Strings:
         encode = self._drops.encode_marking if self._drops else self._model.encode_compact
         ids, offsets = encode(words, self._pipeline)
+        if self._replacements:
+            replaced = self._replacements.take(ids)
+            return Strings(replaced.text, replaced.offsets[offsets])
         values = Strings(padded(len(ids) * self._dtype.itemsize), offsets * self._dtype.itemsize)
         values.text[: values.size].view(self._dtype)[:] = ids
         return values
+
+
+def _replacements_of(spec: Spec, dtype: DTypeLike) -> Strings | None:
+    """For each id, the bytes of the ids that replace it: itself, unless it is an unused piece. None if none is."""
+    if not (spec.sentencepiece and (unused := dict(spec.sentencepiece.unused))):
+        return None
+    return Strings.of(np.array(unused.get(index, index), dtype).tobytes() for index in range(spec.id_count))
 
 
 @kernel

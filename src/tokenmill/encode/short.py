@@ -39,7 +39,9 @@ class ShortEncoder:
     def __init__(self, spec: Spec, library: Any, cached_words: int = CACHED_WORDS) -> None:
         self._library = library
         # The library may write twice what a Replace puts in before a text's first character.
-        self.trusts_library = not any(map(_may_replace_nothing, flatten(spec.normalizer)))
+        self._is_usable = not any(map(_may_replace_nothing, flatten(spec.normalizer)))
+        self._is_usable &= not (spec.sentencepiece and spec.sentencepiece.unused)
+        self.trusts_library = self._is_usable and not spec.sentencepiece  # On any text, added tokens and all.
         self._normalize = library.normalizer.normalize_str if library.normalizer else None
         self._keeps_plain = all(step.name in _BY_CHARACTER for step in flatten(spec.normalizer)) and (
             not self._normalize or self._normalize(_PLAIN) == _PLAIN
@@ -61,7 +63,7 @@ class ShortEncoder:
 
     def encode(self, text: str) -> Int32s | None:
         """None where only the kernels are sure to give the right ids, or the right error."""
-        if not self.trusts_library:
+        if not self._is_usable:
             return None
         try:
             normal = text
@@ -89,6 +91,8 @@ class ShortEncoder:
         return self._hidden.isdisjoint(encoding.ids) and not self._find_hidden("".join(encoding.tokens))
 
     def _encode_whole(self, text: str) -> Int32s | None:
+        if not self.trusts_library:
+            return None
         encoding = self._library.encode(text, add_special_tokens=False)
         return np.array(encoding.ids, _INT32) if self.agrees_with(encoding) and not self._may_drop else None
 

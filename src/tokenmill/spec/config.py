@@ -11,6 +11,7 @@ from tokenmill.types import Json
 
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # A model's own class would discard the saved pipeline.
 GENERIC_CLASSES = (GENERIC_CLASS, "TokenizersBackend")
+SENTENCEPIECE_RULES = "tokenmill_sentencepiece"  # The setting that holds them in the copy that a token store keeps.
 TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
 
 # These speak of the old folder, the old class or the old ids.

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from tokenmill.spec.config import Config
-from tokenmill.spec.models import BYTE_TOKENS
+from tokenmill import progress
+from tokenmill.spec.config import SENTENCEPIECE_RULES, Config
+from tokenmill.spec.models import BYTE_TOKENS, Bpe
 from tokenmill.spec.spec import AddedToken, Spec
 from tokenmill.types import Json
 
@@ -33,8 +34,17 @@ class Definition:
         return replace(self, spec=self.spec.with_added(tokens.values()))
 
     def as_base(self) -> "Definition":
-        """With a configuration that says nothing of the old class or the old ids."""
-        return replace(self, config=self.config.portable(self.spec))
+        """As plain tokenizer.json, with a configuration that says nothing of the old class or the old ids."""
+        spec, settings = self.spec, dict(self.config.portable(self.spec).settings)
+        if rules := spec.sentencepiece:
+            progress.note(f"the result is a tokenizer.json, which differs from sentencepiece on {rules.describe()}")
+            del settings[SENTENCEPIECE_RULES]
+            spec = replace(spec, sentencepiece=None)
+            if isinstance(model := spec.model, Bpe):
+                unused = {index for index, _ in rules.unused}
+                merges = [pair for pair in model.merges if model.vocab["".join(pair)] not in unused]
+                spec = replace(spec, model=replace(model, merges=merges))
+        return replace(self, spec=spec, config=Config(settings))
 
     def with_specials(self, specials: list[AddedToken]) -> "Definition":
         """With more special tokens. One that it has already keeps its place and its flags."""

@@ -31,6 +31,23 @@ class AddedToken:
 
 
 @dataclass(frozen=True)
+class SentencePieceRules:
+    """What a SentencePiece model does that tokenizer.json cannot express. tokenmill's encoder follows these too."""
+
+    # Added tokens that are found in the normalized text, so that `a[X]b` is `▁a [X] b`. The library would mark each
+    # section with a `▁` of its own, or look for `▁[X]`.
+    user_defined: list[str]
+    # Pieces that take part in merging, and are split again if they are left over: an id, and the ids that replace it.
+    unused: list[tuple[int, list[int]]]
+
+    def describe(self) -> str:
+        """The text to which tokenizer.json gives other ids."""
+        if self.user_defined:
+            return f"text with a user-defined piece, such as {self.user_defined[0]!r}"
+        return f"text that spells an unused piece, such as the id {self.unused[0][0]}"
+
+
+@dataclass(frozen=True)
 class Spec:
     model: Model = field(default_factory=Bpe)
     normalizer: Step | None = None
@@ -40,6 +57,7 @@ class Spec:
     added_tokens: tuple[AddedToken, ...] = ()
     truncation: Json | None = None  # These two, and a model's dropout, are saved again but never applied.
     padding: Json | None = None
+    sentencepiece: SentencePieceRules | None = None  # No part of tokenizer.json.
 
     @classmethod
     def parse(cls, raw: Json) -> "Spec":
@@ -59,7 +77,7 @@ class Spec:
         }
 
     def in_library(self) -> Any:
-        """A `tokenizers.Tokenizer` that gives tokenmill's ids: it has no truncation, padding or dropout."""
+        """A `tokenizers.Tokenizer` with tokenmill's ids, but for `sentencepiece`: no truncation, padding or dropout."""
         raw = replace(self, truncation=None, padding=None).to_json()
         raw["model"].pop("dropout", None)
         return library.load(raw)

@@ -66,9 +66,10 @@ class Compiler:
     def _added_tokens(self, spec: Spec, normalizer: Any, parse: bool, *, normalized: bool) -> AddedTokens | None:
         """The step for the tokens that are cut out of the raw text, or else of the normalized text."""
         is_marked, tokens = self.spelling != AS_IS, []
+        user_defined = set(spec.sentencepiece.user_defined if spec.sentencepiece else ())
         for token in spec.added_tokens:
-            if token.normalized == normalized:
-                content = normalizer.normalize_str(token.content) if normalized and normalizer else token.content
+            if (token.normalized or token.content in user_defined) == normalized:
+                content = normalizer.normalize_str(token.content) if token.normalized and normalizer else token.content
                 if content:
                     tokens.append(((content.replace(SPACE, " ") if is_marked else content).encode(), token))
         self.token_spellings |= {spelling for spelling, _ in tokens}

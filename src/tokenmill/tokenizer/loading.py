@@ -13,11 +13,11 @@ import orjson
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.spec import library
-from tokenmill.spec.config import GENERIC_CLASS, GENERIC_CLASSES, Config
+from tokenmill.spec.config import GENERIC_CLASS, GENERIC_CLASSES, SENTENCEPIECE_RULES, Config
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.presets import BERT_INPUTS
 from tokenmill.spec.reading import read_spec
-from tokenmill.spec.spec import AddedToken
+from tokenmill.spec.spec import AddedToken, SentencePieceRules
 from tokenmill.storage.remote import shown
 from tokenmill.tokenizer import folder as files
 from tokenmill.tokenizer.convert import from_tiktoken, gguf_file
@@ -157,6 +157,8 @@ def _read_json(content: bytes, config: Config, path: Path) -> Definition:
 
 def _defined(raw: Any, config: Config, path: Path) -> Definition:
     spec = read_spec(raw, path)
+    if rules := config.settings.get(SENTENCEPIECE_RULES):
+        spec = replace(spec, sentencepiece=SentencePieceRules(**rules))
     roles = {f"{role.removesuffix('_token')}_token": name for role, name in (raw.get("role_to_token") or {}).items()}
     return Definition(spec, Config(roles | config.settings)).with_named_tokens()
 

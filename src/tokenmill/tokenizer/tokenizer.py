@@ -48,6 +48,11 @@ class Tokenizer:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes a folder that `Tokenizer.load` and transformers' `AutoTokenizer.from_pretrained` both read."""
+        if rules := self._definition.spec.sentencepiece:
+            raise TokenmillError(
+                f"cannot save this SentencePiece model as a tokenizer.json, which would give other ids for "
+                f"{rules.describe()}; keep the model's own file, which tokenmill takes wherever it takes a folder"
+            )
         write_folder(local_path("folder", folder), files_of(self), overwrite=overwrite)
 
     @property
@@ -135,6 +140,10 @@ class Tokenizer:
             self.encode(text, parse_special=parsed)  # If that fails too, it says why.
             raise TokenmillError(f"the tokenizers library finds no offsets for this text: {error}") from error
         if not short_encoder.trusts_library and encoding.ids != self.encode(text, parse_special=parsed).tolist():
+            if rules := self._definition.spec.sentencepiece:
+                raise TokenmillError(
+                    f"the tokenizers library finds no offsets for {rules.describe()}; use sentencepiece"
+                )
             raise TokenmillError(
                 "the tokenizers library finds no offsets for this text, as a Replace pattern matches the empty string "
                 "at its start; change the pattern so that it cannot"

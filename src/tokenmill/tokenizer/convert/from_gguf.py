@@ -112,7 +112,7 @@ def _pieces(keys: Json, types: list[int], unknown: int) -> Spec:
     rules.add_dummy_prefix = keys.get("add_space_prefix", is_bpe)
     rules.remove_extra_whitespaces = not is_bpe and keys.get("remove_extra_whitespaces", False)
     rules.precompiled_charsmap = bytes(byte & 0xFF for byte in keys.get("precompiled_charsmap", []))
-    return from_sentencepiece.bare_spec(proto)
+    return from_sentencepiece.bare_spec(proto, merged=(NORMAL,))
 
 
 def _templates(metadata: Json) -> Json:

@@ -1,17 +1,16 @@
-"""Reads a SentencePiece model as a tokenizer.json with the same ids, and says where that cannot be done."""
+"""Reads a SentencePiece model as a tokenizer with the same ids, or refuses it."""
 
 import base64
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.spec.config import Config
+from tokenmill.spec.config import SENTENCEPIECE_RULES, Config
 from tokenmill.spec.models import Bpe, Model, Unigram, numbered
-from tokenmill.spec.spec import AddedToken, Spec
+from tokenmill.spec.spec import AddedToken, SentencePieceRules, Spec
 from tokenmill.spec.steps import (
     SPACE,
     Metaspace,
@@ -47,13 +46,16 @@ def new_model() -> Any:
 
 
 def convert(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
-    """The tokenizer.json for the model in `content`, and `config` with the model's special tokens named."""
+    """The tokenizer.json for the model in `content`, and `config` with its special tokens and its further rules."""
     proto = _parse(content, path)
     trainer = proto.trainer_spec
     controls = {piece.piece for piece in proto.pieces if piece.type in (UNKNOWN, CONTROL)}
     roles = {f"{role}_token": getattr(trainer, f"{role}_piece") for role in ("bos", "eos", "unk", "pad")}
     config = Config({role: name for role, name in roles.items() if name in controls} | config.settings)
-    spec = bare_spec(proto).with_added(_added_tokens(proto, config))
+    reference = _load_reference(proto, path)
+    spec = replace(bare_spec(proto), sentencepiece=_rules(proto, path)).with_added(_added_tokens(proto, config))
+    if spec.sentencepiece:
+        config |= {SENTENCEPIECE_RULES: asdict(spec.sentencepiece)}
     ids = spec.ids
     for index, token in (config.settings.get("added_tokens_decoder") or {}).items():
         if ids[token["content"]] != int(index):
@@ -61,8 +63,13 @@ def convert(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
                 f"{path} gives {token['content']!r} the id {ids[token['content']]}, but its configuration says "
                 f"{index}; load the folder in transformers, and give what save_pretrained writes"
             )
-    if differences := _differences(spec, proto, content):
-        progress.note(f"{path} gets other ids than sentencepiece gives it for {'; '.join(differences)}")
+    encode = _encoder_of(spec)
+    for kind, text in _trials(proto):
+        if (ours := encode(text)) != (theirs := reference.encode(text)) and not is_tie(proto, ours, theirs):
+            raise TokenmillError(
+                f"{path} would get other ids than sentencepiece gives it for {kind}, such as {text!r:.40}; "
+                "give the model's tokenizer.json"
+            )
 
     def ends(role: str, default: bool) -> list[str]:
         """Where the configuration is silent, BPE models follow Llama and Unigram models T5."""
@@ -74,9 +81,9 @@ def convert(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
     return replace(spec, post_processor=processor).to_json(), config
 
 
-def bare_spec(proto: Any) -> Spec:
-    """The pipeline and the vocabulary, without added tokens or a post-processor."""
-    return replace(_pipeline(proto), model=_model(proto))
+def bare_spec(proto: Any, merged: tuple[int, ...] = (NORMAL, UNUSED)) -> Spec:
+    """The pipeline and the vocabulary, without added tokens or a post-processor. BPE makes the `merged` types."""
+    return replace(_pipeline(proto), model=_model(proto, merged))
 
 
 def _parse(content: bytes, path: Path) -> Any:
@@ -97,7 +104,7 @@ def _parse(content: bytes, path: Path) -> Any:
     return proto
 
 
-def _model(proto: Any) -> Model:
+def _model(proto: Any, merged: tuple[int, ...]) -> Model:
     unknown = next(index for index, piece in enumerate(proto.pieces) if piece.type == UNKNOWN)
     byte_fallback = proto.trainer_spec.byte_fallback
     if proto.trainer_spec.model_type == UNIGRAM:
@@ -109,7 +116,7 @@ def _model(proto: Any) -> Model:
         return Unigram(unknown, scored, byte_fallback)
     # SentencePiece joins any two neighbours that spell a piece, the best-scored piece first. Of equal scores it
     # takes the leftmost, so that a run of spaces grows from its start: hence longer pieces first.
-    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == NORMAL}
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type in merged}
     merges = [
         [piece[:cut], piece[cut:]]
         for piece in sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
@@ -120,6 +127,30 @@ def _model(proto: Any) -> Model:
     return Bpe(vocab=vocab, merges=merges, unk_token=unk_token, fuse_unk=True, byte_fallback=byte_fallback)
 
 
+def _rules(proto: Any, path: Path) -> SentencePieceRules | None:
+    """None if tokenizer.json says all that the model does."""
+    unused = []
+    if proto.trainer_spec.model_type == BPE and any(piece.type == UNUSED for piece in proto.pieces):
+        # Wherever merges make a piece, they take the same steps as in its own text. So it is always split the same way.
+        raw = new_model()
+        raw.CopyFrom(proto)
+        raw.normalizer_spec.Clear()
+        raw.normalizer_spec.add_dummy_prefix = raw.normalizer_spec.remove_extra_whitespaces = False
+        encode = _load_reference(raw, path).encode
+        known = {piece.piece for piece in proto.pieces if piece.type in (NORMAL, UNUSED)}
+        for index, text in ((index, piece.piece) for index, piece in enumerate(proto.pieces) if piece.type == UNUSED):
+            can_occur = len(text) == 1 or any({text[:cut], text[cut:]} <= known for cut in range(1, len(text)))
+            if can_occur and (parts := encode(text)) != [index]:
+                unused.append((index, parts))
+    user_defined = [piece.piece for piece in proto.pieces if _is_after_prefix(proto, piece)]
+    return SentencePieceRules(user_defined, unused) if user_defined or unused else None
+
+
+def _is_after_prefix(proto: Any, piece: Any) -> bool:
+    """Whether it is a user-defined piece that is looked for once a `▁` stands before the text."""
+    return bool(piece.type == USER_DEFINED and proto.normalizer_spec.add_dummy_prefix)
+
+
 def _pipeline(proto: Any) -> Spec:
     rules = proto.normalizer_spec
     steps: list[Step] = []
@@ -127,17 +158,14 @@ def _pipeline(proto: Any) -> Spec:
     if rules.precompiled_charsmap:
         table = base64.b64encode(rules.precompiled_charsmap).decode()
         steps.append(Other("Precompiled", {"precompiled_charsmap": table}))
-    within_words = not any(SPACE in piece.piece[1:] for piece in proto.pieces)
+    within_words = not any(SPACE in piece.piece[1:] or piece.type == USER_DEFINED for piece in proto.pieces)
     if rules.remove_extra_whitespaces and rules.add_dummy_prefix and rules.name.startswith("nmt_") and within_words:
         # These rules turn other whitespace into spaces, so splitting at spaces drops the extra ones.
         splitters = [DROP_SPACES, Metaspace()]
     else:
         if rules.remove_extra_whitespaces:
             steps.append(TRIM_SPACES)
-        if rules.add_dummy_prefix and any(piece.type == USER_DEFINED for piece in proto.pieces):
-            splitters = [Metaspace(SPACE, "first", split=False)]  # Prepend would mark the text after each of them.
-        else:
-            steps += [Prepend(SPACE)] * rules.add_dummy_prefix + [Replace(" ", SPACE)]
+        steps += [Prepend(SPACE)] * rules.add_dummy_prefix + [Replace(" ", SPACE)]
     normalizer, splitter = chain("normalizers", *steps), chain("pretokenizers", *splitters)
     return Spec(normalizer=normalizer, pre_tokenizer=splitter, decoder=piece_decoder(strip=rules.add_dummy_prefix))
 
@@ -145,7 +173,11 @@ def _pipeline(proto: Any) -> Spec:
 def _added_tokens(proto: Any, config: Config) -> list[AddedToken]:
     """With no tokenizer.json, the configuration is the only record of tokens added after the model was made."""
     tokens = {
-        piece.piece: AddedToken(piece.piece, special=piece.type != USER_DEFINED, normalized=piece.type == USER_DEFINED)
+        piece.piece: AddedToken(
+            piece.piece,
+            special=piece.type != USER_DEFINED,
+            normalized=piece.type == USER_DEFINED and not _is_after_prefix(proto, piece),
+        )
         for piece in proto.pieces
         if piece.type in (UNKNOWN, CONTROL, USER_DEFINED)
     }
@@ -168,21 +200,29 @@ def is_tie(proto: Any, ours: list[int], theirs: list[int]) -> bool:
     return len(texts) == 1 and math.isclose(*scores, abs_tol=TIE)
 
 
-def _differences(spec: Spec, proto: Any, content: bytes) -> list[str]:
-    """Each kind of text on which `spec` is found to differ from sentencepiece, with an example."""
+def _load_reference(proto: Any, path: Path) -> Any:
     from sentencepiece import SentencePieceProcessor
 
     try:
-        reference = SentencePieceProcessor(model_proto=content)
+        return SentencePieceProcessor(model_proto=proto.SerializeToString())
     except (RuntimeError, ValueError) as error:
-        return [f"any text, since that library refuses it ({error!s:.100})"]
-    converted, examples = spec.in_library(), dict[str, str]()
+        raise TokenmillError(
+            f"sentencepiece refuses {path} ({error!s:.100}); give the model's tokenizer.json"
+        ) from error
+
+
+def _encoder_of(spec: Spec) -> Callable[[str], list[int]]:
+    """Keeps special tokens as text. The library serves where it can, since it needs no kernel compiled."""
+    if spec.sentencepiece:
+        from tokenmill.encode.encoder import Encoder
+        from tokenmill.text.batch import Batch
+        from tokenmill.text.strings import Strings
+
+        encoder = Encoder(spec, cache_bytes=0)
+        return lambda text: encoder.encode(Batch(Strings.of([text]))).ids.tolist()
+    converted = spec.in_library()
     converted.encode_special_tokens = True
-    for kind, text in _trials(proto):
-        ours, theirs = converted.encode(text, add_special_tokens=False).ids, reference.encode(text)
-        if ours != theirs and not is_tie(proto, ours, theirs):
-            examples.setdefault(kind, text)
-    return [f"{kind}, such as {text!r:.40}" for kind, text in examples.items()]
+    return lambda text: converted.encode(text, add_special_tokens=False).ids
 
 
 def _trials(proto: Any) -> Iterator[tuple[str, str]]:
@@ -199,4 +239,4 @@ def _trials(proto: Any) -> Iterator[tuple[str, str]]:
     yield "the spelling of a byte token", "a <0x41> b"
     for piece in pieces(USER_DEFINED):
         yield from (("text beside a user-defined piece", text) for text in (f"a{piece}b", f"a {piece} b", piece))
-    yield from (("text that spells an unused piece", f"a{piece}b {piece}") for piece in pieces(UNUSED))
+    yield from (("text that spells an unused piece", f"a{piece}b {piece * 2}") for piece in pieces(UNUSED))

@@ -12,7 +12,16 @@ from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import SPACE, Metaspace, Other, Prepend, Replace, Split, Step, flatten
 from tokenmill.tokenizer.convert import from_sentencepiece
 from tokenmill.tokenizer.convert.conversion import WRITER, Conversion, Inexpressible, describe_step, trial_texts
-from tokenmill.tokenizer.convert.from_sentencepiece import BPE, BYTE, CONTROL, NORMAL, UNIGRAM, UNKNOWN, USER_DEFINED
+from tokenmill.tokenizer.convert.from_sentencepiece import (
+    BPE,
+    BYTE,
+    CONTROL,
+    NORMAL,
+    UNIGRAM,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+)
 
 SUFFIXES = (".model",)
 
@@ -114,6 +123,7 @@ def _set_pieces(proto: Any, spec: Spec) -> None:
                 f"its added tokens match plainly, unlike {added.content!r} (lstrip, rstrip or single_word)"
             )
         kinds.setdefault(added.content, CONTROL if added.special else USER_DEFINED)
+    unused = dict(spec.sentencepiece.unused if spec.sentencepiece else ())
     unknown = model.unk_token or ("<unk>" if model.byte_fallback else None)
     ids = spec.ids
     if unknown is None or unknown not in ids:
@@ -124,8 +134,8 @@ def _set_pieces(proto: Any, spec: Spec) -> None:
     for index in range(spec.id_count):
         # A control piece holds the place of whatever no text can reach.
         token = names.get(index, f"<unused id {index}>")
-        kind = kinds.get(token, NORMAL if token in scores else CONTROL)
-        proto.pieces.add(piece=token, type=kind, score=scores[token] if kind == NORMAL else 0.0)
+        kind = kinds.get(token, UNUSED if index in unused else NORMAL if token in scores else CONTROL)
+        proto.pieces.add(piece=token, type=kind, score=scores[token] if kind in (NORMAL, UNUSED) else 0.0)
     trainer.model_prefix, trainer.model_type = WRITER, BPE if isinstance(model, Bpe) else UNIGRAM
     trainer.vocab_size, trainer.byte_fallback = len(proto.pieces), model.byte_fallback
     trainer.unk_id, trainer.unk_piece = ids[unknown], unknown
