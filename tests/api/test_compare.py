@@ -50,6 +50,7 @@ def naive_figures(path, documents):
         "bytes_per_token": len("".join(documents).encode()) / len(pieces),
         "tokens_per_word": len(pieces) / sum(len(text.encode().split()) for text in documents),
         "unknown_rate": sum(piece in ("<unk>", "[UNK]") for piece in pieces) / len(pieces),
+        "dropped_characters": 0,
         "byte_fallback_rate": sum(piece.startswith("<0x") for piece in pieces) / len(pieces),
         "vocabulary_used": len(set(pieces)) / judge.get_vocab_size(),
         "round_trip_failures": sum(map(str.__ne__, decoded, documents)),

@@ -72,7 +72,7 @@ def compare(
             with progress.phase("drawing the page"):
                 specs = [spec_of(tokenizer) for _, tokenizer in loaded]
                 write_file(page, render_page(summary, specs, passages).encode())
-        skipped = f", skipping {total['skipped']:,} bad rows" if total["skipped"] else ""
+        skipped = f", skipping {progress.format_count(total['skipped'], 'bad row')}" if total["skipped"] else ""
         progress.note(f"compared on {progress.format_size(total['bytes'])}{skipped}{f'; see {page}' if page else ''}")
         return summary
 

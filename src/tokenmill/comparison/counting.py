@@ -20,6 +20,7 @@ class Usage(NamedTuple):
     tokens: Int64s
     unknown: Int64s
     fallbacks: Int64s
+    dropped: Int64s  # Characters that got no id.
     ends: Int64s  # Of each segment's part of `distinct`.
     distinct: Ids
 
@@ -33,8 +34,8 @@ def count_words(documents: Strings) -> Int64s:
 
 def count_ids(ids: Ids, edges: Int64s, kinds: Bytes) -> Usage:
     """Segment `i` has the ids from `edges[i]` to `edges[i + 1]`. `kinds` has an item for each id of the vocabulary."""
-    unknown, fallbacks, ends = np.zeros((3, len(edges) - 1), np.int64)
-    usage = Usage(np.diff(edges), unknown, fallbacks, ends, np.empty(len(ids) + 1, np.uint32))
+    unknown, fallbacks, dropped, ends = np.zeros((4, len(edges) - 1), np.int64)
+    usage = Usage(np.diff(edges), unknown, fallbacks, dropped, ends, np.empty(len(ids) + 1, np.uint32))
     kept = _count_ids(ids, edges, kinds, np.zeros(len(kinds), np.uint32), usage)
     return usage._replace(distinct=usage.distinct[:kept].copy())
 

@@ -41,7 +41,8 @@ class Compared:
 
     def usage(self, batch: Batch, edges: Int64s) -> Usage:
         encoded = self.encoder.encode(batch)
-        return count_ids(encoded.ids, offsets_of(encoded.lengths)[edges], self.kinds)
+        usage = count_ids(encoded.ids, offsets_of(encoded.lengths)[edges], self.kinds)
+        return usage if encoded.dropped is None else usage._replace(dropped=np.diff(offsets_of(encoded.dropped)[edges]))
 
     def fail_round_trip(self, passages: list[str]) -> list[bool]:
         encoded = self.encoder.encode(Batch(Strings.of(passages)))

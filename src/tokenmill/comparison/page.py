@@ -18,6 +18,7 @@ from tokenmill.comparison.table import (
     short_names,
     shown_sources,
 )
+from tokenmill.progress import format_count
 from tokenmill.spec.spec import Spec
 from tokenmill.terminal import printable
 from tokenmill.types import Json
@@ -128,7 +129,7 @@ def _verdict(total: Json) -> str:
     tied = sum(row["tokens"] == best["tokens"] for row in total["tokenizers"]) > 1
     if tied or len(total["tokenizers"]) == 1:
         return ""
-    lossy = best["unknown_rate"] or best["round_trip_failures"]
+    lossy = best["unknown_rate"] or best["dropped_characters"] or best["round_trip_failures"]
     return f"<b>{_name(best['name'])}</b> needs the fewest tokens{', but loses some of the text' if lossy else ''}."
 
 
@@ -212,7 +213,9 @@ def _chosen(sources: list[Json], passages: dict[str, list[str]]) -> Iterator[tup
 def _side_by_side(source: str, names: list[str], cuts: Sequence[list[Span]]) -> str:
     panels = []
     for number, (name, spans) in enumerate(zip(names, cuts, strict=True)):
-        heading = f"{_series(number, name)} <small>{sum(len(span.tokens) for span in spans):,} tokens</small>"
+        heading = (
+            f"{_series(number, name)} <small>{format_count(sum(len(span.tokens) for span in spans), 'token')}</small>"
+        )
         coloured = "".join(_span(place, span) for place, span in enumerate(spans))
         panels.append(f'<div class="panel"><h3>{heading}</h3><div class="passage" dir="auto">{coloured}</div></div>')
     return f'<h4>{_name(source)}</h4><div class="grid">{"".join(panels)}</div>\n'

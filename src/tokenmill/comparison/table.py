@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from tokenmill.progress import format_size
+from tokenmill.progress import format_count, format_size
 from tokenmill.terminal import printable
 from tokenmill.types import Json
 
@@ -29,6 +29,7 @@ COLUMNS = (
     ("bytes_per_token", "bytes\nper token", ".3f"),
     ("tokens_per_word", "tokens\nper word", ".3f"),
     ("unknown_rate", "\nunknown", ".2%"),
+    ("dropped_characters", "dropped\ncharacters", ",d"),
     ("byte_fallback_rate", "byte\nfallback", ".2%"),
     ("vocabulary_used", "vocabulary\nused", ".1%"),
     ("round_trip_failures", "round-trip\nfailures", ",d"),
@@ -67,7 +68,7 @@ def shown_sources(summary: Json) -> list[Json]:
 
 
 def caption(source: Json) -> str:
-    counts = [f"{source['documents']:,} document{'s' * (source['documents'] != 1)}"]
+    counts = [format_count(source["documents"], "document")]
     counts += [f"{source[kind]:,} {kind}" for kind in ("empty", "skipped") if source[kind]]
     return ", ".join([format_size(source["bytes"]), *counts])
 

@@ -13,7 +13,8 @@ class Totals:
 
     def __init__(self, vocab_size: int, sources: int, open_sources: int) -> None:
         self.vocab_size = vocab_size
-        self.tokens, self.unknown, self.fallbacks, self.used, self.failures = np.zeros((5, sources), np.int64)
+        self.tokens, self.unknown, self.fallbacks, self.dropped = np.zeros((4, sources), np.int64)
+        self.used, self.failures = np.zeros((2, sources), np.int64)
         self.seen = np.zeros(vocab_size, np.uint8)  # In any source.
         self._bits, self._owners = np.zeros(open_sources * (vocab_size // 64 + 1), np.int64), np.arange(open_sources)
 
@@ -22,15 +23,16 @@ class Totals:
         np.add.at(self.tokens, sources, usage.tokens)
         np.add.at(self.unknown, sources, usage.unknown)
         np.add.at(self.fallbacks, sources, usage.fallbacks)
+        np.add.at(self.dropped, sources, usage.dropped)
         mark_used(usage.distinct, usage.ends, sources, self._bits, self._owners, self.used, self.seen)
 
     def rows(self, count: int) -> list[list[int]]:
         """For all sources together, and then for each of the first `count`: the arguments of `figures`."""
-        each = np.stack([self.tokens, self.unknown, self.fallbacks, self.failures, self.used])[:, :count]
+        each = np.stack([self.tokens, self.unknown, self.fallbacks, self.dropped, self.failures, self.used])[:, :count]
         return [[*each[:-1].sum(axis=1).tolist(), int(np.count_nonzero(self.seen))], *each.T.tolist()]
 
     def figures(self, row: list[int], baseline: int, source: Json) -> Json:
-        tokens, unknown, fallbacks, failures, used = row
+        tokens, unknown, fallbacks, dropped, failures, used = row
         return {
             "vocab_size": self.vocab_size,
             "tokens": tokens,
@@ -38,6 +40,7 @@ class Totals:
             "bytes_per_token": _ratio(source["bytes"], tokens),
             "tokens_per_word": _ratio(tokens, source["words"]),
             "unknown_rate": _ratio(unknown, tokens),
+            "dropped_characters": dropped,
             "byte_fallback_rate": _ratio(fallbacks, tokens),
             "vocabulary_used": _ratio(used, self.vocab_size),
             "round_trip_failures": failures,

@@ -1,7 +1,8 @@
-"""Counts the characters that a BPE model drops, having no token, no byte fallback and no unknown token for them.
+"""Counts the characters that get no id: those that a pattern passes over, and those that a BPE model drops.
 
-The model sees each distinct word once, so the count must travel through the word cache. A word's ids are followed there
-by one marker for each character that it lost, and the markers are counted and taken out of each batch's ids:
+A BPE model drops what it has no token, no byte fallback and no unknown token for. It sees each distinct word once, so
+the count must travel through the word cache. A word's ids are followed there by one marker for each character that it
+lost, and the markers are counted and taken out of each batch's ids:
 
     words     "the"   "ре"     "mill"
     cached    17      M M      4 9
@@ -13,9 +14,16 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tokenmill.jit.decorators import kernel
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, count_bits, low_bits
 from tokenmill.split.pipeline import Pipeline
+from tokenmill.split.sections import Words
+from tokenmill.text.bits import continuations
 from tokenmill.text.strings import Strings, offsets_of
+from tokenmill.text.word_table import Layout
 from tokenmill.types import Array, Ids, Int64s
+
+_TAB, _RETURN, _SPACE = b"\t\r "
 
 
 class DroppingEncoder(Protocol):
@@ -49,3 +57,23 @@ class DropCounter:
             dropped[is_filled] = np.add.reduceat(is_marker, starts[is_filled], dtype=np.int64)
             ids = ids[~is_marker]
         return ids.astype(self._dtype, copy=False), lengths - dropped, dropped
+
+
+def count_unmatched(words: Words, is_byte_level: bool) -> Int64s:
+    """For each document, the characters, or else the bytes, that are in no word. ASCII white space does not count."""
+    counts = np.zeros(len(words.sections.begins), np.int64)
+    if words.gaps.any():
+        _count_in_gaps(words.layout, is_byte_level, counts)
+    return np.diff(offsets_of(counts)[words.sections.documents])
+
+
+@kernel
+def _count_in_gaps(words: Layout, counts_bytes: bool, counts: Int64s) -> None:
+    """Fills `counts` [sections]. Each byte of a gap has its bit in `words.gaps`."""
+    for section in range(len(counts)):
+        begin, end = words.begins[section], words.ends[section]
+        for base in range(begin - begin % BLOCK, end, BLOCK):
+            inside = low_bits(end - base) & ~low_bits(max(begin - base, 0))
+            blank = bytes_between(words.text, base, _TAB, _RETURN) | bytes_equal(words.text, base, _SPACE)
+            lost = words.gaps[base >> 6] & inside & ~blank
+            counts[section] += count_bits(lost if counts_bytes else lost & ~continuations(words.text, base))

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenmill.encode.dropped import DropCounter, DroppingEncoder
+from tokenmill.encode.dropped import DropCounter, DroppingEncoder, count_unmatched
 from tokenmill.encode.prepared import PreparedModel
 from tokenmill.encode.specials import ParseSpecial, parsing
 from tokenmill.errors import TokenmillError
@@ -31,7 +31,7 @@ class Encoded(NamedTuple):
     lengths: Int64s  # Of each document, or of this part of one.
     special_spellings: Int64s  # For each of those, the places where a special token's spelling stayed text.
     mask: Bytes | None = None  # For conversations: 1 for each id that is a target.
-    dropped: Int64s | None = None  # For each document, the characters that it lost. None if the model can drop none.
+    dropped: Int64s | None = None  # For each document, the characters that it lost. None if it can lose none.
 
 
 class Encoding(Protocol):
@@ -84,6 +84,7 @@ class Encoder:
         self._prefix, self._suffix = np.array(prefix, np.int64), np.array(suffix, np.int64)
         highest = max([spec.id_count - 1, *prefix, *suffix])
         self._drops = DropCounter(cast(DroppingEncoder, self._model), dtype, highest) if spec.may_drop else None
+        self._may_skip, self._is_byte_level = spec.may_skip, spec.is_byte_level
         self._dtype = self._drops.cached_dtype if self._drops else np.dtype(dtype)
         if len(prefix) + len(suffix) >= (limit := MAX_JOINT // self._dtype.itemsize):
             raise TokenmillError(f"this tokenizer adds {limit:,} tokens or more to a text; mend its post-processor")
@@ -113,6 +114,8 @@ class Encoder:
         found, lengths, dropped = ids.text[: ids.size].view(self._dtype), np.diff(ends) // width, None
         if self._drops:
             found, lengths, dropped = self._drops.remove_markers(found, lengths)
+        if self._may_skip:
+            dropped = count_unmatched(words, self._is_byte_level) + (0 if dropped is None else dropped)
         return Encoded(found, lengths, sections.special_spellings, dropped=dropped)
 
     def _encode_words(self, words: Strings) -> Strings:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.encode.short_words import short_splitter
-from tokenmill.spec.library import is_failure
+from tokenmill.spec.panics import is_failure, may_match_nothing
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Regex, Replace, Step, flatten
 from tokenmill.types import Int32s
@@ -25,7 +25,6 @@ _LONGEST_CACHED = 64
 _INT32 = np.dtype(np.int32)
 _BY_CHARACTER = ("NFC", "NFD", "NFKC", "NFKD", "Nmt", "Precompiled")  # To these, no ASCII character affects the next.
 _PLAIN = bytes(range(ord(" "), ord("~") + 1)).decode()
-_MAY_BE_EMPTY = re.compile(r"[*?^$|]|\{[0,]|\\[bBAzZGKyY]|\(\)")  # A pattern with none of these takes a character.
 _first, _id_of, _join = itemgetter(0), attrgetter("id"), bytearray().join
 
 
@@ -41,7 +40,8 @@ class ShortEncoder:
         # The library may write twice what a Replace puts in before a text's first character.
         self._is_usable = not any(map(_may_replace_nothing, flatten(spec.normalizer)))
         self._is_usable &= not (spec.sentencepiece and spec.sentencepiece.unused)
-        self.trusts_library = self._is_usable and not spec.sentencepiece  # On any text, added tokens and all.
+        # Whether it is right on any text, added tokens and all.
+        self.trusts_library = self._is_usable and not spec.sentencepiece and not spec.vanishing_tokens()
         self._normalize = library.normalizer.normalize_str if library.normalizer else None
         self._keeps_plain = all(step.name in _BY_CHARACTER for step in flatten(spec.normalizer)) and (
             not self._normalize or self._normalize(_PLAIN) == _PLAIN
@@ -135,7 +135,7 @@ def _may_replace_nothing(step: Step) -> bool:
         return False
     if not isinstance(step.pattern, Regex):
         return not step.pattern
-    if not _MAY_BE_EMPTY.search(step.pattern.text):
+    if not may_match_nothing(step.pattern):
         return False
     from tokenmill.split.regex import syntax
 

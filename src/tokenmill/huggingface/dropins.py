@@ -170,7 +170,9 @@ def _reserve(base: Definition, settings: Json) -> tuple[Definition, tuple[str, .
         asked.insert(0, settings["unk_token"])
     if needed := [token for token in base.reserved_tokens() if token not in asked]:
         named = ", ".join(needed[:4]) + ", ..." * (len(needed) > 4)
-        progress.note(f"keeping {len(needed):,} more tokens that this tokenizer relies on: {named}")
+        progress.note(
+            f"keeping {progress.format_count(len(needed), 'more token')} that this tokenizer relies on: {named}"
+        )
     return base, tuple(dict.fromkeys(asked + needed))
 
 

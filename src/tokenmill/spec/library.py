@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import orjson
 import tokenizers
 
 from tokenmill.errors import TextError, TokenmillError
+from tokenmill.spec.panics import DAMAGED, explaining_panics
 from tokenmill.types import Json
 
 VERSION: str = tokenizers.__version__
@@ -18,34 +18,18 @@ _QUOTED_CHARACTERS = 60
 _PLACE = re.compile(r" at line \d+ column \d+$")
 
 
-def is_failure(error: BaseException) -> bool:
-    """Whether a call of the library failed, unlike at Ctrl-C. A panic is no `Exception`, and cannot be imported."""
-    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
-
-
-@contextmanager
-def explaining_panics(step: str) -> Iterator[None]:
-    """For a `step` that runs on text. What a component written in Python raises passes as it is."""
-    try:
-        yield
-    except BaseException as error:
-        if isinstance(error, Exception) or not is_failure(error):
-            raise
-        way_out = "if a Replace pattern can match the empty string, change it so that it cannot"
-        if "retry-limit" in str(error):
-            way_out = "the pattern backtracks too much on this text, so write it without one repeat inside another"
-        raise TextError(f"the tokenizers library crashed in {step} ({error}); {way_out}") from error
-
-
 def quoted(pattern: str) -> str:
     """Its start, as tokenizer.json spells it, so that a search of that file finds it."""
     return orjson.dumps(pattern[:_QUOTED_CHARACTERS]).decode() + "…" * (len(pattern) > _QUOTED_CHARACTERS)
 
 
-def load(spec: Json) -> Any:
-    """The `tokenizers.Tokenizer` that a tokenizer.json describes."""
+def load(spec: Json, way_out: str = DAMAGED) -> Any:
+    """The `tokenizers.Tokenizer` that a tokenizer.json describes. `way_out` is the advice if that panics."""
     try:
-        return tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
+        with explaining_panics("loading this tokenizer", way_out):
+            return tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
+    except TextError as error:
+        raise TokenmillError(*error.args) from None  # No text is to blame.
     except Exception as error:
         cause = next(_bad_patterns([spec.get(stage) for stage in ("normalizer", "pre_tokenizer", "decoder")]), None)
         cause = cause or _PLACE.sub("", str(error))
@@ -74,6 +58,12 @@ def describe(tokenizer: Any) -> Json:
             f"this tokenizer cannot be saved ({error}); only tokenmill.train_from_iterator takes custom components"
         ) from error
     return spec
+
+
+def words_of(tokenizer: Any, text: str) -> list[str]:
+    """What the normalizer and the pre-tokenizer of a `tokenizers.Tokenizer` make of `text`."""
+    text = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
+    return [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)] if tokenizer.pre_tokenizer else [text]
 
 
 def new_trainer(model_type: str, options: Json) -> Any:

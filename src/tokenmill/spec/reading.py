@@ -7,8 +7,12 @@ from tokenmill.errors import TokenmillError
 from tokenmill.spec import library
 from tokenmill.spec.layout2 import from_layout2
 from tokenmill.spec.models import Bpe, parse_model
+from tokenmill.spec.panics import DAMAGED, explaining_panics
 from tokenmill.spec.spec import AddedToken, Spec
+from tokenmill.spec.steps import flatten
 from tokenmill.types import Json
+
+_EVERY_LEAD_BYTE = "".join(map(chr, [*range(1, 0x800), *range(0x800, 0xD800, 0x400), *range(0xE000, 0x110000, 0x1000)]))
 
 
 def read_spec(raw: Any, place: object) -> Spec:
@@ -25,10 +29,6 @@ def read_spec(raw: Any, place: object) -> Spec:
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise TokenmillError(f"{place} is damaged ({cause}); save or download the tokenizer again") from error
-    except BaseException as error:
-        if isinstance(error, Exception) or not library.is_failure(error):  # The library panics at some damage.
-            raise
-        raise TokenmillError(f"{place}: the tokenizers library cannot load this tokenizer: {error}") from error
 
 
 def _canonical(raw: Json) -> Spec:
@@ -36,4 +36,8 @@ def _canonical(raw: Json) -> Spec:
     model = parse_model(raw["model"])
     hollow = model.blank((), model.unk_token) if isinstance(model, Bpe) else Bpe()
     outline = Spec.parse(library.describe(library.load({**raw, "model": hollow.to_json()})))
+    for step in flatten(outline.normalizer):
+        if step.name == "Precompiled":  # The library takes a broken map on trust, and panics when it looks in it.
+            with explaining_panics("the Precompiled normalizer", DAMAGED):
+                Spec(normalizer=step).in_library().normalizer.normalize_str(_EVERY_LEAD_BYTE)
     return replace(outline, model=model).with_added(map(AddedToken.parse, raw.get("added_tokens", [])))

@@ -6,7 +6,9 @@ from typing import Any
 
 from tokenmill.spec import library
 from tokenmill.spec.models import Bpe, Model
-from tokenmill.spec.steps import BertProcessing, Slot, Step, Template, flatten, map_steps, parse_step
+from tokenmill.spec.panics import DAMAGED, Guarded, hazard_of
+from tokenmill.spec.patterns import MATCH_ALL_TEXT
+from tokenmill.spec.steps import BertProcessing, Regex, Slot, Split, Step, Template, flatten, map_steps, parse_step
 from tokenmill.types import Json
 
 STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
@@ -78,9 +80,24 @@ class Spec:
 
     def in_library(self) -> Any:
         """A `tokenizers.Tokenizer` with tokenmill's ids, but for `sentencepiece`: no truncation, padding or dropout."""
-        raw = replace(self, truncation=None, padding=None).to_json()
+        # With a token that normalizes to nothing, the library panics, or takes memory without end.
+        vanishing = self.vanishing_tokens()
+        tokens = tuple(replace(at, normalized=False) if at.content in vanishing else at for at in self.added_tokens)
+        raw = replace(self, added_tokens=tokens, truncation=None, padding=None).to_json()
         raw["model"].pop("dropout", None)
-        return library.load(raw)
+        hazard = next(filter(None, map(hazard_of, flatten(self.normalizer, self.pre_tokenizer, self.decoder))), None)
+        if any(at.lstrip or at.rstrip for at in tokens) and any(at.content.isspace() for at in tokens):
+            hazard = hazard or "an added token strips the white space that another one is, so remove one of them"
+        loaded = library.load(raw, hazard or DAMAGED)
+        return Guarded(loaded, hazard) if hazard else loaded
+
+    def vanishing_tokens(self) -> set[str]:
+        """The added tokens that are looked for in normalized text, and of which the normalizer leaves nothing."""
+        normalized = [token.content for token in self.added_tokens if token.normalized]
+        if not (normalized and self.normalizer):
+            return set()
+        normalize = Spec(normalizer=self.normalizer).in_library().normalizer.normalize_str
+        return {token for token in normalized if not normalize(token)}
 
     def text_steps(self) -> "Spec":
         """Just the normalizer and the pre-tokenizer, which the library loads quickly."""
@@ -112,6 +129,13 @@ class Spec:
     def may_drop(self) -> bool:
         """Whether the model can meet a character that it has neither a token nor a stand-in for."""
         return self.model.may_drop(any(step.name == "ByteLevel" for step in flatten(self.pre_tokenizer)[-1:]))
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether it keeps only the matches of a pattern, as tiktoken does, and that pattern may pass over text."""
+        splits = (step for step in flatten(self.pre_tokenizer) if isinstance(step, Split))
+        patterns = (step.pattern for step in splits if step.invert and step.behavior == "Removed")
+        return any(pattern not in map(Regex, MATCH_ALL_TEXT) for pattern in patterns)
 
     def surroundings(self) -> tuple[list[int], list[int]]:
         """The ids that the post-processor puts before and after a single text."""

@@ -1,6 +1,8 @@
-"""Steps that run in the `tokenizers` library, for want of a compiled form."""
+"""Steps that run in the `tokenizers` library, for want of a compiled form.
 
-import threading
+`explaining_panics` lets one thread in at a time. The library holds the GIL, so more would only take more memory.
+"""
+
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.spec import library
+from tokenmill.spec.panics import explaining_panics
 from tokenmill.split.added import AddedTokens
 from tokenmill.split.sections import Sections, Words
 from tokenmill.text.batch import Batch
@@ -21,11 +24,10 @@ class LibraryPreTokenizer:
 
     def __init__(self, name: str, pre_tokenizer: Any) -> None:
         self.name, self._pre_tokenizer = name, pre_tokenizer
-        self._turn = threading.Lock()  # The library holds the GIL, so more threads would only take more memory.
 
     def __call__(self, words: Words) -> Words:
         strings, firsts = words.to_strings()
-        with self._turn, library.explaining_panics(self.name):
+        with explaining_panics(self.name):
             split = [_pre_tokenize(self._pre_tokenizer, library.NormalizedString(word)) for word in strings.to_list()]
             pieces, first_pieces = _joined(split)
         return Words.of_strings(words.sections, pieces, first_pieces[firsts])
@@ -43,10 +45,9 @@ class LibrarySteps:
     def __init__(self, name: str, normalizer: Any, pre_tokenizer: Any = None, added: AddedTokens | None = None) -> None:
         self.name, self._normalizer, self._pre_tokenizer = name, normalizer, pre_tokenizer
         self._added = added
-        self._turn = threading.Lock()
 
     def __call__(self, words: Words) -> Words:
-        with self._turn, library.explaining_panics(self.name):
+        with explaining_panics(self.name):
             return self._split(words.sections)
 
     def settled(self, words: Words) -> Words:

@@ -5,6 +5,7 @@ Plain text is copied: ASCII through a table, and the characters that the normali
 falls into units that cannot affect one another, and the library normalises each distinct unit once.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from tokenmill.jit.intrinsics import (
     lowest_bit,
     unsigned,
 )
+from tokenmill.spec.panics import DAMAGED, explaining_panics
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Step
 from tokenmill.split import unicode
@@ -73,6 +75,7 @@ class LocalNormalizer:
         self._normalize = Spec(normalizer=normalizer).in_library().normalizer.normalize_str
         plain = {byte: self._normalize(chr(byte)).encode() for pair in _PLAIN_RANGES for byte in range(*pair)}
         self.is_supported = all(len(image) == 1 for image in plain.values())
+        self._has_own_table = normalizer.name == "Precompiled"  # It comes from the file, and so may be damaged.
         self.growth = LOCAL_NORMALIZERS[normalizer.name]
         self._keeps_plain = all(image == bytes([byte]) for byte, image in plain.items())
         self._plain = np.array([(plain.get(byte) or [byte])[0] for byte in range(256)], np.uint8)
@@ -103,7 +106,8 @@ class LocalNormalizer:
         return int(units.to_strings()[0].lengths.max(initial=0))
 
     def _normalize_units(self, units: Strings) -> Strings:
-        return Strings.of(map(self._normalize, units.to_list()))
+        with explaining_panics("the normalizer", DAMAGED) if self._has_own_table else nullcontext():
+            return Strings.of(map(self._normalize, units.to_list()))
 
 
 def _units_of(sections: Sections, kinds: Bytes) -> tuple[_Runs, Bits]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tokenmill.spec import library
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import AS_IS, with_marker
 from tokenmill.spec.steps import SPACE, Replace, flatten
@@ -20,12 +21,7 @@ _PROBE = "one two three"
 
 def never_splits(components: Any) -> bool:
     """Whether the library's normalizer and pre-tokenizer leave a sentence as one word."""
-    return len(_probe(components)) == 1
-
-
-def _probe(components: Any) -> list[str]:
-    text = components.normalizer.normalize_str(_PROBE) if components.normalizer else _PROBE
-    return [word for word, _ in components.pre_tokenizer.pre_tokenize_str(text)] if components.pre_tokenizer else [text]
+    return len(library.words_of(components, _PROBE)) == 1
 
 
 class Pipeline:
@@ -43,7 +39,7 @@ class Pipeline:
         self.splits = not never_splits(components)
         has_far_step = any(isinstance(step, FarReaching) for step in self.steps)
         if word_rules:
-            first = _probe(components)[0]
+            first = library.words_of(components, _PROBE)[0]
             if has_far_step and self.spelling == AS_IS and SPACE in first and " " not in first:
                 self.refine(Rewrite(pattern=SPACE.encode(), content=b" "))  # The rules look for spaces.
                 self.spelling = with_marker(SPACE)

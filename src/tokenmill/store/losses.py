@@ -46,7 +46,7 @@ def require_shard_coverage(ledger: Mapping[str, Any], name: str) -> None:
 
 def may_hide_loss(ledger: Mapping[str, Any], spec: Spec) -> bool:
     """Whether a store is from a release that counted no dropped characters, and its tokenizer drops some script."""
-    if DROPPED in ledger or not spec.may_drop:
+    if DROPPED in ledger or not (spec.may_drop or spec.may_skip):
         return False
     with progress.quietly(True):
         dropped = Encoder(spec, cache_bytes=0).encode(Batch(Strings.of([_MANY_SCRIPTS]))).dropped

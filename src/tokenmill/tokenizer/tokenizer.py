@@ -17,7 +17,7 @@ from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.forks import delaying_forks
 from tokenmill.spec.config import Config
 from tokenmill.spec.definition import Definition
-from tokenmill.spec.library import is_failure
+from tokenmill.spec.panics import is_failure
 from tokenmill.spec.spec import Spec
 from tokenmill.tokenizer.engines import Engines
 from tokenmill.tokenizer.folder import folder_files, write_folder
@@ -146,7 +146,7 @@ class Tokenizer:
                 )
             raise TokenmillError(
                 "the tokenizers library finds no offsets for this text, as a Replace pattern matches the empty string "
-                "at its start; change the pattern so that it cannot"
+                "at its start, or an added token normalizes to nothing; change that pattern or token"
             )
         spans: list[tuple[int, int]] = encoding.offsets
         return spans
