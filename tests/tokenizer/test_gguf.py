@@ -95,6 +95,17 @@ def test_a_real_vocabulary_has_the_ids_of_llama_cpp_both_ways(source, tmp_path):
     assert [llama_ids(file, TEXT, "--no-bos")] == own_ids(tokenizer, [TEXT]) == own_ids(Tokenizer.load(file), [TEXT])
 
 
+@pytest.mark.parametrize("like", ["o200k", "tekken"])
+def test_the_build_that_keeps_combining_marks_is_named(like, tmp_path, capsys):
+    hindi = "किताबें मेज़ पर रखी हैं"
+    tokenizer = tokenmill.train([hindi] * 3, like=like, vocab_size=290, quiet=True)
+    file = exported(tokenizer, tmp_path)
+    said = capsys.readouterr().err
+    assert re.search("f5e6915c2, or later: .* such as 9222, split words at combining marks", said)
+    assert "holds the vocabulary and no weights" in said
+    assert len(llama_ids(file, hindi, "--no-bos")) > len(tokenizer.encode(hindi))  # The tests' build is 9222.
+
+
 def test_superwords_get_their_name(tmp_path):
     assert metadata_of(exported(published("superbpe", tmp_path), tmp_path))["tokenizer.ggml.pre"] == "zonos3"
 

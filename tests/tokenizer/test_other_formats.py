@@ -13,6 +13,7 @@ from support.real import BERT_CASED, GPT2, hub_file, mistral_model
 from support.retraining import TEXTS, code_lines, own_ids, read_json, russian_documents
 from support.text import messy_documents
 from support.words import random_words
+from tiktoken.load import load_tiktoken_bpe
 
 import tokenmill
 from tokenmill import Tokenizer, TokenmillError
@@ -54,12 +55,27 @@ def test_our_own_tiktoken_export(like, tmp_path):
     assert own_ids(loaded, SAMPLE) == own_ids(tokenizer, SAMPLE)
 
 
+@pytest.mark.parametrize(("between", "end"), [(b" ", b" \n"), (b"\t", b"\r\n"), (b"  ", b"\n\n")])
+def test_loose_lines_and_an_empty_token_are_read_as_tiktoken_reads_them(between, end, tmp_path, monkeypatch):
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
+    file = write_ranks(tmp_path / "x.tiktoken", {}, pat_str=LLAMA3, special_tokens={"<|endoftext|>": 601, "<|x|>": 602})
+    tokens = [*map(base64.b64encode, ranks_of(GPT2, 600)), b"="]
+    file.write_bytes(end.join(token + between + b"%d" % rank for rank, token in enumerate(tokens)))
+    loaded, ranks = Tokenizer.load(file), load_tiktoken_bpe(str(file))
+    assert own_ids(loaded, SAMPLE) == tiktoken_ids(ranks, LLAMA3, SAMPLE)
+    assert loaded.decode([64, 600, 65]) == "ab"
+    assert tokenmill.tokenize(["a"], file, tmp_path / "store")[0].tolist() == [64, 601]
+    export_tokenizer(loaded, tmp_path / "again.tiktoken", to="tiktoken")
+    assert load_tiktoken_bpe(str(tmp_path / "again.tiktoken")) == ranks
+
+
 def test_the_tokenizer_model_of_llama_3(tmp_path):
     ranks = ranks_of("HuggingFaceTB/SmolLM3-3B", 128_000)
     loaded = Tokenizer.load(write_ranks(tmp_path / "tokenizer.model", ranks))
     assert own_ids(loaded, SAMPLE, parse_special=False) == tiktoken_ids(ranks, LLAMA3, SAMPLE)
     assert (loaded.vocab_size, loaded.bos_id, loaded.eos_id) == (128_256, 128_000, 128_001)
     assert loaded.token_to_id("<|eot_id|>") == 128_009
+    assert tokenmill.tokenize(["a"], loaded, tmp_path / "store")[0].tolist() == [128_000, 64, 128_001]
 
 
 @pytest.mark.parametrize("pattern", [CL100K, r"^\w|\w\w|[$^]"], ids=["possessive", "with gaps"])
@@ -81,7 +97,7 @@ def test_ranks_in_any_order(seed, tmp_path):
     assert own_ids(loaded, texts) == tiktoken_ids(ranks, "(?s).+", texts)
 
 
-def test_tekken():
+def test_tekken(tmp_path):
     """Mistral's library hands the first tokens to tiktoken, and adds the number of special tokens to each id."""
     file = mistral_model("tekken_240911.json")
     raw, loaded = read_json(file), Tokenizer.load(file)
@@ -89,6 +105,7 @@ def test_tekken():
     expected = [[1000 + index for index in ids] for ids in tiktoken_ids(ranks, raw["config"]["pattern"], SAMPLE)]
     assert own_ids(loaded, SAMPLE, parse_special=False) == expected
     assert (loaded.vocab_size, loaded.bos_id, loaded.eos_id, loaded.token_to_id("[INST]")) == (131_072, 1, 2, 3)
+    assert tokenmill.tokenize(SAMPLE[:1], loaded, tmp_path)[0].tolist() == [1, *expected[0], 2]
 
 
 @pytest.mark.parametrize(

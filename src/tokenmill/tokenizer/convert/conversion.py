@@ -26,6 +26,7 @@ class Conversion:
     differences: list[str]  # Where it is known not to.
     is_tie: Callable[[list[int], list[int]], bool] = lambda ours, theirs: False
     checker: str = ""  # What `encode` is, if not the library of the format's name.
+    remark: str = ""  # What users might expect of the format, and do not get.
 
 
 def describe_step(step: Step) -> str:

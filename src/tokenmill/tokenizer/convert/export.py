@@ -46,7 +46,8 @@ def export_tokenizer(tokenizer: Any, out: str | os.PathLike[str], *, to: str, ov
     for difference in differences:
         progress.note(f"one known difference: {difference}")
     files = [str(path) for path in paths.values()]
-    progress.note(f"wrote {' and '.join(files)}, checked with {checker} on {len(conversion.texts):,} texts")
+    remark = f"; {conversion.remark}" if conversion.remark else ""
+    progress.note(f"wrote {' and '.join(files)}, checked with {checker} on {len(conversion.texts):,} texts{remark}")
     return {
         "format": to,
         "files": files,

@@ -32,18 +32,18 @@ def read(path: Path) -> tuple[Json, Config]:
     """The tokenizer.json and the configuration for the file."""
     try:
         with path.open("rb") as file:
-            made, difference = convert(read_metadata(file))
+            made, differences = convert(read_metadata(file))
     except TokenmillError as error:
         raise TokenmillError(f"{path}: {error}") from error
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise TokenmillError(f"{path} is a damaged GGUF file ({cause}); download it again") from error
-    if difference:
+    for difference in differences:
         progress.note(f"{path} has one known difference from its tokenizer here: {difference}")
     return made.spec.to_json(), made.config
 
 
-def convert(metadata: Json) -> tuple[Definition, str]:
+def convert(metadata: Json) -> tuple[Definition, tuple[str, ...]]:
     """The tokenizer, and how llama.cpp is known to differ from it."""
     keys = {key.removeprefix(KEY): value for key, value in metadata.items() if key.startswith(KEY)}
     if "tokens" not in keys:
@@ -60,9 +60,10 @@ def convert(metadata: Json) -> tuple[Definition, str]:
         if type_ in (UNKNOWN, CONTROL, USER_DEFINED) or index in role_ids.values()
     ]
     roles = {role: tokens[index] for role, index in role_ids.items()}
-    adds_bos, difference = kind in ("llama", "bert"), ""
+    adds_bos = kind in ("llama", "bert")
+    differences: tuple[str, ...] = ()
     if kind == "gpt2":
-        spec, adds_bos, difference = _byte_level(keys)
+        spec, adds_bos, differences = _byte_level(keys)
     elif kind == "bert":
         spec = _word_pieces(keys, metadata, {token.content for token in added}, roles["unk"])
         roles["cls"] = roles.pop("bos")
@@ -77,10 +78,10 @@ def convert(metadata: Json) -> tuple[Definition, str]:
         after = [roles["eos"]] if keys.get("add_eos_token", kind == "t5") and "eos" in roles else []
     processor = Template.surround(before, after, spec.model.ids) if before or after else None
     settings = {f"{role}_token": token for role, token in roles.items()} | _templates(metadata)
-    return Definition(replace(spec, post_processor=processor).with_added(added), Config(settings)), difference
+    return Definition(replace(spec, post_processor=processor).with_added(added), Config(settings)), differences
 
 
-def _byte_level(keys: Json) -> tuple[Spec, bool, str]:
+def _byte_level(keys: Json) -> tuple[Spec, bool, tuple[str, ...]]:
     name = keys.get("pre", "default")
     known = next((each for each in PRE_TOKENIZERS if name in each.names), None)
     if known is None:
@@ -89,7 +90,7 @@ def _byte_level(keys: Json) -> tuple[Spec, bool, str]:
         )
     merges = [merge.split(" ") for merge in keys.get("merges", [])]
     model = Bpe(vocab=numbered(keys["tokens"]), merges=merges, ignore_merges=known.ignore_merges)
-    return byte_level(model, known.regexes), known.adds_bos, known.difference
+    return byte_level(model, known.regexes), known.adds_bos, known.differences
 
 
 def _word_pieces(keys: Json, metadata: Json, added: set[str], unknown: str) -> Spec:

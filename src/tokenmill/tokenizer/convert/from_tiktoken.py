@@ -19,7 +19,7 @@ from tokenmill.spec.steps import ByteLevel, Regex, Split, Template, chain
 from tokenmill.tokenizer.folder import read_settings
 from tokenmill.types import Json
 
-RANK_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
+RANK_LINE = re.compile(rb"\s*[A-Za-z0-9+/=]+[ \t]+\d+[ \t]*[\r\n]")
 WHOLE_TEXT = r"(?s).+"  # The pattern of a tokenizer that does not split.
 
 _LLAMA3_DIGEST = "50c68c779195ea98c99157c6fd4ea34b38b1b924d17922d3fe965f9fd8e44cb0"  # Of its tokens.
@@ -31,6 +31,11 @@ _OLD_TEKKEN_SPECIALS = (  # Files before version 8 leave these to Mistral's libr
     "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] "
     "[IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
 )
+_ROLES = {  # Those of mistral-common, of Llama 3's own code, and of tiktoken.
+    "bos_token": ("<s>", "<|begin_of_text|>"),
+    "eos_token": ("</s>", "<|end_of_text|>", "<|endoftext|>"),
+    "pad_token": ("<pad>",),
+}
 _SINGLE = r"\\[pP]\{\w+\}|\\.|\[(?:\\.|[^\]\\])+\]"  # A part of a regex that matches one character.
 _DIALECT = re.compile(rf"((?:{_SINGLE})\{{[\d,]+\}})\+|{_SINGLE}|[$^]")
 _SPELLING = dict(enumerate(BYTE_CHARACTERS))
@@ -58,7 +63,7 @@ def convert_ranks(content: bytes, config: Config, path: Path) -> tuple[Json, Con
         raise TokenmillError(f"{path} and its special tokens use an id or a token twice; give each its own")
     if settings["pat_str"] not in (*MATCH_ALL_TEXT, WHOLE_TEXT):
         progress.note(f"as in tiktoken, any text that the pat_str of {beside} does not match gets no tokens")
-    return _spec(ranks, specials, settings["pat_str"], before).to_json(), config
+    return _spec(ranks, specials, settings["pat_str"], before).to_json(), _with_roles(config, specials)
 
 
 def is_tekken(raw: object) -> bool:
@@ -78,11 +83,18 @@ def convert_tekken(raw: Json, config: Config, path: Path) -> tuple[Json, Config]
     except (LookupError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise TokenmillError(f"{path} is a damaged tekken.json ({cause}); download it again") from error
-    return spec.to_json(), config
+    return spec.to_json(), _with_roles(config, specials)
+
+
+def _with_roles(config: Config, specials: dict[str, int]) -> Config:
+    """These files leave it to the code that reads them to say which token plays which role."""
+    roles = {role: name for role, names in _ROLES.items() for name in names if name in specials}
+    return Config(roles | config.settings)
 
 
 def _spelled(encoded: str | bytes) -> str:
-    return base64.b64decode(encoded, validate=True).decode("latin-1").translate(_SPELLING)
+    """As in tiktoken, padding alone is the empty token, which no text gives. Whisper's file ends with one."""
+    return base64.b64decode(encoded, validate=encoded not in (b"=", b"==")).decode("latin-1").translate(_SPELLING)
 
 
 def _ranks(content: bytes, path: Path) -> Iterator[tuple[str, int]]:

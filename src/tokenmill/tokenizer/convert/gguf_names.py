@@ -9,6 +9,11 @@ BLOOM = r" ?[^(\s|[.,!?…。，、।۔،])]+"
 SUPERWORDS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
 
 _CASES = "llama.cpp tells upper from lower case only in ASCII, so it may split a word of mixed case differently"
+_MARKS = (
+    "use llama.cpp 1.0.0 at commit f5e6915c2, or later: 0.5.0 and older builds, such as 9222, split words at combining "
+    "marks, and so give other ids for scripts such as Hindi and Thai"
+)
+_ZONOS = "use llama.cpp 1.0.0 at commit f5e6915c2, or later: 0.5.0 and older builds lack the name zonos3"
 
 
 class PreTokenizer(NamedTuple):
@@ -16,7 +21,7 @@ class PreTokenizer(NamedTuple):
     regexes: tuple[str, ...]  # Each splits what the one before it left.
     ignore_merges: bool = False
     adds_bos: bool = False  # Unless the file says otherwise.
-    difference: str = ""  # From what the regexes say.
+    differences: tuple[str, ...] = ()  # From what the regexes say.
 
 
 PRE_TOKENIZERS = (
@@ -28,8 +33,8 @@ PRE_TOKENIZERS = (
     PreTokenizer(("qwen2", "deepseek-r1-qwen", "stablelm2", "hunyuan"), (QWEN2,)),
     PreTokenizer(("qwen35",), (QWEN3_5,)),
     PreTokenizer(("deepseek-v3", "hunyuan-dense"), DEEPSEEK),
-    PreTokenizer(("gpt-4o", "llama4", "minimax-m2"), (O200K,), difference=_CASES),
-    PreTokenizer(("tekken",), (TEKKEN,), True, True, _CASES),
+    PreTokenizer(("gpt-4o", "llama4", "minimax-m2"), (O200K,), differences=(_MARKS, _CASES)),
+    PreTokenizer(("tekken",), (TEKKEN,), True, True, (_MARKS, _CASES)),
     PreTokenizer(("bloom", "poro-chat", "gpt3-finnish"), (BLOOM,)),
-    PreTokenizer(("zonos3",), (SUPERWORDS,), difference="llama.cpp's builds up to 9222 at least lack the name zonos3"),
+    PreTokenizer(("zonos3",), (SUPERWORDS,), differences=(_ZONOS,)),
 )

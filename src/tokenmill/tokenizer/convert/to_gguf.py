@@ -27,6 +27,10 @@ from tokenmill.types import Json
 SUFFIXES = (".gguf",)
 
 _MARK = {"general.name": f"{WRITER} vocabulary"}
+_NO_WEIGHTS = (
+    "the file holds the vocabulary and no weights; for a whole model, see docs/adapting.md, "
+    "which hands it to llama.cpp's converter"
+)
 _NFC = "llama.cpp does not normalise, so give it text that is in NFC already"
 _ACCENTS = "llama.cpp strips accents by rules of its own, which differ for Hangul and some other scripts"
 _LONG_WORDS = "llama.cpp splits a word of any length, where this tokenizer makes a very long one unknown"
@@ -64,7 +68,9 @@ def convert(definition: Definition) -> Conversion:
     read_back = Tokenizer(from_gguf.convert(read_metadata(io.BytesIO(content)))[0])
     ids = dict(zip(texts, read_back.encode_batch(texts), strict=True))
     files = {SUFFIXES[0]: content}
-    return Conversion(files, lambda text: ids[text].tolist(), texts, differences, is_tie, "llama.cpp's rules")
+    return Conversion(
+        files, lambda text: ids[text].tolist(), texts, differences, is_tie, "llama.cpp's rules", _NO_WEIGHTS
+    )
 
 
 def is_own(files: dict[str, bytes]) -> bool:
@@ -105,7 +111,7 @@ def _byte_level(spec: Spec, model: Bpe) -> _Vocabulary:
     texts = trial_texts([token.decode(errors="ignore") for token in spelled])
     if normalizers:
         texts = [text for text in texts if unicodedata.is_normalized("NFC", text)]
-    return _Vocabulary(keys, texts, [*filter(None, [chosen.difference]), *[_NFC] * bool(normalizers)])
+    return _Vocabulary(keys, texts, [*chosen.differences, *[_NFC] * bool(normalizers)])
 
 
 def _regexes(spec: Spec) -> tuple[str, ...] | None:

@@ -39,7 +39,7 @@ def convert(definition: Definition) -> Conversion:
         encoding = tiktoken.Encoding(WRITER, pat_str=pattern, mergeable_ranks=ranks, special_tokens=specials)
     except ValueError as error:
         raise Inexpressible(f"tiktoken refuses its pattern ({error})") from error
-    lines = b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
+    lines = b"".join(b"%s %d\n" % (base64.b64encode(token) or b"=", rank) for token, rank in ranks.items())
     settings = {"writer": WRITER, "version": VERSION, "pat_str": pattern, "special_tokens": specials}
     files = dict(zip(SUFFIXES, (lines, orjson.dumps(settings, option=orjson.OPT_INDENT_2)), strict=True))
     texts = trial_texts([token.decode(errors="ignore") for token in ranks])
@@ -74,5 +74,5 @@ def _ranks(spec: Spec, model: Bpe) -> dict[bytes, int]:
     return {
         bytes(map(BYTE_OF.__getitem__, token)): index
         for token, index in vocab.items()
-        if token and token not in added and BYTE_OF.keys() >= set(token)
+        if token not in added and BYTE_OF.keys() >= set(token)
     }
