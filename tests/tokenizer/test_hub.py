@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -16,6 +17,7 @@ import pytest
 from support.pipelines import json_of
 from support.real import mistral_model
 
+from tokenmill import Tokenizer
 from tokenmill.spec.presets import matching_preset
 from tokenmill.tokenizer.bases import load_base
 
@@ -111,13 +113,16 @@ def test_a_failed_request_is_retried_and_never_taken_for_a_missing_file(ask):
 def test_cached_models_load_without_a_network(ask):
     names = "open/pieces", "open/model"
     online = ask(*names)
-    shutil.rmtree(ask.cache / "models--open--pieces/.no_exist")  # As if only that one file had been asked for.
     with socket.socket() as silent:  # Bound, but not listening.
         silent.bind(("127.0.0.1", 0))
         for setting in ({"HF_HUB_OFFLINE": "1"}, {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}):
             offline = ask(*names, **setting)
             assert [offline[name] for name in names] == [online[name] for name in names]
     assert (online["open/pieces"][1], online["open/model"][0]["chat_template"]) == (32000, "{{ messages }}")
+    shutil.rmtree(ask.cache / "models--open--pieces/.no_exist")  # As if only that one file had been asked for.
+    refusal = ask("open/pieces", HF_HUB_OFFLINE="1")["open/pieces"][1]
+    assert "lacks its tokenizer_config.json" in refusal
+    assert Tokenizer.load(re.search("give the file (.*) to take", refusal)[1]).vocab_size == 32000
 
 
 def test_a_gated_or_missing_model_names_the_way_out(ask):

@@ -182,8 +182,11 @@ def test_a_class_that_renumbers_the_pieces_is_heeded(tmp_path, monkeypatch, name
         Tokenizer.load(tmp_path)
 
 
-def test_an_unknown_class_is_named(tmp_path, capsys):
-    (tmp_path / "tokenizer.model").write_bytes(trained(model_type="unigram"))
+def test_an_unknown_class_is_passed_over_only_if_the_file_itself_is_given(tmp_path, capsys):
+    (model := tmp_path / "tokenizer.model").write_bytes(content := trained(model_type="unigram"))
     write_spec(tmp_path / "tokenizer_config.json", {"tokenizer_class": "HomeMadeTokenizer"})
-    assert Tokenizer.load(tmp_path).vocab_size == 600
+    with pytest.raises(TokenmillError, match=r"class \(homemade\) that may give other ids.*give the file .*\.model"):
+        tokenize(TEXTS, tmp_path, tmp_path / "store")
+    expected = sentencepiece.SentencePieceProcessor(model_proto=content).encode(TEXTS[0])
+    assert tokenize(TEXTS, model, tmp_path / "store", eos=False)[0].tolist() == expected
     assert "its class (homemade) may not be" in capsys.readouterr().err

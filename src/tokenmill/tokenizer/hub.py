@@ -63,7 +63,13 @@ def _from_cache_alone(repository: str) -> Path | None:
     cached = [path for name in _MAIN_FILES if isinstance(path := try_to_load_from_cache(repository, name), str)]
     if not cached or _hub_answers(repository):
         return None
-    if unknown := [name for name in (CONFIG, TEMPLATE) if try_to_load_from_cache(repository, name) is None]:
+    unknown = [name for name in (CONFIG, TEMPLATE) if try_to_load_from_cache(repository, name) is None]
+    if CONFIG in unknown and Path(cached[0]).name != SPEC:  # The class that it names may renumber such a vocabulary.
+        raise FileNotFoundError(
+            f"cannot be fetched, and the cache lacks its {CONFIG}, which may change the ids; run this once with a "
+            f"connection, or give the file {cached[0]} to take it as it is"
+        )
+    if unknown:
         progress.note(
             f"offline, so {repository} comes from the cache, which has never fetched its {' or '.join(unknown)}; "
             "its chat template or the roles of its tokens may be missing"
@@ -114,8 +120,8 @@ def _more_templates(repository: str) -> list[str]:
     try:
         return [name for name in list_repo_files(repository) if name.startswith(f"{MORE_TEMPLATES}/")]
     except Exception:
-        progress.note(f"the Hub did not list the files of {repository}, so any {MORE_TEMPLATES} may be missing")
-        return []
+        progress.note(f"the Hub did not list the files of {repository}, so some {MORE_TEMPLATES} may be missing")
+        return [f"{MORE_TEMPLATES}/tool_use.jinja"]  # The only one that is ever chosen without being named.
 
 
 def _alternative(repository: str, as_base: bool) -> str:

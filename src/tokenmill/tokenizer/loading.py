@@ -37,6 +37,7 @@ from tokenmill.tokenizer.folder import (
     WORD_PIECES,
 )
 from tokenmill.tokenizer.foreign import describe_file, describe_json
+from tokenmill.tokenizer.model_classes import note_class_difference
 from tokenmill.types import Json
 
 _HUB_ID = re.compile(
@@ -71,7 +72,8 @@ def read_tokenizer(source: Any, *, as_base: bool = False) -> Definition:
 
 
 def _read_place(source: str | os.PathLike[str], as_base: bool) -> Definition:
-    return _read_file(*locate(source, as_base=as_base)[1:])
+    place, file, config = locate(source, as_base=as_base)
+    return _read_file(file, config, is_named=place == file)
 
 
 def locate(source: str | os.PathLike[str], *, as_base: bool = False) -> tuple[Path, Path, Config]:
@@ -112,8 +114,11 @@ def _main_file(folder: Path) -> Path:
     return found[0]
 
 
-def _read_file(path: Path, config: Config) -> Definition:
-    """The format is known by how the file starts, since a tokenizer.model may be SentencePiece's or tiktoken's."""
+def _read_file(path: Path, config: Config, *, is_named: bool) -> Definition:
+    """The format is known by how the file starts, since a tokenizer.model may be SentencePiece's or tiktoken's.
+
+    `is_named` says whether the user gave this very file, and not its folder.
+    """
     if path.is_file() and files.read_bytes(path, len(gguf_file.MAGIC)) == gguf_file.MAGIC:
         from tokenmill.tokenizer.convert import from_gguf
 
@@ -133,7 +138,7 @@ def _read_file(path: Path, config: Config) -> Definition:
     if is_pieces:
         from tokenmill.tokenizer.convert.from_sentencepiece import convert
 
-        return _read_by_class(path, config) or _defined(*convert(content, config, path), path)
+        return _read_by_class(path, config, is_named) or _defined(*convert(content, config, path), path)
     return _read_json(content, config, path)
 
 
@@ -147,6 +152,7 @@ def _read_json(content: bytes, config: Config, path: Path) -> Definition:
     if what := describe_json(raw):
         raise TokenmillError(f"{path} is {what}")
     loaded = _defined(raw, config, path)
+    note_class_difference(loaded.spec, config, path)
     record = files.read_record(path.parent) if path.name == SPEC else {}
     if not record or record.get("sha256") != files.digest(content):  # The record is not true of an edited file.
         return loaded
@@ -233,7 +239,7 @@ def _ask_transformers(path: Path) -> Definition | str:
         return f"transformers cannot read it ({' '.join(str(error).split()):.100})"
 
 
-def _read_by_class(path: Path, config: Config) -> Definition | None:
+def _read_by_class(path: Path, config: Config, is_named: bool) -> Definition | None:
     """A SentencePiece model as transformers reads it, if its folder names a class that has rules of its own."""
     family = _family(path.parent, config) if path.suffix in (".model", ".spm") else ""
     if _KEEP_MODEL.fullmatch(family):
@@ -242,6 +248,11 @@ def _read_by_class(path: Path, config: Config) -> Definition | None:
         return reason
     if _RENUMBER_MODEL.fullmatch(family):
         raise TokenmillError(f"{path} belongs to {family}, which renumbers its pieces, and {reason}; or give a {SPEC}")
+    if not is_named:
+        raise TokenmillError(
+            f"{path.parent} names a class ({family}) that may give other ids than sentencepiece, and {reason}; give a "
+            f"{SPEC}, or for the ids of sentencepiece give the file {path}"
+        )
     progress.note(f"{path} gets the ids of sentencepiece, which those of its class ({family}) may not be: {reason}")
     return None
 

@@ -22,6 +22,7 @@ from tokenmill.spec.spec import Spec
 from tokenmill.storage.files import cache_folder, write_file
 from tokenmill.tokenizer.folder import NEW_TOKENS, OLD_IDS, RECORD, VOCABULARY, read_bytes
 from tokenmill.tokenizer.loading import locate
+from tokenmill.tokenizer.model_classes import note_class_difference
 from tokenmill.tokenizer.tokenizer import Tokenizer, config_of, files_of, spec_of
 
 CACHED_FROM_BYTES = 256 << 10  # Of a tokenizer.json. A smaller one loads as quickly as the cache does.
@@ -78,6 +79,7 @@ def prepare_tokenizer(
         source, file, config = locate(source)
         path = _cache_path(file, repr([config.settings, parse_special, names, chat]))
     if path and (found := _read(path)):
+        note_class_difference(found.spec, found.config, file)
         return found, resources.holding(2 * path.stat().st_size, f"the tokenizer {source}")
     tokenizer, resources = load_within(source, resources)
     spec, config, files = spec_of(tokenizer), config_of(tokenizer), files_of(tokenizer)
