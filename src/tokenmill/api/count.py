@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Unpack
 
 from tokenmill import progress
@@ -14,7 +15,8 @@ from tokenmill.errors import TokenmillError, require_choice
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.presets import DEFAULT_PRESET
 from tokenmill.storage.folders import Location, file_at
-from tokenmill.tokenizer.bases import load_base, special_tokens
+from tokenmill.tokenizer.bases import special_tokens
+from tokenmill.tokenizer.selecting import load_base_within
 
 
 def count(
@@ -40,7 +42,9 @@ def count(
     with progress.quietly(quiet):
         split, run = require_choice("split", split, SPLITS), RunOptions.of(threads, memory, cluster, work_dir)
         text = as_text(corpus, **reading)
-        settings = WordSettings.of(load_base(like).with_specials(special_tokens(special)).spec, split)
+        base, resources = load_base_within(like, run.resources)
+        run = replace(run, resources=resources)
+        settings = WordSettings.of(base.with_specials(special_tokens(special)).spec, split)
         if output is not None:
             check_output(output, overwrite=overwrite)
             _try_writing(output)
@@ -50,7 +54,7 @@ def count(
             if output is not None:
                 counts.save(output, overwrite=overwrite)
         read = ledger_of(counts)
-        saved = "" if output is None else f": {len(counts):,} distinct words, saved in {output}"
+        saved = "" if output is None else f": {progress.format_count(len(counts), 'distinct word')}, saved in {output}"
         documents = progress.format_count(read.documents, "document")
         progress.note(f"counted {documents} ({progress.format_size(read.bytes)}){saved}")
         return counts

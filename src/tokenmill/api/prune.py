@@ -12,8 +12,8 @@ from tokenmill.counts.weights import Weighting
 from tokenmill.errors import require_integer
 from tokenmill.execution.options import RunOptions
 from tokenmill.models.recipe import MAX_VOCABULARY
-from tokenmill.tokenizer.preparing import load_within
 from tokenmill.tokenizer.pruning import prune_tokenizer
+from tokenmill.tokenizer.selecting import load_old_tokenizer
 from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
 from tokenmill.tokenizer.training import TrainingOptions
 
@@ -47,6 +47,6 @@ def prune(
         run, weighting = RunOptions.of(threads, memory, cluster, work_dir), Weighting.of(weights, alpha)
         options = TrainingOptions.of(run, split, max_words, output, overwrite)
         sources = as_sources(corpus, apart=bool(weighting), **reading)
-        old, resources = load_within(tokenizer, run.resources)
+        old, resources = load_old_tokenizer(tokenizer, run.resources)
         options = replace(options, run=replace(run, resources=resources), weighting=weighting)
         return prune_tokenizer(sources, definition_of(old).as_base(), vocab_size, options)

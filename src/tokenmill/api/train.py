@@ -17,8 +17,9 @@ from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.presets import DEFAULT_PRESET, PRESETS, preset
 from tokenmill.tokenizer.assemble import recipe_for
-from tokenmill.tokenizer.bases import load_base, special_tokens
+from tokenmill.tokenizer.bases import special_tokens
 from tokenmill.tokenizer.finishing import Finishing
+from tokenmill.tokenizer.selecting import load_base_within
 from tokenmill.tokenizer.tokenizer import Tokenizer
 from tokenmill.tokenizer.training import TrainingOptions, train_tokenizer
 
@@ -83,7 +84,8 @@ def train(
         if like is None and saved:
             base = _base_of_counts(saved[0])
         else:
-            base = load_base(DEFAULT_PRESET if like is None else like)
+            base, resources = load_base_within(DEFAULT_PRESET if like is None else like, run.resources)
+            options = replace(options, run=replace(run, resources=resources))
         base = base.with_specials(given)
         finished, model = finishing.prepare(base), base.spec.model
         recipe = replace(

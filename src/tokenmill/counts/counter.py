@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.counts.cutting import CutShard, cut_documents
 from tokenmill.counts.runs import WordCounts
 from tokenmill.counts.spill import Disk, RunFile, RunStore
 from tokenmill.counts.table import WordTable
@@ -70,6 +71,7 @@ class Counter:
     disk: Disk
     runs: RunStore
     position: Position
+    max_document_bytes: int | None = None
     inspect: Inspect | None = None
     save: Save | None = None
     sample: list[str] = field(default_factory=list)  # The start of some documents, to check a tokenizer on.
@@ -94,8 +96,8 @@ class Counter:
             self._period.position.read += read
 
     def _count(self, period: _Period, place: tuple[int, int], chunk: Chunk, is_first: bool) -> _Read:
-        batch = chunk.parse()
-        words = self.pipeline.split(batch)
+        batch, most = chunk.parse(), self.max_document_bytes
+        words = self.pipeline.split(Batch(cut_documents(batch.documents, most)) if most else batch)
         with period.tables.borrow() as table:
             table.add(words.layout)
             if self.inspect and is_first:  # The first look need not wait for a full table.
@@ -157,6 +159,7 @@ class _ShardCount:
         """Text that is already counted is read again, for the ledger. That needs no seeking, so any input resumes."""
         counter, counted = self.counter, self.start.begun[place]
         batch_bytes, memory = counter.resources.batch_bytes, counter.resources.memory
+        piece = CutShard(piece, counter.max_document_bytes) if counter.max_document_bytes else piece
         for chunk in recut(counter.pipeline, piece, batch_bytes, memory, _BYTES_PER_BYTE):
             rest: Chunk | None = chunk
             if counted:

@@ -102,7 +102,8 @@ class Counts:
     __rmul__ = __mul__
 
     def __repr__(self) -> str:
-        return f"<Counts of {self._ledger.documents:,} documents, {progress.format_size(self._ledger.bytes)}>"
+        documents = progress.format_count(self._ledger.documents, "document")
+        return f"<Counts of {documents}, {progress.format_size(self._ledger.bytes)}>"
 
     def _summed(self) -> _Totals:
         if self._totals is None:

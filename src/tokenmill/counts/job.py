@@ -18,6 +18,7 @@ from tokenmill.counts.runs import Run, WordCounts, ranges_of, read_range, sizes_
 from tokenmill.counts.settings import WordSettings
 from tokenmill.counts.spill import TemporaryFiles
 from tokenmill.counts.work import Position, WorkFolder
+from tokenmill.execution.allocator import release_freed_memory
 from tokenmill.execution.compiling import expecting, prepare
 from tokenmill.execution.executor import execute, executor_for
 from tokenmill.execution.job import Advance, Held, Shards, Task
@@ -54,6 +55,7 @@ def counting(
     fingerprint = None if settings.live else fingerprint_of(corpus)
     sizes = [shard.size for shard in shards]
     identity = {"corpus": fingerprint, "shards": sizes, "split": settings.split, **settings.essence()}
+    identity |= {"max_document_bytes": settings.max_document_bytes} if settings.max_document_bytes else {}
     work = WorkFolder(run.work_dir, identity if fingerprint else None)
     try:
         counts, sample = _earlier_counts(work), list[str]()
@@ -66,8 +68,9 @@ def counting(
             counts = Counts(settings, read, job.counter.runs.runs, run.resources.threads)
             pipeline = job.counter.pipeline
             del job
+            release_freed_memory()
             if read.skipped:
-                progress.note(f"skipped {read.skipped:,} bad {'row' if read.skipped == 1 else 'rows'}")
+                progress.note(f"skipped {progress.format_count(read.skipped, 'bad row')}")
             if read.replaced:
                 progress.note(f"invalid characters replaced: {read.replaced:,}")
         yield Counted(counts, sample, time.monotonic() - started, work, pipeline)
@@ -119,7 +122,8 @@ class _CountTask:
     def __call__(self, shards: Shards, resources: Resources, advance: Advance) -> _WorkerCounts:
         disk = TemporaryFiles(resources.scratch or cache_folder())
         with expecting(resources, shards):
-            counter = Counter(self._pipeline, resources, disk, run_store(disk, resources, []), self.start)
+            runs, longest = run_store(disk, resources, []), self.settings.max_document_bytes
+            counter = Counter(self._pipeline, resources, disk, runs, self.start, longest)
         counter.count(shards, advance)
         counter.runs.spill(keep=REDUCED_BYTES)  # Its worker holds the results of many tasks until the round ends.
         return _WorkerCounts(counter.runs.runs, replace(counter.position, begun=Position().begun), counter.sample)
@@ -145,7 +149,8 @@ class _CountJob:
                 pipeline = settings.pipeline()
             prepare(pipeline, Counter, Counts)
         runs, save = run_store(work, resources, files), work.checkpoint if work.can_resume else None
-        self._settings, self.counter = settings, Counter(pipeline, resources, work, runs, position, inspect, save)
+        self._settings = settings
+        self.counter = Counter(pipeline, resources, work, runs, position, settings.max_document_bytes, inspect, save)
 
     def run(self, shards: Shards, resources: Resources, advance: Advance) -> None:
         self.counter.resources = resources

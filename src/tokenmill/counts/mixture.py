@@ -19,6 +19,7 @@ from tokenmill.counts.settings import WordSettings
 from tokenmill.counts.sources import Sources
 from tokenmill.counts.weights import Weighting, require_one_each
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.allocator import release_freed_memory
 from tokenmill.execution.compiling import prepare
 from tokenmill.execution.options import RunOptions
 from tokenmill.storage.files import cache_folder
@@ -82,6 +83,7 @@ def mixed(
                 source = made[-1].counts
             if not alone:
                 move_to_disk(source, run.work_dir or cache_folder())
+                release_freed_memory()
             parts[name] = source
         try:
             factors = weighting.factors({name: ledger_of(part).bytes for name, part in parts.items()})

@@ -43,9 +43,11 @@ class Selection:
         self._max_words, self._max_bytes = max_words, max_bytes
         self._read, self.threshold = read, 0.0
         self._parts: list[_Candidates] = []
-        self.distinct_words = self.all_words = self.words = self.size = held = 0
+        self._is_full = False  # Whether it is `max_words` that leaves words out.
+        self.distinct_words = self.all_words = self._distinct_size = self.words = self.size = held = 0
         for tally in read():
             self.distinct_words += len(tally.counts)
+            self._distinct_size += tally.words.size
             self.all_words += int(tally.counts.sum())
             part = _candidates(tally).above(self.threshold)
             self._parts.append(part)
@@ -59,6 +61,19 @@ class Selection:
                     part.tally = None
                 held = room = 0
         self._weed(1)
+
+    def size_under(self, max_words: int | None) -> tuple[int, int]:
+        """The words and bytes that another `max_words` would leave; for a higher one, about. Ask before `take`."""
+        if self._is_full and (more := min(max_words or self.distinct_words, self.distinct_words) - self.words) > 0:
+            rest = self._distinct_size - self.size
+            size = self.size + min(int(rest * _SLACK * more / (self.distinct_words - self.words)), rest)
+            return self.words + more, min(size, self._max_bytes or size)
+        if max_words is None or max_words >= self.words:
+            return self.words, self.size
+        priorities = np.concatenate([part.priorities for part in self._parts])
+        priorities.partition(-max_words - 1)
+        threshold = priorities[-max_words - 1]
+        return max_words, sum(int(part.lengths[part.priorities > threshold].sum()) for part in self._parts)
 
     def take(self) -> WordCounts:
         """The words with their weights. Call it once."""
@@ -81,8 +96,9 @@ class Selection:
         priorities = np.concatenate([part.priorities for part in self._parts])
         fitting = self._max_words or len(priorities)
         if self._max_bytes:
-            lengths = np.concatenate([part.lengths for part in self._parts])[np.argsort(-priorities)]
-            fitting = min(fitting, int(np.searchsorted(np.cumsum(lengths), self._max_bytes, side="right")))
+            lengths = np.concatenate([part.lengths for part in self._parts])[np.argsort(priorities)[::-1]]
+            fitting = min(fitting, int(np.searchsorted(np.cumsum(lengths, out=lengths), self._max_bytes, side="right")))
+        self._is_full = fitting == self._max_words
         priorities.partition(-fitting - 1)
         self.threshold = float(priorities[-fitting - 1])
         for index, part in enumerate(self._parts):

@@ -22,6 +22,7 @@ class WordSettings:
     split: str
     rules: str | None  # What `split` adds to this pipeline.
     live: Any = None  # A library tokenizer whose components, written in Python, stand in for those of `spec`.
+    max_document_bytes: int | None = None  # Longer documents are counted in parts.
 
     @classmethod
     def of(cls, spec: Spec, split: str, live: Any = None) -> "WordSettings":

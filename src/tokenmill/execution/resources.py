@@ -62,13 +62,16 @@ class Resources:
             raise UsageError(f"--memory {memory!r} is less than tokenmill needs to run; give at least 400M")
         return cls(threads or available_cores(), budget)._affordable()
 
-    def holding(self, nbytes: int, what: str) -> "Resources":
-        """What is left beside something large that the job keeps, such as a tokenizer. Raises if that is too little."""
+    def holding(self, nbytes: int, what: str, later: int = 0) -> "Resources":
+        """What is left beside something large that the job keeps, such as a tokenizer.
+
+        Raises if that is too little, and names a budget that also has room for what the job will need `later`.
+        """
         rest = replace(self, held_bytes=self.held_bytes + nbytes)
         if rest.free < min(THREAD_BYTES, self.free):
             raise TokenmillError(
                 f"{what} needs more memory than the {self.memory // MIB}M allowed; "
-                f"give --memory {(self.memory - rest.free + THREAD_BYTES + LEAST_SPARE) // MIB + 1}M"
+                f"give --memory {(self.memory - rest.free + THREAD_BYTES + LEAST_SPARE + later) // MIB + 1}M"
             )
         return rest._affordable()
 

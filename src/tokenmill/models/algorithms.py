@@ -34,6 +34,7 @@ class Trainer(Protocol):
     """What `train.py` defines. Words are distinct and not empty."""
 
     MAX_WORDS: dict[str, int]  # The default of `--max-words` under each `--split` that has one.
+    BYTES_PER_TOKEN: int  # To check a finished vocabulary.
 
     def memory_needed(self, words: int, size: int, recipe: Recipe) -> int:
         """The peak, in bytes, for so many words of `size` bytes in all."""

@@ -16,15 +16,15 @@ from tokenmill.errors import UsageError
 from tokenmill.execution.compiling import expecting
 from tokenmill.models.algorithms import encoder_class, pruner, trainer
 from tokenmill.models.alphabet import ROLES, by_frequency, count_characters, spell
-from tokenmill.models.recipe import Recipe
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import BYTE_TOKENS, Model, WordPiece
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.spec.steps import SPACE, Other
 from tokenmill.tokenizer.check import check
+from tokenmill.tokenizer.selecting import Stage, estimate_keeping, require_memory
 from tokenmill.tokenizer.tokenizer import Tokenizer
-from tokenmill.tokenizer.training import TrainingOptions, select_words
+from tokenmill.tokenizer.training import TrainingOptions, describe_words
 from tokenmill.types import Json
 
 _ALWAYS_KEPT = string.printable + SPACE  # A corpus may lack some of these, but hardly any use of a model does.
@@ -42,9 +42,11 @@ def prune_tokenizer(sources: Sources, base: Definition, size: int, options: Trai
             "as unused; --split pipeline counts it"
         )
     max_words = options.max_words or trainer(model).MAX_WORDS.get(settings.split)
-    later_steps = expecting(resources, select_words, pruned, pruner(model).prune, Encoder, encoder_class(model))
+    later_steps = expecting(resources, Stage, pruned, pruner(model).prune, Encoder, encoder_class(model))
     with later_steps, mixed(sources, settings, options.weighting, options.run) as mixture:
-        words, _, history = select_words(mixture, model, Recipe(size), max_words, resources)
+        stage = Stage([mixture.counts], estimate_keeping(model, size), resources, max_words)
+        require_memory([stage], resources)
+        words, history = stage.take(), describe_words(mixture, stage.figures, max_words)
         if options.weighting:
             history["sources"] = mixture.describe()
         made = pruned(base, words, size, resources.threads, history)
@@ -93,7 +95,7 @@ def pruned(base: Definition, words: WordCounts, size: int, threads: int, history
 
     smaller = dense.only(kept.tolist())
     if not _has_bytes(spec) and (lost := len(_characters(model) - _characters(smaller))):
-        progress.note(f"{lost:,} characters that the corpus lacks have lost their tokens, and are now unknown")
+        progress.note(f"characters that the corpus lacks have lost their tokens, and are now unknown: {lost:,}")
     moved = {old: new for new, old in enumerate(old_ids)}
     history = history | {"pruned_from": spec.id_count}
     return Definition(spec.with_model(smaller, moved=moved), base.config, history, old_ids=old_ids)

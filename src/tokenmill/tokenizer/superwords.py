@@ -27,11 +27,12 @@ from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import ByteLevel, Regex, Split, chain, flatten
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, offsets_of
-from tokenmill.tokenizer.selecting import select
+from tokenmill.tokenizer.selecting import Stage, estimate_training
 from tokenmill.types import Ids, Int64s, Json
 
 WORDS_PER_TOKEN = 4
 SAMPLE_BYTES = 64 * MIB  # Of distinct long words. More are sampled, so that no corpus needs more memory than this does.
+MAX_DOCUMENT_BYTES = 1 << 16  # Plain sentences never split, and a sample takes a word whole or not at all.
 
 _LOOSE = Split(Regex(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"))
 _AS_BYTES = ByteLevel(use_regex=False)
@@ -68,7 +69,8 @@ def first_stage(share: object, base: Definition, recipe: Recipe, sources: Source
 
 def long_words(base: Definition) -> WordSettings:
     """The second stage's words are counted as plain text, which is shorter than its spelling in bytes."""
-    return WordSettings.of(replace(base.spec, pre_tokenizer=_LOOSE), "pipeline")
+    settings = WordSettings.of(replace(base.spec, pre_tokenizer=_LOOSE), "pipeline")
+    return replace(settings, max_document_bytes=MAX_DOCUMENT_BYTES)
 
 
 def with_loose_pattern(base: Definition) -> Definition:
@@ -93,13 +95,17 @@ def train_first_stage(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe
     return fit(model, words, counts, recipe)
 
 
-def learn(
-    model: Model, long_words: Counts, recipe: Recipe, max_words: int | None, resources: Resources
-) -> tuple[Bpe, Json]:
+def second_stage(
+    first: Stage, model: Model, long_words: Counts, recipe: Recipe, max_words: int | None, resources: Resources
+) -> Stage:
+    estimate = estimate_training(model, replace(recipe, parity=None))
+    return Stage([long_words], estimate, resources, max_words, SAMPLE_BYTES, first.figures.words)
+
+
+def learn(model: Model, stage: Stage, recipe: Recipe, threads: int) -> tuple[Bpe, Json]:
     """`model` with the second stage's merges, and the figures for the summary."""
     first = replace(Bpe(**vars(model)), ignore_merges=False)  # Long words are not in the vocabulary.
     recipe = replace(recipe, words_per_token=WORDS_PER_TOKEN, parity=None)
-    words, selected = select([long_words], first, recipe, resources, max_words, SAMPLE_BYTES)
-    grown = merge_more(first, LongWordEncoder(first), *words, recipe, resources.threads)
-    figures = {"distinct_words": selected.distinct_words, "trained_words": selected.words}
+    grown = merge_more(first, LongWordEncoder(first), *stage.take(), recipe, threads)
+    figures = {"distinct_words": stage.figures.distinct_words, "trained_words": stage.figures.words}
     return grown, {"tokens": len(grown.vocab) - len(first.vocab), **figures}

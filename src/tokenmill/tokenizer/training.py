@@ -20,7 +20,6 @@ from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import local_path, require_choice, require_integer
 from tokenmill.execution.compiling import expecting
 from tokenmill.execution.options import RunOptions
-from tokenmill.execution.resources import Resources
 from tokenmill.models.algorithms import encoder_class, extender, trainer
 from tokenmill.models.alphabet import choose_alphabet, count_characters
 from tokenmill.models.bpe import compete
@@ -36,7 +35,7 @@ from tokenmill.tokenizer.assemble import assemble
 from tokenmill.tokenizer.check import check
 from tokenmill.tokenizer.finishing import Finishing
 from tokenmill.tokenizer.folder import check_output
-from tokenmill.tokenizer.selecting import for_languages, select
+from tokenmill.tokenizer.selecting import Selected, Stage, estimate_training, for_languages, require_memory
 from tokenmill.tokenizer.shares import report_sources
 from tokenmill.tokenizer.tokenizer import Tokenizer
 from tokenmill.tokenizer.vowel_signs import harm_to_vowel_signs
@@ -98,10 +97,19 @@ def train_tokenizer(sources: Sources, base: Definition, recipe: Recipe, options:
     fit = _fitter(model, recipe, options)
     count = partial(mixed, sources, weighting=options.weighting, run=options.run, alone=not two_stages)
 
-    steps = [inspect, select, fit, Encoder, encoder_class(model), recipe.parity and ParityMerger]
+    steps = [inspect, Stage, fit, Encoder, encoder_class(model), recipe.parity and ParityMerger]
     with expecting(resources, *steps, two_stages and superwords.learn), ExitStack() as counted:
         mixture = counted.enter_context(count(settings, inspect=inspect, optional=options.late_tokens))
-        words, first, history = select_words(mixture, model, first, max_words, resources)
+        parts = list(mixture.parts.values()) if recipe.parity else [mixture.counts]
+        if two_stages:  # Counted before anything is learned, so that one refusal can speak for both stages.
+            long_words = counted.enter_context(count(superwords.long_words(base)))
+        estimate = estimate_training(model, first, len(model.ids) if extending else 0)
+        stages = [Stage(parts, estimate, resources, max_words)]
+        if two_stages:
+            stages.append(superwords.second_stage(stages[0], model, long_words.counts, recipe, max_words, resources))
+        require_memory(stages, resources)
+        words, history = stages[0].take(), describe_words(mixture, stages[0].figures, max_words)
+        first = for_languages(first, stages[0].figures)
         if harm := harm_to_vowel_signs(base.spec, words):
             progress.note(harm)
         model = fit(model, *words, first, resources.threads)
@@ -109,8 +117,7 @@ def train_tokenizer(sources: Sources, base: Definition, recipe: Recipe, options:
         if recipe.parity and isinstance(model, Bpe):
             _note_idle_parity(recipe.parity, model, mixture)
         if two_stages:
-            long_words = counted.enter_context(count(superwords.long_words(base)))
-            model, history["superwords"] = superwords.learn(model, long_words.counts, recipe, max_words, resources)
+            model, history["superwords"] = superwords.learn(model, stages[1], recipe, resources.threads)
             base, mixture = superwords.with_loose_pattern(base), replace(long_words, sample=mixture.sample)
         if options.weighting or recipe.parity:
             history["sources"] = report_sources(mixture, model, resources, long_words=two_stages)
@@ -120,7 +127,7 @@ def train_tokenizer(sources: Sources, base: Definition, recipe: Recipe, options:
         if options.output:
             tokenizer.save(options.output, overwrite=options.overwrite)
 
-    verb = f"added {len(made.new_tokens):,} tokens, giving" if extending else "trained"
+    verb = f"added {progress.format_count(len(made.new_tokens), 'token')}, giving" if extending else "trained"
     saved = f", saved in {options.output}" if options.output else ""
     progress.note(f"{verb} a {model.name} tokenizer of {tokenizer.vocab_size:,} tokens{saved}")
     return tokenizer
@@ -158,15 +165,10 @@ def _alphabet_check(model: Model, recipe: Recipe) -> Inspect:
     return None if model.byte_fallback or recipe.initial_alphabet == BYTE_CHARACTERS else check
 
 
-def select_words(
-    mixture: Mixture, model: Model, recipe: Recipe, max_words: int | None, resources: Resources
-) -> tuple[WordCounts, Recipe, Json]:
-    """The words to train on with their weights, the recipe for them, and the figures for the tokenizer's summary."""
+def describe_words(mixture: Mixture, selected: Selected, max_words: int | None) -> Json:
+    """The figures for the tokenizer's summary."""
     counts = mixture.counts
-    words, selected = select(
-        list(mixture.parts.values()) if recipe.parity else [counts], model, recipe, resources, max_words
-    )
-    history = {
+    return {
         **ledger_of(counts).to_json(),
         "words": selected.all_words,
         "distinct_words": selected.distinct_words,
@@ -175,4 +177,3 @@ def select_words(
         "max_words": max_words,
         "trained_words": selected.words,
     }
-    return words, for_languages(recipe, selected), history

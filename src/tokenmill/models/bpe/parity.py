@@ -35,9 +35,11 @@ from tokenmill.models.bpe.merge import (
 )
 from tokenmill.models.bpe.queue import COUNT, ENTRY, PAIR, SLICE
 from tokenmill.models.recipe import Parity, Recipe
+from tokenmill.text.strings import offsets_of
 from tokenmill.types import Floats, Int32s, Int64s
 
 _NONE = -1
+_MORE_ENTRIES = 256  # When the heaps grow, each gets room for so many more, and a quarter of its size.
 
 
 class _Languages(NamedTuple):
@@ -49,11 +51,11 @@ class _Languages(NamedTuple):
 
 
 class _Queues(NamedTuple):
-    """Binary heaps of `room` entries each, one after another."""
+    """Binary heaps, one after another. Heap `i` has room for the entries `starts[i]` to `starts[i + 1]`."""
 
     entries: Int64s
     sizes: Int64s
-    room: int
+    starts: Int64s
     # To break ties: a token is spelled by its span of `symbols`, from its origin.
     symbols: Int32s
     origins: Int64s
@@ -71,21 +73,29 @@ class ParityMerger(Merger):
         self._languages = _Languages(starts[firsts], ratios, lengths, lengths.copy(), len(symbols) + parity.after)
         spelling = np.concatenate([words.symbols, np.arange(len(symbols), dtype=np.int32)])
         origins, sizes = len(words.symbols) + np.arange(len(symbols)), np.zeros(len(ratios) + 1, np.int64)
-        self._queues = _Queues(np.empty(0, np.int64), sizes, 0, spelling, origins, self._tokens.spans)
+        self._queues = _Queues(
+            np.empty(0, np.int64), sizes, np.zeros(len(sizes) + 1, np.int64), spelling, origins, self._tokens.spans
+        )
 
     def _step(self, scratch: Scratch, target: int) -> None:
         queues = self._queues._replace(spans=self._tokens.spans)
         if len(queues.origins) < target:
             queues = queues._replace(origins=np.resize(queues.origins, target))
-        needed = int(queues.sizes.max() + self._pairs.counters[QUEUED]) + 2 * target
-        if needed > queues.room:  # Pages are paid for only when touched.
-            room = 4 * needed
-            entries = np.empty((len(queues.sizes), room * ENTRY), np.int64)
-            for heap, size in enumerate(queues.sizes):
-                entries[heap, : size * ENTRY] = queues.entries[heap * queues.room * ENTRY :][: size * ENTRY]
-            queues = queues._replace(entries=entries.ravel(), room=room)
+        if (queues.sizes == np.diff(queues.starts)).any():
+            queues = _grow(queues)
         self._queues = queues
         _merge_some(self._words, self._tokens, self._pairs, scratch, self._languages, queues, target)
+
+
+def _grow(queues: _Queues) -> _Queues:
+    """Grows the array where it lies, and moves the heaps up in it, so that no entry is held twice."""
+    rooms = np.maximum(np.diff(queues.starts), queues.sizes + queues.sizes // 4 + _MORE_ENTRIES)
+    starts, entries = offsets_of(rooms), queues.entries
+    entries.resize(starts[-1] * ENTRY, refcheck=False)
+    for heap in reversed(range(len(rooms))):
+        old, new, size = queues.starts[heap] * ENTRY, starts[heap] * ENTRY, queues.sizes[heap] * ENTRY
+        entries[new : new + size] = entries[old : old + size]
+    return queues._replace(starts=starts)
 
 
 @kernel
@@ -107,7 +117,7 @@ def _merge_some(
         if heap == _NONE:
             counters[EXHAUSTED] = True
             return
-        head = heap * queues.room * ENTRY
+        head = queues.starts[heap] * ENTRY
         queued, pair, places = queues.entries[head + COUNT], queues.entries[head + PAIR], queues.entries[head + SLICE]
         left, right, start, size = pair >> HALF, pair & LOW_HALF, places >> HALF & LOW_HALF, places & LOW_HALF
         count = _count_in(words, tokens, pairs, languages, heap, pair, start, start + size)
@@ -143,13 +153,13 @@ def _next_heap(languages: _Languages, queues: _Queues, token: int) -> int:
 @subroutine
 def _pass_on(words: Layout, tokens: TokenTable, pairs: Pairs, languages: _Languages, queues: _Queues) -> bool:
     """Moves the new pairs to the queues of the languages that have them. Returns False if one must grow first."""
-    for heap in range(len(queues.sizes)):
-        if queues.sizes[heap] + pairs.counters[QUEUED] > queues.room:
-            return False
-    for entry in range(0, pairs.counters[QUEUED] * ENTRY, ENTRY):
+    is_full = False
+    while pairs.counters[QUEUED] and not is_full:
+        pairs.counters[QUEUED] -= 1
+        entry = pairs.counters[QUEUED] * ENTRY
         pair, places = pairs.queue[entry + PAIR], pairs.queue[entry + SLICE]
         if pairs.counters[TOKENS] < languages.parity_from:
-            _push(queues, len(languages.ratios), pairs.queue[entry + COUNT], pair, places)
+            is_full |= _push(queues, len(languages.ratios), pairs.queue[entry + COUNT], pair, places)
         index, language = places >> HALF & LOW_HALF, 0
         stop = index + (places & LOW_HALF)
         while index < stop:
@@ -158,10 +168,9 @@ def _pass_on(words: Layout, tokens: TokenTable, pairs: Pairs, languages: _Langua
                 count += weight_at(words, pairs.arena[index] + 0)
                 index += 1
             if count >= tokens.min_count:
-                _push(queues, language, count, pair, places)
+                is_full |= _push(queues, language, count, pair, places)
             language += 1
-    pairs.counters[QUEUED] = 0
-    return True
+    return not is_full
 
 
 @subroutine
@@ -225,8 +234,9 @@ def _put(entries: Int64s, at: int, count: int, pair: int, places: int) -> None:
 
 
 @subroutine
-def _push(queues: _Queues, heap: int, count: int, pair: int, places: int) -> None:
-    entries, first, node = queues.entries, heap * queues.room, queues.sizes[heap]
+def _push(queues: _Queues, heap: int, count: int, pair: int, places: int) -> bool:
+    """Adds an entry to a queue, and returns whether that has filled it."""
+    entries, first, node = queues.entries, queues.starts[heap], queues.sizes[heap]
     while node:
         parent = (first + (node - 1) // 2) * ENTRY
         if _leads(queues, parent, count, pair):
@@ -235,12 +245,13 @@ def _push(queues: _Queues, heap: int, count: int, pair: int, places: int) -> Non
         node = (node - 1) // 2
     _put(entries, (first + node) * ENTRY, count, pair, places)
     queues.sizes[heap] += 1
+    return bool(first + queues.sizes[heap] == queues.starts[heap + 1])
 
 
 @subroutine
 def _sink(queues: _Queues, heap: int, count: int, pair: int, places: int) -> None:
     """Replaces the head of a queue, and moves the new entry down to its place."""
-    entries, first, size, node = queues.entries, heap * queues.room, queues.sizes[heap], 0
+    entries, first, size, node = queues.entries, queues.starts[heap], queues.sizes[heap], 0
     while 2 * node + 1 < size:
         child = 2 * node + 1
         at = (first + child) * ENTRY

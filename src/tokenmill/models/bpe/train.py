@@ -23,7 +23,7 @@ _BYTES_PER_BYTE = 17  # Its text, its cell, up to two places in the arena, and i
 _LONG_WORD = 64
 _MORE_PER_LONG_BYTE = 3  # Long words, as in DNA or unsplit documents, use the arena and the queue more fully.
 _MORE_PER_PARITY_BYTE = 8  # A copy of the cells, and the languages' queues.
-_BYTES_PER_TOKEN = 800  # The finished vocabulary is checked in tokenmill's encoder and in the library's at once.
+BYTES_PER_TOKEN = 800  # The finished vocabulary is checked in tokenmill's encoder and in the library's at once.
 _BYTES_PER_TOKEN_BYTE = 5  # In a large vocabulary, tokens are nearly as long as words.
 _SKIPPED = -2
 _LOOK_AHEAD = 8
@@ -32,7 +32,7 @@ _LOOK_AHEAD = 8
 def memory_needed(words: int, size: int, recipe: Recipe) -> int:
     text = size * _BYTES_PER_BYTE + max(size - words * _LONG_WORD, 0) * _MORE_PER_LONG_BYTE
     text += size * _MORE_PER_PARITY_BYTE * bool(recipe.parity)
-    token = _BYTES_PER_TOKEN + min(size // max(words, 1), _LONG_WORD) * _BYTES_PER_TOKEN_BYTE
+    token = BYTES_PER_TOKEN + min(size // max(words, 1), _LONG_WORD) * _BYTES_PER_TOKEN_BYTE
     return words * _BYTES_PER_WORD + text + min(recipe.vocab_size, size) * token
 
 

@@ -25,7 +25,7 @@ MIN_SEEDS = 1000
 _BYTES_PER_TEXT_BYTE = 10
 _BYTES_PER_WORD = 64
 _BYTES_PER_SEED = 700
-_BYTES_PER_PIECE = 1800  # Once the seeds are gone, to check the vocabulary in tokenmill's encoder and the library's.
+BYTES_PER_TOKEN = 1800  # Once the seeds are gone, to check the vocabulary in tokenmill's encoder and the library's.
 
 
 def train(model: Unigram, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Unigram:
@@ -49,7 +49,7 @@ def train(model: Unigram, words: Strings, counts: Int64s, recipe: Recipe, thread
 
 def memory_needed(words: int, size: int, recipe: Recipe) -> int:
     seeds = min(_seed_limit(recipe.vocab_size, recipe), size * DEFAULT_LENGTH)
-    vocabulary = max(seeds * _BYTES_PER_SEED, min(recipe.vocab_size, seeds) * _BYTES_PER_PIECE)
+    vocabulary = max(seeds * _BYTES_PER_SEED, min(recipe.vocab_size, seeds) * BYTES_PER_TOKEN)
     return size * _BYTES_PER_TEXT_BYTE + words * _BYTES_PER_WORD + vocabulary
 
 

@@ -10,12 +10,13 @@ from tokenmill.text.strings import Strings
 from tokenmill.types import Int64s
 
 MAX_WORDS = {"auto": 4_000_000}
+BYTES_PER_TOKEN = 800  # The finished vocabulary is checked in tokenmill's encoder and in the library's at once.
 
 _BYTES_PER_WORD = 200
 
 
 def memory_needed(words: int, size: int, recipe: Recipe) -> int:
-    return words * _BYTES_PER_WORD + 4 * size
+    return words * _BYTES_PER_WORD + 4 * size + min(recipe.vocab_size, words) * BYTES_PER_TOKEN
 
 
 def train(model: WordLevel, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> WordLevel:

@@ -9,6 +9,7 @@ from tokenmill.text.strings import Strings
 from tokenmill.types import Int64s
 
 MAX_WORDS = bpe.MAX_WORDS
+BYTES_PER_TOKEN = bpe.BYTES_PER_TOKEN
 memory_needed = bpe.memory_needed
 
 
