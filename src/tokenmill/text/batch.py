@@ -1,8 +1,10 @@
 """What the rest of tokenmill sees of a corpus: shards, that yield chunks, that parse to batches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
+
+import numpy as np
 
 from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import Strings
@@ -27,19 +29,40 @@ class Batch:
     file_ends: tuple[int, ...] = ()  # For each file that ends in this batch, the batch's documents up to that end.
     replaced: int = 0  # Characters that `on_error="replace"` put in. A fragment's are in the batch after its document.
     guessed: frozenset[tuple[str, str]] = frozenset()  # What a reader guessed, and how: ("column", "body").
-    # The values that `--keep` names, as a pyarrow.Table with a row for each document that ends in this batch.
+    # The values that `--keep` names, as a pyarrow.Table with a row for each document that ends here. None if none does.
     columns: Any = None
-    # With `--where`: for each document that was read and ends here, whether it is in this batch. `file_ends` count all.
-    passed: Array | None = None
+    # For each document that was read and ends here, whether `--where` let it into the batch. None if it let in all.
+    passed: Array | None = None  # `file_ends` count the rejected ones too.
+    found: tuple[str, ...] = ()  # With `--keep` or `--where`, columns that the rows are known to have.
 
     @property
     def size(self) -> int:
         return self.documents.size
 
     @property
+    def rows_read(self) -> int:
+        """The documents that end here, and those that `--where` rejected."""
+        return len(self.documents) - self.continues if self.passed is None else len(self.passed)
+
+    @property
     def ledger(self) -> Ledger:
         documents, empty = len(self.documents) - self.continues, int((self.documents.lengths == 0).sum())
-        return Ledger(documents, self.size, empty - self.skipped, self.skipped, self.replaced, self.guessed)
+        counts = documents, self.size, empty - self.skipped, self.skipped, self.replaced
+        return Ledger(*counts, self.guessed, filtered=self.rows_read - documents)
+
+    def split_at(self, count: int) -> tuple["Batch", "Batch"]:
+        """Cuts a batch of whole documents after `count` of them. Rows that were rejected at the cut go to the rest.
+
+        Which empty rows were skipped is known only for the whole batch, so the rest has that and the other counts.
+        """
+        rows = count if self.passed is None or not count else int(np.flatnonzero(self.passed)[count - 1]) + 1
+        columns = (None, None) if self.columns is None else (self.columns[:count], self.columns[count:])
+        passed = (None, None) if self.passed is None else (self.passed[:rows], self.passed[rows:])
+        ends = tuple(end for end in self.file_ends if end <= rows)
+        head = Batch(self.documents.slice(0, count), file_ends=ends, columns=columns[0], passed=passed[0])
+        documents = self.documents.slice(count, len(self.documents))
+        ends = tuple(end - rows for end in self.file_ends if end > rows)
+        return head, replace(self, documents=documents, file_ends=ends, columns=columns[1], passed=passed[1])
 
     def parse(self) -> "Batch":
         return self

@@ -13,7 +13,7 @@ SKIPPED_FOR = "skipped_"  # With a cause after it, a share of `skipped`.
 
 @dataclass(frozen=True)
 class Ledger:
-    """What was read. `documents` counts every row, the empty and the skipped ones too."""
+    """What was read. `documents` counts the empty and the skipped rows too, but not those that were `filtered`."""
 
     documents: int = 0
     bytes: int = 0
@@ -22,6 +22,7 @@ class Ledger:
     replaced: int = 0
     guessed: frozenset[tuple[str, str]] = frozenset()
     figures: Counter[str] = field(default_factory=Counter)  # Of those above.
+    filtered: int = 0  # Rows that `--where` rejected.
 
     @classmethod
     def parse(cls, record: dict[str, Any]) -> "Ledger":
@@ -29,7 +30,7 @@ class Ledger:
         guessed = frozenset((what, value) for what, values in lists.items() for value in values)
         counts = record["documents"], record["bytes"], record["empty"], record["skipped"], record.get("replaced", 0)
         names = (name for name in record if name.startswith((DROPPED_REASONING, ADDED_STOPS, SKIPPED_FOR)))
-        return cls(*counts, guessed, Counter({name: record[name] for name in names}))
+        return cls(*counts, guessed, Counter({name: record[name] for name in names}), record.get("filtered", 0))
 
     def to_json(self) -> dict[str, Any]:
         """For summaries and stored files. What follows the four counts is there only if it is not empty."""
@@ -38,7 +39,8 @@ class Ledger:
             guessed.setdefault(what, []).append(value)
         counts = {"documents": self.documents, "bytes": self.bytes, "empty": self.empty, "skipped": self.skipped}
         counts |= sorted(self.figures.items())
-        optional = {"replaced": self.replaced, LEFT_OUT: guessed.pop(LEFT_OUT, None), "guessed": guessed}
+        optional: dict[str, Any] = {"filtered": self.filtered, "replaced": self.replaced}
+        optional |= {LEFT_OUT: guessed.pop(LEFT_OUT, None), "guessed": guessed}
         return counts | {name: value for name, value in optional.items() if value}
 
     def __add__(self, other: "Ledger") -> "Ledger":
@@ -50,4 +52,5 @@ class Ledger:
             self.replaced + other.replaced,
             self.guessed | other.guessed,
             self.figures + other.figures,
+            self.filtered + other.filtered,
         )

@@ -1,0 +1,140 @@
+"""The types of kept columns, which may differ from batch to batch and from file to file.
+
+A missing field or a null fits any type, an integer beside a float is a float, and structs have the fields of both.
+Anything else is a clash. So that its error can name two files, each field's metadata says which file gave it its type.
+This module loads PyArrow.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from tokenmill.errors import TokenmillError
+
+MAX_LISTED = 30
+MAX_EXACT = 1 << 53  # A float holds every integer up to here.
+LONG_INTEGER = pa.decimal128(38, 0)  # For integers that int64 cannot hold, such as unsigned hashes.
+
+_FILES = b"tokenmill.files"  # JSON: for the column and each path inside it, the first file that had a value there.
+_INEXACT = "\0"  # Among those paths, it stands for an integer beyond MAX_EXACT.
+
+
+def list_names(names: Iterable[str]) -> str:
+    listed = [repr(name[:60]) for name in names]
+    return ", ".join(listed[:MAX_LISTED]) + (", ..." if len(listed) > MAX_LISTED else "")
+
+
+def label_columns(table: Any, file: str) -> Any:
+    """Gives the table with the name of the file that it was read from in its schema."""
+    fields = []
+    for field, column in zip(table.schema, table.columns, strict=True):
+        paths = [*_typed_paths(field.type, ""), *[_INEXACT] * _has_inexact(column)]
+        fields.append(field.with_metadata({_FILES: json.dumps(dict.fromkeys(paths, file))}))
+    return pa.Table.from_arrays(table.columns, schema=pa.schema(fields))
+
+
+def without_labels(schema: Any) -> Any:
+    """Gives the schema as users see it and as files hold it."""
+    return pa.schema(field.remove_metadata() for field in schema)
+
+
+def unify_schemas(first: Any, second: Any) -> Any:
+    """Gives the schema that holds the values of both, or raises. The order of calls may be grouped in any way."""
+    if first is None or second is None or first.equals(second, check_metadata=True):
+        return second if first is None else first
+    fields = {field.name: field for field in first}
+    for field in second:
+        known = fields.get(field.name, field)
+        before, after = (json.loads((each.metadata or {}).get(_FILES, "{}")) for each in (known, field))
+        kind = _unify(known.type, field.type, "", field.name, before, after)
+        if pa.types.is_floating(kind) and _INEXACT in before | after:
+            of_floats, of_integers = (before, after) if pa.types.is_floating(known.type) else (after, before)
+            places = of_integers[_INEXACT], of_floats.get("")
+            raise clash(field.name, ("integers too long for a float", "floats"), places)
+        if pa.types.is_floating(field.type) and not pa.types.is_floating(known.type):
+            before.pop("", None)
+        fields[field.name] = pa.field(field.name, kind, metadata={_FILES: json.dumps(after | before, sort_keys=True)})
+    return pa.schema(fields.values())
+
+
+def conform(table: Any, schema: Any) -> Any:
+    """Casts a table or record batch to a schema that its own was unified into. Gives a table."""
+    present = set(table.schema.names)
+    columns = [_cast(table[at.name] if at.name in present else pa.nulls(len(table)), at.type) for at in schema]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def concatenate_tables(tables: Iterable[Any]) -> Any:
+    """Joins tables whose types may differ. Gives None if there is none."""
+    tables, schema = [table for table in tables if table is not None], None
+    for table in tables:
+        schema = unify_schemas(schema, table.schema)
+    return pa.concat_tables([conform(table, schema) for table in tables]) if tables else None
+
+
+def clash(name: str, kinds: tuple[str, str], files: tuple[str | None, str | None]) -> TokenmillError:
+    first, second = (file or "what was stored before" for file in files)
+    both = f"{kinds[0]} in {first}, but {kinds[1]} in {second}"
+    return TokenmillError(
+        f"the column {name!r} has {f'both {kinds[0]} and {kinds[1]} in {first}' if first == second else both}; "
+        "give it one type, or leave it out of --keep"
+    )
+
+
+def describe_type(kind: Any) -> str:
+    if pa.types.is_nested(kind):
+        return "objects" if pa.types.is_struct(kind) else "maps" if pa.types.is_map(kind) else "lists"
+    names = {pa.string(): "strings", pa.bool_(): "true or false", pa.binary(): "bytes"}
+    return "numbers" if _is_number(kind) else names.get(kind, f"values of type {kind}")
+
+
+def _unify(first: Any, second: Any, path: str, name: str, before: dict[str, str], after: dict[str, str]) -> Any:
+    if first == second or pa.null() in (first, second):
+        return second if first == pa.null() else first
+    if pa.types.is_struct(first) and pa.types.is_struct(second):
+        kinds = {field.name: field.type for field in first}
+        for at in second:
+            kinds[at.name] = _unify(kinds.get(at.name, at.type), at.type, f"{path}.{at.name}", name, before, after)
+        return pa.struct(kinds)
+    if pa.types.is_list(first) and pa.types.is_list(second):
+        return pa.list_(_unify(first.value_type, second.value_type, f"{path}[]", name, before, after))
+    if _is_number(first) and _is_number(second):
+        if pa.types.is_floating(first) or pa.types.is_floating(second):
+            return pa.float64()
+        return LONG_INTEGER if {first, second} & {LONG_INTEGER, pa.uint64()} else pa.int64()
+    if pa.types.is_timestamp(first) and pa.types.is_timestamp(second) and bool(first.tz) == bool(second.tz):
+        return pa.timestamp(max(first.unit, second.unit, key=["s", "ms", "us", "ns"].index), first.tz)
+    raise clash(name + path, (describe_type(first), describe_type(second)), (before.get(path), after.get(path)))
+
+
+def _is_number(kind: Any) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == LONG_INTEGER)
+
+
+def _typed_paths(kind: Any, path: str) -> Iterator[str]:
+    if kind != pa.null():
+        yield path
+    if pa.types.is_struct(kind):
+        for field in kind:
+            yield from _typed_paths(field.type, f"{path}.{field.name}")
+    elif pa.types.is_list(kind):
+        yield from _typed_paths(kind.value_type, f"{path}[]")
+
+
+def _has_inexact(column: Any) -> bool:
+    if column.type not in (pa.int64(), pa.uint64(), LONG_INTEGER) or column.null_count == len(column):
+        return False
+    import pyarrow.compute as pc
+
+    return any(abs(value) > MAX_EXACT for value in pc.min_max(column).as_py().values())
+
+
+def _cast(column: Any, kind: Any) -> Any:
+    if column.type == kind:
+        return column
+    try:
+        return pa.nulls(len(column), kind) if column.type == pa.null() else column.cast(kind)
+    except pa.ArrowInvalid as error:  # Inside a list or an object, no label says that an integer is long.
+        raise TokenmillError(f"a kept column cannot be given one type ({error}); leave it out of --keep") from None
