@@ -15,7 +15,7 @@ import zstandard
 from support.reading import read
 
 from tokenmill import TokenmillError
-from tokenmill.corpus import formats, sources
+from tokenmill.corpus import formats, remote, sources
 from tokenmill.corpus.corpus import as_corpus, shards_of
 from tokenmill.corpus.readers.parquet import ParquetReader
 from tokenmill.execution.job import fitted
@@ -164,15 +164,34 @@ def test_record_batches_that_cannot_fit_are_refused(tmp_path, name):
     assert size_within(tmp_path, LITTLE) == 8_001_000
 
 
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("is_remote", [False, True])
 @pytest.mark.parametrize("name", ["plain.parquet", "packed.arrow"])
-def test_pages_and_batches_count_by_their_unpacked_size_wherever_they_lie(tmp_path, name, remote):
+def test_pages_and_batches_count_by_their_unpacked_size_wherever_they_lie(tmp_path, name, is_remote):
     TABLES[name](pa.table({"text": ["a"] * 1024 + ["x" * 20_000] * 1000}), file := tmp_path / name)
     assert file.stat().st_size < 50_000
-    if remote:
+    if is_remote:
         fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/{name}", file.read_bytes())
         file = f"memory://{tmp_path.name}/{name}"
     assert size_within(file, budget_named(file, LITTLE + 8 * MIB, "to read"), batch_bytes=MIB) == 20_001_024
+
+
+def test_a_long_remote_batch_is_fetched_in_pieces(tmp_path, monkeypatch):
+    texts = [f"{number} {'x' * 30_000}" for number in range(1000)]
+    TABLES["file.arrow"](pa.table({"text": texts}), file := tmp_path / "a.arrow")
+    fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/a.arrow", file.read_bytes())
+    sizes, fetch = [], remote.fetch
+    monkeypatch.setattr(
+        remote, "fetch", lambda file, start, stop: sizes.append(stop - start) or fetch(file, start, stop)
+    )
+    assert read(f"memory://{tmp_path.name}/a.arrow", MIB) == texts
+    assert max(sizes) <= 16 * MIB
+
+
+def test_a_folder_is_listed_without_reading_a_record_batch(tmp_path, monkeypatch):
+    for name in ("a.arrow", "b.arrow"):
+        TABLES["file.arrow"](pa.table({"text": ["some text"]}), tmp_path / name)
+    monkeypatch.setattr(pa.ipc.RecordBatchFileReader, "get_batch", lambda *_: pytest.fail("read with no budget"))
+    assert len(shards_of(as_corpus(tmp_path))) == 1
 
 
 @pytest.mark.parametrize("name", TABLES)

@@ -37,9 +37,13 @@ class Reservation:
         if total > self.limit:
             needed = f"{-(-self.budget_for(total) // (100 * MIB))}00M"
             raise TokenmillError(f"{problem}; give --memory {needed} or more{other_remedy}") from None
-        if total > self.share:
-            self.wait_for_turn()
+        self.wait_if_large(total)
         self.sizes[purpose] = size
+
+    def wait_if_large(self, size: int) -> None:
+        """Returns once this piece may hold `size` bytes: at once, unless they are more than its share."""
+        if size > self.share:
+            self.wait_for_turn()
 
     def release(self, purpose: object) -> None:
         self.sizes.pop(purpose, None)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -35,9 +34,15 @@ class ArrowReader(TableReader):
         reader = pa.ipc.open_file(source) if has_footer else pa.ipc.open_stream(source)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else iter(reader)
         batches = self._reserving(batches, batch_sizes(source))
-        first = list(islice(batches, 1))
-        self.schema = schema = reader.schema
-        self.paths = text_paths(schema, self.options, self.part.file.name, partial(_sample, first, schema))
+        self.schema, first = reader.schema, list[Any]()
+
+        def sample(names: list[str]) -> Any:
+            first.extend(islice(batches, 1))
+            table = pa.Table.from_batches(first, self.schema).select(names)
+            table.validate(full=True)
+            return table
+
+        self.paths = text_paths(self.schema, self.options, self.part.file.name, sample)
         for index, batch in enumerate(chain((first.pop() for _ in range(len(first))), batches)):
             self.consumed = source.size() * (index + 1) // reader.num_record_batches if has_footer else source.tell()
             # Arrow trusts a file's offsets, so they are checked. As bytes: bad UTF-8 is left to be found by its row.
@@ -58,12 +63,6 @@ class ArrowReader(TableReader):
             reservation.reserve(PAGES, size, problem, ", or write it with fewer rows in each")
             yield from islice(batches, 1)
         yield from batches
-
-
-def _sample(batches: list[Any], schema: Any, names: list[str]) -> Any:
-    table = pa.Table.from_batches(batches, schema).select(names)
-    table.validate(full=True)
-    return table
 
 
 def _as_binary(array: Any) -> Any:

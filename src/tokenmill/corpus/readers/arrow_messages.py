@@ -52,6 +52,7 @@ def is_file(source: Any) -> bool:
 def batch_sizes(source: Any) -> Iterator[int]:
     """For each record batch, what is held while it is read: itself, the one before, and the dictionaries.
 
+    The one before the first is another file's, and is taken to be as large.
     Damage only ends the list: reading will report it.
     """
     dictionaries = before = 0
@@ -64,7 +65,7 @@ def batch_sizes(source: Any) -> Iterator[int]:
                 dictionaries += stored + _unpacked_size(source, header.table(1), body)
             elif kind == _RECORD_BATCH:
                 unpacked = _unpacked_size(source, header, body)
-                yield dictionaries + before + stored + unpacked
+                yield dictionaries + (before or unpacked or stored) + stored + unpacked
                 before = unpacked or stored
 
 

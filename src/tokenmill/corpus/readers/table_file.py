@@ -8,6 +8,7 @@ from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.corpus.chunks import AnyChunk, batches_of, row_documents, skipped_row
@@ -41,7 +42,26 @@ def open_table(file: File, content: Stream | None = None, read_ahead: int = 0) -
             yield source
     else:
         with open_seekable(file, content, read_ahead) as source:
-            yield pa.PythonFile(source, "r")
+            yield pa.PythonFile(_PiecewiseFile(source), "r")
+
+
+class _PiecewiseFile:
+    """Fills a long read by several requests. The answer to a single one would be held several times over."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def read(self, size: int = -1) -> Any:
+        if size <= REQUEST_BYTES:
+            return self._source.read(size)
+        content, done = np.empty(size, np.uint8).data, 0
+        while done < size and (piece := self._source.read(min(REQUEST_BYTES, size - done))):
+            content[done : done + len(piece)] = piece
+            done += len(piece)
+        return content[:done]
 
 
 class _PartialCopy(io.RawIOBase):
