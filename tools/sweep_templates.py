@@ -22,6 +22,7 @@ from tokenmill.encode.chat.rows import conversation_of
 from tokenmill.errors import TokenmillError
 
 TOKENS = {"bos_token": "<BOS>", "eos_token": "<EOS>"}
+ADDED_TOKENS = ("[e~[",)  # MiniMax's end of a turn, which only its tokenizer shows to be a token.
 WORD = re.compile(r"(SAYS|CALLS|THINKS|SYSTEM|ASKS|RETURNS|TOOL)_[a-z]+")
 TRAINED = ("SAYS", "CALLS", "THINKS")
 ENDS_IN_TOKEN = re.compile(r"(<[^<>\s]+>|\[[^\[\]\s]+\]|\[e~\[)\s*$")
@@ -118,13 +119,16 @@ def find_faults(row: dict, marked: bytes, reference: str) -> Iterator[str]:
             yield f"the stop token {following!r} is there twice"
         if WORD.search(target) and ROLE_HEADER.search(WORD.split(target)[0]):
             yield f"a header is trained: {target[:40]!r}"
+        if "CALLS" not in target and len(WORD.split(target)[0].split()) > 8:
+            yield f"an instruction is trained: {target[:40]!r}"
         if '\\"CALLS' in target or "{'city'" in target:
             yield "arguments are not JSON, or are quoted twice"
 
 
-def sweep(path: Path, *, show: bool) -> str:
-    """Prints what is amiss with one template, and gives its verdict."""
-    renderer = Renderer({"default": path.read_text(encoding="utf-8")}, TOKENS, date.today().isoformat())
+def sweep(path: Path, rows: Counter[str], *, show: bool) -> str:
+    """Prints what is amiss with one template, counts its `rows`, and gives its verdict."""
+    templates = {"default": path.read_text(encoding="utf-8")}
+    renderer = Renderer(templates, TOKENS, date.today().isoformat(), added=ADDED_TOKENS)
     try:
         renderer.learned("default")
     except TokenmillError as error:
@@ -135,11 +139,11 @@ def sweep(path: Path, *, show: bool) -> str:
         try:
             marked = renderer(row)
         except BadRow as bad:
-            ROWS[bad.kind] += 1
+            rows[bad.kind] += 1
             if show or bad.kind == "unclear_targets" or name in ("one turn", "two turns"):
                 print(f"{path.name}: {name}: bad row: {bad.cause}")
             continue
-        ROWS["taken"] += 1
+        rows["taken"] += 1
         if show:
             print(f"{path.name}: {name}: {marked.partition(COUNT)[0].split(EDGE)[1::2]}")
         for fault in find_faults(row, marked, render_reference(renderer, row)):
@@ -148,13 +152,12 @@ def sweep(path: Path, *, show: bool) -> str:
     return verdict
 
 
-ROWS: Counter[str] = Counter()
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the templates, as *.jinja")
     parser.add_argument("--show", action="store_true")
     given = parser.parse_args()
-    verdicts = Counter(sweep(path, show=given.show) for path in sorted(given.folder.rglob("*.jinja")))
-    print(f"templates: {dict(verdicts)}\nrows: {dict(ROWS)}")
+    rows: Counter[str] = Counter()
+    verdicts = Counter(sweep(path, rows, show=given.show) for path in sorted(given.folder.rglob("*.jinja")))
+    print(f"templates: {dict(verdicts)}\nrows: {dict(rows)}")
     raise SystemExit(verdicts["wrong"] > 0 or not verdicts)

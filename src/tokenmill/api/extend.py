@@ -17,6 +17,7 @@ from tokenmill.spec.spec import AddedToken
 from tokenmill.tokenizer.assemble import assemble, extensible, with_new_specials
 from tokenmill.tokenizer.bases import special_tokens
 from tokenmill.tokenizer.check import check
+from tokenmill.tokenizer.selecting import load_old_tokenizer
 from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
 from tokenmill.tokenizer.training import TrainingOptions, train_tokenizer
 
@@ -60,13 +61,16 @@ def extend(
             learning = add, split, min_frequency or None, max_token_length, max_words, weights, alpha, *reading.values()
             if any(option is not None for option in learning) or not (given or chat_template):
                 raise UsageError("give a corpus to learn --add tokens from, or only --special and --chat-template")
-            return _finish_without_learning(*_prepare(tokenizer, len(given), given, chat_template), options)
+            loaded, _ = load_old_tokenizer(tokenizer, run.resources)
+            return _finish_without_learning(*_prepare(loaded, len(given), given, chat_template), options)
         if add is None:
             raise UsageError("give --add, the number of tokens to learn from the corpus")
         add = require_integer("add", add, maximum=MAX_VOCABULARY)
         recipe = Recipe.of(add, min_frequency, max_token_length)
         sources = as_sources(corpus, apart=bool(weighting), **reading)
-        old, base = _prepare(tokenizer, add, given, chat_template)
+        loaded, resources = load_old_tokenizer(tokenizer, run.resources)
+        options = replace(options, run=replace(run, resources=resources))
+        old, base = _prepare(loaded, add, given, chat_template)
         if (taken := base.spec.id_count - old.spec.id_count) > add:
             raise UsageError(f"the {taken} new special tokens count towards --add; raise that to at least {taken}")
         recipe = replace(recipe, vocab_size=len(old.spec.model.vocab) + add, reserved=tuple(base.spec.added))
@@ -76,9 +80,11 @@ def extend(
         )
 
 
-def _prepare(tokenizer: Any, add: int, specials: list[AddedToken], template: object) -> tuple[Definition, Definition]:
+def _prepare(
+    tokenizer: Tokenizer, add: int, specials: list[AddedToken], template: object
+) -> tuple[Definition, Definition]:
     """Gives the old tokenizer, and the same with its new special tokens and chat template."""
-    old = extensible(definition_of(Tokenizer.load(tokenizer)).as_base(), add)
+    old = extensible(definition_of(tokenizer).as_base(), add)
     base = with_new_specials(old, specials) if specials else old
     if template is not None:
         from tokenmill.encode.chat.options import adopt_template

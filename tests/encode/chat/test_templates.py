@@ -159,6 +159,7 @@ UNFINDABLE = {
         "{% for m in messages %}{% if m.role == 'assistant' %}<bot>{{ messages[loop.index0 - 1].content }}:"
         "{{ m.content }}<end>{% endif %}{% endfor %}" + PROMPT
     ),
+    "introduce a question": CHATML.replace("{{ m.content }}", "Solve this problem: {{ m.content }}"),
     "next question's header": (
         "<user>{% for m in messages %}{{ m.content }}"
         "{{ '<end><user>' if m.role == 'assistant' else '<bot>' }}{% endfor %}"

@@ -51,7 +51,7 @@ class RowChecker:
     def check(self, script: str, conversation: Conversation, trace: Trace) -> int:
         """Raises `BadRow`, or gives the number of messages whose reasoning was left out, as templates do by design."""
         variables = _make_stand_ins(conversation.variables) if conversation.variables else {}
-        key = xxhash.xxh3_128_digest(f"{script}{variables!a}".encode())
+        key = xxhash.xxh3_128_digest((f"{script}{variables!a}" if variables else script).encode())
         if (verdict := self._verdicts.get(key)) is None:
             if len(self._verdicts) >= MAX_FORMS:
                 self._verdicts.clear()
@@ -92,7 +92,9 @@ class RowChecker:
         for number, message in enumerate(messages):
             _, start, stop = parts.get(id(message)) or (None, 0, len(text))
             content = message["content"]
-            if type(content) is not str or text.find(content.strip(), start, stop) < 0:
+            # `find` takes long to prepare for a long string. So it gets the start, and the rest must follow.
+            found = text.find((content := content.strip())[:5], start, stop) if type(content) is str else -1
+            if found < 0 or not text.startswith(content, found, stop):
                 dropped += self._check_content(number, message, text, start, stop)
             if "tool_calls" in message:
                 for value in _list_arguments(message["tool_calls"]):

@@ -33,6 +33,8 @@ def verify_targets(habits: Habits, finder: TargetFinder, conversation: Conversat
             if transition not in seen and int(previous[1]) + 1 == int(word[1]):
                 seen.add(transition)
                 _verify_start(habits, finder, conversation, previous, *transition)
+                if len(MARKER.sub("", transition[1]).split()) > 2 and text.endswith(transition[1], 0, previous.start()):
+                    raise refuse_targets("the words that introduce a question are printed in the assistant's turn too")
         previous = word
     for _, start, stop, _ in targets:
         if header := _squeeze(finder.role_header):
