@@ -17,6 +17,7 @@ from tokenmill.comparison.table import render_table
 from tokenmill.encode.encoder import Encoder
 from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.store import losses
+from tokenmill.store.manifest import seal, unseal
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
 from tokenmill.tokenizer.tokenizer import spec_of
@@ -128,14 +129,27 @@ def test_a_long_job_stops_at_its_first_bad_shard(tmp_path, monkeypatch, threads)
     assert len(tokenize(corpus, latin_only(), tmp_path / "store", memory=SMALL, on_error="skip")) == 40 * 68
 
 
-def test_a_store_without_the_count_is_not_reused_if_its_tokenizer_drops_a_script(tmp_path):
-    from tokenmill.store.manifest import seal, unseal
+def as_from_an_earlier_release(store):
+    record = unseal((manifest := store / "manifest.json").read_bytes(), store.name)
+    del record["ledger"]["dropped_characters"]
+    manifest.write_bytes(seal(record))
 
+
+def test_an_unchecked_store_of_unknown_tokens_is_not_reused(tmp_path, monkeypatch):
+    library = latin_only({"?": 29}, unk_token="?")
+    with monkeypatch.context() as patched:
+        patched.setattr(losses, "MAX_LOST_SHARE", 1)
+        tokenize([GREEK], library, tmp_path)
+    as_from_an_earlier_release(tmp_path)
+    with pytest.raises(TokenmillError, match=r"before dropped characters were counted.*--overwrite"):
+        tokenize([GREEK], library, tmp_path)
+    assert tokenize([GREEK], library, tmp_path, overwrite=True, on_error="skip").summary["unknown"] == 8
+
+
+def test_a_store_without_the_count_is_not_reused_if_its_tokenizer_drops_a_script(tmp_path):
     for name, tokenizer in ("latin", latin_only()), ("bytes", hub_file(SMOLLM2)):
         tokenize([ENGLISH], tokenizer, tmp_path / name)
-        record = unseal((manifest := tmp_path / name / "manifest.json").read_bytes(), name)
-        del record["ledger"]["dropped_characters"]
-        manifest.write_bytes(seal(record))
+        as_from_an_earlier_release(tmp_path / name)
     assert "dropped_characters" not in tokenize([ENGLISH], hub_file(SMOLLM2), tmp_path / "bytes").summary
     with pytest.raises(TokenmillError, match=r"before dropped characters were counted.*--overwrite"):
         tokenize([ENGLISH], latin_only(), tmp_path / "latin")

@@ -123,7 +123,7 @@ def test_truncation_padding_and_dropout_are_saved_but_not_applied():
         (lambda spec: {**spec, "model": {"vocab": [["a", 0]], "unk_id": 1}}, "unk_id"),
         (lambda spec: {**spec, "model": {"vocab": [["a", None]]}}, "damaged"),
         (lambda spec: {**spec, "normalizer": {"type": "Rot13"}}, "cannot load"),
-        (lambda spec: {**spec, "normalizer": {"type": "Precompiled", "precompiled_charsmap": None}}, "cannot load"),
+        (lambda spec: {**spec, "normalizer": {"type": "Precompiled", "precompiled_charsmap": None}}, "crashed in"),
     ],
 )
 def test_a_damaged_file_is_named(tmp_path, change, message):

@@ -45,8 +45,12 @@ def require_shard_coverage(ledger: Mapping[str, Any], name: str) -> None:
 
 
 def may_hide_loss(ledger: Mapping[str, Any], spec: Spec) -> bool:
-    """Whether a store is from a release that counted no dropped characters, and its tokenizer drops some script."""
-    if DROPPED in ledger or not (spec.may_drop or spec.may_skip):
+    """Whether a store is from a release that checked no coverage, and has many unknown tokens or may lack a script."""
+    if DROPPED in ledger:
+        return False
+    if ledger.get("unknown", 0) > MAX_LOST_SHARE * ledger["tokens"]:
+        return True
+    if not (spec.may_drop or spec.may_skip):
         return False
     with progress.quietly(True):
         dropped = Encoder(spec, cache_bytes=0).encode(Batch(Strings.of([_MANY_SCRIPTS]))).dropped
