@@ -324,7 +324,7 @@ def test_prepare_keeps_a_mixs_order_and_resumes_it(tmp_path, make_trainer):
 
 def test_prepare_covers_evaluation(tmp_path, make_trainer):
     packed = make_blocks(tmp_path)
-    apart = tokenmill.Tokens.open(tmp_path / "tokens").blocks(8, packing="document", last="pad")
+    apart = tokenmill.Tokens.open(tmp_path / "tokens").blocks(8, packing="document", last="pad", boundaries=True)
     trainer = prepare(make_trainer(apart))
     with pytest.raises(TokenmillError, match="has not been tried"):
         trainer.evaluate(packed)

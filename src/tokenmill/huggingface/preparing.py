@@ -152,7 +152,7 @@ def _check_loader(trainer: Any) -> None:
     if hasattr(loader, "end") and batch is not None:
         loader.end()  # Else Accelerate would take the loader to be still in use.
     wanted = trainer.data_collator(_sample_blocks(trainer.train_dataset, 1))
-    if batch is not None and batch.keys() != wanted.keys():
+    if batch is not None and (batch.keys() ^ wanted.keys()) - {"seq_idx"}:  # Only some batches of a mix may need that.
         raise UsageError(
             f"the loader of {type(trainer).__name__} gives {', '.join(batch)}, not the {', '.join(wanted)} that keep "
             "the blocks' meaning; build it with the trainer's data_collator"
