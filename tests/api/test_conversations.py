@@ -174,7 +174,7 @@ def test_the_ledger_and_the_version(store, tmp_path):
     assert [summary[name] for name in ("no_target", "empty", "special_spellings")] == [2, 1, 1]
     tokenmill.tokenize(["text"], library(), tmp_path / "text", eos=False)
     manifests = [json.loads((at / "manifest.json").read_text()) for at in (store, tmp_path / "text")]
-    assert [manifest["version"] for manifest in manifests] == [2, 1]
+    assert [manifest["version"] for manifest in manifests] == [3, 3]
     assert "chat" not in manifests[1] and "mask_xxh3" not in manifests[1]["shards"][0]
     with pytest.raises(TokenmillError, match=r"holds conversations and .* plain text"):
         Tokens.open(store, tmp_path / "text")

@@ -30,13 +30,13 @@ def listed(tokens):
     return [ids.tolist() for ids in tokens]
 
 
-def test_ids_and_ledger(corpus, tokenizer_file, tmp_path, capsys):
+def test_ids_and_statistics(corpus, tokenizer_file, tmp_path, capsys):
     with corpus.open("a") as file:
         file.write('{"text": null}\n{"text": "cut off\n{"text": "last"}\n')
     documents = [*DOCUMENTS, "", "", "last"]
     tokens = tokenize(corpus, tokenizer_file, tmp_path / "out", on_error="skip")
     assert listed(tokens) == expected_ids(documents)
-    ledger = {
+    statistics = {
         "documents": len(documents),
         "bytes": len("".join(documents).encode()),
         "empty": documents.count("") - 1,
@@ -44,7 +44,7 @@ def test_ids_and_ledger(corpus, tokenizer_file, tmp_path, capsys):
         "tokens": sum(map(len, tokens)),
         "special_spellings": "".join(documents).count(EOS),
     }
-    assert ledger.items() <= json.loads(json.dumps(tokens.summary)).items()
+    assert statistics.items() <= json.loads(json.dumps(tokens.summary)).items()
     assert tokens.summary["shards"] > 2
     assert "1 skipped" in capsys.readouterr().err
     assert Tokenizer.load(tokens.summary["tokenizer"]).decode(tokens[-1][:-1]) == "last"
@@ -72,7 +72,7 @@ def test_marks_and_special_spellings(tokenizer_file, tmp_path):
 def test_some_special_tokens_are_parsed_and_that_makes_another_store(tmp_path):
     corpus, t5, out = write_jsonl(tmp_path / "corpus.jsonl", ["<pad></s><extra_id_0>"]), hub_file(T5), tmp_path / "out"
     flags = "--parse-special=<pad>", "--parse-special=</s>", "--no-eos"
-    assert "1 spellings of special tokens" in run("tokenize", *flags, corpus, "--tokenizer", t5, "-o", out).stderr
+    assert "1 spelling of special tokens" in run("tokenize", *flags, corpus, "--tokenizer", t5, "-o", out).stderr
     tokens = tokenize(corpus, t5, out, eos=False, parse_special={"</s>", "<pad>"})
     assert tokens.summary["parse_special"] == ["</s>", "<pad>"]
     assert listed(tokens) == [[0, 1, *Tokenizer.load(t5).encode("<extra_id_0>")]] and len(tokens[0]) > 3
@@ -122,11 +122,10 @@ def stamps(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_a_matching_store_is_never_touched(corpus, tokenizer_file, tmp_path, capsys, overwrite):
+def test_a_matching_store_is_never_touched(corpus, tokenizer_file, tmp_path, capsys):
     first = tokenize(corpus, tokenizer_file, tmp_path / "out")
     before = stamps(tmp_path / "out")
-    again = tokenize(str(corpus), tmp_path / "out/tokenizer", tmp_path / "out", eos=EOS, threads=1, overwrite=overwrite)
+    again = tokenize(str(corpus), tmp_path / "out/tokenizer", tmp_path / "out", eos=EOS, threads=1)
     assert (again.summary, stamps(tmp_path / "out")) == (first.summary, before)
     assert "reusing" in capsys.readouterr().err
 

@@ -80,7 +80,7 @@ def encoded_bytes(monkeypatch):
 @pytest.mark.parametrize("seed", range(5))
 def test_origins_lead_back_to_the_text_under_each_packing(tokenizer_file, tmp_path, seed):
     files = random_files(tmp_path / "corpus", random.Random(seed), 9)
-    corpus = Corpus(DOCUMENTS[:3], tmp_path / "corpus", iter(DOCUMENTS[:2]), DOCUMENTS[:1])
+    corpus = Corpus(DOCUMENTS[:3], sorted(files), iter(DOCUMENTS[:2]), DOCUMENTS[:1])
     tokens = tokenize(corpus, tokenizer_file, tmp_path / "out", threads=1 + seed % 3)
     rows = [(str(path), row) for path in sorted(files) for row in range(len(files[path]))]
     assert origins(tokens) == [(None, 0), (None, 1), (None, 2), *rows, (None, 0), (None, 1), (None, 0)]
@@ -95,12 +95,11 @@ def test_origins_lead_back_to_the_text_under_each_packing(tokenizer_file, tmp_pa
 
 @pytest.mark.parametrize("seed", range(5))
 def test_appending_equals_a_fresh_build_of_the_same_order(tokenizer_file, tmp_path, seed, encoded_bytes, capsys):
-    rng, (corpus, out) = random.Random(seed), (tmp_path / "corpus", tmp_path / "out")
-    files, order = random_files(tmp_path / "waiting", rng, 9), []
-    corpus.mkdir()
+    files, order, out = random_files(tmp_path / "corpus", random.Random(seed), 9), [], tmp_path / "out"
     for first in range(0, 9, 3):
         day = sorted(list(files)[first : first + 3])
-        order += [path.rename(corpus / path.name) for path in day]
+        order += day
+        corpus = sorted(order)
         encoded_bytes.clear()
         tokens = tokenize(corpus, tokenizer_file, out, append=True)
         assert sum(encoded_bytes) == sum(len(text.encode()) for path in day for text in files[path])
@@ -252,7 +251,9 @@ def test_a_store_that_does_not_list_its_inputs_is_appended_to(corpus, tokenizer_
     assert origins(tokens)[49:] == [(None, 49), (str(corpus / name), 0), (str(corpus / "e.jsonl"), 0)]
     assert "unknown" not in tokens.summary
     os.utime(corpus / "b.jsonl", (1, 1))
-    with pytest.raises(TokenmillError, match=r"b.jsonl was touched or changed"):
+    assert len(tokenize(corpus, tokenizer_file, out, append=True)) == 52
+    write_jsonl(corpus / "e.jsonl", ["never"])
+    with pytest.raises(TokenmillError, match=r"one of its files has changed"):
         tokenize(corpus, tokenizer_file, out, append=True)
 
 
@@ -292,7 +293,7 @@ def test_the_manifest_does_not_grow_with_the_files(tokenizer_file, tmp_path):
         (tmp_path / "corpus" / name).write_text("a")
     tokens = tokenize(tmp_path / "corpus", tokenizer_file, tmp_path / "out")
     assert origins(tokens) == [(str(tmp_path / "corpus" / name), 0) for name in names]
-    assert (tmp_path / "out/manifest.json").stat().st_size < 3000
+    assert (tmp_path / "out/manifest.json").stat().st_size < 5000
 
 
 def test_a_dataset_dict_gives_a_store_for_each_split(tokenizer_file, tmp_path):

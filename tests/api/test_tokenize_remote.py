@@ -33,6 +33,11 @@ def local(corpus, tokenizer_file, tmp_path):
     return files_in(tmp_path / "local")
 
 
+def without_paths(files):
+    """Only a local store records the way from itself to a local corpus."""
+    return {name: content for name, content in files.items() if not name.startswith(("inputs-", "manifest"))}
+
+
 def downloaded(url, folder):
     system = fsspec.filesystem("s3")
     system.invalidate_cache()
@@ -91,13 +96,13 @@ def test_a_store_in_a_bucket(corpus, tokenizer_file, tmp_path, local, s3_server,
     tokens = tokenize(corpus, tokenizer_file, out)
     assert s3_server.dropped
     assert [path for method, path in s3_server.requests if method == "PUT"][-1].endswith("/manifest.json")
-    assert downloaded(out, tmp_path / "copy") == local
+    assert without_paths(downloaded(out, tmp_path / "copy")) == without_paths(local)
     assert tokens[-1].tolist() == expected_ids(DOCUMENTS)[-1]
     block = pickle.loads(pickle.dumps(Tokens.open(out).blocks(500, packing="best-fit")))[-1]
     expected = Tokens.open(tmp_path / "local").blocks(500, packing="best-fit")[-1]
     assert block["input_ids"].tolist() == expected["input_ids"].tolist()
     assert len(tokenize(["other"], tokenizer_file, out, overwrite=True)) == 1
-    assert len(downloaded(out, tmp_path / "second")) == 6
+    assert len(downloaded(out, tmp_path / "second")) == 8
 
 
 def test_workers_append_in_a_bucket(cluster, corpus, tokenizer_file, tmp_path, bucket):
@@ -105,7 +110,7 @@ def test_workers_append_in_a_bucket(cluster, corpus, tokenizer_file, tmp_path, b
     for out, where in ((tmp_path / "local", None), (f"{bucket}/out", cluster)):
         tokenize(files[:1], tokenizer_file, out)
         tokens = tokenize(files, tokenizer_file, out, append=True, cluster=where)
-    assert downloaded(out, tmp_path / "copy") == files_in(tmp_path / "local")
+    assert without_paths(downloaded(out, tmp_path / "copy")) == without_paths(files_in(tmp_path / "local"))
     assert tokens.origin(-1) == {"file": str(corpus), "row": len(DOCUMENTS) - 1}
 
 

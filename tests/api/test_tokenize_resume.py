@@ -35,7 +35,7 @@ def test_a_broken_run_resumes_to_the_same_bytes(corpus, tokenizer_file, tmp_path
         if not (folder / "manifest.json").exists():
             with pytest.raises(TokenmillError, match=r"unfinished|not a token store"):
                 Tokens.open(folder)
-        vouched = [folder / f"{receipt.stem}.bin" for receipt in folder.glob("unfinished/0*.json")]
+        vouched = [folder / f"{checkpoint.stem}.bin" for checkpoint in folder.glob("unfinished/0*.json")]
         kept = {path: path.stat().st_ino for path in vouched if path.exists() and mishap == "kill"}
         tokenize(corpus, tokenizer_file, folder, threads=2 - point % 2, memory=replace(SMALL, batch_bytes=4000))
         assert files_in(folder) == files_in(tmp_path / "unbroken")

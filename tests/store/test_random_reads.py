@@ -35,7 +35,7 @@ def test_no_index_or_plan_is_opened_twice(tmp_path, monkeypatch):
     for blocks in (tokens.blocks(4, boundaries=True), planned):
         order = random.Random(0).choices(range(len(blocks)), k=2000)
         assert ids_in(blocks.__getitems__(order)) == ids_in(blocks[index] for index in order)
-    assert opened == {".idx": 100, ".bin": 2 * (100 + 2000)}  # A batch opens each part once.
+    assert opened == {".idx": 100, ".crc": 100, ".bin": 2 * (100 + 2000)}  # A batch opens each part once.
     del tokens, planned, blocks
     assert mapped_files() <= mapped_before
 

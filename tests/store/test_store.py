@@ -93,7 +93,7 @@ def flip(path, at):
         (lambda path: flip(path / "000000-0000.idx", 34), r"0000.idx is damaged: its checksum"),
         (lambda path: os.truncate(path / "manifest.json", 100), r"manifest.json is damaged"),
         (lambda path: edit(path, '"tokens": 5', '"tokens": 4'), r"manifest.json is damaged"),
-        (lambda path: edit(path, '"version": 1', '"version": 2'), r"format version 2.*upgrade tokenmill"),
+        (lambda path: edit(path, '"version": 3', '"version": 4'), r"format version 4.*upgrade tokenmill"),
         (lambda path: os.remove(path / "manifest.json"), r"is not a token store"),
     ],
 )

@@ -1,12 +1,8 @@
 """Stores of conversations with chosen ids and loss masks."""
 
-from dataclasses import replace
-from itertools import chain, islice
-
 from support.stores import make_store
 
-from tokenmill.dataset.tokens import Tokens, reader_of
-from tokenmill.store.manifest import MANIFEST, ChatSettings, digest
+from tokenmill.store.manifest import ChatSettings
 
 
 def random_masks(rng, count):
@@ -15,10 +11,4 @@ def random_masks(rng, count):
 
 
 def make_chat_store(path, documents, masks, *, loss="assistant", **options):
-    manifest, flags, parts = reader_of(make_store(path, documents, **options)).stores[0].manifest, chain(*masks), []
-    for part in manifest.parts:
-        (path / f"{part.name}.mask").write_bytes(content := bytes(islice(flags, part.tokens)))
-        parts.append(part._replace(mask_xxh3=digest(content)))
-    settings = replace(manifest.settings, chat=ChatSettings(loss, None, {}, {}))
-    (path / MANIFEST).write_bytes(replace(manifest, settings=settings, parts=parts).to_bytes())
-    return Tokens.open(path)
+    return make_store(path, documents, masks=masks, chat=ChatSettings(loss, None, {}, {}), **options)

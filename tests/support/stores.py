@@ -3,7 +3,9 @@
 import hashlib
 import random
 from collections import namedtuple
+from dataclasses import replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +15,12 @@ from support.text import stdlib_documents
 from tokenmill.dataset.tokens import Tokens
 from tokenmill.execution.resources import Resources
 from tokenmill.storage.folders import folder_at
-from tokenmill.store.builder import StoreBuilder
 from tokenmill.store.inputs import Input
 from tokenmill.store.manifest import StoreSettings, digest
-from tokenmill.store.writer import ShardWriter, StoreWriter
+from tokenmill.store.output import OutputFolder
+from tokenmill.store.reader import Stream
+from tokenmill.store.statistics import sum_shards
+from tokenmill.store.writer import Checkpoint, ShardWriter, StoreWriter
 
 PAD = 0
 EOS = "<eos>"
@@ -29,21 +33,40 @@ def numbered(lengths):
     return [ids.tolist() for ids in np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths))[:-1]]
 
 
-def make_store(path, documents, *, vocab_size=65_536, limits=None, shard_documents=10**9, tokenizer=b"{}", **sizes):
+def make_store(
+    path,
+    documents,
+    *,
+    vocab_size=65_536,
+    limits=None,
+    shard_documents=10**9,
+    tokenizer=b"{}",
+    masks=None,
+    chat=None,
+    hashes=None,
+    **sizes,
+):
+    """Without `hashes`, it splits by position, as stores 1 and 2 do."""
     sizes |= {"part_tokens": limits.tokens, "part_documents": limits.documents} if limits else {}
     files = {"tokenizer.json": tokenizer}
     name = digest(repr(documents).encode())
-    settings = StoreSettings(name, {name: digest(files[name]) for name in files}, [], [], False, vocab_size, PAD)
-    builder = StoreBuilder(folder_at(path), settings)
+    settings = StoreSettings(name, {name: digest(files[name]) for name in files}, [], [], False, vocab_size, PAD, chat)
+    output, inputs = (
+        OutputFolder(folder_at(path), settings, True),
+        [Input(None, None, name, "{}", *[len(documents)] * 2)],
+    )
+    columns = {"ids": Stream([np.fromiter(chain(*documents), settings.dtype)])}
+    columns |= {"mask": Stream([np.fromiter(chain(*masks), np.uint8)])} if chat else {}
+    columns |= {} if hashes is None else {"hash": Stream([np.array(hashes, np.uint64)])}
     shards = [documents[first : first + shard_documents] for first in range(0, len(documents), shard_documents)]
-    stored = builder.prepare(len(shards), files, overwrite=True, verify=True)
-    with StoreWriter(builder.folder, builder.job, settings.dtype, Resources(1, 1 << 30, **sizes)) as store:
+    output.prepare(files, inputs)
+    checkpoints = output.resume(len(shards))
+    with StoreWriter(output.folder, output.job, settings.dtype, Resources(1, 1 << 30, **sizes)) as store:
         for number, shard in enumerate(shards):
-            ids = np.array([token for document in shard for token in document], settings.dtype)
-            writer = ShardWriter(store, number, stored[number])
-            writer.add(ids, np.array(list(map(len, shard)), np.int64), {}, False)
-            writer.end({"documents": len(shard), "bytes": 0, "empty": shard.count([]), "skipped": 0})
-    builder.finish(stored, [Input(None, None, name, "{}", len(documents))])
+            writer, rows = ShardWriter(store, number, checkpoints[number]), Stream([np.arange(len(shard))])
+            writer.add(np.array(list(map(len, shard)), np.int64), columns | {"row": rows}, {})
+            writer.end(Checkpoint(read={"documents": len(shard), "bytes": 0, "empty": shard.count([]), "skipped": 0}))
+    output.finish(checkpoints, sum_shards(checkpoints, replace(settings, chat=None)), inputs, None)
     return Tokens.open(path)
 
 

@@ -16,7 +16,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.spec import Spec
 from tokenmill.storage.folders import Location, folder_at
-from tokenmill.store.making import Making, Outcome, format_amount
+from tokenmill.store.builder import Outcome, StoreBuilder, format_amount
 from tokenmill.store.manifest import StoreSettings, digest, holds_store, is_plain_name
 from tokenmill.store.reader import Reader
 from tokenmill.store.sources import Sources
@@ -48,7 +48,7 @@ def tokenize(
 
     Calling it again is safe, from any number of processes at once: a finished store of the same corpus, tokenizer and
     options is reused, and an unfinished one is completed. With `append`, a store of only some of the corpus's files
-    gets the others after them. Any other store is replaced only with `overwrite`.
+    gets the others after them. `overwrite` encodes everything again, and replaces any store.
 
     `bos` and `eos` are None (the tokenizer's habit), a bool, or a token. A special token's spelling in the text
     becomes that token if `parse_special` is True or a collection that holds it. `fingerprint` names a corpus that can
@@ -87,7 +87,9 @@ def tokenize(
                 from tokenmill.store.conversations import date_for, replace_template, settings_of
 
                 day = date_for(place, overwrite)
-                renderer = renderer_for(spec, loaded.config, chat_template, loss, parsed, day, template_args)
+                renderer = renderer_for(
+                    spec, loaded.config, chat_template, loss, parsed, day, template_args, hashes=True
+                )
                 files = files if chat_template is None else replace_template(files, *renderer.templates.values())
                 texts[place], chat_settings = as_rows(each, renderer, **reading), settings_of(renderer)
             sources = Sources.of(texts[place], fingerprint)
@@ -101,7 +103,7 @@ def tokenize(
                 pad_id=framing.pad(framing.eos(eos)),
                 chat=chat_settings,
             )
-            outcome = Making(place, settings, sources, spec, files, run, append, overwrite, renderer).store()
+            outcome = StoreBuilder(place, settings, sources, spec, files, run, append, overwrite, renderer).build()
             made.append(Tokens(Reader(outcome.store), settings.pad_id))
             _report(outcome, spec)
         loaded.save()
@@ -121,34 +123,35 @@ def _splits_of(corpus: Any) -> Mapping[str, Any] | None:
 
 
 def _report(outcome: Outcome, spec: Spec) -> None:
-    store, ledger, settings = outcome.store, outcome.store.manifest.ledger, outcome.store.manifest.settings
+    store = outcome.store
+    statistics, settings = store.manifest.statistics, store.manifest.settings
     spellings = {number: token for token, number in spec.ids.items() if number in settings.bos + settings.eos}
-    remarks = [f"{progress.format_size(ledger['bytes'])} of text"]
-    remarks += [f"{ledger[kind]:,} {kind}" for kind in ("empty", "skipped") if ledger[kind]]
-    if replaced := ledger.get("replaced"):
+    remarks = [f"{progress.format_size(statistics['bytes'])} of text"]
+    remarks += [f"{count:,} {kind}" for kind in ("filtered", "empty", "skipped") if (count := statistics.get(kind))]
+    if replaced := statistics.get("replaced"):
         remarks += [f"invalid characters replaced: {replaced:,}"]
     if settings.chat:
         from tokenmill.store.conversations import describe_figures
 
-        for line in describe_figures(ledger):
+        for line in describe_figures(statistics):
             progress.note(line)
-        remarks += [progress.format_count(ledger["target_tokens"], "target token")]
-        remarks += [f"{ledger['no_target']:,} with no target"] if ledger["no_target"] else []
+        remarks += [progress.format_count(statistics["target_tokens"], "target token")]
+        remarks += [f"{statistics['no_target']:,} with no target"] if statistics["no_target"] else []
     for role, ids in () if settings.chat else (("BOS", settings.bos), ("EOS", settings.eos)):
         remarks += [f"{role} {' '.join(repr(spellings.get(token, token)) for token in ids)}" if ids else f"no {role}"]
-    if unknown := ledger.get("unknown"):
-        remarks += [f"{progress.format_count(unknown, 'unknown token')}, {unknown / ledger['tokens']:.2%} of all"]
-    if dropped := ledger.get("dropped_characters"):
+    if unknown := statistics.get("unknown"):
+        remarks += [f"{progress.format_count(unknown, 'unknown token')}, {unknown / statistics['tokens']:.2%} of all"]
+    if dropped := statistics.get("dropped_characters"):
         remarks += [f"{progress.format_count(dropped, 'character')} dropped"]
-    if ledger["special_spellings"] and settings.parse_special is not True:
-        spelled = progress.format_count(ledger["special_spellings"], "spelling")
+    if statistics["special_spellings"] and settings.parse_special is not True:
+        spelled = progress.format_count(statistics["special_spellings"], "spelling")
         remarks += [f"{spelled} of special tokens kept as text: see --parse-special"]
     for role, verb in (("bos", "begin"), ("eos", "end")):
-        if doubled := ledger.get(f"doubled_{role}"):
+        if doubled := statistics.get(f"doubled_{role}"):
             subject, their, have = (f"{verb}s", "its", "has") if doubled == 1 else (verb, "their", "have")
             progress.note(
                 f"{progress.format_count(doubled, 'document')} {subject} with {role.upper()} in {their} own text, "
                 f"and so {have} it twice; "
                 f"use --no-{role} ({role}=False) if all do"
             )
-    progress.note(f"{outcome.verb} {format_amount(ledger)} in {store.folder} ({', '.join(remarks)})")
+    progress.note(f"{outcome.verb} {format_amount(statistics)} in {store.folder} ({', '.join(remarks)})")

@@ -128,6 +128,11 @@ def _member_chunks(options: ReadState, batch_bytes: int, depth: int, file: File,
     return _Content(lambda *_: stream, file, options).chunks(FileRange(file, file.size), batch_bytes, depth)[0]
 
 
+def format_of(file: File, options: ReadOptions) -> str:
+    with open_file(file) as read_range:
+        return _Content(read_range, file, ReadState.of(options)).format
+
+
 def ranges_of(file: File, options: ReadOptions, range_bytes: int) -> list[FileRange]:
     """Cuts a file into ranges of about `range_bytes`, if its format allows that."""
     part, size = FileRange(file, file.size), file.size or 0

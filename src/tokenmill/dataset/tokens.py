@@ -16,9 +16,9 @@ from tokenmill.progress import format_count
 from tokenmill.storage.folders import Location, folder_at
 from tokenmill.store.manifest import TOKENIZER
 from tokenmill.store.reader import Documents, Reader, position_of
+from tokenmill.store.statistics import combine_statistics
 from tokenmill.store.store import Store
 from tokenmill.store.vocabulary import note_other_framing, require_one_tokenizer
-from tokenmill.text.ledger import Ledger
 from tokenmill.types import Array, Int64s, Json
 
 
@@ -136,11 +136,7 @@ class Tokens:
         """What was read and written, ready for JSON. One side of a split knows only its documents and tokens."""
         reader = self._reader
         stores, settings, folder = reader.stores, reader.settings, reader.stores[0].folder
-        ledger: Counter[str] = Counter()
-        for store in stores:
-            ledger.update({name: count for name, count in store.manifest.ledger.items() if isinstance(count, int)})
-        counts: Json = {name: total for name, total in ledger.items() if all(name in s.manifest.ledger for s in stores)}
-        counts |= sum((Ledger.parse(store.manifest.ledger) for store in stores), Ledger()).to_json()
+        counts = combine_statistics([store.manifest.statistics for store in stores])
         if isinstance(reader, Side):
             how = {"share": float(reader.share), "seed": reader.seed, "held_out": reader.held_out}
             counts = {"documents": reader.documents, "tokens": reader.tokens, "split": how}

@@ -32,6 +32,7 @@ class Encoded(NamedTuple):
     special_spellings: Int64s  # For each of those, the places where a special token's spelling stayed text.
     mask: Bytes | None = None  # For conversations: 1 for each id that is a target.
     dropped: Int64s | None = None  # For each document, the characters that it lost. None if it can lose none.
+    hashes: Array | None = None  # For conversations: that of each one's messages.
 
 
 class Encoding(Protocol):

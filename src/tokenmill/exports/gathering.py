@@ -15,6 +15,7 @@ from tokenmill.dataset.split import Side, runs_of
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import unsigned
+from tokenmill.store.columns import IDS, MASK
 from tokenmill.store.reader import Documents
 from tokenmill.types import Array, Bytes, Int64s
 
@@ -87,7 +88,7 @@ class _Source:
         self._part_starts = np.cumsum([0, *(part.tokens for _, part in self._parts)])
         windows = (np.arange(start, stop, WINDOW_TOKENS) for start, stop in pairwise(self._part_starts))
         self._windows = np.concatenate([*windows, self._part_starts[-1:]])
-        self._is_remote = any(store.is_remote for store in documents.stores)
+        self._is_remote = not all(store.can_map(part) for store, part in self._parts)
 
     def copy(self, spans: Spans, out: Array, masks: bool, threads: int) -> None:
         if masks and not self._whole.settings.chat:  # In plain text, every token is a target.
@@ -109,14 +110,13 @@ class _Source:
         rest = np.concatenate([np.empty(0, np.int64), *few])
         for first in range(0, len(rest), MAX_READ):
             self._copy_read(spans.select(rest[first : first + MAX_READ]), out, masks)
-        for store in self._whole.stores:
-            store.require_unchanged()
 
     def _copy_mapped(self, task: tuple[int, Spans], out: Array, masks: bool) -> None:
         window, spans = task
         at = int(self._part_starts.searchsorted(self._windows[window], "right")) - 1
         store, part = self._parts[at]
-        content = store.map_file(f"{part.name}.{'mask' if masks else 'bin'}", part.tokens * out.itemsize)
+        first, stop = (self._windows[window : window + 2] - self._part_starts[at]).tolist()
+        content = store.map_values(part, MASK if masks else IDS, first, stop).view(np.uint8)
         in_file = spans._replace(starts=spans.starts - self._part_starts[at])
         _copy_spans(content, in_file, out.itemsize, out.view(np.uint8))
 

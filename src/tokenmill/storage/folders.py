@@ -85,6 +85,12 @@ class LocalFolder:
             return None
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
+    def modified(self, name: str) -> float | None:
+        """When a file was written, in seconds since 1970; None if there is no such file, or no telling."""
+        with suppress(OSError):
+            return os.path.getmtime(self.path / name)
+        return None
+
     def sizes(self, subfolder: str = "") -> dict[str, int | None]:
         """What lies directly in the folder, or in a subfolder, by name from the top. A folder's size is None."""
         found: dict[str, int | None] = {}
@@ -145,6 +151,11 @@ class RemoteFolder:
             return _size_of(request("read", self._url_of(name), lambda system, path: system.info(path)))
         except FileNotFoundError:
             return None
+
+    def modified(self, name: str) -> float | None:
+        with suppress(FileNotFoundError, TokenmillError):
+            return float(request("read", self._url_of(name), lambda system, path: system.modified(path)).timestamp())
+        return None
 
     def sizes(self, subfolder: str = "") -> dict[str, int | None]:
         def children(system: Any, path: str) -> dict[str, int | None]:

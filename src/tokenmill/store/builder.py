@@ -1,254 +1,248 @@
-"""An output folder while a store is built in it: clear it or go on with it, and at the end write the manifest."""
+"""Brings a folder to hold the store of a corpus: by reusing what is there, by adding to it, or from nothing."""
 
-from collections import Counter
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+import os
+import time
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import orjson
-import xxhash
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.execution.resources import BATCH_BYTES
-from tokenmill.storage.files import PARTIAL_SUFFIX, cache_folder
+from tokenmill.execution.executor import execute, executor_for
+from tokenmill.execution.job import fitted
+from tokenmill.execution.options import RunOptions
+from tokenmill.spec.spec import Spec
 from tokenmill.storage.folders import Folder, LocalFolder
-from tokenmill.storage.locks import exclusively
-from tokenmill.store.empty import without_empty
-from tokenmill.store.inputs import Input, inputs_bytes
-from tokenmill.store.manifest import (
-    CACHE,
-    INPUTS_FILE,
-    JOB,
-    LOCK,
-    MANIFEST,
-    PART_FILE,
-    REBUILD,
-    TOKENIZER,
-    UNFINISHED,
-    Manifest,
-    Part,
-    StoreSettings,
-    digest,
-    holds_store,
-    inputs_name,
-    is_plain_name,
-    seal,
-    settings_in,
-    unseal,
-)
-from tokenmill.store.reuse import Differs, require_same_job
+from tokenmill.store import losses, reuse
+from tokenmill.store.job import StoreJob, encoder_for
+from tokenmill.store.manifest import MANIFEST, Manifest, StoreSettings, digest, shard_of
+from tokenmill.store.output import REPLACE, OutputFolder, schema_in
+from tokenmill.store.rechecking import recheck
+from tokenmill.store.reuse import Differs, Match
+from tokenmill.store.sources import Sources
+from tokenmill.store.statistics import combine_statistics, sum_shards
 from tokenmill.store.store import Store
-from tokenmill.store.tally import CHAT_TALLIES, TALLIES
-from tokenmill.store.writer import Stored, receipt_name, stored_of
-from tokenmill.text.ledger import Ledger
+from tokenmill.store.writer import Checkpoint
 from tokenmill.types import Json
+from tokenmill.version import __version__
 
-LEDGER = ("documents", "bytes", "empty", "skipped", "tokens", *TALLIES)
-CACHE_SUFFIXES = (".plan", ".runs", ".arrow", ".lock", PARTIAL_SUFFIX)
-REPLACE = "use --overwrite to replace it, or choose another folder"
+if TYPE_CHECKING:
+    from tokenmill.encode.chat.renderer import Renderer
 
 
-@dataclass(frozen=True)
+class Outcome(NamedTuple):
+    store: Store
+    verb: str  # What was done, as the closing line begins.
+
+
+class ExistingStore(NamedTuple):
+    """A finished store that may be kept."""
+
+    store: Store
+    match: Match  # Empty if the corpus is plainly the same.
+    tokenizer_difference: str | None
+
+
+@dataclass
 class StoreBuilder:
-    """Where a store with these settings is to stand."""
-
     folder: Folder
     settings: StoreSettings
-    layout: str = ""  # Covers whatever else decides the bytes of a part: how this release cuts this corpus.
-    first_shard: int = 0  # Past those of the store that is appended to.
+    sources: Sources
+    spec: Spec
+    tokenizer: dict[str, bytes]  # Its files.
+    run: RunOptions
+    append: bool
+    overwrite: bool
+    renderer: "Renderer | None" = None  # For conversations.
+    _first_seen: float | None = field(init=False)  # When the manifest that was there at the start was written.
+
+    def __post_init__(self) -> None:
+        self._first_seen = self.folder.modified(MANIFEST) if self.overwrite else None
+
+    def build(self) -> Outcome:
+        """Each step looks at the folder again once it has the lock, since another process may have done the work."""
+        try:
+            # This first look needs no lock, no cluster and no text, so a read-only store can be reused.
+            existing = self._find_existing()
+            if existing and (existing.match.touched or existing.match.doubtful):
+                existing = self._recheck()
+            if existing:
+                existing.store.verify_modified()
+            if existing and not existing.match.new:
+                return self._reuse(existing)
+            return self._write(existing) or self.build()
+        except Differs as found:
+            raise found.as_error(f"{self.folder} holds a token store", REPLACE) from None
 
     @property
-    def job(self) -> str:
-        return digest(orjson.dumps([self.settings.to_json(), self.layout]))
+    def _guarded(self) -> tuple[str, ...]:
+        return self.renderer.guarded if self.renderer else ()
 
-    def locked(self) -> AbstractContextManager[None]:
-        """Object stores have no locks. Machines that race to build one store there write the same bytes."""
-        if isinstance(self.folder, LocalFolder):
-            return exclusively(self.folder.path / LOCK, self.folder)
-        return exclusively(cache_folder() / "locks" / digest(str(self.folder).encode()), self.folder)
-
-    def prepare(self, shards: int, tokenizer: dict[str, bytes], overwrite: bool, verify: bool) -> list[Stored]:
-        """Makes ready to write, and returns what an earlier run stored of each shard. Call it under the lock."""
-        earlier = self._record(JOB)
-        if not self._is_resumable(earlier) or self.folder.size(MANIFEST) is not None:
-            self._clear(earlier, tokenizer, overwrite)
-            self._write_job(self.settings, self.job)
-        for name, content in tokenizer.items():
-            self.folder.write(f"{TOKENIZER}/{name}", content)
-        return self._resume(shards, verify)
-
-    def prepare_append(self, shards: int, base: Manifest, verify: bool) -> list[Stored]:
-        """As `prepare`, for parts that are to follow those of `base`. Nothing of that store is touched."""
-        if not self._is_resumable(self._record(JOB)):
-            self.tidy(base)
-            self._write_job(self.settings, self.job)
-        return self._resume(shards, verify)
-
-    def require_intact(self, store: Store) -> None:
-        """Verifies every checksum of a finished store."""
-        store.inputs()
-        parts = store.manifest.parts
-        with progress.phase("checking the store", sum(part.tokens for part in parts), "tokens") as phase:
-            if part := next((part for part in parts if not self._is_intact(part, phase)), None):
-                raise TokenmillError(f"{self.folder}/{part.name} is damaged; {REBUILD}")
-
-    def require_begun(self) -> None:
-        """Raises unless this process sees the folder that `prepare` made ready."""
-        record = self._record(JOB)
-        if record is None or record["job"] != self.job:
-            raise TokenmillError(f"{self.folder}/{JOB} is missing or belongs to another run")
-
-    def is_present(self, part: Part) -> bool:
-        return all(self.folder.size(name) == size for name, size in part.file_sizes(self.settings.dtype).items())
-
-    def ledger_of(self, shards: list[Stored]) -> Json:
-        """What one run read and wrote."""
-        tallies = Counter(dict.fromkeys(LEDGER + (CHAT_TALLIES if self.settings.chat else ()), 0))
-        for stored in shards:
-            tallies.update(stored.tallies, tokens=sum(part.tokens for part in stored.parts))
-        return dict(tallies) | sum((Ledger.parse(stored.ledger or {}) for stored in shards), Ledger()).to_json()
-
-    def finish(self, shards: list[Stored], inputs: list[Input], base: Manifest | None = None) -> Store:
-        parts = without_empty([part for stored in shards for part in stored.parts], self.folder, self.settings.dtype)
-        ledger = self.ledger_of(shards)
-        if base:  # A figure that the older store lacks would be too low, and so is left out.
-            counts = {name: old for name, old in base.ledger.items() if isinstance(old, int) and name in ledger}
-            read = Ledger.parse(base.ledger) + Ledger.parse(ledger)
-            parts, ledger = (
-                base.parts + parts,
-                {name: old + ledger[name] for name, old in counts.items()} | read.to_json(),
-            )
-        self.publish(parts, ledger, inputs)
-        self.tidy((store := Store(self.folder)).manifest)
-        return store
-
-    def publish(self, parts: list[Part], ledger: dict[str, int], inputs: list[Input]) -> None:
-        """Writes the manifest, which is the one step that makes a store appear or grow."""
-        content = inputs_bytes(inputs)
-        self.folder.write(name := inputs_name(digest(content)), content)
-        self.folder.write(MANIFEST, Manifest(self.settings, ledger, parts, digest(content)).to_bytes())
-        self.folder.remove([other for other in self.folder.sizes() if INPUTS_FILE.fullmatch(other) and other != name])
-
-    def tidy(self, manifest: Manifest) -> None:
-        """Removes what only unfinished work needs. The job's record goes last, as the sign that there is any."""
-        self._remove_partial_files()
-        self.folder.remove(self._receipts())
-        listed = {name for part in manifest.parts for name in part.file_sizes(manifest.settings.dtype)}
-        listed.add(inputs_name(manifest.inputs_xxh3 or ""))
-        self.folder.remove(filter(_is_store_file, self.folder.sizes().keys() - listed))
-        self.folder.remove([JOB])
-
-    def discard(self, base: Manifest | None) -> None:
-        """Removes what this run wrote, so that a run with other options needs no `--overwrite`."""
-        if not base:
-            self.folder.remove(f"{TOKENIZER}/{name}" for name in self.settings.tokenizer)
-        self.tidy(base or Manifest(self.settings, {}, [], None))
-
-    def tidy_after_kill(self) -> None:
-        """For a finished store. Where there are no locks, the work of another job may be an append that still runs."""
-        if self.folder.size(JOB) is None:
-            return
-        with self.locked():
-            record = self._record(JOB)
-            if isinstance(self.folder, LocalFolder) or (record and record["corpus"] == self.settings.corpus):
-                self.tidy(Store(self.folder).manifest)
-
-    def _is_resumable(self, earlier: Json | None) -> bool:
-        return earlier is not None and earlier["job"] == self.job and self.settings.corpus is not None
-
-    def _clear(self, earlier: Json | None, tokenizer: dict[str, bytes], overwrite: bool) -> None:
-        """Deletes an older store, and nothing else."""
-        names = [name for name in self.folder.sizes() if not name.startswith(".")]
-        if not holds_store(self.folder):
-            self._require_room(names, tokenizer, overwrite)
-            return
-        if earlier is not None and MANIFEST not in names and self._receipts():
-            self._give_up(earlier, overwrite)
-        older = earlier or self._record(MANIFEST)
-        older_settings = settings_in(older) if older else self.settings
-        # Should this be cut short, the record still marks the files as ours, and matches no job.
-        self._write_job(replace(older_settings, corpus=None), "")
-        self.folder.remove([MANIFEST, *self._receipts()])
-        self.folder.remove(filter(_is_store_file, names))
-        self.folder.remove(f"{TOKENIZER}/{name}" for name in older_settings.tokenizer if is_plain_name(name))
-        self.folder.remove(name for name in self.folder.sizes(CACHE) if name.endswith(CACHE_SUFFIXES))
-
-    def _give_up(self, earlier: Json, overwrite: bool) -> None:
-        settings = settings_in(earlier)
-        if settings.corpus is None:
-            progress.note("starting again: the unfinished run had no fingerprint= to show that its corpus is this one")
-        elif not overwrite:
-            difference = "begun by another version of tokenmill"
-            try:
-                require_same_job(settings, self.settings)
-            except Differs as found:
-                difference = found.difference
-            raise TokenmillError(f"{self.folder} holds an unfinished token store {difference}; {REPLACE}")
-
-    def _require_room(self, names: list[str], tokenizer: dict[str, bytes], overwrite: bool) -> None:
-        taken = [name for name in names if name == MANIFEST or _is_store_file(name)]
-        taken += [name for name in (JOB, *(f"{TOKENIZER}/{name}" for name in tokenizer)) if self.folder.size(name)]
-        if taken:
-            raise TokenmillError(
-                f"{self.folder}/{taken[0]} is in the way, and nothing shows that tokenmill wrote it; "
-                "move it, or choose another folder"
-            )
-        if (others := sorted(set(names) - {UNFINISHED})) and not overwrite:
-            raise TokenmillError(
-                f"{self.folder} holds other files, such as {others[0]}; "
-                "choose an empty folder, or use --overwrite to write beside them"
-            )
-
-    def _resume(self, shards: int, verify: bool) -> list[Stored]:
-        self._remove_partial_files()
-        receipts, sizes = self.folder.sizes(UNFINISHED), self.folder.sizes()
-        with progress.phase("checking what an earlier run stored", unit="tokens") as phase:
-
-            def is_sound(part: Part) -> bool:
-                present = part.file_sizes(self.settings.dtype).items() <= sizes.items()
-                if present and (not verify or self._is_intact(part, phase)):
-                    return True
-                progress.note(f"{self.folder}/{part.name} was damaged since it was written, and is made again")
-                return False
-
-            return [
-                stored_of(self.folder, self.job, shard, is_sound) if receipt_name(shard, 0) in receipts else Stored()
-                for shard in range(shards)
-            ]
-
-    def _is_intact(self, part: Part, phase: progress.Phase) -> bool:
-        try:
-            for name, size in part.file_sizes(self.settings.dtype).items():
-                checksum = xxhash.xxh3_64()
-                for start in range(0, size, BATCH_BYTES):
-                    checksum.update(content := self.folder.read(name, start, min(start + BATCH_BYTES, size)))
-                    phase.advance(len(content) * part.tokens // size if name.endswith(".bin") else 0)
-                if checksum.hexdigest() != part.checksums[name]:
-                    return False
-            return True
-        except (TokenmillError, FileNotFoundError):
-            return False
-
-    def _write_job(self, settings: StoreSettings, job: str) -> None:
-        self.folder.write(JOB, seal({"job": job, **settings.to_json()}))
-
-    def _record(self, name: str) -> Json | None:
-        try:
-            return unseal(self.folder.read(name), f"{self.folder}/{name}")
-        except FileNotFoundError:
+    def _find_existing(self) -> ExistingStore | None:
+        """Raises if another store stands here that may not be replaced."""
+        if self.folder.size(MANIFEST) is None or (self.overwrite and not self._is_fresh()):
             return None
+        try:
+            store = Store(self.folder)
+            found = store.manifest.settings
+            difference = reuse.harmless_difference(store, self.tokenizer)
+            reuse.require_same_options(found, self.settings)
+            store.check_sizes()
+            if losses.may_hide_loss(store.manifest.statistics, self.spec):
+                raise Differs("made before dropped characters were counted, with a tokenizer that loses text")
+            if self.overwrite:
+                reuse.require_same_job(found, self.settings)
+            return ExistingStore(store, reuse.match_store(store, self.sources, self.append), difference)
+        except (TokenmillError, Differs):
+            if self.overwrite:
+                return None
+            raise
 
-    def _receipts(self) -> list[str]:
-        names = self.folder.sizes(UNFINISHED)
-        return [name for name in names if PART_FILE.fullmatch(name.partition("/")[2].replace(".json", ".bin"))]
+    def _is_fresh(self) -> bool:
+        """Whether another rank has just built the store, so that `overwrite` need not replace it once more."""
+        written = self.folder.modified(MANIFEST)
+        return written is not None and (written != self._first_seen or written > _find_launch_time())
 
-    def _remove_partial_files(self) -> None:
-        for subfolder in ("", TOKENIZER, UNFINISHED):
-            names = self.folder.sizes(subfolder)
-            hidden = (name for name in names if name.rpartition("/")[2].startswith("."))
-            self.folder.remove(name for name in hidden if name.endswith(PARTIAL_SUFFIX))
+    def _reuse(self, existing: ExistingStore) -> Outcome:
+        manifest = existing.store.manifest
+        _require_usable(manifest.statistics, self.sources, is_added=False)  # It may be an older one.
+        with suppress(TokenmillError):  # The folder may be read-only.
+            OutputFolder(self.folder, manifest.settings).tidy_after_kill()
+        self._remark_on(existing)
+        return Outcome(existing.store, "reusing")
+
+    def _remark_on(self, existing: ExistingStore) -> None:
+        if difference := existing.tokenizer_difference:
+            progress.note(f"this tokenizer has another {difference}, which changes no id; {self.folder} keeps its own")
+
+    def _recheck(self) -> ExistingStore | None:
+        """Encodes the inputs that may have changed. If nothing differs, the store takes note of that, if it can."""
+        output, resources = OutputFolder(self.folder, self.settings), self.run.resources
+        is_read_only = isinstance(self.folder, LocalFolder) and not os.access(self.folder.path, os.W_OK)
+        with nullcontext() if is_read_only else output.locked():
+            existing = self._find_existing()
+            if existing and ((match := existing.match).touched or match.doubtful):
+                store, manifest = existing.store, existing.store.manifest
+                recheck(
+                    store,
+                    match,
+                    self.sources,
+                    lambda: encoder_for(self.spec, self.settings, resources, self._guarded),
+                    resources,
+                )
+                with suppress(TokenmillError):
+                    output.publish(replace(manifest, settings=self._renew(manifest, match.positions)), match.kept)
+            return existing
+
+    def _renew(self, manifest: Manifest, positions: list[int]) -> StoreSettings:
+        """The settings of a store that is known to be what this release makes of the inputs at `positions`."""
+        corpus = self.sources.only(positions).fingerprint
+        return replace(manifest.settings, corpus=corpus, chat=self.settings.chat, readers=self.settings.readers)
+
+    def _choose_inputs(self, wanted: list[int]) -> tuple[list[int], str | None, Differs | None]:
+        """Those to encode now. If they are a stopped run's, also its fingerprint; and if not, what differs.
+
+        Under `append`, a run that had only some of the `wanted` inputs is finished first, and the others then follow.
+        """
+        if unfinished := OutputFolder(self.folder, self.settings).find_unfinished():
+            try:
+                positions = reuse.match_unfinished(unfinished[1], self.sources, self.folder, self.append)
+            except Differs as difference:
+                return wanted, None, difference
+            if set(positions) <= set(wanted):
+                return positions, unfinished[0], None
+        return wanted, None, None
+
+    def _write(self, existing: ExistingStore | None) -> Outcome | None:
+        """Encodes what `existing` lacks. Gives None if the folder has changed meanwhile, or if more is left to do."""
+        resources, base = self.run.resources, existing.store.manifest if existing else None
+        wanted = existing.match.new if existing else list(range(len(self.sources.inputs)))
+        chosen, begun_as, difference = self._choose_inputs(wanted)
+        sources = self.sources.only(chosen) if base or chosen != wanted else self.sources
+        settings, first_shard = replace(self.settings, corpus=sources.fingerprint), 0
+        if existing and base:
+            settings = self._renew(base, existing.match.positions + chosen)
+            first_shard = shard_of(base.parts[-1].name) + 1 if base.parts else 0
+        grouped = sources.shards(resources.shard_bytes)
+        shards = [shard for some in grouped for shard in some]
+        after = existing and existing.store.identity
+        sizes = [resources.part_tokens, resources.part_documents, *(shard.size for shard in shards)]
+        layout = digest(orjson.dumps([__version__, after, sizes]))
+        output = OutputFolder(self.folder, settings, self.overwrite, layout, first_shard, begun_as)
+        with executor_for(self.run, shards) as executor, output.locked():
+            now = self._find_existing()
+            if (now and now.store.identity) != after or (now and not now.match.new):
+                return None
+            if base:
+                output.prepare_append(base, sources.inputs)
+            else:
+                output.prepare(self.tokenizer, sources.inputs, difference)
+            checkpoints = output.resume(len(shards), verify=self.run.cluster is None)
+            if stored := sum(each.documents for each in checkpoints):
+                progress.note(f"resuming after {progress.format_count(stored, 'stored document')}")
+            executor.require(output.require_begun, f"write to {self.folder}")
+            job = self._make_job(output, dict(enumerate(checkpoints)), sources, base)
+            if self.run.cluster is None:
+                with progress.phase("preparing"):
+                    job.encoder(shards, fitted(resources, dict(enumerate(shards))))
+            try:
+                execute(executor, job, shards, {at for at, each in enumerate(checkpoints) if each.read}, "tokenizing")
+                added = sum_shards(checkpoints := list(job.checkpoints.values()), settings)
+                _require_usable(added, sources, is_added=bool(base))
+            except losses.CoverageError:
+                output.discard(base)
+                raise
+            inputs = (existing.match.kept if existing else []) + sources.counted(grouped, checkpoints)
+            statistics = combine_statistics([base.statistics, added]) if base else added
+            store = output.finish(checkpoints, statistics, inputs, base, resources.threads)
+        if len(chosen) < len(wanted):
+            return None
+        if not existing:
+            return Outcome(store, "wrote")
+        self._remark_on(existing)
+        return Outcome(store, f"appended {format_amount(added)}, which makes")
+
+    def _make_job(
+        self, output: OutputFolder, checkpoints: dict[int, Checkpoint], sources: Sources, base: Manifest | None
+    ) -> StoreJob:
+        job = StoreJob(output, self.spec, checkpoints, self._guarded, accepts_loss=sources.skips)
+        if schema := schema_in(base):
+            from tokenmill.store.kept import decode_schema
+
+            job.schema = decode_schema(schema)
+        if self.renderer:
+            from tokenmill.store.conversations import announce
+
+            job.show = announce(self.renderer, self.spec, on_cluster=self.run.cluster is not None)
+        return job
 
 
-def _is_store_file(name: str) -> bool:
-    """Whether it is one of the files that the manifest lists."""
-    return bool(PART_FILE.fullmatch(name) or INPUTS_FILE.fullmatch(name))
+def _find_launch_time() -> float:
+    """When this process started, if it is one of the ranks of torchrun or a like launcher; else never."""
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        with suppress(OSError), open("/proc/self/stat") as status:
+            since_boot = int(status.read().rpartition(")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+            return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + since_boot
+    return float("inf")
+
+
+def _require_usable(statistics: Json, sources: Sources, *, is_added: bool) -> None:
+    """Fails if what a run stored is no use for training. What `is_added` to a store may be empty."""
+    if not sources.skips:
+        losses.require_coverage(statistics)
+    if not (statistics["tokens"] or is_added):
+        found = [progress.format_count(statistics["documents"], "document")]
+        found += [f"{count:,} {kind}" for kind in ("empty", "skipped", "filtered") if (count := statistics.get(kind))]
+        remedy = "run without --on-error skip to see why" if statistics["skipped"] else "check the files and --column"
+        raise losses.CoverageError(f"the corpus gives no tokens ({', '.join(found)}); {remedy}")
+    if statistics.get("target_tokens") == 0 and not is_added:
+        raise losses.CoverageError(
+            "no conversation has an answer to train on; name the columns of the prompt and the answer (--column), "
+            "or use --loss all to train on every token"
+        )
+
+
+def format_amount(statistics: Json) -> str:
+    return " of ".join(progress.format_count(statistics[f"{noun}s"], noun) for noun in ("token", "document"))

@@ -7,7 +7,7 @@ from tokenmill import progress
 from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.spec import Spec
-from tokenmill.store.tally import CHARACTERS, DROPPED
+from tokenmill.store.statistics import CHARACTERS, DROPPED
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
 

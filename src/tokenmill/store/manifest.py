@@ -1,7 +1,8 @@
 """What a token store holds: the names of its files, and the manifest that lists them. See docs/formats.md."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,8 @@ from tokenmill.types import Json
 from tokenmill.version import __version__
 
 FORMAT = "tokenmill.tokens"
-VERSION = 1
-CHAT_VERSION = 2  # A release that knows nothing of masks must refuse such a store, and not train on all its ids.
+VERSION = 3  # 1 had only ids, and 2 was for conversations, with their masks.
+READER_RULES = 2  # Raised whenever the same files and options may give other documents than before.
 CHAT_RULES = 2  # Raised whenever the same rows and settings may give other ids or masks than before.
 
 MANIFEST = "manifest.json"
@@ -25,10 +26,12 @@ CACHE = "cache"
 LOCK = ".lock"
 UNFINISHED = "unfinished"
 JOB = f"{UNFINISHED}/job.json"
-PART_FILE = re.compile(r"\d{6,}-\d{4,}\.(bin|idx|mask)")
+JOB_INPUTS = f"{UNFINISHED}/inputs.json.gz"
+INDEX, CHECKSUMS = "idx", "crc"  # The suffixes of a part's files that are no column.
+PART_FILE = re.compile(r"\d{6,}-\d{4,}\.(?P<suffix>\w+)")
 INPUTS_FILE = re.compile(r"inputs-[0-9a-f]{16}\.json\.gz")
 
-REBUILD = "restore it from a copy, or tokenize again with --overwrite"
+REBUILD = "restore it from a copy, or {} again with --overwrite"
 
 
 def part_name(shard: int, number: int) -> str:
@@ -48,30 +51,46 @@ def digest(content: Any) -> str:
     return xxhash.xxh3_64_hexdigest(content)
 
 
-class Part(NamedTuple):
-    """One `.bin`/`.idx` pair, with a `.mask` for conversations: whole documents, from one shard of the corpus."""
+class PartFile(NamedTuple):
+    size: int
+    xxh3: str
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Whole documents, from one shard of the corpus, with a file for each column. One without tokens has no ids."""
 
     name: str
     documents: int
     tokens: int
-    idx_bytes: int
-    bin_xxh3: str
-    idx_xxh3: str
-    mask_xxh3: str | None = None
+    files: dict[str, PartFile]  # By suffix.
+    first_row: int = 0  # That of its first document, among the rows of all inputs.
+    schema: str | None = None  # A digest of the types of its kept columns.
+    # Imported ids and their index stay where they were, in the type that they had.
+    prefix: str | None = None
+    relative: str | None = None  # The prefix as a path from the store.
+    dtype: str | None = None  # Only if it is not the store's.
+
+    @classmethod
+    def parse(cls, record: Json, dtype: str, first_row: int = 0) -> "Part":
+        """Stores 1 and 2 give only the size of the index, and have a row for each document."""
+        sizes = {"bin_bytes": record["tokens"] * np.dtype(dtype).itemsize, "mask_bytes": record["tokens"]}
+        record = sizes | {"first_row": first_row} | record
+        suffixes = (key.removesuffix("_xxh3") for key in record if key.endswith("_xxh3"))
+        record["files"] = {each: PartFile(record[f"{each}_bytes"], record[f"{each}_xxh3"]) for each in suffixes}
+        return cls(**{name: record[name] for name in cls.__dataclass_fields__ if name in record})
+
+    def to_json(self) -> Json:
+        record = {name: value for name, value in vars(self).items() if value is not None and name != "files"}
+        for suffix, file in sorted(self.files.items()):
+            record |= {f"{suffix}_bytes": file.size, f"{suffix}_xxh3": file.xxh3}
+        return record
 
     @property
-    def values(self) -> tuple[Any, ...]:
-        """As they are stored."""
-        return tuple(self) if self.mask_xxh3 else self[:-1]
-
-    @property
-    def checksums(self) -> dict[str, str]:
-        by_suffix = {"bin": self.bin_xxh3, "idx": self.idx_xxh3, "mask": self.mask_xxh3}
-        return {f"{self.name}.{suffix}": checksum for suffix, checksum in by_suffix.items() if checksum}
-
-    def file_sizes(self, dtype: str) -> dict[str, int]:
-        sizes = {f"{self.name}.bin": self.tokens * np.dtype(dtype).itemsize, f"{self.name}.idx": self.idx_bytes}
-        return sizes | {f"{self.name}.mask": self.tokens} if self.mask_xxh3 else sizes
+    def own_files(self) -> dict[str, PartFile]:
+        """Those in the store's folder, by name."""
+        suffixes = [CHECKSUMS] if self.prefix else self.files
+        return {f"{self.name}.{suffix}": self.files[suffix] for suffix in suffixes}
 
 
 @dataclass(frozen=True)
@@ -82,6 +101,9 @@ class ChatSettings:
     templates: dict[str, str]  # Their text, by name.
     arguments: Json | None = None  # The user's, for all rows.
     rules: int | None = None  # `CHAT_RULES` when the store was made or last checked. The oldest stores have none.
+
+
+_OPTIONAL = ("chat", "readers", "made_by")
 
 
 @dataclass(frozen=True)
@@ -96,9 +118,16 @@ class StoreSettings:
     vocab_size: int  # The highest id, plus one.
     pad_id: int
     chat: ChatSettings | None = None
+    readers: int | None = READER_RULES  # When the store was made or last checked. Stores 1 and 2 have none.
+    made_by: str | None = None  # "copy" or "import", if it was not `tokenize`.
 
     def to_json(self) -> Json:
-        return {name: value for name, value in asdict(self).items() if name != "chat" or value}
+        return {name: value for name, value in asdict(self).items() if value or name not in _OPTIONAL}
+
+    @property
+    def remedy(self) -> str:
+        """For a damaged file."""
+        return REBUILD.format(self.made_by or "tokenize")
 
     @property
     def is_outdated(self) -> bool:
@@ -113,24 +142,29 @@ class StoreSettings:
 @dataclass(frozen=True)
 class Manifest:
     settings: StoreSettings
-    ledger: dict[str, int]
+    statistics: Json
     parts: list[Part]
-    inputs_xxh3: str | None  # Of the file that lists the inputs. The oldest stores have none.
+    inputs_xxh3: str | None = None  # Of the file that lists the inputs. The oldest stores have none.
+    columns: Json = field(default_factory=dict)  # What each holds, by name. Stores 1 and 2 do not say.
 
     def to_bytes(self) -> bytes:
-        shards = [dict(zip(Part._fields, part.values, strict=False)) for part in self.parts]
-        head = {"written_by": f"tokenmill {__version__}", "dtype": self.settings.dtype}
-        body = {"inputs_xxh3": self.inputs_xxh3, "ledger": self.ledger, "shards": shards}
-        return seal({**head, **self.settings.to_json(), **body})
+        """A store of an earlier release keeps its version, and so opens there, until it is appended to."""
+        head: Json = {"version": VERSION if self.columns else 2 if self.settings.chat else 1}
+        head |= {"written_by": f"tokenmill {__version__}", "dtype": self.settings.dtype}
+        body = {"inputs_xxh3": self.inputs_xxh3, "ledger": self.statistics, "columns": self.columns}
+        return seal({**head, **self.settings.to_json(), **body, "shards": [part.to_json() for part in self.parts]})
 
     @classmethod
     def parse(cls, content: bytes, folder: Folder) -> "Manifest":
         record = unseal(content, f"{folder}/{MANIFEST}")
         if record is None:
-            raise TokenmillError(f"{folder}/{MANIFEST} is damaged, or is not a token store's; {REBUILD}")
+            remedy = REBUILD.format("tokenize")
+            raise TokenmillError(f"{folder}/{MANIFEST} is damaged, or is not a token store's; {remedy}")
         # Unknown keys are passed over, so that a later release can add some without a new version.
-        parts = [Part(*map(part.get, Part._fields)) for part in record["shards"]]
-        return cls(settings_in(record), record["ledger"], parts, record.get("inputs_xxh3"))
+        settings, shards = settings_in(record), record["shards"]
+        firsts = accumulate((shard["documents"] for shard in shards), initial=0)
+        parts = [Part.parse(shard, settings.dtype, first) for shard, first in zip(shards, firsts, strict=False)]
+        return cls(settings, record["ledger"], parts, record.get("inputs_xxh3"), record.get("columns", {}))
 
 
 def holds_store(folder: Folder) -> bool:
@@ -145,17 +179,13 @@ def is_plain_name(name: str) -> bool:
 
 def settings_in(record: Json) -> StoreSettings:
     chat = record.get("chat")
-    plain = {name: record[name] for name in StoreSettings.__dataclass_fields__ if name != "chat"}
+    plain: Json = {name: record.get(name) for name in StoreSettings.__dataclass_fields__ if name != "chat"}
     return StoreSettings(**plain, chat=chat and ChatSettings(*map(chat.get, ChatSettings.__dataclass_fields__)))
-
-
-def _version_for(record: Json) -> int:
-    return CHAT_VERSION if "chat" in record else VERSION
 
 
 def seal(record: Json) -> bytes:
     """A JSON file that names its format and version, and ends with a checksum of the rest."""
-    record = {"format": FORMAT, "version": _version_for(record), **record}
+    record = {"format": FORMAT, "version": 1, **record}
     record["xxh3"] = digest(orjson.dumps(record, option=orjson.OPT_SORT_KEYS))
     return orjson.dumps(record, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
@@ -168,9 +198,9 @@ def unseal(content: bytes, place: str) -> Json | None:
         return None
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         return None
-    if isinstance(record.get("version"), int) and record["version"] > _version_for(record):
+    if isinstance(record.get("version"), int) and record["version"] > VERSION:
         raise TokenmillError(
-            f"{place} has format version {record['version']}, newer than the version {_version_for(record)} "
+            f"{place} has format version {record['version']}, newer than the version {VERSION} "
             "that this tokenmill reads; upgrade tokenmill"
         )
     checksum = record.pop("xxh3", None)

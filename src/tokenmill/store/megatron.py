@@ -11,9 +11,9 @@ from tokenmill.types import Array, Int64s
 
 MAX_SEQUENCE = 2**31 - 1  # Lengths are int32, so a longer document is stored as several sequences.
 
-_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type of the ids, sequences, documents + 1.
-_MAGIC = b"MMIDIDX\0\0"
-_TYPE_CODES = {"uint16": 8, "int32": 4}
+HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type of the ids, sequences, documents + 1.
+MAGIC = b"MMIDIDX\0\0"
+TYPE_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}  # 6 and 7 are floats.
 
 
 def index_bytes(runs: Callable[[], Iterable[Int64s]], dtype: str, longest: int = MAX_SEQUENCE) -> Iterator[memoryview]:
@@ -22,7 +22,7 @@ def index_bytes(runs: Callable[[], Iterable[Int64s]], dtype: str, longest: int =
     for lengths in runs():
         sequences += int(_sequence_counts(lengths, longest).sum())
         documents += len(lengths)
-    yield memoryview(_HEADER.pack(_MAGIC, 1, _TYPE_CODES[dtype], sequences, documents + 1))
+    yield memoryview(HEADER.pack(MAGIC, 1, TYPE_CODES[dtype], sequences, documents + 1))
     for lengths in runs():
         yield _sequence_lengths(lengths, longest).astype("<i4").data
     yield from _starts(_sequence_lengths(lengths, longest) * np.dtype(dtype).itemsize for lengths in runs())
@@ -55,11 +55,18 @@ class Index:
     """A view of a file's bytes, for a `.bin` file of `tokens` ids. Nothing is read until it is asked for."""
 
     def __init__(self, content: Any, dtype: str, tokens: int) -> None:
-        *_, sequences, boundaries = _HEADER.unpack_from(content)
-        self._lengths = np.frombuffer(content, "<i4", sequences, _HEADER.size)
-        self._byte_starts = np.frombuffer(content, "<i8", sequences, _HEADER.size + 4 * sequences)
-        self._first_sequences = np.frombuffer(content, "<i8", boundaries, _HEADER.size + 12 * sequences)
+        *_, sequences, boundaries = HEADER.unpack_from(content)
+        self._lengths = np.frombuffer(content, "<i4", sequences, HEADER.size)
+        self._byte_starts = np.frombuffer(content, "<i8", sequences, HEADER.size + 4 * sequences)
+        self._first_sequences = np.frombuffer(content, "<i8", boundaries, HEADER.size + 12 * sequences)
         self._itemsize, self._tokens = np.dtype(dtype).itemsize, tokens
+
+    @classmethod
+    def of_empty(cls, documents: int) -> "Index":
+        """For documents that have no ids, and so no file."""
+        index = cls(HEADER.pack(MAGIC, 1, 0, 0, 0), "uint8", 0)
+        index._first_sequences = np.broadcast_to(np.int64(0), documents + 1)
+        return index
 
     def start(self, document: int) -> int:
         """The position of a document's first id. For the one past the last, it is the number of ids."""

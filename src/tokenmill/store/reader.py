@@ -1,4 +1,4 @@
-"""Finished stores, one after the other, as one long row of ids with the places where documents begin."""
+"""Finished stores, one after the other, as one long row of ids, and as a table with a row for each document."""
 
 import operator
 from bisect import bisect_right
@@ -9,12 +9,16 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from tokenmill.execution.threads import ordered_map
-from tokenmill.store.manifest import StoreSettings, digest
-from tokenmill.store.store import Piece, Store
+from tokenmill.store.checksums import Piece
+from tokenmill.store.columns import COLUMNS, HASH, IDS, KEPT, MASK, ROW
+from tokenmill.store.manifest import Part, StoreSettings, digest
+from tokenmill.store.store import Store
 from tokenmill.types import Array, Int64s, Json
 
 REQUESTS = 16  # To a remote store, at once.
 MAX_GAP = 1 << 17  # Bytes. Downloading so many for nothing costs less than another request.
+
+N_TOKENS, SOURCE_FILE, SOURCE_ROW = "n_tokens", "source_file", "source_row"
 
 Span = tuple[int, int]  # The position of a first id, and a length.
 Item = TypeVar("Item")
@@ -22,7 +26,7 @@ Result = TypeVar("Result")
 
 
 class Documents(Protocol):
-    """Documents whose ids lie end to end: those of whole stores (`Reader`), or of one side of a split."""
+    """Documents whose ids lie end to end: those of whole stores (`Reader`), or of a view."""
 
     name: str  # For messages.
     identity: str  # Stands for the content, in the names of cached files.
@@ -31,6 +35,28 @@ class Documents(Protocol):
     documents: int
     tokens: int
 
+    @property
+    def has_hashes(self) -> bool:
+        """Stores 1 and 2 and imported ones have none."""
+        return all(COLUMNS[HASH].suffix in part.files for store in self.stores for part in store.manifest.parts)
+
+    @property
+    def kept_names(self) -> list[str]:
+        return list({name: None for store in self.stores if store.kept_schema for name in store.kept_schema.names})
+
+    @property
+    def schema(self) -> Any:
+        """The `pyarrow.Schema` of `table_batches`: n_tokens, source_file and source_row, then the kept columns."""
+        import pyarrow as pa
+
+        from tokenmill.text.columns import label_columns, unify_schemas, without_labels
+
+        schema = pa.schema({N_TOKENS: pa.int64(), SOURCE_FILE: pa.string(), SOURCE_ROW: pa.int64()})
+        for store in self.stores:
+            if store.kept_schema:
+                schema = unify_schemas(schema, label_columns(store.kept_schema.empty_table(), str(store.folder)).schema)
+        return without_labels(schema)
+
     def document(self, number: int) -> Span:
         """Where a document lies."""
 
@@ -38,7 +64,7 @@ class Documents(Protocol):
         """The number of the document that holds an id."""
 
     def origin(self, number: int) -> Json:
-        """The file and row that a document came from."""
+        """The file and row that a document came from, and its kept values."""
 
     def read(self, spans: Iterable[Span], *, masks: bool = False) -> Array:
         """A copy of the ids in the spans, end to end. Or, for conversations, of their masks: 1 for each target."""
@@ -50,7 +76,13 @@ class Documents(Protocol):
         """The lengths of all documents, in fresh runs of exactly `run` but for the last."""
 
     def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
-        """All ids, or their masks, in order, each file checked against its checksum."""
+        """All ids, or their masks, in order, checked against their checksums."""
+
+    def hashes(self, run: int) -> Iterator[Array]:
+        """The `uint64` hashes of all documents' texts, in runs as `lengths` gives them. It needs `has_hashes`."""
+
+    def table_batches(self, names: Sequence[str], run: int) -> Iterator[Any]:
+        """Some columns of `schema`, as Arrow record batches of at most `run` documents, in order."""
 
 
 class Reader(Documents):
@@ -59,13 +91,10 @@ class Reader(Documents):
         self.name = " + ".join(str(store.folder) for store in stores)
         self.identity = digest(" ".join(store.identity for store in stores).encode())
         self.settings = stores[0].manifest.settings
-        self._dtype = np.dtype(self.settings.dtype)
         self._parts = [(store, part) for store in stores for part in store.manifest.parts]
         self._first_documents = [0, *accumulate(part.documents for _, part in self._parts)]
         self._first_tokens = [0, *accumulate(part.tokens for _, part in self._parts)]
         self.documents, self.tokens = self._first_documents[-1], self._first_tokens[-1]
-        first_parts = accumulate((len(store.manifest.parts) for store in stores[:-1]), initial=0)
-        self._store_starts = [self._first_documents[at] for at in first_parts]
         self._requests = REQUESTS if any(store.is_remote for store in stores) else 1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -84,11 +113,12 @@ class Reader(Documents):
         return self._first_documents[at] + store.index(part).document_at(position - self._first_tokens[at])
 
     def origin(self, number: int) -> Json:
-        at = bisect_right(self._store_starts, number) - 1
-        return self.stores[at].origins.of(number - self._store_starts[at])
+        ((store, part, within, _),) = self._by_document(number, number + 1)
+        inputs, rows = store.origins.locate(store.read_values(part, ROW, within, within + 1))
+        return {"file": store.origins.find_file(inputs.item()), "row": rows.item()} | store.read_kept_row(part, within)
 
     def read(self, spans: Iterable[Span], *, masks: bool = False) -> Array:
-        return self._gather(spans, *self._files(masks))
+        return self.read_column(MASK if masks else IDS, spans)
 
     def cuts(self, spans: Iterable[Span]) -> Int64s:
         ranges = [(*self._parts[at], start, stop) for at, start, stop in self._by_part(spans)]
@@ -98,28 +128,56 @@ class Reader(Documents):
         stretches = [store.index(part).cuts(start, stop) for store, part, start, stop in ranges]
         return np.concatenate([np.empty(0, np.int64), *stretches])
 
-    def lengths(self, run: int) -> Iterator[Int64s]:
+    def lengths(self, run: int, first: int = 0) -> Iterator[Int64s]:
         def by_part() -> Iterator[Int64s]:
-            indexes = ordered_map(lambda each: each[0].open_index(each[1]), self._parts, self._requests)
-            for (_, part), index in zip(self._parts, indexes, strict=True):
-                for first in range(0, part.documents, run):
-                    yield index.lengths(first, min(first + run, part.documents))
+            ranges = list(self._by_document(first, self.documents))
+            indexes = ordered_map(lambda each: each[0].open_index(each[1]), ranges, self._requests)
+            for (_, _, start, stop), index in zip(ranges, indexes, strict=True):
+                yield from (index.lengths(at, min(at + run, stop)) for at in range(start, stop, run))
 
         return in_runs(by_part(), run)
 
     def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
-        suffix, dtype = self._files(masks)
-        width = dtype.itemsize
-        step = max(batch_bytes // width, 1) * width
+        column = MASK if masks else IDS
         for store, part in self._parts:
-            name = part.name + suffix
-            for content in store.stream(name, part.tokens * width, part.checksums[name], step, threads):
-                yield np.frombuffer(content, dtype)
-        for store in self.stores:
-            store.require_unchanged()
+            if part.tokens:
+                yield from store.stream(part, column, max(batch_bytes // store.dtype_of(column).itemsize, 1), threads)
 
-    def _files(self, masks: bool) -> tuple[str, np.dtype[Any]]:
-        return (".mask", np.dtype(np.uint8)) if masks else (".bin", self._dtype)
+    def hashes(self, run: int) -> Iterator[Array]:
+        return in_runs(self.scan_column(HASH, run), run)
+
+    def scan_column(self, column: str, run: int, first: int = 0) -> Iterator[Array]:
+        """A column of a number for each document, from the document `first` on, in runs of at most `run`."""
+        for store, part, start, stop in self._by_document(first, self.documents):
+            yield from (store.read_values(part, column, at, min(at + run, stop)) for at in range(start, stop, run))
+
+    def table_batches(self, names: Sequence[str], run: int, first: int = 0) -> Iterator[Any]:
+        import pyarrow as pa
+
+        from tokenmill.text.columns import conform
+
+        schema = pa.schema(map(self.schema.field, names))
+        kept = pa.schema({field.name: field.type for field in schema if field.name in self.kept_names})
+        for store, part, start, stop in self._by_document(first, self.documents):
+            index = store.open_index(part) if N_TOKENS in names else None
+            groups: Iterable[tuple[int, Any]] = [(0, pa.table({"": pa.nulls(stop)}))]
+            if kept and COLUMNS[KEPT].suffix in part.files:
+                groups = store.read_kept(part, kept.names, start)
+            for begin, group in groups:
+                for at in range(max(begin, start), begin + len(group), run):
+                    rows = group.slice(at - begin, min(run, begin + len(group) - at))
+                    values = dict(zip(kept.names, conform(rows, kept).columns, strict=True))
+                    values |= _locate_rows(store, part, at, at + len(rows), names)
+                    values |= {N_TOKENS: index.lengths(at, at + len(rows))} if index else {}
+                    yield from pa.table([values[name] for name in names], schema=schema).to_batches()
+
+    def _by_document(self, first: int, stop: int) -> Iterator[tuple[Store, Part, int, int]]:
+        """The parts that some documents lie in, and the range within each."""
+        while first < stop:
+            at = bisect_right(self._first_documents, first) - 1
+            base, end = self._first_documents[at], min(stop, self._first_documents[at + 1])
+            yield *self._parts[at], first - base, end - base
+            first = end
 
     def _by_part(self, spans: Iterable[Span]) -> Iterator[tuple[int, int, int]]:
         """The parts that the spans touch, and the range within each."""
@@ -131,9 +189,10 @@ class Reader(Documents):
                 yield at, start - base, end - base
                 start = end
 
-    def _gather(self, spans: Iterable[Span], suffix: str, dtype: np.dtype[Any]) -> Array:
-        """Reads spans from the parts' files of one kind, which hold a `dtype` for each token. Each is opened once."""
-        ranges, width = list(self._by_part(spans)), dtype.itemsize
+    def read_column(self, column: str, spans: Iterable[Span]) -> Array:
+        """Reads spans of a column that has a value for each token. Each file is opened once."""
+        ranges, dtype = list(self._by_part(spans)), self.stores[0].dtype_of(column)
+        width = dtype.itemsize
         values = np.empty(sum(stop - start for _, start, stop in ranges), dtype)
         target, filled = values.view(np.uint8).data, 0
         pieces: dict[int, list[Piece]] = {}
@@ -142,27 +201,40 @@ class Reader(Documents):
             pieces.setdefault(at, []).append((start * width, target[filled : filled + size]))
             filled += size
 
-        def fill(request: tuple[int, list[Piece]]) -> Store:
+        def fill(request: tuple[int, list[Piece]]) -> None:
             store, part = self._parts[request[0]]
-            store.fill(part.name + suffix, part.tokens * width, request[1])
-            return store
+            store.fill(part, column, request[1])
 
         requests = list(pieces.items())
         if self._requests > 1:
             requests = [(at, near) for at, some in requests for near in _neighbours(some)]
-        for store in set(overlapped(fill, requests, self._requests)):
-            store.require_unchanged()
+        overlapped(fill, requests, self._requests)
         return values
 
 
+def _locate_rows(store: Store, part: Part, first: int, stop: int, names: Sequence[str]) -> dict[str, Any]:
+    """Those of `source_file` and `source_row` that are among `names`. Arrow's strings must be UTF-8, unlike paths."""
+    import pyarrow as pa
+
+    if SOURCE_FILE not in names and SOURCE_ROW not in names:
+        return {}
+    inputs, rows = store.origins.locate(store.read_values(part, ROW, first, stop))
+    if SOURCE_FILE not in names:
+        return {SOURCE_ROW: rows}
+    starts = np.flatnonzero(np.diff(inputs, prepend=-1))
+    files = map(store.origins.find_file, inputs[starts].tolist())
+    texts = pa.array([file and file.encode(errors="backslashreplace") for file in files], pa.string())
+    return {SOURCE_ROW: rows, SOURCE_FILE: texts.take(np.arange(len(starts)).repeat(np.diff(starts, append=len(rows))))}
+
+
 class Stream:
-    """Hands out the ids of `Documents.stream` in other amounts than they come in."""
+    """Hands out the values of arrays, or the rows of tables, in other amounts than they come in."""
 
-    def __init__(self, runs: Iterator[Array]) -> None:
-        self._runs = runs
-        self._held: Array = np.empty(0)
+    def __init__(self, runs: Iterable[Any]) -> None:
+        self._runs = iter(runs)
+        self._held: Any = ()
 
-    def take(self, count: int) -> Iterator[Array]:
+    def take(self, count: int) -> Iterator[Any]:
         while count:
             held = self._held if len(self._held) else next(self._runs)
             self._held = held[count:]
@@ -193,9 +265,9 @@ def overlapped(work: Callable[[Item], Result], items: Sequence[Item], at_once: i
     return list(ordered_map(work, items, threads) if threads > 1 else map(work, items))
 
 
-def in_runs(arrays: Iterable[Int64s], run: int) -> Iterator[Int64s]:
+def in_runs(arrays: Iterable[Array], run: int) -> Iterator[Array]:
     """The same numbers, in fresh arrays of exactly `run` but for the last."""
-    held: list[Int64s] = []
+    held: list[Array] = []
     room = run
     for array in arrays:
         while len(array):

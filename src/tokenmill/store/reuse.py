@@ -3,26 +3,23 @@
 import json
 import os
 from collections import defaultdict, deque
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-
-from tokenmill.encode.encoder import Encoded, Encoding
-from tokenmill.execution.resources import Resources
-from tokenmill.execution.threads import ordered_map
-from tokenmill.store.inputs import UNLISTED, Input
-from tokenmill.store.manifest import MANIFEST, SPEC, StoreSettings
-from tokenmill.store.reader import Reader
+from tokenmill.corpus.files import File
+from tokenmill.errors import TokenmillError
+from tokenmill.storage.folders import Folder
+from tokenmill.store.inputs import UNLISTED, Input, resolve
+from tokenmill.store.manifest import MANIFEST, READER_RULES, SPEC, StoreSettings
 from tokenmill.store.sources import Sources
 from tokenmill.store.store import Store
 from tokenmill.store.vocabulary import DECIDING_FIELDS, differing_field
-from tokenmill.text.batch import Chunk
 
+MAX_EMPTY_SHARE = 0.1  # With more empty documents, an earlier release may have missed a file's column.
 SEARCHED_INPUTS = 1 << 21  # In all tries together, to find the files of a store that does not list them.
 
-_ANOTHER = "made from another corpus"
+ANOTHER_CORPUS = "made from another corpus"
 
 
 class Differs(Exception):
@@ -31,17 +28,25 @@ class Differs(Exception):
     def __init__(self, difference: str, remedy: str = "") -> None:
         self.difference, self.remedy = difference, remedy
 
+    def as_error(self, subject: str, remedy: str) -> TokenmillError:
+        return TokenmillError(f"{subject} {self.difference}; {', '.join(filter(None, (self.remedy, remedy)))}")
+
 
 class Match(NamedTuple):
     """How the inputs of a corpus, by their positions, relate to those of a store."""
 
-    kept: list[Input]  # The store's, in its order, with the versions that they have now.
+    kept: list[Input]  # The store's, in its order, with the paths and versions that they have now.
     positions: list[int]  # Of those.
-    touched: list[tuple[int, range]]  # Inputs to encode again and compare, with their documents in the store.
+    touched: list[int]  # Those of `kept` that must be encoded again, to compare them with the store.
+    doubtful: list[int]  # Those of `kept` that must be if an earlier release read their format otherwise.
     new: list[int]
 
 
 def require_same_options(found: StoreSettings, wanted: StoreSettings) -> None:
+    if found.made_by:
+        raise Differs(
+            f"that was {'copied from another' if found.made_by == 'copy' else 'imported'}, not tokenized here"
+        )
     if (found.chat is None) != (wanted.chat is None):
         raise Differs(f"made {'with' if found.chat else 'without'} --chat")
     if (old := found.chat) and (new := wanted.chat):
@@ -62,8 +67,8 @@ def require_same_options(found: StoreSettings, wanted: StoreSettings) -> None:
             raise Differs(f"made with {option}={getattr(found, option)}, not {getattr(wanted, option)}")
 
 
-def require_same_job(found: StoreSettings, wanted: StoreSettings) -> None:
-    """For a store of which only the settings are known."""
+def require_same_job(found: StoreSettings, wanted: StoreSettings, difference: Differs | None = None) -> None:
+    """For a store of which only the settings are known, and perhaps the `difference` in its inputs."""
     for name in sorted(found.tokenizer | wanted.tokenizer):
         if found.tokenizer.get(name) != wanted.tokenizer.get(name):
             raise Differs(f"made with another tokenizer (its {name} differs)")
@@ -71,7 +76,7 @@ def require_same_job(found: StoreSettings, wanted: StoreSettings) -> None:
     if found.is_outdated:
         raise Differs("begun by a release that renders conversations otherwise")
     if found.corpus != wanted.corpus or wanted.corpus is None:
-        raise _another_corpus(found.corpus, wanted.corpus)
+        raise difference or _another_corpus(found.corpus, wanted.corpus)
 
 
 def harmless_difference(store: Store, files: dict[str, bytes]) -> str | None:
@@ -88,87 +93,99 @@ def harmless_difference(store: Store, files: dict[str, bytes]) -> str | None:
     return None
 
 
-def match(store: Store, sources: Sources, append: bool) -> Match:
+def match_store(store: Store, sources: Sources, append: bool) -> Match:
     """Raises unless the corpus has all of the store's inputs and, unless it is to `append`, no others."""
-    found, given = store.manifest.settings.corpus, sources.inputs
+    settings, statistics = store.manifest.settings, store.manifest.statistics
+    is_same = settings.corpus is not None and settings.corpus == sources.fingerprint
+    is_older = settings.readers != READER_RULES and not settings.chat
+    if is_same and not (is_older or settings.is_outdated):
+        return Match([], [], [], [], [])
     held = store.inputs()
-    if held is None and append:
+    if held is None and (append or is_same):
         held = _recognised(store, sources)
     if held is None or any(each.version is None and each.options != UNLISTED for each in held):
-        raise _another_corpus(found, sources.fingerprint, [given[at] for at in _younger(store, given)[:1]])
-    is_counted = all(each.options != UNLISTED for each in held)
-    waiting: dict[tuple[str | None, str | None], deque[int]] = defaultdict(deque)
-    for position, each in enumerate(given):
-        waiting[_key(each)].append(position)
-    result, first = Match([], [], [], []), 0
-    for old in held:
+        younger = [sources.inputs[at] for at in _younger(store, sources.inputs)[:1]]
+        raise _another_corpus(settings.corpus, sources.fingerprint, younger)
+    match = _match_inputs(held, sources, store.folder, append)
+    if is_older or settings.is_outdated:
+        may_lack_text = statistics["empty"] > MAX_EMPTY_SHARE * statistics["documents"]
+        for at, each in enumerate(match.kept):
+            is_rows = each.file and File(each.file).format not in (None, "text")
+            if each.options != UNLISTED and (
+                settings.is_outdated or (each.file and not is_rows) or (is_rows and may_lack_text)
+            ):
+                (match.touched if settings.is_outdated or is_rows else match.doubtful).append(at)
+    return match
+
+
+def match_unfinished(held: list[Input], sources: Sources, folder: Folder, append: bool) -> list[int]:
+    """The positions of a stopped run's inputs in the corpus. Raises if it cannot go on with them."""
+    match = _match_inputs(held, sources, folder, append)
+    if match.touched:
+        raise Differs(f"{ANOTHER_CORPUS} ({name_input(held[match.touched[0]])} was touched, moved or changed)")
+    return match.positions
+
+
+def _match_inputs(held: list[Input], sources: Sources, folder: Folder, append: bool) -> Match:
+    given, match = sources.inputs, Match([], [], [], [], [])
+    finder = _InputFinder(given, held, folder)
+    for at, old in enumerate(held):
         if old.options != UNLISTED:
-            if not waiting[_key(old)]:
-                raise _missing(old, found, sources.fingerprint, append)
-            result.positions.append(position := waiting[_key(old)].popleft())
-            _require_alike(old, now := given[position], append)
-            if now.version != old.version or store.manifest.settings.is_outdated:
-                if not (is_counted or old.documents):  # There is no telling which documents to compare.
-                    raise Differs(f"{_ANOTHER} ({_named(old)} was touched or changed)")
-                result.touched.append((position, range(first, first + old.documents)))
-                old = old._replace(version=now.version)
-        result.kept.append(old)
-        first += old.documents
-    result.new.extend(sorted(position for positions in waiting.values() for position in positions))
-    if not append and result.new:
-        raise Differs(f"{_ANOTHER} ({_named(given[result.new[0]])} is new)", "use --append to add to it")
-    if not append and result.positions != sorted(result.positions):
+            position, is_certain = finder.take(old)
+            if position is None:
+                raise _missing(old, sources.fingerprint, append)
+            _require_alike(old._replace(file=given[position].file), now := given[position], append)
+            match.positions.append(position)
+            match.touched.extend([at] * (now.version != old.version or not is_certain))
+            old = old._replace(file=now.file, version=now.version)
+        match.kept.append(old)
+    match.new.extend(sorted(set(range(len(given))) - set(match.positions)))
+    if not append and match.new:
+        raise Differs(f"{ANOTHER_CORPUS} ({name_input(given[match.new[0]])} is new)", "use --append to add to it")
+    if not append and match.positions != sorted(match.positions):
         raise Differs("that has these inputs in another order", "use --append to take it as it is")
-    return result
+    return match
 
 
-def require_same_ids(
-    reader: Reader, documents: range, source: Sources, encoder: Encoding, resources: Resources
-) -> None:
-    """Encodes a file that was touched, and raises unless that gives the store's `documents`.
+class _InputFinder:
+    """Finds a store's inputs among those that are given now, though the corpus, or its whole project, has moved."""
 
-    Only the ids can show that a file is unchanged: a checksum of each input would slow down every first run.
-    """
-    changed = Differs(f"{_ANOTHER} ({_named(source.inputs[0])} has changed)")
-    if reader.settings.is_outdated:
-        changed = Differs(f"from another release, with other ids or masks than {_named(source.inputs[0])} now gives")
-    numbers, position, left = iter(documents), 0, -1  # `left` is what a document has yet to show; -1 between them.
-    with closing(_encoded(source, encoder, resources)) as batches:
-        for encoded, continues in batches:
-            for length in encoded.lengths.tolist():
-                if left < 0:
-                    if (number := next(numbers, None)) is None:
-                        raise changed
-                    start, left = reader.document(number)
-                    position = start if number == documents.start else position
-                if length > left or (length < left and not continues):
-                    raise changed
-                left = left - length if continues else -1
-            spans = [(position, len(encoded.ids))]
-            if not np.array_equal(reader.read(spans), encoded.ids):
-                raise changed
-            if encoded.mask is not None and not np.array_equal(reader.read(spans, masks=True), encoded.mask):
-                raise changed
-            position += len(encoded.ids)
-    if next(numbers, None) is not None:
-        raise changed
+    def __init__(self, given: list[Input], held: list[Input], folder: Folder) -> None:
+        self._given, self._folder, self._held = given, folder, {each.file for each in held}
+        self._moves: list[tuple[str, str]] = []  # The old and the new start of some paths.
+        self._waiting: dict[tuple[str | None, str | None], deque[int]] = defaultdict(deque)
+        for position, each in enumerate(given):  # A file goes by its name, and anything else by its content.
+            self._waiting[each.file, None if each.file else each.version].append(position)
 
+    def take(self, old: Input) -> tuple[int | None, bool]:
+        """An input's position, if it is there; and whether its path is the same, or the same from the store."""
+        if found := self._waiting.get((old.file, None if old.file else old.version)):
+            return found.popleft(), True
+        if (moved := resolve(self._folder, old.relative)) and (found := self._waiting.get((moved, None))):
+            return found.popleft(), True
+        for path in self._guess_paths(old.file, old.size) if old.file else ():
+            if path not in self._held and (found := self._waiting.get((path, None))):
+                return found.popleft(), False
+        return None, False
 
-def _encoded(source: Sources, encoder: Encoding, resources: Resources) -> Generator[tuple[Encoded, bool]]:
-    def encode(chunk: Chunk) -> tuple[Encoded, bool]:
-        batch = chunk.parse()
-        return encoder.encode(batch), batch.continues
-
-    (shards,) = source.shards(resources.shard_bytes)
-    chunks = (chunk for shard in shards for chunk in encoder.chunks(shard, resources.batch_bytes, resources.memory))
-    return ordered_map(encode, chunks, resources.threads if (source.inputs[0].size or 0) > resources.batch_bytes else 1)
+    def _guess_paths(self, path: str, size: int | None) -> Iterator[str]:
+        """Tries the moves that other files made; and then the file of the same size whose path ends most alike."""
+        yield from (new + path.removeprefix(old) for old, new in self._moves if path.startswith(old))
+        name = os.path.basename(path)
+        free = (each.file for each in self._given if each.size == size and self._waiting.get((each.file, None)))
+        alike = [file for file in free if file and file not in self._held and os.path.basename(file) == name]
+        ends = {file: len(os.path.commonprefix([file[::-1], path[::-1]])) for file in alike}  # noqa: RUF071
+        if best := max(ends, key=ends.__getitem__, default=None):
+            self._moves.append((path[: -ends[best]], best[: -ends[best]]))
+            yield best
 
 
 def _recognised(store: Store, sources: Sources) -> list[Input] | None:
     """The inputs of a store that has only their fingerprint. Which document came from which of them stays unknown."""
     for positions in _likely_subsets(store, sources.inputs):
         if store.manifest.settings.corpus and sources.only(positions).fingerprint == store.manifest.settings.corpus:
-            unlisted = Input(None, None, None, UNLISTED, Reader(store).documents)
+            documents = sum(part.documents for part in store.manifest.parts)
+            unlisted = Input(None, None, None, UNLISTED, documents, documents)
             return [unlisted, *(sources.inputs[position] for position in positions)]
     return None
 
@@ -188,12 +205,7 @@ def _younger(store: Store, inputs: list[Input]) -> list[int]:
     return []
 
 
-def _key(each: Input) -> tuple[str | None, str | None]:
-    """A file goes by its name, and anything else by its content."""
-    return each.file, None if each.file else each.version
-
-
-def _named(each: Input) -> str:
+def name_input(each: Input) -> str:
     return each.file or "a source that is not a file"
 
 
@@ -205,16 +217,16 @@ def _require_alike(old: Input, now: Input, append: bool) -> None:
         if option := next((name for name in sorted(before | after) if before.get(name) != after.get(name)), None):
             then = f"with {option}={before[option]!r}" if option in before else f"without {option}={after[option]!r}"
             remedy = "append with the options that it was read with" if append else ""
-            raise Differs(f"{_ANOTHER} ({_named(old)} was read {then})", remedy)
+            raise Differs(f"{ANOTHER_CORPUS} ({name_input(old)} was read {then})", remedy)
     if old.size != now.size:
-        raise Differs(f"{_ANOTHER} ({_named(old)} has changed)")
+        raise Differs(f"{ANOTHER_CORPUS} ({name_input(old)} has changed)")
 
 
-def _missing(old: Input, found: str | None, wanted: str | None, append: bool) -> Differs:
+def _missing(old: Input, wanted: str | None, append: bool) -> Differs:
     if old.file is None and wanted is None:
-        return _another_corpus(found, wanted)
+        return _another_corpus(None, wanted)
     remedy = "give --append the old inputs as well as the new" if append else ""
-    return Differs(f"{_ANOTHER} ({_named(old)} is {'missing' if old.file else 'changed or missing'})", remedy)
+    return Differs(f"{ANOTHER_CORPUS} ({name_input(old)} is {'missing' if old.file else 'changed or missing'})", remedy)
 
 
 def _another_corpus(found: str | None, wanted: str | None, younger: Sequence[Input] = ()) -> Differs:
@@ -223,5 +235,5 @@ def _another_corpus(found: str | None, wanted: str | None, younger: Sequence[Inp
     if found is None:
         return Differs("that may or may not be of this corpus, since it was made without a fingerprint=")
     if younger:
-        return Differs(f"{_ANOTHER} ({_named(younger[0])} was added, touched or changed since)")
-    return Differs(f"{_ANOTHER} (its files, reading options or fingerprint have changed)")
+        return Differs(f"{ANOTHER_CORPUS} ({name_input(younger[0])} was added, touched or changed since)")
+    return Differs(f"{ANOTHER_CORPUS} (its files, reading options or fingerprint have changed)")

@@ -4,15 +4,20 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby
+
+import numpy as np
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Corpus, fingerprint_in, shards_by_source, sources_of
+from tokenmill.corpus.detection import ARCHIVES
 from tokenmill.corpus.files import File
+from tokenmill.corpus.formats import format_of
+from tokenmill.corpus.readers.record_formats import RECORD_FORMATS
 from tokenmill.corpus.sources import Files, Source
 from tokenmill.store.inputs import Input
 from tokenmill.store.manifest import digest
-from tokenmill.store.writer import Stored
+from tokenmill.store.writer import Checkpoint
 from tokenmill.text.batch import Shard
 
 
@@ -35,6 +40,11 @@ class Sources:
     @property
     def skips(self) -> bool:
         return all(source.options.skips for source in self._sources)
+
+    @property
+    def are_files(self) -> list[bool]:
+        """For each source."""
+        return [isinstance(source, Files) for source in self._sources]
 
     @cached_property
     def inputs(self) -> list[Input]:
@@ -69,17 +79,26 @@ class Sources:
         """Those of each source."""
         return shards_by_source(self._sources, shard_bytes)
 
-    def counted(self, shards: list[Sequence[Shard]], stored: list[Stored]) -> list[Input]:
-        """The inputs with their numbers of documents, once all `shards` are `stored`."""
-        ends, total, each = [0], 0, iter(stored)
-        for source, some in zip(self._sources, shards, strict=True):
+    def counted(self, shards: list[Sequence[Shard]], checkpoints: list[Checkpoint]) -> list[Input]:
+        """The inputs with their numbers of documents and rows, once all `shards` are stored."""
+        ends, documents, rows, each = [(0, 0)], 0, 0, iter(checkpoints)
+        for is_files, some in zip(self.are_files, shards, strict=True):
             for _, shard in zip(some, each, strict=False):
-                ends += [total + end for end in shard.file_ends]
-                total += sum(part.documents for part in shard.parts)
-            if not isinstance(source, Files):
-                ends.append(total)
-        counts = (stop - start for start, stop in pairwise(ends))
-        return [given._replace(documents=count) for given, count in zip(self.inputs, counts, strict=True)]
+                ends += [(documents + end[0], rows + end[1]) for end in shard.file_ends]
+                documents, rows = documents + shard.documents, rows + shard.rows
+            if not is_files:
+                ends.append((documents, rows))
+        counts = zip(self.inputs, np.diff(ends, axis=0).tolist(), strict=True)
+        return [given._replace(documents=count[0], rows=count[1]) for given, count in counts]
+
+    def is_read_differently(self, position: int) -> bool:
+        """Whether a file may give other documents now than it gave stores 1 and 2. This looks at its first bytes."""
+        at, number = self._places[position]
+        source = self._sources[at]
+        if not isinstance(source, Files) or not source.files[number].seekable:
+            return True
+        found = format_of(source.files[number], source.options)
+        return found in (*RECORD_FORMATS, *ARCHIVES) or (found == "text" and source.options.separator is not None)
 
     @cached_property
     def _places(self) -> list[tuple[int, int]]:

@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import DTypeLike
 
-from tokenmill.encode.chat.renderer import AS_TEXT, COUNT, EDGE
+from tokenmill.encode.chat.renderer import AS_TEXT, COUNT, EDGE, HASH
 from tokenmill.encode.chat.targets import MARKER
 from tokenmill.encode.encoder import Encoded, Encoder
 from tokenmill.encode.prepared import PreparedModel, token_widths
@@ -21,7 +22,7 @@ from tokenmill.spec.steps import flatten
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.ledger import SKIPPED_FOR, Ledger
 from tokenmill.text.strings import Strings, offsets_of
-from tokenmill.types import Bytes, Int64s
+from tokenmill.types import Array, Bytes, Int64s
 
 CONTEXT_BYTES = 64  # Further than any normalizer, or any added token that strips white space, is taken to look.
 
@@ -67,7 +68,7 @@ class ChatEncoder:
     def encode(self, batch: Batch) -> Encoded:
         marked, _ = split_counts(batch.documents)
         text = _unmarked(marked)
-        ids, lengths, _, _, dropped = self._encoder.encode(Batch(text.documents), text.as_text)
+        ids, lengths, _, _, dropped, _ = self._encoder.encode(Batch(text.documents), text.as_text)
         bounds = offsets_of(self._widths[ids])  # Token `i` runs from `bounds[i]` to `bounds[i + 1]`.
         if self._never_grows and bounds[-1] == text.documents.size:  # Nor did it shrink, so widths are bytes.
             edges = text.edges
@@ -75,7 +76,7 @@ class ChatEncoder:
             edges = self._measured(marked, bounds[offsets_of(lengths)])
         firsts, stops = bounds[1:].searchsorted(edges[::2], "right"), bounds[:-1].searchsorted(edges[1::2], "left")
         spellings = np.diff(text.as_text.searchsorted(text.documents.offsets))
-        return Encoded(ids, lengths, spellings, _mask(len(ids), firsts, stops), dropped)
+        return Encoded(ids, lengths, spellings, _mask(len(ids), firsts, stops), dropped, _read_hashes(batch.documents))
 
     def _measured(self, marked: Strings, starts: Int64s) -> Int64s:
         """The width before each edge, where normalising may have changed it. `starts` has that before each document.
@@ -109,7 +110,19 @@ def split_counts(documents: Strings) -> tuple[Strings, Counter[str]]:
     lengths[counted] = marks[firsts] - starts[counted]
     counts = Strings.gather(documents.text, marks[firsts], documents.offsets[counted + 1] - marks[firsts])
     names = counts.text[: counts.size].tobytes().split(COUNT)[1:]
-    return Strings.gather(documents.text, starts, lengths), Counter(map(bytes.decode, names))
+    return Strings.gather(documents.text, starts, lengths), Counter(
+        name.decode() for name in names if name[:1] != HASH[1:]
+    )
+
+
+def _read_hashes(marked: Strings) -> Array:
+    """Those at the ends of marked texts. A row without messages has none, and gets that of no text."""
+    hashes = np.full(len(marked), xxhash.xxh64_intdigest(b""), np.uint64)
+    long = np.flatnonzero(marked.lengths >= len(HASH) + 16)
+    endings = marked.text[marked.offsets[long + 1, None] + np.arange(-len(HASH) - 16, 0)]
+    has_hash = (endings[:, : len(HASH)] == list(HASH)).all(axis=1)
+    hashes[long[has_hash]] = np.frombuffer(bytes.fromhex(endings[has_hash, len(HASH) :].tobytes().decode()), ">u8")
+    return hashes
 
 
 def _marks_in(marked: Strings) -> Int64s:

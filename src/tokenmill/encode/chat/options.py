@@ -22,7 +22,15 @@ DATE = "date"  # The argument that sets the day for templates that ask for today
 
 
 def renderer_for(
-    spec: Spec, config: Config, template: object, loss: object, parsed: Parsed, date: str, arguments: object = None
+    spec: Spec,
+    config: Config,
+    template: object,
+    loss: object,
+    parsed: Parsed,
+    date: str,
+    arguments: object = None,
+    *,
+    hashes: bool = False,
 ) -> Renderer:
     """Raises if the template cannot be used. `parsed` are the special tokens that a message may spell."""
     loss = require_choice("loss", "assistant" if loss is None else loss, LOSSES)
@@ -31,7 +39,7 @@ def renderer_for(
     if "strftime_now" in source and DATE in given:
         date = _check_date(given.pop(DATE))
     added = tuple(token for token in spec.added if token in source and token.strip())
-    renderer = Renderer(templates, _named_tokens(config), date, loss, given, added)
+    renderer = Renderer(templates, _named_tokens(config), date, loss, given, added, hashes=hashes)
     read = {"eos_token"}.union(*(renderer.learned(name).habits.template.names for name in templates))
     if unread := sorted(given.keys() - read):
         raise UsageError(f"the chat template reads no argument called {unread[0]!r}; correct that --template-arg")

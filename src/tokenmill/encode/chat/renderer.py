@@ -2,9 +2,11 @@
 
 The marks are bytes that UTF-8 never uses, so no row can hold them. `EDGE` stands before and after each target, and
 `AS_TEXT` after the first character of each special token's spelling that must stay text. After the text, each `COUNT`
-is followed by the name of a figure in the ledger, which it raises by one.
+is followed by the name of a figure in the ledger, which it raises by one. Last may come `HASH`, and in 16 hex
+digits the hash of the messages.
 """
 
+import json
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import orjson
+import xxhash
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from tokenmill.corpus.options import BadRow
@@ -30,6 +33,7 @@ from tokenmill.text.ledger import ADDED_STOPS, DROPPED_REASONING, SKIPPED_FOR
 from tokenmill.types import Json
 
 EDGE, AS_TEXT, COUNT = b"\xff", b"\xfe", b"\xfd"
+HASH = COUNT + b"#"
 LOSSES = ("assistant", "last", "all")
 DEFAULT, WITH_TOOLS = "default", "tool_use"  # The names of a model's templates.
 
@@ -60,6 +64,7 @@ class Renderer:
     added: tuple[str, ...] = ()  # The added tokens that the templates spell.
     guarded: tuple[str, ...] = ()  # The tokens whose spellings in a row stay text.
     refused: tuple[str, ...] = ()  # Those of them for which this tokenizer cannot do that.
+    hashes: bool = False  # Whether marked text ends with a hash, which a store needs.
     _made: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __getstate__(self) -> Json:
@@ -72,6 +77,7 @@ class Renderer:
         conversation = conversation_of(row, columns)
         if not conversation.messages:
             return b""
+        ending = HASH + hash_messages(conversation.messages) if self.hashes else b""
         with_tools = WITH_TOOLS in self.templates and "tools" in conversation.variables
         habits, finder, checker = self.learned(WITH_TOOLS if with_tools else DEFAULT)
         script = script_of(habits.name_roles(conversation.messages))
@@ -88,7 +94,7 @@ class Renderer:
             raise BadRow(f"the chat template rejects it ({_reason(error)})", kind="template_error") from None
         marked = self._mark(trace.text, self._choose(conversation, targets))
         marked = marked.replace(FLAG.encode(), AS_TEXT) if is_flagged else marked
-        return marked + (COUNT + DROPPED_REASONING.encode()) * dropped if dropped else marked
+        return marked + (COUNT + DROPPED_REASONING.encode()) * dropped + ending
 
     def skip(self, bad: BadRow) -> bytes:
         """Gives what stands for a bad row: no text, and a count for its cause."""
@@ -215,6 +221,15 @@ class Renderer:
             return Conversation(flagged(messages), flagged(variables), context)
         except RecursionError:
             raise BadRow("it is nested too deeply") from None
+
+
+def hash_messages(messages: list[Json]) -> bytes:
+    """XXH64 of them as compact JSON with sorted keys, in hex. No template has changed them yet."""
+    try:
+        content = orjson.dumps(messages, option=orjson.OPT_SORT_KEYS)
+    except TypeError:  # Such as an integer of more than 64 bits.
+        content = json.dumps(messages, sort_keys=True, default=str).encode()
+    return xxhash.xxh64_hexdigest(content).encode()
 
 
 def _join_if_spelled(message: Json, parts: list[Any], spellings: Spellings) -> None:
