@@ -41,13 +41,13 @@ def test_by_a_column(tmp_path, pair):
     (tmp_path / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     apart = tokenmill.compare(pair, on={name: DOCUMENTS[at::3] for at, name in enumerate(["en", "ru", "(none)"])})
     assert tokenmill.compare(pair, on=tmp_path, by="meta.lang", memory=SMALL) == apart
-    assert tokenmill.compare(pair, on=rows, by="meta.lang") == apart
+    assert tokenmill.compare(pair, on=rows, by="Meta.Lang") == apart
+    assert tokenmill.compare(pair, on=iter(rows), by="meta.lang", memory=SMALL) == apart
     for on, by, message in (
         (tmp_path, "text", "over 200 bytes"),
-        (tmp_path, "language", "no column 'language'"),
-        (iter(rows), "meta.lang", "twice"),
+        (tmp_path, "language", "no row has the column 'language'"),
         ([{"text": "a", "id": str(number)} for number in range(1001)], "id", "over 1,000 different"),
-        ([{"text": "a", "tags": ["x", "y"]}], "tags[]", "more values"),
+        ([{"text": "a", "tags": ["x", "y"]}], "tags[]", "lists or objects"),
         (["plain", "strings"], "lang", "column"),
     ):
         with pytest.raises(TokenmillError, match=message):

@@ -15,7 +15,7 @@ import zstandard
 from support.reading import read
 
 from tokenmill import TokenmillError
-from tokenmill.corpus import formats, remote, sources
+from tokenmill.corpus import content, remote, sources
 from tokenmill.corpus.corpus import as_corpus, shards_of
 from tokenmill.corpus.readers.parquet import ParquetReader
 from tokenmill.execution.job import fitted
@@ -64,6 +64,19 @@ def test_spaces_in_a_json_row_take_no_memory(tmp_path):
 def test_a_json_row_of_countless_short_values_is_refused(tmp_path):
     (file := tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "b", "n": [' + "1," * MIB + "1]}")
     assert size_within(file, budget_named(file, LITTLE, "line 2: the row has too many short values")) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated", "end"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "b", "n": [', "1," * 20, "1]}"),
+        ("a.csv", "id,text\n1,", "x" * 16, "\n2,b\n"),
+        ("a.csv", 'id,text\n1,"', 'a "" line\n', '"\n2,b\n'),
+    ],
+)
+def test_the_budget_for_a_long_row_allows_for_all_of_it(tmp_path, name, start, repeated, end):
+    (file := tmp_path / name).write_text(start + repeated * 500_000 + end)
+    assert size_within(file, budget_named(file, LITTLE, "the row"), batch_bytes=MIB)
 
 
 def test_an_unclosed_quote_is_refused_before_it_fills_memory(tmp_path):
@@ -149,7 +162,7 @@ def held_by_arrow(path):
 @pytest.mark.parametrize("name", TABLES)
 def test_a_job_sets_aside_what_arrow_holds_for_a_file(tmp_path, monkeypatch, name):
     TABLES[name](long_rows(), tmp_path / name)
-    monkeypatch.setattr(formats, "TABLE_FILE_BYTES", 1000)
+    monkeypatch.setattr(content, "TABLE_FILE_BYTES", 1000)
     monkeypatch.setattr(sources, "PAGE_BYTES", 0)
     (shard,), held = shards_of(as_corpus(tmp_path / name)), held_by_arrow(tmp_path / name)
     assert held - MIB <= shard.page_bytes <= 3 * held
@@ -198,7 +211,7 @@ def test_a_folder_is_listed_without_reading_a_record_batch(tmp_path, monkeypatch
 def test_damage_is_left_for_the_reader_to_report(tmp_path, monkeypatch, name):
     TABLES[name](long_rows(), file := tmp_path / name)
     file.write_bytes(file.read_bytes()[: file.stat().st_size * 2 // 3])
-    monkeypatch.setattr(formats, "TABLE_FILE_BYTES", 1000)
+    monkeypatch.setattr(content, "TABLE_FILE_BYTES", 1000)
     assert sum(batch.skipped for batch in batches(file, None, on_error="skip")) == 1
 
 

@@ -47,7 +47,7 @@ def test_null_and_empty_rows_are_counted():
 
 @pytest.mark.parametrize(
     ("value", "cause"),
-    [(7, "not text but of type int"), ("x" * 99 + "\ud800", "lone surrogate"), (b"\xff", "invalid UTF-8")],
+    [(7, "not text but a number"), ("x" * 99 + "\ud800", "lone surrogate"), (b"\xff", "invalid UTF-8")],
 )
 def test_a_bad_row_is_located_or_skipped(value, cause):
     rows = [["a", "b"], ["c", value], "d"]

@@ -26,14 +26,14 @@ def write(tmp_path):
 @pytest.fixture
 def kernel_only(monkeypatch):
     """Python may see only the rows without text, which it has to count."""
-    decide = JsonRows._decide
+    decide = JsonRows.documents_in
 
     def only_empty(*args):
         documents = decide(*args)
         assert not any(documents)
         return documents
 
-    monkeypatch.setattr(JsonRows, "_decide", only_empty)
+    monkeypatch.setattr(JsonRows, "documents_in", only_empty)
 
 
 def any_value(rng, depth=0):

@@ -58,7 +58,7 @@ def test_nested_unnamed_and_compressed_files(tmp_path, name):
     table = pa.table({"text": ["no"] * 3, "a": [{"n": 1, "b": "x"}, None, {"n": 2, "b": None}]})
     WRITERS[name](table, tmp_path / "bare")
     (tmp_path / f"{name}.gz").write_bytes(gzip.compress((tmp_path / "bare").read_bytes()))
-    assert read(tmp_path / "*", column="a.b") == ["x", "", ""] * 2
+    assert read(tmp_path / "*", column="a.b", on_error="skip") == ["x", "", ""] * 2
     with pytest.raises(TokenmillError, match=r"'a.n' is not text but int64.*'text', 'a.b'"):
         read(tmp_path / "bare", column="a.n")
 
@@ -171,10 +171,11 @@ def test_shards_and_fingerprint_ignore_chunking():
 
 
 @pytest.mark.parametrize("limit", [0, 1 << 30])
-def test_a_dataset_with_the_old_fingerprint_and_other_rows_is_another(limit):
+def test_a_dataset_with_the_old_fingerprint_and_other_rows_is_another(limit, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_DIGEST_BYTES", limit)
     whole = datasets.Dataset.from_dict({"text": TEXTS}).shuffle(seed=0)
     changed = [whole.map(lambda row, end=end: {"text": row["text"] + end}, new_fingerprint="same") for end in "aab"]
-    first, again, other = (tables.table_source(rows, ReadOptions(), "").identity(limit) for rows in changed)
+    first, again, other = (tables.table_source(rows, ReadOptions(), "").identity() for rows in changed)
     assert first == again != other
 
 

@@ -49,7 +49,7 @@ def compare(
         named = _named(tokenizers)
         resources = Resources.of(threads, memory)
         page = None if html is None else _checked_page(local_path("html", html), overwrite)
-        grouping = _grouping(on, by, reading)
+        grouping = _grouping(on, by, reading, resources.memory)
         places, costs = zip(*(cost_of_loading(source) for _, source in named), strict=True)
         # The library holds one tokenizer again at a time, for the round trips and for the page.
         # What it frees after the one is not always reused for the other.
@@ -96,18 +96,18 @@ def _named(tokenizers: Any) -> list[tuple[str, Any]]:
     ]
 
 
-def _grouping(on: Any, by: object, reading: Reading) -> Grouping:
+def _grouping(on: Any, by: object, reading: Reading, memory: int) -> Grouping:
     """Each file is a source of its own, unless `on` names the sources or `by` says what they are."""
     if by is not None and not (isinstance(by, str) and by):
         raise UsageError(f"by must be the name of a column, or 'source', not {by!r}")
     if isinstance(on, Mapping) and not _is_rows(on, reading.get("column")):
         if by not in (None, "source"):
             raise UsageError("the mapping given as `on` names the sources already; leave out --by, or give one corpus")
-        return Grouping.of_corpora([(str(name), as_text(corpus, **reading)) for name, corpus in on.items()])
+        return Grouping.of_corpora([(str(name), as_text(corpus, **reading)) for name, corpus in on.items()], memory)
     if by == "source":
-        return Grouping.of_corpora([(name, as_text(corpus)) for name, corpus in arguments_of(on, **reading)])
+        return Grouping.of_corpora([(name, as_text(corpus)) for name, corpus in arguments_of(on, **reading)], memory)
     text = as_text(on, **reading)
-    return Grouping.of_files(text) if by is None else ByColumn(text, by)
+    return Grouping.of_files(text, memory) if by is None else ByColumn(text, by, memory)
 
 
 def _is_rows(mapping: Mapping[Any, Any], column: object) -> bool:

@@ -16,7 +16,7 @@ from tokenmill.terminal import describe, printable
 Options = dict[str, Any]
 
 FAILURE, USAGE = 1, 2
-_READING = ("column", "documents", "separator", "encoding", "on_error", "no_header", "quotes")
+_READING = ("column", "documents", "separator", "encoding", "on_error", "no_header", "quotes", "where")
 _CHAT_SWITCH_SECONDS = 0.0005
 _ESCAPE = re.compile(r"\\([\\nrtfv0]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})")
 
@@ -69,6 +69,8 @@ def _call(name: str, options: Options) -> Options:
         options["separator"] = _ESCAPE.sub(
             lambda found: found[0].encode().decode("unicode_escape"), options["separator"]
         )
+    if "keep" in options:
+        options["keep"] = ",".join(options["keep"])
     for role in ("bos", "eos"):
         if (token := options.pop(f"{role}_token", None)) is not None:
             if options.get(role) is False:

@@ -162,6 +162,7 @@ def _tokenize(command: Parser) -> None:
     about = "an argument for the chat template, such as enable_thinking=false; may be repeated"
     command.valued("--template-arg", "NAME=VALUE", about, action=_TemplateArgument, dest="template_args")
     command.valued("--loss", "assistant|last|all", "the targets of a conversation; default: the assistant's turns")
+    command.valued("--keep", "NAMES", "columns to store beside the ids, such as id,url,meta.score", action="append")
     command.valued("--fingerprint", "NAME", "name what comes from a pipe, so that a rerun can resume or reuse it")
     command.switch("--append", "encode only the files that the store lacks, and put them after its documents")
     _reading(command)
@@ -263,6 +264,7 @@ def _designing(command: Parser) -> None:
 def _reading(command: Parser) -> None:
     about = "the text column; a.b reaches inside, a[] into a list; repeat it to join several; default: found"
     command.valued("--column", "NAME", about, action="append")
+    command.valued("--where", "SQL", "read only the rows that meet a condition, such as \"language = 'en'\"")
     command.switch("--no-header", "the first row of CSV or TSV is data, and columns are numbered from 1")
     command.valued("--quotes", "csv|none", "whether quotes enclose fields of CSV or TSV; default: found")
     command.valued("--documents", "file|line", "what a document is in plain text; default: file")

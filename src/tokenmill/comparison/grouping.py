@@ -1,24 +1,25 @@
 """Which source each document of a comparison belongs to: that of its file, its corpus argument or a column's value."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.corpus.corpus import Corpus, fingerprint_of, parts_of, shards_by_source, shards_of, sources_of
-from tokenmill.corpus.sources import Files
-from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.corpus.checking import NoRows
+from tokenmill.corpus.corpus import Corpus, keeping, parts_of, require_passed, shards_by_source, shards_of, sources_of
+from tokenmill.corpus.sources import Files, Source
+from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import SHARD_BYTES
 from tokenmill.text.batch import Batch, Shard
+from tokenmill.text.ledger import Ledger
 from tokenmill.types import Int64s
 
 MAX_VALUES = 1000
 NO_VALUE = "(none)"
 
 _MAX_VALUE_BYTES = 200
-_VALUE_BATCH_BYTES = 1 << 18
 
 
 class Stretch(NamedTuple):
@@ -35,6 +36,7 @@ class Grouping:
 
     names: list[str]
     stretches: list[Stretch]
+    inputs: list[Source]
     interleaved = False
 
     def __post_init__(self) -> None:
@@ -42,22 +44,25 @@ class Grouping:
         self._current = 0
 
     @classmethod
-    def of_corpora(cls, corpora: Sequence[tuple[str, Corpus]]) -> "Grouping":
-        stretches = [Stretch(shards_of(corpus), number) for number, (_, corpus) in enumerate(corpora)]
-        return cls([name for name, _ in corpora], stretches)
+    def of_corpora(cls, corpora: Sequence[tuple[str, Corpus]], memory: int) -> "Grouping":
+        """They are checked together, since any one may lack a column, or have no row that passes."""
+        each = [sources_of(corpus) for _, corpus in corpora]
+        shards = iter(shards_by_source(sources := list(chain(*each)), SHARD_BYTES, memory=memory))
+        stretches = [Stretch(list(chain(*islice(shards, len(own)))), number) for number, own in enumerate(each)]
+        return cls([name for name, _ in corpora], stretches, sources)
 
     @classmethod
-    def of_files(cls, corpus: Corpus) -> "Grouping":
-        """Small files share batches, unless bad rows are let through: a batch does not say in which file those were."""
+    def of_files(cls, corpus: Corpus, memory: int) -> "Grouping":
+        """Small files share batches, unless rows are skipped or filtered: a batch does not count those by file."""
         parts, sources = parts_of(corpus), sources_of(corpus)
-        if any(source.options.on_error != "fail" for source in sources):
-            return cls.of_corpora(parts)
+        if any(source.options.on_error != "fail" or source.options.where for source in sources):
+            return cls.of_corpora(parts, memory)
         stretches, first = [], 0
-        for source, shards in zip(sources, shards_by_source(sources, SHARD_BYTES), strict=True):
+        for source, shards in zip(sources, shards_by_source(sources, SHARD_BYTES, memory=memory), strict=True):
             files = len(source.files) if isinstance(source, Files) else 1
             stretches.append(Stretch(shards, first, files > 1))
             first += files
-        return cls([name for name, _ in parts], stretches)
+        return cls([name for name, _ in parts], stretches, sources)
 
     def edges(self, stretch: Stretch, batch: Batch) -> Int64s:
         """The documents before each segment, and after the last. Any thread may ask."""
@@ -72,55 +77,49 @@ class Grouping:
         # The empty segment after the last file has no source of its own.
         return np.minimum(np.arange(first, self._current + 1), len(self.names) - 1)
 
-    def finish(self) -> None:
+    def finish(self, read: Ledger) -> None:
         """Called after the last batch."""
+        require_passed(self.inputs, read)
 
 
 class ByColumn(Grouping):
-    """Each document is a segment. The column is read as a second corpus, in step with the text."""
+    """Each document is a segment, whose source is its value in a kept column."""
 
     interleaved = True
 
-    def __init__(self, corpus: Corpus, column: str) -> None:
-        if fingerprint_of(corpus) is None:
-            raise UsageError("--by reads the corpus twice, and a pipe or a generator cannot be; save it to a file")
-        super().__init__([], [Stretch(shards_of(corpus), 0)])
-        self._column, self._numbers = column, dict[bytes, int]()
-        self._is_text = True  # So far. A reader of plain text gives that, whatever column it is asked for.
-        self._values = self._read(shards_of(Corpus(corpus, column=column)))
+    def __init__(self, corpus: Corpus, column: str, memory: int) -> None:
+        try:
+            shards = shards_of(keeping(corpus, column), memory=memory)
+        except NoRows as error:  # Its name may be spelled in another case.
+            others = [name for name in error.found if name.casefold() == column.casefold()]
+            if not others or column in others:
+                raise
+            shards = shards_of(keeping(corpus, others[0]), memory=memory)
+        super().__init__([], [Stretch(shards, 0)], sources_of(corpus))
+        self._column, self._numbers = column, dict[str, int]()
 
     def edges(self, stretch: Stretch, batch: Batch) -> Int64s:
         return np.arange(len(batch.documents) + 1)
 
     def sources(self, stretch: Stretch, batch: Batch) -> Int64s:
-        if batch.continued:
-            return np.array([self._current], np.int64)
-        numbers = np.fromiter(islice(self._values, len(batch.documents)), np.int64)
-        if len(numbers) < len(batch.documents):
-            raise self._unfit("fewer values than there are documents")
-        self._is_text &= all(self._numbers.get(batch.documents[at]) == number for at, number in enumerate(numbers))
-        self._current = int(numbers[-1]) if len(numbers) else self._current
-        return numbers
+        table = batch.upcoming_columns if batch.continues else batch.columns
+        if table is None:
+            return np.array([self._number_of("") for _ in range(len(batch.documents))], np.int64)
+        if table[0].type.num_fields:
+            raise self._unfit("lists or objects for its values")
+        values = table[0].cast("string").combine_chunks().dictionary_encode("encode")
+        numbers = np.array([self._number_of(value or "") for value in values.dictionary.to_pylist()], np.int64)
+        return numbers[np.from_dlpack(values.indices)]
 
-    def finish(self) -> None:
-        if next(self._values, None) is not None:
-            raise self._unfit("more values than there are documents")
-        if self._is_text and self.names:
-            raise self._unfit("the text itself for its values, or the corpus has no columns")
-
-    def _read(self, shards: Sequence[Shard]) -> Iterator[int]:
-        for chunk in (chunk for shard in shards for chunk in shard.chunks(_VALUE_BATCH_BYTES)):
-            values = chunk.parse().documents
-            if values.lengths.max(initial=0) > _MAX_VALUE_BYTES:
+    def _number_of(self, value: str) -> int:
+        if value not in self._numbers:
+            if len(value.encode()) > _MAX_VALUE_BYTES:
                 raise self._unfit(f"a value of over {_MAX_VALUE_BYTES} bytes")
-            text = values.text[: values.size].tobytes()
-            for begin, end in pairwise(values.offsets.tolist()):
-                if (value := text[begin:end]) not in self._numbers:
-                    if len(self.names) == MAX_VALUES:
-                        raise self._unfit(f"over {MAX_VALUES:,} different values")
-                    self._numbers[value] = len(self.names)
-                    self.names.append(value.decode() or NO_VALUE)
-                yield self._numbers[value]
+            if len(self.names) == MAX_VALUES:
+                raise self._unfit(f"over {MAX_VALUES:,} different values")
+            self._numbers[value] = len(self.names)
+            self.names.append(value or NO_VALUE)
+        return self._numbers[value]
 
     def _unfit(self, problem: str) -> TokenmillError:
         return TokenmillError(

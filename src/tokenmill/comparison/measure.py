@@ -108,7 +108,7 @@ class Comparison:
                     phase.advance(batch.source_bytes if size else batch.documents.size)
                 for number, usage in measured.usages.items():
                     self._totals[number].add(usage, sources)
-            self._grouping.finish()
+            self._grouping.finish(self._ledger)
         with progress.phase("examining the vocabularies"):
             return self._summary(self._try_round_trips())
 

@@ -69,7 +69,7 @@ def shown_sources(summary: Json) -> list[Json]:
 
 def caption(source: Json) -> str:
     counts = [format_count(source["documents"], "document")]
-    counts += [f"{source[kind]:,} {kind}" for kind in ("empty", "skipped") if source[kind]]
+    counts += [f"{source[kind]:,} {kind}" for kind in ("filtered", "empty", "skipped") if source.get(kind)]
     return ", ".join([format_size(source["bytes"]), *counts])
 
 

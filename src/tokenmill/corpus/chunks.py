@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenmill.corpus.options import BadRow, ReadOptions
+from tokenmill.corpus.options import ReadOptions
 from tokenmill.corpus.scanning import find_invalid
 from tokenmill.storage.files import cache_folder, writing
 from tokenmill.text.batch import LONG_BATCHES, Batch
@@ -18,6 +18,7 @@ from tokenmill.types import Bytes
 
 HELD_BATCHES = 14  # So much of a row that has to wait stays in memory.
 ROW_BYTES = 8  # What a row weighs besides its text, so that a batch of empty rows is bounded too.
+NO_DOCUMENTS = Strings.of([])
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,10 @@ class Deferred:
     work: Callable[[], Batch]
     size: int
     source_bytes: int = 0
+    documents: int = 0  # If they are known before parsing.
+
+    def then(self, change: Callable[[Batch], Batch]) -> "Deferred":
+        return replace(self, work=lambda: change(self.work()))
 
     def parse(self) -> Batch:
         return replace(self.work(), source_bytes=self.source_bytes)
@@ -141,19 +146,6 @@ def long_document(parts: Iterable[Batch], options: ReadOptions, batch_bytes: int
                 return
             spool.add(part.documents.text[: part.documents.size])
         yield from fragments(spool.parts(0, len(spool)))
-
-
-def row_documents(
-    rows: Iterable[Any], convert: Callable[[Any], Iterable[bytes]], name: str, options: ReadOptions, first: int = 0
-) -> Iterator[bytes | None]:
-    """The documents that `convert` makes of each row of Python values, and None for each bad row that is skipped."""
-    for number, row in enumerate(rows, first + 1):
-        try:
-            yield from convert(row)
-        except BadRow as bad:
-            if not options.skips:
-                raise bad.at(f"{name}, row {number:,}") from None
-            yield None
 
 
 def batches_of(rows: Iterable[bytes | None], batch_bytes: int, *, whole: bool = False) -> Iterator[Batch]:

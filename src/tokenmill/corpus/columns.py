@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, spelled
+from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, parse_path, spelled
 from tokenmill.corpus.source_column import NAMED
 from tokenmill.errors import TokenmillError
 
@@ -15,7 +15,7 @@ JOINT = b"\n\n"  # Between the values of several columns.
 
 _TURNS = ((EACH, "role"), (EACH, "from"))  # How the paths into a conversation end.
 _EXCHANGES = ({("prompt",), ("completion",)}, {("instruction",), ("output",)})  # Conversations of one turn.
-_KINDS = {bool: "true or false", float: "a number", list: "a list", dict: "an object"}
+_KINDS = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
 Columns = dict[ColumnPath, int]  # How much text a sample has in each: 0 if no strings, else 1 + their characters.
 
@@ -106,7 +106,7 @@ def columns_of(rows: Iterable[Any], *, lists: bool = True) -> Columns:
     def visit(value: Any, path: ColumnPath) -> None:
         size = columns.get(path, 0)
         columns[path] = max(size, 1) + len(value) if isinstance(value, str) else size
-        if isinstance(value, str | float) or len(path) == MAX_LEVELS:
+        if isinstance(value, str | float | int) or len(path) == MAX_LEVELS:
             return
         # An object whose keys number its values is how pandas writes a column.
         is_numbered = isinstance(value, dict) and path and all(str(name).isdigit() for name in value)
@@ -135,6 +135,37 @@ def documents_in(row: Any, paths: list[ColumnPath], options: ReadState) -> list[
         return [joined_text((value_at(row, *pair) for pair in zip(paths, options.columns, strict=True)), options)]
     elements = _found_at(row, paths[0][:shared])
     return [joined_text((next(_found_at(each, path[shared:])) for path in paths), options) for each in elements]
+
+
+def fields_in(row: Any, names: Iterable[str], text_path: ColumnPath) -> list[list[Any]]:
+    """For each of a row's documents, the values of some fields.
+
+    A field in a list that the text lies in too has the value of the document's own element. With the text
+    `data[].paragraphs[].context`, each paragraph gets the `data[].title` of its article.
+    """
+    trails, done = [{0: row}], 0  # For each document, the element that it lies in after so many steps.
+    for stop in (at + 1 for at, step in enumerate(text_path) if step == EACH):
+        trails = [trail | {stop: each} for trail in trails for each in _found_at(trail[done], text_path[done:stop])]
+        done = stop
+    paths = [(name,) if isinstance(row, Mapping) and name in row else parse_path(name) for name in names]
+    starts = [(path, shared_steps(path, text_path) if done else 0) for path in paths]
+    return [[field_at(trail[start], path[start:]) for path, start in starts] for trail in trails]
+
+
+def shared_steps(path: ColumnPath, other: ColumnPath) -> int:
+    """The steps up to the last list that both paths go into."""
+    return max(
+        (at + 1 for at, step in enumerate(path) if step == EACH and path[: at + 1] == other[: at + 1]), default=0
+    )
+
+
+def field_at(value: Any, path: ColumnPath) -> Any:
+    """The value under a path, or None. Each `[]` gives a list."""
+    for at, step in enumerate(path):
+        if step == EACH:
+            return [field_at(each, path[at + 1 :]) for each in value] if _is_list(value) else None
+        value = value.get(step) if isinstance(value, Mapping) else None
+    return value
 
 
 def _found_at(value: Any, path: ColumnPath) -> Iterator[Any]:

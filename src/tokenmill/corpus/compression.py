@@ -40,9 +40,6 @@ def window_of(head: bytes, file: File) -> int:
     return window if window > USUAL_WINDOW else 0
 
 
-zstd_window = window_of
-
-
 def _zstd_window(head: bytes) -> int:
     while head[1:4] == b"\x2a\x4d\x18":  # A skippable frame: its mark, its length, and so many bytes.
         head = head[8 + int.from_bytes(head[4:8], "little") :]

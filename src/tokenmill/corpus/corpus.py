@@ -3,23 +3,28 @@
 import hashlib
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Unpack
 
 from tokenmill import progress
+from tokenmill.corpus.checking import check_fields, rejected_all
 from tokenmill.corpus.files import File
 from tokenmill.corpus.listing import LeftOut, absolute, list_files, remark_on_splits
 from tokenmill.corpus.objects import source_of
 from tokenmill.corpus.options import CONVERSATION_COLUMNS, Converter, ReadOptions
 from tokenmill.corpus.options import Reading as Reading
+from tokenmill.corpus.readers.iterables import Items
 from tokenmill.corpus.sources import Files, Source
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import SHARD_BYTES
 from tokenmill.storage.remote import shown
 from tokenmill.text.batch import Shard
+from tokenmill.text.ledger import Ledger
 
+RESERVED_NAMES = ("n_tokens", "source_file", "source_row", "file", "row", "document", "start", "stop")
 MAX_SHARDS = 32_768  # Shards grow to keep about within this, unless files that cannot be cut or joined add to them.
 
 
@@ -51,6 +56,8 @@ class Corpus:
         on_error: Whether to `"fail"` at a bad row, to `"skip"` and count it, or to `"replace"` invalid characters.
         no_header: Whether the first row of CSV or TSV is data. Columns then go by their numbers, from `"1"`.
         quotes: Whether quotes in CSV or TSV enclose fields (`"csv"`) or are ordinary text (`"none"`).
+        keep: The columns that `tokenize` stores beside the ids.
+        where: A condition in SQL on the columns. Only the rows that meet it are read.
     """
 
     def __init__(
@@ -63,8 +70,15 @@ class Corpus:
         on_error: str = "fail",
         no_header: bool = False,
         quotes: str | None = None,
+        keep: str | Sequence[str] | None = None,
+        where: str | None = None,
     ) -> None:
-        options = ReadOptions(column, documents, separator, encoding, on_error, no_header, quotes)
+        options = ReadOptions(column, documents, separator, encoding, on_error, no_header, quotes, keep, where)
+        if taken := [name for name in options.keep or () if name.lower() in RESERVED_NAMES]:
+            raise UsageError(
+                f"tokenmill gives each document a {taken[0].lower()!r} of its own, so a column named {taken[0]!r} "
+                "cannot be kept; rename it, or leave it out of --keep"
+            )
         if not sources:
             raise UsageError("a corpus needs at least one source: a path, a URL, a dataset or an iterable of strings")
         self._inputs = [given for source in sources for given in _inputs_in(source, options)]
@@ -75,20 +89,29 @@ class Corpus:
 
 
 def _inputs_in(thing: Any, options: ReadOptions) -> Iterator[tuple[Any, Any]]:
-    """Each location or source in `thing`, with the Python object that it was made of, if any."""
+    """Each location or source in `thing`, with the Python object and the options that it was made of, if any."""
     if isinstance(thing, Corpus):
         for source, made_of in thing._inputs:
-            convert = options.convert or source.options.convert
-            # Options that are not at their defaults replace those of an inner corpus.
-            if (merged := replace(source.options, **options.chosen, convert=convert)) != source.options:
-                source = replace(source, options=merged) if made_of is None else _source_or_rows(made_of, merged)
+            own = made_of[1] if made_of else source.options
+            if (merged := _merge(own, options)) != own:
+                made_of = made_of and (made_of[0], merged)
+                source = _source_or_rows(*made_of) if made_of else replace(source, options=merged)
             yield source, made_of
     elif isinstance(thing, str | os.PathLike):
         yield _Location(absolute(os.fsdecode(thing)), options), None
     elif isinstance(thing, list | tuple) and thing and all(isinstance(item, os.PathLike | Corpus) for item in thing):
         yield from (given for item in thing for given in _inputs_in(item, options))
     else:
-        yield _source_or_rows(thing, options), thing
+        yield _source_or_rows(thing, options), (thing, options)
+
+
+def _merge(inner: ReadOptions, outer: ReadOptions) -> ReadOptions:
+    """Options that are not at their defaults replace those of an inner corpus. Of two conditions, both must hold."""
+    chosen = outer.chosen
+    if inner.where and outer.where not in (None, inner.where):
+        conditions = (f"({where}\n)" if "--" in where else f"({where})" for where in (inner.where, chosen["where"]))
+        chosen["where"] = " AND ".join(conditions)  # The line end closes a comment.
+    return replace(inner, **chosen, convert=outer.convert or inner.convert)
 
 
 def _source_or_rows(thing: Any, options: ReadOptions) -> Any:
@@ -107,6 +130,13 @@ def as_rows(source: Any, convert: Converter, **reading: Unpack[Reading]) -> Corp
     corpus = as_corpus([], **reading)
     corpus._inputs = list(_inputs_in(source, ReadOptions(**reading, convert=convert)))
     return as_corpus(corpus)
+
+
+def keeping(corpus: Corpus, column: str) -> Corpus:
+    """The same corpus with one kept column, for a job that stores nothing, so that any name will do."""
+    other = copy(corpus)
+    other._inputs = list(_inputs_in(corpus, ReadOptions(keep=[column])))
+    return other
 
 
 def as_corpus(source: Any, **reading: Unpack[Reading]) -> Corpus:
@@ -136,14 +166,41 @@ def sources_of(corpus: Corpus) -> list[Source]:
     return [source for source, _ in as_corpus(corpus)._inputs]
 
 
-def shards_of(corpus: Corpus, shard_bytes: int = SHARD_BYTES, max_shards: int = MAX_SHARDS) -> list[Shard]:
+def shards_of(
+    corpus: Corpus, shard_bytes: int = SHARD_BYTES, max_shards: int = MAX_SHARDS, *, memory: int | None = None
+) -> list[Shard]:
     """The corpus in order, as shards. Call it before starting threads: a DataLoader forks its workers here."""
-    return [shard for some in shards_by_source(sources_of(corpus), shard_bytes, max_shards) for shard in some]
+    every = shards_by_source(sources_of(corpus), shard_bytes, max_shards, memory=memory)
+    return [shard for some in every for shard in some]
 
 
-def shards_by_source(sources: list[Source], shard_bytes: int, max_shards: int = MAX_SHARDS) -> list[Sequence[Shard]]:
+def shards_by_source(
+    sources: list[Source],
+    shard_bytes: int,
+    max_shards: int = MAX_SHARDS,
+    *,
+    memory: int | None = None,
+    check: bool = True,
+) -> list[Sequence[Shard]]:
+    """With `check`, it looks for the columns that `keep` and `where` name, within a budget of `memory` bytes."""
     shard_bytes = max(shard_bytes, sum(source.size or 0 for source in sources) // max_shards)
-    return [source.shards(shard_bytes) for source in sources]
+    every = [source.shards(shard_bytes) for source in sources]
+    groups = defaultdict[ReadOptions, list[Shard]](list)
+    for source, shards in zip(sources, every, strict=True):
+        if check and source.options.selects:
+            groups[ReadOptions(keep=source.options.keep, where=source.options.where)] += shards
+    checked = {
+        old: new for options, shards in groups.items() for old, new in check_fields(shards, options, memory).items()
+    }
+    return [[checked.get(shard, shard) for shard in shards] for shards in every] if checked else every
+
+
+def require_passed(sources: Sequence[Source], read: Ledger) -> None:
+    """Fails if `where` rejected all that a job has `read`, which in a large corpus is not known before."""
+    if read.filtered and read.documents == read.skipped:
+        source = next(source for source in sources if source.options.where)
+        shards = [] if isinstance(source, Items) and not source.is_stored else source.shards(SHARD_BYTES)
+        raise rejected_all(shards, source.options)
 
 
 def files_of(corpus: Corpus) -> list[File]:

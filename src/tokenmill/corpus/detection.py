@@ -5,22 +5,23 @@ import re
 from tokenmill.corpus.chunks import first_invalid
 from tokenmill.corpus.columns import named_column
 from tokenmill.corpus.files import File
+from tokenmill.corpus.formats import FORMATS, match_signature
 from tokenmill.corpus.options import CONVERSATION_COLUMNS, ReadState
-from tokenmill.corpus.readers.jsonl import is_json_lines
-from tokenmill.corpus.readers.record_formats import record_format
+from tokenmill.corpus.readers.json_layout import is_json_lines
 from tokenmill.errors import TokenmillError
 
-TABLES = ("parquet", "arrow")
-ARCHIVES = ("zip", "tar")
+FASTA_EXTENSIONS = ("fasta", "fa", "fna", "faa", "ffn", "frn", "fas")
 LFS_POINTER_BYTES = 200  # A pointer has three short lines.
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\noid sha256:")
 _JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _TEXT_KEY = re.compile(rb'"(text|content)"\s*:', re.IGNORECASE)
-_PARQUET_START = b"PAR1\x15"
-_ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
 _OFFICE = re.compile(rb"\[Content_Types\]\.xml|mimetypeapplication/|_rels/")
-_ARROW_STARTS = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
+_FASTA_START = re.compile(rb"\s*(?:;.*\n)*>")
+# Under another name, every line must be a header or a sequence, and the first sequence unlike a word of prose.
+_FASTA = re.compile(
+    rb">.*\n(?=[A-Za-z*-]{30}|[A-Z*-]{10}|[ACGTUN]+\r?(?:\n|\Z))(?:(?:>.*|[A-Za-z*-]*\r?)\n)*+(?:>.*|[A-Za-z*-]*\r?)"
+)
 
 
 def refuse_lfs_pointer(head: bytes, file: File) -> None:
@@ -31,16 +32,12 @@ def refuse_lfs_pointer(head: bytes, file: File) -> None:
 
 
 def binary_format(head: bytes, file: File) -> str:
-    """One of `TABLES` or `ARCHIVES`, or "" for a file that is to be decoded as text. `head` is unpacked."""
-    if head.startswith(_PARQUET_START):
-        return "parquet"
-    if file.format:
-        return file.format if file.format in TABLES else ""
-    if _is_tar(head):
-        return "tar"
-    if head.startswith(_ZIP_STARTS) and (file.extension == "zip" or not (file.extension or is_office_file(head))):
-        return "zip"
-    return "arrow" if head.startswith(_ARROW_STARTS) and b"\0" in head[:12] else ""
+    """A binary format, or "" for a file that is to be decoded as text. `head` is unpacked."""
+    found = match_signature(head, binary=True)
+    if file.format and found != "parquet":
+        return file.format if FORMATS[file.format].is_binary else ""
+    is_other_zip = found == "zip" and file.extension != "zip" and (file.extension or is_office_file(head))
+    return "" if is_other_zip else found
 
 
 def text_format(head: bytes, file: File, options: ReadState) -> str:
@@ -51,7 +48,7 @@ def text_format(head: bytes, file: File, options: ReadState) -> str:
     if named is None or (named == "text" and (options.column or options.convert)):
         named = _guess(head, file, options)
     if named == "text" and not (options.documents == "file" or options.separator):
-        named = record_format(head, file) or named
+        named = match_signature(head, binary=False) or ("fasta" if _is_fasta(head, file) else named)
     if named != (file.format or "text"):
         options.guess("format", named)
     if named in ("json", "jsonl"):
@@ -61,16 +58,17 @@ def text_format(head: bytes, file: File, options: ReadState) -> str:
 
 def is_office_file(head: bytes) -> bool:
     """Word and Excel files and e-books are zip files too."""
-    return head.startswith(_ZIP_STARTS) and bool(_OFFICE.search(head))
+    return match_signature(head, binary=True) == "zip" and bool(_OFFICE.search(head))
 
 
-def _is_tar(head: bytes) -> bool:
-    return head[257:263] in (b"ustar\0", b"ustar ")
+def _is_fasta(head: bytes, file: File) -> bool:
+    is_named = file.extension in FASTA_EXTENSIONS and _FASTA_START.match(head)  # Persian text has `.fa` too.
+    return bool(is_named or (file.extension != "md" and _FASTA.fullmatch(head)))
 
 
 def _is_binary(head: bytes) -> bool:
     """Text may hold a NUL, and a few bad bytes are located like any others. Both together, and many, are no text."""
-    if bytes(1024) in head or _is_tar(head):
+    if bytes(1024) in head or match_signature(head, binary=True) == "tar":
         return True
     text = head.decode(errors="replace")
     is_invalid = first_invalid(head) < len(head) - 3  # The head may end inside a character.

@@ -8,8 +8,9 @@ from contextlib import suppress
 from enum import Enum
 
 from tokenmill.corpus.columns import columns_of, named_column
-from tokenmill.corpus.detection import ARCHIVES, binary_format, text_format
-from tokenmill.corpus.files import FORMATS, File, extension_of
+from tokenmill.corpus.detection import binary_format, text_format
+from tokenmill.corpus.files import File, extension_of
+from tokenmill.corpus.formats import BY_EXTENSION, FORMATS
 from tokenmill.corpus.options import CONVERSATION_COLUMNS, ReadOptions, ReadState
 from tokenmill.corpus.streams import HEAD_BYTES, Stream, decoded
 from tokenmill.corpus.tree import Tree, group_by, suffix_of
@@ -40,7 +41,7 @@ _EXTENSIONS = {
     "pyc pyd so dylib dll o a exe class jar whl mo",
 }
 _KINDS = {extension: kind for kind, extensions in _EXTENSIONS.items() for extension in extensions.split()}
-_KINDS |= {name: Kind.TEXT if form == "text" else Kind.SHARD for name, form in FORMATS.items()}
+_KINDS |= {name: Kind.TEXT if form == "text" else Kind.SHARD for name, form in BY_EXTENSION.items()}
 _LIST_OF_FILES = re.compile(rb"(?:(?:[a-z0-9]+://\S+|[0-9a-f]{32,128} [ *]?\S.*|[\w./=-]+[./][\w.-]+)\r?(?:\n|\Z))+")
 
 
@@ -82,7 +83,9 @@ def _kind_by_content(tree: Tree, name: str, options: ReadOptions) -> Kind:
         if not (found := binary_format(head := tree.read_head(name, HEAD_BYTES), file)):
             head = decoded(Stream.of([head]), name, options.encoding)[0].peek()
         form = found or text_format(head, file, ReadState.of(options))
-    return {"text": Kind.UNKNOWN, "binary": Kind.BINARY, **dict.fromkeys(ARCHIVES, Kind.ARCHIVE)}.get(form, Kind.SHARD)
+    if form in ("text", "binary"):
+        return Kind.UNKNOWN if form == "text" else Kind.BINARY
+    return Kind.ARCHIVE if FORMATS[form].is_archive else Kind.SHARD
 
 
 def _settings_among(tree: Tree, names: list[str], options: ReadOptions) -> list[str]:

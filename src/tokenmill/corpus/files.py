@@ -5,20 +5,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from tokenmill.corpus.formats import BY_EXTENSION
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.remote import is_url, shown
 
 STDIN = "-"
 COMPRESSED = {"gz", "gzip", "zst", "zstd", "bz2", "xz"}
-FORMATS = {
-    **dict.fromkeys(["txt", "text", "md"], "text"),
-    **dict.fromkeys(["jsonl", "ndjson", "jsonlines"], "jsonl"),
-    "json": "json",
-    "csv": "csv",
-    "tsv": "tsv",
-    **dict.fromkeys(["parquet", "pq"], "parquet"),
-    **dict.fromkeys(["arrow", "arrows", "feather", "ipc"], "arrow"),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +43,7 @@ class File:
 
     @property
     def format(self) -> str | None:
-        return FORMATS.get(self.extension)
+        return BY_EXTENSION.get(self.extension)
 
     def require_same(self, size: int | None, version: str | None) -> None:
         if (size, version) != (self.size, self.version):

@@ -58,7 +58,7 @@ class MissingText:
 
         def parse_and_count() -> Batch:
             batch = parse()
-            self.finish(len(batch.documents))
+            self.finish(batch.rows_read)
             return batch
 
         return parse_and_count

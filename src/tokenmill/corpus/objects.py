@@ -10,7 +10,6 @@ from tokenmill.corpus.files import File
 from tokenmill.corpus.missing import MissingText
 from tokenmill.corpus.options import ReadOptions, ReadState
 from tokenmill.corpus.readers.iterables import ARRAY_ROWS, Items, is_instance
-from tokenmill.corpus.readers.whole_items import RowItems
 from tokenmill.corpus.sources import Source
 from tokenmill.errors import UsageError
 
@@ -23,33 +22,28 @@ def source_of(thing: Any, options: ReadOptions) -> Source:
         example = f"dataset[{str(next(iter(thing), 'train'))!r}]"
         raise UsageError(f"{name} has splits ({', '.join(map(str, thing))}); pass one, as in {example}")
     is_transformed = is_instance(thing, "datasets", "Dataset") and thing.format["type"] == "custom"
-    items = RowItems if options.convert else Items
     if is_transformed or is_instance(thing, "datasets", "IterableDataset"):  # Each row is made as it is asked for.
-        return items(thing, options, name, batched=False)
+        return Items(thing, options, name, batched=False)
     if is_instance(thing, "datasets.arrow_dataset", "Column"):  # What `dataset["text"]` is.
         names: list[str] = []
         while is_instance(thing, "datasets.arrow_dataset", "Column"):
             thing, names = thing.source, [thing.column_name, *names]
         return source_of(thing, replace(options, column=".".join(names)))
-    if is_instance(thing, "pandas", "DataFrame") and options.convert:
-        slices = [thing.iloc[at : at + ARRAY_ROWS] for at in range(0, len(thing), ARRAY_ROWS)]
-        return RowItems(slices, options, name, stored=True)
     if is_instance(thing, "pandas", "DataFrame"):
         return _frame_source(thing, options, name)
     if _is_arrow(thing):
         from tokenmill.corpus.readers.tables import table_source
-        from tokenmill.corpus.readers.whole_tables import row_table
 
-        return row_table(thing, options, name) if options.convert else table_source(thing, options, name)
+        return table_source(thing, options, name)
     if isinstance(thing, Mapping):
         values = (each for value in thing.values() for each in (value if isinstance(value, list | tuple) else [value]))
         _check_is_text(values, name)
-        return items([thing], options, name)
+        return Items([thing], options, name)
     if isinstance(thing, bytes | bytearray) or not (isinstance(thing, Iterable) or hasattr(thing, "__getitem__")):
         raise UsageError(f"a corpus is a path, a URL, a dataset or an iterable of strings, not {type(thing).__name__}")
     if isinstance(thing, list | tuple | set):
         _check_is_text(thing, "a list")
-    return items(thing, options, name)
+    return Items(thing, options, name)
 
 
 def _check_is_text(strings: Iterable[Any], name: str) -> None:
@@ -86,13 +80,17 @@ def _is_arrow(thing: Any) -> bool:
 
 
 def _frame_source(frame: Any, options: ReadOptions, name: str) -> Source:
+    slices = [frame.iloc[at : at + ARRAY_ROWS] for at in range(0, len(frame), ARRAY_ROWS)]
+    if options.convert:
+        return Items(slices, options, name, stored=True)
     series = {str(label): frame.iloc[:, index] for index, label in enumerate(frame.columns)}
     firsts = {label: next(iter(column[column.notna()].head(1)), None) for label, column in series.items()}
     paths = choose_columns(columns_of([firsts]), state := ReadState.of(options), name)
-    refuse_duplicate_columns([str(label) for label in frame.columns], paths, name)
-    if not is_one_value(paths):
-        slices = [frame.iloc[at : at + ARRAY_ROWS] for at in range(0, len(frame), ARRAY_ROWS)]
-        return Items(slices, options, name, batched=False, stored=True, paths=paths)
+    refuse_duplicate_columns([str(label) for label in frame.columns], [*paths, *((at,) for at in options.fields)], name)
+    if options.selects or not is_one_value(paths):
+        items = Items(slices, options, name, batched=False, stored=True, paths=paths)
+        items.state.guesses.update(state.guesses)
+        return items
     label, *inside = paths[0]
     column = series[label]
     if inside:

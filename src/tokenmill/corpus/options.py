@@ -4,11 +4,15 @@ import codecs
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Protocol, TypedDict
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError, require_choice
 from tokenmill.execution.resources import MIB, PROCESS_BYTES
+
+if TYPE_CHECKING:
+    from tokenmill.execution.sql import Condition
 
 EACH = "[]"  # The step of a path that goes into a list.
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation", "completion", "instruction")  # A row has one.
@@ -25,12 +29,20 @@ def _mark_invalid(error: Any) -> tuple[Any, int]:
 codecs.register_error(MARK_INVALID, _mark_invalid)
 
 
+@lru_cache
 def parse_path(column: str) -> ColumnPath:
     return tuple(step for step in re.split(r"\.|(\[\])", column) if step)
 
 
 def spelled(path: ColumnPath) -> str:
     return ".".join(path).replace(f".{EACH}", EACH)
+
+
+@lru_cache
+def parse_condition(where: str) -> "Condition":
+    from tokenmill.execution.sql import Condition
+
+    return Condition(where)
 
 
 class Reading(TypedDict, total=False):
@@ -43,6 +55,8 @@ class Reading(TypedDict, total=False):
     on_error: str
     no_header: bool
     quotes: str | None
+    keep: str | Sequence[str] | None
+    where: str | None
 
 
 class Converter(Protocol):
@@ -70,6 +84,8 @@ class ReadOptions:
     on_error: str = "fail"
     no_header: bool = False
     quotes: str | None = None
+    keep: Any = None  # A tuple of names, once it is checked.
+    where: str | None = None
     convert: Converter | None = None
 
     def __post_init__(self) -> None:
@@ -85,6 +101,7 @@ class ReadOptions:
         for name in ("separator", "encoding"):
             _require_text(name, getattr(self, name))
         self._check_columns()
+        self._check_fields()
         if self.convert and (self.no_header or self.replaces or self.documents or self.separator):
             raise UsageError(
                 "--chat reads whole rows by their columns' names, so leave out --documents, --separator, --no-header "
@@ -104,6 +121,29 @@ class ReadOptions:
             _require_text("column", column)
         if len({column.rpartition(EACH)[0] for column in self.columns if column}) > 1:
             raise UsageError(f"columns that are joined must step into the same lists, and {self.columns} do not")
+
+    def _check_fields(self) -> None:
+        names = [name.strip() for name in self.keep.split(",")] if isinstance(self.keep, str) else self.keep
+        if not isinstance(names, list | tuple | None):
+            raise UsageError(f"keep must be a list of the names of columns, not {names!r}")
+        for name in names or ():
+            _require_text("each name to keep", name or "")
+            if not parse_path(name):
+                raise UsageError(f"{name!r} is not the name of a column to keep")
+        object.__setattr__(self, "keep", tuple(dict.fromkeys(names or ())) or None)
+        _require_text("where", self.where)
+        if self.where:
+            parse_condition(self.where)
+
+    @property
+    def selects(self) -> bool:
+        """Whether any fields are read beside the text."""
+        return bool(self.keep or self.where)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The columns that `keep` and `where` name."""
+        return tuple(dict.fromkeys([*(self.keep or ()), *(parse_condition(self.where).columns if self.where else ())]))
 
     @property
     def columns(self) -> tuple[Any, ...]:

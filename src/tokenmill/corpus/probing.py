@@ -7,9 +7,9 @@ from functools import cache
 
 from tokenmill import progress
 from tokenmill.corpus.columns import NoColumn
+from tokenmill.corpus.content import chunks_of
 from tokenmill.corpus.file_kinds import Kind, kind_by_name
 from tokenmill.corpus.files import File, FileRange
-from tokenmill.corpus.formats import chunks_of
 from tokenmill.corpus.options import ReadOptions, ReadState
 from tokenmill.corpus.source_column import NAMED, describe_column
 from tokenmill.corpus.streams import HEAD_BYTES

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from tokenmill.corpus.files import File
+from tokenmill.corpus.formats import FORMATS
 from tokenmill.execution.threads import Pool
 from tokenmill.storage.remote import SILENT_SECONDS, is_web, read_range, request
 
@@ -99,7 +100,8 @@ def _fetch_from_hub(address: str, start: int, stop: int) -> bytes:
 
 def pieces(file: File, start: int, stop: int) -> Iterator[bytes]:
     """A range of a file. From the second piece on, the request for the next is under way while one is used."""
-    is_small = file.format not in (None, "parquet", "arrow") and (file.size or 0) <= MAX_REQUEST_BYTES // 2
+    is_text = file.format is not None and not FORMATS[file.format].is_binary
+    is_small = is_text and (file.size or 0) <= MAX_REQUEST_BYTES // 2
     size = MAX_REQUEST_BYTES if is_small else FIRST_REQUEST_BYTES
     yield fetch(file, start, start := min(start + size, stop))
     coming: list[Future[bytes]] = []

@@ -1,29 +1,31 @@
 """What happens to chunks between a reader and the job: they are metered, repaired, reported on and joined."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
+
 from tokenmill import progress
-from tokenmill.corpus.chunks import ROW_BYTES, AnyChunk, Deferred, invalid_rows
-from tokenmill.corpus.files import FileRange
+from tokenmill.corpus.chunks import NO_DOCUMENTS, ROW_BYTES, AnyChunk, Deferred, invalid_rows
 from tokenmill.corpus.options import ReadState
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
 
-_NO_DOCUMENTS = Strings.of([])
 _REPLACEMENT = "\ufffd"
 
 
-def metered(chunks: Iterable[AnyChunk], part: FileRange, consumed: Callable[[], int]) -> Iterator[AnyChunk]:
-    """Gives each chunk of a range the source bytes consumed since the one before. An empty batch ends the range."""
+def metered(
+    chunks: Iterable[AnyChunk], size: int | None, consumed: Callable[[], int], ends_file: bool = False
+) -> Iterator[AnyChunk]:
+    """Gives each chunk the source bytes consumed since the one before. An empty batch has what is left of `size`."""
     done = 0
     for chunk in chunks:
-        step = max((consumed() if part.size is None else min(consumed(), part.size)) - done, 0)
+        step = max((consumed() if size is None else min(consumed(), size)) - done, 0)
         done += step
         yield Deferred(chunk.work, chunk.size, step) if type(chunk) is Deferred else replace(chunk, source_bytes=step)
-    yield Batch(_NO_DOCUMENTS, (part.size or done) - done, file_ends=(0,) if part.is_last else ())
+    yield Batch(NO_DOCUMENTS, (size or done) - done, file_ends=(0,) * ends_file)
 
 
 def reported(chunks: Iterable[AnyChunk], name: str, options: ReadState, said: set[object]) -> Iterator[AnyChunk]:
@@ -38,6 +40,9 @@ def reported(chunks: Iterable[AnyChunk], name: str, options: ReadState, said: se
 
     for chunk in chunks:
         say()
+        if options.keep:
+            fill = partial(_with_columns, options.keep)
+            chunk = chunk.then(fill) if isinstance(chunk, Deferred) else fill(chunk)
         if not options.replaces:
             yield chunk
         elif isinstance(chunk, Deferred):
@@ -48,7 +53,16 @@ def reported(chunks: Iterable[AnyChunk], name: str, options: ReadState, said: se
             yield replace(batch, replaced=0)
     say()
     if (guessed := frozenset(guess for guess in options.guesses if guess[0])) or replaced:
-        yield Batch(_NO_DOCUMENTS, replaced=replaced, guessed=guessed)
+        yield Batch(NO_DOCUMENTS, replaced=replaced, guessed=guessed)
+
+
+def _with_columns(names: Sequence[str], batch: Batch) -> Batch:
+    """Plain text, and what is left of a damaged file, have null in every column."""
+    if batch.columns is not None or not (count := len(batch.documents) - batch.continues):
+        return batch
+    from tokenmill.corpus.readers.fields import null_columns
+
+    return replace(batch, columns=null_columns(names, count))
 
 
 def _repaired(chunk: AnyChunk) -> Batch:
@@ -72,8 +86,7 @@ def joined(chunks: Iterable[AnyChunk], batch_bytes: int) -> Iterator[AnyChunk]:
     size = 0
     try:
         for chunk in chunks:
-            rows = 1 if isinstance(chunk, Deferred) else max(len(chunk.documents), 1)
-            weight = ROW_BYTES * rows + (chunk.size if isinstance(chunk, Deferred) else chunk.documents.size)
+            weight = ROW_BYTES + chunk.size if isinstance(chunk, Deferred) else _weight_of(chunk)
             alone = weight > batch_bytes // 2 or (isinstance(chunk, Batch) and (chunk.continued or chunk.continues))
             if waiting and (alone or size + weight > batch_bytes):
                 yield _join(waiting, size)
@@ -91,20 +104,36 @@ def joined(chunks: Iterable[AnyChunk], batch_bytes: int) -> Iterator[AnyChunk]:
         yield _join(waiting, size)
 
 
+def _weight_of(batch: Batch) -> int:
+    kept = 0 if batch.columns is None else int(batch.columns.nbytes)
+    return ROW_BYTES * max(batch.rows_read, 1) + batch.size + kept
+
+
 def _join(chunks: list[AnyChunk], size: int) -> AnyChunk:
     if len(chunks) == 1:
         return chunks[0]
-    return Deferred(partial(_parse_all, chunks), size, sum(chunk.source_bytes for chunk in chunks))
+    return Deferred(partial(parse_all, chunks), size, sum(chunk.source_bytes for chunk in chunks))
 
 
-def _parse_all(chunks: list[AnyChunk]) -> Batch:
+def parse_all(chunks: Iterable[AnyChunk]) -> Batch:
+    """Makes one batch of chunks of whole documents."""
     batches = [chunk.parse() for chunk in chunks]
     filled = [batch.documents for batch in batches if len(batch.documents)]
-    starts = accumulate((len(batch.documents) for batch in batches), initial=0)
+    starts = accumulate((batch.rows_read for batch in batches), initial=0)
+    columns = passed = None
+    if any(batch.columns is not None for batch in batches):
+        from tokenmill.text.columns import concatenate_tables
+
+        columns = concatenate_tables(batch.columns for batch in batches)
+    if any(batch.passed is not None for batch in batches):
+        passed = np.concatenate([np.ones(at.rows_read, bool) if at.passed is None else at.passed for at in batches])
     return Batch(
         filled[0] if len(filled) == 1 else Strings.concatenate(filled),
         skipped=sum(batch.skipped for batch in batches),
         file_ends=tuple(start + end for batch, start in zip(batches, starts, strict=False) for end in batch.file_ends),
         replaced=sum(batch.replaced for batch in batches),
         guessed=frozenset(guess for batch in batches for guess in batch.guessed),
+        columns=columns,
+        passed=passed,
+        found=tuple(dict.fromkeys(name for batch in batches for name in batch.found)),
     )

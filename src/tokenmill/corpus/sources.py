@@ -10,8 +10,9 @@ from typing import Protocol
 import xxhash
 
 from tokenmill import progress
+from tokenmill.corpus.content import chunks_of, ranges_of
 from tokenmill.corpus.files import File, FileRange
-from tokenmill.corpus.formats import chunks_of, ranges_of
+from tokenmill.corpus.formats import load_reader
 from tokenmill.corpus.listing import LeftOut
 from tokenmill.corpus.opening import open_file
 from tokenmill.corpus.options import ReadOptions, ReadState
@@ -72,6 +73,9 @@ class FileShard(Shard):
         self.name += f" and {len(parts) - 1:,} more" if parts[1:] else ""
         self.size = None if parts[0].size is None else sum(part.size or 0 for part in parts)
         self.portable = not (file.is_pipe or file.path.startswith("memory://"))
+        named = {part.file.format for part in parts}
+        # These lead `jit/search.py` to the kernels. A file with another name is most often text or JSON.
+        self._readers = [load_reader(name).read for each in named for name in ([each] if each else ["text", "jsonl"])]
         self.remote = any(part.file.is_remote for part in parts)
 
     def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
@@ -87,6 +91,9 @@ class FileShard(Shard):
             reported(chunks_of(part, state, batch_bytes), part.file.name, state, self._said) for part in self.parts
         )
         return joined(chain.from_iterable(every), batch_bytes)
+
+    def preview(self) -> "FileShard | None":
+        return None if self.parts[0].file.is_pipe else FileShard(self.parts, self.options, set(), set())
 
     def within(self, memory: int | None) -> "FileShard":
         shard = copy(self)

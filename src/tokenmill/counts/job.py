@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.corpus.corpus import Corpus, fingerprint_of, shards_of
+from tokenmill.corpus.corpus import Corpus, fingerprint_of, require_passed, shards_of, sources_of
 from tokenmill.counts.counter import Counter, Inspect, run_store
 from tokenmill.counts.counts import Counts
 from tokenmill.counts.parquet import DamagedCounts
@@ -51,7 +51,7 @@ def counting(
 
     The `pipeline` of an earlier count under the same settings saves building one, and looking for its kernels.
     """
-    started, shards = time.monotonic(), shards_of(corpus, run.resources.shard_bytes)
+    started, shards = time.monotonic(), shards_of(corpus, run.resources.shard_bytes, memory=run.resources.memory)
     fingerprint = None if settings.live else fingerprint_of(corpus)
     sizes = [shard.size for shard in shards]
     identity = {"corpus": fingerprint, "shards": sizes, "split": settings.split, **settings.essence()}
@@ -69,6 +69,9 @@ def counting(
             pipeline = job.counter.pipeline
             del job
             release_freed_memory()
+            require_passed(sources_of(corpus), read)
+            if read.filtered:
+                progress.note(f"filtered out {progress.format_count(read.filtered, 'row')}")
             if read.skipped:
                 progress.note(f"skipped {progress.format_count(read.skipped, 'bad row')}")
             if read.replaced:

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any, Unpack
 
 from tokenmill.corpus.arguments import arguments_of
-from tokenmill.corpus.corpus import Corpus, Reading, as_corpus, files_of
+from tokenmill.corpus.corpus import Corpus, Reading, as_corpus, files_of, sources_of
 from tokenmill.counts.counts import Counts
 from tokenmill.counts.parquet import is_counts_file
 from tokenmill.errors import TokenmillError, UsageError
@@ -21,6 +21,8 @@ def check_keywords(job: Callable[..., object], reading: Mapping[str, object]) ->
         known = [*own, *Reading.__annotations__]
         guess = "".join(f"did you mean {name!r}? " for name in get_close_matches(unknown[0], known, 1))
         raise UsageError(f"{job.__name__} has no option {unknown[0]!r}; {guess}its options are {', '.join(known)}")
+    if reading.get("keep") and job.__name__ != "tokenize":
+        raise UsageError(f"{job.__name__} stores no documents, so --keep does not apply; --where needs none")
 
 
 def as_sources(corpus: Any, *, apart: bool = False, **reading: Unpack[Reading]) -> Sources:
@@ -36,13 +38,13 @@ def as_sources(corpus: Any, *, apart: bool = False, **reading: Unpack[Reading]) 
 
 def _as_source(corpus: Any, **reading: Unpack[Reading]) -> Corpus | Counts:
     """Counts files, given one or several, are added up."""
-    if isinstance(corpus, Counts):
-        return corpus
-    text = as_corpus(corpus, **reading)
-    if _holds_counts(text):
-        first, *others = (Counts.load(file.path) for file in files_of(text))
-        return sum(others, first)
-    return text
+    text = None if isinstance(corpus, Counts) else as_corpus(corpus, **reading)
+    if text and not _holds_counts(text):
+        return text
+    if reading.get("where") or (text and any(source.options.where for source in sources_of(text))):
+        raise UsageError("counts have no rows, so --where does not apply; give it when you count the text")
+    first, *others = (Counts.load(file.path) for file in files_of(text)) if text else [corpus]
+    return sum(others, first)
 
 
 def as_text(corpus: Any, **reading: Unpack[Reading]) -> Corpus:

@@ -128,7 +128,9 @@ class Condition:
         if _OF_THE_MOMENT.fullmatch(name):
             raise self._error(f"{name}() changes from run to run; write its value")
         if problem := "is not of one row" if name in ("unnest", "unlist") else _refused_functions().get(name):
-            raise self._error(f"{name}() {problem}" + "; for a share, try hash(id) % 100 < 5" * (name == "random"))
+            raise self._error(
+                f"{name}() {problem}" + "; for a share, try md5_number(id::text) % 100 < 5" * (name == "random")
+            )
 
     def _rename(self, steps: list[str]) -> list[str]:
         name, inside = ".".join(steps), list[str]()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import orjson
 
 from tokenmill import progress
+from tokenmill.corpus.checking import NoRows
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.executor import execute, executor_for
 from tokenmill.execution.job import fitted
@@ -165,7 +166,7 @@ class StoreBuilder:
         if existing and base:
             settings = self._renew(base, existing.match.positions + chosen)
             first_shard = shard_of(base.parts[-1].name) + 1 if base.parts else 0
-        grouped = sources.shards(resources.shard_bytes)
+        grouped = sources.shards(resources, check=not base)
         shards = [shard for some in grouped for shard in some]
         after = existing and existing.store.identity
         sizes = [resources.part_tokens, resources.part_documents, *(shard.size for shard in shards)]
@@ -191,7 +192,7 @@ class StoreBuilder:
                 execute(executor, job, shards, {at for at, each in enumerate(checkpoints) if each.read}, "tokenizing")
                 added = sum_shards(checkpoints := list(job.checkpoints.values()), settings)
                 _require_usable(added, sources, is_added=bool(base))
-            except losses.CoverageError:
+            except (losses.CoverageError, NoRows):
                 output.discard(base)
                 raise
             inputs = (existing.match.kept if existing else []) + sources.counted(grouped, checkpoints)
@@ -233,6 +234,7 @@ def _require_usable(statistics: Json, sources: Sources, *, is_added: bool) -> No
     if not sources.skips:
         losses.require_coverage(statistics)
     if not (statistics["tokens"] or is_added):
+        sources.require_passed(statistics)
         found = [progress.format_count(statistics["documents"], "document")]
         found += [f"{count:,} {kind}" for kind in ("empty", "skipped", "filtered") if (count := statistics.get(kind))]
         remedy = "run without --on-error skip to see why" if statistics["skipped"] else "check the files and --column"

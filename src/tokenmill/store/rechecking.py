@@ -75,7 +75,7 @@ def _encode(sources: Sources, encoder: Encoding, resources: Resources) -> Genera
     def encode(chunk: Chunk) -> EncodedBatch:
         return EncodedBatch.encode(chunk.parse(), encoder)
 
-    for shards, is_files in zip(sources.shards(resources.shard_bytes), sources.are_files, strict=True):
+    for shards, is_files in zip(sources.shards(resources, check=False), sources.are_files, strict=True):
         chunks = (each for shard in shards for each in encoder.chunks(shard, resources.batch_bytes, resources.memory))
         is_large = sum(shard.size or 0 for shard in shards) > resources.batch_bytes
         yield from ordered_map(encode, chunks, resources.threads if is_large else 1)

@@ -9,16 +9,18 @@ from itertools import groupby
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.corpus.corpus import Corpus, fingerprint_in, shards_by_source, sources_of
-from tokenmill.corpus.detection import ARCHIVES
+from tokenmill.corpus.content import format_of
+from tokenmill.corpus.corpus import Corpus, fingerprint_in, require_passed, shards_by_source, sources_of
 from tokenmill.corpus.files import File
-from tokenmill.corpus.formats import format_of
-from tokenmill.corpus.readers.record_formats import RECORD_FORMATS
+from tokenmill.corpus.formats import FORMATS
 from tokenmill.corpus.sources import Files, Source
+from tokenmill.execution.resources import Resources
 from tokenmill.store.inputs import Input
 from tokenmill.store.manifest import digest
 from tokenmill.store.writer import Checkpoint
 from tokenmill.text.batch import Shard
+from tokenmill.text.ledger import Ledger
+from tokenmill.types import Json
 
 
 class Sources:
@@ -75,9 +77,12 @@ class Sources:
             identities.append(identity)
         return Sources(sources, identities, self._name)
 
-    def shards(self, shard_bytes: int) -> list[Sequence[Shard]]:
-        """Those of each source."""
-        return shards_by_source(self._sources, shard_bytes)
+    def shards(self, resources: Resources, *, check: bool) -> list[Sequence[Shard]]:
+        """Those of each source. Appended ones get no `check`: they may lack a kept column, or have no row that passes."""
+        return shards_by_source(self._sources, resources.shard_bytes, memory=resources.memory, check=check)
+
+    def require_passed(self, statistics: Json) -> None:
+        require_passed(self._sources, Ledger.parse(statistics))
 
     def counted(self, shards: list[Sequence[Shard]], checkpoints: list[Checkpoint]) -> list[Input]:
         """The inputs with their numbers of documents and rows, once all `shards` are stored."""
@@ -98,7 +103,8 @@ class Sources:
         if not isinstance(source, Files) or not source.files[number].seekable:
             return True
         found = format_of(source.files[number], source.options)
-        return found in (*RECORD_FORMATS, *ARCHIVES) or (found == "text" and source.options.separator is not None)
+        is_changed = found in FORMATS and FORMATS[found].module in ("record_formats", "archive")
+        return is_changed or (found == "text" and source.options.separator is not None)
 
     @cached_property
     def _places(self) -> list[tuple[int, int]]:

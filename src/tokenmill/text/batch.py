@@ -31,6 +31,7 @@ class Batch:
     guessed: frozenset[tuple[str, str]] = frozenset()  # What a reader guessed, and how: ("column", "body").
     # The values that `--keep` names, as a pyarrow.Table with a row for each document that ends here. None if none does.
     columns: Any = None
+    upcoming_columns: Any = None  # In a fragment that `continues`, the row that its document will have.
     # For each document that was read and ends here, whether `--where` let it into the batch. None if it let in all.
     passed: Array | None = None  # `file_ends` count the rejected ones too.
     found: tuple[str, ...] = ()  # With `--keep` or `--where`, columns that the rows are known to have.
@@ -99,6 +100,10 @@ class Shard:
     def pieces(self) -> Sequence["Shard"]:
         """The same documents as smaller shards, which different threads may read at once."""
         return [self]
+
+    def preview(self) -> "Shard | None":
+        """A copy to look into before the job, or None if reading would use the shard up."""
+        return None
 
     def within(self, memory: int | None) -> "Shard":
         """The same shard, which refuses to read what cannot fit in a budget of `memory` bytes."""

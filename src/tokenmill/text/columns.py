@@ -6,6 +6,7 @@ This module loads PyArrow.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ LONG_INTEGER = pa.decimal128(38, 0)  # For integers that int64 cannot hold, such
 
 _FILES = b"tokenmill.files"  # JSON: for the column and each path inside it, the first file that had a value there.
 _INEXACT = "\0"  # Among those paths, it stands for an integer beyond MAX_EXACT.
+
+_Files = defaultdict[str, str | None]
 
 
 def list_names(names: Iterable[str]) -> str:
@@ -47,16 +50,22 @@ def unify_schemas(first: Any, second: Any) -> Any:
     fields = {field.name: field for field in first}
     for field in second:
         known = fields.get(field.name, field)
-        before, after = (json.loads((each.metadata or {}).get(_FILES, "{}")) for each in (known, field))
+        before, after = _files_of(known), _files_of(field)
         kind = _unify(known.type, field.type, "", field.name, before, after)
         if pa.types.is_floating(kind) and _INEXACT in before | after:
             of_floats, of_integers = (before, after) if pa.types.is_floating(known.type) else (after, before)
             places = of_integers[_INEXACT], of_floats.get("")
-            raise clash(field.name, ("integers too long for a float", "floats"), places)
+            raise _clash(field.name, ("integers too long for a float", "floats"), places)
         if pa.types.is_floating(field.type) and not pa.types.is_floating(known.type):
             before.pop("", None)
         fields[field.name] = pa.field(field.name, kind, metadata={_FILES: json.dumps(after | before, sort_keys=True)})
     return pa.schema(fields.values())
+
+
+def unify_types(first: Any, second: Any, name: str, file: str) -> Any:
+    """`unify_schemas` for the values of one column in one file."""
+    files = _Files(lambda: file)
+    return _unify(first, second, "", name, files, files)
 
 
 def conform(table: Any, schema: Any) -> Any:
@@ -74,7 +83,7 @@ def concatenate_tables(tables: Iterable[Any]) -> Any:
     return pa.concat_tables([conform(table, schema) for table in tables]) if tables else None
 
 
-def clash(name: str, kinds: tuple[str, str], files: tuple[str | None, str | None]) -> TokenmillError:
+def _clash(name: str, kinds: tuple[str, str], files: tuple[str | None, str | None]) -> TokenmillError:
     first, second = (file or "what was stored before" for file in files)
     both = f"{kinds[0]} in {first}, but {kinds[1]} in {second}"
     return TokenmillError(
@@ -90,7 +99,11 @@ def describe_type(kind: Any) -> str:
     return "numbers" if _is_number(kind) else names.get(kind, f"values of type {kind}")
 
 
-def _unify(first: Any, second: Any, path: str, name: str, before: dict[str, str], after: dict[str, str]) -> Any:
+def _files_of(field: Any) -> _Files:
+    return _Files(lambda: None, json.loads((field.metadata or {}).get(_FILES, "{}")))
+
+
+def _unify(first: Any, second: Any, path: str, name: str, before: _Files, after: _Files) -> Any:
     if first == second or pa.null() in (first, second):
         return second if first == pa.null() else first
     if pa.types.is_struct(first) and pa.types.is_struct(second):
@@ -104,9 +117,11 @@ def _unify(first: Any, second: Any, path: str, name: str, before: dict[str, str]
         if pa.types.is_floating(first) or pa.types.is_floating(second):
             return pa.float64()
         return LONG_INTEGER if {first, second} & {LONG_INTEGER, pa.uint64()} else pa.int64()
+    if pa.types.is_decimal128(first) and pa.types.is_decimal128(second):
+        return pa.decimal128(38, max(first.scale, second.scale))
     if pa.types.is_timestamp(first) and pa.types.is_timestamp(second) and bool(first.tz) == bool(second.tz):
         return pa.timestamp(max(first.unit, second.unit, key=["s", "ms", "us", "ns"].index), first.tz)
-    raise clash(name + path, (describe_type(first), describe_type(second)), (before.get(path), after.get(path)))
+    raise _clash(name + path, (describe_type(first), describe_type(second)), (before[path], after[path]))
 
 
 def _is_number(kind: Any) -> bool:

@@ -8,15 +8,18 @@ import zipfile
 import zlib
 from array import array
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tokenmill.corpus.choosing import choose
 from tokenmill.corpus.chunks import AnyChunk, skipped_row
 from tokenmill.corpus.compression import unpacked
-from tokenmill.corpus.files import File
+from tokenmill.corpus.content import Content
+from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.opening import open_seekable
 from tokenmill.corpus.options import ReadState
+from tokenmill.corpus.source_column import SourceColumn
 from tokenmill.corpus.streams import POISON, Stream
 from tokenmill.corpus.tree import Tree
 from tokenmill.errors import TokenmillError
@@ -136,13 +139,23 @@ def _normalize(name: str) -> str:
     return posixpath.normpath(f"/{name}").lstrip("/")
 
 
-class ArchiveReader:
-    """Reads each member with `read_member`. `consumed` says how much of the archive that has taken so far."""
+def read(content: Content, batch_bytes: int) -> Iterator[AnyChunk]:
+    reader = _ArchiveReader(content)
+    content.tell = lambda: reader.consumed
+    return reader.chunks(None if content.is_plain else content.stream, batch_bytes)
 
-    def __init__(
-        self, file: File, kind: str, options: ReadState, read_member: Callable[[File, Stream], Iterator[AnyChunk]]
-    ) -> None:
-        self._file, self._kind, self._options, self._read_member = file, kind, options, read_member
+
+class _ArchiveReader:
+    """`consumed` says how much of the archive its members have taken so far."""
+
+    def __init__(self, content: Content) -> None:
+        self._file, self._kind, self._options, self._depth = (
+            content.file,
+            content.format,
+            content.options,
+            content.depth,
+        )
+        self._of_members = replace(self._options, on_column=self._options.on_column or SourceColumn().require_same)
         self.consumed = 0
 
     def chunks(self, content: Stream | None, batch_bytes: int) -> Iterator[AnyChunk]:
@@ -160,13 +173,16 @@ class ArchiveReader:
             total, done = sum(index.sizes[number] for number in chosen) + 1, 0
             for number in chosen:
                 file, stream = self._open(index, number)
-                for chunk in self._read_member(file, stream):
+                for chunk in self._open_member(file, stream).chunks(batch_bytes):
                     self.consumed = (self._file.size or 0) * (done + stream.tell()) // total
                     yield chunk
                 done += index.sizes[number]
             index.close()
             if not is_whole:
                 yield skipped_row()
+
+    def _open_member(self, file: File, stream: Stream) -> Content:
+        return Content(lambda *_: stream, FileRange(file, file.size), self._of_members, self._depth + 1)
 
     def _choose(self, index: _Index) -> list[int]:
         """The members to read, in the order of a folder's files. Those of one name keep the archive's order."""

@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
 
+from tokenmill.corpus.chunks import AnyChunk
 from tokenmill.corpus.columns import is_one_value
-from tokenmill.corpus.readers.arrow_columns import column_at, text_paths
+from tokenmill.corpus.content import Content
+from tokenmill.corpus.files import FileRange
+from tokenmill.corpus.readers.arrow_columns import column_at, field_paths, text_paths
 from tokenmill.corpus.readers.arrow_messages import batch_sizes, is_file
 from tokenmill.corpus.readers.table_file import PAGES, TableReader
 from tokenmill.execution.reservations import current_reservation
@@ -19,10 +23,16 @@ SAMPLED_BATCHES = 8
 _BINARY = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary(), pa.string_view(): pa.binary_view()}
 
 
-def batch_memory(path: str, batches: int) -> int:
-    """What reading a local file takes, judged by the headers of its first `batches`."""
-    with pa.OSFile(os.fsencode(path)) as source:
-        return max(islice(batch_sizes(source), batches), default=0)
+def read(content: Content, batch_bytes: int) -> Iterator[AnyChunk]:
+    return ArrowReader(content).chunks(batch_bytes)
+
+
+def cut(content: Content, range_bytes: int) -> list[FileRange]:
+    """A file stays whole. A local one says what reading it takes, by the headers of its first batches."""
+    if content.file.is_remote:
+        return [content.part]
+    with pa.OSFile(os.fsencode(content.file.path)) as source:
+        return [replace(content.part, pages=max(islice(batch_sizes(source), SAMPLED_BATCHES), default=0))]
 
 
 class ArrowReader(TableReader):
@@ -50,6 +60,8 @@ class ArrowReader(TableReader):
                 column_at(batch, path[:1]).validate(full=not is_one_value(self.paths))
             if is_one_value(self.paths):
                 _as_binary(column_at(batch, self.paths[0])).validate(full=True)
+            for path in field_paths(self.schema, self.options):
+                _as_binary(column_at(batch, path[:1])).validate(full=True)
             yield batch
         if not has_footer and source.read(1):
             raise pa.ArrowInvalid("more follows the end of its stream")

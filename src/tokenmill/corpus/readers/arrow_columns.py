@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Any
@@ -13,8 +13,9 @@ import pyarrow as pa
 from tokenmill.corpus import chunks
 from tokenmill.corpus.chunks import ROW_BYTES, AnyChunk, Deferred
 from tokenmill.corpus.columns import choose_columns, columns_of, list_columns, named_column, refuse_duplicate_columns
-from tokenmill.corpus.missing import MissingText, named_like_text
-from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadOptions, ReadState, spelled
+from tokenmill.corpus.missing import named_like_text
+from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadOptions, ReadState, parse_path, spelled
+from tokenmill.corpus.readers.fields import without_stale_views
 from tokenmill.errors import TokenmillError
 from tokenmill.text.batch import LONG_BATCHES, Batch
 from tokenmill.text.strings import Strings, offsets_of, padded
@@ -52,8 +53,22 @@ def text_paths(schema: Any, options: ReadState, place: str, sample: Callable[[li
     return paths
 
 
-def count_missing(missing: MissingText, table: Any, schema: Any, paths: list[ColumnPath], order: Any = None) -> None:
-    """Counts the rows that lack the text in a table, or in those of its rows that `order` lists.
+def field_paths(schema: Any, options: ReadOptions) -> list[ColumnPath]:
+    """What must be read for `--keep` and `--where`: each field's path, as far as it goes through structs."""
+    kinds, paths = dict(_nested((), pa.struct(schema))) if options.selects else {}, []
+    for name in options.fields:
+        path = (name,) if (name,) in kinds else tuple(takewhile(EACH.__ne__, parse_path(name)))
+        start = next(path[:steps] for steps in range(len(path), -1, -1) if path[:steps] in kinds)
+        paths += [start] if start else []
+    return paths
+
+
+def all_paths(schema: Any) -> Iterator[ColumnPath]:
+    return (path for field in schema for path, _ in _nested((field.name,), field.type))
+
+
+def find_missing(table: Any, schema: Any, paths: list[ColumnPath]) -> tuple[Array | None, list[ColumnPath]]:
+    """Tells which rows of a table lack the text, if any may, and the other columns that it may be in.
 
     Only the `paths` were read, so any other string column of the `schema` is taken to be filled.
     """
@@ -61,16 +76,14 @@ def count_missing(missing: MissingText, table: Any, schema: Any, paths: list[Col
     others = [path for path in _string_paths(schema) if all(path[: len(start)] != start for start in starts)]
     text_like, columns = named_like_text(others), [column_at(table, start) for start in starts]
     if not (text_like or (others and all(column.null_count for column in columns))):
-        return
+        return None, others
     is_missing = np.ones(len(table), bool)
     for column in columns:
         if text_like and is_text(column.type):
             is_missing &= np.concatenate([is_missing[:0], *(rows.lengths == 0 for rows in rows_in_order(column, 0))])
         else:
             is_missing &= np.asarray(column.is_null())
-    missing.add_missing(
-        int(is_missing[slice(None) if order is None else np.asarray(order)].sum()), dict.fromkeys(others, 1)
-    )
+    return is_missing, others
 
 
 @lru_cache(8)  # Each batch of a file asks.
@@ -140,20 +153,10 @@ def _flat(array: Any) -> Any:
     if pa.types.is_dictionary(array.type):
         array = _flat(array.dictionary).cast(pa.large_binary()).take(array.indices)
     elif array.type not in (*_NARROW, *_WIDE):
-        array = _without_stale_views(array).cast(pa.large_binary())
+        array = without_stale_views(array).cast(pa.large_binary())
     if array.null_count and np.diff(_offsets(array))[array.is_null().to_numpy(zero_copy_only=False)].any():
         array = array.cast(pa.large_binary()).fill_null(b"")
     return array
-
-
-def _without_stale_views(array: Any) -> Any:
-    """The view under a null may hold anything, and Arrow's `cast` can crash on it."""
-    if array.type not in (pa.string_view(), pa.binary_view()) or not array.null_count:
-        return array
-    valid = array.is_valid().to_numpy(zero_copy_only=False)
-    views = np.frombuffer(array.buffers()[1], np.int64, 2 * (array.offset + len(array))).reshape(-1, 2)
-    cleared = pa.py_buffer(views[array.offset :] * valid[:, None])
-    return pa.Array.from_buffers(array.type, len(array), [None, cleared, *array.buffers()[2:]])
 
 
 def _offsets(array: Any) -> Array:
@@ -172,6 +175,10 @@ class Rows:
     lengths: Int64s
     first_row: int
     owner: object
+    numbers: Int64s | None = None  # Of each row, from `first_row`, if some were left out.
+
+    def only(self, rows: Int64s) -> "Rows":
+        return replace(self, begins=self.begins[rows], lengths=self.lengths[rows], numbers=rows)
 
     def runs(self, batch_bytes: int) -> Iterator[tuple[int, int, int]]:
         """The start, stop and bytes of runs of rows that fill a batch. A longer row stands alone."""
@@ -194,7 +201,8 @@ class Rows:
         def checked(start: int, documents: Strings) -> Batch:
             def complain(row: int) -> TokenmillError:
                 byte = documents[row][chunks.first_invalid(documents[row])]
-                return BadRow.undecodable(byte).at(f"{place}, row {self.first_row + start + row + 1:,}")
+                number = start + row if self.numbers is None else self.numbers[start + row]
+                return BadRow.undecodable(byte).at(f"{place}, row {self.first_row + number + 1:,}")
 
             return chunks.checked(documents, options, complain)
 
@@ -206,7 +214,7 @@ class Rows:
                 parts = map(partial(checked, start), chunks.parts_of_text(self.text(start, stop), batch_bytes))
                 yield from chunks.long_document(parts, options, batch_bytes, size)
             else:
-                yield Deferred(partial(parse, start, stop), size + ROW_BYTES * (stop - start), size)
+                yield Deferred(partial(parse, start, stop), size + ROW_BYTES * (stop - start), size, stop - start)
 
 
 def rows_in_order(column: Any, first_row: int) -> Iterator[Rows]:

@@ -1,17 +1,101 @@
-"""The rows of an Arrow table as JSON data."""
+"""Makes chunks of Arrow tables, from files and from memory alike."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from tokenmill.corpus.options import BadRow
+from tokenmill.corpus.chunks import AnyChunk
+from tokenmill.corpus.columns import is_one_value
+from tokenmill.corpus.options import BadRow, ColumnPath, ReadState
+from tokenmill.corpus.readers import arrow_columns
+from tokenmill.corpus.readers.arrow_columns import WINDOW_ROWS, Rows
+from tokenmill.corpus.readers.fields import Selection, as_arrow
+from tokenmill.corpus.readers.rows import RowReader
+from tokenmill.text.strings import offsets_of
+from tokenmill.types import Int64s
 
 PYTHON_ROWS = 128  # The rows that become Python values at a time.
 
 _PRINTED_AS_JSON = ("arguments", "parameters", "input", "input_schema")  # Of tool calls and tools.
+
+
+class TableRows(RowReader):
+    """Reads tables or record batches that have a `schema`'s columns, or those of them that are needed."""
+
+    def __init__(self, name: str, options: ReadState, schema: Any, paths: list[ColumnPath]) -> None:
+        super().__init__(name, options, paths, list(arrow_columns.all_paths(schema)) if options.selects else ())
+        self._schema = schema
+
+    def read(self, table: Any, first: int, batch_bytes: int) -> Iterator[AnyChunk]:
+        """`first` rows came before these."""
+        if self.options.convert:
+            rows = rows_of(table.select([path[0] for path in self.paths]))
+            yield from self.chunks(enumerate(rows, first), batch_bytes, table, first)
+        elif not is_one_value(self.paths):
+            values = arrow_columns.python_rows(table, self.paths)
+            yield from self.chunks(enumerate(values, first), batch_bytes, table, first)
+        else:
+            for texts in arrow_columns.rows_in_order(arrow_columns.column_at(table, self.paths[0]), first):
+                yield from self.read_text(texts, lambda start, stop: table[start - first : stop - first], batch_bytes)
+
+    def read_text(self, rows: Rows, fields: Callable[[int, int], Any], batch_bytes: int) -> Iterator[AnyChunk]:
+        """One column of text, with no Python object for a row. `fields` gives a table of a range of rows."""
+        if not self.options.selects:
+            yield from rows.chunks(self.name, self.options, batch_bytes)
+            return
+        for start, stop, _ in rows.runs(batch_bytes):
+            selection = self._select(fields(rows.first_row + start, rows.first_row + stop))
+            passed = rows.only(start + np.flatnonzero(selection.passed))
+            yield from selection.attach(passed.chunks(self.name, self.options, batch_bytes))
+
+    def count_empty(self, row: Any) -> None:
+        """`count_missing` has seen to it."""
+
+    def count_missing(self, table: Any, order: Any = None) -> None:
+        """Counts the rows that lack the text, of all or of those that `order` lists, unless `--where` rejects them."""
+        if self.options.convert:
+            return
+        is_missing, others = arrow_columns.find_missing(table, self._schema, self.paths)
+        if is_missing is None:
+            return
+        listed = np.arange(len(table)) if order is None else np.asarray(order).astype(np.int64)
+        count = len(rows := listed[is_missing[listed]])
+        if count and self.options.where:
+            fields = SomeColumns(table, (path[0] for path in arrow_columns.field_paths(table.schema, self.options)))
+            windows = (fields.take(rows[at : at + WINDOW_ROWS]) for at in range(0, count, WINDOW_ROWS))
+            count = sum(int(self._select(window).passed.sum()) for window in windows)
+        self.missing.add_missing(count, dict.fromkeys(others, 1))
+
+    def _select(self, table: Any) -> Selection:
+        columns = {name: self.selector.column_of_table(name, table) for name in self.options.fields}
+        return self.selector.select(columns, len(table))
+
+
+class SomeColumns:
+    """Columns of a table, whose rows are wanted in any order. Arrow's own `take` would copy all chunks into one."""
+
+    def __init__(self, table: Any, names: Iterable[str]) -> None:
+        wanted = set(names)
+        some = (table if isinstance(table, pa.Table) else pa.table(table)).select(
+            [at for at, name in enumerate(table.schema.names) if name in wanted]
+        )
+        self._batches = (some if some.num_columns else pa.table([pa.nulls(len(table))], [""])).to_batches()
+        self._firsts = offsets_of(np.array([len(batch) for batch in self._batches], np.int64))
+
+    def take(self, rows: Int64s) -> Any:
+        order = rows.argsort(kind="stable")
+        owners = self._firsts.searchsorted(rows[order], "right") - 1
+        numbers, starts = np.unique(owners, return_index=True)
+        parts = []
+        for number, own in zip(numbers.tolist(), np.split(rows[order] - self._firsts[owners], starts[1:]), strict=True):
+            is_run = (np.diff(own) == 1).all()
+            parts.append(self._batches[number][own[0] : own[-1] + 1] if is_run else self._batches[number].take(own))
+        table = pa.Table.from_batches(parts)
+        return table if (np.diff(order) == 1).all() else table.take(as_arrow(order.argsort()))
 
 
 def rows_of(table: Any) -> Iterator[Any]:

@@ -7,15 +7,18 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from tokenmill.corpus.chunks import batches_of
-from tokenmill.corpus.columns import JOINT
-from tokenmill.corpus.missing import MissingText
+import numpy as np
+
+from tokenmill.corpus.chunks import AnyChunk
+from tokenmill.corpus.columns import JOINT, refuse_duplicate_columns
+from tokenmill.corpus.content import Content
 from tokenmill.corpus.options import BadRow, ColumnPath, ReadState
-from tokenmill.corpus.readers.delimited_layout import Layout, find_layout
+from tokenmill.corpus.readers.delimited_layout import Layout, find_layout, parse_cell
+from tokenmill.corpus.readers.rows import RowReader
 from tokenmill.corpus.records import Position
 from tokenmill.corpus.streams import HEAD_BYTES, Stream
 from tokenmill.errors import TokenmillError
-from tokenmill.text.batch import Batch
+from tokenmill.execution.reservations import current_reservation
 
 MAX_FIELD = 2**31 - 1
 ROW_COST = 12  # The memory that parsing takes for each byte of a row.
@@ -23,36 +26,41 @@ LINE_BYTES = 96  # And for each of its lines.
 EVIDENCE_CHARACTERS = 1 << 20  # How far ahead a TSV is read to tell how it quotes.
 
 
-def delimited_chunks(stream: Stream, position: Position, options: ReadState, batch_bytes: int) -> Iterator[Batch]:
+def read(content: Content, batch_bytes: int) -> Iterator[AnyChunk]:
+    stream, position, options = content.stream, content.position, content.options
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD))
     head = stream.peek().decode(errors="surrogateescape")
     if not head.strip():
-        return iter(())
+        return
     layout = find_layout(head, position.file, options)
-    return batches_of(_Rows(stream, layout, position, options).texts(), batch_bytes, whole=bool(options.convert))
+    rows = _Rows(stream, layout, position, options)
+    yield from rows.chunks(rows.parse(), batch_bytes)
+    rows.missing.finish(rows.rows)
 
 
-class _Rows:
-    """The rows below the header.
+class _Rows(RowReader):
+    """The rows below the header, as lists of cells. A row's number is that of its first line.
 
     Many TSV files are just fields joined by tabs, whatever quotes the fields hold. So unless `--quotes` says, the first
     row whose text depends on it decides for the whole file.
     """
 
     def __init__(self, stream: Stream, layout: Layout, position: Position, options: ReadState) -> None:
-        self._layout, self._position, self._options = layout, position, options
+        known: list[ColumnPath] = [(name.strip(),) for name in layout.header]
+        paths = [] if options.convert else [known[at] for at in layout.columns]
+        super().__init__(position.file.name, options, paths, [path for path in known if path[0]])
+        refuse_duplicate_columns([name for (name,) in known], [(name,) for name in options.fields], self.name)
+        self._layout, self._position, self.rows = layout, position, 0
+        self._fields = {name: at for at, (name,) in enumerate(known) if name in options.fields}
         self._quotes = layout.quotes
         self._doubted = 0  # The line at which CSV quoting was chosen, if it could have been read without.
         self._number = layout.first_line + 1
         self._taken: list[str] = []  # The lines of the current row.
         self._returned: deque[str] = deque()
-        paths: list[ColumnPath] = [(layout.header[at].strip(),) for at in layout.columns]
-        self._missing, self._rows = MissingText(position.file.name, paths, options), 0
         utf8 = io.BufferedReader(Stream.of(self._within_budget(stream)))
         self._lines = islice(io.TextIOWrapper(utf8, "utf-8", "surrogateescape", newline=""), layout.first_line, None)
 
-    def texts(self) -> Iterator[bytes | None]:
-        """The text of each row, or None for a skipped one."""
+    def parse(self) -> Iterator[tuple[int, list[str] | BadRow]]:
         reader = self._reader(self._feed())
         while True:
             if self._quotes is None:
@@ -63,7 +71,6 @@ class _Rows:
                 try:
                     row = next(reader)
                 except StopIteration:
-                    self._missing.finish(self._rows)
                     return
                 except csv.Error as error:  # A stray quote may have swallowed good rows: read those again.
                     self._returned.extendleft(reversed(self._taken[1:]))
@@ -71,28 +78,42 @@ class _Rows:
                     reader = self._reader(self._feed())
                     raise self._misquoted(self._taken[0], error) from None
                 if len(self._taken) > 1 or not self._is_blank(self._taken[0]):
-                    yield self._text(row)
+                    self.rows += 1
+                    yield self._number, row if self._fits(row) else self._misfit(row)
             except BadRow as bad:
-                if not self._options.skips:
-                    raise bad.at(self._place) from None
-                yield None
+                yield self._number, bad
             self._number += len(self._taken)
             self._taken.clear()
 
+    def locate(self, number: int) -> str:
+        return f"{self.name}, line {number:,}"
+
     @property
     def _place(self) -> str:
-        return f"{self._position.file.name}, line {self._number:,}"
+        return self.locate(self._number)
 
     def _within_budget(self, stream: Stream) -> Iterator[bytes]:
         """The stream in pieces, until one row has taken more of them than memory has room for."""
-        number = size = 0
+        number = size = quotes = 0
         while piece := stream.read(HEAD_BYTES):
             number, size = self._number, (size if number == self._number else 0) + len(piece)
-            if not self._options.fits(cost := ROW_COST * size + LINE_BYTES * len(self._taken)):
+            quotes += int(np.count_nonzero(np.frombuffer(piece, np.uint8) == ord('"')))
+            if not self.options.fits(cost := ROW_COST * size + LINE_BYTES * len(self._taken)):
+                cost += self._cost_of_rest(stream, quotes) + (ROW_COST + LINE_BYTES) * HEAD_BYTES  # And of this piece.
                 problem = "a quoted field is never closed, or the row is too long for the memory allowed"
                 remedy = ", close the quote, or pass --quotes none if quotes are ordinary text"
-                self._options.require_room(2 * cost, f"{self._place}: {problem}", remedy)
+                self.options.require_room(cost, f"{self._place}: {problem}", remedy)
+            current_reservation(self.options.memory).wait_if_large(cost)
             yield piece
+
+    def _cost_of_rest(self, stream: Stream, quotes: int) -> int:
+        """Reads on to the end of the row: the first line that ends after an even number of the file's `quotes`."""
+        cost, lines = 0, io.BufferedReader(stream)
+        while cost < MAX_FIELD * ROW_COST and (line := lines.readline(HEAD_BYTES)):
+            cost, quotes = cost + ROW_COST * len(line) + LINE_BYTES, quotes + line.count(b'"')
+            if line.endswith(b"\n") and (quotes % 2 == 0 or self._quotes == "none"):
+                break
+        return cost + ROW_COST * HEAD_BYTES
 
     def _feed(self) -> Iterator[str]:
         taken, returned, lines = self._taken, self._returned, self._lines
@@ -123,7 +144,8 @@ class _Rows:
         unquoted = next(self._reader([line], "none"))
         quoted, error = self._quoted_rows([line])
         is_alike = not error and len(quoted[0]) == len(unquoted)
-        if is_alike and all(quoted[0][at : at + 1] == unquoted[at : at + 1] for at in self._layout.columns):
+        read = (*self._layout.columns, *self._fields.values())
+        if is_alike and all(quoted[0][at : at + 1] == unquoted[at : at + 1] for at in read):
             return False
         size = sum(map(len, self._returned))
         while size < EVIDENCE_CHARACTERS and (more := next(self._lines, "")):
@@ -147,7 +169,7 @@ class _Rows:
             self._number if is_quoted and (fits_unquoted or not fits_quoted) and self._fits_unquoted(line) else 0
         )
         message = f"quotes round a field, as on line {self._number:,}, are removed; to keep them, pass --quotes none"
-        self._options.guess("quotes", self._quotes, message if self._doubted else "")
+        self.options.guess("quotes", self._quotes, message if self._doubted else "")
         return True
 
     def _quoted_rows(self, lines: list[str]) -> tuple[list[list[str]], str]:
@@ -170,28 +192,35 @@ class _Rows:
             return BadRow("a quoted field is never closed, so the file may be cut off", remedy)
         return BadRow("a quoted field has a stray quote in it or text after it", remedy)
 
-    def _text(self, row: list[str]) -> bytes:
+    def _misfit(self, row: list[str]) -> BadRow:
         layout = self._layout
-        if not self._fits(row):
-            if row[0].startswith("```"):
-                raise BadRow("this is a code fence, not a row", "remove it")
-            remedy = f"put quotes round fields that hold {layout.delimiter!r} or a line end"
-            remedy += " and pass --quotes csv" if self._quotes == "none" else ""
-            first = "first row" if self._options.no_header else "header"
-            raise BadRow(f"the row has {len(row):,} fields where the {first} has {len(layout.header):,}", remedy)
-        errors = "surrogateescape" if self._options.replaces else "strict"
+        if row[0].startswith("```"):
+            return BadRow("this is a code fence, not a row", "remove it")
+        remedy = f"put quotes round fields that hold {layout.delimiter!r} or a line end"
+        remedy += " and pass --quotes csv" if self._quotes == "none" else ""
+        first = "first row" if self.options.no_header else "header"
+        return BadRow(f"the row has {len(row):,} fields where the {first} has {len(layout.header):,}", remedy)
+
+    def documents_in(self, row: list[str] | BadRow) -> tuple[bytes]:
+        if isinstance(row, BadRow):
+            raise row
+        errors = "surrogateescape" if self.options.replaces else "strict"
         try:
-            if self._options.convert:
+            if self.options.convert:
                 "".join(row).encode()  # Fails at a byte that was not UTF-8.
-                return self._options.converted(dict(zip(map(str.strip, layout.header), row, strict=False)))
-            self._rows += 1
-            if text := JOINT.join([row[at].encode(errors=errors) for at in layout.columns if row[at]]):
-                return text
-            cells = zip(map(str.strip, layout.header), row, strict=False)  # An empty field is CSV's null.
-            self._missing.add_empty_row({name: cell for name, cell in cells if any(map(str.isalpha, cell))})
-            return b""
+                return (self.options.converted(dict(zip(map(str.strip, self._layout.header), row, strict=False))),)
+            return (JOINT.join([row[at].encode(errors=errors) for at in self._layout.columns if row[at]]),)
         except UnicodeEncodeError as error:
             raise BadRow.undecodable(ord(error.object[error.start]) & 0xFF, self._position.encoding) from None
+
+    def as_mapping(self, row: list[str]) -> dict[str, Any]:
+        """An empty field is CSV's null."""
+        strings = self._layout.strings
+        return {name: row[at] or None if at in strings else parse_cell(row[at]) for name, at in self._fields.items()}
+
+    def count_empty(self, row: list[str]) -> None:
+        cells = zip(map(str.strip, self._layout.header), row, strict=False)
+        self.missing.add_empty_row({name: cell for name, cell in cells if any(map(str.isalpha, cell))})
 
 
 def _swallows(rows: list[list[str]]) -> bool:

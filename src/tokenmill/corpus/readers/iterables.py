@@ -3,17 +3,20 @@
 import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
+import orjson
+import xxhash
 
 from tokenmill.corpus import columns
-from tokenmill.corpus.chunks import batches_of, row_documents
-from tokenmill.corpus.missing import MissingText
-from tokenmill.corpus.options import EACH, ColumnPath, ReadOptions, ReadState
-from tokenmill.corpus.report import reported
+from tokenmill.corpus.chunks import AnyChunk
+from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadOptions, ReadState
+from tokenmill.corpus.readers.rows import RowReader
+from tokenmill.corpus.report import joined, reported
 from tokenmill.corpus.sources import already_read, digest_of
 from tokenmill.errors import TokenmillError
 from tokenmill.text.batch import Chunk, Shard
@@ -55,7 +58,6 @@ class Items(Shard):
         self._started: Iterator[Any] | None = None
         self._paths = list(paths)
         self._is_read = False
-        self._missing: MissingText | None = None  # From the first row that gives no text.
 
     def shards(self, shard_bytes: int) -> list["Items"]:
         """Takes the first item now: a DataLoader then forks its workers, which is safe only before threads start."""
@@ -69,12 +71,35 @@ class Items(Shard):
     def identity(self) -> object | None:
         if not self.is_stored:
             return None
-        every = (batch.documents for batch in batches_of(self._rows(elements(self._items)), DIGEST_BATCH_BYTES))
-        return digest_of((documents.text[: documents.size], documents.lengths) for documents in every)
+        if not self.options.selects:
+            return self._digest_text(self.state)
+        reader = self._reader(self.state)
+        rows = (reader.as_mapping(row) for _, row in reader.rows_in(elements(self._items)))
+        names, copy = self.options.fields, reader.selector.copy_value
+        every = (values for row in rows for values in columns.fields_in(row, names, ()))
+        text = self._digest_text(replace(self.state, keep=None, where=None, on_error="skip"))
+        return text, digest_of_values(list(map(copy, names, values)) for values in every)
 
     def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
         iterator, self._started = self._started or self._start(), None
-        return reported(batches_of(self._rows(iterator), batch_bytes), self.name, self.state, set())
+        chunks = reported(self._reader(self.state).read(iterator, batch_bytes), self.name, self.state, set())
+        return joined(chunks, batch_bytes) if self.options.selects else chunks
+
+    def preview(self) -> "Items | None":
+        if not self.is_stored:
+            return None
+        return Items(self._items, self.options, self.name, batched=self._batched, stored=True, paths=self._paths)
+
+    def _digest_text(self, options: ReadState) -> str:
+        reader, items = self._reader(options), elements(self._items)
+        if options.convert:
+            return digest_of_rows(row.original for _, row in reader.rows_in(items))
+        every = (chunk.parse().documents for chunk in reader.read(items, DIGEST_BATCH_BYTES))
+        return digest_of((documents.text[: documents.size], documents.lengths) for documents in every)
+
+    def _reader(self, options: ReadState) -> "_ItemRows":
+        later = self._items if options.columns[1:] and self.is_stored else ()
+        return _ItemRows(self.name, options, self._paths, self._batched, later)
 
     def _start(self) -> Iterator[Any]:
         items = self._items
@@ -91,14 +116,28 @@ class Items(Shard):
             raise TokenmillError(f"{self.name} is empty, or has been read before; make it anew")
         return chain(first, iterator)
 
-    def _rows(self, items: Iterable[Any]) -> Iterator[bytes | None]:
-        rows = (row for item in items for row in ((item,) if type(item) is str else self._rows_in(item)))
-        self._missing, count = None, 0
-        for document in row_documents(rows, self._documents_in, self.name, self.options):
-            count += 1
-            yield document
-        if self._missing:
-            self._missing.finish(count)
+
+class _ItemRows(RowReader):
+    """Of joined columns, some may first appear late. They are looked for in `later` items."""
+
+    def __init__(self, name: str, options: ReadState, paths: list[ColumnPath], batched: bool, later: Any) -> None:
+        super().__init__(name, options, paths)
+        self._batched, self._later = batched, later
+
+    def read(self, items: Iterable[Any], batch_bytes: int) -> Iterator[AnyChunk]:
+        count = 0
+        for chunk in self.chunks(self.rows_in(items), batch_bytes):
+            count += chunk.parse().rows_read
+            yield chunk
+        self.missing.finish(count)
+
+    def rows_in(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        if self.options.convert:
+            return enumerate(_Copy(row, _as_json(row)) for item in items for row in _conversations_in(item))
+        return enumerate(row for item in items for row in ((item,) if type(item) is str else self._rows_in(item)))
+
+    def as_mapping(self, row: Any) -> Any:
+        return _row_of(row.batch, row.number) if type(row) is _Cells else row.original if type(row) is _Copy else row
 
     def _rows_in(self, item: Any) -> Iterable[Any]:
         """The rows of a batch, or else the item itself."""
@@ -117,28 +156,24 @@ class Items(Shard):
                 return (_Cells(cells, item, number) for number, cells in rows)
         return (item,)
 
-    def _documents_in(self, row: Any) -> Iterable[bytes]:
+    def documents_in(self, row: Any) -> Sequence[bytes]:
         if type(row) is _Cells:
-            documents = [columns.joined_text(row.values, self.state)]
-        elif type(row) is not str and isinstance(row, Mapping):
-            documents = columns.documents_in(row, self._paths_in(row), self.state)
-        else:
-            return (columns.text_of(row, self.state),)
-        if not any(documents):
-            self._missing = self._missing or MissingText(self.name, self._paths, self.state)
-            self._missing.add_empty_row(row.whole() if type(row) is _Cells else row)
-        return documents
+            return (columns.joined_text(row.values, self.options),)
+        if type(row) is _Copy:
+            return (self.options.converted(orjson.loads(row.data) if isinstance(row.data, bytes) else row.data),)
+        if type(row) is not str and isinstance(row, Mapping):
+            return columns.documents_in(row, self._paths_in(row), self.options)
+        return (columns.text_of(row, self.options),)
 
     def _paths_in(self, row: Mapping[Any, Any]) -> list[ColumnPath]:
-        if not self._paths:
+        if not self.paths:
             # A list of mappings is a value, such as a conversation. Any other list stands for its first element.
             sample = {key: _first_of(cell) if self._batched else cell for key, cell in row.items()}
-            if self.options.columns[1:] and self.is_stored:  # Of joined columns, some may first appear late.
-                rows = (item for item in elements(self._items) if isinstance(item, Mapping))
-                sample = {key: "" for later in rows for key in later} | sample
-            paths = columns.choose_columns(columns.columns_of([sample]), self.state, self.name)
-            self._paths = columns.with_lists(paths, self.state)
-        return self._paths
+            rows = (item for item in elements(self._later) if isinstance(item, Mapping))
+            sample = {key: "" for later in rows for key in later} | sample
+            paths = columns.choose_columns(columns.columns_of([sample]), self.options, self.name)
+            self.paths += columns.with_lists(paths, self.options)
+        return self.paths
 
 
 class _Cells(NamedTuple):
@@ -148,9 +183,72 @@ class _Cells(NamedTuple):
     batch: Mapping[Any, Any]
     number: int
 
-    def whole(self) -> dict[Any, Any]:
-        lists = ((name, cells) for name, cells in self.batch.items() if isinstance(cells, list | tuple | np.ndarray))
-        return {name: cells[self.number] for name, cells in lists if self.number < len(cells)}
+
+class _Copy(NamedTuple):
+    """A conversation. A template may call the methods of whatever it is given, so it gets only the JSON `data`."""
+
+    original: Any
+    data: bytes | BadRow
+
+
+def _row_of(batch: Any, number: int) -> Any:
+    """One row of a mapping of lists. What is no list holds for all its rows."""
+    if isinstance(batch, Mapping):
+        return {name: _row_of(cells, number) for name, cells in batch.items()}
+    if not (is_batch(batch) and hasattr(batch, "__getitem__")):
+        return batch
+    return getattr(batch, "iloc", batch)[number] if number < len(batch) else None
+
+
+def _conversations_in(item: Any) -> Iterable[Any]:
+    """The rows of a batch, or else the item itself. A list of messages is one row."""
+    rows: Iterable[Any] = (item,)
+    if is_instance(item, "pandas", "DataFrame"):
+        rows = item.to_dict("records")
+    elif is_instance(item, "pyarrow", "Table", "RecordBatch"):
+        from tokenmill.corpus.readers.arrow_rows import rows_of
+
+        rows = rows_of(item)
+    elif is_batch(item) and not hasattr(item, "model_dump"):
+        rows = list(elements(item))
+        if not rows or (isinstance(rows[0], Mapping) and not {"role", "from"}.isdisjoint(rows[0])):
+            rows = [rows]
+    return rows
+
+
+def _as_json(row: Any) -> bytes | BadRow:
+    try:
+        return orjson.dumps(row, _plain, orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE)
+    except TypeError as error:
+        return row if isinstance(row, BadRow) else BadRow(f"the row is not JSON data ({error})")
+
+
+def _plain(value: Any) -> Any:
+    """Anything that is not data, such as an image, stands as the name of its type, as it does in transformers."""
+    if isinstance(value, BadRow):
+        raise TypeError
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if type(value).__name__ == "NAType":
+        return None
+    return value.model_dump() if hasattr(value, "model_dump") else f"<{type(value).__name__}>"
+
+
+def digest_of_rows(rows: Iterable[Any]) -> str:
+    checksum = xxhash.xxh3_128()
+    for row in rows:
+        checksum.update(content if isinstance(content := _as_json(row), bytes) else ascii(row).encode())
+    return checksum.hexdigest()
+
+
+def digest_of_values(values: Iterable[Any]) -> str:
+    """Unlike JSON, `ascii` tells all plain values apart."""
+    checksum = xxhash.xxh3_128()
+    for value in values:
+        checksum.update(ascii(value).encode())
+    return checksum.hexdigest()
 
 
 def _first_of(cell: Any) -> Any:

@@ -1,8 +1,10 @@
-"""Kernels that check JSON and copy out one column. They word no errors: what they doubt, Python decides.
+"""Kernels that check JSON, copy out its text, and find its other fields. What they doubt, Python decides.
 
 Their input is padded and ends with a newline. No JSON token can hold one, so it stops every loop here. They are our own
 because PyArrow's reader refuses very long rows, and orjson holds the GIL.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from tokenmill.jit.intrinsics import (
     bytes_between,
     bytes_equal,
     copy64,
+    copy_bytes,
     load8,
     load64,
     low_bits,
@@ -34,6 +37,8 @@ SPACES = 1 << SPACE | 1 << TAB | 1 << RETURN  # A set of bytes: bit 9 stands for
 OUTSIDE, IN_STRING, AFTER_BACKSLASH = range(3)
 UNICODE_ESCAPE = BACKSLASH | LETTER_U << 8
 NULL, TRUE, FALSE, NAN, INFINITY = (int.from_bytes(word, "little") for word in b"null true false NaN Infinity".split())
+NO_VALUE, STRING, BOOLEAN, INTEGER, FLOAT, LONG_INTEGER, OTHER = range(7)  # The kinds of values. OTHER needs Python.
+INT64_TENTH = (1 << 63) // 10  # The first 18 of the 19 digits of the largest int64.
 
 _ESCAPED = np.zeros(256, np.uint8)
 _ESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
@@ -41,30 +46,69 @@ _HEX = np.full(256, -1, np.int64)
 _HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 
 
+class Keys(NamedTuple):
+    """A tree of keys: node `i` has the name `names[offsets[i]:offsets[i + 1]]`. Node 0 is the row, and has none.
+
+    For `id` and `meta.score`, the names are "", "id", "meta" and "score", and the `parents` are 0, 0, 0 and 2.
+    """
+
+    names: Bytes
+    offsets: Int64s
+    parents: Int64s
+
+
 @kernel
 def read_rows(
+    raw: Bytes, position: int, size: int, path: Keys, text: Bytes, offsets: Int64s, count: int, least: int
+) -> tuple[int, int]:
+    """Appends one string from each line of `raw[position:size]` to the `count` strings in `text` and `offsets`.
+
+    `path` holds the nested keys that lead to it. `text` needs as much room as `raw`, and `offsets` one more than the
+    lines. Returns where it stopped, at `size` or at a line in doubt, and the new count.
+    A line is in doubt too if its string is missing, null, or shorter than `least`.
+    """
+    return _read_lines(raw, position, size, path, text, offsets, count, least, path, offsets, False)
+
+
+@kernel
+def read_rows_and_fields(
     raw: Bytes,
     position: int,
     size: int,
-    names: Bytes,
-    name_offsets: Int64s,
+    path: Keys,
     text: Bytes,
     offsets: Int64s,
     count: int,
     least: int,
+    fields: Keys,
+    starts: Int64s,
 ) -> tuple[int, int]:
-    """Appends one string from each line of `raw[position:size]` to the `count` strings in `text` and `offsets`.
+    """`read_rows`, which also notes in `starts[lines * nodes]` where the last value of each node of `fields` begins."""
+    return _read_lines(raw, position, size, path, text, offsets, count, least, fields, starts, True)
 
-    `names` and `name_offsets[levels + 1]` hold the nested keys that lead to it. `text` needs as much room as `raw`, and
-    `offsets` one more than the lines. Returns where it stopped, at `size` or at a line in doubt, and the new count.
-    A line is in doubt too if its string is missing, null, or shorter than `least`.
-    """
+
+@inline
+def _read_lines(
+    raw: Bytes,
+    position: int,
+    size: int,
+    path: Keys,
+    text: Bytes,
+    offsets: Int64s,
+    count: int,
+    least: int,
+    fields: Keys,
+    starts: Int64s,
+    with_fields: bool,
+) -> tuple[int, int]:
+    """`with_fields` is a constant in each caller, so the compiler leaves out what it guards."""
     while position < size:
         first = _skip_spaces(raw, position)
         if load8(raw, first) == NEWLINE:
             position = first + 1
             continue
-        stop, end = _read_row(raw, first, names, name_offsets, text, offsets[count])
+        row = count * len(fields.parents)
+        stop, end = _read_row(raw, first, path, text, offsets[count], fields, starts, row, with_fields)
         if stop == DOUBT or end < offsets[count] + least or not is_utf8(raw, position, stop):
             break
         count += 1
@@ -75,14 +119,23 @@ def read_rows(
 
 @inline
 def _read_row(
-    raw: Bytes, position: int, names: Bytes, name_offsets: Int64s, text: Bytes, start: int
+    raw: Bytes,
+    position: int,
+    path: Keys,
+    text: Bytes,
+    start: int,
+    fields: Keys,
+    starts: Int64s,
+    row: int,
+    with_fields: bool,
 ) -> tuple[int, int]:
     """Writes the wanted string at `text[start]`. Returns the next line's position and the string's end.
 
     `objects` is a stack of the open brackets, with a 1 for each `{`: inside `{"a": [{` it is 0b101.
     """
-    levels = len(name_offsets) - 1
-    depth = objects = matched = 0  # `matched` of the open keys are in `names`.
+    levels = len(path.parents) - 1
+    depth = objects = matched = 0  # `matched` of the open keys are in `path`.
+    node = reach = 0  # `reach` of them lead to this node of `fields`.
     end = MISSING
     at_key = False
     while True:
@@ -97,12 +150,19 @@ def _read_row(
             position += 1
             if at_key:
                 matched = min(matched, depth - 1)
-                if matched == depth - 1 < levels and _is_name(text, at, stop, names, name_offsets, matched):
+                if matched == depth - 1 < levels and _is_name(text, at, stop, path, matched + 1):
                     matched, end = depth, MISSING  # Of two equal keys, the last counts.
                 position = _skip_spaces(raw, position)
                 if load8(raw, position) != COLON:
                     return DOUBT, end
                 position, at_key = position + 1, False
+                if with_fields:
+                    while reach >= depth:
+                        node, reach = fields.parents[node], reach - 1
+                    child = _find_child(text, at, stop, fields, node) if reach == depth - 1 else 0
+                    if child:
+                        starts[row + child] = position
+                        node, reach = child, depth
                 continue
             end = stop if wanted else end
         elif at_key or wanted or depth == MAX_DEPTH:
@@ -129,9 +189,58 @@ def _read_row(
 
 
 @inline
-def _is_name(text: Bytes, begin: int, end: int, names: Bytes, name_offsets: Int64s, level: int) -> bool:
-    first, last = name_offsets[level], name_offsets[level + 1]
-    return end - begin == last - first and holds_at(text, begin, names, first, last)
+def _is_name(text: Bytes, begin: int, end: int, keys: Keys, node: int) -> bool:
+    first, last = keys.offsets[node], keys.offsets[node + 1]
+    return end - begin == last - first and holds_at(text, begin, keys.names, first, last)
+
+
+@inline
+def _find_child(text: Bytes, begin: int, end: int, keys: Keys, node: int) -> int:
+    """The child of `node` that is named `text[begin:end]`, or 0."""
+    for child in range(node + 1, len(keys.parents)):
+        if keys.parents[child] == node and _is_name(text, begin, end, keys, child):
+            return child
+    return 0
+
+
+@kernel
+def read_values(raw: Bytes, starts: Int64s, kinds: Bytes, text: Bytes, offsets: Int64s) -> None:
+    """Copies the checked values at `starts[n]` to `text` and `offsets[n + 1]`, and notes their `kinds[n]`.
+
+    A start of 0 is a missing value. `text` needs as much room as `raw`. Only strings are unescaped.
+    """
+    for row in range(len(starts)):
+        kind, end = NO_VALUE, offsets[row]
+        position = _skip_spaces(raw, starts[row]) if starts[row] else 0
+        if position and load8(raw, position) == QUOTE:
+            position, end = _unescape(raw, position + 1, text, end, True)
+            kind = STRING if load8(raw, position) == QUOTE else OTHER
+        elif position:
+            stop = _skip_literal(raw, position)
+            kind = OTHER if stop == DOUBT else _kind_of_literal(raw, position, stop)
+            if NO_VALUE < kind < OTHER:
+                copy_bytes(text, end, raw, position, stop - position)
+                end += stop - position
+        kinds[row], offsets[row + 1] = kind, end
+
+
+@inline
+def _kind_of_literal(raw: Bytes, position: int, stop: int) -> int:
+    word = load64(raw, position)
+    if word & low_bits(32) == NULL or word & low_bits(24) == NAN:
+        return NO_VALUE
+    if word & low_bits(32) == TRUE or word & low_bits(40) == FALSE:
+        return BOOLEAN
+    position += load8(raw, position) == MINUS
+    digits_end = _skip_digits(raw, position)
+    if digits_end != stop:
+        return OTHER if digits_end == DOUBT else FLOAT
+    if stop - position != 19:
+        return INTEGER if stop - position < 19 else LONG_INTEGER if stop - position <= 38 else OTHER
+    tenth = 0
+    for at in range(position, stop - 1):
+        tenth = 10 * tenth + load8(raw, at) - ZERO
+    return INTEGER if tenth < INT64_TENTH else LONG_INTEGER if tenth > INT64_TENTH else OTHER
 
 
 @inline

@@ -7,12 +7,14 @@ its outline  {"id": 7, "text": "<mark>0,5;"}          The text is parts 0 to 5 o
 import re
 import uuid
 from collections.abc import Callable, Iterator
+from itertools import groupby
 
 import numpy as np
 
-from tokenmill.corpus.chunks import Spool, character_end, parts_of_text
+from tokenmill.corpus.chunks import Spool, batches_of, character_end, fragments, parts_of_text
 from tokenmill.corpus.readers.json_kernels import NEWLINE, unescape_string
 from tokenmill.corpus.streams import Stream
+from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, padded
 
 _MARK = uuid.uuid4().hex.encode()  # No text has it.
@@ -67,12 +69,28 @@ def _spool_string(row: Stream, spool: Spool, wanted: int, batch_bytes: int) -> N
             return
 
 
-def has_stand_in(value: bytes) -> bool:
-    return _MARK in value
+def restore_batch(batch: Batch, spool: Spool, batch_bytes: int) -> Iterator[Batch]:
+    """Gives the documents of an outline as they were in the row, the long ones in fragments."""
+    values = map(batch.documents.__getitem__, range(len(batch.documents)))
+    for is_long, some in groupby(values, lambda value: _MARK in value):
+        if is_long:
+            yield from (part for value in some for part in fragments(_restored(value, spool, batch_bytes)))
+        else:
+            yield from batches_of(some, batch_bytes)
 
 
-def restored(value: bytes, spool: Spool, batch_bytes: int) -> Iterator[Strings]:
-    """A string of the outline as it was in the row, in parts."""
+def restore_value(spool: Spool, errors: str, check: Callable[[int], None], value: str) -> str:
+    """Gives a string of the outline as it was in the row, whole. `check` is given the size of each long part first."""
+
+    def read(found: re.Match[str]) -> str:
+        span = int(found[1]), int(found[2])
+        check(sum(part.size for part in spool.parts(*span)))
+        return b"".join(part[0] for part in spool.parts(*span)).decode(errors=errors)
+
+    return re.sub(_STAND_IN.pattern.decode(), read, value)
+
+
+def _restored(value: bytes, spool: Spool, batch_bytes: int) -> Iterator[Strings]:
     between, *rest = _STAND_IN.split(value)
     yield from parts_of_text(np.frombuffer(between, np.uint8), batch_bytes)
     for start, stop, between in zip(rest[::3], rest[1::3], rest[2::3], strict=True):

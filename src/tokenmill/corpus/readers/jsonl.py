@@ -1,172 +1,128 @@
 """JSON Lines. Arrays and indented objects are first rewritten as JSON Lines."""
 
 import json
-import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain, groupby
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import orjson
 
 from tokenmill.corpus import columns
-from tokenmill.corpus.chunks import AnyChunk, Deferred, Spool, batches_of, fragments, invalid_rows, skipped_row
-from tokenmill.corpus.files import File
-from tokenmill.corpus.missing import MissingText, named_like_text
-from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, parse_path, spelled
-from tokenmill.corpus.readers.json_kernels import NEWLINE, one_value_a_line, read_rows
-from tokenmill.corpus.readers.json_outline import has_stand_in, outline, restored
-from tokenmill.corpus.records import Position, Records, cut_records, line_end
-from tokenmill.corpus.scanning import count_byte
-from tokenmill.corpus.streams import HEAD_BYTES, PIECE_BYTES, POISON, Stream
-from tokenmill.errors import TokenmillError
+from tokenmill.corpus.chunks import AnyChunk, Deferred, Spool, invalid_rows, skipped_row
+from tokenmill.corpus.content import Content
+from tokenmill.corpus.files import File, FileRange
+from tokenmill.corpus.missing import named_like_text
+from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, parse_path
+from tokenmill.corpus.readers.json_kernels import NEWLINE, Keys, read_rows, read_rows_and_fields
+from tokenmill.corpus.readers.json_layout import BLANK, MAX_NESTING, as_json_lines, find_columns, load_row
+from tokenmill.corpus.readers.json_outline import outline, restore_batch, restore_value
+from tokenmill.corpus.readers.rows import RowReader, Waiting
+from tokenmill.corpus.records import Position, Records, cut_records
+from tokenmill.corpus.report import parse_all
+from tokenmill.corpus.streams import Stream
+from tokenmill.execution.reservations import current_reservation
 from tokenmill.text.batch import Batch
-from tokenmill.text.strings import Strings, padded
+from tokenmill.text.strings import PADDING, Strings, padded
+from tokenmill.types import Bytes, Int64s
 
-MAX_NESTING = 500
 KERNEL_COST, PYTHON_COST = 4, 16  # The memory that parsing takes for each byte of a long row's outline.
+CONVERSATION_COST = 24  # And with rendering and encoding, for each byte of a conversation.
 SHORT_STRING_BYTES = 1 << 12  # Such strings of a long row are parsed in place.
-SEARCHES = ((HEAD_BYTES, 1), (HEAD_BYTES, 20), (1 << 22, 1000))  # The bytes and rows to look for the column in.
 
-_STRING_OR_MARK = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|([][{},])', re.DOTALL)
-_LIST_A_LINE = re.compile(rb"\s*\[[^\n]*\][ \t\r]*\n\s*\[")  # No array is followed by another, so these are rows.
-_STEPS = {"[": 1, "{": 1, "]": -1, "}": -1}
-_BLANK = b" \t\r\n"
-_decode = json.JSONDecoder(parse_int=float).decode  # int() refuses thousands of digits.
+_EIGHT_DIGITS = 0x0101010101010101
+_NO_ROW = object()
+
+_turn = threading.Lock()  # Parsing and converting hold the GIL, so two threads at it would only interrupt each other.
 
 
-def is_json_lines(head: bytes, file: File, options: ReadState) -> bool:
-    """Whether each line is a row, as opposed to an array or objects that span lines."""
-    if options.convert and _LIST_A_LINE.match(head):
-        return True
-    first = head.lstrip(_BLANK).partition(b"\n")[0].rstrip(_BLANK)
-    if first.startswith(b"[") or first == b"{" or line_end(head) != b"\n":
-        return False
-    return file.format == "jsonl" or b"\n" not in head or not first.endswith((b",", b"[", b"{", b":"))
+def read(content: Content, batch_bytes: int) -> Iterator[AnyChunk]:
+    if content.format == "json":
+        content.stream = Stream.of(as_json_lines(content.stream, content.file, content.options))
+        content.position = replace(content.position, newline=b"\n", unit="row")
+    rows = JsonRows(content.stream, content.file, content.options, content.mentions)
+    content.narrow(b"\n")
+    return rows.read(content.stream, content.position, batch_bytes)
 
 
-def as_json_lines(stream: Stream, file: File, options: ReadState) -> Iterator[Any]:
-    """The pieces of an array, or of a run of objects, with each row on a line of its own."""
-    floor = depth = int(stream.peek().lstrip(_BLANK).startswith(b"["))
-    if floor:
-        stream.read(stream.peek().index(b"[") + 1)
-    quoted = rows = 0
-    while depth >= floor and stream.peek(1):
-        raw, size = stream.take(PIECE_BYTES)
-        lines = padded(2 * size)
-        read, written, depth, quoted = one_value_a_line(raw, size, floor, depth, quoted, lines)
-        stream.put_back(raw[read:size])
-        rows += count_byte(lines[:written], NEWLINE)
-        yield lines[:written]
-    if floor and (depth or any(piece.strip(_BLANK) for piece in stream.pieces())):
-        problem = "the JSON array is cut off" if depth else "more follows the end of the JSON array"
-        options.skip_rest(f"{file.name}, row {rows + 1:,}: {problem}", "fix it")
-        yield POISON if quoted or depth > floor else b"\n" + POISON
+def cut(content: Content, range_bytes: int) -> list[FileRange]:
+    JsonRows(content.stream, content.file, content.options, content.mentions)  # Fails now, if it is going to.
+    return content.cut_evenly(range_bytes)
 
 
-def find_columns(
-    stream: Stream, file: File, options: ReadState, mentions: Callable[[bytes], bool]
-) -> tuple[list[ColumnPath], columns.Columns]:
-    """The paths to read, and the columns of the first rows. The path `()` means rows of bare strings.
+class JsonRows(RowReader):
+    """Reads JSON Lines: one plain column and any fields with the kernel; lists, joins and conversations in Python.
 
-    It looks further only while a column with a wanted name is missing. Of columns that are joined, some may first
-    appear late, if the file `mentions` their keys at all.
+    A row's number is its `Records`, and where it begins in them.
     """
-    wanted = [column or "text" for column in options.columns]
-    for size, count in SEARCHES:
-        head = stream.peek(size)
-        *lines, last = head.lstrip(_BLANK).split(b"\n", count)
-        is_glimpse = not lines and len(head) == size  # Not even one row is whole.
-        if len(lines) < count:
-            lines += _closed(last) if is_glimpse else [last]
-        rows = list(_readable_rows(lines))
-        found = columns.columns_of(row for row in rows if isinstance(row, dict))
-        paths = [columns.named_column(filter(found.get, found), column) or () for column in options.columns]
-        if all(paths) and ([*map(spelled, paths)] == wanted or (count > 1 and not is_glimpse)):
-            break
-    if options.column is None and not found and any(isinstance(row, str) for row in rows):
-        return [()], found
-    if is_glimpse and found and not all(paths) and options.column is None:
-        raise TokenmillError(
-            f"{file.name}: the first row is too long to search for the text column; "
-            f"pass --column (the row starts with {columns.list_columns(found)})"
-        )
-    if any(paths):
-        for late in (parse_path(name) for path, name in zip(paths, wanted, strict=True) if not path):
-            key = json.dumps(spelled(late).removesuffix(EACH).rpartition(".")[2], ensure_ascii=False)
-            found |= {late: 1} if late not in found and mentions(key.encode()) else {}
-    if all(paths) or (found and not is_glimpse):
-        return columns.with_lists(columns.choose_columns(found, options, file.name), options), found
-    return [path or parse_path(name) for path, name in zip(paths, wanted, strict=True)], found  # The rows will tell.
-
-
-def _readable_rows(lines: list[bytes]) -> Iterator[Any]:
-    for line in lines:
-        with suppress(BadRow):
-            yield load_row(line.decode(errors="replace"))
-
-
-def _closed(line: bytes) -> list[bytes]:
-    """The start of a long row, ended in two ways that may parse: inside a string value, and at its last comma."""
-    text = line.decode(errors="replace")
-    if (escape := text.rfind("\\", -len("\\u0000"))) >= 0:
-        text = text[:escape].rstrip("\\")
-    closers, comma, closers_there = "", 0, ""
-    for found in _STRING_OR_MARK.finditer(text):
-        if found[1] == ",":
-            comma, closers_there = found.start(), closers
-        elif found[1]:
-            closers = {"[": "]", "{": "}"}[found[1]] + closers if found[1] in "[{" else closers[1:]
-        if len(closers) > MAX_NESTING:
-            return []
-    return [f'{text}"{closers}'.encode(), (text[:comma] + closers_there).encode()]
-
-
-def load_row(line: str) -> Any:
-    depths = accumulate(_STEPS.get(found[1], 0) for found in _STRING_OR_MARK.finditer(line))
-    if line.count("[") + line.count("{") > MAX_NESTING and any(depth > MAX_NESTING for depth in depths):
-        raise BadRow(f"the JSON is nested more than {MAX_NESTING} levels deep")
-    try:
-        return _decode(line.removeprefix("\ufeff"))  # Joined files have a byte order mark at each seam.
-    except json.JSONDecodeError as error:
-        if line.lstrip().startswith(("```", "//", "#")):
-            raise BadRow("this is a comment or a code fence, not JSON", "remove it") from None
-        if error.msg.startswith("Unterminated") or error.pos >= len(line.rstrip()):
-            raise BadRow("the JSON is cut off") from None
-        reason = error.msg.removesuffix(" at").lower()
-        excerpt = line[error.pos : error.pos + 20]
-        raise BadRow(f"invalid JSON ({reason} at character {error.pos + 1:,}, {excerpt!r})") from None
-
-
-class JsonRows:
-    """Reads some columns of JSON Lines: one plain column with the kernel, and lists or several columns in Python."""
 
     def __init__(self, stream: Stream, file: File, options: ReadState, mentions: Callable[[bytes], bool]) -> None:
-        paths, found = find_columns(stream, file, options, mentions)
-        self.paths, self.options, self._by_kernel = paths, options, columns.is_one_value(paths)
-        self._names = Strings.of(name.encode(errors="surrogatepass") for name in paths[0])
-        self._missing = MissingText(file.name, [path or ("text",) for path in paths], options)
+        paths, found = ([], {}) if options.convert else find_columns(stream, file, options, mentions)
+        super().__init__(file.name, options, [path or ("text",) for path in paths], found)
+        self._has_bare_strings = paths == [()]
+        self._by_kernel = columns.is_one_value(paths) and not any(EACH in name for name in options.fields)
+        self._text_keys, _ = _key_tree(paths[:1])
+        # A key may hold a dot itself, and then it wins.
+        spellings = [path for name in options.fields for path in ((name,), parse_path(name))]
+        self._field_keys, self._field_nodes = _key_tree(spellings)
         # An empty string needs a look in Python only where another column may hold the text.
         self._least = int(not options.skips and any(path not in paths for path in named_like_text(found)))
 
-    def chunks(self, stream: Stream, position: Position, batch_bytes: int) -> Iterator[AnyChunk]:
+    def locate(self, number: tuple[Records, int]) -> object:
+        records, begin = number
+        return records.position.after(records.raw[:begin])
+
+    def documents_in(self, row: Any) -> Sequence[bytes]:
+        if isinstance(row, BadRow):
+            raise row
+        if self._has_bare_strings and not columns.named_column(columns.columns_of([row]), None):
+            return (columns.text_of(row, self.options),)
+        return super().documents_in(row)
+
+    def read(self, stream: Stream, position: Position, batch_bytes: int) -> Iterator[AnyChunk]:
         long_rows = 0
         for records in cut_records(stream, b"\n", position, batch_bytes):
-            if isinstance(records, Records):
-                yield Deferred(self._missing.defer(partial(self._parse, records)), records.weight)
+            if self.options.convert:
+                yield from self._conversations(records, batch_bytes)
+            elif isinstance(records, Records):
+                yield Deferred(self.missing.defer(partial(self._parse, records)), records.weight)
             else:
                 yield from self._long_row(next(records), records, batch_bytes)
                 long_rows += 1
-        self._missing.finish(long_rows)
+        self.missing.finish(long_rows)
 
-    def _long_row(self, first: Records, others: Iterator[Records], batch_bytes: int) -> Iterator[Batch]:
-        is_valid = True
+    def _conversations(self, records: Records | Iterator[Records], batch_bytes: int) -> Iterator[AnyChunk]:
+        """Converts rows as they are read, since only then is their size known: a template may add far more text."""
+        chunks = self.chunks(self._rows(records if isinstance(records, Records) else self._join(records)), batch_bytes)
+        while True:
+            with _turn:
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
+
+    def _join(self, parts: Iterator[Records]) -> Records:
+        first, line = next(parts), bytearray()
+        for part in chain([first], parts):
+            line += part.raw[: part.ends[0]].data
+            if not self.options.fits(len(line) * CONVERSATION_COST):
+                size = CONVERSATION_COST * (len(line) + sum(int(rest.ends[0]) for rest in parts))
+                self.options.require_room(size, f"{first.position}: the row is too long for the memory allowed")
+        row = Strings.of([memoryview(line)])
+        return Records(row.text, row.size, row.offsets[1:], first.position)
+
+    def _long_row(self, first: Records, others: Iterator[Records], batch_bytes: int) -> Iterator[AnyChunk]:
+        is_valid, taken, cost = True, 0, KERNEL_COST if self._by_kernel else PYTHON_COST
 
         def pieces() -> Iterator[Any]:
-            nonlocal is_valid
+            nonlocal is_valid, taken
             for part in chain([first], others):
                 text = Strings(part.raw, np.array([0, part.ends[0]]))
+                taken += text.size
                 if not (is_valid := self.options.replaces or not invalid_rows(text)):
                     if self.options.skips:
                         return
@@ -174,62 +130,124 @@ class JsonRows:
                 yield part.raw[: text.size]
 
         def check(size: int) -> None:
-            if not self.options.fits(size := size * (KERNEL_COST if self._by_kernel else PYTHON_COST)):
+            if not self.options.fits(size * cost):
+                whole = max(size, taken + sum(int(part.ends[0]) for part in others))
                 problem = f"{first.position}: the row has too many short values to be parsed in the memory allowed"
-                self.options.require_room(2 * size, problem, ", or write one document on each line")
+                self.options.require_room(whole * cost, problem, ", or write one document on each line")
+            current_reservation(self.options.memory).wait_if_large(size * cost)
+
+        def check_field(size: int) -> None:
+            problem = f"{first.position}: a value that --keep or --where names is too long for the memory allowed"
+            self.options.require_room(size * PYTHON_COST, problem)
 
         # A key of a path has to stay in the outline, even if each of its bytes is spelled as an escape.
-        short_bytes = min(batch_bytes, SHORT_STRING_BYTES) + len(r"\u0000") * len(ascii(self.paths))
+        keys = ascii([*self.paths, *self.options.fields])
+        short_bytes = min(batch_bytes, SHORT_STRING_BYTES) + len(r"\u0000") * len(keys)
         with Spool(batch_bytes) as spool:
             row = Strings.of([memoryview(outline(Stream.of(pieces()), spool, short_bytes, batch_bytes, check))])
-            batch = self._parse(Records(row.text, row.size, row.offsets[1:], first.position))
-            if batch.skipped or not is_valid:
-                yield skipped_row()
-                return
-            values = map(batch.documents.__getitem__, range(len(batch.documents)))
-            for is_long, some in groupby(values, has_stand_in):
-                if is_long:
-                    yield from (part for value in some for part in fragments(restored(value, spool, batch_bytes)))
-                else:
-                    yield from batches_of(some, batch_bytes)
+            reader = copy(self)  # Other threads are parsing with this one.
+            if self.options.selects:
+                reader.selector = copy(self.selector)
+                reader.selector.restore = partial(restore_value, spool, self.options.errors, check_field)
+            batch = reader._parse(Records(row.text, row.size, row.offsets[1:], first.position)) if is_valid else None
+            if batch is None or batch.skipped:
+                yield batch or skipped_row()
+            elif self.options.selects:
+                yield from reader.selector.selection_of(batch).attach(restore_batch(batch, spool, batch_bytes))
+            else:
+                yield from restore_batch(batch, spool, batch_bytes)
 
     def _parse(self, records: Records) -> Batch:
-        raw, size, names = records.raw, int(records.ends[-1]) + 1, self._names
+        raw, size = records.raw, int(records.ends[-1]) + 1
         raw[size - 1] = NEWLINE  # The file's last line may lack it.
         if not self._by_kernel:
-            ends = records.ends.tolist()
-            lines = zip([0, *(end + 1 for end in ends)], ends, strict=False)
-            values = [value for begin, end in lines for value in self._decide(records, begin, end)]
-            return Batch(Strings.of(value or b"" for value in values), skipped=values.count(None))
+            return parse_all(self.chunks(self._rows(records), size))
         text, offsets = padded(size), np.empty(len(records.ends) + 1, np.int64)
         offsets[0] = begin = count = skipped = 0
+        starts = np.zeros((len(records.ends) if self.options.selects else 0, len(self._field_keys.parents)), np.int64)
+        read, doubted = read_rows_and_fields if self.options.selects else read_rows, {}
+        fields = (self._field_keys, starts.reshape(-1)) if self.options.selects else ()
         while True:
-            begin, count = read_rows(raw, begin, size, names.text, names.offsets, text, offsets, count, self._least)
+            begin, count = read(raw, begin, size, self._text_keys, text, offsets, count, self._least, *fields)
             if begin == size:
-                return Batch(Strings(text, offsets[: count + 1]), skipped=skipped)
+                break
             end = int(records.ends[records.ends.searchsorted(begin)])
-            (value,) = self._decide(records, begin, end)
-            offsets[count + 1] = offsets[count] + len(value or b"")
-            text[offsets[count] : offsets[count + 1]] = np.frombuffer(value or b"", np.uint8)
+            row = self._load(records, begin, end)
+            if self.options.selects:
+                (doubted[count],) = self.take_apart((records, begin), row, self.options.fields)
+                value = doubted[count].text
+            else:
+                (value,) = self.convert([((records, begin), row)])
+            offsets[count + 1] = offsets[count] + len(found := value if isinstance(value, bytes) else b"")
+            text[offsets[count] : offsets[count + 1]] = np.frombuffer(found, np.uint8)
             begin, count, skipped = end + 1, count + 1, skipped + (value is None)
+        documents = Strings(text, offsets[: count + 1])
+        if self.options.selects:
+            return self._select(documents, raw[: size + PADDING], starts[:count], doubted)
+        return Batch(documents, skipped=skipped)
 
-    def _decide(self, records: Records, begin: int, end: int) -> Sequence[bytes | None]:
-        """The documents of a line that the kernel doubts or cannot read, or one None if it is skipped."""
-        try:
+    def _select(self, documents: Strings, raw: Bytes, starts: Int64s, doubted: dict[int, Waiting]) -> Batch:
+        """`starts` are the kernel's. The values that Python found in `doubted` rows are written as JSON after `raw`."""
+        for node, parent in enumerate(self._field_keys.parents.tolist()):  # Of two equal keys, the last counts.
+            if parent:
+                starts[:, node] *= (starts[:, node] > starts[:, parent]) & (starts[:, parent] > 0)
+        dotted, nested = starts[:, self._field_nodes[::2]], starts[:, self._field_nodes[1::2]]
+        starts, added = np.where(dotted, dotted, nested).T.copy(), bytearray()
+        for row, waiting in doubted.items():
+            starts[:, row] = 0
+            for at, value in enumerate(waiting.values or ()):
+                starts[at, row] = len(raw) + len(added)
+                added += json.dumps(value).encode() + b"\n"
+        raw = np.concatenate([raw, np.frombuffer(added, np.uint8), padded(0)]) if added else raw
+        selector, names = self.selector, self.options.fields
+        fields = {name: selector.column_of_json(name, raw, own) for name, own in zip(names, starts, strict=True)}
+        unreadable = [row for row, waiting in doubted.items() if waiting.values is None]
+        selection = selector.select(fields, len(documents), unreadable)
+        skipped = sum(self.settle(waiting) is None for row, waiting in doubted.items() if selection.passed[row])
+        documents = documents if selection.passed.all() else documents.take(np.flatnonzero(selection.passed))
+        return selection.annotate(Batch(documents, skipped=skipped))
+
+    def _rows(self, records: Records) -> Iterator[tuple[Any, Any]]:
+        """Python's own parser takes what orjson refuses or would change."""
+        raw, begin, with_numbers = records.raw.data, 0, _lines_with_long_numbers(records)
+        for number, end in enumerate(records.ends.tolist()):
             try:
-                line = str(records.raw[begin:end].data, "utf-8", self.options.errors)
-            except UnicodeDecodeError as error:
-                raise BadRow.undecodable(records.raw[begin + error.start], records.position.encoding) from None
-            if not line.strip(_BLANK.decode()):
-                return []
-            row = load_row(line)
-            if isinstance(row, dict) and (self.paths[0] or columns.named_column(columns.columns_of([row]), None)):
-                documents = columns.documents_in(row, [path or ("text",) for path in self.paths], self.options)
-                if not any(documents):
-                    self._missing.add_empty_row(row)
-                return documents
-            return [columns.text_of(row, self.options)]
+                is_plain = number not in with_numbers and (self.options.convert or end - begin < 2 * MAX_NESTING)
+                row = orjson.loads(raw[begin:end]) if is_plain else self._load(records, begin, end)
+            except orjson.JSONDecodeError:
+                row = self._load(records, begin, end)
+            if row is not _NO_ROW:
+                yield (records, begin), row
+            begin = end + 1
+
+    def _load(self, records: Records, begin: int, end: int) -> Any:
+        """Parses a line in Python. Gives its value, its `BadRow`, or `_NO_ROW` if it is blank."""
+        try:
+            line = str(records.raw[begin:end].data, "utf-8", self.options.errors)
+            return load_row(line, json.loads) if line.strip(BLANK.decode()) else _NO_ROW
+        except UnicodeDecodeError as error:
+            return BadRow.undecodable(records.raw[begin + error.start], records.position.encoding)
         except BadRow as bad:
-            if not self.options.skips:
-                raise bad.at(records.position.after(records.raw[:begin])) from None
-            return [None]
+            return bad
+        except ValueError as error:  # A number has thousands of digits, which matters only where it is printed.
+            if self.options.convert:
+                return BadRow(f"the JSON cannot be read ({str(error)[:60]})")
+        try:
+            return load_row(line)
+        except BadRow as bad:
+            return bad
+
+
+def _key_tree(paths: list[ColumnPath]) -> tuple[Keys, list[int]]:
+    """Gives the tree of some paths, and the node at which each ends."""
+    nodes = {(): 0} | dict.fromkeys((path[: at + 1] for path in paths for at in range(len(path))), 0)
+    nodes = {path: number for number, path in enumerate(nodes)}
+    names = Strings.of(path[-1].encode(errors="surrogatepass") if path else b"" for path in nodes)
+    parents = np.array([nodes[path[:-1]] for path in nodes], np.int64)
+    return Keys(names.text, names.offsets, parents), [nodes[path] for path in paths]
+
+
+def _lines_with_long_numbers(records: Records) -> set[int]:
+    """orjson turns an integer of over 64 bits into a float. Its 19 or more digits fill some aligned 8 bytes."""
+    is_digit = records.raw[: records.size // 8 * 8] - np.uint8(ord("0")) < 10
+    return set(records.ends.searchsorted(8 * np.flatnonzero(is_digit.view(np.int64) == _EIGHT_DIGITS)).tolist())

@@ -8,9 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from tokenmill.corpus.chunks import AnyChunk
+from tokenmill.corpus.content import Content
 from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.options import EACH, ReadState
-from tokenmill.corpus.readers.arrow_columns import SAMPLE_ROWS, text_paths
+from tokenmill.corpus.readers.arrow_columns import SAMPLE_ROWS, field_paths, text_paths
 from tokenmill.corpus.readers.parquet_pages import ColumnPages, most_page_memory, page_memory, span_of
 from tokenmill.corpus.readers.table_file import FAILURES, PAGES, TableReader, copy_spans, is_damage, open_table
 from tokenmill.errors import TokenmillError
@@ -48,7 +50,8 @@ class _Footer:
 
         self.schema = parquet.schema_arrow
         self.paths = text_paths(self.schema, options, file.name, sample)
-        self.names = [".".join(takewhile(EACH.__ne__, path)) for path in self.paths]
+        read = (*self.paths, *field_paths(self.schema, options))
+        self.names = list(dict.fromkeys(".".join(takewhile(EACH.__ne__, path)) for path in read))
         self.guesses = options.guesses
 
     def text_chunks(self, group: Any) -> list[Any]:
@@ -70,6 +73,14 @@ def _open(source: Any, metadata: Any = None) -> Any:
     return ParquetFile(
         source, metadata=metadata, buffer_size=READ_BYTES, pre_buffer=False, page_checksum_verification=True
     )
+
+
+def read(content: Content, batch_bytes: int) -> Iterator[AnyChunk]:
+    return ParquetReader(content).chunks(batch_bytes)
+
+
+def cut(content: Content, range_bytes: int) -> list[FileRange]:
+    return row_group_ranges(content.part, content.options, range_bytes, share=False)
 
 
 def row_group_ranges(part: FileRange, options: ReadState, range_bytes: int, *, share: bool) -> list[FileRange]:

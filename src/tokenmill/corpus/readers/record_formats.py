@@ -3,53 +3,68 @@
 Each is rewritten as it is read, as the records' texts with `RECORD_END` after each, and then cut like plain text:
 
     >chr1 a header\\nACGT\\nTTAA\\n>chr2\\nGG\\n    becomes    ACGTTTAA<end>GG<end>
+
+For `--keep` and `--where` it is rewritten as JSON Lines instead, with the fields of each header beside the `text`.
 """
 
 import io
+import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from tokenmill.corpus.chunks import AnyChunk
+from tokenmill.corpus.content import Content
 from tokenmill.corpus.files import File
 from tokenmill.corpus.options import ReadState
+from tokenmill.corpus.readers.jsonl import JsonRows
+from tokenmill.corpus.readers.text import text_chunks
 from tokenmill.corpus.streams import PIECE_BYTES, POISON, Stream
 from tokenmill.errors import TokenmillError
 
 RECORD_END = b"\xfe\xfd\xf9\xfc\xfa\xfb\xf8\xf7"  # No UTF-8 has any of these bytes. Positions count the first.
-FASTA_EXTENSIONS = ("fasta", "fa", "fna", "faa", "ffn", "frn", "fas")
+WET_FIELDS = {
+    "id": "WARC-Record-ID",
+    "url": "WARC-Target-URI",
+    "date": "WARC-Date",
+    "language": "WARC-Identified-Content-Language",
+}
 
-_START = re.compile(
-    rb"(?P<wet>WARC/\d\.\d+\r?\n)"
-    rb'|(?P<wikiextractor>\s*<doc id="[^\n]*title="[^\n]*>\r?\n)'
-    rb"|(?P<mediawiki>\s*(?:<\?xml[^>]*>\s*)?<mediawiki[\s>])"
-)
-_FASTA_START = re.compile(rb"\s*(?:;.*\n)*>")
-# Under another name, every line must be a header or a sequence, and the first sequence unlike a word of prose.
-_FASTA = re.compile(
-    rb">.*\n(?=[A-Za-z*-]{30}|[A-Z*-]{10}|[ACGTUN]+\r?(?:\n|\Z))(?:(?:>.*|[A-Za-z*-]*\r?)\n)*+(?:>.*|[A-Za-z*-]*\r?)"
-)
+
+_ROW_END = b'"}\n'
+_ATTRIBUTE = re.compile(r'(\w+)="(.*?)"(?= \w+="|>$)')  # wikiextractor leaves the quotes in a title as they are.
+
+
+_Parts = Iterator[Any]  # For each record: a dict of its fields if they are wanted, its text in parts, and RECORD_END.
 
 
 class _Damage(Exception):
     """Why the rest of a file cannot be read."""
 
 
-def record_format(head: bytes, file: File) -> str | None:
-    if found := _START.match(head):
-        return found.lastgroup
-    is_named = file.extension in FASTA_EXTENSIONS and _FASTA_START.match(head)  # Persian text has `.fa` too.
-    return "fasta" if is_named or (file.extension != "md" and _FASTA.fullmatch(head)) else None
+def read(content: Content, batch_bytes: int) -> Iterator[AnyChunk]:
+    file, options = content.file, content.options
+    stream = _rewrite(content.stream, content.format, file, options)
+    if not options.selects:
+        position = replace(content.position, newline=RECORD_END[:1], unit="record")
+        return text_chunks(stream, RECORD_END, position, replace(options, documents=None), batch_bytes)
+    rows = JsonRows(stream, file, replace(options, column="text", on_column=None), content.mentions)
+    return rows.read(stream, replace(content.position, newline=b"\n", unit="record"), batch_bytes)
 
 
-def record_texts(stream: Stream, kind: str, file: File, options: ReadState) -> Stream:
-    """The stream rewritten. Where damage is skipped, it ends with a record that is not UTF-8."""
+def _rewrite(stream: Stream, kind: str, file: File, options: ReadState) -> Stream:
+    """Where damage is skipped, the new stream ends with a record that is not UTF-8."""
 
     def pieces() -> Iterator[bytes]:
         waiting, records = bytearray(), 0
         try:
-            for part in RECORD_FORMATS[kind](io.BufferedReader(stream, PIECE_BYTES), file):
+            parts = RECORD_FORMATS[kind](io.BufferedReader(stream, PIECE_BYTES), file, options.selects)
+            end = _ROW_END if options.selects else RECORD_END
+            for part in map(_as_json, parts) if options.selects else parts:
                 waiting += part
-                records += part is RECORD_END
+                records += part is end
                 if len(waiting) >= PIECE_BYTES:
                     yield bytes(waiting)
                     waiting.clear()
@@ -61,30 +76,44 @@ def record_texts(stream: Stream, kind: str, file: File, options: ReadState) -> S
     return Stream.of(pieces())
 
 
-def _lines(source: io.BufferedReader) -> Iterator[tuple[bytes, bool]]:
-    """Each line, a long one in parts, and whether the part starts a line."""
+def _as_json(part: Any) -> bytes:
+    """Bytes that are not UTF-8 pass through, to be found by their row."""
+    if part is RECORD_END:
+        return _ROW_END
+    if isinstance(part, dict):
+        return json.dumps(part | {"text": ""}, ensure_ascii=False)[:-2].encode(errors="surrogateescape")
+    return json.dumps(part.decode("latin-1"), ensure_ascii=False)[1:-1].encode("latin-1")
+
+
+def _lines(source: io.BufferedReader, whole: bytes = b"") -> Iterator[tuple[bytes, bool]]:
+    """Each line, a long one in parts unless it begins with `whole`, and whether the part starts a line."""
     starts = True
     for part in iter(partial(source.readline, PIECE_BYTES), b""):
+        if whole and starts and part.startswith(whole) and not part.endswith(b"\n"):
+            part += source.readline()
         yield part, starts
         starts = part.endswith(b"\n")
 
 
-def _fasta(source: io.BufferedReader, file: File) -> Iterator[bytes]:
+def _fasta(source: io.BufferedReader, file: File, with_fields: bool) -> _Parts:
     """A record's text is its sequence, without the line ends that wrap it."""
     is_open = is_sequence = False
-    for part, starts in _lines(source):
+    for part, starts in _lines(source, b">" * with_fields):
         if starts:
             is_sequence = not part.startswith((b">", b";"))
             if part.startswith(b">"):
                 if is_open:
                     yield RECORD_END
                 is_open = True
-        if is_sequence:
+                if with_fields:
+                    words = part[1:].strip().decode(errors="surrogateescape").split(maxsplit=1)
+                    yield dict(zip(("id", "description"), words, strict=False))
+        if is_sequence and is_open:
             yield part.rstrip(b"\r\n")
     yield RECORD_END
 
 
-def _wikiextractor(source: io.BufferedReader, file: File) -> Iterator[bytes]:
+def _wikiextractor(source: io.BufferedReader, file: File, with_fields: bool) -> _Parts:
     """A record's text is what stands between its two tags, without the line end that each tag has to itself."""
     is_open, line_end = False, b""
     for part, starts in _lines(source):
@@ -92,6 +121,9 @@ def _wikiextractor(source: io.BufferedReader, file: File) -> Iterator[bytes]:
             if is_open:
                 raise _Damage("it has no </doc> before the next <doc>")
             is_open, line_end = True, b""
+            if with_fields:
+                found = _ATTRIBUTE.findall(part.rstrip().decode(errors="surrogateescape"))
+                yield {name: value for name, value in found if name != "text"}
         elif is_open and starts and part.rstrip() == b"</doc>":
             is_open = False
             yield RECORD_END
@@ -105,7 +137,7 @@ def _wikiextractor(source: io.BufferedReader, file: File) -> Iterator[bytes]:
         raise _Damage("the file is cut off before </doc>")
 
 
-def _wet(source: io.BufferedReader, file: File) -> Iterator[bytes]:
+def _wet(source: io.BufferedReader, file: File, with_fields: bool) -> _Parts:
     """A record's text is the content of a `conversion` record. A `warcinfo` record describes the file."""
     from warcio.exceptions import ArchiveLoadFailed
     from warcio.recordloader import ArcWarcRecordLoader
@@ -125,6 +157,8 @@ def _wet(source: io.BufferedReader, file: File) -> Iterator[bytes]:
                 f"{file.name} is a WARC file of raw crawl data, not text; give Common Crawl's WET files, "
                 "or extract the text first with a tool such as datatrove or trafilatura"
             )
+        if with_fields and record.rec_type == "conversion":
+            yield {name: record.rec_headers.get_header(header) for name, header in WET_FIELDS.items()}
         for part in iter(partial(record.raw_stream.read, PIECE_BYTES), b""):
             left -= len(part)
             if record.rec_type == "conversion":
@@ -135,14 +169,14 @@ def _wet(source: io.BufferedReader, file: File) -> Iterator[bytes]:
             yield RECORD_END
 
 
-def _mediawiki(source: io.BufferedReader, file: File) -> Iterator[bytes]:
+def _mediawiki(source: io.BufferedReader, file: File, with_fields: bool) -> _Parts:
     raise TokenmillError(
         f"{file.name} is a MediaWiki XML dump, whose articles are markup; extract their text with wikiextractor, "
         "or pass --documents file to read it as it is"
     )
 
 
-RECORD_FORMATS: dict[str, Callable[[io.BufferedReader, File], Iterable[bytes]]] = {
+RECORD_FORMATS: dict[str, Callable[[io.BufferedReader, File, bool], _Parts]] = {
     "wet": _wet,
     "fasta": _fasta,
     "wikiextractor": _wikiextractor,

@@ -4,22 +4,18 @@ import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.corpus.chunks import AnyChunk, batches_of, row_documents, skipped_row
-from tokenmill.corpus.columns import documents_in, is_one_value
-from tokenmill.corpus.files import File, FileRange
-from tokenmill.corpus.missing import MissingText
+from tokenmill.corpus.chunks import AnyChunk, skipped_row
+from tokenmill.corpus.content import Content
+from tokenmill.corpus.files import File
 from tokenmill.corpus.opening import open_seekable
-from tokenmill.corpus.options import ColumnPath, ReadState
-from tokenmill.corpus.readers.arrow_columns import column_at, count_missing, python_rows, rows_in_order
-from tokenmill.corpus.readers.arrow_rows import rows_of
-from tokenmill.corpus.readers.whole_rows import converted_batches
+from tokenmill.corpus.options import ColumnPath
+from tokenmill.corpus.readers.arrow_rows import TableRows
 from tokenmill.corpus.streams import Stream
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.files import cache_folder, writing
@@ -116,8 +112,10 @@ class TableReader:
     format: str
     read_ahead = 0  # The bytes to fetch beyond each read of a remote file.
 
-    def __init__(self, part: FileRange, options: ReadState) -> None:
-        self.part, self.options = part, options
+    def __init__(self, content: Content) -> None:
+        self.part, self.options = content.part, content.options
+        self._unpacked = None if content.is_plain else content.stream
+        content.tell = lambda: self.consumed
         self.row = self.consumed = 0
         self.is_remote = False  # Whether reads become requests.
         self.paths: list[ColumnPath] = []
@@ -127,28 +125,18 @@ class TableReader:
         """Finds the file's `schema` and the `paths` to read, and yields record batches that have those."""
         raise NotImplementedError
 
-    def chunks(self, content: Stream | None, batch_bytes: int) -> Iterator[AnyChunk]:
-        name, self.is_remote = self.part.file.name, content is None and self.part.file.is_remote
-        missing, count = None, 0
+    def chunks(self, batch_bytes: int) -> Iterator[AnyChunk]:
+        name, self.is_remote = self.part.file.name, self._unpacked is None and self.part.file.is_remote
+        rows, count = None, 0
         try:
-            with open_table(self.part.file, content, self.read_ahead) as source:
+            with open_table(self.part.file, self._unpacked, self.read_ahead) as source:
                 for batch in self.batches(source, batch_bytes):
-                    if not self.options.convert:
-                        missing = missing or MissingText(name, self.paths, self.options)
-                        count_missing(missing, batch, self.schema, self.paths)
-                    if self.options.convert:
-                        rows_read = rows_of(batch.select([path[0] for path in self.paths]))
-                        yield from converted_batches(rows_read, name, self.options, batch_bytes, self.row)
-                    elif is_one_value(self.paths):
-                        for rows in rows_in_order(column_at(batch, self.paths[0]), self.row):
-                            yield from rows.chunks(name, self.options, batch_bytes)
-                    else:
-                        convert = partial(documents_in, paths=self.paths, options=self.options)
-                        documents = row_documents(python_rows(batch, self.paths), convert, name, self.options, self.row)
-                        yield from batches_of(documents, batch_bytes)
+                    rows = rows or TableRows(name, self.options, self.schema, self.paths)
+                    rows.count_missing(batch)
+                    yield from rows.read(batch, self.row, batch_bytes)
                     self.row, count = self.row + len(batch), count + len(batch)
-            if missing:
-                missing.finish(count)
+            if rows:
+                rows.missing.finish(count)
         except pa.ArrowMemoryError as error:
             raise TokenmillError(
                 f"{name}, from row {self.row + 1:,}: damaged, or too large for this machine ({error}); "

@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from tokenmill.corpus.chunks import AnyChunk, Deferred, checked, long_document
+from tokenmill.corpus.content import Content
+from tokenmill.corpus.files import FileRange
 from tokenmill.corpus.options import ReadState
-from tokenmill.corpus.readers.record_formats import RECORD_END
 from tokenmill.corpus.records import Position, Records, cut_records, line_end
 from tokenmill.corpus.scanning import copy_records
 from tokenmill.corpus.streams import Stream
@@ -18,7 +19,18 @@ from tokenmill.text.strings import Strings, padded
 _WORD_COUNTS = re.compile(rb"(?:\w+[,\t ]\w+\r?\n)?(?:[^\s,]+[,\t ]\d+(?:\r?\n|\Z)){3,20}+(?:\Z|(?=[^\s,]+[,\t ]\d))")
 
 
-def text_separator(head: bytes, options: ReadState) -> bytes | None:
+def read(content: Content, batch_bytes: int) -> Iterator[AnyChunk]:
+    if separator := _find_separator(content.stream.peek(), content.options):
+        content.narrow(separator)
+    return text_chunks(content.stream, separator, content.position, content.options, batch_bytes)
+
+
+def cut(content: Content, range_bytes: int) -> list[FileRange]:
+    has_separator = _find_separator(content.stream.peek(), content.options)
+    return content.cut_evenly(range_bytes) if has_separator else [content.part]
+
+
+def _find_separator(head: bytes, options: ReadState) -> bytes | None:
     """What ends a document in this file. A newline in the user's separator means the file's own kind of line end."""
     if options.separator is None:
         return line_end(head) if options.documents == "line" else None
@@ -38,7 +50,7 @@ def text_chunks(
             "this looks like a table of word counts, and is read as plain text, each word once; "
             "give the text that was counted"
         )
-    parse = partial(_parse, len(separator or b""), options.documents == "line" and separator != RECORD_END, options)
+    parse = partial(_parse, len(separator or b""), options.documents == "line", options)
     for records in cut_records(stream, separator, position, batch_bytes):
         if isinstance(records, Records):
             if not (options.separator and _is_last_line_end(records)):
