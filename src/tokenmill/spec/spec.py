@@ -135,7 +135,7 @@ class Spec:
         """Whether it keeps only the matches of a pattern, as tiktoken does, and that pattern may pass over text."""
         splits = (step for step in flatten(self.pre_tokenizer) if isinstance(step, Split))
         patterns = (step.pattern for step in splits if step.invert and step.behavior == "Removed")
-        return any(pattern not in map(Regex, MATCH_ALL_TEXT) for pattern in patterns)
+        return any(not isinstance(pattern, Regex) or pattern.text not in MATCH_ALL_TEXT for pattern in patterns)
 
     def surroundings(self) -> tuple[list[int], list[int]]:
         """The ids that the post-processor puts before and after a single text."""
