@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from operator import methodcaller
 from pathlib import Path
 
 import tokenmill
@@ -12,6 +13,7 @@ from tokenmill.execution.compiling import compile_everything
 from tokenmill.jit import cache
 from tokenmill.jit.processors import Level, common_levels
 from tokenmill.jit.search import all_kernels
+from tokenmill.storage.cache_files import write_checked
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -25,7 +27,7 @@ def gather(levels: list[Level], shipped: Path) -> None:
             sys.exit(f"the annotations of {kernel.name} do not give its types exactly, so it cannot be shipped")
         for level in levels:
             name = cache.file_name(kernel, kernel.signature, level)
-            (shipped / cache.KERNELS / name).write_bytes(cache.pack(name, cache.read(name)))
+            write_checked(shipped / cache.KERNELS / name, methodcaller("write", cache.pack(cache.read(name))))
     learn = "from tokenmill.api.compile import learn_unicode; learn_unicode()"
     subprocess.run([sys.executable, "-c", learn], env=os.environ | {"TOKENMILL_CACHE": str(shipped)}, check=True)
 

@@ -1,8 +1,8 @@
-"""From a corpus to a token store."""
+"""From a corpus, or from another tool's ids, to a token store."""
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -108,6 +108,18 @@ def tokenize(
             _report(outcome, spec)
         loaded.save()
         return made[0] if splits is None else dict(zip(splits, made, strict=True))
+
+
+def import_files(
+    prefixes: Sequence[Location], tokenizer: Any, out: Location, *, overwrite: bool = False, quiet: bool = False
+) -> Tokens:
+    """Makes `out` a store whose ids stay in the Megatron files at `prefixes`."""
+    from tokenmill.store.importing import import_megatron
+
+    with progress.quietly(quiet):
+        store = import_megatron(prefixes, tokenizer, out, overwrite=overwrite)
+        progress.note(f"{store.folder} refers to {format_amount(store.manifest.statistics)}, which stay where they are")
+    return Tokens(Reader(store))
 
 
 def _splits_of(corpus: Any) -> Mapping[str, Any] | None:

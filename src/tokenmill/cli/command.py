@@ -85,7 +85,8 @@ def _call(name: str, options: Options) -> Options:
         options[key] = _corpus(options[key], options)
     if name == "extend":
         options.setdefault("corpus", None)
-    result = getattr(import_module(f"tokenmill.api.{name}"), name)(*given, **options)
+    module, function = ("tokenize", "import_files") if name == "import" else (name, name)
+    result = getattr(import_module(f"tokenmill.api.{module}"), function)(*given, **options)
     summary: Options = result if isinstance(result, dict) else result.summary
     return summary
 

@@ -88,7 +88,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     top = Parser(prog="tokenmill", description=about)
     top.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for define in (_train, _count, _extend, _prune, _tokenize, _export, _show, _compare, _info, _compile):
+    for define in (_train, _count, _extend, _prune, _tokenize, _import, _export, _show, _compare, _info, _compile):
         command = commands.add_parser(define.__name__[1:], help=define.__doc__, description=define.__doc__)
         define(command)
         command.switch("--quiet", "show errors only")
@@ -167,6 +167,14 @@ def _tokenize(command: Parser) -> None:
     command.switch("--append", "encode only the files that the store lacks, and put them after its documents")
     _reading(command)
     _running(command, cluster=True)
+
+
+def _import(command: Parser) -> None:
+    """Make a store of other tools' Megatron files, without copying them."""
+    command.valued("prefixes", "PREFIX", "the paths or URLs of .bin and .idx pairs, without the suffix", nargs="+")
+    command.output("out", "DIR", "the folder or URL of the token store")
+    _tokenizer(command)
+    command.switch("--overwrite", "replace an earlier output")
 
 
 def _export(command: Parser) -> None:

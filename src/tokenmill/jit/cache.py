@@ -12,24 +12,22 @@ import numpy as np
 import orjson
 import xxhash
 
-from tokenmill.errors import TokenmillError
 from tokenmill.jit.fingerprint import fingerprint
 from tokenmill.jit.machine_code import Code
 from tokenmill.jit.processors import Level, triple
 from tokenmill.jit.source import Signature, Source
-from tokenmill.storage.files import cache_folder, chosen_cache_folder, write_file
+from tokenmill.storage.cache_files import read_checked, try_write_checked
+from tokenmill.storage.files import cache_folder, chosen_cache_folder
 from tokenmill.version import __version__
 
 SHIPPED = Path(__file__).with_name("shipped")  # Laid out as the cache is. Only a platform wheel has it.
 KERNELS = "kernels"
 
-_CHECKSUM_BYTES = 8
-
 
 def file_name(source: Source, signature: Signature, level: Level) -> str:
     """It holds a digest of all that the code depends on, so code that does not fit is never found."""
     key = xxhash.xxh3_128_hexdigest(f"{toolchain()} {level} {fingerprint(source, signature)}".encode())
-    return f"{source.function.__name__.strip('_')}-{key}"
+    return f"{source.function.__name__.strip('_')}-{key}.code"
 
 
 def folders_to_read() -> list[Path]:
@@ -40,32 +38,20 @@ def folders_to_read() -> list[Path]:
 def read(name: str) -> Code | None:
     """None unless there is sound code of this name."""
     for folder in folders_to_read():
-        with suppress(OSError):
-            if code := unpack(name, (folder / KERNELS / name).read_bytes()):
-                return code
+        if content := read_checked(folder / KERNELS / name):
+            head, _, object_file = bytes(content).partition(b"\n")
+            return Code._make([*orjson.loads(head), object_file])
     return None
 
 
 def write(name: str, code: Code) -> None:
-    """A full disk costs only the time to compile again. So does an upgrade while this process runs."""
-    with suppress(OSError, TokenmillError):
-        if _compiler_digest() == _IMPORTED_COMPILER:
-            (cache_folder() / KERNELS).mkdir(exist_ok=True)
-            write_file(cache_folder() / KERNELS / name, pack(name, code))
+    """After an upgrade while this process runs, the code would not be what its name says."""
+    if _compiler_digest() == _IMPORTED_COMPILER:
+        try_write_checked(cache_folder() / KERNELS / name, pack(code))
 
 
-def pack(name: str, code: Code) -> bytes:
-    """The checksum covers the name, so that one kernel's file cannot pass for another's."""
-    body = orjson.dumps(code[:-1]) + b"\n" + code.object_file
-    return xxhash.xxh3_64_digest(name.encode() + body) + body
-
-
-def unpack(name: str, content: bytes) -> Code | None:
-    checksum, body = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-    if checksum != xxhash.xxh3_64_digest(name.encode() + body):
-        return None
-    head, _, object_file = body.partition(b"\n")
-    return Code._make([*orjson.loads(head), object_file])
+def pack(code: Code) -> bytes:
+    return orjson.dumps(code[:-1]) + b"\n" + code.object_file
 
 
 @cache

@@ -4,7 +4,6 @@ Each class is learned by letting the library split a string of every character, 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -13,10 +12,9 @@ import orjson
 import xxhash
 from numpy.typing import NDArray
 
-from tokenmill.errors import TokenmillError
 from tokenmill.jit.cache import folders_to_read
 from tokenmill.spec import library
-from tokenmill.storage.files import write_file
+from tokenmill.storage.cache_files import read_checked, try_write_checked
 from tokenmill.text.utf8 import CODE_POINTS
 from tokenmill.types import Array, Bytes, Int64s, Json
 
@@ -26,7 +24,6 @@ NO_SCRIPT = 0
 
 _SURROGATES = range(0xD800, 0xE000)
 _PROBE_CHARACTERS = 1 << 14  # The library holds the GIL while it splits.
-_CHECKSUM_BYTES = 16
 
 
 @cache
@@ -134,20 +131,12 @@ def partition(classes: Sequence[Ranges]) -> tuple[Int64s, NDArray[np.bool_]]:
 
 
 def _remembered(name: str, probe: Callable[[], Ranges]) -> Ranges:
-    """What `probe` returns. Its file's checksum covers the name too, so one file cannot pass for another."""
-    key = f"{library.VERSION} {name}\n".encode()
+    """What `probe` returns."""
     for folder in folders_to_read():  # Only the last is written to.
-        path = folder / "unicode" / f"{library.VERSION}-{xxhash.xxh3_128_hexdigest(key)}"
-        with suppress(OSError):
-            content = path.read_bytes()
-            checksum, body = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
-            if checksum == xxhash.xxh3_128_digest(key + body):
-                return tuple(map(tuple, orjson.loads(body)))
-    ranges = probe()
-    body = orjson.dumps(ranges)
-    with suppress(OSError, TokenmillError):  # A full disk costs only the time to probe again.
-        path.parent.mkdir(exist_ok=True)
-        write_file(path, xxhash.xxh3_128_digest(key + body) + body)
+        path = folder / "unicode" / f"{library.VERSION}-{xxhash.xxh3_128_hexdigest(name.encode())}"
+        if content := read_checked(path):
+            return tuple(map(tuple, orjson.loads(content)))
+    try_write_checked(path, orjson.dumps(ranges := probe()))
     return ranges
 
 

@@ -10,16 +10,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from tokenmill.encode.prepared import PreparedModel
-from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import Resources
 from tokenmill.spec import library
 from tokenmill.spec.config import Config
 from tokenmill.spec.spec import Spec
-from tokenmill.storage.files import cache_folder, write_file
+from tokenmill.storage.cache_files import read_checked, try_write_checked
+from tokenmill.storage.files import cache_folder
 from tokenmill.tokenizer.folder import NEW_TOKENS, OLD_IDS, RECORD, VOCABULARY, read_bytes
 from tokenmill.tokenizer.loading import locate
 from tokenmill.tokenizer.model_classes import note_class_difference
@@ -31,7 +30,6 @@ MAX_CACHED = 16
 # The peak of loading a tokenizer and building its tables, as measured, for each comma in its file.
 _BYTES_PER_COMMA = 280
 _UNIGRAM_BYTES_PER_COMMA = 400
-_CHECKSUM_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -46,10 +44,8 @@ class Prepared:
     def save(self) -> None:
         """Puts it into the cache once its tables are built, and removes those that were written longest ago."""
         if self.unsaved and isinstance(self.spec.model, PreparedModel) and self.spec.model.is_built:
-            with suppress(OSError, TokenmillError):  # A full disk costs only the time to prepare it again.
-                body = pickle.dumps(replace(self, unsaved=None), pickle.HIGHEST_PROTOCOL)
-                self.unsaved.parent.mkdir(exist_ok=True)
-                write_file(self.unsaved, body + _checksum(self.unsaved, body))
+            try_write_checked(self.unsaved, pickle.dumps(replace(self, unsaved=None), pickle.HIGHEST_PROTOCOL))
+            with suppress(OSError):
                 for old in sorted(self.unsaved.parent.glob("[!.]*"), key=os.path.getmtime)[:-MAX_CACHED]:
                     old.unlink()
 
@@ -78,7 +74,8 @@ def prepare_tokenizer(
     if isinstance(source, str | os.PathLike) and isinstance(parse_special, bool | list | tuple):
         source, file, config = locate(source)
         path = _cache_path(file, repr([config.settings, parse_special, names, chat]))
-    if path and (found := _read(path)):
+    if path and (content := read_checked(path)):
+        found: Prepared = pickle.loads(content)
         note_class_difference(found.spec, found.config, file)
         return found, resources.holding(2 * path.stat().st_size, f"the tokenizer {source}")
     tokenizer, resources = load_within(source, resources)
@@ -102,18 +99,3 @@ def _cache_path(file: Path, options: str) -> Path | None:
     stamps = sorted((name, os.stat(f"{folder}/{name}").st_mtime_ns) for folder, name in found if name.endswith(".py"))
     key.update(ascii([file.name, options, library.VERSION, stamps]).encode())
     return cache_folder() / "tokenizers" / key.hexdigest()
-
-
-def _read(path: Path) -> Prepared | None:
-    with suppress(OSError):
-        content = np.fromfile(path, np.uint8).data  # NumPy asks for huge pages, which are filled sooner.
-        if content[-_CHECKSUM_BYTES:] == _checksum(path, content[:-_CHECKSUM_BYTES]):
-            found: Prepared = pickle.loads(content)
-            return found
-    return None
-
-
-def _checksum(path: Path, body: bytes | memoryview) -> bytes:
-    checksum = xxhash.xxh3_128(path.name.encode())
-    checksum.update(body)
-    return checksum.digest()
