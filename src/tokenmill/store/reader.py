@@ -13,6 +13,7 @@ from tokenmill.store.checksums import Piece
 from tokenmill.store.columns import COLUMNS, HASH, IDS, KEPT, MASK, ROW
 from tokenmill.store.manifest import Part, StoreSettings, digest
 from tokenmill.store.store import Store
+from tokenmill.text.strings import Strings
 from tokenmill.types import Array, Int64s, Json
 
 REQUESTS = 16  # To a remote store, at once.
@@ -168,7 +169,7 @@ class Reader(Documents):
                     rows = group.slice(at - begin, min(run, begin + len(group) - at))
                     values = dict(zip(kept.names, conform(rows, kept).columns, strict=True))
                     values |= _locate_rows(store, part, at, at + len(rows), names)
-                    values |= {N_TOKENS: index.lengths(at, at + len(rows))} if index else {}
+                    values |= {N_TOKENS: as_arrow(index.lengths(at, at + len(rows)))} if index else {}
                     yield from pa.table([values[name] for name in names], schema=schema).to_batches()
 
     def _by_document(self, first: int, stop: int) -> Iterator[tuple[Store, Part, int, int]]:
@@ -220,11 +221,23 @@ def _locate_rows(store: Store, part: Part, first: int, stop: int, names: Sequenc
         return {}
     inputs, rows = store.origins.locate(store.read_values(part, ROW, first, stop))
     if SOURCE_FILE not in names:
-        return {SOURCE_ROW: rows}
+        return {SOURCE_ROW: as_arrow(rows)}
     starts = np.flatnonzero(np.diff(inputs, prepend=-1))
-    files = map(store.origins.find_file, inputs[starts].tolist())
-    texts = pa.array([file and file.encode(errors="backslashreplace") for file in files], pa.string())
-    return {SOURCE_ROW: rows, SOURCE_FILE: texts.take(np.arange(len(starts)).repeat(np.diff(starts, append=len(rows))))}
+    files = list(map(store.origins.find_file, inputs[starts].tolist()))
+    texts = Strings.of((file or "").encode(errors="backslashreplace") for file in files)
+    buffers = np.packbits(texts.lengths > 0, bitorder="little"), texts.offsets.astype(np.int32), texts.text
+    distinct = pa.Array.from_buffers(pa.string(), len(files), list(map(pa.py_buffer, buffers)))
+    places = np.arange(len(starts)).repeat(np.diff(starts, append=len(rows)))
+    return {SOURCE_ROW: as_arrow(rows), SOURCE_FILE: distinct.take(as_arrow(places))}
+
+
+def as_arrow(numbers: Int64s) -> Any:
+    """`pyarrow.array` would import pandas."""
+    import pyarrow as pa
+
+    return pa.Array.from_buffers(
+        pa.int64(), len(numbers), [None, pa.py_buffer(np.ascontiguousarray(numbers, np.int64))]
+    )
 
 
 class Stream:
