@@ -74,6 +74,7 @@ def test_no_number_of_words_is_named_when_the_vocabulary_alone_is_too_large(tmp_
         lambda old: tokenmill.train(DOCUMENTS, like=old, memory="400M"),
         lambda old: tokenmill.count(DOCUMENTS, like=old, memory="400M"),
         lambda old: tokenmill.prune(DOCUMENTS, tokenizer=old, vocab_size=400, memory="400M"),
+        lambda old: tokenmill.extend(DOCUMENTS, tokenizer=old, add=10, memory="400M"),
     ],
 )
 def test_an_old_vocabulary_that_is_too_large_is_refused_unparsed(tmp_path, job):
