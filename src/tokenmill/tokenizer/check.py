@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.allocator import release_freed_memory
 from tokenmill.spec import library
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, numbered
@@ -27,9 +28,12 @@ _BYTE_OF = {token: bytes([byte]) for byte, token in enumerate(BYTE_TOKENS)}
 def check(made: Definition, sample: list[str]) -> None:
     """Fails unless all ids exist, and the sample encodes as in the library and loses only what the pipeline drops."""
     texts = [text[:SAMPLE_CHARACTERS] for text in sample[:: len(sample) // SAMPLE_TEXTS + 1]] + list(PROBES)
+    release_freed_memory()  # This is often the peak of a job.
     with progress.phase("checking the tokenizer"), progress.quietly(True):
         reference = made.spec.in_library()
         fault = next(_wrong_ids(made, reference), None) or next(_wrong_encodings(made, reference, texts), None)
+    del reference
+    release_freed_memory()
     if fault:
         raise TokenmillError(f"the new tokenizer failed its own check: {fault}; please report this fault in tokenmill")
 

@@ -19,7 +19,7 @@ from tokenmill.models.algorithms import trainer
 from tokenmill.models.recipe import Recipe
 from tokenmill.progress import format_count
 from tokenmill.spec.definition import Definition
-from tokenmill.spec.models import Model
+from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.presets import PRESETS
 from tokenmill.tokenizer.bases import load_base
 from tokenmill.tokenizer.loading import locate
@@ -32,6 +32,7 @@ _SELECTION_SHARE = 0.3  # Of the spare memory, for words that wait to be chosen.
 _LEAST_BYTES_PER_WORD = 72  # To rank a word for the sample. No trainer takes less.
 _BYTES_PER_WORD, _BYTES_PER_BYTE = 64, 10  # To split words with an old vocabulary.
 _BYTES_PER_OLD_TOKEN = 400  # The tables with which it splits them.
+_BYTES_PER_MERGE = 600
 _ENOUGH_WORDS = 10_000  # A sample of fewer, and of under a hundredth, makes too poor a vocabulary to be advised.
 _CHECKING_PER_LOADING = 3  # Checking a tokenizer takes up to so many times what loading it does.
 _DEFAULT_WORDS_BYTES = 1300 * MIB  # To learn from as many words as are taken by default, of 16 bytes each.
@@ -80,8 +81,8 @@ class Stage:
             tuple(each.words for each in self._chosen),
         )
         if not self.figures.words:
-            read = format_count(sum(ledger_of(counts).documents for counts in sources), "document")
-            raise TokenmillError(f"the corpus has no words to train on in its {read}; check the input")
+            documents = format_count(sum(ledger_of(counts).documents for counts in sources), "document")
+            raise TokenmillError(f"the corpus has no words to train on in its {documents}; check the input")
 
     def size_under(self, max_words: int | None) -> tuple[int, int]:
         """The words and their bytes, under the job's own `--max-words` or this other one."""
@@ -114,6 +115,8 @@ def estimate_training(model: Model, recipe: Recipe, old_tokens: int = 0) -> Esti
 def estimate_keeping(model: Model, tokens: int) -> Estimate:
     """For a job that splits the words with an old vocabulary, and then checks one of so many `tokens`."""
     fixed = tokens * trainer(model).BYTES_PER_TOKEN + model.id_count * _BYTES_PER_OLD_TOKEN
+    if isinstance(model, Bpe):  # One that was converted from ranks has several merges for each token.
+        fixed += max(len(model.merges) - model.id_count, 0) * tokens // model.id_count * _BYTES_PER_MERGE
     return lambda words, size: fixed + words * _BYTES_PER_WORD + size * _BYTES_PER_BYTE
 
 
