@@ -35,8 +35,8 @@ class Mix:
         stores = (store for blocks in self._sources for store in packing_of(blocks).reader.stores)
         self._requests = REQUESTS if any(store.is_remote for store in stores) else 1
         ends = sorted((items[0], items[-1])) if items else (0, 0)
-        has_phases = any(ends[0] < phase.first <= ends[1] for phase in schedule.phases)
-        self._order = OrderGuard(len(items)) if has_phases else None
+        changes_weights = any(ends[0] < phase.first <= ends[1] for phase in schedule.phases)
+        self._order = OrderGuard(len(items)) if changes_weights else None
 
     def __len__(self) -> int:
         return len(self._items)
@@ -146,6 +146,11 @@ def mix(
 
 def sources_of(data: Mix) -> dict[str, Blocks]:
     return dict(zip(data._names, data._sources, strict=True))
+
+
+def has_phases(data: Mix) -> bool:
+    """Whether the weights change within these items, so that shuffling them would undo something."""
+    return data._order is not None
 
 
 def exact(name: str, value: object) -> Fraction:
