@@ -24,11 +24,11 @@ FLAGS = {
     f"--pad-token --work-dir --cluster {READING} {RUNNING}",
     "count": f"-o --output --like --special --split --work-dir --cluster {READING} {RUNNING}",
     "extend": f"-o --output --tokenizer --add --split --min-frequency --max-token-length --max-words --work-dir "
-    f"--special --weights --alpha --cluster {READING} {RUNNING}",
+    f"--special --chat-template --weights --alpha --cluster {READING} {RUNNING}",
     "prune": "-o --output --tokenizer --vocab-size --split --max-words --weights --alpha --work-dir "
     f"--cluster {READING} {RUNNING}",
     "tokenize": "-o --output --tokenizer --bos --no-bos --eos --no-eos --bos-token --eos-token --parse-special "
-    f"--chat --chat-template --loss --fingerprint --append --cluster {READING} {RUNNING}",
+    f"--chat --chat-template --template-arg --loss --fingerprint --append --cluster {READING} {RUNNING}",
     "export": f"-o --output --to --block-size --packing --last --overlong --weights --seed --validation "
     f"--tokenizer-name {RUNNING}",
     "show": "--document --block --block-size --packing --quiet --json",

@@ -199,7 +199,7 @@ def test_two_nanotron_exports_can_name_one_tokenizer(tokens, tmp_path, capsys):
     from transformers import AutoTokenizer
 
     name = run(tokenmill.tokenize(["a"], small_tokenizer(), tmp_path / "one"), tmp_path / "a", "nanotron")["tokenizer"]
-    assert f"--tokenizer-name {name}" in capsys.readouterr().err
+    assert f"{name!r}" in capsys.readouterr().err
     run(tokens, tmp_path / "b", "nanotron", tokenizer_name=name, validation=0.5)
     assert [path.read_text().split("\n")[0] for path in tmp_path.rglob("*.metadata")] == [f"{name}|2"] * 3
     assert len(AutoTokenizer.from_pretrained(name)) == 500

@@ -10,8 +10,9 @@ from tokenmill.dataset.blocks import Blocks, packing_of
 from tokenmill.dataset.mixing import Mix, sources_of
 from tokenmill.errors import UsageError
 from tokenmill.execution.resources import Resources
-from tokenmill.exports.gathering import Gatherer, Spans, group_by
+from tokenmill.exports.gathering import MAX_SPANS, Gatherer, Spans, group_by, tokens_per_read
 from tokenmill.exports.shuffling import Rows
+from tokenmill.exports.writing import offsets_of
 from tokenmill.types import Array, Bytes, Int64s
 
 MAX_BLOCKS = 1 << 12  # In a batch, however small they are.
@@ -29,6 +30,14 @@ class Batch(NamedTuple):
     starts: Int64s  # Of each stretch of a document, in `ids`.
     filled: Int64s  # The tokens in each block, without its padding.
 
+    def split(self, blocks: int, room: Int64s) -> Iterator["Batch"]:
+        """Views of so many blocks each. `room` is what each block takes up in `ids`."""
+        offsets = offsets_of(room)
+        for first in range(0, len(room), blocks):
+            start, stop = offsets[first], offsets[min(first + blocks, len(room))]
+            starts = self.starts[self.starts.searchsorted(start) : self.starts.searchsorted(stop)] - start
+            yield Batch(self.ids[start:stop], self.mask[start:stop], starts, self.filled[first : first + blocks])
+
 
 class BlockReader:
     def __init__(self, data: Blocks | Mix, resources: Resources) -> None:
@@ -43,12 +52,12 @@ class BlockReader:
         """Converts each batch in turn, or refuses if the budget cannot hold one and `token_bytes` for each token."""
         stretches = min(self.size, sum(source.documents for source in self.sources))
         needed = (TOKEN_BYTES + token_bytes) * self.size + STRETCH_BYTES * stretches
-        threads = self._resources.holding(needed, f"a block of {self.size:,} tokens").threads
-        gatherer = Gatherer(self.sources, threads)
+        resources = self._resources.holding(needed, f"a block of {self.size:,} tokens")
+        gatherer = Gatherer(self.sources, resources.threads)
         with progress.phase("exporting", len(self._data), "blocks") as phase:
-            for indices in self._batch_indices():
-                yield convert(self._read(gatherer, indices, padded))
-                phase.advance(len(indices))
+            for rows, items in self._locate_reads(tokens_per_read(resources)):
+                yield from map(convert, self._read(gatherer, rows, items, padded))
+                phase.advance(items.item(-1) + 1)
 
     def stretches(self) -> Iterator[Rows]:
         """Those of all blocks, in order."""
@@ -72,13 +81,25 @@ class BlockReader:
         order = (joined := np.concatenate(items)).argsort(kind="stable")
         return np.concatenate(rows)[order], joined[order]
 
-    def _read(self, gatherer: Gatherer, indices: range, padded: bool) -> Batch:
-        rows, items = self._locate(indices)
+    def _locate_reads(self, tokens: int) -> Iterator[tuple[Rows, Int64s]]:
+        """As `_locate`, for as many batches at a time as have so many `tokens`, or `MAX_SPANS` stretches."""
+        located, blocks, stretches = [], 0, 0
+        for indices in self._batch_indices():
+            rows, items = self._locate(indices)
+            located.append((rows, items + blocks))
+            blocks, stretches = blocks + len(indices), stretches + len(rows)
+            if (blocks + self._step) * self.size > tokens or stretches >= MAX_SPANS or indices.stop == len(self._data):
+                rows, items = map(np.concatenate, zip(*located, strict=True))
+                located, blocks, stretches = [], 0, 0
+                yield rows, items
+
+    def _read(self, gatherer: Gatherer, rows: Rows, items: Int64s, padded: bool) -> Iterator[Batch]:
         sources, starts, lengths = rows.T
-        firsts = items.searchsorted(np.arange(len(indices)))
+        numbers = np.arange(items[-1] + 1)
+        firsts = items.searchsorted(numbers)
         targets, filled = lengths.cumsum() - lengths, np.add.reduceat(lengths, firsts)
         if padded:
-            targets += (np.arange(len(indices)) * self.size - targets[firsts])[items]
+            targets += (numbers * self.size - targets[firsts])[items]
             pad_ids = np.array([packing.pad_id for packing in self.packings])[sources[firsts]]
             if pad_ids.max() > np.iinfo(gatherer.dtype).max:
                 raise UsageError(f"pad_id={pad_ids.max()} is not a token of the tokenizer; export blocks without it")
@@ -88,4 +109,6 @@ class BlockReader:
         spans, mask = Spans(starts, lengths, targets), np.zeros(len(ids), np.uint8)
         gatherer.copy(sources, spans, ids)
         gatherer.copy(sources, spans, mask, masks=True)
-        return Batch(ids, mask, targets, filled)
+        return Batch(ids, mask, targets, filled).split(
+            self._step, np.full_like(filled, self.size) if padded else filled
+        )

@@ -42,7 +42,7 @@ def choose_eos(text: Text, store: Store, to: str, has_masks: bool, resources: Re
             return Eos(unused[0], specials[unused[0]], is_added=True)
         advice = "add a special token that the template does not print with tokenmill extend, and tokenize again"
     elif has_masks:
-        advice = "use --to megatron-bridge, olmo or arrow"
+        advice = "use --to megatron-bridge, --to olmo or --to arrow"
     else:
         advice = "tokenize so that one EOS ends each document and stands nowhere else, or use --to arrow"
     if to == "megatron":

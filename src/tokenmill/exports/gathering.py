@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.dataset.split import Side, runs_of
+from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import unsigned
@@ -23,6 +24,8 @@ WINDOW_TOKENS = 1 << 22
 MIN_MAPPED = 16  # Spans in a window. Fewer are read quicker one by one, and a cold disk then reads nothing around them.
 MAX_SPANS = 1 << 18  # That are sorted at once.
 MAX_READ = 1 << 12  # Spans that are read one by one, at once.
+SPARE_PER_BATCH = 64 * MIB
+MAX_BATCHES = 16
 
 
 class Spans(NamedTuple):
@@ -34,6 +37,11 @@ class Spans(NamedTuple):
 
     def select(self, which: Array | slice) -> "Spans":
         return Spans(self.starts[which], self.lengths[which], self.targets[which])
+
+
+def tokens_per_read(resources: Resources) -> int:
+    """How much to copy at once. The more it is, the more documents share the cost of mapping each window."""
+    return resources.batch_bytes * min(max(resources.spare // SPARE_PER_BATCH, 1), MAX_BATCHES)
 
 
 def cut_spans(spans: Spans, bounds: Int64s) -> tuple[Int64s, Spans]:

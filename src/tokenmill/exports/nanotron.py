@@ -24,7 +24,7 @@ def write_documents(export: Export, split: str, text: Text) -> Json:
     lines = [f"{tokenizer}|{np.dtype(export.dtype).itemsize}", str(text.tokens), _format_tokens(text.tokens)]
     export.target.write(f"{name}.metadata", "\n".join(lines).encode(errors="surrogateescape"))
     if split == TRAIN and not export.tokenizer_name:
-        progress.note(f"any other export for the same nanotron run needs --tokenizer-name {tokenizer}")
+        progress.note(f"any other export for the same nanotron run needs --tokenizer-name {tokenizer!r}")
     return {"documents": documents, "tokenizer": tokenizer}
 
 

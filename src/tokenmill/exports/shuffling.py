@@ -10,8 +10,8 @@ from xxhash import xxh3_64_intdigest
 
 from tokenmill import progress
 from tokenmill.dataset.order import _MIN_SIDE, _ROUND_PAIRS, SHUFFLING, key_of
-from tokenmill.execution.resources import MIB, Resources
-from tokenmill.exports.gathering import MAX_SPANS, Gatherer, Spans, group_by
+from tokenmill.execution.resources import Resources
+from tokenmill.exports.gathering import MAX_SPANS, Gatherer, Spans, group_by, tokens_per_read
 from tokenmill.storage.files import writing
 from tokenmill.storage.mapping import mapped
 from tokenmill.store.reader import Documents
@@ -19,8 +19,6 @@ from tokenmill.types import Array, Int64s
 
 RUN = 1 << 17  # The documents that are put in order together.
 MIN_RUN = 1 << 7  # Of one source.
-SPARE_PER_BATCH = 64 * MIB  # The more is read at once, the more documents share the cost of mapping each window.
-MAX_BATCHES = 16
 
 Rows = Int64s  # One for each document: the number of its source, and its start and length there.
 _ROW = np.dtype((np.int64, 3))
@@ -33,7 +31,7 @@ class Reordered:
         self, sources: Sequence[Documents], order: Iterable[Rows], scratch: Path, resources: Resources
     ) -> None:
         self._gatherer, self._scratch = Gatherer(sources, resources.threads), scratch
-        self._batch_tokens = resources.batch_bytes * min(max(resources.spare // SPARE_PER_BATCH, 1), MAX_BATCHES)
+        self._batch_tokens = tokens_per_read(resources)
         self.name, self.documents = "the export", 0
         taken = np.zeros(len(sources), np.int64)
         with progress.phase("ordering", unit="documents") as phase, writing(scratch), scratch.open("wb") as file:

@@ -110,7 +110,7 @@ def _check_stores(stores: list[Store], to: str, tokenizer_name: str | None) -> N
     if masked and not form.masks:
         raise UsageError(
             f"{to} cannot hold the loss masks of {masked[0].folder}, so a model would be trained on the prompts too; "
-            f"use --to {' or '.join(name for name, other in FORMATS.items() if other.masks)}"
+            f"use {' or '.join(f'--to {name}' for name, other in FORMATS.items() if other.masks)}"
         )
     if tokenizer_name is not None and not (form.names_tokenizer and tokenizer_name):
         raise UsageError("--tokenizer-name takes the Hub id or path to record for --to nanotron; else leave it out")
