@@ -117,9 +117,9 @@ def test_a_dataset_of_no_blocks(tokens):
     assert tokens.blocks(10**6).to_datasets().to_dict() == {"input_ids": [], "labels": []}
 
 
-@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("options", [{}, {"seed": 0}, {"validation": 0.3}])
 @pytest.mark.parametrize("to", OF_DOCUMENTS)
-def test_a_flipped_bit_stops_the_export_and_leaves_the_earlier_one(tokens, tmp_path, to, seed):
+def test_a_flipped_bit_stops_the_export_and_leaves_the_earlier_one(tokens, tmp_path, to, options):
     run(tokens, tmp_path / "out", to)
     before, part = (
         files_in(tmp_path / "out"),
@@ -127,7 +127,7 @@ def test_a_flipped_bit_stops_the_export_and_leaves_the_earlier_one(tokens, tmp_p
     )
     part.write_bytes(part.read_bytes()[:-1] + b"\x40")
     with pytest.raises(TokenmillError, match=f"{part.name} is damaged"):
-        run(tokens, tmp_path / "out", to, seed=seed, overwrite=True)
+        run(tokens, tmp_path / "out", to, overwrite=True, **options)
     assert files_in(tmp_path / "out") == before
 
 
@@ -157,6 +157,8 @@ def test_overwrite_replaces_only_an_earlier_export(tokens, tmp_path):
         ("olmo", {"block_size": 8}),
         ("npy", {}),
         ("llmc", {"weights": [1, 2]}),
+        ("llmc", {"weights": 1}),
+        ("llmc", {"weights": {1: 1}}),
         ("llmc", {"weights": [0]}),
         ("llmc", {"weights": [-1]}),
         ("llmc", {"seed": -1}),

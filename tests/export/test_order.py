@@ -16,6 +16,7 @@ from tokenmill import Tokens
 from tokenmill.dataset.order import SHUFFLING, key_of, shuffled
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.exports import gathering, shuffling
+from tokenmill.exports.formats import FORMATS
 
 
 def naive_shuffle(stores, weights, seed):
@@ -69,13 +70,17 @@ def mixed(tmp_path):
     sources = {name: real_store(tmp_path / name, documents[at::2]) for at, name in enumerate("ab")}
     blocks = {"a": sources["a"].blocks(8, last="pad", boundaries=True)}
     blocks["b"] = sources["b"].blocks(8, packing="best-fit", boundaries=True, pad_id=999)
-    phases = [(0, {"a": 1, "b": 0}), (9, {"a": 1, "b": 3})]
-    return tokenmill.mix(blocks, weights=phases, length=60, max_epochs=2)[3:], blocks, sources
+    return tokenmill.mix(blocks, weights={"a": 2, "b": 3}, length=60, max_epochs=2)[3:], blocks, sources
 
 
-def test_a_mix_is_exported_item_by_item(mixed, tmp_path):
+@pytest.mark.kernels
+@pytest.mark.parametrize(("batches", "stretches"), [(1, 1000), (3, 1000), (16, 20)])
+def test_a_mix_is_exported_item_by_item(mixed, tmp_path, monkeypatch, batches, stretches):
     from datasets import load_from_disk
 
+    monkeypatch.setattr(gathering, "SPARE_PER_BATCH", 1)
+    monkeypatch.setattr(gathering, "MAX_BATCHES", batches)
+    monkeypatch.setattr("tokenmill.exports.blocks.MAX_SPANS", stretches)
     data, fingerprints = mixed[0], set()
     for at, source in enumerate([data, data[::-1], mixed[1]["b"]]):
         assert run(source, tmp_path / str(at), "arrow")["blocks"] == len(source)
@@ -99,6 +104,20 @@ def test_a_trainer_that_cuts_its_own_blocks_gets_the_whole_documents_of_a_mix(mi
     ]
     exported = IndexedDataset(run(data, tmp_path / "out", "megatron")["prefix"])
     assert [ids.tolist() for ids in exported[:]] == expected
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_phases_are_kept_or_refused(mixed, tmp_path, to):
+    data = tokenmill.mix(mixed[1], weights=[(0, {"a": 1, "b": 0}), (9, {"a": 0, "b": 1})], length=18)
+    for at, phase in enumerate([data[:9], data[9:]]):
+        run(phase, tmp_path / str(at), to)
+    if to == "nanotron":
+        run(data, tmp_path / "out", to)
+        first, second, whole = ((tmp_path / name / "data.ds").read_bytes() for name in ("0", "1", "out"))
+        assert whole == first + second
+    else:
+        with pytest.raises(UsageError, match="undo the phases"):
+            run(data, tmp_path / "out", to)
 
 
 def test_sources_that_cannot_be_exported(mixed, tmp_path):

@@ -3,7 +3,9 @@
 import gzip
 import json
 import random
+import runpy
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -105,6 +107,7 @@ def test_megatron_bridge_gets_a_shifted_mask(chats, tmp_path, monkeypatch, seed)
     """For each sequence, its reader takes all ids but the last as inputs, and as many entries of the mask."""
     monkeypatch.setattr(megatron_bridge, "ROW_GROUPS", 2)
     monkeypatch.setattr(gathering, "MIN_MAPPED", 1)
+    monkeypatch.setattr(gathering, "SPARE_PER_BATCH", 1)
     summary = run(chats, tmp_path / "out", "megatron-bridge", block_size=SIZE, seed=seed, validation=0.3)
     sequences = []
     for split, counted in (("train", summary), ("validation", summary["validation"])):
@@ -118,6 +121,15 @@ def test_megatron_bridge_gets_a_shifted_mask(chats, tmp_path, monkeypatch, seed)
             sequences += cut_at(row["seq_start_id"], row["input_ids"], row["loss_mask"])
     assert lessons((ids, [0, *mask[:-1]]) for ids, mask in sequences) == EXPECTED
     assert not any(mask[-1] for _, mask in sequences)
+
+
+def test_the_torchtitan_example_shifts_the_labels(chats):
+    """torchtitan compares each position's output with the label in the same place."""
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "feed_torchtitan.py"))
+    batch = example["join_blocks"](list(chats.blocks(SIZE)))
+    sequences = cut_at(np.flatnonzero(batch["positions"] == 0), batch["input_ids"].tolist(), batch["labels"].tolist())
+    found = [[*ids[: at + 1], label] for ids, labels in sequences for at, label in enumerate(labels) if label != -100]
+    assert sorted(found) == EXPECTED
 
 
 def olmo_documents(out):
@@ -186,13 +198,14 @@ def test_nanotron_splits_at_the_stores_own_eos(own_eos, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_megatron_splits_at_the_stores_own_eos(own_eos, tmp_path):
+def test_megatron_splits_at_the_stores_own_eos(own_eos, tmp_path, capsys):
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.indexed_dataset import IndexedDataset
     from megatron.core.datasets.utils import Split
     from transformers import AutoTokenizer
 
     summary = run(own_eos, tmp_path / "out", "megatron")
+    assert f"give the trainer the tokenizer in {summary['tokenizer']}" in capsys.readouterr().err
     prefix, eod = summary["prefix"], AutoTokenizer.from_pretrained(summary["tokenizer"]).eos_token_id
     options = {"reset_position_ids": True, "reset_attention_mask": False, "eod_mask_loss": False}
     options |= {"tokenizer": SimpleNamespace(eod=eod, vocab_size=501, unique_identifiers={}), "split": "1,0,0"}

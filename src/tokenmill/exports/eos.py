@@ -37,7 +37,7 @@ def choose_eos(text: Text, store: Store, to: str, has_masks: bool, resources: Re
         if unused := _find_unused(text, list(specials), store.manifest.settings.vocab_size, resources):
             progress.note(
                 f"{to} splits at every EOS, so each conversation is followed by {specials[unused[0]]!r}, which is not "
-                "a target; the export's tokenizer names it as EOS, so generate with the store's own tokenizer"
+                "a target; generate with the store's own tokenizer"
             )
             return Eos(unused[0], specials[unused[0]], is_added=True)
         advice = "add a special token that the template does not print with tokenmill extend, and tokenize again"
@@ -60,6 +60,8 @@ def write_tokenizer(target: Staging, store: Store, eos: Eos) -> None:
             target.write(f"{TOKENIZER}/{name}", store.tokenizer_file(name))
     settings = {"tokenizer_class": GENERIC_CLASS} | _read_settings(store) | {"eos_token": eos.token}
     target.write(f"{TOKENIZER}/{CONFIG}", json.dumps(settings, indent=2).encode())
+    if Config(_read_settings(store)).role("eos") not in ("", eos.token):
+        progress.note(f"give the trainer the tokenizer in {target.path / TOKENIZER}, which names {eos.token!r} as EOS")
 
 
 def require_same_eos(name: str, store: Store, eos: Eos) -> None:

@@ -9,6 +9,7 @@ class Format(NamedTuple):
     blocks: bool = False
     masks: bool = False
     splits_at_eos: bool = False  # The trainer takes each EOS, and nothing else, for the end of a document.
+    keeps_order: bool = False  # The trainer does not shuffle.
     names_tokenizer: bool = False
     max_vocab_size: int | None = None
 
@@ -18,7 +19,7 @@ FORMATS = {
     "megatron": Format("megatron", splits_at_eos=True),
     "megatron-bridge": Format("megatron_bridge", documents=False, blocks=True, masks=True),
     "olmo": Format("olmo", masks=True, splits_at_eos=True),
-    "nanotron": Format("nanotron", splits_at_eos=True, names_tokenizer=True),
+    "nanotron": Format("nanotron", splits_at_eos=True, keeps_order=True, names_tokenizer=True),
     "llmc": Format("llmc"),
     "nanogpt": Format("nanogpt", max_vocab_size=1 << 16),
 }

@@ -1,6 +1,6 @@
 """From stores, blocks or a mix to an export: what goes into each split, and in what order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Sized
 from fractions import Fraction
 from importlib import import_module
 from itertools import accumulate
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tokenmill import progress
 from tokenmill.dataset.blocks import Blocks, packing_of
-from tokenmill.dataset.mixing import Mix, exact, mix
+from tokenmill.dataset.mixing import Mix, exact, has_phases, mix
 from tokenmill.dataset.order import MAX_SEED
 from tokenmill.dataset.split import sides_of
 from tokenmill.dataset.tokens import Tokens, reader_of
@@ -77,6 +77,11 @@ def export_tokens(
         )
     elif not len(data):
         raise TokenmillError(f"{data!r} is empty, so there is nothing to export")
+    elif isinstance(data, Mix) and has_phases(data) and not form.keeps_order:
+        raise UsageError(
+            f"the trainers that read {to} shuffle it, which would undo the phases of this mix; "
+            "export the slice of each phase, such as data[:1000] and data[1000:], and train on them in turn"
+        )
     else:
         packed = {TRAIN: _Split(BlockReader(data, resources), {"blocks": len(data), **data.summary})}
     has_masks = any(store.manifest.settings.chat for store in stores)
@@ -157,6 +162,8 @@ def _choose_documents(
 
 
 def _parse_shares(weights: Sequence[float], sources: int) -> list[Fraction]:
+    if isinstance(weights, Mapping) or not isinstance(weights, Sized):
+        raise UsageError(f"--weights takes a list with a number for each store, not {weights!r}")
     if len(weights) != sources:
         raise UsageError(
             f"--weights has {format_count(len(weights), 'value')} for {format_count(sources, 'source')}; "
