@@ -7,6 +7,7 @@ import threading
 from itertools import chain, pairwise
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 from support.command import summary_of
@@ -129,6 +130,20 @@ def test_a_flipped_bit_stops_the_export_and_leaves_the_earlier_one(tokens, tmp_p
     with pytest.raises(TokenmillError, match=f"{part.name} is damaged"):
         run(tokens, tmp_path / "out", to, overwrite=True, **options)
     assert files_in(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_flipped_bit_stops_a_shuffled_export_of_an_earlier_release(tmp_path, is_remote):
+    released = Path(__file__).parents[1] / "released/0.2/tokens"
+    files = {name: (released / name).read_bytes() for name in files_in(released)}
+    name = max(name for name in files if name.endswith(".bin"))
+    files[name] = bytes([files[name][0] ^ 1]) + files[name][1:]
+    store = f"{'memory://' * is_remote}{tmp_path}/store"
+    for name, content in files.items():
+        with fsspec.open(f"{store}/{name}", "wb") as file:
+            file.write(content)
+    with pytest.raises(TokenmillError, match="is damaged"):
+        run(store, tmp_path / "out", "llmc", seed=0)
 
 
 def test_overwrite_replaces_only_an_earlier_export(tokens, tmp_path):

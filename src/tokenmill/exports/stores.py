@@ -22,7 +22,7 @@ from tokenmill.exports.staging import Staging, staging
 from tokenmill.exports.writing import TRAIN, VALIDATION, Export, Text
 from tokenmill.progress import format_count
 from tokenmill.storage.folders import Location
-from tokenmill.store.manifest import TOKENIZER
+from tokenmill.store.manifest import CHECKSUMS, TOKENIZER
 from tokenmill.store.reader import Documents, Reader, Stream
 from tokenmill.store.store import Store
 from tokenmill.types import Json
@@ -232,8 +232,11 @@ def _unpack(blocks: BlockReader, to: str, target: Staging, resources: Resources)
 
 
 def _verify(stores: list[Store], resources: Resources) -> None:
-    """Reading out of order cannot verify the checksums, so this pass does."""
-    readers = list(map(Reader, stores))
+    """A remote store 1 or 2 has only checksums of whole files, which reading out of order cannot verify."""
+    remote = (store for store in stores if store.is_remote)
+    readers = [Reader(store) for store in remote if any(CHECKSUMS not in part.files for part in store.manifest.parts)]
+    if not readers:
+        return
     with progress.phase("checking the store", sum(reader.tokens for reader in readers), "tokens") as phase:
         for reader in readers:
             for ids in reader.stream(resources.batch_bytes, resources.threads):
