@@ -85,6 +85,19 @@ class Inputs:
         """Each line as a document."""
         return self._jsonl(f"{corpus.stem}-lines.jsonl", lambda: lines_of(documents_of(corpus)))
 
+    def with_fields(self, corpus: Path) -> Path:
+        """With made-up fields round each text, of the kinds that a web crawl has."""
+
+        def rows() -> Iterator[bytes]:
+            for number, text in enumerate(documents_of(corpus)):
+                mixed = number * 0x9E3779B97F4A7C15 % (1 << 64)
+                url = f"https://www.site{mixed % 99991}.example/articles/{mixed:x}.html"
+                row = {"id": f"<urn:uuid:{number:032x}>", "text": text, "url": url, "language": "en"}
+                meta = {"date": "2024-05-01T12:00:00Z", "score": mixed % 5000 / 1000}
+                yield orjson.dumps(row | {"meta": meta}, option=orjson.OPT_APPEND_NEWLINE)
+
+        return self._written(f"{corpus.stem}-fields.jsonl", rows)
+
     def planted(self, corpus: Path, text: str) -> Path:
         """With one more row."""
         return self._written(f"{corpus.stem}-planted.jsonl", lambda: chain([_row(text)], _lines(corpus)))

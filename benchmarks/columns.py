@@ -1,0 +1,69 @@
+"""The rows on what kept columns and conditions cost, and on tokenizing without them against the last release."""
+
+import io
+import json
+import subprocess
+import sys
+import tarfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import tokenmill
+from benchmarks.harness import Bench, Failure, Result, Run, row
+
+RELEASED = "10689d0"
+KEEP, WHERE = "id,url,meta.score", "language = 'en' and meta.score >= 0"  # Every row passes, so the work is equal.
+MOST_SLOWER = 1.15
+
+
+def _tokenize(bench: Bench, corpus: Path, *flags: str, source: Path | None = None) -> Run:
+    """With the package in `source`, if that is given."""
+    command = "-m", "tokenmill", "tokenize", corpus, "--tokenizer", bench.inputs.tokenizer("GPT-2"), *flags
+    before = ("env", f"PYTHONPATH={source}") if source else ()
+    return bench.run(RELEASED if source else "tokenmill", *before, sys.executable, *command, "-o", "out", "--json")
+
+
+def _corpora(bench: Bench) -> dict[str, Path]:
+    """Fields cost most where documents are short."""
+    inputs = bench.inputs
+    corpora = {"code": inputs.whole("code"), "each line of 300 MB of code": inputs.by_line(inputs.head("code", 300))}
+    return {name: inputs.with_fields(corpus) for name, corpus in corpora.items()}
+
+
+def _slowdown(job: str, ours: Run, other: Run, most: float | None) -> Result:
+    counts = [[json.loads(run.printed())[name] for name in ("documents", "tokens")] for run in (ours, other)]
+    if counts[0] != counts[1]:
+        raise Failure(f"{job}: the runs stored {counts[0]} and {counts[1]} documents and tokens")
+    ratio, note = ours.seconds / other.seconds, f"{ours.processor_seconds / other.processor_seconds:.2f}× the CPU time"
+    target, met = (f"at most {most:g}×", ratio <= most) if most else ("", None)
+    return Result(job, f"{ratio:.2f}× the time", target, met, ours, other, [note])
+
+
+@row
+def columns_kept(bench: Bench) -> Iterator[Result]:
+    for name, corpus in _corpora(bench).items():
+        job = partial(_tokenize, bench, corpus)
+        plain, kept, filtered = bench.by_turns(job, partial(job, "--keep", KEEP), partial(job, "--where", WHERE))
+        tokens = tokenmill.Tokens.open(kept.out)
+        if tokens.origin(len(tokens) - 1)["id"] != f"<urn:uuid:{len(tokens) - 1:032x}>":
+            raise Failure("the last document has another row's columns")
+        yield _slowdown(f"tokenize {name} with three kept columns, against none", kept, plain, MOST_SLOWER)
+        yield _slowdown("the same with a condition on two columns", filtered, plain, None)
+        for run in (plain, kept, filtered):
+            bench.discard(run)
+
+
+@row
+def columns_none(bench: Bench) -> Iterator[Result]:
+    archive = subprocess.run(["git", "archive", RELEASED, "src"], cwd=Path(__file__).parents[1], capture_output=True)
+    if archive.returncode:
+        raise Failure(f"this checkout lacks the commit {RELEASED}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(bench.work / RELEASED, filter="data")
+    for name, corpus in _corpora(bench).items():
+        job = partial(_tokenize, bench, corpus)
+        ours, released = bench.by_turns(job, partial(job, source=bench.work / RELEASED / "src"))
+        yield _slowdown(f"tokenize {name} with no kept column, against the last release", ours, released, 1)
+        for run in (ours, released):
+            bench.discard(run)
