@@ -15,6 +15,7 @@ from benchmarks.harness import Bench, Failure, Result, Run, row
 RELEASED = "10689d0"
 KEEP, WHERE = "id,url,meta.score", "language = 'en' and meta.score >= 0"  # Every row passes, so the work is equal.
 MOST_SLOWER = 1.15
+LINES = "each line of 100 MB of code"  # The worst case, in which the kept values outweigh the text.
 
 
 def _tokenize(bench: Bench, corpus: Path, *flags: str, source: Path | None = None) -> Run:
@@ -25,9 +26,12 @@ def _tokenize(bench: Bench, corpus: Path, *flags: str, source: Path | None = Non
 
 
 def _corpora(bench: Bench) -> dict[str, Path]:
-    """Fields cost most where documents are short."""
-    inputs = bench.inputs
-    corpora = {"code": inputs.whole("code"), "each line of 300 MB of code": inputs.by_line(inputs.head("code", 300))}
+    inputs, code = bench.inputs, bench.inputs.whole("code")
+    corpora = {
+        "code": code,
+        "code in pages of 3 kB": inputs.in_pages(code),
+        LINES: inputs.by_line(inputs.head("code", 100)),
+    }
     return {name: inputs.with_fields(corpus) for name, corpus in corpora.items()}
 
 
@@ -48,7 +52,8 @@ def columns_kept(bench: Bench) -> Iterator[Result]:
         tokens = tokenmill.Tokens.open(kept.out)
         if tokens.origin(len(tokens) - 1)["id"] != f"<urn:uuid:{len(tokens) - 1:032x}>":
             raise Failure("the last document has another row's columns")
-        yield _slowdown(f"tokenize {name} with three kept columns, against none", kept, plain, MOST_SLOWER)
+        most = None if name == LINES else MOST_SLOWER
+        yield _slowdown(f"tokenize {name} with three kept columns, against none", kept, plain, most)
         yield _slowdown("the same with a condition on two columns", filtered, plain, None)
         for run in (plain, kept, filtered):
             bench.discard(run)

@@ -85,6 +85,11 @@ class Inputs:
         """Each line as a document."""
         return self._jsonl(f"{corpus.stem}-lines.jsonl", lambda: lines_of(documents_of(corpus)))
 
+    def in_pages(self, corpus: Path) -> Path:
+        """Cut into documents of the length of a web page."""
+        pages = (text[at : at + 3000] for text in documents_of(corpus) for at in range(0, len(text), 3000))
+        return self._jsonl(f"{corpus.stem}-pages.jsonl", lambda: pages)
+
     def with_fields(self, corpus: Path) -> Path:
         """With made-up fields round each text, of the kinds that a web crawl has."""
 

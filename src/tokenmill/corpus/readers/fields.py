@@ -22,7 +22,7 @@ from tokenmill.corpus.readers import json_kernels
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.text.batch import Batch
 from tokenmill.text.columns import LONG_INTEGER, label_columns, unify_types
-from tokenmill.text.strings import Strings, padded
+from tokenmill.text.strings import PADDING, Strings, padded
 from tokenmill.types import Array, Bytes, Int64s
 
 _SCALARS = {type(None): pa.null(), str: pa.string(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
@@ -37,7 +37,7 @@ class Column(Protocol):
         """A small number for each row, and 0 for one of no type. Rows with one number have one type."""
 
     def take(self, rows: Int64s) -> Any:
-        """Copies some rows into an Arrow array."""
+        """Gives an Arrow array of some rows, in ascending order, which holds no memory but theirs."""
 
 
 class Selector:
@@ -120,7 +120,9 @@ class Selector:
         kinds, texts = np.empty(len(starts), np.uint8), Strings(padded(len(raw)), np.zeros(len(starts) + 1, np.int64))
         json_kernels.read_values(raw, starts, kinds, texts.text, texts.offsets)
         if not self.restore and json_kernels.OTHER not in kinds:
-            return JsonColumn(name, self.place, kinds, texts)
+            return JsonColumn(
+                name, self.place, kinds, Strings(texts.text[: texts.size + PADDING].copy(), texts.offsets)
+            )
         text, decode = raw.tobytes(), json.JSONDecoder().raw_decode
         rests = (text[at : text.index(b"\n", at)] if at else b"null" for at in starts.tolist())
         try:
@@ -246,8 +248,9 @@ class JsonColumn:
     values: Strings
 
     def take(self, rows: Int64s) -> Any:
-        kinds, values = self.kinds[rows], self.values.take(rows)
-        present = np.flatnonzero(np.bincount(kinds)).tolist()
+        is_all = len(rows) == len(self.kinds)
+        kinds, values = (self.kinds, self.values) if is_all else (self.kinds[rows], self.values.take(rows))
+        present = [kind for kind in range(len(_OF_JSON)) if kind in kinds]
         kind = reduce(
             lambda a, b: unify_types(a, b, self.name, self.place), (_OF_JSON[at] for at in present), pa.null()
         )
