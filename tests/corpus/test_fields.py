@@ -383,6 +383,17 @@ def test_a_mistake_gets_one_line_with_the_columns(tmp_path, kind, reading, probl
     assert "the columns are 'id', 'text', 'lang'" in str(caught.value)
 
 
+def test_bad_sql_lists_the_columns_of_what_can_be_read_twice(tmp_path):
+    rows = iter(chats := [{"messages": "Hi", "id": 1}])
+    with pytest.raises(TokenmillError, match=r"not one expression .*; the columns are 'id', 'text', 'lang'"):
+        Corpus(make("folder", ROWS, tmp_path), where="id >")
+    with pytest.raises(TokenmillError, match=r"changes from run to run.*; the columns are 'messages', 'id'"):
+        as_rows(chats, Echo(), where="random() < 0.5")
+    with pytest.raises(TokenmillError, match="not one expression"):
+        as_rows(rows, Echo(), where="id >")
+    assert list(rows) == chats
+
+
 def test_a_column_or_a_passing_row_may_come_late(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(checking, "SEARCHED_BYTES", 1000)
     rows = [{"text": "t" * 1000}] * 3000 + [{"text": "last", "x": 1}]
@@ -453,8 +464,8 @@ def test_reading_imports_only_what_it_needs(tmp_path):
     script = """if 1:
         import sys
         from tokenmill.corpus.corpus import as_corpus, shards_of
-        for reading in ({}, {"keep": "id,lang,meta.score"}, {"where": "id > 0"}):
-            [chunk.parse() for shard in shards_of(as_corpus(sys.argv[1], **reading)) for chunk in shard.chunks(1 << 20)]
+        for reading in ({}, {"keep": "id,lang,meta.score"}, {"where": "id > 190"}):
+            [chunk.parse() for shard in shards_of(as_corpus(sys.argv[1], **reading)) for chunk in shard.chunks(2000)]
             print(*sorted({"pyarrow", "duckdb", "pandas"} & sys.modules.keys()), end=";")
     """
     printed = subprocess.check_output([sys.executable, "-c", script, make("a.jsonl", ROWS, tmp_path)], text=True)

@@ -109,7 +109,7 @@ class ByColumn(Grouping):
             raise self._unfit("lists or objects for its values")
         values = table[0].cast("string").combine_chunks().dictionary_encode("encode")
         numbers = np.array([self._number_of(value or "") for value in values.dictionary.to_pylist()], np.int64)
-        return numbers[np.from_dlpack(values.indices)]
+        return numbers[np.from_dlpack(values.indices).astype(np.int64)]
 
     def _number_of(self, value: str) -> int:
         if value not in self._numbers:

@@ -83,14 +83,16 @@ def check_fields(shards: Sequence[Shard], options: ReadOptions, memory: int | No
     return {shard: _Checked(shard, evidence, left) for shard in once}
 
 
-def rejected_all(shards: Sequence[Shard], options: ReadOptions) -> NoRows:
-    """The error of a job that found no row to pass. It looks into the first shard again, for the columns."""
-    evidence = _Evidence(options)
-    with progress.quietly(True):
-        for shard in filter(None, (shard.preview() for shard in shards[:1])):
-            evidence.add(next(shard.chunks(HEAD_BYTES)).parse())
-    evidence.found |= dict.fromkeys(options.fields)
-    return evidence.error()
+def find_columns(shard: Shard) -> Sequence[str]:
+    """Gives the columns of the first rows of a shard that has `keep` or `where`, if it can be read twice."""
+    preview = shard.preview()
+    chunk = preview and next(preview.chunks(HEAD_BYTES), None)
+    return chunk.parse().found if chunk else ()
+
+
+def rejected_all(options: ReadOptions, columns: Sequence[str]) -> NoRows:
+    """The error of a job that found no row to pass."""
+    return _Evidence(options, dict.fromkeys([*columns, *options.fields])).error()
 
 
 def _search(shards: Sequence[Shard], evidence: _Evidence, memory: int | None, *, tells: bool) -> bool:
@@ -125,6 +127,7 @@ class _Checked(Shard):
     def __init__(self, shard: Shard, evidence: _Evidence, left: set[Shard], memory: int | None = None) -> None:
         self._shard, self._evidence, self._left, self._memory = shard, evidence, left, memory
         self.name, self.size, self.pinned, self.page_bytes = shard.name, shard.size, shard.pinned, shard.page_bytes
+        self.library_bytes = shard.library_bytes
 
     def within(self, memory: int | None) -> Shard:
         return _Checked(self._shard, self._evidence, self._left, memory)

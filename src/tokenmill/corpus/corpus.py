@@ -5,12 +5,13 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Unpack
 
 from tokenmill import progress
-from tokenmill.corpus.checking import check_fields, rejected_all
+from tokenmill.corpus.checking import check_fields, find_columns, rejected_all
 from tokenmill.corpus.files import File
 from tokenmill.corpus.listing import LeftOut, absolute, list_files, remark_on_splits
 from tokenmill.corpus.objects import source_of
@@ -73,7 +74,8 @@ class Corpus:
         keep: str | Sequence[str] | None = None,
         where: str | None = None,
     ) -> None:
-        options = ReadOptions(column, documents, separator, encoding, on_error, no_header, quotes, keep, where)
+        options = ReadOptions(column, documents, separator, encoding, on_error, no_header, quotes, keep)
+        options = _with_condition(options, where, sources)
         if taken := [name for name in options.keep or () if name.lower() in RESERVED_NAMES]:
             raise UsageError(
                 f"tokenmill gives each document a {taken[0].lower()!r} of its own, so a column named {taken[0]!r} "
@@ -105,6 +107,21 @@ def _inputs_in(thing: Any, options: ReadOptions) -> Iterator[tuple[Any, Any]]:
         yield _source_or_rows(thing, options), (thing, options)
 
 
+def _with_condition(options: ReadOptions, where: str | None, things: Sequence[Any]) -> ReadOptions:
+    """Adds `where` to the options. If it is bad SQL, the error lists the columns of the first of the `things`."""
+    try:
+        return replace(options, where=where)
+    except UsageError as error:
+        from tokenmill.text.columns import list_names
+
+        columns: Sequence[str] = ()
+        with suppress(TokenmillError, IndexError):
+            corpus = Corpus([])
+            corpus._inputs = list(_inputs_in(things[0], replace(options, where="true")))[:1]
+            columns = _list_columns(sources_of(corpus)[0])
+        raise UsageError(error.args[0] + f"; the columns are {list_names(columns)}" * bool(columns)) from None
+
+
 def _merge(inner: ReadOptions, outer: ReadOptions) -> ReadOptions:
     """Options that are not at their defaults replace those of an inner corpus. Of two conditions, both must hold."""
     chosen = outer.chosen
@@ -127,8 +144,9 @@ def _source_or_rows(thing: Any, options: ReadOptions) -> Any:
 
 def as_rows(source: Any, convert: Converter, **reading: Unpack[Reading]) -> Corpus:
     """The corpus of a job that reads whole rows, and makes a document of each with `convert`."""
-    corpus = as_corpus([], **reading)
-    corpus._inputs = list(_inputs_in(source, ReadOptions(**reading, convert=convert)))
+    where = reading.pop("where", None)
+    corpus, options = as_corpus([], **reading), ReadOptions(**reading, convert=convert)
+    corpus._inputs = list(_inputs_in(source, _with_condition(options, where, [source])))
     return as_corpus(corpus)
 
 
@@ -199,8 +217,16 @@ def require_passed(sources: Sequence[Source], read: Ledger) -> None:
     """Fails if `where` rejected all that a job has `read`, which in a large corpus is not known before."""
     if read.filtered and read.documents == read.skipped:
         source = next(source for source in sources if source.options.where)
-        shards = [] if isinstance(source, Items) and not source.is_stored else source.shards(SHARD_BYTES)
-        raise rejected_all(shards, source.options)
+        raise rejected_all(source.options, _list_columns(source))
+
+
+def _list_columns(source: Source) -> Sequence[str]:
+    """For a message. Nothing is used up."""
+    if isinstance(source, Items) and not source.is_stored:
+        return ()
+    with progress.quietly(True):
+        shards = (source.singles()[0] if isinstance(source, Files) else source).shards(SHARD_BYTES)
+        return find_columns(shards[0]) if shards else ()
 
 
 def files_of(corpus: Corpus) -> list[File]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 EACH = "[]"  # The step of a path that goes into a list.
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation", "completion", "instruction")  # A row has one.
 MARK_INVALID = "tokenmill.mark"  # An error handler for codecs.
+ARROW_BYTES, DUCKDB_BYTES = 80 * MIB, 50 * MIB  # What each adds to a job's peak, as measured.
 
 ColumnPath = tuple[str, ...]  # A step for each level of nesting: `a[].b` is ("a", "[]", "b").
 
@@ -139,6 +140,10 @@ class ReadOptions:
     def selects(self) -> bool:
         """Whether any fields are read beside the text."""
         return bool(self.keep or self.where)
+
+    @property
+    def library_bytes(self) -> int:
+        return ARROW_BYTES * self.selects + DUCKDB_BYTES * bool(self.where)
 
     @property
     def fields(self) -> tuple[str, ...]:

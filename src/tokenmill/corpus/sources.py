@@ -66,7 +66,7 @@ class FileShard(Shard):
         self.parts, self.options, self._drained, self._said = parts, options, drained, said
         self._memory: int | None = None
         self.left_out: Sequence[str] = ()  # The files that its source left out, which one shard reports.
-        self.window_bytes = max(part.window for part in parts)
+        self.window_bytes, self.library_bytes = max(part.window for part in parts), options.library_bytes
         self.page_bytes = max(max(part.pages, PAGE_BYTES * (part.file.format == "parquet")) for part in parts)
         file, span = parts[0].file, parts[0].span
         self.name = file.name + (f" [{span[0]}:{span[1]}]" if span else "")

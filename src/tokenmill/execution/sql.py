@@ -65,7 +65,7 @@ class Condition:
 
     def __init__(self, text: str, known: Collection[str] | None = None) -> None:
         self.text, self.columns, self._known = text, list[str](), known
-        if not isinstance(text, str) or not text.strip() or not text.replace("\t", "").replace("\n", "").isprintable():
+        if not isinstance(text, str) or not text.strip() or re.search("[\0\ud800-\udfff]", text):
             raise self._error("it must be a condition in SQL, such as \"language = 'en'\"")
         tree = self._parse(f"SELECT ({text}\n)")
         self._parse(f"SELECT {text}")  # The brackets above must not close any of its own.

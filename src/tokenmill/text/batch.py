@@ -90,6 +90,7 @@ class Shard:
     pinned = False  # Whether it is the user's own iterable, which only the calling thread may read.
     window_bytes = 0  # What each of its open pieces holds for a large zstd window, beside the usual buffers.
     page_bytes = 0  # What each of its open pieces may hold for decoded pages. Unlike a window, it is an estimate.
+    library_bytes = 0  # What the libraries for `--keep` and `--where` take, once for the process.
     name: str  # Where it comes from, for messages.
     size: int | None  # Its bytes at the source, if known: the measure of progress.
 

@@ -119,7 +119,8 @@ class Selector:
         """The values that begin at `starts` in checked JSON Lines. A start of 0 stands for a missing field."""
         kinds, texts = np.empty(len(starts), np.uint8), Strings(padded(len(raw)), np.zeros(len(starts) + 1, np.int64))
         json_kernels.read_values(raw, starts, kinds, texts.text, texts.offsets)
-        if not self.restore and json_kernels.OTHER not in kinds:
+        is_whole = not self.restore or self.restore(found := texts.text[: texts.size].tobytes().decode()) == found
+        if is_whole and json_kernels.OTHER not in kinds:
             return JsonColumn(
                 name, self.place, kinds, Strings(texts.text[: texts.size + PADDING].copy(), texts.offsets)
             )

@@ -54,7 +54,7 @@ class Items(Shard):
     ) -> None:
         self.name, self.options, self._items, self._stored = name, options, items, stored
         self._batched = batched and EACH not in (options.columns[0] or "")
-        self.state = ReadState.of(options)
+        self.state, self.library_bytes = ReadState.of(options), options.library_bytes
         self._started: Iterator[Any] | None = None
         self._paths = list(paths)
         self._is_read = False

@@ -66,9 +66,9 @@ class JsonRows(RowReader):
         self._has_bare_strings = paths == [()]
         self._by_kernel = columns.is_one_value(paths) and not any(EACH in name for name in options.fields)
         self._text_keys, _ = _key_tree(paths[:1])
-        # A key may hold a dot itself, and then it wins.
-        spellings = [path for name in options.fields for path in ((name,), parse_path(name))]
-        self._field_keys, self._field_nodes = _key_tree(spellings)
+        if options.selects:  # A key may hold a dot itself, and then it wins.
+            spellings = [path for name in options.fields for path in ((name,), parse_path(name))]
+            self._field_keys, self._field_nodes = _key_tree(spellings)
         # An empty string needs a look in Python only where another column may hold the text.
         self._least = int(not options.skips and any(path not in paths for path in named_like_text(found)))
 
@@ -164,9 +164,11 @@ class JsonRows(RowReader):
             return parse_all(self.chunks(self._rows(records), size))
         text, offsets = padded(size), np.empty(len(records.ends) + 1, np.int64)
         offsets[0] = begin = count = skipped = 0
-        starts = np.zeros((len(records.ends) if self.options.selects else 0, len(self._field_keys.parents)), np.int64)
-        read, doubted = read_rows_and_fields if self.options.selects else read_rows, {}
-        fields = (self._field_keys, starts.reshape(-1)) if self.options.selects else ()
+        starts = (
+            np.zeros((len(records.ends), len(self._field_keys.parents)), np.int64) if self.options.selects else None
+        )
+        read: Callable[..., tuple[int, int]] = read_rows if starts is None else read_rows_and_fields
+        fields, doubted = () if starts is None else (self._field_keys, starts.reshape(-1)), dict[int, Waiting]()
         while True:
             begin, count = read(raw, begin, size, self._text_keys, text, offsets, count, self._least, *fields)
             if begin == size:
@@ -182,7 +184,7 @@ class JsonRows(RowReader):
             text[offsets[count] : offsets[count + 1]] = np.frombuffer(found, np.uint8)
             begin, count, skipped = end + 1, count + 1, skipped + (value is None)
         documents = Strings(text, offsets[: count + 1])
-        if self.options.selects:
+        if starts is not None:
             return self._select(documents, raw[: size + PADDING], starts[:count], doubted)
         return Batch(documents, skipped=skipped)
 

@@ -93,7 +93,7 @@ class _PartialCopy(io.RawIOBase):
 @contextmanager
 def copy_spans(source: Any, spans: Iterable[tuple[int, int]]) -> Iterator[Any]:
     """The same file, with some ranges of it fetched once: into memory, or if they are long, into the cache folder."""
-    with SpooledTemporaryFile(REQUEST_BYTES, dir=cache_folder()) as copy:
+    with SpooledTemporaryFile(REQUEST_BYTES, dir=os.fspath(cache_folder())) as copy:
         file = _PartialCopy(source, copy)
         for start, stop in spans:
             if 0 <= start < stop <= source.size():
@@ -115,8 +115,8 @@ class TableReader:
     def __init__(self, content: Content) -> None:
         self.part, self.options = content.part, content.options
         self._unpacked = None if content.is_plain else content.stream
-        content.tell = lambda: self.consumed
         self.row = self.consumed = 0
+        content.tell = lambda: self.consumed
         self.is_remote = False  # Whether reads become requests.
         self.paths: list[ColumnPath] = []
         self.schema: Any = None

@@ -146,6 +146,7 @@ class TableShard(Shard):
     def __init__(self, table: Table, start: int, stop: int, size: int, said: set[object]) -> None:
         self.table, self.start, self.stop, self._said = table, start, stop, said
         self.name, self.size = f"{table.name} [{start}:{stop}]", size
+        self.library_bytes = table.options.library_bytes
 
     def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
         table, done = self.table, 0
