@@ -16,6 +16,7 @@ def fitted(resources: Resources, shards: Shards) -> Resources:
     """With batches that suit these shards, and without the window or the pages of the one piece that is always open."""
     window = max((shard.window_bytes for shard in shards.values()), default=0)
     pages = max((shard.page_bytes for shard in shards.values()), default=0)
+    resources = resources.sparing(max((shard.library_bytes for shard in shards.values()), default=0))
     rest = resources.holding(window, "the compression window of the corpus") if window else resources
     spared = rest.sparing(pages)
     spared = replace(spared, reader_bytes=window + rest.free - spared.free)
