@@ -87,6 +87,7 @@ def make_rows() -> Iterator[tuple[str, dict]]:
 def render_reference(renderer: Renderer, row: dict) -> str:
     """Renders with transformers, which is given the forms of content and arguments that the template needs."""
     habits, conversation = renderer.learned("default").habits, conversation_of(row)
+    habits.normalize(conversation.messages)
     messages, variables, _ = habits.adapted(conversation)
     render = partial(render_jinja_template, [messages], chat_template=renderer.templates["default"], **TOKENS)
     try:

@@ -55,7 +55,8 @@ def describe_figures(ledger: Mapping[str, int]) -> Iterator[str]:
     if dropped := ledger.get(DROPPED_REASONING):
         yield (
             f"the chat template left out the reasoning of {progress.format_count(dropped, 'message')}; "
-            "if it prints only the last turn's, give each turn a row of its own, with --loss last"
+            "to train on it, use a template that prints it, or if this one prints the last turn's, "
+            "give each turn a row of its own, with --loss last"
         )
     if added := ledger.get(ADDED_STOPS):
         yield f"added a stop token to {progress.format_count(added, 'turn')}, where the chat template prints none"

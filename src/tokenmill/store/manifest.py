@@ -17,7 +17,7 @@ from tokenmill.version import __version__
 FORMAT = "tokenmill.tokens"
 VERSION = 3  # 1 had only ids, and 2 was for conversations, with their masks.
 READER_RULES = 2  # Raised whenever the same files and options may give other documents than before.
-CHAT_RULES = 2  # Raised whenever the same rows and settings may give other ids or masks than before.
+CHAT_RULES = 3  # Raised whenever the same rows and settings may give other ids or masks than before.
 
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"

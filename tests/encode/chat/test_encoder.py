@@ -81,6 +81,9 @@ def test_a_models_own_template_with_tags_and_a_date_is_followed():
     (spec, config), reference = loaded(real.SMOLLM3), AutoTokenizer.from_pretrained(real.SMOLLM3)
     render = renderer_for(spec, config, None, None, False, TODAY)
     rows = [row for row in varied_rows() if "tools" not in row]  # It prints no tool calls.
+    # It knows reasoning only in the content, and with thinking off prints an empty block before that.
+    rows = [row for row in rows if "reasoning_content" not in str(row)]
+    rows = [row for row in rows if not ("<think>" in str(row) and "'enable_thinking': False" in str(row))]
     assert any(TODAY in notice for notice in notices(render, spec))
     for row, ours in zip(rows, encoded(spec, list(map(render, rows)), render.guarded)[0], strict=True):
         how = {"tools": row.get("tools"), **row.get("chat_template_kwargs", {})}

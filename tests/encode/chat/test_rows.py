@@ -5,7 +5,19 @@ from copy import deepcopy
 from dataclasses import replace
 
 import pytest
-from support.chat import CHATML, TOOLS, call, exchange, renderer, result, say, shown, trl_templates
+from support.chat import (
+    CHATML,
+    TOOLS,
+    call,
+    counts_in,
+    exchange,
+    renderer,
+    result,
+    say,
+    shown,
+    targets_in,
+    trl_templates,
+)
 
 from tokenmill.corpus.options import BadRow
 
@@ -30,6 +42,11 @@ def speech(*turns):
         {"messages": [say("user", parts("H", "i")), say("assistant", parts("Hello"))]},
         {"conversations": speech(("human", "Hi"), ("gpt", "Hello"))},
         {"conversations": PLAIN["messages"], "messages": None},
+        {"conversations": speech(("Human", "Hi"), ("chatgpt", "Hello"))},
+        {"conversations": {"from": ["human", "gpt"], "value": ["Hi", "Hello"]}},
+        [say("human", "Hi"), say("model", "Hello")],
+        [say("User", [{"text": "Hi"}]), say("ASSISTANT", [{"text": "Hello"}])],
+        {"messages": [ASK, ANSWER], "answer": "Not this"},
         {"prompt": "Hi", "completion": "Hello"},
         {"prompt": [ASK], "completion": [ANSWER]},
         {"prompt": json.dumps([ASK]), "completion": "Hello"},
@@ -101,6 +118,85 @@ def test_reasoning_goes_by_any_of_its_names():
         assert len(texts) == 1 and b"Hm." in texts.pop()
 
 
+THINKS_INLINE = CHATML.replace(
+    "{{ m.content }}", "{{ '<think></think>' if m.role == 'assistant' and enable_thinking is false }}{{ m.content }}"
+)
+THOUGHT, INLINE = ANSWER | {"reasoning_content": "Hm."}, say("assistant", "<think>\nHm.\n</think>\n\nHello")
+
+
+@pytest.mark.parametrize("name", ["gptoss", "mistral_medium_3_5", "olmo3_think", "deepseek_r1_distill_training"])
+def test_reasoning_is_trained_alike_from_its_field_and_from_tags(name):
+    render = renderer(trl_templates()[name])
+    assert render([ASK, INLINE] * 2) == render([ASK, THOUGHT] * 2)
+    assert "Hm." in targets_in(render([ASK, THOUGHT]))[0]
+    assert (b"</think>" in render([ASK, INLINE])) == ("</think>" in render.templates["default"] or "olmo" in name)
+
+
+def test_reasoning_never_follows_an_empty_block():
+    assert targets_in(renderer(THINKS_INLINE)([ASK, THOUGHT])) == [INLINE["content"] + "<|im_end|>"]
+    marked = renderer(THINKS_INLINE, arguments={"enable_thinking": False})([ASK, THOUGHT])
+    assert b"Hm." not in marked and counts_in(marked) == {"dropped_reasoning": 1}
+    with pytest.raises(BadRow, match="empty block of its own"):
+        renderer(trl_templates()["laguna_v3"])([ASK, INLINE])
+    with pytest.raises(BadRow, match="empty block of its own"):
+        renderer(THINKS_INLINE)({"messages": [ASK, THOUGHT], "enable_thinking": False})
+
+
+@pytest.mark.parametrize("answer", [THOUGHT, INLINE])
+def test_a_template_that_prompts_for_reasoning_must_print_some(answer):
+    with pytest.raises(BadRow, match="prompts for reasoning"):
+        renderer(trl_templates()["deepseek_r1_distill"])([ASK, answer])
+
+
+def test_reasoning_is_not_trained_as_the_json_of_a_list_of_parts():
+    marked = renderer(trl_templates()["lfm2"])([ASK, THOUGHT])
+    assert (targets_in(marked), counts_in(marked)) == (["Hello<|im_end|>"], {"dropped_reasoning": 1})
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "glm4_7", "gemma4", "llama3_1", "gptoss", "mistral_medium_3_5"])
+def test_a_result_that_is_data_is_printed_as_json(name):
+    render = renderer(trl_templates()[name])
+    for data in ({"sky": "é"}, [{"text": "a", "score": 1}], ["x", "y"], 217, [], {}, False):
+        assert json.dumps(data, ensure_ascii=False) in shown(render([ASK, call(), result(data), ANSWER]))
+
+
+def test_results_are_printed_in_the_order_of_their_calls():
+    render, calls = renderer(trl_templates()["qwen3"]), call(cities=("Oslo", "Rome"))
+    text = shown(render([ASK, calls, result("Hot", 1), result("Cold", 0), ANSWER]))
+    assert text.index("Oslo") < text.index("Rome") < text.index("Cold") < text.index("Hot")
+
+
+def test_a_result_is_not_put_in_its_tags_twice():
+    render = renderer(trl_templates()["qwen3"])
+    assert render([ASK, call(), result("<tool_response>\nSunny\n</tool_response>")]) == render([ASK, call(), result()])
+
+
+def test_other_roles_stand_for_the_usual_ones_that_the_template_knows():
+    render, function = renderer(trl_templates()["qwen3"]), json.dumps(call()["tool_calls"][0]["function"])
+    for role in ("tool_response", "observation", "ipython"):
+        row = [say("developer", "S"), ASK, say("tool_call", function), say(role, "Sunny"), ANSWER]
+        assert render(row) == render([say("system", "S"), ASK, call(), result(), ANSWER])
+
+
+def test_text_on_both_sides_of_a_call_is_not_run_together():
+    content = [*parts("One."), {"type": "tool_use", "name": "f", "input": {}}, *parts("Two.")]
+    assert b"One.\n\nTwo." in renderer(trl_templates()["qwen3"])([ASK, say("assistant", content)])
+
+
+def test_an_answer_in_a_column_beside_the_messages_is_not_ignored():
+    render, row = renderer(CHATML), {"messages": [ASK, ANSWER, ASK], "response": "New"}
+    with pytest.raises(BadRow, match="pass --column 'messages' --column 'response'"):
+        render(row)
+    assert targets_in(render(row, ["messages", "response"])) == ["New<|im_end|>"]
+    assert targets_in(render(row, ["messages"])) == ["Hello<|im_end|>"]
+
+
+def test_a_named_column_is_read_once_and_is_no_mark():
+    render, row = renderer(CHATML), {"system": "S", "text": "Hi", "label": 0}
+    expected = render([say("system", "S"), *exchange("Hi", "0")["messages"]])
+    assert render(row, ["system", "text", "label"]) == render(row, ["text", "label"]) == expected
+
+
 def test_a_row_with_tools_takes_the_template_for_tools():
     render = replace(
         renderer(CHATML), templates={"default": CHATML, "tool_use": "{{ tools[0].function.description }}" + CHATML}
@@ -128,7 +224,11 @@ def test_a_row_without_messages_is_empty(row):
         ([ASK, ANSWER | {"weight": "0"}], "the weight '0'"),
         ([ASK, ANSWER | {"weight": 0.5}], "the weight 0.5"),
         ([say("narrator", "Hi")], "'narrator' is unknown"),
-        ([say("developer", "Hi"), ASK], "'developer' is unknown"),
+        ([say("user", ["Hi"])], "has no type"),
+        ({"messages": str([ASK, ANSWER])}, "repr, so save"),
+        ({"prompt": str([ASK]), "completion": "Hello"}, "repr, so save"),
+        ({"conversations": ["Hi", "Hello"]}, "give each message a role"),
+        ({"chosen": "Human: Hi Assistant: Hello", "rejected": "Human: Hi"}, "no prompt"),
         ([say("user", 7)], "not text but int"),
         ([say("user", "\ud800")], "lone surrogate"),
         ([say("user", [{"type": "image_url", "image_url": {}}])], "type 'image_url'"),

@@ -43,7 +43,9 @@ def test_a_stock_template_gives_the_text_of_transformers_and_the_targets_of_its_
     render, accepted = replace(renderer(template), date=date.today().isoformat()), 0
     for row in varied_rows():
         # Where a template takes only strings or only lists of parts, transformers is given that form.
-        messages, variables, _ = render.learned("default").habits.adapted(conversation_of(row))
+        habits, conversation = render.learned("default").habits, conversation_of(row)
+        habits.normalize(conversation.messages)
+        messages, variables, _ = habits.adapted(conversation)
         adapted = row | {"messages": messages, "tools": variables.get("tools")}
         if (expected := rendered_by_transformers(template, adapted)) is None:
             with pytest.raises(BadRow, match="the chat template rejects it"):
@@ -53,7 +55,10 @@ def test_a_stock_template_gives_the_text_of_transformers_and_the_targets_of_its_
             marked, accepted = render(row), accepted + 1
         except BadRow as bad:
             assert bad.kind.startswith("unprinted")
-            assert not all(word in expected for word in words_in(row))
+            if bad.kind == "unprinted_reasoning":
+                assert not re.search("Let me see|Hm|Two", expected)
+            else:
+                assert not all(word in expected for word in words_in(row))
             continue
         ours = shown(marked)
         assert "«" in ours

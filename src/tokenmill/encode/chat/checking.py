@@ -45,6 +45,11 @@ class RowChecker:
     def __init__(self, habits: Habits, finder: TargetFinder | None) -> None:
         self._habits, self._finder = habits, finder
         self._verdicts: dict[bytes, _Verdict] = {}
+        # A model that is prompted to reason would be trained never to, if its template prints no reasoning at all.
+        prompt = habits.trace("user", prompt=True).text.rstrip()
+        self._loses_reasoning = prompt.endswith("<think>") and not any(
+            habits.prints(f"user {kind}", "Zq1reasoning") for kind in ("thought", "inline")
+        )
         self._closers = {END_OF_THOUGHT, *_CUT_AT.findall(habits.template.source)}  # Reasoning in content ends at one.
         self._switches = sorted({*self._closers, "<think>", *_SWITCH.findall(habits.template.source)}, key=len)[::-1]
 
@@ -60,7 +65,14 @@ class RowChecker:
             raise BadRow(fault.cause, fault.remedy, kind=fault.kind)
         if variables:
             self._check_variables(conversation.variables, trace.text)
-        return verdict.dropped_reasoning + self._check_texts(conversation.messages, trace)
+        dropped = verdict.dropped_reasoning + self._check_texts(conversation.messages, trace)
+        if dropped and self._loses_reasoning:
+            raise BadRow(
+                "the chat template prompts for reasoning, but prints that of no answer",
+                "give --chat-template a copy that prints it (TRL has some, named *_training), remove the reasoning",
+                kind="unprinted_reasoning",
+            )
+        return dropped
 
     def _judge(self, script: str, variables: Json) -> _Verdict:
         plain, conversation = probe(script), probe(script)._replace(variables=dict(variables))
@@ -96,6 +108,8 @@ class RowChecker:
             found = text.find((content := content.strip())[:5], start, stop) if type(content) is str else -1
             if found < 0 or not text.startswith(content, found, stop):
                 dropped += self._check_content(number, message, text, start, stop)
+            if type(content) is str and content.startswith("<think>") and id(message) in parts:
+                _require_one_block(number, message, text[start:stop])
             if "tool_calls" in message:
                 for value in _list_arguments(message["tool_calls"]):
                     if not self._is_printed(value, text, start, stop):
@@ -165,6 +179,16 @@ def _check_words(messages: list[Json], printed: set[str]) -> int:
                 raise _refuse(f"message {number + 1}, which has only reasoning", "message")
             dropped += 1
     return dropped
+
+
+def _require_one_block(number: int, message: Json, printed: str) -> None:
+    """With thinking off, some templates close a block of reasoning, and then print the content with its own."""
+    is_inline = message["role"] == "assistant" and REASONING not in message
+    if is_inline and 0 < message["content"].count(END_OF_THOUGHT) < printed.count(END_OF_THOUGHT):
+        cause = f"message {number + 1} has reasoning, and the chat template prints an empty block of its own before it"
+        raise BadRow(
+            cause, "turn on the template's thinking (--template-arg), remove the reasoning", kind="unprinted_reasoning"
+        )
 
 
 def _list_texts(content: Any) -> list[str]:

@@ -8,16 +8,16 @@ from itertools import pairwise
 from typing import Any
 
 from tokenmill.corpus.options import BadRow
-from tokenmill.encode.chat.messages import REASONING, decode
-from tokenmill.encode.chat.probes import WORD, probe
+from tokenmill.encode.chat.messages import REASONING, USUAL_ROLES, decode
+from tokenmill.encode.chat.probes import END_OF_THOUGHT, WORD, probe
 from tokenmill.encode.chat.rows import Conversation
 from tokenmill.encode.chat.targets import MARKER, Block, Stops, TargetFinder, name_of, prompt_in, shared_length
 from tokenmill.encode.chat.tracing import Trace, TracedTemplate
 from tokenmill.types import Json
 
-USUAL_ROLES = ("system", "user", "assistant", "tool")
-
-_RARE_ROLES = ("developer", "ipython", "function", "environment", "observation")
+# Each rare role, and the usual one that stands for it where a template does not print it.
+_RARE_ROLES = {"developer": "system"} | dict.fromkeys(("ipython", "function", "environment", "observation"), "tool")
+_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _OPENING = re.compile(rf"\s*(?:{MARKER.pattern})")
 
 
@@ -30,23 +30,33 @@ class Habits:
     takes_strings: bool = True  # As content. The templates of some vision models take only lists of parts.
     takes_parts: frozenset[str] = frozenset()  # The roles whose content may be a list of text parts.
     reasoning_is_part: bool = False  # Whether it reads reasoning only from a part of type "thinking".
+    reasoning_is_inline: bool = False  # Whether it knows reasoning only as <think> tags at the start of the content.
+    reasoning_is_field: bool = (
+        False  # Whether it has a place for reasoning, and takes such tags for part of the answer.
+    )
+    takes_data: tuple[type, ...] = ()  # The types of a tool's result that it prints whole. Others it gets as JSON.
+    result_tags: tuple[str, str] | None = None  # What it prints round a result, such as <tool_response> and its end.
     string_arguments: bool = False  # Whether it needs those of a tool call as a string of JSON.
     no_content: tuple[str | None, ...] = ("",)  # What it takes as the content of a message that has only tool calls.
     bare_tools: bool = False  # Whether it needs definitions without their {"type": "function"} wrapper.
 
-    def name_roles(self, messages: list[Json]) -> list[Json]:
-        """Refuses roles that the template does not know, but for OpenAI's older name for a tool."""
+    def normalize(self, messages: list[Json]) -> list[Json]:
+        """Makes the changes that alter a conversation's form: of its roles, and of where its reasoning stands."""
         for message in messages:
             if (role := message["role"]) not in self.roles:
-                if role != "function":
+                if role not in _RARE_ROLES:
                     known = ", ".join(sorted(self.roles))
                     raise BadRow(f"the role {role[:40]!r} is unknown", f"change it to one of {known}")
-                message["role"] = "tool"
+                message["role"] = _RARE_ROLES[role]
+            elif (self.reasoning_is_inline or self.reasoning_is_field) and role == "assistant":
+                self._move_reasoning(message)
         return messages
 
     def adapted(self, conversation: Conversation) -> Conversation:
         """Changes the conversation's own messages and variables to those forms."""
         for message in conversation.messages:
+            if message["role"] == "tool":
+                message["content"] = self._adapt_result(message["content"])
             if type(message["content"]) is not str or not self.takes_strings:
                 message["content"] = self._adapt_content(message["content"], message["role"])
             if len(message) > 2:
@@ -69,8 +79,29 @@ class Habits:
     def prints(self, script: str, word: str) -> bool:
         return word in self.trace(script).text
 
+    def _adapt_result(self, content: Any) -> Any:
+        if not isinstance(content, str):
+            is_taken = type(content) in self.takes_data or (content and _is_text(content))
+            return content if is_taken else json.dumps(content, ensure_ascii=False)
+        if (tags := self.result_tags) and (text := content.strip()).startswith(tags[0]) and text.endswith(tags[1]):
+            return text[len(tags[0]) : -len(tags[1])].strip("\n")  # Hermes's data has them already.
+        return content
+
+    def _move_reasoning(self, message: Json) -> None:
+        """Moves it from its field into the content, or the other way, to where the template expects it."""
+        content = message["content"] or ""
+        text = "".join(part["text"] for part in content) if _is_text(content) else content
+        if self.reasoning_is_inline:
+            if REASONING in message and END_OF_THOUGHT not in text:
+                message["content"] = f"<think>\n{message.pop(REASONING).strip()}\n{END_OF_THOUGHT}\n\n{text}"
+                del message["thinking"]
+        elif REASONING not in message and (found := _INLINE_REASONING.match(text)):
+            message["content"] = found[2].lstrip("\n")
+            if reasoning := found[1].strip():
+                message |= {"thinking": reasoning, REASONING: reasoning}
+
     def _adapt_content(self, content: Any, role: str) -> Any:
-        is_text = isinstance(content, list) and all(is_text_part(part) for part in content)
+        is_text = _is_text(content) and (bool(content) or role != "tool")
         if is_text and not (content and role in self.takes_parts):
             content = "".join(part["text"] for part in content)
         return [{"type": "text", "text": content}] if isinstance(content, str) and not self.takes_strings else content
@@ -98,6 +129,10 @@ def is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
+def _is_text(content: Any) -> bool:
+    return isinstance(content, list) and all(map(is_text_part, content))
+
+
 def habits_of(template: TracedTemplate) -> Habits:
     """Starts from the usual forms, and takes another only where the template prints more with it."""
 
@@ -107,8 +142,14 @@ def habits_of(template: TracedTemplate) -> Habits:
 
     habits = improve(Habits(template), "user assistant", "Zq1assistant", takes_strings=False)
     habits = improve(habits, "user thought", "Zq1reasoning", reasoning_is_part=True)
-    if habits.reasoning_is_part and habits.prints("user thought", "'thinking'"):  # Python's repr of the list.
-        habits = replace(habits, reasoning_is_part=False)
+    if habits.reasoning_is_part and re.search(r"""["']thinking["']""", habits.trace("user thought").text):
+        habits = replace(habits, reasoning_is_part=False)  # It prints the list itself, as JSON or as Python's repr.
+    in_field, knows_tags = habits.prints("user thought", "Zq1reasoning"), "<think>" in template.source
+    if in_field and not knows_tags and END_OF_THOUGHT not in template.source:
+        habits = replace(habits, reasoning_is_field=True)
+    elif knows_tags and not in_field and not habits.prints("user plan", "Zq1reasoning"):
+        inline = _printed_for(habits, "user inline", 1)  # With thinking off, it may print an empty block of its own.
+        habits = replace(habits, reasoning_is_inline="Zq1reasoning" in inline and inline.count(END_OF_THOUGHT) == 1)
     forms = [replace(habits, string_arguments=a, no_content=(b,)) for b in ("", None) for a in (False, True)]
     habits = max(forms, key=_rate_call)
     if habits.no_content == ("",) and _rate_call(replace(habits, no_content=(None,))) == _rate_call(habits) > 0:
@@ -116,8 +157,31 @@ def habits_of(template: TracedTemplate) -> Habits:
     habits = improve(habits, "user call", "Zq0tools", bare_tools=True)
     roles = (*USUAL_ROLES, *(role for role in _RARE_ROLES if habits.prints(*_place_of(role))))
     return replace(
-        habits, roles=frozenset(roles), takes_parts=frozenset(at for at in roles if _takes_parts(habits, at))
+        habits,
+        roles=frozenset(roles),
+        takes_parts=frozenset(at for at in roles if _takes_parts(habits, at)),
+        takes_data=_find_data_types(habits),
+        result_tags=_find_result_tags(habits),
     )
+
+
+def _find_data_types(habits: Habits) -> tuple[type, ...]:
+    """Given a result that is not text, many templates print nothing, only its keys, or Python's repr."""
+
+    def render(data: object) -> str:
+        conversation = habits.adapted(probe("user call tool assistant"))
+        conversation.messages[2]["content"] = data
+        return trace.text if (trace := habits.render(conversation)) else ""
+
+    if all(json.dumps(data) in render(data) for data in ({"Zq8": "Zq9"}, [{"text": "Zq9"}])):
+        return dict, list, int, float
+    text = render({"Zq8": "Zq9"})  # It may have a notation of its own.
+    return (dict,) if "Zq8" in text and "Zq9" in text and "'Zq8'" not in text else ()
+
+
+def _find_result_tags(habits: Habits) -> tuple[str, str] | None:
+    found = re.search(r"(<(\w+)>)\s*Zq2tool\s*(</\2>)", habits.trace("user call tool assistant").text)
+    return (found[1], found[3]) if found else None
 
 
 def _rate_call(habits: Habits) -> int:

@@ -1,6 +1,8 @@
 """A message in any of the usual shapes (OpenAI's, Anthropic's, ShareGPT's), in the one that chat templates read."""
 
 import json
+import re
+from itertools import takewhile
 from typing import Any
 
 from tokenmill.corpus.columns import list_columns
@@ -10,9 +12,19 @@ from tokenmill.types import Json
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 REASONING = "reasoning_content"
 WEIGHT = "weight"  # 1 if the data wants a message trained on, 0 if it does not, and absent if it does not say.
+USUAL_ROLES = ("system", "user", "assistant", "tool")
+PYTHON_REPR = re.compile(r"\[?\{'(?:role|content|from|value)': .*'(?:role|content|from|value)': ", re.DOTALL)
 
 _REASONING_FIELDS = (REASONING, "thinking", "reasoning")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_CALLING_ROLES = ("function_call", "tool_call")  # The content of such a message is the assistant's calls.
+_ROLE_ALIASES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "ai", "bot", *_CALLING_ROLES), "assistant"
+    ),
+    **dict.fromkeys(("tool", "tool_response", "function_response"), "tool"),
+    "system": "system",
+}
 _NOT_CONTENT = frozenset(("text", "value", "message", "parts", "refusal"))  # Fields with text that no template reads.
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TRAIN_FLAGS = (WEIGHT, "loss_weight", "loss_scale", "step_loss_mask", "train", "training", "trainable", "loss")
@@ -24,13 +36,15 @@ def read_message(given: Any) -> list[Json]:
     """Makes fresh dicts without nulls. There are several only if the message has tool results among its parts."""
     if type(given) is not dict:
         given = decode(given, "each message", dict)
-    if len(given) == 2 and type(given.get("content")) is str and type(given.get("role")) is str:
+    if len(given) == 2 and type(given.get("content")) is str and given.get("role") in USUAL_ROLES:
         return [dict(given)]
     message: Json = {key: value for key, value in given.items() if value is not None}
     if "role" not in message and isinstance(message.get("from"), str):
-        message = _from_sharegpt(message)
+        message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}
+        message["role"] = "tool" if message["role"] == "observation" else message["role"]
     if not isinstance(message.get("role"), str):
         raise BadRow(f"a message has no role, only {list_fields(message)}")
+    _read_role(message)
     _read_weight(message)
     calls = decode(message.pop("tool_calls", None) or [], "tool_calls", list)
     if (older := message.pop("function_call", None)) and not calls:  # OpenAI's older form.
@@ -50,13 +64,22 @@ def read_message(given: Any) -> list[Json]:
     return results if results and not message["content"] else [*results, message]
 
 
-def _from_sharegpt(message: Json) -> Json:
-    speaker = message.pop("from")
-    turn = {"role": _SHAREGPT_ROLES.get(speaker, speaker)}
-    if speaker != "function_call":
-        return turn | {"content" if key == "value" else key: value for key, value in message.items()}
-    calls = decode(message.pop("value", None), "a function_call", dict | list)
-    return turn | {"tool_calls": calls if isinstance(calls, list) else [calls]} | message
+def order_results(messages: list[Json]) -> list[Json]:
+    """Puts the results of parallel calls in the order of the calls, since most templates print no ids."""
+    for after, message in enumerate(messages, 1):
+        if "tool_calls" in message and len(ids := [call.get("id") for call in message["tool_calls"]]) > 1:
+            results = list(takewhile(lambda at: at.get("tool_call_id", ()) in ids, messages[after : after + len(ids)]))
+            if all(ids.count(at) == 1 for at in ids):
+                messages[after : after + len(results)] = sorted(results, key=lambda at: ids.index(at["tool_call_id"]))
+    return messages
+
+
+def _read_role(message: Json) -> None:
+    role = message["role"].lower()
+    message["role"] = _ROLE_ALIASES.get(role, message["role"])
+    if role in _CALLING_ROLES and not message.get("tool_calls"):
+        calls = decode(message.pop("content", None), f"a {role}", dict | list)
+        message["tool_calls"] = calls if isinstance(calls, list) else [calls]
 
 
 def _read_weight(message: Json) -> None:
@@ -92,10 +115,14 @@ def _find_weights(holder: Json) -> set[int | None]:
 def _sort_parts(parts: list[Any], role: str) -> tuple[list[Any], str, list[Any], list[Json]]:
     """Sorts a list of parts into the text parts, the reasoning, the tool calls, and the messages of tool results."""
     texts, reasoning, calls, results = [], "", [], []
+    kind = None
     for part in parts:
-        kind = part.get("type") if isinstance(part, dict) else None
+        previous, kind = kind, part.get("type") if isinstance(part, dict) else None
+        if kind is None and role != "tool" and isinstance(part, dict) and part.keys() == {"text"}:  # Bedrock's.
+            kind = "text"
         if kind in _TEXT_PARTS and isinstance(text := _find_value(part, "text"), str):
-            texts.append({"type": "text", "text": text})
+            is_apart = bool(texts) and role != "tool" and previous not in _TEXT_PARTS  # Such as by a call.
+            texts.append({"type": "text", "text": "\n\n" * is_apart + text})
         elif role == "tool" and not any(medium in str(kind) for medium in MEDIA):
             texts.append(part)  # A tool may return any data.
         elif kind in _REASONING_FIELDS and isinstance(text := _find_value(part, str(kind), "text"), str):
@@ -108,6 +135,10 @@ def _sort_parts(parts: list[Any], role: str) -> tuple[list[Any], str, list[Any],
             result = {"role": "tool", "content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
             results += read_message(result | {"is_error": part.get("is_error")})
         else:
+            if kind is None:
+                raise BadRow(
+                    f"a part of a message has no type ({part!r:.40})", 'give text as {"type": "text", "text": ...}'
+                )
             raise BadRow(f"a message has a part of type {kind!r}, and only text can be tokenized", "remove it")
     if results and role == "assistant":
         raise BadRow("an assistant's message holds a tool's result", "move that to a message of its own")
@@ -154,7 +185,12 @@ def decode(value: Any, name: str, kind: Any) -> Any:
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
-            raise BadRow(f"{name} is a string that is not JSON ({value[:30]!r})") from None
+            remedy = "give each message a role and content" if name == "each message" else "fix it"
+            if PYTHON_REPR.match(value):
+                remedy = (
+                    'it is Python\'s repr, so save the table as Parquet, or with to_json(orient="records", lines=True)'
+                )
+            raise BadRow(f"{name} is a string that is not JSON ({value[:30]!r})", remedy) from None
     if not isinstance(value, kind):
         raise BadRow(f"{name} must be {'a list' if kind is list else 'an object'}, not {type(value).__name__}")
     return value

@@ -9,7 +9,7 @@ digits the hash of the messages.
 import json
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -80,7 +80,7 @@ class Renderer:
         ending = HASH + hash_messages(conversation.messages) if self.hashes else b""
         with_tools = WITH_TOOLS in self.templates and "tools" in conversation.variables
         habits, finder, checker = self.learned(WITH_TOOLS if with_tools else DEFAULT)
-        script = script_of(habits.name_roles(conversation.messages))
+        script = script_of(habits.normalize(conversation.messages))
         conversation = habits.adapted(conversation)
         if is_flagged := bool(self.guarded) and self._holds_spelling(conversation):
             conversation = self._flagged(conversation)
@@ -125,6 +125,8 @@ class Renderer:
                 break
         if fault:
             raise TokenmillError(f"{_called(name)} {fault}; {_ANOTHER}")
+        if "<think>" in self.guarded:  # In the content it would stay text.
+            habits = replace(habits, reasoning_is_inline=False)
         finder = finder_of(habits, str(defaults.get("eos_token") or ""), self.added)
         if self.loss == "all":
             return Learned(habits, finder, RowChecker(habits, None))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tokenmill.corpus.options import BadRow
-from tokenmill.encode.chat.messages import MEDIA, decode, list_fields, read_message
+from tokenmill.encode.chat.messages import MEDIA, PYTHON_REPR, decode, list_fields, order_results, read_message
 from tokenmill.types import Json
 
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
@@ -13,6 +13,7 @@ ARGUMENTS = "chat_template_kwargs"
 
 _PAIRS = ("prompt", "completion", "instruction", "input", "output", "history")
 _PROMPTS = (*MESSAGE_COLUMNS, "prompt", "instruction", "question", "input")  # What may come before a `chosen` answer.
+_ANSWERS = ("completion", "response", "output", "answer")  # What may come after messages that end with a question.
 _LABELS = ("label", "kto_tag")  # False for an answer that is an example of what not to say.
 _WEIGHTS = ("weight", "loss_weight", "train", "training", "trainable")
 _MASKS = ("loss_mask", "mask")  # As lists, they have a flag for each message or token.
@@ -22,7 +23,7 @@ _VARIABLES = (*_LISTS, "functions", "enable_thinking", ARGUMENTS)
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}  # As CSV spells them.
 _EXTRAS = frozenset((*_LABELS, *_WEIGHTS, *_MASKS, *_SYSTEM, *_VARIABLES, *MEDIA))
 
-COLUMNS = (*_PROMPTS, *_PAIRS, "chosen", *_EXTRAS)  # All that may be read.
+COLUMNS = (*_PROMPTS, *_PAIRS, *_ANSWERS, "chosen", *_EXTRAS)  # All that may be read.
 
 
 class Conversation(NamedTuple):
@@ -37,9 +38,16 @@ def conversation_of(row: Any, columns: Sequence[str] = ()) -> Conversation:
         row, columns = {"messages": row}, ()
     if not isinstance(row, dict):
         raise BadRow("this is not a conversation but a single value", "give each row a list of messages")
-    prompt, rest = _read_columns(row, columns) if columns else _find_exchange(row)
-    if not columns and row.get("chosen") and not (rest and rest[-1]["role"] == "assistant"):
-        raise _refuse_preference(row)
+    if columns:
+        if len(columns) > 2 and columns[0] in _SYSTEM:  # It is read below, as the system message.
+            _read_column(row, columns[0])
+            columns = columns[1:]
+        prompt, rest = _read_columns(row, columns)
+        row = {name: value for name, value in row.items() if name not in columns}  # An answer under `label` is no mark.
+    else:
+        prompt, rest = _find_exchange(row)
+        if not (rest and rest[-1]["role"] == "assistant"):
+            _require_no_other_answer(row, rest)
     if _EXTRAS.isdisjoint(row) or not (prompt or rest):
         return Conversation(prompt + rest, {}, len(prompt))
     _require_trainable(row)
@@ -63,7 +71,8 @@ def _find_exchange(row: Json) -> tuple[list[Json], list[Json]]:
             raise BadRow(f"the {next(name for name in pair if row[name] is None)} is null")
     raise BadRow(
         f"no conversation is found among {list_fields(row)}",
-        "give it messages, conversations, prompt and completion, or instruction and output, or pass --column",
+        "give it messages, conversations, prompt and completion, or instruction and output; "
+        "name its own columns with --column PROMPT --column ANSWER",
     )
 
 
@@ -102,8 +111,8 @@ def _read_side(value: Any, role: str) -> list[Json]:
             first = parsed[0] if isinstance(parsed, list) else parsed
             is_message = isinstance(first, dict) and ({"role", "content"} <= {*first} or {"from", "value"} <= {*first})
             value = parsed if is_message else value
-    if isinstance(value, str):
-        return [{"role": role, "content": value}]
+    if type(value) is int or (isinstance(value, str) and not PYTHON_REPR.match(value)):
+        return [{"role": role, "content": str(value)}]
     return _read_messages([value] if isinstance(value, dict) else value, "a prompt or completion")
 
 
@@ -111,7 +120,8 @@ def _read_alpaca(row: Json) -> list[Json]:
     asked = [row["instruction"], row.get("input") or ""]
     if not all(isinstance(text, str) for text in asked):
         raise BadRow("instruction and input must be text")
-    return _read_history(row) + _read_pairs([["\n\n".join(filter(None, asked)), row["output"]]])
+    answer = str(row["output"]) if type(row["output"]) is int else row["output"]
+    return _read_history(row) + _read_pairs([["\n\n".join(filter(None, asked)), answer]])
 
 
 def _read_history(row: Json) -> list[Json]:
@@ -127,11 +137,31 @@ def _read_pairs(pairs: list[list[Any]]) -> list[Json]:
 
 
 def _read_messages(value: Any, name: str) -> list[Json]:
-    return [] if value is None else [message for given in decode(value, name, list) for message in read_message(given)]
+    if isinstance(value, dict) and all(type(at) is list for at in value.values()):
+        with suppress(ValueError):  # A `Sequence` of dicts, which `datasets` stores as a dict of lists.
+            value = [dict(zip(value, fields, strict=True)) for fields in zip(*value.values(), strict=True)]
+    given = () if value is None else decode(value, name, list)
+    return order_results([message for each in given for message in read_message(each)])
+
+
+def _require_no_other_answer(row: Json, messages: list[Json]) -> None:
+    """Refuses a row whose `messages` end without an answer, if another column seems to hold that."""
+    if row.get("chosen"):
+        raise _refuse_preference(row)
+    answer = next((name for name in _ANSWERS if row.get(name) not in (None, "", [])), None)
+    if answer and messages and messages[-1]["role"] == "user":
+        flag = f"--column {next(name for name in MESSAGE_COLUMNS if row.get(name) is not None)!r}"
+        raise BadRow(
+            f"the messages end with a question, and the column {answer!r} may hold its answer",
+            f"to train on that, pass {flag} --column {answer!r}; to ignore it, pass {flag}",
+        )
 
 
 def _refuse_preference(row: Json) -> BadRow:
     asked = [name for name in _PROMPTS if row.get(name) is not None]
+    if not asked and isinstance(row["chosen"], str) and not row["chosen"].startswith("["):
+        cause = "this is preference data, with plain text under 'chosen' and no prompt"
+        return BadRow(cause, "split that into messages, name the prompt's column with --column", kind="preference")
     asked = ["instruction", "input"] if asked[:1] == ["instruction"] and "input" in row else asked[:1]
     flags = " ".join(f"--column {name!r}" for name in (*asked, "chosen"))
     cause = "this is preference data, with its answer under 'chosen'"
