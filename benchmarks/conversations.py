@@ -96,7 +96,7 @@ def command(checks: str, *arguments: str) -> None:
     from tokenmill.encode.chat import checking, renderer
 
     if checks == "off":
-        checking.RowChecker.check, renderer.script_of = lambda *_: 0, lambda _: ""
+        checking.RowChecker.check, renderer.describe_form = lambda *_: 0, lambda _: ""
     sys.argv[1:] = arguments
     main()
 

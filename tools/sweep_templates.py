@@ -18,7 +18,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tokenmill.corpus.options import BadRow
 from tokenmill.encode.chat.renderer import COUNT, EDGE, Renderer
-from tokenmill.encode.chat.rows import conversation_of
+from tokenmill.encode.chat.rows import read_conversation
 from tokenmill.errors import TokenmillError
 
 TOKENS = {"bos_token": "<BOS>", "eos_token": "<EOS>"}
@@ -86,9 +86,9 @@ def make_rows() -> Iterator[tuple[str, dict]]:
 
 def render_reference(renderer: Renderer, row: dict) -> str:
     """Renders with transformers, which is given the forms of content and arguments that the template needs."""
-    habits, conversation = renderer.learned("default").habits, conversation_of(row)
-    habits.normalize(conversation.messages)
-    messages, variables, _ = habits.adapted(conversation)
+    traits, conversation = renderer.analyze("default").traits, read_conversation(row)
+    traits.normalize(conversation.messages)
+    messages, variables, _ = traits.adapt(conversation)
     render = partial(render_jinja_template, [messages], chat_template=renderer.templates["default"], **TOKENS)
     try:
         (text,), _ = render(**variables)
@@ -131,7 +131,7 @@ def sweep(path: Path, rows: Counter[str], *, show: bool) -> str:
     templates = {"default": path.read_text(encoding="utf-8")}
     renderer = Renderer(templates, TOKENS, date.today().isoformat(), added=ADDED_TOKENS)
     try:
-        renderer.learned("default")
+        renderer.analyze("default")
     except TokenmillError as error:
         print(f"{path.name}: REFUSED: {error}")
         return "refused"

@@ -62,7 +62,7 @@ def test_two_columns_give_the_good_answers_of_a_table(tokenize):
 
 def test_a_store_without_any_target_is_an_error(tokenize):
     with pytest.raises(TokenmillError, match="no conversation has an answer to train on"):
-        tokenize([{"messages": [ASK], "response": "a"}])
+        tokenize([{"messages": [ASK], "reply": "a"}])
 
 
 @pytest.mark.parametrize("values", [[15, 2.5], [datetime(2024, 5, 1)]])

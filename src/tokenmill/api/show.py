@@ -3,7 +3,7 @@
 from tokenmill import progress
 from tokenmill.dataset.packing import Packing
 from tokenmill.dataset.tokens import Tokens, reader_of
-from tokenmill.encode.chat.showing import bracketed, runs_of
+from tokenmill.encode.chat.showing import bracket_targets, decode_runs
 from tokenmill.errors import UsageError
 from tokenmill.store.reader import position_of
 from tokenmill.store.vocabulary import tokenizer_of
@@ -46,7 +46,7 @@ def show(
             span = first + piece["start"], piece["stop"] - piece["start"]
             piece["text"] = tokenizer.decode(ids := reader.read([span]))
             if reader.settings.chat:
-                piece["runs"] = runs_of(ids, reader.read([span], masks=True), tokenizer.decode)
+                piece["runs"] = decode_runs(ids, reader.read([span], masks=True), tokenizer.decode)
         return summary | {"pieces": pieces}
 
 
@@ -57,7 +57,7 @@ def render(summary: Json) -> str:
         source = "text with no recorded file" if piece["file"] is None else printable(piece["file"])
         extent = f"tokens {piece['start']:,} to {piece['stop']:,} of {piece['tokens']:,}"
         lines.append(f"document {piece['document']}, {extent}: row {piece['row']} of {source}")
-        if text := bracketed(piece["runs"]) if "runs" in piece else piece["text"]:
+        if text := bracket_targets(piece["runs"]) if "runs" in piece else piece["text"]:
             lines += [MARGIN + "\t".join(map(printable, line.split("\t"))) for line in text.split("\n")]
     if summary.get("padding"):
         lines.append(f"{summary['padding']:,} tokens of padding")

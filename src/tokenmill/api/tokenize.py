@@ -83,11 +83,11 @@ def tokenize(
         for place, each in places.items():
             renderer = chat_settings = None
             if chat:
-                from tokenmill.encode.chat.options import renderer_for
+                from tokenmill.encode.chat.options import make_renderer
                 from tokenmill.store.conversations import date_for, replace_template, settings_of
 
                 day = date_for(place, overwrite)
-                renderer = renderer_for(
+                renderer = make_renderer(
                     spec, loaded.config, chat_template, loss, parsed, day, template_args, hashes=True
                 )
                 files = files if chat_template is None else replace_template(files, *renderer.templates.values())

@@ -9,7 +9,7 @@ from tokenmill import progress
 from tokenmill.corpus.options import BadRow
 from tokenmill.encode.chat.options import notices
 from tokenmill.encode.chat.renderer import AS_TEXT, COUNT, EDGE, Renderer
-from tokenmill.encode.chat.showing import example_of
+from tokenmill.encode.chat.showing import format_example
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.spec import Spec
 from tokenmill.storage.folders import Folder
@@ -32,7 +32,7 @@ def date_for(folder: Folder, overwrite: bool) -> str:
 
 def settings_of(renderer: Renderer) -> ChatSettings:
     """Only what can change an id: a new `pad_token` does not make another store."""
-    stops = [renderer.learned(name).finder.stops for name in renderer.templates]
+    stops = [renderer.analyze(name).finder.stops for name in renderer.templates]
     read = "".join(renderer.templates.values()) + "eos_token" * any(at.after_answer == at.eos for at in stops)
     tokens = {name: token for name, token in renderer.tokens.items() if name in read}
     day = renderer.date if renderer.prints_date else None
@@ -75,4 +75,4 @@ def announce(renderer: Renderer, spec: Spec, *, on_cluster: bool) -> Callable[[b
 
 def _show(marked: bytes) -> None:
     pieces = marked.partition(COUNT)[0].replace(AS_TEXT, b"").split(EDGE)
-    progress.note(example_of([piece.decode() for piece in pieces]))
+    progress.note(format_example([piece.decode() for piece in pieces]))

@@ -124,7 +124,9 @@ THINKS_INLINE = CHATML.replace(
 THOUGHT, INLINE = ANSWER | {"reasoning_content": "Hm."}, say("assistant", "<think>\nHm.\n</think>\n\nHello")
 
 
-@pytest.mark.parametrize("name", ["gptoss", "mistral_medium_3_5", "olmo3_think", "deepseek_r1_distill_training"])
+@pytest.mark.parametrize(
+    "name", ["gptoss", "mistral_medium_3_5", "olmo3_think", "qwen3_8", "deepseek_r1_distill_training"]
+)
 def test_reasoning_is_trained_alike_from_its_field_and_from_tags(name):
     render = renderer(trl_templates()[name])
     assert render([ASK, INLINE] * 2) == render([ASK, THOUGHT] * 2)
@@ -136,8 +138,6 @@ def test_reasoning_never_follows_an_empty_block():
     assert targets_in(renderer(THINKS_INLINE)([ASK, THOUGHT])) == [INLINE["content"] + "<|im_end|>"]
     marked = renderer(THINKS_INLINE, arguments={"enable_thinking": False})([ASK, THOUGHT])
     assert b"Hm." not in marked and counts_in(marked) == {"dropped_reasoning": 1}
-    with pytest.raises(BadRow, match="empty block of its own"):
-        renderer(trl_templates()["laguna_v3"])([ASK, INLINE])
     with pytest.raises(BadRow, match="empty block of its own"):
         renderer(THINKS_INLINE)({"messages": [ASK, THOUGHT], "enable_thinking": False})
 

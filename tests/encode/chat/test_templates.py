@@ -26,7 +26,7 @@ from support.chat import (
 )
 
 from tokenmill.corpus.options import BadRow
-from tokenmill.encode.chat.rows import conversation_of
+from tokenmill.encode.chat.rows import read_conversation
 from tokenmill.encode.chat.tracing import TracedTemplate
 from tokenmill.errors import TokenmillError
 
@@ -43,9 +43,9 @@ def test_a_stock_template_gives_the_text_of_transformers_and_the_targets_of_its_
     render, accepted = replace(renderer(template), date=date.today().isoformat()), 0
     for row in varied_rows():
         # Where a template takes only strings or only lists of parts, transformers is given that form.
-        habits, conversation = render.learned("default").habits, conversation_of(row)
-        habits.normalize(conversation.messages)
-        messages, variables, _ = habits.adapted(conversation)
+        traits, conversation = render.analyze("default").traits, read_conversation(row)
+        traits.normalize(conversation.messages)
+        messages, variables, _ = traits.adapt(conversation)
         adapted = row | {"messages": messages, "tools": variables.get("tools")}
         if (expected := rendered_by_transformers(template, adapted)) is None:
             with pytest.raises(BadRow, match="the chat template rejects it"):
@@ -133,7 +133,7 @@ def test_the_messages_rendered_grow_in_step_with_the_turns(name, monkeypatch):
         TracedTemplate, "render", lambda *given, **how: sizes.append(len(given[1])) or original(*given, **how)
     )
     assert shown(render(exchange(*"ab" * 100))).count("«") == 100
-    assert sizes == [200] + [1] * (0 if render.learned("default").habits.template.prompt_is_fixed else 100)
+    assert sizes == [200] + [1] * (0 if render.analyze("default").traits.template.prompt_is_fixed else 100)
 
 
 @pytest.mark.parametrize("name", ["smollm2", "smollm2_training", "mistral_v2", "gemma4_v10_training"])

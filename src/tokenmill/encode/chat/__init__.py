@@ -6,10 +6,10 @@ probes      made-up conversations, in which each piece of text is a word of its 
 sandbox     Jinja, set up as transformers does
 tracing     one render, which also tells which message each part of the text was printed for
 targets     the assistant's parts, less the generation prompt -> spans of text
-habits      what a template does with the probes
+traits      what a template does with the probes
 verify      the check of its targets on a probe
 checking    the check that it printed all of a row
-spellings   special tokens inside messages, found again after rendering
+escaping    special tokens inside messages, found again after rendering
 renderer    all of the above: a row -> marked text
 options     a tokenizer and the user's options -> a renderer
 encoder     a batch of marked text -> ids and masks

@@ -14,25 +14,25 @@ from typing import Any, NamedTuple
 import xxhash
 
 from tokenmill.corpus.options import BadRow
-from tokenmill.encode.chat.habits import Habits, is_text_part
 from tokenmill.encode.chat.messages import REASONING
 from tokenmill.encode.chat.probes import END_OF_THOUGHT, TOOL, WORD, probe
 from tokenmill.encode.chat.rows import Conversation
 from tokenmill.encode.chat.targets import MARKER, TargetFinder
 from tokenmill.encode.chat.tracing import Trace
+from tokenmill.encode.chat.traits import TemplateTraits, is_text_part
 from tokenmill.encode.chat.verify import verify_targets
 from tokenmill.types import Json
 
-MAX_FORMS = 1 << 14  # The verdicts that are kept.
+MAX_FORMS = 1 << 14  # The results that are kept.
 SWITCH_LENGTH = 16  # An argument of a row that is longer is taken for text, and not for a switch such as "high".
 
-_STAND_INS = {"tools": [TOOL], "documents": [{"title": "Title", "text": "Text"}]}
+_PLACEHOLDERS = {"tools": [TOOL], "documents": [{"title": "Title", "text": "Text"}]}
 _WORDS = re.compile(r"\w+")
 _CUT_AT = re.compile(rf"""split\(\s*["']({MARKER.pattern})""")
 _SWITCH = re.compile(rf"""["'](/\w+|{MARKER.pattern})["']""")
 
 
-class _Verdict(NamedTuple):
+class _ProbeResult(NamedTuple):
     """What the probe of a form showed."""
 
     fault: BadRow | None = None
@@ -42,30 +42,30 @@ class _Verdict(NamedTuple):
 class RowChecker:
     """Thread-safe. Without a `finder`, targets are not checked."""
 
-    def __init__(self, habits: Habits, finder: TargetFinder | None) -> None:
-        self._habits, self._finder = habits, finder
-        self._verdicts: dict[bytes, _Verdict] = {}
+    def __init__(self, traits: TemplateTraits, finder: TargetFinder | None) -> None:
+        self._traits, self._finder = traits, finder
+        self._results: dict[bytes, _ProbeResult] = {}
         # A model that is prompted to reason would be trained never to, if its template prints no reasoning at all.
-        prompt = habits.trace("user", prompt=True).text.rstrip()
+        prompt = traits.trace("user", prompt=True).text.rstrip()
         self._loses_reasoning = prompt.endswith("<think>") and not any(
-            habits.prints(f"user {kind}", "Zq1reasoning") for kind in ("thought", "inline")
+            traits.prints(f"user {kind}", "Zq1reasoning") for kind in ("thought", "inline")
         )
-        self._closers = {END_OF_THOUGHT, *_CUT_AT.findall(habits.template.source)}  # Reasoning in content ends at one.
-        self._switches = sorted({*self._closers, "<think>", *_SWITCH.findall(habits.template.source)}, key=len)[::-1]
+        self._closers = {END_OF_THOUGHT, *_CUT_AT.findall(traits.template.source)}  # Reasoning in content ends at one.
+        self._switches = sorted({*self._closers, "<think>", *_SWITCH.findall(traits.template.source)}, key=len)[::-1]
 
     def check(self, script: str, conversation: Conversation, trace: Trace) -> int:
         """Raises `BadRow`, or gives the number of messages whose reasoning was left out, as templates do by design."""
-        variables = _make_stand_ins(conversation.variables) if conversation.variables else {}
+        variables = _make_placeholders(conversation.variables) if conversation.variables else {}
         key = xxhash.xxh3_128_digest((f"{script}{variables!a}" if variables else script).encode())
-        if (verdict := self._verdicts.get(key)) is None:
-            if len(self._verdicts) >= MAX_FORMS:
-                self._verdicts.clear()
-            verdict = self._verdicts[key] = self._judge(script, variables)
-        if fault := verdict.fault:
+        if (result := self._results.get(key)) is None:
+            if len(self._results) >= MAX_FORMS:
+                self._results.clear()
+            result = self._results[key] = self._check_probe(script, variables)
+        if fault := result.fault:
             raise BadRow(fault.cause, fault.remedy, kind=fault.kind)
         if variables:
             self._check_variables(conversation.variables, trace.text)
-        dropped = verdict.dropped_reasoning + self._check_texts(conversation.messages, trace)
+        dropped = result.dropped_reasoning + self._check_texts(conversation.messages, trace)
         if dropped and self._loses_reasoning:
             raise BadRow(
                 "the chat template prompts for reasoning, but prints that of no answer",
@@ -74,19 +74,19 @@ class RowChecker:
             )
         return dropped
 
-    def _judge(self, script: str, variables: Json) -> _Verdict:
+    def _check_probe(self, script: str, variables: Json) -> _ProbeResult:
         plain, conversation = probe(script), probe(script)._replace(variables=dict(variables))
-        if (trace := self._habits.render(self._habits.adapted(conversation))) is None:
-            return _Verdict()  # The template took the row itself, whose text is checked all the same.
+        if (trace := self._traits.render(self._traits.adapt(conversation))) is None:
+            return _ProbeResult()  # The template took the row itself, whose text is checked all the same.
         try:
             dropped = _check_words(plain.messages, {word[0] for word in WORD.finditer(trace.text)})
             if variables.get("tools") and "Zq0tools" not in trace.text:
                 raise _refuse("the row's tools", "tools")
             if self._finder:
-                verify_targets(self._habits, self._finder, conversation, trace)
+                verify_targets(self._traits, self._finder, conversation, trace)
         except BadRow as bad:
-            return _Verdict(BadRow(bad.cause, bad.remedy, kind=bad.kind))  # A copy holds no traceback.
-        return _Verdict(None, dropped)
+            return _ProbeResult(BadRow(bad.cause, bad.remedy, kind=bad.kind))  # A copy holds no traceback.
+        return _ProbeResult(None, dropped)
 
     def _check_variables(self, variables: Json, text: str) -> None:
         for name in ("tools", "documents"):
@@ -154,11 +154,11 @@ class RowChecker:
         return True
 
 
-def _make_stand_ins(variables: Json) -> Json:
+def _make_placeholders(variables: Json) -> Json:
     """Keeps what may steer a template in a row's variables, and leaves out their text, so that forms recur."""
     kept = {name: value for name, value in variables.items() if not isinstance(value, list | dict)}
     kept = {name: "text" if isinstance(at, str) and len(at) > SWITCH_LENGTH else at for name, at in kept.items()}
-    return kept | {name: stand_in for name, stand_in in _STAND_INS.items() if name in variables}
+    return kept | {name: placeholder for name, placeholder in _PLACEHOLDERS.items() if name in variables}
 
 
 def _check_words(messages: list[Json], printed: set[str]) -> int:

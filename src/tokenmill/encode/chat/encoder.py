@@ -1,7 +1,7 @@
 """From a batch of marked text to ids, and to a loss mask for each.
 
 A conversation is encoded whole, as transformers does, since tokens may merge across the edge of a target. A token that
-overlaps a target is one. Edges and tokens are compared by *width*: the bytes of the text as the vocabulary spells it.
+overlaps a target is one. Edges and tokens are compared by *width*: the bytes of the text as the vocabulary writes it.
 """
 
 from collections import Counter
@@ -32,7 +32,7 @@ class _Unmarked(NamedTuple):
 
     documents: Strings
     edges: Int64s
-    as_text: Int64s  # The last byte of the first character of each spelling that stays text.
+    as_text: Int64s  # The last byte of the first character of each escaped token.
 
 
 class ChatEncoder:
@@ -63,22 +63,24 @@ class ChatEncoder:
         marked, figures = split_counts(batch.documents)
         skipped = batch.skipped + sum(count for name, count in figures.items() if name.startswith(SKIPPED_FOR))
         ledger = replace(batch, documents=marked, skipped=skipped).ledger
-        return replace(ledger, bytes=ledger.bytes - len(_marks_in(marked)), figures=figures)
+        return replace(ledger, bytes=ledger.bytes - len(_find_marks(marked)), figures=figures)
 
     def encode(self, batch: Batch) -> Encoded:
         marked, _ = split_counts(batch.documents)
-        text = _unmarked(marked)
+        text = _remove_marks(marked)
         ids, lengths, _, _, dropped, _ = self._encoder.encode(Batch(text.documents), text.as_text)
         bounds = offsets_of(self._widths[ids])  # Token `i` runs from `bounds[i]` to `bounds[i + 1]`.
         if self._never_grows and bounds[-1] == text.documents.size:  # Nor did it shrink, so widths are bytes.
             edges = text.edges
         else:
-            edges = self._measured(marked, bounds[offsets_of(lengths)])
+            edges = self._measure_edges(marked, bounds[offsets_of(lengths)])
         firsts, stops = bounds[1:].searchsorted(edges[::2], "right"), bounds[:-1].searchsorted(edges[1::2], "left")
         spellings = np.diff(text.as_text.searchsorted(text.documents.offsets))
-        return Encoded(ids, lengths, spellings, _mask(len(ids), firsts, stops), dropped, _read_hashes(batch.documents))
+        return Encoded(
+            ids, lengths, spellings, _build_mask(len(ids), firsts, stops), dropped, _read_hashes(batch.documents)
+        )
 
-    def _measured(self, marked: Strings, starts: Int64s) -> Int64s:
+    def _measure_edges(self, marked: Strings, starts: Int64s) -> Int64s:
         """The width before each edge, where normalising may have changed it. `starts` has that before each document.
 
         Encoding all that comes before each edge would take quadratic time. So each stretch between two edges is
@@ -88,11 +90,11 @@ class ChatEncoder:
         documents = marked.offsets.searchsorted(edges, "right") - 1
         begins = marked.offsets[documents]
         previous = np.maximum(np.concatenate([[0], edges[:-1]]), begins)
-        contexts = _character_starts(marked.text, np.maximum(previous - CONTEXT_BYTES, begins))
+        contexts = _find_character_starts(marked.text, np.maximum(previous - CONTEXT_BYTES, begins))
         both = Strings.gather(
             marked.text, np.tile(contexts, 2), np.concatenate([edges, previous]) - np.tile(contexts, 2)
         )
-        pieces = _unmarked(both)
+        pieces = _remove_marks(both)
         ids, lengths, *_ = self._encoder.encode(Batch(pieces.documents), pieces.as_text)
         with_context, context = np.diff(offsets_of(self._widths[ids])[offsets_of(lengths)]).reshape(2, -1)
         totals = offsets_of(with_context - context)
@@ -125,12 +127,12 @@ def _read_hashes(marked: Strings) -> Array:
     return hashes
 
 
-def _marks_in(marked: Strings) -> Int64s:
+def _find_marks(marked: Strings) -> Int64s:
     return np.flatnonzero(marked.text[: marked.size] >= ord(AS_TEXT))
 
 
-def _unmarked(marked: Strings) -> _Unmarked:
-    marks = _marks_in(marked)
+def _remove_marks(marked: Strings) -> _Unmarked:
+    marks = _find_marks(marked)
     begins = np.concatenate([[0], marks + 1])
     between = Strings.gather(marked.text, begins, np.append(marks, marked.size) - begins)
     places, is_edge = between.offsets[1:-1], marked.text[marks] == ord(EDGE)
@@ -141,14 +143,14 @@ def _unmarked(marked: Strings) -> _Unmarked:
     return _Unmarked(Strings(between.text, offsets), places[is_edge], places[~is_edge][~is_first] - 1)
 
 
-def _character_starts(text: Bytes, places: Int64s) -> Int64s:
+def _find_character_starts(text: Bytes, places: Int64s) -> Int64s:
     """Each place, moved back to the start of the character that it lies in."""
     for _ in range(3):
         places = places - (text[places] & 0xC0 == 0x80)
     return places
 
 
-def _mask(tokens: int, firsts: Int64s, stops: Int64s) -> Bytes:
+def _build_mask(tokens: int, firsts: Int64s, stops: Int64s) -> Bytes:
     """1 for the tokens in some ascending ranges, which may overlap or be empty, and 0 for the others."""
     bounds = np.maximum.accumulate(np.concatenate([[0], np.column_stack([firsts, stops]).ravel(), [tokens]]))
     return np.repeat((np.arange(len(bounds) - 1) & 1).astype(np.uint8), np.diff(bounds))

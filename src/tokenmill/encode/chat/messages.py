@@ -114,8 +114,9 @@ def _find_weights(holder: Json) -> set[int | None]:
 
 def _sort_parts(parts: list[Any], role: str) -> tuple[list[Any], str, list[Any], list[Json]]:
     """Sorts a list of parts into the text parts, the reasoning, the tool calls, and the messages of tool results."""
-    texts, reasoning, calls, results = [], "", [], []
-    kind = None
+    texts: list[Any] = []
+    reasoning, calls, results = "", [], []
+    kind: Any = None
     for part in parts:
         previous, kind = kind, part.get("type") if isinstance(part, dict) else None
         if kind is None and role != "tool" and isinstance(part, dict) and part.keys() == {"text"}:  # Bedrock's.

@@ -21,7 +21,7 @@ from tokenmill.types import Json
 DATE = "date"  # The argument that sets the day for templates that ask for today's.
 
 
-def renderer_for(
+def make_renderer(
     spec: Spec,
     config: Config,
     template: object,
@@ -32,15 +32,15 @@ def renderer_for(
     *,
     hashes: bool = False,
 ) -> Renderer:
-    """Raises if the template cannot be used. `parsed` are the special tokens that a message may spell."""
+    """Raises if the template cannot be used. `parsed` are the special tokens that a message may hold."""
     loss = require_choice("loss", "assistant" if loss is None else loss, LOSSES)
     templates, given = _read_templates(config, template), _check_arguments(arguments)
     source = "".join(templates.values())
     if "strftime_now" in source and DATE in given:
         date = _check_date(given.pop(DATE))
     added = tuple(token for token in spec.added if token in source and token.strip())
-    renderer = Renderer(templates, _named_tokens(config), date, loss, given, added, hashes=hashes)
-    read = {"eos_token"}.union(*(renderer.learned(name).habits.template.names for name in templates))
+    renderer = Renderer(templates, _collect_named_tokens(config), date, loss, given, added, hashes=hashes)
+    read = {"eos_token"}.union(*(renderer.analyze(name).traits.template.names for name in templates))
     if unread := sorted(given.keys() - read):
         raise UsageError(f"the chat template reads no argument called {unread[0]!r}; correct that --template-arg")
     markers = set(MARKER.findall(renderer.turn_markers))
@@ -56,17 +56,17 @@ def renderer_for(
 
 def adopt_template(spec: Spec, config: Config, template: object) -> Config:
     """Gives a tokenizer's configuration with another chat template, once that is seen to work with it."""
-    renderer = renderer_for(spec, config, template, "all", True, datetime.date.today().isoformat())
+    renderer = make_renderer(spec, config, template, "all", True, datetime.date.today().isoformat())
     for notice in _note_missing_tokens(renderer.turn_markers, spec):
         progress.note(notice)
-    if (stops := renderer.learned(DEFAULT).finder.stops).after_answer != stops.eos:
+    if (stops := renderer.analyze(DEFAULT).finder.stops).after_answer != stops.eos:
         progress.note(f"turns end with {stops.after_answer}, which is not the EOS, so have generation stop at it too")
     return config | {"chat_template": renderer.templates[DEFAULT]}
 
 
 def notices(renderer: Renderer, spec: Spec) -> Iterator[str]:
     """What a user should know before a job starts."""
-    every_row = renderer.learned(DEFAULT).habits.trace("user assistant").text  # No row need have any other role.
+    every_row = renderer.analyze(DEFAULT).traits.trace("user assistant").text  # No row need have any other role.
     yield from _note_missing_tokens(every_row, spec)
     if renderer.prints_date:
         yield f"the chat template may print the date, which is {renderer.date} throughout this store"
@@ -132,7 +132,7 @@ def _read_templates(config: Config, given: object) -> dict[str, str]:
         ) from None
 
 
-def _named_tokens(config: Config) -> Json:
+def _collect_named_tokens(config: Config) -> Json:
     """The variables that transformers gives every template: `bos_token`, and any other setting that names a token."""
     settings = dict(config.settings)
     for key in TOKEN_LISTS:

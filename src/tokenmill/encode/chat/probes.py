@@ -56,7 +56,7 @@ def _make_call(number: int, index: int) -> Json:
     return {"type": "function", "id": f"c{number % 100_000:05}{index % 1000:03}", "function": function}
 
 
-def script_of(messages: list[Json]) -> str:
+def describe_form(messages: list[Json]) -> str:
     """Gives the script of the probe that has the same form as a real conversation."""
     kinds = []
     for message in messages:

@@ -1,8 +1,8 @@
 """From a row to marked text: the conversation as its template prints it, with its targets marked.
 
 The marks are bytes that UTF-8 never uses, so no row can hold them. `EDGE` stands before and after each target, and
-`AS_TEXT` after the first character of each special token's spelling that must stay text. After the text, each `COUNT`
-is followed by the name of a figure in the ledger, which it raises by one. Last may come `HASH`, and in 16 hex
+`AS_TEXT` after the first character of each special token that must stay text. After the text, each `COUNT`
+is followed by the name of a figure in the statistics, which it raises by one. Last may come `HASH`, and in 16 hex
 digits the hash of the messages.
 """
 
@@ -20,13 +20,13 @@ from jinja2 import TemplateError, TemplateSyntaxError
 
 from tokenmill.corpus.options import BadRow
 from tokenmill.encode.chat.checking import RowChecker
-from tokenmill.encode.chat.habits import Habits, finder_of, habits_of, turn_markers
+from tokenmill.encode.chat.escaping import ESCAPE, TokenEscaper
 from tokenmill.encode.chat.messages import WEIGHT
-from tokenmill.encode.chat.probes import TOOL, probe, script_of
-from tokenmill.encode.chat.rows import COLUMNS, Conversation, conversation_of
-from tokenmill.encode.chat.spellings import FLAG, Spellings
+from tokenmill.encode.chat.probes import TOOL, describe_form, probe
+from tokenmill.encode.chat.rows import COLUMNS, Conversation, read_conversation
 from tokenmill.encode.chat.targets import Target, TargetFinder, refuse_targets
 from tokenmill.encode.chat.tracing import TracedTemplate
+from tokenmill.encode.chat.traits import TemplateTraits, infer_traits, make_finder, turn_markers
 from tokenmill.encode.chat.verify import verify_targets
 from tokenmill.errors import TokenmillError
 from tokenmill.text.ledger import ADDED_STOPS, DROPPED_REASONING, SKIPPED_FOR
@@ -39,13 +39,13 @@ DEFAULT, WITH_TOOLS = "default", "tool_use"  # The names of a model's templates.
 
 _ANOTHER = "pass another with --chat-template"
 
-_learning = threading.Lock()
+_analysis_lock = threading.Lock()
 
 
-class Learned(NamedTuple):
+class AnalyzedTemplate(NamedTuple):
     """A template, and what the probes showed."""
 
-    habits: Habits
+    traits: TemplateTraits
     finder: TargetFinder
     checker: RowChecker
 
@@ -61,94 +61,96 @@ class Renderer:
     date: str  # The day that templates take for today, in ISO form.
     loss: str = "assistant"
     arguments: Json = field(default_factory=dict)  # The user's, for all rows.
-    added: tuple[str, ...] = ()  # The added tokens that the templates spell.
-    guarded: tuple[str, ...] = ()  # The tokens whose spellings in a row stay text.
+    added: tuple[str, ...] = ()  # The added tokens that the templates contain.
+    guarded: tuple[str, ...] = ()  # The tokens that stay text in a row.
     refused: tuple[str, ...] = ()  # Those of them for which this tokenizer cannot do that.
     hashes: bool = False  # Whether marked text ends with a hash, which a store needs.
-    _made: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _cache: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __getstate__(self) -> Json:
-        return vars(self) | {"_made": {}}
+        return vars(self) | {"_cache": {}}
 
     def __call__(self, row: Any, columns: Sequence[str] = ()) -> bytes:
         """A null row, or one without messages, is an empty document."""
         if row is None:
             return b""
-        conversation = conversation_of(row, columns)
+        conversation = read_conversation(row, columns)
         if not conversation.messages:
             return b""
         ending = HASH + hash_messages(conversation.messages) if self.hashes else b""
         with_tools = WITH_TOOLS in self.templates and "tools" in conversation.variables
-        habits, finder, checker = self.learned(WITH_TOOLS if with_tools else DEFAULT)
-        script = script_of(habits.normalize(conversation.messages))
-        conversation = habits.adapted(conversation)
-        if is_flagged := bool(self.guarded) and self._holds_spelling(conversation):
-            conversation = self._flagged(conversation)
+        traits, finder, checker = self.analyze(WITH_TOOLS if with_tools else DEFAULT)
+        script = describe_form(traits.normalize(conversation.messages))
+        conversation = traits.adapt(conversation)
+        if is_escaped := bool(self.guarded) and self._needs_escaping(conversation):
+            conversation = self._escape(conversation)
         try:
-            trace = habits.template.render(conversation.messages, conversation.variables)
+            trace = traits.template.render(conversation.messages, conversation.variables)
             dropped = checker.check(script, conversation, trace)
             targets = finder.find(conversation, trace, with_headers=self.loss == "all")
         except (BadRow, MemoryError):
             raise
         except Exception as error:  # A template is a program, and may raise anything.
-            raise BadRow(f"the chat template rejects it ({_reason(error)})", kind="template_error") from None
+            raise BadRow(f"the chat template rejects it ({_describe_error(error)})", kind="template_error") from None
         marked = self._mark(trace.text, self._choose(conversation, targets))
-        marked = marked.replace(FLAG.encode(), AS_TEXT) if is_flagged else marked
+        marked = marked.replace(ESCAPE.encode(), AS_TEXT) if is_escaped else marked
         return marked + (COUNT + DROPPED_REASONING.encode()) * dropped + ending
 
     def skip(self, bad: BadRow) -> bytes:
         """Gives what stands for a bad row: no text, and a count for its cause."""
         return COUNT + f"{SKIPPED_FOR}{bad.kind}".encode()
 
-    def learned(self, name: str) -> Learned:
+    def analyze(self, name: str) -> AnalyzedTemplate:
         """Compiles and verifies a template, the first time that it is asked for."""
-        if name not in self._made:
-            with _learning:
-                self._made[name] = self._made.get(name) or self._learn(name)
-        learned: Learned = self._made[name]
-        return learned
+        if name not in self._cache:
+            with _analysis_lock:
+                self._cache[name] = self._cache.get(name) or self._analyze(name)
+        analyzed: AnalyzedTemplate = self._cache[name]
+        return analyzed
 
     @property
     def prints_date(self) -> bool:
-        return any(self.learned(name).habits.template.prints_date for name in self.templates)
+        return any(self.analyze(name).traits.template.prints_date for name in self.templates)
 
     @property
     def turn_markers(self) -> str:
-        return " ".join(turn_markers(self.learned(name).habits) for name in self.templates)
+        return " ".join(turn_markers(self.analyze(name).traits) for name in self.templates)
 
-    def _learn(self, name: str) -> Learned:
+    def _analyze(self, name: str) -> AnalyzedTemplate:
         defaults = self.tokens | self.arguments
         # The template for tools gets only rows with tools, and so must its probes. Others may fail without a list.
         for tools in [[TOOL]] if name == WITH_TOOLS else (None, []):
-            habits = habits_of(self._compile(name, defaults | {"tools": tools}))
-            if not (fault := _fault_in_printing(habits)):
+            traits = infer_traits(self._compile(name, defaults | {"tools": tools}))
+            if not (fault := _find_print_error(traits)):
                 break
         if fault:
-            raise TokenmillError(f"{_called(name)} {fault}; {_ANOTHER}")
+            raise TokenmillError(f"{_describe_template(name)} {fault}; {_ANOTHER}")
         if "<think>" in self.guarded:  # In the content it would stay text.
-            habits = replace(habits, reasoning_is_inline=False)
-        finder = finder_of(habits, str(defaults.get("eos_token") or ""), self.added)
+            traits = replace(traits, reasoning_is_inline=False)
+        finder = make_finder(traits, str(defaults.get("eos_token") or ""), self.added)
         if self.loss == "all":
-            return Learned(habits, finder, RowChecker(habits, None))
+            return AnalyzedTemplate(traits, finder, RowChecker(traits, None))
         try:  # Other forms of conversation are verified when a row has them.
-            for conversation in map(habits.adapted, map(probe, ("user assistant", "user assistant user assistant"))):
-                if trace := habits.render(conversation):
-                    verify_targets(habits, finder, conversation, trace)
+            for conversation in map(traits.adapt, map(probe, ("user assistant", "user assistant user assistant"))):
+                if trace := traits.render(conversation):
+                    verify_targets(traits, finder, conversation, trace)
         except BadRow as bad:
             raise TokenmillError(f"{bad.cause}; {bad.remedy.replace(', use', ', or use')}") from None
         if not finder.stops.after_answer:
             raise TokenmillError(
-                f"{_called(name)} prints no token to end a turn, and the tokenizer names no EOS to add, so a model "
-                "would never learn to stop; name one with --template-arg eos_token=TOKEN"
+                f"{_describe_template(name)} prints no token to end a turn, and the tokenizer names no EOS to add, "
+                "so a model would never learn to stop; name one with --template-arg eos_token=TOKEN"
             )
-        return Learned(habits, finder, RowChecker(habits, finder))
+        return AnalyzedTemplate(traits, finder, RowChecker(traits, finder))
 
     def _compile(self, name: str, defaults: Json) -> TracedTemplate:
         try:
             return TracedTemplate(self.templates[name], datetime.fromisoformat(self.date), defaults)
         except (TemplateError, SyntaxError, RecursionError) as error:
             line = f", line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
-            raise TokenmillError(f"{_called(name)}{line}: not valid Jinja ({_reason(error)}); {_ANOTHER}") from None
+            raise TokenmillError(
+                f"{_describe_template(name)}{line}: not valid Jinja ({_describe_error(error)}); {_ANOTHER}"
+            ) from None
 
     def _choose(self, conversation: Conversation, targets: list[Target]) -> list[Target]:
         """Keeps the targets of the turns that are trained on."""
@@ -196,31 +198,31 @@ class Renderer:
         except UnicodeEncodeError as error:
             raise BadRow(f"the text holds a lone surrogate (U+{ord(error.object[error.start]):04X})") from None
 
-    def _spellings(self, name: str, tokens: tuple[str, ...]) -> Spellings:
-        spellings: Spellings = self._made.get(name) or self._made.setdefault(name, Spellings(tokens))
-        return spellings
+    def _get_escaper(self, name: str, tokens: tuple[str, ...]) -> TokenEscaper:
+        escaper: TokenEscaper = self._cache.get(name) or self._cache.setdefault(name, TokenEscaper(tokens))
+        return escaper
 
-    def _holds_spelling(self, conversation: Conversation) -> bool:
-        """Joins any parts of a message that spell a token only together."""
-        spellings = self._spellings("(guarded)", self.guarded)
+    def _needs_escaping(self, conversation: Conversation) -> bool:
+        """Joins any parts of a message that form a token only together."""
+        escaper = self._get_escaper("(guarded)", self.guarded)
         for message in conversation.messages:
             if type(parts := message.get("content")) is list and len(parts) > 1:
-                _join_if_spelled(message, parts, spellings)
+                _join_split_token(message, parts, escaper)
         try:
-            return spellings.may_be_in(orjson.dumps(conversation[:2]))
+            return escaper.may_be_in(orjson.dumps(conversation[:2]))
         except TypeError:  # Such as an integer of more than 64 bits.
             return True
 
-    def _flagged(self, conversation: Conversation) -> Conversation:
+    def _escape(self, conversation: Conversation) -> Conversation:
         messages, variables, context = conversation
-        if self.refused and self._spellings("(refused)", self.refused).flagged(both := [messages, variables]) != both:
+        if self.refused and self._get_escaper("(refused)", self.refused).escape(both := [messages, variables]) != both:
             cause = (
                 "it spells a special token, which this tokenizer finds only after normalising, so it cannot stay text"
             )
             raise BadRow(cause, "pass --parse-special")
         try:
-            flagged = self._spellings("(guarded)", self.guarded).flagged
-            return Conversation(flagged(messages), flagged(variables), context)
+            escape = self._get_escaper("(guarded)", self.guarded).escape
+            return Conversation(escape(messages), escape(variables), context)
         except RecursionError:
             raise BadRow("it is nested too deeply") from None
 
@@ -234,25 +236,25 @@ def hash_messages(messages: list[Json]) -> bytes:
     return xxhash.xxh64_hexdigest(content).encode()
 
 
-def _join_if_spelled(message: Json, parts: list[Any], spellings: Spellings) -> None:
+def _join_split_token(message: Json, parts: list[Any], escaper: TokenEscaper) -> None:
     texts = [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
-    if any(map(spellings.are_in, ("".join(texts), "".join(map(str.strip, texts))))):
+    if any(map(escaper.are_in, ("".join(texts), "".join(map(str.strip, texts))))):
         others = [part for part in parts if not (isinstance(part, dict) and isinstance(part.get("text"), str))]
         message["content"] = [*others, {"type": "text", "text": "".join(texts)}]
 
 
-def _fault_in_printing(habits: Habits) -> str | None:
+def _find_print_error(traits: TemplateTraits) -> str | None:
     try:
-        text = habits.template.render(*habits.adapted(probe("user assistant"))[:2]).text
+        text = traits.template.render(*traits.adapt(probe("user assistant"))[:2]).text
     except Exception as error:
-        return f"fails on a plain question and answer ({_reason(error)})"
+        return f"fails on a plain question and answer ({_describe_error(error)})"
     return None if "Zq0user" in text and "Zq1assistant" in text else "does not print a plain question and answer"
 
 
-def _called(name: str) -> str:
+def _describe_template(name: str) -> str:
     return "the chat template" if name == DEFAULT else f"the chat template {name!r}"
 
 
-def _reason(error: BaseException) -> str:
-    text = " ".join(str(error).replace(FLAG, "").split())[:300]
+def _describe_error(error: BaseException) -> str:
+    text = " ".join(str(error).replace(ESCAPE, "").split())[:300]
     return text if isinstance(error, TemplateError) else f"{type(error).__name__}: {text}"

@@ -20,7 +20,7 @@ _MASKS = ("loss_mask", "mask")  # As lists, they have a flag for each message or
 _SYSTEM = ("system", "system_prompt")
 _LISTS = ("tools", "documents")
 _VARIABLES = (*_LISTS, "functions", "enable_thinking", ARGUMENTS)
-_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}  # As CSV spells them.
+_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}  # As CSV writes them.
 _EXTRAS = frozenset((*_LABELS, *_WEIGHTS, *_MASKS, *_SYSTEM, *_VARIABLES, *MEDIA))
 
 COLUMNS = (*_PROMPTS, *_PAIRS, *_ANSWERS, "chosen", *_EXTRAS)  # All that may be read.
@@ -32,7 +32,7 @@ class Conversation(NamedTuple):
     context: int = 0  # So many first messages are only a prompt, even the assistant's among them.
 
 
-def conversation_of(row: Any, columns: Sequence[str] = ()) -> Conversation:
+def read_conversation(row: Any, columns: Sequence[str] = ()) -> Conversation:
     """`row` is plain JSON data. `columns` name its messages, or else the pieces of its prompt and then its answer."""
     if isinstance(row, list):
         row, columns = {"messages": row}, ()
@@ -72,7 +72,7 @@ def _find_exchange(row: Json) -> tuple[list[Json], list[Json]]:
     raise BadRow(
         f"no conversation is found among {list_fields(row)}",
         "give it messages, conversations, prompt and completion, or instruction and output; "
-        "name its own columns with --column PROMPT --column ANSWER",
+        "to name other columns, pass --column 'PROMPT' --column 'ANSWER'",
     )
 
 

@@ -41,7 +41,7 @@ class Target(NamedTuple):
     added: str  # The stop token to put in after it, where the template prints none.
 
 
-class Block(NamedTuple):
+class ReasoningBlock(NamedTuple):
     """The markers round a turn's reasoning."""
 
     opener: str
@@ -50,7 +50,7 @@ class Block(NamedTuple):
     is_filled_in: bool  # Whether a prompt with an empty block is the start of a turn, less only the reasoning.
 
 
-class Stops(NamedTuple):
+class StopTokens(NamedTuple):
     """The tokens at which a model is to stop. Some, such as GLM's `<|user|>`, are printed with the next message."""
 
     tokens: tuple[str, ...]
@@ -67,8 +67,8 @@ class TargetFinder:
 
     template: TracedTemplate
     header: str  # What a plain answer shares with its generation prompt.
-    block: Block | None
-    stops: Stops
+    block: ReasoningBlock | None
+    stops: StopTokens
     _prompts: dict[str, str] = field(default_factory=dict)
 
     @cached_property
@@ -109,10 +109,10 @@ class TargetFinder:
                 start = found
             elif (found := text.rfind(str(message["content"]).strip(), start, stop)) >= 0:
                 return found
-        shared = shared_length(prompt, text, start, stop)
+        shared = measure_common_prefix(prompt, text, start, stop)
         opened = prompt.find(self.block.opener) if self.block else -1
         if self.block and 0 <= opened < shared:
-            return _after_block(self.block, prompt[opened:], text, start + opened, stop)
+            return _skip_block_prefill(self.block, prompt[opened:], text, start + opened, stop)
         if shared < len(prompt) and prompt.strip() and (spaced := _compile_spaced(prompt).match(text, start, stop)):
             return spaced.end()
         if self.role_header in prompt[:shared] and (shared == len(prompt) > 0 or prompt[:shared].strip()):
@@ -182,7 +182,7 @@ def _speaks_first(parts: list[Part], index: int) -> bool:
     return all(part.message is None or part.message["role"] in _SYSTEM_ROLES for part in islice(parts, index))
 
 
-def _include_reasoning(block: Block | None, text: str, begins: int, start: int) -> int:
+def _include_reasoning(block: ReasoningBlock | None, text: str, begins: int, start: int) -> int:
     """Moves the `start` of a tagged target back over any reasoning before it, in the turn that `begins` there."""
     opened = text.find(block.opener, begins, start) if block else -1
     if block and opened >= 0 and text[opened + len(block.opener) : start].partition(block.closer)[0].strip():
@@ -216,14 +216,14 @@ class _Prompts:
 
     def before(self, message: Json) -> str:
         if self._key is None:
-            return self._render(self._context_of(message))
+            return self._render(self._select_context(message))
         if (prompt := self._kept.get(self._key)) is None:
             if len(self._kept) >= MAX_PROMPTS:
                 self._kept.clear()
             prompt = self._kept[self._key] = self._render([dict(_ANY_QUESTION)])
         return prompt
 
-    def _context_of(self, message: Json) -> list[Json]:
+    def _select_context(self, message: Json) -> list[Json]:
         """The system message, the last question, and the last step towards its answer.
 
         Rendering all that came before each turn would take quadratic time.
@@ -243,10 +243,10 @@ class _Prompts:
         return [*self._system, *(self._recent or [dict(_ANY_QUESTION)])]
 
     def _render(self, messages: list[Json]) -> str:
-        return prompt_in(self._template.render(messages, self._conversation.variables, prompt=True))
+        return extract_prompt(self._template.render(messages, self._conversation.variables, prompt=True))
 
 
-def prompt_in(trace: Trace) -> str:
+def extract_prompt(trace: Trace) -> str:
     """All that follows the last message. It is empty where a template prints the prompt as part of the question."""
     prompt = trace.text[trace.parts[-1].start :] if trace.parts and trace.parts[-1].message is None else ""
     return prompt.lstrip() or prompt  # The white space between turns may be printed with either.
@@ -263,19 +263,19 @@ def _compile_spaced(prompt: str) -> re.Pattern[str]:
     return re.compile(r"\s*".join(map(re.escape, prompt.split())))
 
 
-def name_of(marker: str) -> str:
+def strip_brackets(marker: str) -> str:
     """What `<think>` and `</think>` have in common."""
     return marker.strip("<|/>[]")
 
 
-def shared_length(prompt: str, text: str, start: int, stop: int) -> int:
+def measure_common_prefix(prompt: str, text: str, start: int, stop: int) -> int:
     """How much of `prompt` begins `text[start:stop]`, by markers and words: none of `<think>` in `<table>`."""
     if text.startswith(prompt, start, stop):
         return len(prompt)
     return max((end for end in _unit_ends(prompt) if text.startswith(prompt[:end], start, stop)), default=0)
 
 
-def _after_block(block: Block, prefill: str, text: str, start: int, stop: int) -> int:
+def _skip_block_prefill(block: ReasoningBlock, prefill: str, text: str, start: int, stop: int) -> int:
     """Where the target begins, if both the turn at `start` and the end of its prompt open a block of reasoning.
 
     prefill             turn                        target
@@ -292,5 +292,5 @@ def _after_block(block: Block, prefill: str, text: str, start: int, stop: int) -
     if text[start + len(block.opener) : max(closed, 0)].strip():
         return start + len(block.prefill) * text.startswith(block.prefill, start, stop)
     if block.is_filled_in and closed >= 0 and block.closer in prefill:
-        return closed + shared_length(prefill[prefill.index(block.closer) :], text, closed, stop)
+        return closed + measure_common_prefix(prefill[prefill.index(block.closer) :], text, closed, stop)
     return start

@@ -46,10 +46,10 @@ class TracedTemplate:
         sandbox = Sandbox(now)
         tree = sandbox.parse(source)
         self.has_tags = any(map(is_generation_tag, tree.find_all(nodes.Scope)))
-        self.source, self.names = source, _names(tree)
+        self.source, self.names = source, _collect_names(tree)
         self.prints_date = "strftime_now" in self.names
         self.prompt_is_fixed = _prompt_is_fixed(tree)
-        tree.body = list(_with_notes(tree.body, 0))
+        tree.body = list(_instrument(tree.body, 0))
         tree.set_environment(sandbox)
         self._template = sandbox.from_string(tree)
         self._globals = dict(sandbox.globals) | {
@@ -60,7 +60,7 @@ class TracedTemplate:
     def render(self, messages: list[Json], variables: Json, *, prompt: bool = False) -> Trace:
         """With `prompt`, the text ends with the generation prompt. Raises whatever the template does."""
         given = {**self._globals, **variables, "messages": messages, PROMPT_SWITCH: prompt}
-        trace = _trace_of(self._template.root_render_func(self._template.new_context(given, shared=True)), messages)
+        trace = _build_trace(self._template.root_render_func(self._template.new_context(given, shared=True)), messages)
         parts, last = trace.parts, messages[-1]
         is_left = len(parts) > 1 and parts[-1].message is None and last["role"] == "assistant" and not prompt
         if is_left and any(parts[-2].message is message for message in messages[-2:-1]):
@@ -68,7 +68,7 @@ class TracedTemplate:
         return trace
 
 
-def _trace_of(output: Iterator[Any], messages: list[Json]) -> Trace:
+def _build_trace(output: Iterator[Any], messages: list[Json]) -> Trace:
     """`output` has the printed strings, and the notes between them:
 
     (depth, item)           a round begins of a loop inside `depth` others; with None, that loop is over
@@ -105,35 +105,35 @@ def _item_at(items: Any, index: Any) -> Any:
     return items[index] if type(items) is list and type(index) is int and 0 <= index < len(items) else None
 
 
-def _note(*values: nodes.Expr | int | None) -> nodes.Node:
+def _make_note(*values: nodes.Expr | int | None) -> nodes.Node:
     items = [value if isinstance(value, nodes.Expr) else nodes.Const(value) for value in values]
     return nodes.ExprStmt(nodes.Tuple(items, "load")).set_lineno(1)
 
 
-def _with_notes(body: Iterable[Any], depth: int) -> Iterator[nodes.Node]:
+def _instrument(body: Iterable[Any], depth: int) -> Iterator[nodes.Node]:
     """Macros and `set` blocks get no notes: what they print is a value, which may go anywhere or nowhere."""
     for node in body:
         if isinstance(node, nodes.For) and _prints(node) and not node.recursive:
-            node.body = [_item_note(node, depth), *_with_notes(node.body, depth + 1)]
-            yield from (node, _note(depth, None))
+            node.body = [_make_item_note(node, depth), *_instrument(node.body, depth + 1)]
+            yield from (node, _make_note(depth, None))
             continue
         if isinstance(node, nodes.If | nodes.With | nodes.Scope):
             for branch in set(_BRANCHES) & set(node.fields):
-                setattr(node, branch, list(_with_notes(getattr(node, branch), depth)))
+                setattr(node, branch, list(_instrument(getattr(node, branch), depth)))
         if depth and _is_prompt(node):  # Some print the prompt in the last round of their loop.
-            node.body.insert(0, _note(0, None))
-        yield from (_note(), node, _note()) if is_generation_tag(node) else (node,)
+            node.body.insert(0, _make_note(0, None))
+        yield from (_make_note(), node, _make_note()) if is_generation_tag(node) else (node,)
 
 
-def _item_note(loop: nodes.For, depth: int) -> nodes.Node:
+def _make_item_note(loop: nodes.For, depth: int) -> nodes.Node:
     """The note for `for message in messages`, or for `for i in range(...)` whose body reads `messages[i]`."""
     if not isinstance(loop.target, nodes.Name):
-        return _note(depth, None)
+        return _make_note(depth, None)
     item = nodes.Name(loop.target.name, "load")
     for read in loop.find_all(nodes.Getitem):
-        if read.arg == item and isinstance(read.node, nodes.Name) and "range" in _names(loop.iter):
-            return _note(depth, nodes.Name(read.node.name, "load"), item)
-    return _note(depth, item)
+        if read.arg == item and isinstance(read.node, nodes.Name) and "range" in _collect_names(loop.iter):
+            return _make_note(depth, nodes.Name(read.node.name, "load"), item)
+    return _make_note(depth, item)
 
 
 def _prints(node: nodes.Node) -> bool:
@@ -151,7 +151,7 @@ def _is_prompt(node: nodes.Node) -> bool:
     return isinstance(node, nodes.If) and needs_switch(node.test)
 
 
-def _names(node: nodes.Node) -> set[str]:
+def _collect_names(node: nodes.Node) -> set[str]:
     found: Iterable[Any] = [node, *node.find_all((nodes.Name, nodes.NSRef))]
     return {at.name for at in found if isinstance(at, nodes.Name | nodes.NSRef)}
 
@@ -163,15 +163,17 @@ def _prompt_is_fixed(tree: nodes.Template) -> bool:
     derived, known = set(ROW_DATA), 0
     while len(derived) > known:
         known = len(derived)
-        _spread(tree, derived, under_data=False)
-    return not any(map(_is_prompt, loops.find_all(nodes.If))) and derived.isdisjoint(_names(tail))
+        _propagate(tree, derived, under_data=False)
+    return not any(map(_is_prompt, loops.find_all(nodes.If))) and derived.isdisjoint(_collect_names(tail))
 
 
-def _spread(node: nodes.Node, derived: set[str], *, under_data: bool) -> None:
+def _propagate(node: nodes.Node, derived: set[str], *, under_data: bool) -> None:
     """Adds to `derived` the variables that are set from one of them, or under a condition or loop that reads one."""
-    if isinstance(node, nodes.Assign | nodes.AssignBlock | nodes.Macro) and (under_data or derived & _names(node)):
-        derived |= {node.name} if isinstance(node, nodes.Macro) else _names(node.target)
+    if isinstance(node, nodes.Assign | nodes.AssignBlock | nodes.Macro) and (
+        under_data or derived & _collect_names(node)
+    ):
+        derived |= {node.name} if isinstance(node, nodes.Macro) else _collect_names(node.target)
     if isinstance(node, nodes.If):
-        under_data = under_data or any(derived & _names(branch.test) for branch in (node, *node.elif_))
+        under_data = under_data or any(derived & _collect_names(branch.test) for branch in (node, *node.elif_))
     for child in node.iter_child_nodes():
-        _spread(child, derived, under_data=under_data or isinstance(node, nodes.For | nodes.With | nodes.Macro))
+        _propagate(child, derived, under_data=under_data or isinstance(node, nodes.For | nodes.With | nodes.Macro))

@@ -6,18 +6,25 @@ That is: whose words lie inside the targets, and what the template prints when i
 import re
 from bisect import bisect_right
 
-from tokenmill.encode.chat.habits import Habits
 from tokenmill.encode.chat.probes import WORD
 from tokenmill.encode.chat.rows import Conversation
-from tokenmill.encode.chat.targets import MARKER, Target, TargetFinder, name_of, refuse_targets, shared_length
+from tokenmill.encode.chat.targets import (
+    MARKER,
+    Target,
+    TargetFinder,
+    measure_common_prefix,
+    refuse_targets,
+    strip_brackets,
+)
 from tokenmill.encode.chat.tracing import Trace
+from tokenmill.encode.chat.traits import TemplateTraits
 
 _ASSISTANTS_WORDS = ("assistant", "call", "reasoning")
 
 
-def verify_targets(habits: Habits, finder: TargetFinder, conversation: Conversation, trace: Trace) -> None:
+def verify_targets(traits: TemplateTraits, finder: TargetFinder, conversation: Conversation, trace: Trace) -> None:
     """Raises `BadRow` if the targets of a rendered probe cannot be trusted."""
-    text, targets, has_tags = trace.text, finder.find(conversation, trace), habits.template.has_tags
+    text, targets, has_tags = trace.text, finder.find(conversation, trace), traits.template.has_tags
     starts, previous, seen = [target.start for target in targets], None, set()
     for word in WORD.finditer(text):
         at = bisect_right(starts, word.start()) - 1
@@ -32,13 +39,13 @@ def verify_targets(habits: Habits, finder: TargetFinder, conversation: Conversat
             transition = text[previous.end() : target.start], text[target.start : word.start()]
             if transition not in seen and int(previous[1]) + 1 == int(word[1]):
                 seen.add(transition)
-                _verify_start(habits, finder, conversation, previous, *transition)
+                _verify_start(traits, finder, conversation, previous, *transition)
                 if len(MARKER.sub("", transition[1]).split()) > 2 and text.endswith(transition[1], 0, previous.start()):
                     raise refuse_targets("the words that introduce a question are printed in the assistant's turn too")
         previous = word
     for _, start, stop, _ in targets:
-        if header := _squeeze(finder.role_header):
-            trained, final = _squeeze(text[start:stop]), finder.stops.final
+        if header := _remove_spaces(finder.role_header):
+            trained, final = _remove_spaces(text[start:stop]), finder.stops.final
             if trained.startswith(header) or (final and final + header in trained):
                 raise refuse_targets("the assistant's header is printed in the middle of its turn")
     if not has_tags:
@@ -46,25 +53,30 @@ def verify_targets(habits: Habits, finder: TargetFinder, conversation: Conversat
 
 
 def _verify_start(
-    habits: Habits, finder: TargetFinder, conversation: Conversation, last: re.Match[str], skipped: str, trained: str
+    traits: TemplateTraits,
+    finder: TargetFinder,
+    conversation: Conversation,
+    last: re.Match[str],
+    skipped: str,
+    trained: str,
 ) -> None:
     """Between the `last` word before a turn and its first, the text is `skipped` and then `trained`."""
-    prompted = habits.render(conversation._replace(messages=conversation.messages[: int(last[1]) + 1]), prompt=True)
+    prompted = traits.render(conversation._replace(messages=conversation.messages[: int(last[1]) + 1]), prompt=True)
     if prompted and last[0] in prompted.text:
         prompt = prompted.text.rpartition(last[0])[2]
-        if not _starts_after(finder, _squeeze(prompt), _squeeze(skipped), _squeeze(trained), last[2]):
+        if not _starts_after(finder, _remove_spaces(prompt), _remove_spaces(skipped), _remove_spaces(trained), last[2]):
             raise refuse_targets(f"the turn does not begin where the generation prompt {prompt[-60:]!r} ends")
 
 
-def _squeeze(text: str) -> str:
+def _remove_spaces(text: str) -> str:
     """Templates often space a prompt otherwise than the turn that it stands for."""
     return "".join(text.split())
 
 
 def _starts_after(finder: TargetFinder, prompt: str, skipped: str, trained: str, role: str) -> bool:
     """Whether what is `skipped` after a message of `role` is what the template prompts with there."""
-    printed, headers = skipped + trained, ("", _squeeze(finder.header), _squeeze(finder.role_header))
-    shared = shared_length(prompt, printed, 0, len(printed))
+    printed, headers = skipped + trained, ("", _remove_spaces(finder.header), _remove_spaces(finder.role_header))
+    shared = measure_common_prefix(prompt, printed, 0, len(printed))
     # They may part at a marker of reasoning, or after it, but never inside the header before it.
     opened = prompt.find(finder.block.opener, 0, shared) if finder.block else -1
     if opened >= 0:
@@ -75,7 +87,7 @@ def _starts_after(finder: TargetFinder, prompt: str, skipped: str, trained: str,
         return False
     if role == "tool" and skipped[shared:] in headers:
         return True  # Several templates print a turn that goes on after a result otherwise than they prompt for it.
-    names = list(map(name_of, MARKER.findall(rest := prompt[shared:])))
+    names = list(map(strip_brackets, MARKER.findall(rest := prompt[shared:])))
     if not names and finder.role_header.endswith("\n") and skipped.endswith(headers[-1]):
         return True  # The prompt goes on with the first words of some reasoning, which the turn does not have.
     opens_block = bool(MARKER.match(rest)) and ("think" in names[0].lower() or names[0] in names[1:])

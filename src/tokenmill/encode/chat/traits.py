@@ -11,7 +11,15 @@ from tokenmill.corpus.options import BadRow
 from tokenmill.encode.chat.messages import REASONING, USUAL_ROLES, decode
 from tokenmill.encode.chat.probes import END_OF_THOUGHT, WORD, probe
 from tokenmill.encode.chat.rows import Conversation
-from tokenmill.encode.chat.targets import MARKER, Block, Stops, TargetFinder, name_of, prompt_in, shared_length
+from tokenmill.encode.chat.targets import (
+    MARKER,
+    ReasoningBlock,
+    StopTokens,
+    TargetFinder,
+    extract_prompt,
+    measure_common_prefix,
+    strip_brackets,
+)
 from tokenmill.encode.chat.tracing import Trace, TracedTemplate
 from tokenmill.types import Json
 
@@ -22,7 +30,7 @@ _OPENING = re.compile(rf"\s*(?:{MARKER.pattern})")
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateTraits:
     """The forms in which a template takes messages. Others it would refuse, or worse, print wrongly or not at all."""
 
     template: TracedTemplate
@@ -52,7 +60,7 @@ class Habits:
                 self._move_reasoning(message)
         return messages
 
-    def adapted(self, conversation: Conversation) -> Conversation:
+    def adapt(self, conversation: Conversation) -> Conversation:
         """Changes the conversation's own messages and variables to those forms."""
         for message in conversation.messages:
             if message["role"] == "tool":
@@ -74,7 +82,7 @@ class Habits:
 
     def trace(self, script: str, *, prompt: bool = False, **variables: Any) -> Trace:
         """Renders the probe of a script. The result is empty if the template refuses it."""
-        return self.render(self.adapted(probe(script, **variables)), prompt=prompt) or Trace("", [], [])
+        return self.render(self.adapt(probe(script, **variables)), prompt=prompt) or Trace("", [], [])
 
     def prints(self, script: str, word: str) -> bool:
         return word in self.trace(script).text
@@ -89,7 +97,7 @@ class Habits:
 
     def _move_reasoning(self, message: Json) -> None:
         """Moves it from its field into the content, or the other way, to where the template expects it."""
-        content = message["content"] or ""
+        content: Any = message["content"] or ""
         text = "".join(part["text"] for part in content) if _is_text(content) else content
         if self.reasoning_is_inline:
             if REASONING in message and END_OF_THOUGHT not in text:
@@ -133,45 +141,53 @@ def _is_text(content: Any) -> bool:
     return isinstance(content, list) and all(map(is_text_part, content))
 
 
-def habits_of(template: TracedTemplate) -> Habits:
+def infer_traits(template: TracedTemplate) -> TemplateTraits:
     """Starts from the usual forms, and takes another only where the template prints more with it."""
 
-    def improve(habits: Habits, script: str, word: str, **change: Any) -> Habits:
-        other = replace(habits, **change)
-        return other if not habits.prints(script, word) and other.prints(script, word) else habits
+    def improve(traits: TemplateTraits, script: str, word: str, **change: Any) -> TemplateTraits:
+        other = replace(traits, **change)
+        return other if not traits.prints(script, word) and other.prints(script, word) else traits
 
-    habits = improve(Habits(template), "user assistant", "Zq1assistant", takes_strings=False)
-    habits = improve(habits, "user thought", "Zq1reasoning", reasoning_is_part=True)
-    if habits.reasoning_is_part and re.search(r"""["']thinking["']""", habits.trace("user thought").text):
-        habits = replace(habits, reasoning_is_part=False)  # It prints the list itself, as JSON or as Python's repr.
-    in_field, knows_tags = habits.prints("user thought", "Zq1reasoning"), "<think>" in template.source
-    if in_field and not knows_tags and END_OF_THOUGHT not in template.source:
-        habits = replace(habits, reasoning_is_field=True)
-    elif knows_tags and not in_field and not habits.prints("user plan", "Zq1reasoning"):
-        inline = _printed_for(habits, "user inline", 1)  # With thinking off, it may print an empty block of its own.
-        habits = replace(habits, reasoning_is_inline="Zq1reasoning" in inline and inline.count(END_OF_THOUGHT) == 1)
-    forms = [replace(habits, string_arguments=a, no_content=(b,)) for b in ("", None) for a in (False, True)]
-    habits = max(forms, key=_rate_call)
-    if habits.no_content == ("",) and _rate_call(replace(habits, no_content=(None,))) == _rate_call(habits) > 0:
-        habits = replace(habits, no_content=("", None))
-    habits = improve(habits, "user call", "Zq0tools", bare_tools=True)
-    roles = (*USUAL_ROLES, *(role for role in _RARE_ROLES if habits.prints(*_place_of(role))))
+    traits = improve(TemplateTraits(template), "user assistant", "Zq1assistant", takes_strings=False)
+    traits = improve(traits, "user thought", "Zq1reasoning", reasoning_is_part=True)
+    if traits.reasoning_is_part and re.search(r"""["']thinking["']""", traits.trace("user thought").text):
+        traits = replace(traits, reasoning_is_part=False)  # It prints the list itself, as JSON or as Python's repr.
+    traits = _locate_reasoning(traits)
+    forms = [replace(traits, string_arguments=a, no_content=(b,)) for b in ("", None) for a in (False, True)]
+    traits = max(forms, key=_rate_call)
+    if traits.no_content == ("",) and _rate_call(replace(traits, no_content=(None,))) == _rate_call(traits) > 0:
+        traits = replace(traits, no_content=("", None))
+    traits = improve(traits, "user call", "Zq0tools", bare_tools=True)
+    roles = (*USUAL_ROLES, *(role for role in _RARE_ROLES if traits.prints(*_make_role_probe(role))))
     return replace(
-        habits,
+        traits,
         roles=frozenset(roles),
-        takes_parts=frozenset(at for at in roles if _takes_parts(habits, at)),
-        takes_data=_find_data_types(habits),
-        result_tags=_find_result_tags(habits),
+        takes_parts=frozenset(at for at in roles if _takes_parts(traits, at)),
+        takes_data=_find_data_types(traits),
+        result_tags=_find_result_tags(traits),
     )
 
 
-def _find_data_types(habits: Habits) -> tuple[type, ...]:
+def _locate_reasoning(traits: TemplateTraits) -> TemplateTraits:
+    """Finds whether the template understands reasoning only in its field, or only as <think> tags in the content."""
+    knows_tags = "think>" in traits.template.source
+    for arguments in ({}, {"enable_thinking": True}):
+        if "Zq1reasoning" in _render_message(traits, "user thought", 1, **arguments):
+            blocks = _render_message(traits, "user inline", 1, **arguments).count(END_OF_THOUGHT)
+            return replace(traits, reasoning_is_field=blocks > 1 or not knows_tags)
+    inline = _render_message(traits, "user inline", 1)  # With thinking off, it may print an empty block of its own.
+    is_printed = "Zq1reasoning" in inline and inline.count(END_OF_THOUGHT) == 1
+    has_field = traits.prints("user plan", "Zq1reasoning")
+    return replace(traits, reasoning_is_inline=knows_tags and is_printed and not has_field)
+
+
+def _find_data_types(traits: TemplateTraits) -> tuple[type, ...]:
     """Given a result that is not text, many templates print nothing, only its keys, or Python's repr."""
 
     def render(data: object) -> str:
-        conversation = habits.adapted(probe("user call tool assistant"))
+        conversation = traits.adapt(probe("user call tool assistant"))
         conversation.messages[2]["content"] = data
-        return trace.text if (trace := habits.render(conversation)) else ""
+        return trace.text if (trace := traits.render(conversation)) else ""
 
     if all(json.dumps(data) in render(data) for data in ({"Zq8": "Zq9"}, [{"text": "Zq9"}])):
         return dict, list, int, float
@@ -179,19 +195,19 @@ def _find_data_types(habits: Habits) -> tuple[type, ...]:
     return (dict,) if "Zq8" in text and "Zq9" in text and "'Zq8'" not in text else ()
 
 
-def _find_result_tags(habits: Habits) -> tuple[str, str] | None:
-    found = re.search(r"(<(\w+)>)\s*Zq2tool\s*(</\2>)", habits.trace("user call tool assistant").text)
+def _find_result_tags(traits: TemplateTraits) -> tuple[str, str] | None:
+    found = re.search(r"(<(\w+)>)\s*Zq2tool\s*(</\2>)", traits.trace("user call tool assistant").text)
     return (found[1], found[3]) if found else None
 
 
-def _rate_call(habits: Habits) -> int:
+def _rate_call(traits: TemplateTraits) -> int:
     """Rates a tool call before its result and at the end: 0 if not printed, 1 if quoted twice or as a repr, else 2."""
-    texts = [_printed_for(habits, script, 1) for script in ("user call tool assistant", "user call")]
+    texts = [_render_message(traits, script, 1) for script in ("user call tool assistant", "user call")]
     flaws = '\\"Zq1call', "{'key': 'Zq1call", "None"
     return sum(0 if "Zq1call" not in text else 1 if any(at in text for at in flaws) else 2 for text in texts)
 
 
-def _place_of(role: str) -> tuple[str, str]:
+def _make_role_probe(role: str) -> tuple[str, str]:
     """A script in which `role` stands where it usually does, and its word there."""
     if role in ("user", "assistant"):
         return "user assistant", f"Zq{int(role == 'assistant')}{role}"
@@ -200,35 +216,35 @@ def _place_of(role: str) -> tuple[str, str]:
     return f"user call {role} assistant", f"Zq2{role}"
 
 
-def _takes_parts(habits: Habits, role: str) -> bool:
+def _takes_parts(traits: TemplateTraits, role: str) -> bool:
     """Whether it prints the text of each part, and not the list itself."""
-    script, _ = _place_of(role)
-    conversation = habits.adapted(probe(script))
+    script, _ = _make_role_probe(role)
+    conversation = traits.adapt(probe(script))
     message = next(message for message in conversation.messages if message["role"] == role)
     message["content"] = [{"type": "text", "text": word} for word in ("Zq8part", "Zq9part")]
-    text = trace.text if (trace := habits.render(conversation)) else ""
-    return "Zq8part" in text and "Zq9part" in text and text.count("type") == habits.trace(script).text.count("type")
+    text = trace.text if (trace := traits.render(conversation)) else ""
+    return "Zq8part" in text and "Zq9part" in text and text.count("type") == traits.trace(script).text.count("type")
 
 
-def finder_of(habits: Habits, eos: str, added: Collection[str]) -> TargetFinder:
+def make_finder(traits: TemplateTraits, eos: str, added: Collection[str]) -> TargetFinder:
     """Learns how turns begin and end. `added` are tokens of the tokenizer, which need not look like markers."""
-    answer, block = _printed_for(habits, "user assistant user assistant", 1).lstrip(), _block_of(habits)
-    if (prompt := _prompt(habits)).strip():
-        header = prompt[: shared_length(prompt, answer, 0, len(answer))]
+    answer, block = _render_message(traits, "user assistant user assistant", 1).lstrip(), _find_block(traits)
+    if (prompt := _render_prompt(traits)).strip():
+        header = prompt[: measure_common_prefix(prompt, answer, 0, len(answer))]
     else:  # With no generation prompt, the header is whatever stands before the answer and its reasoning.
         header = answer.partition("Zq1")[0].partition(block.opener if block else "<think>")[0]
-    return TargetFinder(habits.template, header, block, _stops_of(habits, eos, added))
+    return TargetFinder(traits.template, header, block, _find_stops(traits, eos, added))
 
 
-def _stops_of(habits: Habits, eos: str, added: Collection[str]) -> Stops:
+def _find_stops(traits: TemplateTraits, eos: str, added: Collection[str]) -> StopTokens:
     token = "|".join([*map(re.escape, sorted(filter(None, {eos, *added}), key=len, reverse=True)), MARKER.pattern])
 
     def find_closing(script: str) -> str:
-        found = re.search(rf"({token})\s*$", WORD.split(_printed_for(habits, script, 1))[-1])
+        found = re.search(rf"({token})\s*$", WORD.split(_render_message(traits, script, 1))[-1])
         return found[1] if found else ""
 
     def find_opening(script: str) -> str:
-        found = re.match(rf"\s*({token})", _printed_for(habits, script, 2))
+        found = re.match(rf"\s*({token})", _render_message(traits, script, 2))
         return found[1] if found else ""
 
     middle, last = find_closing("user assistant user assistant"), find_closing("user assistant")
@@ -237,52 +253,54 @@ def _stops_of(habits: Habits, eos: str, added: Collection[str]) -> Stops:
     closings = [middle, last, eos]
     after_answer = middle or question or last or eos
     after_call = find_closing("user call tool assistant")
-    if after_call not in closings and _closes_bracket(after_call, _printed_for(habits, "user call tool assistant", 1)):
+    if after_call not in closings and _closes_bracket(
+        after_call, _render_message(traits, "user call tool assistant", 1)
+    ):
         after_call = ""
     if not after_call:
         openings.append(after_call := find_opening("user call tool assistant"))
-    tail = WORD.split(_printed_for(habits, "user assistant user assistant", 1))[-1]
+    tail = WORD.split(_render_message(traits, "user assistant user assistant", 1))[-1]
     gap = tail if tail.isspace() and after_answer != question else ""
     every = tuple(filter(None, dict.fromkeys([*closings, *openings, after_call])))
-    return Stops(every, after_answer, after_call or after_answer, last, gap, eos)
+    return StopTokens(every, after_answer, after_call or after_answer, last, gap, eos)
 
 
 def _closes_bracket(marker: str, text: str) -> bool:
     """Whether the last marker of `text` only pairs with an earlier one, as `</tool_call>` or `<calls_end>` does."""
-    names = [re.sub("begin|start|end", "", name_of(at).lower()) for at in (marker, *MARKER.findall(text)[:-1])]
+    names = [re.sub("begin|start|end", "", strip_brackets(at).lower()) for at in (marker, *MARKER.findall(text)[:-1])]
     return names[0] in names[1:]
 
 
-def _prompt(habits: Habits, **arguments: Any) -> str:
-    return prompt_in(habits.trace("user", prompt=True, **arguments))
+def _render_prompt(traits: TemplateTraits, **arguments: Any) -> str:
+    return extract_prompt(traits.trace("user", prompt=True, **arguments))
 
 
-def _block_of(habits: Habits) -> Block | None:
+def _find_block(traits: TemplateTraits) -> ReasoningBlock | None:
     """Two markers of one name, such as `<think>` and `</think>`, that stand on either side of the reasoning."""
     for kind in ("thought", "plan", "inline"):
-        before, word, after = _printed_for(habits, f"user {kind}", 1, enable_thinking=True).partition("Zq1reasoning")
+        before, word, after = _render_message(traits, f"user {kind}", 1, enable_thinking=True).partition("Zq1reasoning")
         openers, closers = MARKER.findall(before), MARKER.findall(after)
-        if word and openers and closers and name_of(openers[-1]) == name_of(closers[0]):
-            without, thinking = (_prompt(habits, enable_thinking=on) for on in (False, True))
+        if word and openers and closers and strip_brackets(openers[-1]) == strip_brackets(closers[0]):
+            without, thinking = (_render_prompt(traits, enable_thinking=on) for on in (False, True))
             prefill = "".join(thinking.partition(openers[-1])[1:]) if closers[0] not in thinking else ""
             is_filled_in = closers[0] in without and (before + after).lstrip().startswith(without)
-            return Block(openers[-1], closers[0], prefill, is_filled_in)
+            return ReasoningBlock(openers[-1], closers[0], prefill, is_filled_in)
     # One that never prints reasoning may still prompt with an empty block.
-    markers = MARKER.findall(_prompt(habits, enable_thinking=False))
+    markers = MARKER.findall(_render_prompt(traits, enable_thinking=False))
     pairs = [(opener, closer) for opener, closer in pairwise(markers) if closer == opener.replace("<", "</") != opener]
-    return Block(*pairs[0], "", True) if pairs else None
+    return ReasoningBlock(*pairs[0], "", True) if pairs else None
 
 
-def turn_markers(habits: Habits) -> str:
+def turn_markers(traits: TemplateTraits) -> str:
     """Text that holds the markers with which the template opens and closes turns, but none that belongs inside one."""
-    question, answer = (_printed_for(habits, "user assistant user assistant", number) for number in (2, 1))
-    system, result = _printed_for(habits, "user assistant system", 2), _printed_for(habits, "user call tool", 2)
+    question, answer = (_render_message(traits, "user assistant user assistant", number) for number in (2, 1))
+    system, result = _render_message(traits, "user assistant system", 2), _render_message(traits, "user call tool", 2)
     before, _, after = question.partition("Zq2user")
     openings = [found[0] for found in map(_OPENING.match, [after, answer, system, result]) if found]
     return " ".join([before, *openings, answer.partition("Zq1assistant")[2]])
 
 
-def _printed_for(habits: Habits, script: str, number: int, **arguments: Any) -> str:
+def _render_message(traits: TemplateTraits, script: str, number: int, **arguments: Any) -> str:
     """The part of the text that holds the word of one of a probe's messages. Empty if there is none."""
-    text, parts, _ = habits.trace(script, **arguments)
+    text, parts, _ = traits.trace(script, **arguments)
     return next((part for _, start, stop in parts if f"Zq{number}" in (part := text[start:stop])), "")
