@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 import builtins
+import os
 import random
 import threading
 from collections import Counter
@@ -26,10 +27,13 @@ def test_no_index_or_plan_is_opened_twice(tmp_path, monkeypatch):
     mapped_before = mapped_files()
     tokens = make_store(tmp_path, numbered([3, 5] * 100), part_documents=2)
     planned = Blocks(Packing(reader_of(tokens), 8, "best-fit", "pad", None, window=4), boundaries=True)
-    opened, real_open = Counter(), builtins.open
-    monkeypatch.setattr(
-        builtins, "open", lambda path, *rest, **more: opened.update([path[-4:]]) or real_open(path, *rest, **more)
-    )
+    opened = Counter()
+
+    def counting(real_open):
+        return lambda path, *rest, **more: opened.update([path[-4:]]) or real_open(path, *rest, **more)
+
+    for module in (builtins, os):
+        monkeypatch.setattr(module, "open", counting(module.open))
     for path in tmp_path.glob("cache/*.plan"):
         path.unlink()
     for blocks in (tokens.blocks(4, boundaries=True), planned):

@@ -31,6 +31,17 @@ STEP = 1 << 22  # Of a long read.
 Piece = tuple[int, memoryview]  # A position in a file, and the memory to fill from there.
 
 
+_ZEROS = np.zeros(32, np.int64)
+
+
+def clear_vector_state() -> None:
+    """Call it after `crc32`, whose AVX-512 code leaves out VZEROUPPER. That slows all later SSE code in the thread.
+
+    Reading blocks took a fifth longer on an AMD EPYC. NumPy's vector loops end with the missing instruction.
+    """
+    np.add(_ZEROS, _ZEROS)
+
+
 class DamageError(TokenmillError):
     """A file is not what the manifest says."""
 
@@ -50,6 +61,7 @@ class Checksummer:
             append(crc := crc32(view[start:stop], crc))
             start = stop
         self._crc, self._size = crc32(view[start:], crc), self._size + len(view)
+        clear_vector_state()
 
     def finish(self) -> PartFile:
         if self._size % PAGE:
@@ -108,33 +120,41 @@ class CheckedFile:
         return content[start - first : stop - first]
 
     def fill(self, pieces: list[Piece]) -> None:
-        """Reads pieces in the order of their positions. If the file is remote, that is one request."""
+        """Reads pieces. If the file is remote, they are in the order of their positions, and make one request."""
         if self.path is None:
             first = pieces[0][0]
             content = self.read(first, max(start + len(target) for start, target in pieces))
             for start, target in pieces:
                 target[:] = content[start - first : start - first + len(target)]
             return
-        try:
-            with open(self.path, "rb", buffering=0) as file:
-                for start, target in pieces:
-                    self._fill_from(file, start, target)
-        except OSError as error:
-            self._fail_to_open(error)
+        for start, target in self._fill_directly(self.path, pieces) if hasattr(os, "preadv") else pieces:
+            target[:] = self.read(start, start + len(target))
 
-    def _fill_from(self, file: Any, start: int, target: memoryview) -> None:
-        stop = start + len(target)
-        if len(target) > STEP:
-            for at in range(0, len(target), STEP):
-                self._fill_from(file, start + at, target[at : at + STEP])
-        elif (start | stop) % PAGE:
-            first, end = self._widen(start, stop)
-            file.seek(first)
-            self.check(content := file.read(end - first), first, end)
-            target[:] = memoryview(content)[start - first : stop - first]
-        else:
-            file.seek(start)
-            self.check(target[: file.readinto(target)], start, stop)
+    def _fill_directly(self, path: str, pieces: list[Piece]) -> list[Piece]:
+        """The path of training: one system call for each piece, and no copy. Gives the pieces for which it failed.
+
+        The rest of a piece's first and last page is read into `spare`, only to be checked.
+        """
+        failed, pages, size, spare = [], self.pages or (), self.size, memoryview(bytearray(2 * PAGE))
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                for start, target in pieces:
+                    stop = start + len(target)
+                    before, after = start % PAGE, -stop % PAGE
+                    first, end = start // PAGE, (stop + after) // PAGE
+                    if stop + after > size:
+                        after = size - stop
+                    head, tail = spare[:before], spare[PAGE : PAGE + after]
+                    count = os.preadv(descriptor, (head, target, tail), start - before)
+                    crc = crc32(tail, crc32(target, crc32(head, pages[first])))
+                    if crc != pages[end] or count != before + stop - start + after:
+                        failed.append((start, target))
+            finally:
+                os.close(descriptor)
+        except OSError:
+            return pieces
+        return failed
 
     def stream(self, step: int = STEP, threads: int = 1) -> Iterator[memoryview]:
         """The whole file, `step` bytes at a time. Raises at the end, at the latest, if it is damaged."""
@@ -166,6 +186,7 @@ class CheckedFile:
             self.fail("it ends early")
         if (pages := self.pages) is not None and crc32(content, pages[first // PAGE]) != pages[-(-end // PAGE)]:
             self.fail(f"its checksum is wrong between bytes {first:,} and {end:,}")
+        clear_vector_state()
 
     def require_size(self, found: int | None) -> None:
         if found != self.size:

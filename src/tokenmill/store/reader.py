@@ -2,6 +2,7 @@
 
 import operator
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Protocol, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from tokenmill.execution.threads import ordered_map
-from tokenmill.store.checksums import Piece
+from tokenmill.store.checksums import Piece, clear_vector_state
 from tokenmill.store.columns import COLUMNS, HASH, IDS, KEPT, MASK, ROW
 from tokenmill.store.manifest import Part, StoreSettings, digest
 from tokenmill.store.store import Store
@@ -92,6 +93,7 @@ class Reader(Documents):
         self.name = " + ".join(str(store.folder) for store in stores)
         self.identity = digest(" ".join(store.identity for store in stores).encode())
         self.settings = stores[0].manifest.settings
+        self._dtypes = {column: stores[0].dtype_of(column) for column in COLUMNS}
         self._parts = [(store, part) for store in stores for part in store.manifest.parts]
         self._first_documents = [0, *accumulate(part.documents for _, part in self._parts)]
         self._first_tokens = [0, *accumulate(part.tokens for _, part in self._parts)]
@@ -192,24 +194,27 @@ class Reader(Documents):
 
     def read_column(self, column: str, spans: Iterable[Span]) -> Array:
         """Reads spans of a column that has a value for each token. Each file is opened once."""
-        ranges, dtype = list(self._by_part(spans)), self.stores[0].dtype_of(column)
-        width = dtype.itemsize
-        values = np.empty(sum(stop - start for _, start, stop in ranges), dtype)
+        spans, dtype, firsts = list(spans), self._dtypes[column], self._first_tokens
+        values, width = np.empty(sum(map(operator.itemgetter(1), spans)), dtype), dtype.itemsize
         target, filled = values.view(np.uint8).data, 0
-        pieces: dict[int, list[Piece]] = {}
-        for at, start, stop in ranges:
-            size = (stop - start) * width
-            pieces.setdefault(at, []).append((start * width, target[filled : filled + size]))
-            filled += size
+        pieces: dict[int, list[Piece]] = defaultdict(list)
+        for start, length in spans:  # This is `_by_part`, written out: training does it for every document.
+            while length:
+                at = bisect_right(firsts, start) - 1
+                count = length if start + length <= firsts[at + 1] else firsts[at + 1] - start
+                pieces[at].append(((start - firsts[at]) * width, target[filled : (filled := filled + count * width)]))
+                start, length = start + count, length - count
 
         def fill(request: tuple[int, list[Piece]]) -> None:
             store, part = self._parts[request[0]]
             store.fill(part, column, request[1])
 
-        requests = list(pieces.items())
         if self._requests > 1:
-            requests = [(at, near) for at, some in requests for near in _neighbours(some)]
-        overlapped(fill, requests, self._requests)
+            overlapped(fill, [(at, near) for at, some in pieces.items() for near in _neighbours(some)], self._requests)
+        else:
+            for request in pieces.items():
+                fill(request)
+            clear_vector_state()
         return values
 
 
@@ -295,6 +300,8 @@ def in_runs(arrays: Iterable[Array], run: int) -> Iterator[Array]:
 
 def position_of(index: int, count: int, what: str) -> int:
     """An index as Python's sequences take it, from the end if it is negative."""
+    if type(index) is int and 0 <= index < count:
+        return index
     if not hasattr(index, "__index__"):
         raise TypeError(f"{what}s are read one at a time, by a whole number, not by {type(index).__name__}")
     position = operator.index(index)

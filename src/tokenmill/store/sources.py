@@ -78,7 +78,7 @@ class Sources:
         return Sources(sources, identities, self._name)
 
     def shards(self, resources: Resources, *, check: bool) -> list[Sequence[Shard]]:
-        """Those of each source. Appended ones get no `check`: they may lack a kept column, or have no row that passes."""
+        """Those of each source. Appended ones get no `check`: they may lack a column, or a row that passes."""
         return shards_by_source(self._sources, resources.shard_bytes, memory=resources.memory, check=check)
 
     def require_passed(self, statistics: Json) -> None:
