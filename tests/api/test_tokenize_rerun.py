@@ -130,7 +130,7 @@ def test_a_stopped_run_goes_on_after_a_move_and_a_new_file(project, tokenizer_fi
     assert parts[0] == parts[1]
 
 
-def as_release_2_stored(path, documents, tokenizer, out, **options):
+def as_release_2_stored(path, documents, tokenizer, out, /, **options):
     """A store 1 of the file `path` that holds these `documents`."""
     tokenize(Corpus(documents), tokenizer, out, memory=replace(SMALL, part_tokens=1 << 20))
     inputs = {"file": [str(path)], "size": [path.stat().st_size], "version": [str(path.stat().st_mtime_ns)]}

@@ -16,10 +16,11 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.spec import Spec
 from tokenmill.storage.folders import Location, folder_at
-from tokenmill.store.builder import Outcome, StoreBuilder, format_amount
+from tokenmill.store.builder import Outcome, StoreBuilder
 from tokenmill.store.manifest import StoreSettings, digest, holds_store, is_plain_name
 from tokenmill.store.reader import Reader
 from tokenmill.store.sources import Sources
+from tokenmill.store.statistics import format_amount
 from tokenmill.tokenizer.preparing import prepare_tokenizer
 
 

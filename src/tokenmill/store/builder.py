@@ -23,7 +23,7 @@ from tokenmill.store.output import REPLACE, OutputFolder, schema_in
 from tokenmill.store.rechecking import recheck
 from tokenmill.store.reuse import Differs, Match
 from tokenmill.store.sources import Sources
-from tokenmill.store.statistics import combine_statistics, sum_shards
+from tokenmill.store.statistics import combine_statistics, format_amount, sum_shards
 from tokenmill.store.store import Store
 from tokenmill.store.writer import Checkpoint
 from tokenmill.types import Json
@@ -244,7 +244,3 @@ def _require_usable(statistics: Json, sources: Sources, *, is_added: bool) -> No
             "no conversation has an answer to train on; name the columns of the prompt and the answer (--column), "
             "or use --loss all to train on every token"
         )
-
-
-def format_amount(statistics: Json) -> str:
-    return " of ".join(progress.format_count(statistics[f"{noun}s"], noun) for noun in ("token", "document"))

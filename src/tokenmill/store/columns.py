@@ -1,7 +1,7 @@
 """The columns of a store: a value for each token or for each document, in one file for each part.
 
 A new column takes a row in `COLUMNS`, and a function that gives its values for a batch. Writing, checksums, resuming,
-appending and reading then follow from the row.
+appending and reading then follow from the row. Readers import this module, so it loads neither kernels nor PyArrow.
 """
 
 from collections.abc import Callable
@@ -12,12 +12,11 @@ import numpy as np
 
 from tokenmill.storage.folders import Folder
 from tokenmill.store.checksums import STEP, ColumnWriter
-from tokenmill.store.text_hashes import hash_texts
-from tokenmill.text.batch import Batch
 from tokenmill.types import Array, Int64s
 
 if TYPE_CHECKING:
     from tokenmill.encode.encoder import Encoded
+    from tokenmill.text.batch import Batch
 
 IDS, MASK, HASH, ROW, KEPT = "ids", "mask", "hash", "row", "kept"
 TOKEN, DOCUMENT = "token", "document"
@@ -45,11 +44,13 @@ def _write_kept(folder: Folder, name: str, closing: ExitStack) -> ColumnWriter:
     return KeptWriter(folder, name, closing)
 
 
-def _hash(batch: Batch, encoded: "Encoded") -> Any:
+def _hash(batch: "Batch", encoded: "Encoded") -> Any:
+    from tokenmill.store.text_hashes import hash_texts
+
     return hash_texts(batch) if encoded.hashes is None else encoded.hashes
 
 
-def _number_rows(batch: Batch, _: "Encoded") -> Array:
+def _number_rows(batch: "Batch", _: "Encoded") -> Array:
     return np.arange(batch.rows_read) if batch.passed is None else np.flatnonzero(batch.passed)
 
 
@@ -57,7 +58,7 @@ class Column(NamedTuple):
     suffix: str
     per: str
     dtype: str | None  # Little-endian. None for the ids, whose type depends on the vocabulary, and for Parquet.
-    extract: Callable[[Batch, "Encoded"], Any]  # Gives None if the job has no such column. Any thread may call it.
+    extract: Callable[["Batch", "Encoded"], Any]  # Gives None if the job has no such column. Any thread may call it.
     writer: Callable[[Folder, str, ExitStack], ColumnWriter] = ColumnWriter
 
 

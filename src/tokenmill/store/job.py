@@ -20,8 +20,8 @@ from tokenmill.store.losses import require_shard_coverage
 from tokenmill.store.manifest import StoreSettings
 from tokenmill.store.output import OutputFolder
 from tokenmill.store.reader import Stream
-from tokenmill.store.statistics import TokenCounter
-from tokenmill.store.text_hashes import Fragment, FragmentHasher
+from tokenmill.store.text_hashes import Fragment, FragmentHasher, hash_texts
+from tokenmill.store.token_counts import TokenCounter
 from tokenmill.store.writer import Checkpoint, ShardWriter, StoreWriter, read_checkpoint
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.ledger import Ledger
@@ -121,7 +121,7 @@ class StoreJob:
 
     def encoder(self, shards: Iterable[Shard], resources: Resources) -> Encoding:
         """The first call builds it, and compiles all that is missing to read and encode such shards."""
-        with _building, expecting(resources, list(shards), TokenCounter, [each.extract for each in COLUMNS.values()]):
+        with _building, expecting(resources, list(shards), TokenCounter, hash_texts):
             self._encoder = self._encoder or encoder_for(self.spec, self.output.settings, resources, self.guarded)
         return self._encoder
 

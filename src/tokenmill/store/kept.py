@@ -64,7 +64,7 @@ class KeptWriter(ColumnWriter):
     def write_tables(self, tables: Iterable[Any], schema: Any) -> None:
         self.fields["schema"], schema = identify_schema(schema), without_labels(schema)
         sink = io.BytesIO()
-        with pq.ParquetWriter(sink, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer:
+        with pq.ParquetWriter(sink, schema, compression="zstd", write_statistics=False) as writer:
             for group in _cut_row_groups(conform(table, schema) for table in tables):
                 writer.write_table(group)
                 self.write(sink.getvalue())

@@ -14,7 +14,6 @@ from tokenmill.store.checksums import Piece, clear_vector_state
 from tokenmill.store.columns import COLUMNS, HASH, IDS, KEPT, MASK, ROW
 from tokenmill.store.manifest import Part, StoreSettings, digest
 from tokenmill.store.store import Store
-from tokenmill.text.strings import Strings
 from tokenmill.types import Array, Int64s, Json
 
 REQUESTS = 16  # To a remote store, at once.
@@ -56,7 +55,8 @@ class Documents(Protocol):
         schema = pa.schema({N_TOKENS: pa.int64(), SOURCE_FILE: pa.string(), SOURCE_ROW: pa.int64()})
         for store in self.stores:
             if store.kept_schema:
-                schema = unify_schemas(schema, label_columns(store.kept_schema.empty_table(), str(store.folder)).schema)
+                kept = label_columns(pa.Table.from_batches([], store.kept_schema), str(store.folder))
+                schema = unify_schemas(schema, kept.schema)
         return without_labels(schema)
 
     def document(self, number: int) -> Span:
@@ -229,8 +229,9 @@ def _locate_rows(store: Store, part: Part, first: int, stop: int, names: Sequenc
         return {SOURCE_ROW: as_arrow(rows)}
     starts = np.flatnonzero(np.diff(inputs, prepend=-1))
     files = list(map(store.origins.find_file, inputs[starts].tolist()))
-    texts = Strings.of((file or "").encode(errors="backslashreplace") for file in files)
-    buffers = np.packbits(texts.lengths > 0, bitorder="little"), texts.offsets.astype(np.int32), texts.text
+    texts = [(file or "").encode(errors="backslashreplace") for file in files]
+    offsets = np.cumsum([0, *map(len, texts)], dtype=np.int32)
+    buffers = np.packbits(np.diff(offsets) > 0, bitorder="little"), offsets, b"".join(texts)
     distinct = pa.Array.from_buffers(pa.string(), len(files), list(map(pa.py_buffer, buffers)))
     places = np.arange(len(starts)).repeat(np.diff(starts, append=len(rows)))
     return {SOURCE_ROW: as_arrow(rows), SOURCE_FILE: distinct.take(as_arrow(places))}
