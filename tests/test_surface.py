@@ -31,6 +31,7 @@ FLAGS = {
     f"--chat --chat-template --template-arg --loss --fingerprint --append --cluster {READING} {RUNNING}",
     "export": f"-o --output --to --block-size --packing --last --overlong --weights --seed --validation "
     f"--tokenizer-name {RUNNING}",
+    "import": "--tokenizer -o --output --overwrite",
     "show": "--document --block --block-size --packing --quiet --json",
     "compare": f"--on --by --html {READING} {RUNNING}",
     "info": "--quiet --json",

@@ -242,5 +242,5 @@ def _require_usable(statistics: Json, sources: Sources, *, is_added: bool) -> No
     if statistics.get("target_tokens") == 0 and not is_added:
         raise losses.CoverageError(
             "no conversation has an answer to train on; name the columns of the prompt and the answer (--column), "
-            "or use --loss all to train on every token"
+            "check marks such as train or weight, or use --loss all to train on every token"
         )

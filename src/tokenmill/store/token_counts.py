@@ -21,7 +21,7 @@ class TokenCounter(NamedTuple):
     is_byte_level: bool = False
 
     def count(self, encoded: Encoded, batch: Batch) -> dict[str, Int64s]:
-        """Some of `statistics.COUNTS`, each with a count for each document. The one pass over all ids releases the GIL."""
+        """Some of `COUNTS`, each with a count for each document. The one pass over all ids releases the GIL."""
         ids, lengths, bos, eos = encoded.ids, encoded.lengths, self.settings.bos, self.settings.eos
         counts = {"special_spellings": encoded.special_spellings}
         if encoded.dropped is not None:
