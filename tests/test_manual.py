@@ -56,6 +56,8 @@ def test_the_readme_examples(tmp_path, monkeypatch):
     assert len(names["new"]) == 32_768
     assert documents[0][:500] in names["new"].decode(names["blocks"][0]["input_ids"])
     assert unigram.get_vocab_size() == 1000
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    names["model"] = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32_768, **sizes))
     exec(third, names)
     assert next(iter(names["loader"]))["position_ids"].shape == (2, 8192)
     assert "⟦Four.<|im_end|>⟧" in run("show", "chat-tokens/", "--document", 0).stdout
