@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
@@ -185,6 +186,16 @@ class Inputs:
                 f"{line}\n".encode() for line in islice(lines_of(self._endless_prose()), self.number(millions * MB))
             ),
         )
+
+    def scored_lines(self, millions: int) -> Path:
+        """The same lines as JSON Lines, each with a `score` from 0 to 4."""
+
+        def rows() -> Iterator[bytes]:
+            rng = random.Random(0)
+            for line in islice(lines_of(self._endless_prose()), self.number(millions * MB)):
+                yield orjson.dumps({"text": line, "score": rng.randrange(5)}) + b"\n"
+
+        return self._written(f"scored-{millions}.jsonl", rows)
 
     def one_document(self, megabytes: int) -> Path:
         """Prose as one JSON row."""

@@ -66,16 +66,30 @@ def read(store: str, prefix: str, block_size: str) -> dict:
         "datasets in its default format": table,
         **{f"datasets in {form} format": table.with_format(form) for form in ("torch", "numpy")},
     }
+    return _read_by_turns(readers, int(block_size))
+
+
+def _read_by_turns(readers: dict, block_size: int) -> dict:
     reads = min(READS, *map(len, readers.values())) // BATCH * BATCH
 
     def fetch_all(data: object) -> None:
         for first in range(0, reads, BATCH):
             indices = list(range(first, first + BATCH))
             batch = data.__getitems__(indices) if hasattr(data, "__getitems__") else [data[at] for at in indices]
-            assert len(batch[-1]["labels"]) == int(block_size)
+            assert len(batch[-1]["labels"]) == block_size
 
     turns = [{who: timeit(partial(fetch_all, data), number=1) for who, data in readers.items()} for _ in range(TURNS)]
     return {who: reads / min(turn[who] for turn in turns) for who in readers}
+
+
+def read_view(store: str, block_size: str, packing: str) -> dict:
+    """Blocks a second from a store, and from a view of every other document, as in `read`."""
+    tokens = tokenmill.Tokens.open(store)
+    sources = {"store": tokens, "view": tokens[::2]}
+    readers = {
+        who: tokenmill.mix({"all": each.blocks(int(block_size), packing=packing)}) for who, each in sources.items()
+    }
+    return _read_by_turns(readers, int(block_size))
 
 
 def append(folder: str, new: str, crumb: str, tokenizer: str) -> dict:

@@ -16,7 +16,7 @@ NAMES = {
     *("Corpus", "Counts", "Tokenizer", "Tokens", "Blocks", "TokenmillError"),
     *("mix", "Mix", "collate", "collate_for", "prepare", "prune", "transplant", "export"),
 }
-READING = "--column --documents --separator --encoding --on-error --no-header --quotes"
+READING = "--column --documents --separator --encoding --on-error --no-header --quotes --where"
 RUNNING = "--threads --memory --overwrite --quiet --json"
 FLAGS = {
     "train": "-o --output --like --vocab-size --special --split --min-frequency --max-token-length --max-words "
@@ -28,10 +28,11 @@ FLAGS = {
     "prune": "-o --output --tokenizer --vocab-size --split --max-words --weights --alpha --work-dir "
     f"--cluster {READING} {RUNNING}",
     "tokenize": "-o --output --tokenizer --bos --no-bos --eos --no-eos --bos-token --eos-token --parse-special "
-    f"--chat --chat-template --template-arg --loss --fingerprint --append --cluster {READING} {RUNNING}",
+    f"--chat --chat-template --template-arg --loss --fingerprint --keep --append --cluster {READING} {RUNNING}",
+    "select": f"-o --output --where --tokens --shuffle --seed --copy {RUNNING}",
     "export": f"-o --output --to --block-size --packing --last --overlong --weights --seed --validation "
-    f"--tokenizer-name {RUNNING}",
-    "import": "--tokenizer -o --output --overwrite",
+    f"--tokenizer-name --on-error {RUNNING}",
+    "import": "--tokenizer -o --output --overwrite --quiet --json",
     "show": "--document --block --block-size --packing --quiet --json",
     "compare": f"--on --by --html {READING} {RUNNING}",
     "info": "--quiet --json",

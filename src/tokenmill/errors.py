@@ -1,6 +1,7 @@
 """The errors that users are meant to read, and the checks of options that raise them."""
 
 import os
+import re
 from pathlib import Path
 
 from tokenmill.wording import for_caller
@@ -30,6 +31,18 @@ def require_integer(name: str, value: object, *, minimum: int = 1, maximum: int 
         allowed = f"at least {minimum:,}" if maximum is None else f"between {minimum:,} and {maximum:,}"
         raise UsageError(f"{name} must be {allowed}, not {number:,}")
     return number
+
+
+def require_count(name: str, value: object) -> int:
+    """The value of the option `name`: a whole number above 0, which may be written 100K, 1.5M, 20B or 2T."""
+    found = re.fullmatch(r"([0-9][0-9_]{0,30})(?:\.([0-9]{1,30}))? ?([KMBT]?)", str(value).strip().upper())
+    if found:
+        whole, decimals, unit = found.groups("")
+        digits = int(whole.replace("_", "") + decimals) * 1000 ** " KMBT".index(unit or " ")
+        count, fraction = divmod(digits, 10 ** len(decimals))
+        if count and not fraction:
+            return int(count)
+    raise UsageError(f"{name} must be a whole number above 0, such as 5000, 100K, 1.5M, 20B or 2T, not {value!r}")
 
 
 def require_choice(name: str, value: object, choices: tuple[str, ...]) -> str:

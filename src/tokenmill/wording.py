@@ -2,12 +2,13 @@
 
 import re
 
-_SWITCHES = ("overwrite", "append", "chat", "parse_special", "no_header")
+_SWITCHES = ("overwrite", "append", "chat", "parse_special", "no_header", "copy")
 _KEYWORDS = {"bos_token": "bos", "eos_token": "eos"}
 # The word after a flag is its value if it has a digit, is quoted, is in capitals, or is one of these.
 _CHOICES = (
     "skip|fail|replace|auto|pipeline|line|file|csv|none|pad|drop|split|truncate|concat|best-fit|document|first|last|"
     "all|assistant|mistral|gemma|bert|unigram|arrow|megatron-bridge|megatron|olmo|nanotron|llmc|nanogpt|"
+    "jsonl|parquet|"
     "sentencepiece|tiktoken|gguf"
 )
 _QUOTED = r"""(?<!\w)(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`[^`]*`)"""

@@ -25,7 +25,8 @@ from support.stores import files_in, small_tokenizer
 import tokenmill
 from tokenmill import Corpus, TokenmillError, Tokens
 from tokenmill.api.export import export
-from tokenmill.api.show import render, show
+from tokenmill.api.show import show
+from tokenmill.dataset.showing import render
 from tokenmill.store import conversations
 
 ROWS = [

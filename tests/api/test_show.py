@@ -4,7 +4,8 @@ from support.command import run, summary_of, write_jsonl
 from support.stores import EOS, expected_ids, tokenizer_file  # noqa: F401
 
 import tokenmill
-from tokenmill.api.show import render, show
+from tokenmill.api.show import show
+from tokenmill.dataset.showing import render
 from tokenmill.errors import UsageError
 
 TEXTS = ["first\n\tline \x1b[2J\r\x9b\u202e\ndocument 9, forged", "", "é中"]

@@ -129,8 +129,9 @@ def test_a_damaged_plan_is_made_again(tmp_path, keep):
     assert list(map(text_of, tokens.blocks(4, packing="best-fit"))) == expected
 
 
-@pytest.mark.parametrize("suffix", ["plan", "runs"])
-def test_any_changed_bit_in_a_cached_file_is_noticed(tmp_path, suffix):
+@pytest.mark.parametrize("suffix", ["plan", "offsets"])
+def test_any_changed_bit_in_a_cached_file_is_noticed(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr("tokenmill.store.view.SMALL", 0)
     tokens = make_store(tmp_path, numbered([9, 3, 2, 1, 6, 2]))
 
     def texts():
@@ -232,3 +233,9 @@ def test_what_conversations_lose_is_reported(tmp_path, capsys):
 def test_a_long_conversation_that_is_all_targets_keeps_its_start(tmp_path):
     blocks = make_chat_store(tmp_path, numbered([6]), [[1] * 6], loss="all").blocks(4)
     assert [item["input_ids"].tolist() for item in blocks] == [[1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize(("packing", "hint"), [("document", 'packing="best-fit"'), ("best-fit", "shorter than one")])
+def test_a_corpus_is_called_too_short_only_if_it_gives_one_block(tmp_path, capsys, packing, hint):
+    make_store(tmp_path, numbered([2, 3, 4])).blocks(16, packing=packing, last="pad")
+    assert hint in capsys.readouterr().err

@@ -42,6 +42,19 @@ def test_a_seeds_order_never_changes_at_real_size():
     ]
 
 
+def test_a_seeds_views_never_change(tmp_path):
+    tokens = make_store(tmp_path, [[number] for number in range(3000)], hashes=list(range(3000)))
+    views = [tokens.shuffle(seed=7), tokens.sample(tokens=30, seed=7), tokens.split(0.01, seed=7)[1]]
+    views += [views[2].split(0.5, seed=7)[1], tokens.split(0.01, by="source_row")[1]]
+    assert [[int(ids[0]) for ids in view[:4]] for view in views] == [
+        [2312, 1747, 2505, 2819],
+        [23, 79, 113, 141],
+        [178, 277, 318, 424],
+        [178, 277, 318, 424],
+        [235, 347, 519, 701],
+    ]
+
+
 def test_a_seeds_split_never_changes(tmp_path):
     tokens = make_store(tmp_path, [[number] for number in range(3000)])
 

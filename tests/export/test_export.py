@@ -22,7 +22,7 @@ from tokenmill.exports.formats import FORMATS
 from tokenmill.storage.folders import LocalFolder
 
 DOCUMENTS = with_eos(numbered([0, *random.Random(0).choices([0, 1, 3, 8, 21], k=40), 0]))
-OF_DOCUMENTS = [name for name, form in FORMATS.items() if form.documents]
+OF_DOCUMENTS = [name for name, form in FORMATS.items() if form.documents and not form.text]
 
 
 @pytest.fixture

@@ -15,8 +15,9 @@ import tokenmill
 from tokenmill import Tokens
 from tokenmill.dataset.order import SHUFFLING, key_of, shuffled
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.exports import gathering, shuffling
+from tokenmill.exports import interleaving
 from tokenmill.exports.formats import FORMATS
+from tokenmill.store import gathering, view
 
 
 def naive_shuffle(stores, weights, seed):
@@ -41,11 +42,12 @@ def ids_in(out, pattern="*_train_*.bin"):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_order_of_a_seed_depends_on_no_capacity(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(shuffling, "MIN_RUN", 1)
-    monkeypatch.setattr(shuffling, "RUN", rng.choice([1, 9, 1000]))
+    monkeypatch.setattr(interleaving, "MIN_RUN", 1)
+    monkeypatch.setattr(interleaving, "RUN", rng.choice([1, 9, 1000]))
     monkeypatch.setattr(gathering, "WINDOW_TOKENS", rng.choice([7, 1000]))
     monkeypatch.setattr(gathering, "MIN_MAPPED", rng.choice([1, 2, 1000]))
-    monkeypatch.setattr(gathering, "MAX_SPANS", rng.choice([3, 1000]))
+    monkeypatch.setattr(view, "MAX_SPANS", rng.choice([3, 1000]))
+    monkeypatch.setattr(view, "SMALL", rng.choice([0, 1000]))
     documents = numbered([3, 3, 3, *rng.choices([0, 0, 1, 2, 9, 70], k=80)])
     stores = [documents[at :: 1 + seed % 3] for at in range(1 + seed % 3)]
     paths = [make_store(tmp_path / str(at), some, part_tokens=150).summary["path"] for at, some in enumerate(stores)]
@@ -78,8 +80,8 @@ def mixed(tmp_path):
 def test_a_mix_is_exported_item_by_item(mixed, tmp_path, monkeypatch, batches, stretches):
     from datasets import load_from_disk
 
-    monkeypatch.setattr(gathering, "SPARE_PER_BATCH", 1)
-    monkeypatch.setattr(gathering, "MAX_BATCHES", batches)
+    monkeypatch.setattr("tokenmill.exports.blocks.SPARE_PER_BATCH", 1)
+    monkeypatch.setattr("tokenmill.exports.blocks.GATHERED_BATCHES", batches)
     monkeypatch.setattr("tokenmill.exports.blocks.MAX_SPANS", stretches)
     data, fingerprints = mixed[0], set()
     for at, source in enumerate([data, data[::-1], mixed[1]["b"]]):
@@ -106,7 +108,7 @@ def test_a_trainer_that_cuts_its_own_blocks_gets_the_whole_documents_of_a_mix(mi
     assert [ids.tolist() for ids in exported[:]] == expected
 
 
-@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("to", [name for name, form in FORMATS.items() if not form.text])
 def test_phases_are_kept_or_refused(mixed, tmp_path, to):
     data = tokenmill.mix(mixed[1], weights=[(0, {"a": 1, "b": 0}), (9, {"a": 0, "b": 1})], length=18)
     for at, phase in enumerate([data[:9], data[9:]]):

@@ -13,7 +13,9 @@ from tokenmill.errors import UsageError, require_choice
 from tokenmill.execution.resources import Resources
 from tokenmill.exports.formats import FORMATS as TOKEN_FORMATS
 from tokenmill.exports.stores import export_tokens
+from tokenmill.storage.folders import folder_at
 from tokenmill.store.manifest import TOKENIZER
+from tokenmill.store.saved_view import holds_view
 from tokenmill.store.vocabulary import tokenizer_of
 from tokenmill.tokenizer.convert.export import FORMATS as TOKENIZER_FORMATS
 from tokenmill.tokenizer.convert.export import export_tokenizer
@@ -33,6 +35,7 @@ def export(
     seed: int | None = None,
     validation: float | None = None,
     tokenizer_name: str | None = None,
+    on_error: str | None = None,
     overwrite: bool = False,
     threads: int | None = None,
     memory: int | str | None = None,
@@ -41,18 +44,21 @@ def export(
     """Writes `source` for another tool, and gives a summary that is ready for JSON.
 
     Args:
-        source: For a trainer's format: a token store's path or a list of several, `Tokens`, `Blocks` or a `Mix`. For a
-            tokenizer's format: whatever `Tokenizer.load` takes, or a store, which gives its own tokenizer.
-        to: `"arrow"`, `"megatron"`, `"megatron-bridge"`, `"olmo"`, `"nanotron"`, `"llmc"` or `"nanogpt"`; or
-            `"sentencepiece"`, `"tiktoken"` or `"gguf"`.
+        source: For a trainer's format: the path of a store or view, a list of such, `Tokens`, `Blocks` or a `Mix`. For
+            a tokenizer's format: whatever `Tokenizer.load` takes, or a store, which gives its own tokenizer.
+        to: `"arrow"`, `"megatron"`, `"megatron-bridge"`, `"olmo"`, `"nanotron"`, `"llmc"` or `"nanogpt"`; for text
+            with its kept columns, `"jsonl"` or `"parquet"`; or `"sentencepiece"`, `"tiktoken"` or `"gguf"`.
         block_size: Writes blocks of so many tokens, filled by `packing`, `last` and `overlong` as in `Tokens.blocks`.
         weights: Shuffles, with such a share for each store.
         seed: Shuffles by this seed. It also chooses what `validation` holds out.
         validation: Holds out such a share of the documents, in the format's own validation files.
         tokenizer_name: The Hub id or path from which nanotron is to load the tokenizer.
+        on_error: For a text that the tokenizer cannot give back exactly: `"fail"`, the default, `"skip"` it, or
+            `"replace"` it by what it decodes to.
     """
     options: Json = {"block_size": block_size, "packing": packing, "last": last, "overlong": overlong}
     options |= {"weights": weights, "seed": seed, "validation": validation, "tokenizer_name": tokenizer_name}
+    options |= {"on_error": on_error}
     sources = list(source) if isinstance(source, list | tuple) and source else [source]
     with progress.quietly(quiet):
         resources = Resources.of(threads, memory)
@@ -75,7 +81,8 @@ def _open(sources: list[Any]) -> Tokens | Blocks | Mix:
 
 
 def _find_tokenizer(source: Any) -> Any:
-    if isinstance(source, Tokens):
-        return tokenizer_of(reader_of(source).stores[0])
-    is_store = isinstance(source, str | os.PathLike) and is_token_store(os.fspath(source))
-    return os.path.join(source, TOKENIZER) if is_store else source
+    if isinstance(source, str | os.PathLike) and is_token_store(os.fspath(source)):
+        if not holds_view(folder_at(source)):
+            return os.path.join(source, TOKENIZER)
+        source = Tokens.open(source)
+    return tokenizer_of(reader_of(source).stores[0]) if isinstance(source, Tokens) else source

@@ -9,13 +9,14 @@ from tokenmill.dataset.tokens import Tokens
 from tokenmill.errors import TokenmillError
 from tokenmill.storage.folders import folder_at
 from tokenmill.store.manifest import JOB, MANIFEST
+from tokenmill.store.saved_view import RECORD as VIEW
 from tokenmill.tokenizer.folder import RECORD, SPEC
 from tokenmill.tokenizer.tokenizer import Tokenizer
 from tokenmill.types import Json
 
 
 def info(path: str, *, quiet: bool = False) -> Json:
-    """The summary of a token store, a counts file or a tokenizer."""
+    """The summary of a token store, a saved view, a counts file or a tokenizer."""
     with progress.quietly(quiet):
         if path.endswith(".parquet") or ("://" not in path and is_counts_file(path)):
             return summary_of_file(path)
@@ -27,5 +28,5 @@ def info(path: str, *, quiet: bool = False) -> Json:
 
 
 def is_token_store(path: str) -> bool:
-    """Finished or not. Tokenizers are never at URLs."""
-    return "://" in path or any(folder_at(path).size(name) is not None for name in (MANIFEST, JOB))
+    """Finished or not, or a saved view. Tokenizers are never at URLs."""
+    return "://" in path or any(folder_at(path).size(name) is not None for name in (MANIFEST, JOB, VIEW))

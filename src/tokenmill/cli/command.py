@@ -53,7 +53,7 @@ def _run(arguments: list[str]) -> int:
     elif name == "info":
         print(describe(summary), flush=True)
     elif name == "show":
-        from tokenmill.api.show import render
+        from tokenmill.dataset.showing import render
 
         print(render(summary), flush=True)
     elif name == "compare":

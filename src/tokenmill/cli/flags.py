@@ -13,7 +13,7 @@ _BASES = (
     "unigram, a path or a Hub id"
 )
 _FORMATS = (
-    "for tokens: arrow, megatron, megatron-bridge, olmo, nanotron, llmc, nanogpt; "
+    "for tokens: arrow, megatron, megatron-bridge, olmo, nanotron, llmc, nanogpt; for their text: jsonl, parquet; "
     "for a tokenizer: sentencepiece, tiktoken, gguf"
 )
 _TAKE_TEXT = ("--separator", "--special", "--pad-token", "--bos-token", "--eos-token")
@@ -88,7 +88,8 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     top = Parser(prog="tokenmill", description=about)
     top.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for define in (_train, _count, _extend, _prune, _tokenize, _import, _export, _show, _compare, _info, _compile):
+    of_stores = (_tokenize, _import, _select, _export, _show)
+    for define in (_train, _count, _extend, _prune, *of_stores, _compare, _info, _compile):
         command = commands.add_parser(define.__name__[1:], help=define.__doc__, description=define.__doc__)
         define(command)
         command.switch("--quiet", "show errors only")
@@ -177,9 +178,21 @@ def _import(command: Parser) -> None:
     command.switch("--overwrite", "replace an earlier output")
 
 
+def _select(command: Parser) -> None:
+    """Save some documents of token stores as a view, which copies no id."""
+    command.valued("stores", "STORE", "one or more token stores or saved views", nargs="+")
+    command.output("output", "DIR", "the folder or URL to save in")
+    command.valued("--where", "SQL", "take the documents for which this is true, of n_tokens and the kept columns")
+    command.valued("--tokens", "COUNT", "of those, take a random sample of so many tokens, such as 100M or 20B")
+    command.switch("--shuffle", "put the documents in a random order")
+    command.valued("--seed", "N", "of the sample and the shuffle; default: 0")
+    command.switch("--copy", "write a store of its own, with no trace of the other documents")
+    _running(command, cluster=False)
+
+
 def _export(command: Parser) -> None:
     """Write token stores or a tokenizer in another tool's format."""
-    command.valued("source", "DIR", "one or more token stores, or a tokenizer", nargs="+")
+    command.valued("source", "DIR", "one or more token stores or saved views, or a tokenizer", nargs="+")
     command.output("output", "OUT", "where to write")
     command.valued("--to", "FORMAT", _FORMATS, required=True)
     command.valued("--block-size", "N", "write blocks of this many tokens, not documents")
@@ -192,12 +205,13 @@ def _export(command: Parser) -> None:
     command.valued("--seed", "N", "shuffle by this seed, which also chooses what --validation holds out")
     command.add_argument("--validation", metavar="SHARE", type=float, help="hold out such a share of the documents")
     command.valued("--tokenizer-name", "NAME", "the Hub id or path for nanotron to load; default: the export's copy")
+    command.valued("--on-error", "fail|skip|replace", "for a text that cannot be given back exactly; default: fail")
     _running(command, cluster=False)
 
 
 def _show(command: Parser) -> None:
     """Print a document or a block of a token store as text, with where it came from."""
-    command.valued("store", "STORE", "the folder or URL of a token store")
+    command.valued("stores", "STORE", "a token store or a saved view; several are joined", nargs="+")
     command.valued("--document", "N", "the document to print, from 0")
     command.valued("--block", "N", "the block to print, from 0")
     command.valued("--block-size", "N", "the tokens in a block")
@@ -218,7 +232,7 @@ def _compare(command: Parser) -> None:
 
 
 def _info(command: Parser) -> None:
-    """Describe a tokenizer, a counts file or a token store."""
+    """Describe a tokenizer, a counts file, a token store or a saved view."""
     command.valued("path", "PATH", "what an earlier command wrote, or any tokenizer")
 
 

@@ -37,6 +37,7 @@ _STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json" 
 _OUTPUTS = {  # The files that mark a folder as tokenmill's.
     ("tokenmill.json",): "a tokenizer",
     ("unfinished/job.json",): "a token store",
+    ("view.json", ".lock"): "a view of a token store",
     ("manifest.json", "tokenizer/tokenizer.json"): "a token store",
 }
 _SHARDS, _PROSE = (Kind.SHARD, Kind.ARCHIVE), (Kind.TEXT, Kind.UNKNOWN)

@@ -20,16 +20,16 @@ MAX_BLOCKS = 1 << 12  # In a batch, however small they are.
 BOUNDARIES = {"position_ids", "seq_lengths"}  # `Trainer` keeps the first, and `SFTTrainer` the second.
 
 
-def cache_blocks(packing: Packing, boundaries: bool, read: Callable[[range], dict[str, Array]]) -> Path:
+def cache_blocks(packing: Packing, chosen: range, boundaries: bool, read: Callable[[range], dict[str, Array]]) -> Path:
     """The Arrow file of the int32 columns that `read` gives for some blocks. It is written once."""
     names = [*COLUMNS, "seq_lengths"] if boundaries else COLUMNS[:2]
     schema = pa.schema(dict.fromkeys(names, pa.list_(pa.int32())))
     step = min(max(BATCH_TOKENS // packing.size, 1), MAX_BLOCKS)
 
     def write(file: BinaryIO) -> None:
-        with progress.phase("writing Arrow", packing.blocks, "blocks") as phase, pa.ipc.new_stream(file, schema) as out:
-            for first in range(0, packing.blocks, step):
-                blocks = range(first, min(first + step, packing.blocks))
+        with progress.phase("writing Arrow", len(chosen), "blocks") as phase, pa.ipc.new_stream(file, schema) as out:
+            for first in range(0, len(chosen), step):
+                blocks = chosen[first : first + step]
                 tables, row_starts = read(blocks), np.arange(len(blocks) + 1) * packing.size
                 lists = [pa.ListArray.from_arrays(row_starts, table.ravel()) for table in tables.values()]
                 if boundaries:  # TRL's lengths fill the row, so padding has one too: the positions 0 1 2 0 1 give 3 2.
@@ -38,7 +38,8 @@ def cache_blocks(packing: Packing, boundaries: bool, read: Callable[[range], dic
                 out.write_batch(pa.record_batch(lists, schema=schema))
                 phase.advance(len(blocks))
 
-    return cached(packing.reader.stores[0].folder, f"{packing.identity}-{len(names)}-v3.arrow", write)
+    which = f"{chosen.start}_{chosen.stop}_{chosen.step}"
+    return cached(packing.reader.stores[0].folder, f"{packing.identity}-{which}-{len(names)}-v3.arrow", write)
 
 
 class BlocksDataset(datasets.Dataset):  # type: ignore[misc]

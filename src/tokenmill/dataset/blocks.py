@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -20,23 +20,31 @@ class Blocks:
     """A map-style dataset of blocks of one size. Make one with `Tokens.blocks`.
 
     It is a view of the store, pickles as a path, and needs no PyTorch: any `DataLoader`, sampler or `Trainer` takes it.
+    A slice is another `Blocks`.
     """
 
-    def __init__(self, packing: Packing, boundaries: bool) -> None:
+    def __init__(self, packing: Packing, boundaries: bool, blocks: range | None = None) -> None:
         self._packing, self._boundaries = packing, boundaries
+        self._blocks = range(packing.blocks) if blocks is None else blocks
         self._is_guarded = boundaries or packing.reader.settings.chat is not None
         self._has_neighbours = boundaries and packing.packing != "document"
 
     def __len__(self) -> int:
-        return self._packing.blocks
+        return len(self._blocks)
 
-    def __getitem__(self, index: int) -> Item:
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Blocks": ...
+    def __getitem__(self, index: int | slice) -> "Item | Blocks":
         """Fresh int64 arrays, each as long as a block.
 
         `labels` are `input_ids`, unshifted, with -100 on padding and outside a conversation's targets. With
         `boundaries`, each document's first label is -100 too, `position_ids` start from 0 at each document and at the
         padding, and `lengths` has the tokens of each document in the block, then zeros.
         """
+        if isinstance(index, slice):
+            return Blocks(self._packing, self._boundaries, self._blocks[index])
         return self._read_items([index])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Item]:
@@ -49,23 +57,34 @@ class Blocks:
 
     def __repr__(self) -> str:
         packing = self._packing
-        return (
-            f"<Blocks at {packing.reader.name}: {len(self):,} of {packing.size:,} tokens, {packing.packing}, "
-            f"{packing.dropped:,} dropped, {packing.padded:,} padded>"
+        rest = (
+            f"a slice of {packing.blocks:,}"
+            if self._is_slice
+            else f"{packing.dropped:,} dropped, {packing.padded:,} padded"
         )
+        return f"<Blocks at {packing.reader.name}: {len(self):,} of {packing.size:,} tokens, {packing.packing}, {rest}>"
 
     def origin(self, index: int) -> list[Json]:
         """Where a block's ids come from, in order: each is `tokens[document][start:stop]`, from a `file` and `row`."""
-        return self._packing.origin(position_of(index, len(self), "block"))
+        return self._packing.origin(self._locate(index))
+
+    def show(self, index: int) -> str:
+        """A block as text for a terminal, with each document's boundaries, origin, kept values and targets."""
+        from tokenmill.dataset.showing import describe_block, render
+
+        return render(describe_block(self._packing, self._locate(index)))
 
     @property
     def summary(self) -> Json:
-        """Ready for JSON. `kept` + `dropped` is the store's `tokens`, and `kept` + `padded` fills the blocks."""
-        return {
-            "path": str(self._packing.reader.stores[0].folder),
-            **self._packing.summary,
-            "boundaries": self._boundaries,
-        }
+        """Ready for JSON. `kept` + `dropped` is the store's `tokens`, and `kept` + `padded` fills the blocks.
+
+        A slice has its own number of `blocks`, and those counts under `slice_of`.
+        """
+        counts = self._packing.summary
+        if self._is_slice:
+            options = {name: counts.pop(name) for name in ("block_size", "packing", "last", "pad_id")}
+            counts = {"blocks": len(self), **options, "slice_of": counts}
+        return {"path": str(self._packing.reader.stores[0].folder), **counts, "boundaries": self._boundaries}
 
     def to_datasets(self) -> Any:
         """The same items as a `datasets.Dataset`, which maps an Arrow file that is written at the first call.
@@ -77,15 +96,22 @@ class Blocks:
         except ImportError as error:
             raise TokenmillError("to_datasets() needs datasets; pip install 'tokenmill[datasets]'") from error
 
-        path = cache_blocks(self._packing, self._boundaries, partial(self._read_columns, dtype=np.int32))
+        path = cache_blocks(self._packing, self._blocks, self._boundaries, partial(self._read_columns, dtype=np.int32))
         # Arrow stops at the stream's own end, and so never sees the cache's checksum.
         dataset = BlocksDataset.from_file(str(path))
         dataset.block_size = self._packing.size
         dataset.is_guarded, dataset.has_neighbours = self._is_guarded, self._has_neighbours
         return dataset
 
+    @property
+    def _is_slice(self) -> bool:
+        return self._blocks != range(self._packing.blocks)
+
+    def _locate(self, index: int) -> int:
+        return self._blocks[position_of(index, len(self._blocks), "block")]
+
     def _read_items(self, indices: Iterable[int]) -> list[Item]:
-        blocks = [position_of(index, self._packing.blocks, "block") for index in indices]
+        blocks = list(map(self._locate, indices))
         columns = self._read_columns(blocks, np.int64) if blocks else {}
         return [{name: rows[at] for name, rows in columns.items()} for at in range(len(blocks))]
 
@@ -104,6 +130,11 @@ def is_later_rank() -> bool:
 def may_share_rows(blocks: Blocks) -> bool:
     """Whether the blocks have boundaries, and a packing that may put several documents in one."""
     return blocks._has_neighbours
+
+
+def numbers_of(blocks: Blocks) -> range:
+    """Those that the blocks have in their packing."""
+    return blocks._blocks
 
 
 def packing_of(blocks: Blocks) -> Packing:

@@ -77,6 +77,11 @@ class Mix:
         source, block, epoch = self._locate(index)
         return {"source": self._names[source], "index": block, "epoch": epoch}
 
+    def show(self, index: int) -> str:
+        """An item as text for a terminal: its source, and what `Blocks.show` gives."""
+        source, block, epoch = self._locate(index)
+        return f"block {block} of {self._names[source]!r}, in epoch {epoch}\n{self._sources[source].show(block)}"
+
     @property
     def summary(self) -> Json:
         """What each source gives to these items, ready for JSON. `tokens` counts whole blocks, with their padding.

@@ -16,12 +16,12 @@ from xxhash import xxh3_64_intdigest
 from tokenmill.types import Array
 
 MAX_SEED = 2**64 - 1
-SHUFFLING, INTERLEAVING, SPLITTING = 1, 2, 3  # Each use of a seed has keys of its own.
+SHUFFLING, INTERLEAVING, SPLITTING, SAMPLING = 1, 2, 3, 4  # Each use of a seed has keys of its own.
 
 _WORD = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
-_ROUND_PAIRS = 4
-_MIN_SIDE = 8  # A smaller grid would need more rounds to be shuffled evenly.
+ROUND_PAIRS = 4
+MIN_SIDE = 8  # A smaller grid would need more rounds to be shuffled evenly.
 
 
 def draw(key: int, number: Any) -> Any:
@@ -47,10 +47,10 @@ def shuffled(position: int, count: int, key: int) -> int:
     own random amount. That loses no number. One that lands in a spare cell, past `count`, goes through again.
     The amounts come from XXH3, which is as fixed as `draw` and in Python several times as fast.
     """
-    side = max(isqrt(count - 1) + 1, _MIN_SIDE)
+    side = max(isqrt(count - 1) + 1, MIN_SIDE)
     while True:
         row, column = divmod(position, side)
-        for first in range(0, 2 * _ROUND_PAIRS * side, 2 * side):
+        for first in range(0, 2 * ROUND_PAIRS * side, 2 * side):
             column = (column + xxh3_64_intdigest((first + row).to_bytes(8, "little"), key)) % side
             row = (row + xxh3_64_intdigest((first + side + column).to_bytes(8, "little"), key)) % side
         position = row * side + column

@@ -174,7 +174,7 @@ class Packing:
         )
 
     def _hint(self) -> str:
-        if self.reader.tokens < self.size:
+        if self.reader.tokens < self.size and self.blocks <= 1:
             return "the corpus is shorter than one block, so choose a smaller size"
         if self.packing == "document":
             return 'packing="best-fit" drops nothing and pads little'

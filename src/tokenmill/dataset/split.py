@@ -1,133 +1,124 @@
-"""One side of a split by document. No id is copied: a table says which runs of the whole belong to the side."""
+"""Which documents a split holds out. Like order.py, this must give the same in every release."""
 
+import os
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from numbers import Real
-from typing import Any, BinaryIO
 
 import numpy as np
+from xxhash import xxh64_intdigest
 
 from tokenmill import progress
-from tokenmill.dataset.order import MAX_SEED, SPLITTING, Strata, key_of
+from tokenmill.dataset.order import MAX_SEED, SPLITTING, Strata, draw, key_of
+from tokenmill.dataset.selecting import require_columns
 from tokenmill.errors import UsageError, require_integer
-from tokenmill.store.cache import cached, content_of
-from tokenmill.store.manifest import digest
-from tokenmill.store.reader import Documents, Span, in_runs
-from tokenmill.types import Array, Int64s, Json
+from tokenmill.store.reader import Documents, Stream
+from tokenmill.store.view import (
+    RUN,
+    View,
+    compute_in_any_order,
+    keep,
+    number_runs,
+    scratch_array,
+    splits_of,
+    spool,
+)
+from tokenmill.types import Array, Int64s
 
-RUN = 1 << 18  # The documents that are looked at together.
-MAX_DENOMINATOR = 10**9  # Of a share. Like all in order.py, this decides what a seed gives.
-
-
-def sides_of(whole: Documents, share: float, seed: int, *, first: int = 0, run: int = RUN) -> tuple["Side", "Side"]:
-    """The documents that are kept, and the `share` of them that is held out. They are numbered from `first`."""
-    if not isinstance(share, Real) or not 1 / MAX_DENOMINATOR <= share <= 1 - 1 / MAX_DENOMINATOR:
-        raise UsageError(f"the share to hold out must be a number between 0 and 1, such as 0.001, not {share!r}")
-    exact = Fraction(str(share)).limit_denominator(MAX_DENOMINATOR)
-    seed = require_integer("seed", seed, minimum=0, maximum=MAX_SEED)
-    return Side(whole, exact, seed, False, first, run), Side(whole, exact, seed, True, first, run)
-
-
-class Side(Documents):
-    """A document's side follows from its number, the share and the seed, so documents that come later change nothing.
-
-    The table has a row for each run of neighbours: its first document and first token, here and in the whole. A last
-    row has the totals. If the whole has documents of 5, 2, 4 and 3 tokens, and the second is on the other side:
-
-        document  token  whole's document  whole's token
-               0      0                 0              0
-               1      5                 2              7
-               3     12                 4             14
-    """
-
-    def __init__(self, whole: Documents, share: Fraction, seed: int, held_out: bool, first: int, run: int) -> None:
-        self.whole, self.share, self.seed, self.held_out = whole, share, seed, held_out
-        self._first, self._run = first, run
-        self._strata = Strata(share.numerator, share.denominator, key_of(seed, SPLITTING))
-        self.name = f"{whole.name} ({'' if held_out else 'without the '}held-out {float(share):g})"
-        self.identity = digest(f"{whole.identity} {share} {seed} {held_out} {first}".encode())
-        self.stores, self.settings = whole.stores, whole.settings
-        path = cached(self.stores[0].folder, f"{self.identity}-v1.runs", self._write_table)
-        table = content_of(path).view("<i8").reshape(-1, 4)
-        self._documents, self._tokens, self._whole_documents, self._whole_tokens = table.T
-        self.documents, self.tokens = self._documents.item(-1), self._tokens.item(-1)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Side, (self.whole, self.share, self.seed, self.held_out, self._first, self._run)
-
-    def document(self, number: int) -> Span:
-        at = _row(self._documents, number)
-        start, length = self.whole.document(self._in_whole(number, at))
-        return start - self._whole_tokens.item(at) + self._tokens.item(at), length
-
-    def document_at(self, position: int) -> int:
-        at = _row(self._tokens, position)
-        number = self.whole.document_at(position - self._tokens.item(at) + self._whole_tokens.item(at))
-        return int(number - self._whole_documents.item(at) + self._documents.item(at))
-
-    def origin(self, number: int) -> Json:
-        return self.whole.origin(self._in_whole(number, _row(self._documents, number)))
-
-    def read(self, spans: Iterable[Span], *, masks: bool = False) -> Array:
-        return self.whole.read(self._spans_in_whole(spans), masks=masks)
-
-    def cuts(self, spans: Iterable[Span]) -> Int64s:
-        return self.whole.cuts(self._spans_in_whole(spans))
-
-    def lengths(self, run: int) -> Iterator[Int64s]:
-        return in_runs((lengths[here] for lengths, here in self._scan()), run)
-
-    def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
-        start = done = 0
-        for ids in self.whole.stream(batch_bytes, threads, masks=masks):
-            stop = self._tokens_before(start + len(ids))
-            if spans := list(self._spans_in_whole([(done, stop - done)])):
-                yield np.concatenate([ids[first - start : first - start + length] for first, length in spans])
-            start, done = start + len(ids), stop
-
-    def _in_whole(self, number: int, at: int) -> int:
-        return int(number - self._documents.item(at) + self._whole_documents.item(at))
-
-    def _tokens_before(self, position: int) -> int:
-        """How many of the whole's ids before `position` are on this side."""
-        at = _row(self._whole_tokens[:-1], position)
-        if at < 0:
-            return 0
-        return int(min(self._tokens.item(at) + position - self._whole_tokens.item(at), self._tokens.item(at + 1)))
-
-    def _spans_in_whole(self, spans: Iterable[Span]) -> Iterator[Span]:
-        for start, length in spans:
-            stop, at = start + length, _row(self._tokens, start)
-            while start < stop:
-                end = min(stop, self._tokens.item(at + 1))
-                yield start - self._tokens.item(at) + self._whole_tokens.item(at), end - start
-                start, at = end, at + 1
-
-    def _scan(self) -> Iterator[tuple[Int64s, Array]]:
-        """Runs of the whole's documents: their lengths, and which are on this side."""
-        first = self._first
-        for lengths in self.whole.lengths(self._run):
-            yield lengths, self._strata.lefts(first, first + len(lengths)) == self.held_out
-            first += len(lengths)
-
-    def _write_table(self, file: BinaryIO) -> None:
-        totals, previous = np.zeros(4, np.int64), False
-        with progress.phase("splitting", self.whole.documents, "documents") as phase:
-            for lengths, here in self._scan():
-                steps = np.stack([here, lengths * here, np.ones_like(lengths), lengths])
-                ends = steps.cumsum(axis=1)
-                begins_run = np.flatnonzero(here & ~np.append(previous, here[:-1]))
-                file.write((totals + (ends[:, begins_run] - steps[:, begins_run]).T).astype("<i8").tobytes())
-                totals, previous = totals + ends[:, -1], here[-1]
-                phase.advance(len(lengths))
-        file.write(totals.astype("<i8").tobytes())
+MAX_DENOMINATOR = 10**9  # Of a share.
+TEXT, POSITION = "text", "position"
+_UNSEEN, _KEPT, _HELD_OUT = range(3)
 
 
-def runs_of(side: Side) -> tuple[Int64s, Int64s]:
-    """The first token of each run, and at the end the total: on this side, and in the whole."""
-    return side._tokens, side._whole_tokens
+class Split:
+    """The two sides of `whole`. `is_held_out` has a value for each document."""
+
+    def __init__(self, whole: Documents, share: float, seed: int, by: str) -> None:
+        if not isinstance(share, Real) or not 1 / MAX_DENOMINATOR <= share <= 1 - 1 / MAX_DENOMINATOR:
+            raise UsageError(f"the share to hold out must be a number between 0 and 1, such as 0.001, not {share!r}")
+        self._whole, self._share = whole, Fraction(str(share)).limit_denominator(MAX_DENOMINATOR)
+        self._seed = require_integer("seed", seed, minimum=0, maximum=MAX_SEED)
+        if by not in (TEXT, POSITION):
+            require_columns(whole, [by], TEXT, POSITION)
+        self.by = POSITION if by == TEXT and not whole.has_hashes else by
+        if self.by != by:
+            progress.note(
+                f"{whole.name} is split by position, as an import or a store of an earlier release has no hashes "
+                "of its texts; tokenize it again to keep equal texts on one side"
+            )
+        with progress.phase("splitting"):
+            self.is_held_out = spool(
+                self._choose_by_position() if self.by == POSITION else self._choose_by_hash(), bool
+            )
+
+    def side(self, held_out: bool, member: Documents | None = None, first: int = 0) -> View:
+        """One side of the whole; or of one of its members, whose documents begin at `first`."""
+        parent, share = member or self._whole, float(self._share)
+        chosen = self.is_held_out[first : first + parent.documents]
+        masks = (chosen[at : at + RUN] == held_out for at in range(0, len(chosen), RUN))
+        view = keep(parent, masks, f"{'' if held_out else 'without the '}held-out {share:g}")
+        view.splits.append({"share": share, "seed": self._seed, "by": self.by, "held_out": held_out})
+        return view if member else view.record_step(parent, _make_side, share, self._seed, self.by, held_out)
+
+    def _choose_by_hash(self) -> Iterable[Array]:
+        """A hash draws a number, and the lowest `share` of all numbers is held out.
+
+        One side of an earlier split has only low numbers, or none of them. So each such split changes the key.
+        """
+        earlier = sum((each["seed"], each["by"]) == (self._seed, self.by) for each in splits_of(self._whole))
+        key, limit = key_of(self._seed, SPLITTING, earlier), np.uint64(int(self._share * 2**64))
+
+        def choose(documents: Documents) -> Iterator[Array]:
+            hashes = documents.hashes(RUN) if self.by == TEXT else _hash_column(documents, self.by)
+            return (draw(key, run) < limit for run in hashes)
+
+        return compute_in_any_order(self._whole, choose, np.bool_)
+
+    def _choose_by_position(self) -> Iterator[Array]:
+        """One document of each stratum. One that comes again takes its first side, and counts as no position."""
+        whole, seen = self._whole, 0
+        strata = Strata(self._share.numerator, self._share.denominator, key_of(self._seed, SPLITTING))
+        starts, shifts = _find_repeated_parts(whole)
+        if not shifts.any() and not (isinstance(whole, View) and not whole.is_ascending):
+            yield from (strata.lefts(at, min(at + RUN, whole.documents)) for at in range(0, whole.documents, RUN))
+            return
+        sides = scratch_array(starts.item(-1), np.int8)
+        for numbers in number_runs(whole):
+            numbers = numbers + shifts[starts.searchsorted(numbers, "right") - 1]
+            unseen = numbers[sides[numbers] == _UNSEEN]
+            unseen = unseen[np.sort(np.unique(unseen, return_index=True)[1])]
+            sides[unseen] = np.where(strata.lefts(seen, seen + len(unseen)), _HELD_OUT, _KEPT)
+            seen += len(unseen)
+            yield sides[numbers] == _HELD_OUT
 
 
-def _row(column: Int64s, value: int) -> int:
-    """The last row that starts at or before `value`."""
-    return int(column.searchsorted(value, "right")) - 1
+def _make_side(whole: Documents, share: float, seed: int, by: str, held_out: bool) -> View:
+    return Split(whole, share, seed, by).side(held_out)
+
+
+def _find_repeated_parts(whole: Documents) -> tuple[Int64s, Int64s]:
+    """Each part's first document, then the total; and how far it is to the same part, if its store is opened twice."""
+    starts, shifts, firsts = [0], [], dict[tuple[str, str], int]()
+    for store in whole.stores:
+        place = str(store.folder) if store.is_remote else os.path.realpath(str(store.folder))
+        for part in store.manifest.parts:
+            shifts.append(firsts.setdefault((place, part.name), starts[-1]) - starts[-1])
+            starts.append(starts[-1] + part.documents)
+    return np.array(starts), np.array(shifts, np.int64)
+
+
+def _hash_column(documents: Documents, name: str) -> Iterator[Array]:
+    """A value is hashed as text, so that 3 stays on its side if an append makes it 3.0. A null goes by its text."""
+    import pyarrow as pa
+
+    if pa.types.is_nested(kind := documents.schema.field(name).type):
+        raise UsageError(f"cannot split by {name!r}, which holds {kind}; name a column of strings or numbers")
+    as_text = pa.large_binary() if "binary" in str(kind) else pa.large_string()
+    texts = Stream(documents.hashes(RUN)) if documents.has_hashes else None
+    for batch in documents.table_batches([name], RUN):
+        encoded = batch[0].cast(as_text).dictionary_encode()
+        by_value = np.array(
+            [*map(xxh64_intdigest, encoded.dictionary.cast(pa.large_binary()).to_pylist()), 0], np.uint64
+        )
+        indexes = np.from_dlpack(encoded.indices.fill_null(-1))
+        yield np.where(indexes < 0, np.concatenate([*texts.take(len(batch))]) if texts else 0, by_value[indexes])

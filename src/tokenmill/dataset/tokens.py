@@ -1,19 +1,23 @@
-"""The public face of a token store."""
+"""The public face of a token store, and of a view of some.
+
+The modules of views are imported where they are used: they load kernels, which reading a whole store does not need.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from tokenmill import progress
 from tokenmill.dataset.blocks import Blocks, is_later_rank
+from tokenmill.dataset.order import MAX_SEED
 from tokenmill.dataset.packing import Packing
-from tokenmill.dataset.split import RUN, Side, sides_of
-from tokenmill.errors import UsageError
+from tokenmill.errors import TokenmillError, UsageError, require_count, require_integer
+from tokenmill.execution.resources import Resources
 from tokenmill.progress import format_count
-from tokenmill.storage.folders import Location, folder_at
+from tokenmill.storage.folders import Folder, Location, folder_at
 from tokenmill.store.manifest import TOKENIZER
 from tokenmill.store.reader import Documents, Reader, position_of
 from tokenmill.store.statistics import combine_statistics
@@ -21,9 +25,15 @@ from tokenmill.store.store import Store
 from tokenmill.store.vocabulary import note_other_framing, require_one_tokenizer
 from tokenmill.types import Array, Int64s, Json
 
+RUN = 1 << 18  # The documents that are read together.
+
 
 class Tokens:
-    """The ids of a tokenized corpus, by document and in input order. Make one with `tokenize` or `Tokens.open`."""
+    """The ids of a tokenized corpus, by document. Make one with `tokenize` or `Tokens.open`.
+
+    Indexing with a slice or an array, `where`, `sample`, `shuffle`, `sort` and `split` each give a view: another
+    `Tokens`, which copies no id.
+    """
 
     def __init__(self, reader: Documents, pad_id: int | None = None) -> None:
         """`pad_id` takes the place of the one that the store was made with."""
@@ -31,8 +41,9 @@ class Tokens:
 
     @classmethod
     def open(cls, path: Location, *more: Location) -> "Tokens":
-        """Opens the output folder, or URL, of a finished `tokenize`; or several of one tokenizer, joined."""
-        stores = [Store(folder_at(location)) for location in (path, *more)]
+        """Opens the folder or URL of a token store or a saved view; or several of one tokenizer, joined."""
+        members = [_open_documents(folder_at(location)) for location in (path, *more)]
+        stores = [store for member in members for store in member.stores]
         require_one_tokenizer({str(store.folder): store for store in stores})
         for store in stores:
             store.check_sizes()
@@ -43,13 +54,21 @@ class Tokens:
                 "open each on its own, and give their blocks to tokenmill.mix"
             )
         note_other_framing(stores)
-        for folder, times in Counter(str(store.folder) for store in stores).items():
+        for name, times in Counter(member.name for member in members).items():
             if times > 1:
-                progress.note(
-                    f"{folder} is named {times:,} times, so its documents repeat, "
-                    "and a split would hold out some that are also trained on"
-                )
-        return cls(Reader(*stores))
+                progress.note(f"{name} is named {times:,} times, so its documents repeat")
+        if not more or all(isinstance(member, Reader) for member in members):
+            return cls(Reader(*stores) if more else members[0])
+        from tokenmill.store.view import join
+
+        return cls(join(members))
+
+    @classmethod
+    def from_megatron(cls, prefix: Location, *more: Location, tokenizer: Any) -> "Tokens":
+        """Opens Megatron's `.bin` and `.idx` files at one or more prefixes, in place. `tokenizer` gave their ids."""
+        from tokenmill.store.importing import import_megatron
+
+        return cls(Reader(import_megatron([prefix, *more], tokenizer)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokens, (self._reader, self._pad_id)
@@ -57,9 +76,22 @@ class Tokens:
     def __len__(self) -> int:
         return self._reader.documents
 
-    def __getitem__(self, index: int) -> Array:
-        """A copy of one document's ids, with its BOS and EOS. An empty or skipped row has none at all."""
-        return self._reader.read([self._reader.document(position_of(index, len(self), "document"))])
+    @overload
+    def __getitem__(self, index: int) -> Array: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | Array) -> "Tokens": ...
+    def __getitem__(self, index: Any) -> "Array | Tokens":
+        """For a number, a copy of that document's ids, with its BOS and EOS; an empty or skipped row has none at all.
+
+        For a slice, a mask or an array of indexes, a view of those documents.
+        """
+        if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
+            return self._reader.read([self._reader.document(position_of(index, len(self), "document"))])
+        from tokenmill.dataset.selecting import select_indexes, select_range
+
+        if isinstance(index, slice):
+            return self._derive(select_range, range(len(self))[index])
+        return Tokens(select_indexes(self._reader, index), self._pad_id)
 
     def __iter__(self) -> Iterator[Array]:
         return (self[index] for index in range(len(self)))
@@ -78,23 +110,102 @@ class Tokens:
         return lengths
 
     def origin(self, index: int) -> Json:
-        """The `file` that a document came from, and its `row` among that file's documents, from 0.
+        """The `file` that a document came from, its `row` in that file, from 0, and the values that were kept.
 
         `file` is None for text from memory or a pipe, and in a store that does not record its files.
         """
         return self._reader.origin(position_of(index, len(self), "document"))
 
-    def split(self, share: float, *, seed: int = 0) -> tuple["Tokens", "Tokens"]:
-        """Holds out a `share` of the documents, spread evenly. Gives the rest, then those. No id is copied.
+    def show(self, index: int) -> str:
+        """A document as text for a terminal, with its origin, its kept values and, in a conversation, its targets."""
+        from tokenmill.dataset.showing import describe_document, render
 
-        A document's side depends only on its index, `share` and `seed`, so it stays there when the store grows.
+        return render(describe_document(self._reader, position_of(index, len(self), "document")))
+
+    def table(self) -> Any:
+        """A `pyarrow.Table` with a row for each document: `n_tokens`, `source_file`, `source_row` and what was kept."""
+        import pyarrow as pa
+
+        schema = self._reader.schema
+        return pa.Table.from_batches(self._reader.table_batches(schema.names, RUN), schema)
+
+    def where(self, condition: str, *, threads: int | None = None, memory: int | str | None = None) -> "Tokens":
+        """The documents for which a condition in SQL, on the columns of `table()`, is true. None is an error."""
+        from tokenmill.dataset.selecting import select_where
+
+        return self._derive(select_where, condition, Resources.of(threads, memory))
+
+    def sample(self, *, tokens: int | str, seed: int = 0) -> "Tokens":
+        """Whole documents, drawn at random until they have so many `tokens`, such as `"1B"`, and kept in their order.
+
+        With one seed, a smaller sample lies inside a larger one.
         """
-        kept, held_out = sides_of(self._reader, share, seed)
-        documents = format_count(len(self), "document")
-        for side in (kept, held_out):
-            if not side.tokens:
-                progress.note(f"{side.name} has no tokens, as the split is of only {documents}")
+        from tokenmill.dataset.selecting import sample
+
+        seed = require_integer("seed", seed, minimum=0, maximum=MAX_SEED)
+        return self._derive(sample, require_count("tokens", tokens), seed)
+
+    def shuffle(self, *, seed: int = 0) -> "Tokens":
+        """The same documents in a random order, which depends only on their number and the seed."""
+        from tokenmill.dataset.selecting import shuffle
+
+        return self._derive(shuffle, require_integer("seed", seed, minimum=0, maximum=MAX_SEED))
+
+    def sort(self, *columns: str, threads: int | None = None, memory: int | str | None = None) -> "Tokens":
+        """The same documents by ascending columns of `table()`, with nulls last. Ties keep their order."""
+        from tokenmill.dataset.selecting import sort_by
+
+        return self._derive(sort_by, columns, Resources.of(threads, memory))
+
+    def split(self, share: float, *, seed: int = 0, by: str = "text") -> tuple["Tokens", "Tokens"]:
+        """Holds out a `share` of the documents. Gives the rest, then those.
+
+        Args:
+            by: `"text"` goes by a hash of each document's text, so equal texts share a side, and no deletion or order
+                moves one. The name of a kept column keeps its equal values together. `"position"` spreads an exact
+                count evenly; it is used for a store that has no hashes.
+        """
+        from tokenmill.dataset.split import Split
+
+        with progress.quietly(is_later_rank()):
+            split = Split(self._reader, share, seed, by)
+            kept, held_out = split.side(False), split.side(True)
+            for side in (kept, held_out):
+                if not side.tokens:
+                    documents = format_count(len(self), "document")
+                    progress.note(f"{side.name} has no tokens, out of {documents}; try another share or seed")
         return Tokens(kept, self._pad_id), Tokens(held_out, self._pad_id)
+
+    def save(
+        self,
+        path: Location,
+        *,
+        copy: bool = False,
+        overwrite: bool = False,
+        threads: int | None = None,
+        memory: int | str | None = None,
+    ) -> "Tokens":
+        """Saves these documents in a folder for `Tokens.open`, and gives them as opened from there.
+
+        Args:
+            copy: Writes a store of its own, with no trace of other documents. Otherwise the folder holds only the
+                documents' numbers, and refers to their stores by relative paths.
+        """
+        from tokenmill.store import saved_view, view
+
+        folder, resources = folder_at(path), Resources.of(threads, memory)
+        if not copy:
+            saved_view.save_view(view.as_view(self._reader), folder, overwrite)
+        elif saved_view.holds_view(folder):
+            raise TokenmillError(f"{folder} holds a view; copy to another folder")
+        else:
+            from tokenmill.store.copy import copy_documents
+
+            copy_documents(self._reader, path, overwrite=overwrite, resources=resources, pad_id=self._pad_id)
+        return Tokens(_open_documents(folder), self._pad_id)
+
+    def _derive(self, step: Callable[..., Any], *arguments: object) -> "Tokens":
+        return Tokens(step(self._reader, *arguments).record_step(self._reader, step, *arguments), self._pad_id)
 
     def blocks(
         self,
@@ -133,16 +244,20 @@ class Tokens:
 
     @property
     def summary(self) -> Json:
-        """What was read and written, ready for JSON. One side of a split knows only its documents and tokens."""
+        """What was read and written, ready for JSON. A view knows only its documents and tokens."""
         reader = self._reader
         stores, settings, folder = reader.stores, reader.settings, reader.stores[0].folder
         counts = combine_statistics([store.manifest.statistics for store in stores])
-        if isinstance(reader, Side):
-            how = {"share": float(reader.share), "seed": reader.seed, "held_out": reader.held_out}
-            counts = {"documents": reader.documents, "tokens": reader.tokens, "split": how}
+        paths = {"path": str(folder), **({"paths": [str(store.folder) for store in stores]} if stores[1:] else {})}
+        if not isinstance(reader, Reader):
+            from tokenmill.store.view import as_view
+
+            view = as_view(reader)
+            counts = {"documents": view.documents, "tokens": view.tokens}
+            counts |= {"split": view.splits[-1]} if view.splits else {}
+            paths = {"path": view.path, "view_of": paths.get("paths", [str(folder)])} if view.path else paths
         return {
-            "path": str(folder),
-            **({"paths": [str(store.folder) for store in stores]} if stores[1:] else {}),
+            **paths,
             **counts,
             "shards": sum(len(store.manifest.parts) for store in stores),
             "dtype": settings.dtype,
@@ -153,6 +268,17 @@ class Tokens:
             **({"chat": {"loss": chat.loss, "date": chat.date}} if (chat := settings.chat) else {}),
             "tokenizer": f"{folder}/{TOKENIZER}",
         }
+
+
+def _open_documents(folder: Folder) -> Documents:
+    try:
+        return Reader(Store(folder))
+    except TokenmillError:
+        from tokenmill.store.saved_view import holds_view, open_view
+
+        if not holds_view(folder):
+            raise
+    return open_view(folder)
 
 
 def reader_of(tokens: Tokens) -> Documents:

@@ -1,25 +1,31 @@
-"""`Blocks` or a `Mix`, read in large batches."""
+"""`Blocks` or a `Mix`, read in large batches: as they are, or as their documents."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.dataset.blocks import Blocks, packing_of
+from tokenmill.dataset.blocks import Blocks, numbers_of, packing_of
 from tokenmill.dataset.mixing import Mix, sources_of
 from tokenmill.errors import UsageError
-from tokenmill.execution.resources import Resources
-from tokenmill.exports.gathering import MAX_SPANS, Gatherer, Spans, group_by, tokens_per_read
-from tokenmill.exports.shuffling import Rows
+from tokenmill.execution.resources import MIB, Resources
 from tokenmill.exports.writing import offsets_of
+from tokenmill.storage.files import writing
+from tokenmill.store.gathering import MAX_SPANS, Gatherer, Spans, group_by
+from tokenmill.store.reader import Documents
+from tokenmill.store.view import GATHERED_BATCHES, View, base_of, map_offsets
 from tokenmill.types import Array, Bytes, Int64s
 
 MAX_BLOCKS = 1 << 12  # In a batch, however small they are.
 TOKEN_BYTES = 16  # For each token of a batch: its id and mask, and three columns made of them.
 STRETCH_BYTES = 80  # For each document of a batch.
+SPARE_PER_BATCH = 64 * MIB  # Of the budget, for each batch that is read at once.
 
 Result = TypeVar("Result")
+Rows = Int64s  # One for each span: the number of its source, and its start and length there.
+_ROW = np.dtype((np.int64, 3))
 
 
 class Batch(NamedTuple):
@@ -39,11 +45,27 @@ class Batch(NamedTuple):
             yield Batch(self.ids[start:stop], self.mask[start:stop], starts, self.filled[first : first + blocks])
 
 
+class _Sources:
+    """Reads from several sources that have one tokenizer."""
+
+    def __init__(self, sources: Sequence[Documents], threads: int) -> None:
+        self.dtype = np.dtype(sources[0].settings.dtype)
+        self._sources = [(source, Gatherer(base_of(source), threads)) for source in sources]
+
+    def copy(self, sources: Int64s, spans: Spans, out: Array, *, masks: bool = False) -> None:
+        """Copies the ids, or the masks, of spans that each lie in one of the `sources`."""
+        for first in range(0, len(sources), MAX_SPANS):
+            for at, places in group_by(sources[first : first + MAX_SPANS]):
+                (source, gatherer), some = self._sources[at], spans.select(places + first)
+                gatherer.copy(source.locate(some) if isinstance(source, View) else some, out, masks)
+
+
 class BlockReader:
     def __init__(self, data: Blocks | Mix, resources: Resources) -> None:
         named = sources_of(data) if isinstance(data, Mix) else {"": data}
         self.packings = list(map(packing_of, named.values()))
         self.sources, self.size = [packing.reader for packing in self.packings], self.packings[0].size
+        self._blocks = list(map(numbers_of, named.values()))
         self._data, self._resources = data, resources
         self._numbers = {name: number for number, name in enumerate(named)}
         self._step = min(max(resources.batch_bytes // self.size, 1), MAX_BLOCKS)
@@ -53,9 +75,10 @@ class BlockReader:
         stretches = min(self.size, sum(source.documents for source in self.sources))
         needed = (TOKEN_BYTES + token_bytes) * self.size + STRETCH_BYTES * stretches
         resources = self._resources.holding(needed, f"a block of {self.size:,} tokens")
-        gatherer = Gatherer(self.sources, resources.threads)
+        gatherer = _Sources(self.sources, resources.threads)
+        batches = min(max(resources.spare // SPARE_PER_BATCH, 1), GATHERED_BATCHES)
         with progress.phase("exporting", len(self._data), "blocks") as phase:
-            for rows, items in self._locate_reads(tokens_per_read(resources)):
+            for rows, items in self._locate_reads(batches * resources.batch_bytes):
                 yield from map(convert, self._read(gatherer, rows, items, padded))
                 phase.advance(items.item(-1) + 1)
 
@@ -75,7 +98,8 @@ class BlockReader:
             sources, blocks = np.array([(self._numbers[each["source"]], each["index"]) for each in origins]).T
         rows, items = [], []
         for source, places in group_by(sources):
-            starts, lengths, filled = self.packings[source].stretches(blocks[places].tolist())
+            numbers = list(map(self._blocks[source].__getitem__, blocks[places].tolist()))
+            starts, lengths, filled = self.packings[source].stretches(numbers)
             rows.append(np.column_stack([np.full_like(starts, source), starts, lengths]))
             items.append(places[filled.cumsum().searchsorted(lengths.cumsum())])
         order = (joined := np.concatenate(items)).argsort(kind="stable")
@@ -93,7 +117,7 @@ class BlockReader:
                 located, blocks, stretches = [], 0, 0
                 yield rows, items
 
-    def _read(self, gatherer: Gatherer, rows: Rows, items: Int64s, padded: bool) -> Iterator[Batch]:
+    def _read(self, gatherer: _Sources, rows: Rows, items: Int64s, padded: bool) -> Iterator[Batch]:
         sources, starts, lengths = rows.T
         numbers = np.arange(items[-1] + 1)
         firsts = items.searchsorted(numbers)
@@ -112,3 +136,49 @@ class BlockReader:
         return Batch(ids, mask, targets, filled).split(
             self._step, np.full_like(filled, self.size) if padded else filled
         )
+
+
+class Unpacked:
+    """A `Text` of the documents of some blocks. It is no view, since a truncated document stays so.
+
+    A document that the blocks split comes whole, where they begin it. The order waits in the file `scratch`.
+    """
+
+    def __init__(self, blocks: BlockReader, scratch: Path) -> None:
+        self._sources, self._scratch = blocks.sources, scratch
+        self.name, self.documents, self.tokens = "the export", 0, 0
+        offsets = {at: map_offsets(each.reader) for at, each in enumerate(blocks.packings) if each.overlong == "split"}
+        with progress.phase("ordering", unit="documents") as phase, writing(scratch), scratch.open("wb") as file:
+            for rows in blocks.stretches():
+                for source, places in group_by(rows[:, 0]):
+                    if (bounds := offsets.get(source)) is not None:
+                        starts = rows[places, 1]
+                        numbers = bounds.searchsorted(starts, "right") - 1
+                        rows[places, 2] = np.where(bounds[numbers] == starts, bounds[numbers + 1] - starts, 0)
+                file.write((whole := rows[rows[:, 2] > 0]).tobytes())
+                self.documents, self.tokens = self.documents + len(whole), self.tokens + int(whole[:, 2].sum())
+                phase.advance(len(whole))
+
+    def lengths(self, run: int) -> Iterator[Int64s]:
+        return (rows[:, 2].copy() for rows in self._read_rows(run))
+
+    def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
+        """A batch may end inside a document."""
+        gatherer = _Sources(self._sources, threads)
+        step = max(batch_bytes * GATHERED_BATCHES // gatherer.dtype.itemsize, 1)
+        for sources, starts, lengths in (rows.T for rows in self._read_rows(MAX_SPANS)):
+            ends, total = lengths.cumsum(), int(lengths.sum())
+            for first in range(0, total, step):
+                stop = min(first + step, total)
+                some = slice(ends.searchsorted(first, "right"), ends.searchsorted(stop) + 1)
+                offsets = ends[some] - lengths[some]
+                targets = np.maximum(offsets, first)
+                spans = Spans(starts[some] + targets - offsets, np.minimum(ends[some], stop) - targets, targets - first)
+                values = np.empty(stop - first, np.uint8 if masks else gatherer.dtype)
+                gatherer.copy(sources[some], spans, values, masks=masks)
+                yield values
+
+    def _read_rows(self, run: int) -> Iterator[Rows]:
+        with self._scratch.open("rb") as file:
+            while content := file.read(run * _ROW.itemsize):
+                yield np.frombuffer(content, _ROW)

@@ -11,6 +11,7 @@ class Format(NamedTuple):
     splits_at_eos: bool = False  # The trainer takes each EOS, and nothing else, for the end of a document.
     keeps_order: bool = False  # The trainer does not shuffle.
     names_tokenizer: bool = False
+    text: bool = False  # It holds the text, not the ids.
     max_vocab_size: int | None = None
 
 
@@ -22,4 +23,6 @@ FORMATS = {
     "nanotron": Format("nanotron", splits_at_eos=True, keeps_order=True, names_tokenizer=True),
     "llmc": Format("llmc"),
     "nanogpt": Format("nanogpt", max_vocab_size=1 << 16),
+    "jsonl": Format("text", text=True),
+    "parquet": Format("text", text=True),
 }

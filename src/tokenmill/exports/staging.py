@@ -12,6 +12,7 @@ from tokenmill.storage.files import writing
 from tokenmill.storage.folders import LocalFolder, Location, folder_at
 from tokenmill.storage.locks import exclusively
 from tokenmill.store.manifest import LOCK, holds_store, is_plain_name, seal, unseal
+from tokenmill.store.saved_view import holds_view
 
 RECORD = ".tokenmill-export.json"  # Lists the files that `overwrite` may delete.
 STAGE = ".tokenmill-staging"
@@ -47,8 +48,8 @@ def staging(out: Location, overwrite: bool) -> Iterator[Staging]:
     folder = folder_at(out)
     if not isinstance(folder, LocalFolder):
         raise UsageError(f"an export is written to a local folder, not to {folder}; copy it there afterwards")
-    if holds_store(folder):
-        raise TokenmillError(f"{folder} is a token store; export to another folder")
+    if holds_store(folder) or holds_view(folder):
+        raise TokenmillError(f"{folder} is a token store or a view of one; export to another folder")
     with exclusively(folder.path / LOCK, folder):
         record = unseal(folder.read(RECORD), f"{folder}/{RECORD}") if folder.size(RECORD) else None
         owned = list(filter(is_plain_name, record["files"])) if record else []

@@ -10,21 +10,22 @@ from tokenmill import progress
 from tokenmill.dataset.blocks import Blocks, packing_of
 from tokenmill.dataset.mixing import Mix, exact, has_phases, mix
 from tokenmill.dataset.order import MAX_SEED
-from tokenmill.dataset.split import sides_of
+from tokenmill.dataset.split import TEXT, Split
 from tokenmill.dataset.tokens import Tokens, reader_of
 from tokenmill.errors import TokenmillError, UsageError, require_choice, require_integer
 from tokenmill.execution.resources import Resources
-from tokenmill.exports.blocks import BlockReader
+from tokenmill.exports.blocks import BlockReader, Unpacked
 from tokenmill.exports.eos import choose_eos, require_same_eos, write_tokenizer
 from tokenmill.exports.formats import FORMATS
-from tokenmill.exports.shuffling import Reordered, map_offsets, shuffle_documents, widen_to_documents
+from tokenmill.exports.interleaving import interleave
 from tokenmill.exports.staging import Staging, staging
 from tokenmill.exports.writing import TRAIN, VALIDATION, Export, Text
 from tokenmill.progress import format_count
 from tokenmill.storage.folders import Location
-from tokenmill.store.manifest import CHECKSUMS, TOKENIZER
-from tokenmill.store.reader import Documents, Reader, Stream
+from tokenmill.store.manifest import TOKENIZER
+from tokenmill.store.reader import Documents
 from tokenmill.store.store import Store
+from tokenmill.store.view import members_of
 from tokenmill.types import Json
 
 _USUAL_FILLING = {"packing": "concat", "last": "drop", "overlong": "split"}
@@ -40,7 +41,7 @@ class _Split(NamedTuple):
 class _Choice(NamedTuple):
     """The documents of one split."""
 
-    sources: list[Documents]  # One for each store if they are shuffled; else one in all.
+    sources: list[Documents]  # One for each store or saved view if they are shuffled; else one in all.
     shares: list[Fraction] | None
     seed: int | None  # None keeps the input order.
 
@@ -55,6 +56,7 @@ def export_tokens(
     seed: int | None = None,
     validation: float | None = None,
     tokenizer_name: str | None = None,
+    on_error: str | None = None,
     overwrite: bool = False,
     resources: Resources,
     **filling: Any,
@@ -64,6 +66,11 @@ def export_tokens(
     sources = [reader_of(data)] if isinstance(data, Tokens) else BlockReader(data, resources).sources
     stores = list({store.identity: store for source in sources for store in source.stores}.values())
     _check_stores(stores, to, tokenizer_name)
+    if on_error is not None and not form.text:
+        raise UsageError("--on-error is about the text that --to jsonl and parquet give back; else leave it out")
+    on_error = require_choice("--on-error", on_error or "fail", ("fail", "skip", "replace"))
+    if form.text and not (isinstance(data, Tokens) and block_size is None):
+        raise UsageError(f"{to} holds whole documents, so give it a store or a view, and no blocks or --block-size")
     choices, packed = {}, {}
     if isinstance(data, Tokens):
         _check_filling(to, block_size, filling)
@@ -86,10 +93,10 @@ def export_tokens(
         packed = {TRAIN: _Split(BlockReader(data, resources), {"blocks": len(data), **data.summary})}
     has_masks = any(store.manifest.settings.chat for store in stores)
     with staging(out, overwrite) as target:
-        splits = packed or {name: _order(each, target, name, resources) for name, each in choices.items()}
+        splits = packed or {name: _order(each) for name, each in choices.items()}
         whole: Text = sources[0]
         if not isinstance(data, Tokens) and not form.blocks:
-            whole = _unpack(BlockReader(data, resources), to, target, resources)
+            whole = _unpack(BlockReader(data, resources), to, target)
             splits = {TRAIN: _Split(whole, {"tokens": whole.tokens})}
         eos = choose_eos(whole, stores[0], to, has_masks, resources) if form.splits_at_eos else None
         summary: Json = {"path": str(target.path), "format": to}
@@ -98,19 +105,24 @@ def export_tokens(
                 require_same_eos(tokenizer_name, stores[0], eos)
             write_tokenizer(target, stores[0], eos)
             summary |= {"tokenizer": str(target.path / TOKENIZER), "eos": eos.id, "eos_added": eos.is_added}
-        export = Export(target, stores[0], resources, has_masks, VALIDATION in splits, tokenizer_name, eos)
+        export = Export(
+            to, target, stores[0], resources, has_masks, VALIDATION in splits, tokenizer_name, eos, on_error
+        )
         module, summaries = import_module(f"tokenmill.exports.{form.module}"), {}
         for name, (content, known) in splits.items():
             write = module.write_blocks if isinstance(content, BlockReader) else module.write_documents
             summaries[name] = known | write(export, name, content)
-        if any(isinstance(split.content, Reordered | BlockReader) for split in splits.values()):
-            _verify(stores, resources)
     _report(summaries, to, target)
     return {**summary, **summaries.pop(TRAIN), **summaries, "files": target.names}
 
 
 def _check_stores(stores: list[Store], to: str, tokenizer_name: str | None) -> None:
     form, vocab_size = FORMATS[to], stores[0].manifest.settings.vocab_size
+    if form.text and (chats := [store for store in stores if store.manifest.settings.chat]):
+        raise UsageError(
+            f"{chats[0].folder} holds conversations as their template printed them, and cannot give their messages "
+            "back; take the rows that table() names from the source files, or use --to arrow"
+        )
     masked = [store for store in stores if (chat := store.manifest.settings.chat) and chat.loss != "all"]
     if masked and not form.masks:
         raise UsageError(
@@ -144,18 +156,16 @@ def _choose_documents(
     """`validation` holds out what `Tokens.split` would of the stores joined, whatever the weights."""
     shuffles = weights is not None or seed is not None
     seed = 0 if seed is None else require_integer("--seed", seed, minimum=0, maximum=MAX_SEED)
-    by_store = shuffles and isinstance(whole, Reader)
-    sources: list[Documents] = [Reader(store) for store in whole.stores] if by_store else [whole]
+    sources = list(members_of(whole)) if shuffles else [whole]
     shares = None if weights is None else _parse_shares(weights, len(sources))
     choices = {TRAIN: _Choice(sources, shares, seed if shuffles else None)}
     if validation is not None:
         firsts = accumulate((source.documents for source in sources), initial=0)
-        sides = [
-            sides_of(source, validation, seed, first=first) for source, first in zip(sources, firsts, strict=False)
-        ]
-        choices[TRAIN] = choices[TRAIN]._replace(sources=[kept for kept, _ in sides])
+        split, members = Split(whole, validation, seed, TEXT), list(zip(sources, firsts, strict=False))
+        kept, held_out = ([split.side(side, *member) for member in members] for side in (False, True))
         # Every held-out document is written, so only training has weights.
-        choices[VALIDATION] = choices[TRAIN]._replace(sources=[held_out for _, held_out in sides], shares=None)
+        choices[TRAIN] = choices[TRAIN]._replace(sources=kept)
+        choices[VALIDATION] = choices[TRAIN]._replace(sources=held_out, shares=None)
     for name, choice in choices.items():
         _require_tokens(name, choice)
     return choices
@@ -184,17 +194,16 @@ def _require_tokens(name: str, choice: _Choice) -> None:
         raise TokenmillError(f"{(empty or sources[0]).name} holds no tokens, so {advice}")
 
 
-def _order(choice: _Choice, target: Staging, name: str, resources: Resources) -> _Split:
+def _order(choice: _Choice) -> _Split:
     sources, shares, seed = choice
     if seed is None:
         return _Split(sources[0], {"tokens": sources[0].tokens})
-    weights = shares or [Fraction(source.tokens) for source in sources]
-    order = shuffle_documents(map_offsets(sources, target.scratch(f"{name}-offsets")), weights, seed)
-    text, taken = Reordered(sources, order, target.scratch(f"{name}-order"), resources), []
-    for source, tokens in zip(sources, text.taken, strict=True):
+    text, counts = interleave(sources, shares or [Fraction(source.tokens) for source in sources], seed)
+    taken = []
+    for source, tokens in zip(sources, counts, strict=True):
         taken.append({"path": str(source.stores[0].folder), "tokens": tokens, "left_out": source.tokens - tokens})
         _note_left_out(source, source.tokens - tokens, "token")
-    return _Split(text, {"tokens": text.tokens, "sources": taken})
+    return _Split(text, {"tokens": sum(counts), "sources": taken})
 
 
 def _pack(choice: _Choice, size: int, filling: Json, resources: Resources) -> _Split:
@@ -219,30 +228,14 @@ def _note_left_out(source: Documents, count: int, unit: str) -> None:
         progress.note(f"to keep to the weights, left out {format_count(count, unit)} of {source.name}")
 
 
-def _unpack(blocks: BlockReader, to: str, target: Staging, resources: Resources) -> Reordered:
+def _unpack(blocks: BlockReader, to: str, target: Staging) -> Unpacked:
     """The documents of some blocks, for a trainer that cuts its own. Pieces would run into each other, with no EOS."""
-    order, split = blocks.stretches(), [at for at, each in enumerate(blocks.packings) if each.overlong == "split"]
+    split = [at for at, each in enumerate(blocks.packings) if each.overlong == "split"]
     if any(blocks.sources[at].settings.chat for at in split):
         raise UsageError(f"{to} needs whole conversations; make their blocks with the default packing and overlong")
     if split:
         progress.note(f"{to} cuts its own blocks, so each document is written whole, where the blocks begin it")
-        offsets = map_offsets([blocks.sources[at] for at in split], target.scratch("offsets"))
-        order = widen_to_documents(order, dict(zip(split, offsets, strict=True)))
-    return Reordered(blocks.sources, order, target.scratch("order"), resources)
-
-
-def _verify(stores: list[Store], resources: Resources) -> None:
-    """A remote store 1 or 2 has only checksums of whole files, which reading out of order cannot verify."""
-    remote = (store for store in stores if store.is_remote)
-    readers = [Reader(store) for store in remote if any(CHECKSUMS not in part.files for part in store.manifest.parts)]
-    if not readers:
-        return
-    with progress.phase("checking the store", sum(reader.tokens for reader in readers), "tokens") as phase:
-        for reader in readers:
-            for ids in reader.stream(resources.batch_bytes, resources.threads):
-                phase.advance(len(ids))
-            if reader.settings.chat:
-                Stream(reader.stream(resources.batch_bytes, resources.threads, masks=True)).finish()
+    return Unpacked(blocks, target.scratch("order"))
 
 
 def _report(summaries: dict[str, Json], to: str, target: Staging) -> None:

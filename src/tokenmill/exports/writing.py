@@ -39,6 +39,7 @@ class Eos(NamedTuple):
 
 @dataclass(frozen=True)
 class Export:
+    to: str
     target: Staging
     store: Store  # The first, for its tokenizer.
     resources: Resources
@@ -46,6 +47,7 @@ class Export:
     has_validation: bool
     tokenizer_name: str | None
     eos: Eos | None  # For the formats that split at it.
+    on_error: str  # For those that hold text.
 
     @property
     def dtype(self) -> str:

@@ -1,0 +1,163 @@
+"""A view's folder: the numbers of its documents, and a record of the stores that they count in. See docs/formats.md."""
+
+import json
+import os
+import posixpath
+import re
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from tokenmill.errors import TokenmillError
+from tokenmill.storage.files import cache_folder
+from tokenmill.storage.folders import Folder, LocalFolder, RemoteFolder, folder_at
+from tokenmill.storage.locks import exclusively
+from tokenmill.storage.mapping import mapped
+from tokenmill.store.cache import cached, content_of
+from tokenmill.store.manifest import LOCK, digest, holds_store
+from tokenmill.store.reader import Reader
+from tokenmill.store.store import Store
+from tokenmill.store.view import View, number_type
+from tokenmill.types import Bytes, Json
+from tokenmill.version import __version__
+
+FORMAT, VERSION = "tokenmill.view", 1
+RECORD = "view.json"  # Written last: a folder without it is no view.
+DOWNLOAD_BYTES = 1 << 26
+
+_OWN_FILE = re.compile(r"documents-[0-9a-f]{16}\.npy|\.(view\.json|documents-.*)\.[0-9a-f]{8}\.partial")
+_REMAKE = "select its documents again"
+
+
+def holds_view(folder: Folder) -> bool:
+    return folder.size(RECORD) is not None
+
+
+def require_room(folder: Folder, overwrite: bool) -> None:
+    """Refuses a folder that holds anything but what a killed save left, or a view to overwrite."""
+    if holds_store(folder):
+        raise TokenmillError(f"{folder} is a token store; save the view in another folder")
+    others = sorted(name for name in folder.sizes() if not name.startswith(".") and not _OWN_FILE.fullmatch(name))
+    if RECORD in others and not overwrite:
+        raise TokenmillError(f"{folder} already holds a view; use --overwrite, or choose another folder")
+    if others and RECORD not in others:
+        raise TokenmillError(f"{folder} already holds {others[0]}, and no view; choose another folder")
+
+
+def save_view(view: View, folder: Folder, overwrite: bool) -> None:
+    """An earlier view stays whole until the record is replaced, since other numbers get another file name."""
+    for store in view.stores:
+        if store.manifest.settings.made_by == "import" and Path(str(store.folder)).parent.parent == cache_folder():
+            raise TokenmillError(
+                "what Tokens.from_megatron opens is recorded only in the cache, which a saved view cannot rely on; "
+                "make a store of it with `tokenmill import`, and choose from that; or save with --copy"
+            )
+    require_room(folder, overwrite)
+    with _lock(folder):
+        require_room(folder, overwrite)  # Another process may have been first.
+        checksum = digest(view.numbers.data)
+        with folder.create(name := _name_numbers(checksum)) as file:
+            header = {"descr": view.numbers.dtype.str, "fortran_order": False, "shape": (view.documents,)}
+            np.lib.format.write_array_header_1_0(file, header)
+            file.write(view.numbers.data)
+        stores = [
+            {"path": _refer(folder, store.folder), "identity": store.identity, "parts": len(store.manifest.parts)}
+            for store in view.stores
+        ]
+        record = {"format": FORMAT, "version": VERSION, "written_by": f"tokenmill {__version__}", "stores": stores}
+        record |= {"documents": view.documents, "tokens": view.tokens, "splits": view.splits, "numbers_xxh3": checksum}
+        folder.write(RECORD, json.dumps(record | {"xxh3": _checksum(record)}, indent=2).encode() + b"\n")
+        folder.remove(other for other in folder.sizes() if _OWN_FILE.fullmatch(other) and other != name)
+
+
+def open_view(folder: Folder) -> View:
+    record = _read_record(folder)
+    base = Reader(*(_open_store(folder, each) for each in record["stores"]))
+    name, dtype = _name_numbers(record["numbers_xxh3"]), number_type(base)
+    size = folder.size(name) or 0
+    header = size - record["documents"] * dtype.itemsize
+    if header <= 0 or digest(numbers := _map_file(folder, name, size)[header:]) != record["numbers_xxh3"]:
+        raise TokenmillError(f"{folder}/{name} is missing or damaged; restore it from a copy, or {_REMAKE}")
+    view = View(base, numbers.view(dtype), str(folder), record["splits"], record["tokens"])
+    view.path, view.recipe = str(folder), partial(open_view, folder)
+    return view
+
+
+def _read_record(folder: Folder) -> Json:
+    """Not with orjson, which takes no path that is not UTF-8."""
+    with suppress(ValueError, TypeError, KeyError):
+        record: Json = json.loads(folder.read(RECORD))
+        if record["format"] == FORMAT and record["version"] > VERSION:
+            raise TokenmillError(
+                f"{folder}/{RECORD} has format version {record['version']}, newer than the version {VERSION} "
+                "that this tokenmill reads; upgrade tokenmill"
+            )
+        if record.pop("xxh3") == _checksum(record):
+            return record
+    raise TokenmillError(f"{folder}/{RECORD} is damaged, or is not a view's; restore it from a copy, or {_REMAKE}")
+
+
+def _open_store(view: Folder, pinned: Json) -> Store:
+    """As it was when the view was saved: what was appended since stays out of sight."""
+    folder = _resolve(view, pinned["path"])
+    if not holds_store(folder):
+        raise TokenmillError(
+            f"{view} is a view of the token store {folder}, which is not there; a view moves only together with its "
+            f"stores, so put that one at {pinned['path']} from the view, or {_REMAKE}"
+        )
+    Store(folder)  # Says so if the store is unfinished, damaged or too new.
+    try:
+        return Store.as_of(folder, pinned["identity"], pinned["parts"])
+    except TokenmillError:
+        raise TokenmillError(
+            f"{view} is a view of {folder}, which was replaced after the view was saved; {_REMAKE}"
+        ) from None
+
+
+def _refer(view: Folder, store: Folder) -> str:
+    """The path from a view to a store: relative, unless they are on different drives, hosts or buckets."""
+    if isinstance(view, LocalFolder) and isinstance(store, LocalFolder) and view.path.drive == store.path.drive:
+        path = os.path.relpath(store.path, view.path)
+        if os.path.realpath(view.path / path) != os.path.realpath(store.path):  # A link lies on the way.
+            path = os.path.relpath(store.path.resolve(), view.path.resolve())
+        return Path(path).as_posix()
+    ours, theirs = str(view).split("/", 3), str(store).split("/", 3)  # The scheme, nothing, the host and the rest.
+    if isinstance(view, RemoteFolder) and ours[:3] == theirs[:3] and "::" not in f"{view}{store}":
+        return posixpath.relpath("/" + "".join(theirs[3:]), "/" + "".join(ours[3:]))
+    return str(store)  # Without a password or a query.
+
+
+def _resolve(view: Folder, path: str) -> Folder:
+    if "://" in path or os.path.isabs(path):
+        return folder_at(path)
+    if isinstance(view, LocalFolder):
+        return folder_at(os.path.normpath(view.path.resolve() / path))
+    url, mark, query = view.url.partition("?")
+    scheme, _, rest = url.partition("://")
+    return folder_at(f"{scheme}://{posixpath.normpath(f'{rest}/{path}')}{mark}{query}")
+
+
+def _map_file(folder: Folder, name: str, size: int) -> Bytes:
+    if isinstance(folder, LocalFolder):
+        with folder.open(name) as file:
+            return mapped(file)
+
+    def download(copy: BinaryIO) -> None:
+        copy.writelines(folder.read(name, at, min(at + DOWNLOAD_BYTES, size)) for at in range(0, size, DOWNLOAD_BYTES))
+
+    return content_of(cached(folder, name, download))
+
+
+def _lock(folder: Folder) -> AbstractContextManager[None]:
+    return exclusively(folder.path / LOCK, folder) if isinstance(folder, LocalFolder) else nullcontext()
+
+
+def _name_numbers(checksum: str) -> str:
+    return f"documents-{checksum}.npy"
+
+
+def _checksum(record: Json) -> str:
+    return digest(json.dumps(record, sort_keys=True, separators=(",", ":")).encode())
