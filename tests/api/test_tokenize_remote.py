@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 import gzip
+import json
 import pickle
 
 import fsspec
@@ -16,7 +17,9 @@ from support.stores import expected_ids, files_in, sample_documents, tokenizer_f
 from tokenmill import Corpus, TokenmillError, Tokens
 from tokenmill.corpus.corpus import shards_of
 from tokenmill.corpus.sources import FileShard
+from tokenmill.dataset.tokens import reader_of
 from tokenmill.storage import folders
+from tokenmill.store.copy import copy_documents
 from tokenmill.store.sources import Sources
 
 DOCUMENTS = sample_documents(150)
@@ -49,6 +52,19 @@ def test_workers_write_the_same_bytes(cluster, corpus, tokenizer_file, tmp_path,
     monkeypatch.setattr(FileShard, "chunks", None)  # The driver reads no text.
     tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster.scheduler.address)
     assert files_in(tmp_path / "out") == local
+
+
+def test_workers_keep_columns_in_a_bucket(cluster, tokenizer_file, tmp_path, s3_server, bucket):
+    rows = [{"text": text, "id": at + 0.5 if at == 149 else at} for at, text in enumerate(DOCUMENTS)]
+    s3_server.put(corpus := f"{bucket}/rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+    for out, where in ((tmp_path / "local", None), (f"{bucket}/out", cluster)):
+        tokens = tokenize(corpus, tokenizer_file, out, cluster=where, keep=["id"], where="id % 3 != 0")
+    assert downloaded(out, tmp_path / "copy") == files_in(tmp_path / "local")
+    assert [tokens.origin(at) for at in (0, -1)] == [
+        {"file": corpus, "row": at, "id": rows[at]["id"]} for at in (1, 149)
+    ]
+    copy = copy_documents(reader_of(tokens), f"{bucket}/copy")
+    assert Tokens.open(str(copy.folder)).origin(-1) == tokens.origin(-1)
 
 
 def test_a_bad_row_is_located_and_a_local_run_resumes(cluster, corpus, tokenizer_file, tmp_path):

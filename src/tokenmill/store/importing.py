@@ -165,11 +165,14 @@ class _Scan:
         index, pages = xxhash.xxh3_64(), xxhash.xxh3_64()
         for content in pair.stream(INDEX, pair.index_size):
             index.update(content)
+
+        def write(content: Any) -> None:
+            file.write(content)
+            pages.update(content)
+
         with stage.create(f"{name}.{CHECKSUMS}") as file:
-            ids = write_checksums(
-                self._check(pair, phase), lambda content: (file.write(content), pages.update(content))
-            )
-            files = {"bin": ids, CHECKSUMS: PartFile(file.tell(), pages.hexdigest())}
+            files = {"bin": write_checksums(self._check(pair, phase), write)}
+            files[CHECKSUMS] = PartFile(file.tell(), pages.hexdigest())
         files[INDEX] = PartFile(pair.index_size, index.hexdigest())
         tokens = pair.size // pair.dtype.itemsize
         return Part(name, pair.bounds - 1, tokens, files, prefix=pair.prefix, dtype=pair.dtype.name)

@@ -22,7 +22,7 @@ from tokenmill.store.checksums import CheckedFile, ColumnWriter
 from tokenmill.store.manifest import digest
 from tokenmill.text.columns import conform, unify_schemas, without_labels
 from tokenmill.text.strings import offsets_of
-from tokenmill.types import Int64s
+from tokenmill.types import Array, Int64s
 
 GROUP_ROWS = 1 << 15  # A row group ends with the row that takes it to either limit. `origin` reads a whole one.
 GROUP_BYTES = 1 << 22
@@ -45,7 +45,7 @@ def identify_schema(schema: Any) -> str:
 class KeptWriter(ColumnWriter):
     def __init__(self, folder: Folder, name: str, closing: ExitStack) -> None:
         super().__init__(folder, name, closing)
-        self._waiting = closing.enter_context(tempfile.SpooledTemporaryFile(HELD_BYTES, dir=cache_folder()))  # noqa: SIM115
+        self._waiting = closing.enter_context(tempfile.SpooledTemporaryFile(HELD_BYTES, dir=str(cache_folder())))  # noqa: SIM115
         self._sizes: list[int] = []
         self._schema: Any = None
 
@@ -76,7 +76,7 @@ class KeptWriter(ColumnWriter):
 def _cut_row_groups(tables: Iterable[Any]) -> Iterator[Any]:
     held, rows, size = [], 0, 0
     for table in tables:
-        ends, start = offsets_of(sum(_weigh(column.combine_chunks()) for column in table.columns)), 0
+        ends, start = offsets_of(np.sum([_weigh(column.combine_chunks()) for column in table.columns], axis=0)), 0
         while start < len(table):
             stop = min(len(table), start + GROUP_ROWS - rows, int(ends.searchsorted(ends[start] + GROUP_BYTES - size)))
             held.append(table[start:stop])
@@ -90,7 +90,8 @@ def _cut_row_groups(tables: Iterable[Any]) -> Iterator[Any]:
 
 def _weigh(values: Any) -> Int64s:
     """About the bytes of each value. What Arrow leaves under a null is arbitrary, and must not count."""
-    kind, sizes = values.type, np.zeros(len(values), np.int64)
+    kind = values.type
+    sizes: Array = np.zeros(len(values), np.int64)
     if pa.types.is_struct(kind):
         sizes = sum(map(_weigh, values.flatten()), sizes)
     elif kind in (pa.string(), pa.binary()):

@@ -1,6 +1,6 @@
 """What the statistics count in the ids of each document."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from tokenmill.text.strings import Strings
 from tokenmill.types import Bytes, Int64s
 
 
-class TokenCounter(NamedTuple):
+@dataclass(frozen=True)
+class TokenCounter:
     settings: StoreSettings
     unknown_ids: list[int]  # One at most.
     is_byte_level: bool = False

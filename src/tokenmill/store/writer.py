@@ -145,7 +145,7 @@ class _PartWriter:
         self.tokens += tokens
 
     def seal(self, dtype: str) -> Part:
-        files, pages, fields = {}, {}, {}
+        files, pages, fields = {}, {}, dict[str, Any]()
         with self._closing:
             for name, writer in self._columns.items():
                 writer.finish()
