@@ -17,6 +17,7 @@ from support.stores import expected_ids, files_in, sample_documents, tokenizer_f
 from tokenmill import TokenmillError, Tokens
 from tokenmill.dataset.tokens import reader_of
 from tokenmill.store import kept
+from tokenmill.store.columns import COLUMNS, DOCUMENT, TOKEN, Column
 
 pytestmark = pytest.mark.kernels
 
@@ -174,3 +175,14 @@ def test_a_touched_file_is_compared_in_every_column(files, tokenizer_file, tmp_p
     else:
         tokenize(plain, tokenizer_file, tmp_path / "out", **OPTIONS)
         assert "a.jsonl and 2 more were touched" in capsys.readouterr().err
+
+
+def test_a_new_column_takes_one_row_of_the_table(tokenizer_file, tmp_path, monkeypatch):
+    monkeypatch.setitem(COLUMNS, "odd", Column("odd", TOKEN, "bool", lambda _, encoded: encoded.ids % 2 == 1))
+    monkeypatch.setitem(COLUMNS, "size", Column("size", DOCUMENT, "int64", lambda batch, _: batch.documents.lengths))
+    texts = ["one two", "", "three", "and four"]
+    tokenize(texts, tokenizer_file, tmp_path / "out")[::-1].save(tmp_path / "copy", copy=True)
+    copy = reader_of(Tokens.open(tmp_path / "copy"))
+    assert next(copy.scan_column("size", 9)).tolist() == [len(text) for text in reversed(texts)]
+    assert copy.read([(1, 5)], column="odd").tolist() == (copy.read([(1, 5)]) % 2 == 1).tolist()
+    assert copy.stores[0].manifest.columns["size"] == {"suffix": "size", "per": "document", "dtype": "int64"}

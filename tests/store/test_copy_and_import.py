@@ -119,7 +119,8 @@ def test_megatrons_files_are_read_in_place(tokenizer_file, tmp_path, monkeypatch
     assert {name: tokens.summary[name] for name in ("bos", "eos", "empty")} == {"bos": [], "eos": [0], "empty": 4}
     assert tokens.origin(8) == {"file": f"{prefixes[2]}.bin", "row": 0}
     assert tokens.blocks(4000, last="pad", boundaries=True)[0]["lengths"][:6].tolist() == [4, 3002, 1, 4, 2, 0]
-    assert listed(tokens[::-1].save(tmp_path / "copy", copy=True) or Tokens.open(tmp_path / "copy")) == expected[::-1]
+    tokens[::-1].save(tmp_path / "copy", copy=True)
+    assert listed(Tokens.open(tmp_path / "copy")) == expected[::-1]
     tokenmill.export(tokens, to="megatron", output=tmp_path / "out")
     assert np.fromfile(tmp_path / "out/data_text_document.bin", np.uint16).tolist() == sum(expected, [])  # noqa: RUF017
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.store.columns import MASK
 from tokenmill.store.reader import Documents
 from tokenmill.types import Array, Int64s
 
@@ -66,7 +67,7 @@ def _read_masks(reader: Documents, starts: Int64s, lengths: Int64s) -> Iterator[
     while first < len(starts):
         base = starts.item(first)
         stop = int(starts.searchsorted(base + READ_TOKENS))
-        mask = reader.read([(base, starts.item(stop - 1) + lengths.item(stop - 1) - base)], masks=True)
+        mask = reader.read([(base, starts.item(stop - 1) + lengths.item(stop - 1) - base)], column=MASK)
         yield slice(first, stop), starts[first:stop] - base, mask
         first = stop
 

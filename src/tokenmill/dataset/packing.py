@@ -12,6 +12,7 @@ from tokenmill.dataset.overlong import OVERLONG
 from tokenmill.dataset.plan import VERSION, WINDOW, Plan
 from tokenmill.errors import UsageError, require_choice, require_integer
 from tokenmill.progress import format_count
+from tokenmill.store.columns import MASK
 from tokenmill.store.reader import Documents, Span
 from tokenmill.types import Array, Int64s, Json
 
@@ -152,7 +153,7 @@ class Packing:
             filled.append(sum(map(_LENGTH, some)))
         labels = ids = self.reader.read(merged := _merged(spans))
         if self.reader.settings.chat:
-            labels = labels_of(ids, self.reader.read(merged, masks=True))
+            labels = labels_of(ids, self.reader.read(merged, column=MASK))
         # One allocation: glibc would give several back to the system after each batch, and fault them in again.
         table = np.empty((len(COLUMNS) if boundaries else 2, len(blocks), self.size), dtype)
         _deal(ids, filled, self.pad_id, table[0])

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from tokenmill.dataset.packing import Packing
 from tokenmill.encode.chat.showing import bracket_targets, decode_runs
+from tokenmill.store.columns import MASK
 from tokenmill.store.reader import Documents
 from tokenmill.store.vocabulary import tokenizer_of
 from tokenmill.terminal import printable
@@ -32,7 +33,7 @@ def _describe_piece(reader: Documents, number: int, start: int, stop: int) -> Js
     decode, spans = _tokenizer_of(reader.stores[0]).decode, [(first + start, stop - start)]
     piece |= {"tokens": tokens, "text": decode(ids := reader.read(spans))}
     if reader.settings.chat:
-        piece["runs"] = decode_runs(ids, reader.read(spans, masks=True), decode)
+        piece["runs"] = decode_runs(ids, reader.read(spans, column=MASK), decode)
     if kept:  # Dates and decimals become text, and NaN becomes null, so that this is ready for JSON.
         piece["columns"] = json.loads(json.dumps(kept, default=str), parse_constant=lambda _: None)
     return piece

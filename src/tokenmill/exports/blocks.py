@@ -13,6 +13,7 @@ from tokenmill.errors import UsageError
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.exports.writing import offsets_of
 from tokenmill.storage.files import writing
+from tokenmill.store.columns import IDS, MASK
 from tokenmill.store.gathering import MAX_SPANS, Gatherer, Spans, group_by
 from tokenmill.store.reader import Documents
 from tokenmill.store.view import GATHERED_BATCHES, View, base_of, map_offsets
@@ -52,12 +53,12 @@ class _Sources:
         self.dtype = np.dtype(sources[0].settings.dtype)
         self._sources = [(source, Gatherer(base_of(source), threads)) for source in sources]
 
-    def copy(self, sources: Int64s, spans: Spans, out: Array, *, masks: bool = False) -> None:
-        """Copies the ids, or the masks, of spans that each lie in one of the `sources`."""
+    def copy(self, sources: Int64s, spans: Spans, out: Array, *, column: str = IDS) -> None:
+        """Copies a column of spans that each lie in one of the `sources`."""
         for first in range(0, len(sources), MAX_SPANS):
             for at, places in group_by(sources[first : first + MAX_SPANS]):
                 (source, gatherer), some = self._sources[at], spans.select(places + first)
-                gatherer.copy(source.locate(some) if isinstance(source, View) else some, out, masks)
+                gatherer.copy(source.locate(some) if isinstance(source, View) else some, out, column)
 
 
 class BlockReader:
@@ -132,7 +133,7 @@ class BlockReader:
             ids = np.empty(filled.sum(), gatherer.dtype)
         spans, mask = Spans(starts, lengths, targets), np.zeros(len(ids), np.uint8)
         gatherer.copy(sources, spans, ids)
-        gatherer.copy(sources, spans, mask, masks=True)
+        gatherer.copy(sources, spans, mask, column=MASK)
         return Batch(ids, mask, targets, filled).split(
             self._step, np.full_like(filled, self.size) if padded else filled
         )
@@ -162,7 +163,7 @@ class Unpacked:
     def lengths(self, run: int) -> Iterator[Int64s]:
         return (rows[:, 2].copy() for rows in self._read_rows(run))
 
-    def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
+    def stream(self, batch_bytes: int, threads: int = 1, *, column: str = IDS) -> Iterator[Array]:
         """A batch may end inside a document."""
         gatherer = _Sources(self._sources, threads)
         step = max(batch_bytes * GATHERED_BATCHES // gatherer.dtype.itemsize, 1)
@@ -174,8 +175,8 @@ class Unpacked:
                 offsets = ends[some] - lengths[some]
                 targets = np.maximum(offsets, first)
                 spans = Spans(starts[some] + targets - offsets, np.minimum(ends[some], stop) - targets, targets - first)
-                values = np.empty(stop - first, np.uint8 if masks else gatherer.dtype)
-                gatherer.copy(sources[some], spans, values, masks=masks)
+                values = np.empty(stop - first, self._sources[0].stores[0].dtype_of(column))
+                gatherer.copy(sources[some], spans, values, column=column)
                 yield values
 
     def _read_rows(self, run: int) -> Iterator[Rows]:

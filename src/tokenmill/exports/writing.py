@@ -10,6 +10,7 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.execution.resources import Resources
 from tokenmill.exports.staging import Staging
+from tokenmill.store.columns import IDS, MASK
 from tokenmill.store.reader import Stream
 from tokenmill.store.store import Store
 from tokenmill.types import Array, Int64s
@@ -26,7 +27,7 @@ class Text(Protocol):
 
     def lengths(self, run: int) -> Iterator[Int64s]: ...
 
-    def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]: ...
+    def stream(self, batch_bytes: int, threads: int = 1, *, column: str = IDS) -> Iterator[Array]: ...
 
 
 class Eos(NamedTuple):
@@ -77,7 +78,7 @@ class Export:
         """
         size = max(self.resources.batch_bytes // 2, 1)
         with closing(self.ids(text)) as runs:
-            ids, masks = Stream(runs), Stream(text.stream(size, masks=True) if self.has_masks else iter(()))
+            ids, masks = Stream(runs), Stream(text.stream(size, column=MASK) if self.has_masks else iter(()))
             for lengths in batch_lengths(text, size):
                 tokens = int(lengths.sum())
                 yield lengths, ids.take(tokens), masks.take(tokens * self.has_masks)

@@ -1,7 +1,7 @@
 """The columns of a store: a value for each token or for each document, in one file for each part.
 
 A new column takes a row in `COLUMNS`, and a function that gives its values for a batch. Writing, checksums, resuming,
-appending and reading then follow from the row. Readers import this module, so it loads neither kernels nor PyArrow.
+appending, reading and copying then follow from the row. Readers import this module, so it loads no kernel.
 """
 
 from collections.abc import Callable

@@ -14,7 +14,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import Resources
 from tokenmill.storage.files import writing
 from tokenmill.storage.folders import Folder, LocalFolder, Location, folder_at
-from tokenmill.store.columns import HASH, IDS, KEPT, MASK, ROW
+from tokenmill.store.columns import COLUMNS, IDS, KEPT, MASK, ROW, TOKEN
 from tokenmill.store.inputs import Input
 from tokenmill.store.manifest import MANIFEST, holds_store
 from tokenmill.store.output import REPLACE, OutputFolder
@@ -117,26 +117,20 @@ def _open_columns(
         zip((each.file for each in inputs), accumulate((each.rows for each in inputs), initial=0), strict=False)
     )
 
-    def read_ids() -> Iterator[Array]:
-        for ids in documents.stream(resources.batch_bytes, resources.threads):
-            phase.advance(len(ids))
-            yield ids
-
-    def read_masks() -> Iterator[Array]:
-        statistics["target_tokens"] = 0
-        for mask in documents.stream(resources.batch_bytes, resources.threads, masks=True):
-            statistics["target_tokens"] += int(np.count_nonzero(mask))
-            yield mask
+    def read_tokens(name: str) -> Iterator[Array]:
+        for values in documents.stream(resources.batch_bytes, resources.threads, column=name):
+            phase.advance(len(values) if name == IDS else 0)
+            if name == MASK:
+                statistics["target_tokens"] = statistics.get("target_tokens", 0) + int(np.count_nonzero(values))
+            yield values
 
     def read_rows() -> Iterator[Int64s]:
         for files, places, rows in _read_origins(documents):
             yield np.array([firsts[file] for file in files], np.int64)[places] + rows
 
-    columns: dict[str, Iterable[Any]] = {IDS: read_ids(), ROW: read_rows()}
-    if documents.settings.chat:
-        columns[MASK] = read_masks()
-    if documents.has_hashes:
-        columns[HASH] = documents.hashes(RUN)
+    columns: dict[str, Iterable[Any]] = {ROW: read_rows()}
+    for name in filter(documents.has_column, COLUMNS.keys() - {ROW, KEPT}):
+        columns[name] = read_tokens(name) if COLUMNS[name].per == TOKEN else documents.scan_column(name, RUN)
     if documents.kept_names:
         columns[KEPT] = documents.table_batches(documents.kept_names, RUN)
     return {name: Stream(runs) for name, runs in columns.items()}

@@ -15,7 +15,7 @@ import numpy as np
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import copy_bytes, unsigned
-from tokenmill.store.columns import IDS, MASK
+from tokenmill.store.columns import MASK
 from tokenmill.store.manifest import CHECKSUMS
 from tokenmill.store.reader import Reader, Span, Stream
 from tokenmill.types import Array, Bytes, Ids, Int64s
@@ -77,11 +77,11 @@ def locate(index: ViewIndex, spans: Spans) -> Spans:
     return found.select(slice(count))
 
 
-def read_nearby(reader: Reader, spans: Spans, out: Array, masks: bool) -> None:
-    """Copies the ids, or the masks, of the spans to `out`, with one read for those that follow each other closely."""
+def read_nearby(reader: Reader, spans: Spans, out: Array, column: str) -> None:
+    """Copies a column of the spans to `out`, with one read for those that follow each other closely."""
     starts, lengths, in_reads = np.empty((3, len(spans.starts)), np.int64)
     count = _merge_nearby(spans, starts, lengths, in_reads)
-    values = reader.read(zip(starts[:count].tolist(), lengths[:count].tolist(), strict=True), masks=masks)
+    values = reader.read(zip(starts[:count].tolist(), lengths[:count].tolist(), strict=True), column=column)
     copy_spans(values.view(np.uint8), Spans(in_reads, *spans[1:]), out.itemsize, out.view(np.uint8))
 
 
@@ -123,13 +123,13 @@ class Gatherer:
         self._windows = np.concatenate([*windows, self._part_starts[-1:]])
         self._streamed: set[tuple[int, str]] = set()
 
-    def copy(self, spans: Spans, out: Array, masks: bool) -> None:
-        """Copies the ids, or the masks, of spans that are not empty."""
-        if masks and not self._reader.settings.chat:  # In plain text, every token is a target.
+    def copy(self, spans: Spans, out: Array, column: str) -> None:
+        """Copies a column of spans that are not empty."""
+        if column == MASK and not self._reader.settings.chat:  # In plain text, every token is a target.
             ones = np.ones(spans.lengths.max(), np.uint8)
             copy_spans(ones, spans._replace(starts=np.zeros_like(spans.starts)), 1, out)
             return
-        (windows, spans), column = cut_spans(spans, self._windows), MASK if masks else IDS
+        windows, spans = cut_spans(spans, self._windows)
         mapped, few = [], []
         for window, places in group_by(windows):
             at = int(self._part_starts.searchsorted(self._windows[window], "right")) - 1
@@ -145,7 +145,7 @@ class Gatherer:
         list(ordered_map(partial(self._copy_mapped, out=out, column=column), mapped, threads))
         rest = np.concatenate([np.empty(0, np.int64), *few])
         for first in range(0, len(rest), MAX_READ):
-            read_nearby(self._reader, spans.select(rest[first : first + MAX_READ]), out, masks)
+            read_nearby(self._reader, spans.select(rest[first : first + MAX_READ]), out, column)
 
     def _copy_mapped(self, task: tuple[int, int, Spans], out: Array, column: str) -> None:
         at, window, spans = task

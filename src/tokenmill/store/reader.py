@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenmill.execution.threads import ordered_map
 from tokenmill.store.checksums import Piece, clear_vector_state
-from tokenmill.store.columns import COLUMNS, HASH, IDS, KEPT, MASK, ROW
+from tokenmill.store.columns import COLUMNS, DOCUMENT, HASH, IDS, KEPT, ROW
 from tokenmill.store.manifest import Part, StoreSettings, digest
 from tokenmill.store.store import Store
 from tokenmill.types import Array, Int64s, Json
@@ -39,7 +39,12 @@ class Documents(Protocol):
     @property
     def has_hashes(self) -> bool:
         """Stores 1 and 2 and imported ones have none."""
-        return all(COLUMNS[HASH].suffix in part.files for store in self.stores for part in store.manifest.parts)
+        return self.has_column(HASH)
+
+    def has_column(self, name: str) -> bool:
+        """Whether every part has a file of it, unless that would be empty."""
+        column, parts = COLUMNS[name], (part for store in self.stores for part in store.manifest.parts)
+        return all(column.suffix in part.files for part in parts if part.tokens or column.per == DOCUMENT)
 
     @property
     def kept_names(self) -> list[str]:
@@ -68,8 +73,8 @@ class Documents(Protocol):
     def origin(self, number: int) -> Json:
         """The file and row that a document came from, and its kept values."""
 
-    def read(self, spans: Iterable[Span], *, masks: bool = False) -> Array:
-        """A copy of the ids in the spans, end to end. Or, for conversations, of their masks: 1 for each target."""
+    def read(self, spans: Iterable[Span], *, column: str = IDS) -> Array:
+        """A copy of the ids in the spans, end to end. Or of another column with a value for each token."""
 
     def cuts(self, spans: Iterable[Span]) -> Int64s:
         """The lengths of the stretches into which the starts of documents cut the spans."""
@@ -77,11 +82,15 @@ class Documents(Protocol):
     def lengths(self, run: int) -> Iterator[Int64s]:
         """The lengths of all documents, in fresh runs of exactly `run` but for the last."""
 
-    def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
-        """All ids, or their masks, in order, checked against their checksums."""
+    def stream(self, batch_bytes: int, threads: int = 1, *, column: str = IDS) -> Iterator[Array]:
+        """All ids, or another such column, in order, checked against their checksums."""
+
+    def scan_column(self, column: str, run: int) -> Iterator[Array]:
+        """A column that has a number for each document, in runs of at most `run`."""
 
     def hashes(self, run: int) -> Iterator[Array]:
         """The `uint64` hashes of all documents' texts, in runs as `lengths` gives them. It needs `has_hashes`."""
+        return in_runs(self.scan_column(HASH, run), run)
 
     def table_batches(self, names: Sequence[str], run: int) -> Iterator[Any]:
         """Some columns of `schema`, as Arrow record batches of at most `run` documents, in order."""
@@ -120,9 +129,6 @@ class Reader(Documents):
         inputs, rows = store.origins.locate(store.read_values(part, ROW, within, within + 1))
         return {"file": store.origins.find_file(inputs.item()), "row": rows.item()} | store.read_kept_row(part, within)
 
-    def read(self, spans: Iterable[Span], *, masks: bool = False) -> Array:
-        return self.read_column(MASK if masks else IDS, spans)
-
     def cuts(self, spans: Iterable[Span]) -> Int64s:
         ranges = [(*self._parts[at], start, stop) for at, start, stop in self._by_part(spans)]
         if self._requests > 1:
@@ -140,17 +146,12 @@ class Reader(Documents):
 
         return in_runs(by_part(), run)
 
-    def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
-        column = MASK if masks else IDS
+    def stream(self, batch_bytes: int, threads: int = 1, *, column: str = IDS) -> Iterator[Array]:
         for store, part in self._parts:
             if part.tokens:
                 yield from store.stream(part, column, max(batch_bytes // store.dtype_of(column).itemsize, 1), threads)
 
-    def hashes(self, run: int) -> Iterator[Array]:
-        return in_runs(self.scan_column(HASH, run), run)
-
     def scan_column(self, column: str, run: int, first: int = 0) -> Iterator[Array]:
-        """A column of a number for each document, from the document `first` on, in runs of at most `run`."""
         for store, part, start, stop in self._by_document(first, self.documents):
             yield from (store.read_values(part, column, at, min(at + run, stop)) for at in range(start, stop, run))
 
@@ -192,8 +193,8 @@ class Reader(Documents):
                 yield at, start - base, end - base
                 start = end
 
-    def read_column(self, column: str, spans: Iterable[Span]) -> Array:
-        """Reads spans of a column that has a value for each token. Each file is opened once."""
+    def read(self, spans: Iterable[Span], *, column: str = IDS) -> Array:
+        """Each file is opened once."""
         spans, dtype, firsts = list(spans), self._dtypes[column], self._first_tokens
         values, width = np.empty(sum(map(operator.itemgetter(1), spans)), dtype), dtype.itemsize
         target, filled = values.view(np.uint8).data, 0

@@ -15,7 +15,7 @@ from tokenmill.encode.encoder import Encoding
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import Resources
 from tokenmill.execution.threads import ordered_map
-from tokenmill.store.columns import COLUMNS, HASH, KEPT, ROW, TOKEN
+from tokenmill.store.columns import COLUMNS, KEPT, ROW, TOKEN
 from tokenmill.store.inputs import UNLISTED, Input
 from tokenmill.store.job import EncodedBatch, ShardPosition
 from tokenmill.store.reader import Reader, Stream
@@ -90,6 +90,7 @@ class _Comparison:
         self._reader, self._first, self._count, self._row = reader, first, stop - first, row
         self._position = reader.document(first)[0] if first < reader.documents else reader.tokens
         self._open_document = 0  # The ids so far of a document that comes in fragments.
+        self._stored = {ROW, KEPT, *filter(reader.has_column, COLUMNS)}  # An earlier release wrote fewer.
         self._lengths = Stream(reader.lengths(RUN, first))
         self._columns = {name: Stream(reader.scan_column(name, RUN, first)) for name in COLUMNS}
         self._columns[KEPT] = Stream(reader.table_batches(reader.kept_names, RUN, first))
@@ -123,12 +124,14 @@ class _Comparison:
         span = self._position, min(bounds.item(-1), self._reader.tokens - self._position)
         self._position += span[1]
         for name, values in batch.columns.items():
+            if name not in self._stored:
+                continue
             if COLUMNS[name].per == TOKEN:
-                places = _find_unequal(values[: span[1]], Stream([self._reader.read_column(name, [span])]))
+                places = _find_unequal(values[: span[1]], Stream([self._reader.read([span], column=name)]))
                 found += bounds.searchsorted(places, "right").tolist()
             elif name == KEPT:
                 found += self._find_other_kept(values[:count])
-            elif name != HASH or self._reader.has_hashes:
+            else:
                 found += _find_unequal(
                     values[:count] + self._row if name == ROW else values[:count], self._columns[name]
                 )

@@ -18,6 +18,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.storage.files import cache_folder, writing
 from tokenmill.storage.mapping import mapped
 from tokenmill.store.cache import cached, content_of
+from tokenmill.store.columns import IDS
 from tokenmill.store.gathering import MAX_SPANS, STRIDE, Gatherer, Spans, ViewIndex, locate, read_nearby
 from tokenmill.store.manifest import digest
 from tokenmill.store.reader import Documents, Reader, Span, as_arrow, in_runs
@@ -93,13 +94,13 @@ class View(Documents):
         """The same ids in the base, with a span for each document that they lie in."""
         return locate(self._index, spans)
 
-    def read(self, spans: Iterable[Span], *, masks: bool = False) -> Array:
+    def read(self, spans: Iterable[Span], *, column: str = IDS) -> Array:
         found = self.locate(Spans.end_to_end(spans))
-        values = np.empty(int(found.lengths.sum()), np.uint8 if masks else self.settings.dtype)
+        values = np.empty(int(found.lengths.sum()), self.stores[0].dtype_of(column))
         if len(found.starts) > MAX_NEARBY and not any(store.is_remote for store in self.stores):
-            Gatherer(self.base).copy(found, values, masks)
+            Gatherer(self.base).copy(found, values, column)
         else:
-            read_nearby(self.base, found, values, masks)
+            read_nearby(self.base, found, values, column)
         return values
 
     def cuts(self, spans: Iterable[Span]) -> Int64s:
@@ -110,20 +111,21 @@ class View(Documents):
             return in_runs(self._pick(self.base.lengths(RUN), np.take), run)
         return (self._unmarked.lengths(first, first + run) for first in range(0, self.documents, run))
 
-    def stream(self, batch_bytes: int, threads: int = 1, *, masks: bool = False) -> Iterator[Array]:
-        gatherer, dtype = Gatherer(self.base, threads), np.dtype(np.uint8 if masks else self.settings.dtype)
+    def stream(self, batch_bytes: int, threads: int = 1, *, column: str = IDS) -> Iterator[Array]:
+        gatherer, dtype = Gatherer(self.base, threads), self.stores[0].dtype_of(column)
         step, marks, start = max(batch_bytes // dtype.itemsize, 1), self._index.marks, 0
         while start < self.tokens:
             last_mark = min(int(marks.searchsorted(start, "right")) + MAX_SPANS // STRIDE, len(marks) - 1)
             values = np.empty(min(step * GATHERED_BATCHES, marks.item(last_mark) - start), dtype)
-            gatherer.copy(self.locate(Spans.end_to_end([(start, len(values))])), values, masks)
+            gatherer.copy(self.locate(Spans.end_to_end([(start, len(values))])), values, column)
             yield from (values[first : first + step] for first in range(0, len(values), step))
             start += len(values)
 
-    def hashes(self, run: int) -> Iterator[Array]:
+    def scan_column(self, column: str, run: int) -> Iterator[Array]:
         if self.is_ascending:
-            return in_runs(self._pick(self.base.hashes(RUN), np.take), run)
-        return in_runs(compute_in_any_order(self, lambda distinct: distinct.hashes(RUN), np.uint64), run)
+            return in_runs(self._pick(self.base.scan_column(column, RUN), np.take), run)
+        dtype = self.stores[0].dtype_of(column).type
+        return in_runs(compute_in_any_order(self, lambda distinct: distinct.scan_column(column, RUN), dtype), run)
 
     def table_batches(self, names: Sequence[str], run: int) -> Iterator[Any]:
         if self.is_ascending:
