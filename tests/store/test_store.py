@@ -71,8 +71,8 @@ def test_bad_indices(tmp_path):
         for index in (2, -3):
             with pytest.raises(IndexError):
                 sequence[index]
-        with pytest.raises(TypeError, match="one at a time"):
-            sequence[:1]
+        with pytest.raises(TypeError):
+            sequence[0.5]
 
 
 def flip(path, at):
