@@ -161,6 +161,64 @@ LAYOUTS = {
         {"part-00000.json": lines("a"), "part-00001.json": lines("b"), "_SUCCESS": "", "._SUCCESS.crc": "x"},
         None,
     ),
+    "mC4": (
+        {
+            f"c4-{first}{second}{split}.tfrecord-00000-of-00001.json.gz": gz(*texts)
+            for first in "abcdefgh"
+            for second in "abcde"
+            for split, texts in (("", ["a", "b"] * (first + second == "aa")), ("-validation", ["held out"]))
+        },
+        "other files",
+    ),
+    "RedPajama-V2": (
+        {
+            "documents/0000/en_head.json.gz": gz("a", "b", column="raw_content", url="u"),
+            "minhash/0000/en_head.minhash.parquet": parquet("1", column="id"),
+        },
+        "files like documents/0000/en_head.json.gz, which need --column",
+        {"column": "raw_content"},
+    ),
+    "OSCAR 21.09": (
+        {"en_part_1.txt": "a\nb\n", "en_meta_part_1.jsonl": lines("1", column="id", date="d")},
+        "text files",
+        {"documents": "line"},
+    ),
+    "peS2o": ({"data/v1/train-0.json.gz": gz("a"), "data/v2/train-0.json.gz": gz("a", "b")}, "data/v2/"),
+    "IMDB": (
+        {
+            f"{split}/{name}": text
+            for split in ("train", "test")
+            for name, text in {
+                "neg/0_1.txt": "a" if split == "train" else "held out",
+                "pos/0_9.txt": "b" if split == "train" else "held out",
+                "labeledBow.feat": "9 0:9 1:1\n",
+                "urls_pos.txt": "http://example.org/1\n",
+            }.items()
+        },
+        "train",
+    ),
+    "WebDataset": ({"0.tar": tar({"0.txt": b"a", "0.cls": b"3", "1.txt": b"b", "1.cls": b"0", "1.png": PNG})}, None),
+    "Databricks": (
+        {"part-0.parquet": parquet("a", "b"), "_committed_1": '{"added": []}', "_started_1": "", "_metadata": "PAR1"},
+        None,
+    ),
+    "Hive partitions": ({"split=train/0.jsonl": lines("a", "b"), "split=test/0.jsonl": lines("held out")}, "train"),
+    "camel case": ({"trainData.jsonl": lines("a", "b"), "testData.jsonl": lines("held out")}, "train"),
+    "a dataset in a subfolder": (
+        {
+            "x/README.md": card(all="all/*", part="part/*"),
+            "x/all/0.jsonl": lines("a", "b"),
+            "x/part/0.jsonl": lines("a"),
+        },
+        "all, train",
+    ),
+    "text beside split shards": (
+        {"a.txt": "a", "b.txt": "b", "train.jsonl": lines("x"), "test.jsonl": lines("y")},
+        "text files",
+    ),
+    "backups": ({"a.txt": "a", "a.txt~": "old", "a.txt.bak": "old", "b.bak": "b", "nohup.out": "done"}, None),
+    "wget, twice": ({"x.jsonl": lines("a", "b"), "x.jsonl.1": lines("a", "b")}, "without such copies"),
+    "a browser, twice": ({"x.jsonl": lines("a", "b"), "x (1).jsonl": lines("a", "b")}, "without such copies"),
     "a source repository": (
         {
             "README.md": "# A program",
@@ -228,8 +286,14 @@ def test_splits_that_are_named_one_by_one_are_read_with_a_line(tmp_path, capsys)
         {"the latest news.txt": "x", "a test of time.txt": "x", "night train.txt": "x", "y.txt": "x", "z.txt": "x"},
         {"notes.txt": "x", "AA/chapter": "x", "AA/letter": "x"},
         {"contest.jsonl": lines("x"), "devices.jsonl": lines("x"), "trains.jsonl": lines("x")},
+        {
+            "a/v1/0.jsonl": lines("x"),
+            "b/v2/0.jsonl": lines("x"),
+            "DEVICES.jsonl": lines("x"),
+            "y (1).jsonl": lines("x"),
+        },
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_plain_folder_is_read_whole_with_no_flag(tmp_path, files):
     assert read(fill(tmp_path, files)) == ["x"] * len(files)
@@ -302,3 +366,56 @@ def test_what_tokenmill_wrote_is_no_corpus(tmp_path):
     for folder, what in (("tokens", "a token store"), ("tokenizer", "a tokenizer")):
         with pytest.raises(TokenmillError, match=f"this is {what}"):
             read(tmp_path / folder)
+
+
+def test_a_source_tree_is_read_without_its_fixtures(tmp_path, capsys):
+    code = "x = 1\n" * 100
+    fixtures = {"tests/validation.csv": "text\nrow\n", "zones.tar": tar({}), "z.pickle": b"\x80\x04K\x01."}
+    fill(tmp_path, {f"{number}.py": code for number in range(30)} | fixtures | {"README.md": "no"})
+    assert read(tmp_path) == [code] * 30
+    assert "left out tests/validation.csv, zones.tar, README.md, z.pickle;" in capsys.readouterr().err
+    assert "shards" in offers(tmp_path, column="text")
+    fill(tmp_path, {"tests/validation.csv": "text\n" + "row\n" * 9000})  # Now it outweighs the code.
+    assert read_offered(tmp_path, "scripts") == [code] * 30
+
+
+def test_files_of_numbers_alone_are_read(tmp_path):
+    assert read(fill(tmp_path, {"a.seq": "1 2 3", "b.seq": "4 5"})) == ["1 2 3", "4 5"]
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.txt", "*"])
+def test_a_file_with_links_to_it_is_read_once(tmp_path, pattern, capsys):
+    folder = fill(tmp_path, {"in/5.1/a.txt": "a", "in/5.1/b.txt": "b", "elsewhere.txt": "c"}) / "in"
+    for name, target in {"5": "5.1", "0.txt": "5.1/b.txt", "c.txt": "../elsewhere.txt"}.items():
+        (folder / name).symlink_to(target)
+    assert read(folder / pattern) == ["a", "b", "c"]
+    assert "left out 0.txt, 5/a.txt, 5/b.txt;" in capsys.readouterr().err
+
+
+def test_the_cache_of_the_hub_gives_one_snapshot(tmp_path):
+    old, new = (f"snapshots/{digit * 40}/" for digit in "01")
+    fill(tmp_path, {"blobs/aa": parquet("a"), "blobs/bb": parquet("b"), "refs/main": "1" * 40})
+    (tmp_path / old).mkdir(parents=True)
+    (tmp_path / old / "0.parquet").symlink_to("../../blobs/aa")
+    assert read(tmp_path) == ["a"]
+    (tmp_path / new).mkdir()
+    (tmp_path / new / "0.parquet").symlink_to("../../blobs/bb")
+    assert read_offered(tmp_path, new) == ["b"]
+
+
+def test_an_unfinished_download_is_refused(tmp_path):
+    with pytest.raises(TokenmillError, match=r"b\.jsonl\.part, an unfinished download"):
+        read(fill(tmp_path, {"a.jsonl": lines("a"), "b.jsonl.part": lines("b")}))
+
+
+def test_a_delta_table_is_read_only_if_nothing_was_removed(tmp_path):
+    first, second = (f"_delta_log/{version:020}.json" for version in range(2))
+    assert read(fill(tmp_path, {"0.parquet": parquet("a"), first: '{"add":{"path":"0.parquet"}}\n'})) == ["a"]
+    fill(tmp_path, {"1.parquet": parquet("b"), second: '{"add":{"path":"1.parquet"}}\n{"remove":{"path":"0.parquet"}}'})
+    with pytest.raises(TokenmillError, match="Delta table"):
+        read(tmp_path)
+
+
+def test_large_notebooks_do_not_make_a_source_tree(tmp_path):
+    fill(tmp_path, {f"{number}.ipynb": "{}" * 100 for number in range(30)} | {"data.jsonl": lines("a")})
+    assert read_offered(tmp_path, "shards") == ["a"]

@@ -93,7 +93,7 @@ def test_small_files_share_shards_and_batches(tmp_path):
 def test_the_first_error_is_the_one_reported(tmp_path):
     fill(tmp_path, {"a.txt": b"\xff", "b.csv": "x,y\na,b"})
     with pytest.raises(TokenmillError, match=r"a\.txt, line 1"):
-        read(tmp_path)
+        read(Corpus(tmp_path / "a.txt", tmp_path / "b.csv"))
 
 
 def test_changes_are_noticed(tmp_path):

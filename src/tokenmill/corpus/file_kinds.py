@@ -28,6 +28,7 @@ class Kind(Enum):
     SCRIPT = "scripts"  # Source code and settings of the kinds that come with a dataset.
     CODE = "source files"
     UNKNOWN = "other text files"
+    NUMBERS = "files of numbers"  # Such as a WebDataset's `.cls` labels.
     SETTINGS = "JSON objects"  # One small object without text, such as `package.json`.
     MEDIA = "pictures, sound and compiled code"
     BINARY = "binary files"
@@ -39,9 +40,11 @@ _EXTENSIONS = {
     Kind.CODE: "c h cc cpp hpp cu cs go rs java kt scala swift js jsx ts tsx rb php pl lua jl hs ml pyi css",
     Kind.MEDIA: "png jpg jpeg gif webp bmp ico tif tiff svg mp3 wav flac ogg opus mp4 mov webm ttf otf woff woff2 "
     "pyc pyd so dylib dll o a exe class jar whl mo",
+    Kind.BINARY: "npy npz pkl pickle pt safetensors h5 sqlite",  # A small one could pass for text in another encoding.
 }
 _KINDS = {extension: kind for kind, extensions in _EXTENSIONS.items() for extension in extensions.split()}
 _KINDS |= {name: Kind.TEXT if form == "text" else Kind.SHARD for name, form in BY_EXTENSION.items()}
+_NUMBERS = re.compile(rb"[\s-]*\d[\d\s.,:e+-]*")
 _LIST_OF_FILES = re.compile(rb"(?:(?:[a-z0-9]+://\S+|[0-9a-f]{32,128} [ *]?\S.*|[\w./=-]+[./][\w.-]+)\r?(?:\n|\Z))+")
 
 
@@ -83,6 +86,8 @@ def _kind_by_content(tree: Tree, name: str, options: ReadOptions) -> Kind:
         if not (found := binary_format(head := tree.read_head(name, HEAD_BYTES), file)):
             head = decoded(Stream.of([head]), name, options.encoding)[0].peek()
         form = found or text_format(head, file, ReadState.of(options))
+        if form == "text" and file.extension.isalpha() and _NUMBERS.fullmatch(head):
+            return Kind.NUMBERS
     if form in ("text", "binary"):
         return Kind.UNKNOWN if form == "text" else Kind.BINARY
     return Kind.ARCHIVE if FORMATS[form].is_archive else Kind.SHARD

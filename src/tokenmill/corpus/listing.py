@@ -6,7 +6,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 from tokenmill import progress
 from tokenmill.corpus.choosing import WORK_FOLDER, Choice, choose
@@ -150,7 +150,7 @@ def _local_file(path: str) -> File:
 
 def _choose(folder: str, files: Iterable[File], options: ReadOptions, left_out: LeftOut) -> list[File]:
     tree, named = _tree_of(folder, _in_order(files), options)
-    left_out.add(tree.path, choice := choose(tree, options))
+    left_out.add(tree.path, choice := _without_aliases(choose(tree, options), named))
     return with_source_column(tree, {name: named[name] for name in choice.read}, options)
 
 
@@ -160,12 +160,33 @@ def _check_matches(pattern: str, files: list[File], options: ReadOptions, left_o
     tree, named = _tree_of(shared[: max(shared.rfind("/"), shared.rfind(os.sep))], files, options)
     spelled = len(WORK_FOLDER.findall(pattern))
     work = dict.fromkeys(name for name, file in named.items() if len(WORK_FOLDER.findall(file.path)) > spelled)
-    left_out.add(tree.path, choice := Choice([name for name in named if name not in work], list(work)))
+    choice = Choice([name for name in named if name not in work], list(work))
     refuse_mixed_splits(tree, list(filter(_is_shard, choice.read)))
     texts = [name for name in choice.read if kind_by_name(name) in (Kind.TEXT, None)]
     refuse_mixed_text_splits(tree, texts, tree.total_size(choice.read))
     refuse_copies(tree, choice.read)
+    left_out.add(tree.path, choice := _without_aliases(choice, named))
     return with_source_column(tree, {name: named[name] for name in choice.read}, options)
+
+
+def _without_aliases(choice: Choice, named: dict[str, File]) -> Choice:
+    """Keeps one name of a file that symbolic links give several: the one with the fewest links in it."""
+
+    @cache
+    def count_links(path: str) -> int:
+        return 0 if (folder := os.path.dirname(path)) == path else count_links(folder) + os.path.islink(path)
+
+    resolve_folder, targets = cache(os.path.realpath), dict[str, tuple[int, str]]()
+    for name in choice.read:
+        target, links = named[name].path, 0
+        if not named[name].is_remote:
+            (folder, base), is_link = os.path.split(target), os.path.islink(target)
+            target = os.path.realpath(target) if is_link else os.path.join(resolve_folder(folder), base)
+            links = count_links(folder) + is_link
+        targets[target] = min(targets.get(target, (links, name)), (links, name))
+    kept = {name for _, name in targets.values()}
+    aliases = [name for name in choice.read if name not in kept]
+    return Choice([name for name in choice.read if name in kept], aliases + choice.left_out)
 
 
 def _is_shard(name: str) -> bool:

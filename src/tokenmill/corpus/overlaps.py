@@ -1,23 +1,30 @@
-"""Refuses files that do not belong in one corpus: a dataset's splits or subsets, and two copies of one file."""
+"""Refuses files that do not belong in one corpus: a dataset's splits, subsets or versions, and copies of a file."""
 
 import posixpath
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
 from tokenmill.corpus.files import COMPRESSED
 from tokenmill.corpus.tree import Tree, compile_glob, group_by, suffix_of
+from tokenmill.errors import TokenmillError
 
 CARD, CARD_BYTES = "README.md", 1 << 22  # A dataset card of the Hugging Face Hub.
+COMMIT_BYTES = 1 << 24
 TRAIN, UNNAMED = "train", "other files"
 
-# The words of `datasets`, and `holdout`. Each must stand between two of `-._ 0-9`, or at an end of a name.
+# The words of `datasets`, and `holdout`. Each must stand between two of `-._= 0-9` or at an end of a name, or be
+# followed by a capital, as in `testData`.
 _SPLIT_WORD = re.compile(
-    r"(?<![^-._ 0-9/])(?:(?P<train>train|training)|(?P<validation>validation|valid|dev|val|holdout|held-?out)"
-    r"|(?P<test>test|testing|eval|evaluation))(?![^-._ 0-9/])",
+    r"(?<![^-._= 0-9/])(?:(?P<train>train|training)|(?P<validation>validation|valid|dev|val|holdout|held-?out)"
+    r"|(?P<test>test|testing|eval|evaluation))(?:(?![^-._ 0-9/])|(?-i:(?<=[a-z])(?=[A-Z])))",
     re.IGNORECASE,
 )
+_VERSION_FOLDER = re.compile(r"(.*/)?(v\d+(?:[._]\d+)*|snapshots/[0-9a-f]{40})/")
+_SECOND_DOWNLOAD = re.compile(r"(?<=[a-z])\.\d$| ?\(\d\)(?=\.[\w.]+$)")  # wget's `x.jsonl.1`; a browser's `x (1).jsonl`
+_DELTA_COMMIT = re.compile(r"(.*/)?_delta_log/\d{20}\.json")
 _SHARD_OF_SPLIT = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")  # `datasets` takes any name here for a split.
 _SAMPLE_FOLDER = re.compile(r"(?:^|/)samples?/")  # FineWeb and RedPajama repeat some of their documents there.
 _COMPRESSION = re.compile(rf"\.({'|'.join(COMPRESSED)})$", re.IGNORECASE)
@@ -42,10 +49,16 @@ def is_held_out_mixed_in(groups: Groups) -> bool:
     return len(groups) > 1 and not groups.keys() <= {TRAIN, UNNAMED}
 
 
-def refuse_overlapping_shards(tree: Tree, shards: Collection[str]) -> None:
-    """For the shards of a folder. Its dataset card knows their subsets and splits best, and then their names."""
-    if (groups := _group_by_card(tree, shards)) and not any(len(names) == len(shards) for names in groups.values()):
-        raise tree.ambiguous(f"holds several subsets or splits of a dataset, as its {CARD} says", groups)
+def refuse_overlapping_shards(tree: Tree, shards: list[str]) -> None:
+    """For the sorted shards of a folder. Dataset cards know their subsets and splits best, and then their names."""
+    _refuse_versions(tree, shards)
+    for folder in tree.folders_with(CARD):
+        below = shards[bisect_left(shards, folder) : bisect_left(shards, folder + "\U0010ffff")]
+        groups = _group_by_card(tree, folder, below) if below else {}
+        if groups and not any(len(names) == len(below) for names in groups.values()):
+            rest = set(shards).difference(*groups.values())
+            groups |= {UNNAMED: [name for name in shards if name in rest]} if rest else {}
+            raise tree.ambiguous(f"holds several subsets or splits of a dataset, as its {folder}{CARD} says", groups)
     groups = group_by(shards, lambda name: "samples" if _SAMPLE_FOLDER.search(name) else "the data")
     if len(groups) > 1:
         raise tree.ambiguous("holds data and samples, which may repeat it", dict(sorted(groups.items(), reverse=True)))
@@ -53,6 +66,21 @@ def refuse_overlapping_shards(tree: Tree, shards: Collection[str]) -> None:
         _refuse_splits(tree, dict(sorted(groups.items(), key=lambda item: not item[0].startswith(TRAIN))))
     refuse_mixed_splits(tree, shards)
     refuse_copies(tree, shards, lambda name: name.removesuffix(suffix_of(name)))
+    if again := {name for name in shards if name != (first := _SECOND_DOWNLOAD.sub("", name)) and first in tree.sizes}:
+        groups = {"without such copies": [name for name in shards if name not in again], "the copies": sorted(again)}
+        raise tree.ambiguous(f"holds {min(again)}, which may be a second download of the file beside it", groups)
+
+
+def refuse_changed_tables(tree: Tree) -> None:
+    """A Delta table keeps the files that it has replaced. Only one whose whole log removes nothing is plain Parquet."""
+    for name in tree.sizes:
+        if "_delta_log/" in name and (found := _DELTA_COMMIT.fullmatch(name)):
+            is_whole = f"{found[1] or ''}_delta_log/{0:020}.json" in tree.sizes
+            if not is_whole or re.search(rb'(?m)^\{\s*"remove"', tree.read_head(name, COMMIT_BYTES)):
+                raise TokenmillError(
+                    f"{tree.path} holds a Delta table ({name}) whose files may have deleted or replaced rows; write "
+                    "its current rows as plain Parquet, or in Python pass DeltaTable(path).to_pyarrow_table()"
+                )
 
 
 def refuse_mixed_splits(tree: Tree, shards: Collection[str]) -> None:
@@ -85,8 +113,16 @@ def _without(names: Collection[str], suffix: str, identify: Callable[[str], str]
     return [min(copies, key=lambda name: suffix_of(name) == suffix) for copies in group_by(names, identify).values()]
 
 
+def _refuse_versions(tree: Tree, shards: Collection[str]) -> None:
+    """Fails for shards in folders such as `v1/` and `v2/` that lie side by side."""
+    groups = group_by(shards, lambda name: found[0] if (found := _VERSION_FOLDER.match(name)) else UNNAMED)
+    parents = [posixpath.dirname(folder.rstrip("/")) for folder in groups if folder != UNNAMED]
+    if len(set(parents)) < len(parents):
+        raise tree.ambiguous("holds several versions of a dataset, which may repeat each other", groups)
+
+
 def _refuse_splits(tree: Tree, groups: Groups) -> None:
-    splits = ", ".join(split for split in groups if split != UNNAMED)
+    splits = ", ".join(groups)
     raise tree.ambiguous(f"holds several splits of a dataset ({splits}), which would be trained on together", groups)
 
 
@@ -94,19 +130,17 @@ def _named_split(name: str) -> str:
     return found[1] if (found := _SHARD_OF_SPLIT.fullmatch(name)) else UNNAMED
 
 
-def _group_by_card(tree: Tree, shards: Collection[str]) -> Groups:
+def _group_by_card(tree: Tree, folder: str, shards: Collection[str]) -> Groups:
     """The shards of each subset and split that the card lists. They may overlap. Any other card gives none."""
     groups: Groups = {}
-    if CARD in tree.sizes and (front := _FRONT_MATTER.match(tree.read_head(CARD, CARD_BYTES))):
+    if tree.sizes[folder + CARD] and (front := _FRONT_MATTER.match(tree.read_head(folder + CARD, CARD_BYTES))):
         import yaml
 
         with suppress(yaml.YAMLError, KeyError, TypeError, AttributeError, ValueError):
             for label, patterns in _data_files(yaml.safe_load(front[1])["configs"]):
                 matches = re.compile("|".join(compile_glob(each).pattern for each in patterns)).match
-                if names := list(filter(matches, shards)):
+                if names := [name for name in shards if matches(name.removeprefix(folder))]:
                     groups[label] = names
-    if groups and (rest := set(shards).difference(*groups.values())):
-        groups[UNNAMED] = [name for name in shards if name in rest]
     return groups
 
 

@@ -28,20 +28,24 @@ class _Found(Exception):
 def with_source_column(tree: Tree, files: dict[str, File], options: ReadOptions) -> list[File]:
     """The files, of which those of rows know the column that all must have. Each subfolder and suffix may differ."""
     rows = [name for name, file in files.items() if file.seekable and _may_hold_rows(file)]
-    if options.convert or len(rows) < 2:
+    if options.convert or not rows or len(files) < 2:
         return list(files.values())
     start = posixpath.commonprefix(rows).rfind("/") + 1
     groups = list(group_by(rows, lambda name: _top_folder(name[start:]) + suffix_of(name)).values())
     column_of = cache(lambda name: _find_column(files[name], options))
     probed = [names[0] for names in groups[: MAX_PROBES - 1] + groups[-1:]]
     columns = {column: name for name in reversed(probed) if (column := column_of(name)) is not None}
-    if len(columns) > 1:
-        offers = {}
+    texts = [name for name in files if kind_by_name(name) is Kind.TEXT]
+    if len(columns) > 1 or (texts and _ABSENT in columns and not options.column):
+        offers = {(True, Kind.TEXT.value): texts} if texts else {}
         for column, alike in group_by(groups, lambda names: column_of(names[0])).items():
             if column is not None and column != _ABSENT:
                 label = " and ".join(map(repr, options.columns)) if options.column else describe_column(column)
                 offers[column != NAMED, f"files with {label}"] = [name for names in alike for name in names]
-        problem = f"holds files with different columns, such as {' and '.join(sorted(columns.values()))}"
+            elif column and not options.column:
+                offers |= {(True, f"files like {names[0]}, which need --column"): names for names in alike}
+        examples = " and ".join(sorted([*columns.values(), *texts[:1]]))
+        problem = f"holds files with different columns, such as {examples}"
         raise tree.ambiguous(problem, {label: names for (_, label), names in sorted(offers.items())})
     first = next(((column, files[name].name) for column, name in columns.items() if column != _ABSENT), None)
     return [replace(file, source_column=first) if first and _may_hold_rows(file) else file for file in files.values()]

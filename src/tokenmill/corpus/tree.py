@@ -5,7 +5,7 @@ import posixpath
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import TypeVar
 
@@ -47,6 +47,11 @@ class Tree:
     sizes: Mapping[str, int | None]
     read_head: Callable[[str, int], bytes]  # So many of a file's first bytes, unpacked.
     is_archive: bool = False
+    other_offers: Mapping[str, Collection[str]] = field(default_factory=dict)  # Groups that every error offers last.
+
+    def folders_with(self, name: str) -> list[str]:
+        """Each with a `/` at its end; the top one is ""."""
+        return [each.removesuffix(name) for each in self.sizes if each == name or each.endswith(f"/{name}")]
 
     def total_size(self, names: Collection[str]) -> int:
         return sum(self.sizes[name] or 0 for name in names)
@@ -55,10 +60,10 @@ class Tree:
         """The error that offers, for each group of files, globs that take exactly those."""
         folder, *outer = self.path.partition("::")  # As in `zip://inner::s3://bucket/a.zip`.
         root, end = ("", "") if self.is_archive else (f"{folder.rstrip('/')}/", "".join(outer))
-        offers = []
+        offers, groups = [], {**groups, **self.other_offers}
         for label, names in list(groups.items())[:MAX_GROUPS]:
             globs = [shlex.quote(glob.escape(root) + each + end) for each in self._globs_for(names)]
-            offers.append(f"{label}: {' '.join(globs[:MAX_GLOBS])}{' and more' * bool(globs[MAX_GLOBS:])}")
+            offers.append(f"{label}: {' '.join(globs if len(globs) <= MAX_GLOBS else [*globs[:3], 'and more'])}")
         offers += [f"and {len(groups) - MAX_GROUPS:,} more"] * (len(groups) > MAX_GROUPS)
         remedy = "unpack it, and give the files that you want" if self.is_archive else "give the files that you want"
         return TokenmillError(f"{self.path} {problem}; {remedy}{other_remedy}. {'; '.join(offers)}")
@@ -92,9 +97,11 @@ def _candidates(name: str) -> Iterator[str]:
     stem, folders = base.removesuffix(suffix), list(map(glob.escape, folders))
     words = [f"{'*' * bool(word.start())}{word[0]}*" for word in re.finditer(r"[^\W\d_]{3,}", stem)]
     numbered = re.sub(r"\d+", "*", glob.escape(stem))
-    stems = ["*", glob.escape(stem), *words, numbered]
+    any_language = re.sub(r"(?<![A-Za-z])[a-z]{2,3}(?![A-Za-z])", lambda code: "?" * len(code[0]), numbered, count=1)
+    stems = ["*", glob.escape(stem), *words, numbered, any_language]
     places = [posixpath.join("", *folders)]
     places += [posixpath.join(*folders[:depth], "**") for depth in range(len(folders), -1, -1)]
     places += [f"**/{folder}/**" for folder in folders[1:]]
+    places += [posixpath.join(*folders[:depth], *"*" * (len(folders) - depth)) for depth in range(len(folders))][::-1]
     for each in stems:
         yield from (posixpath.join(place, each + glob.escape(suffix)) for place in places)
