@@ -41,7 +41,7 @@ def _tokenizer(bench: Bench, model: str) -> Path:
     """Qwen3 has Llama 3's vocabulary here too, under its own normalizer and split pattern."""
     from huggingface_hub import hf_hub_download
 
-    from tokenmill.spec.patterns import QWEN2
+    from tokenmill.spec.steps import QWEN2
 
     def write(folder: Path) -> None:
         folder.mkdir()

@@ -95,8 +95,8 @@ def _loaders(location: str) -> dict[str, Callable[[], Callable[[str], object]]]:
     import tokenizers
 
     import tokenmill
-    from tokenmill.spec import patterns
     from tokenmill.spec.spelling import BYTE_CHARACTERS
+    from tokenmill.spec.steps import GPT2
 
     spec = json.loads(next(filter(Path.is_file, [Path(location), Path(location, "tokenizer.json")])).read_bytes())
 
@@ -108,7 +108,7 @@ def _loaders(location: str) -> dict[str, Callable[[], Callable[[str], object]]]:
         byte_of = {character: byte for byte, character in enumerate(BYTE_CHARACTERS)}
         ranks = {bytes(map(byte_of.get, token)): rank for token, rank in spec["model"]["vocab"].items()}
         steps = spec["pre_tokenizer"].get("pretokenizers")
-        pattern = steps[0]["pattern"]["Regex"] if steps else patterns.GPT2
+        pattern = steps[0]["pattern"]["Regex"] if steps else GPT2
         return tiktoken.Encoding("peer", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}).encode_ordinary
 
     loaders = {"tokenmill": lambda: tokenmill.Tokenizer.load(location).encode, "tokenizers": load_tokenizers}

@@ -65,7 +65,7 @@ def count(corpus: str, interval: str) -> None:
     """Counts with the first checkpoint after so many seconds. Prints how many there were."""
     from unittest import mock
 
-    from tokenmill.counts.work import WorkFolder
+    from tokenmill.counts.job import WorkFolder
     from tokenmill.execution.resources import Resources
 
     resources = replace(Resources.of(), checkpoint_seconds=float(interval))

@@ -19,7 +19,7 @@ import tokenmill
 from tokenmill import TokenmillError, train_from_iterator, train_new_from_iterator
 from tokenmill.errors import UsageError
 from tokenmill.spec import library
-from tokenmill.tokenizer.bases import load_base
+from tokenmill.training.base import load_base
 
 pytestmark = pytest.mark.kernels
 

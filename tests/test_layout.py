@@ -22,8 +22,8 @@ LAYERS = [
         "spec",
         "corpus",
     ),
-    *("split", "counts", "models", "encode", "tokenizer", "store", "dataset", "exports", "comparison", "api"),
-    *("huggingface", "__init__", "cli", "__main__"),
+    *("split", "counts", "models", "encode", "tokenizer", "training", "store", "dataset", "exports"),
+    *("comparison", "api", "huggingface", "__init__", "cli", "__main__"),
 ]
 
 

@@ -15,7 +15,7 @@ from support.words import as_arrays, random_words
 
 import tokenmill
 from tokenmill import Corpus, Tokenizer, TokenmillError
-from tokenmill.models.bpe.prune import prune as prune_bpe
+from tokenmill.models.bpe.train import prune as prune_bpe
 from tokenmill.spec.models import Bpe, numbered
 from tokenmill.spec.spec import Spec
 from tokenmill.tokenizer.tokenizer import definition_of, spec_of

@@ -25,8 +25,8 @@ from tokenmill import Tokenizer, TokenmillError, progress
 from tokenmill.errors import UsageError
 from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.spec.presets import PRESETS
-from tokenmill.tokenizer.bases import load_base
 from tokenmill.tokenizer.tokenizer import files_of
+from tokenmill.training.base import load_base
 
 pytestmark = pytest.mark.kernels
 

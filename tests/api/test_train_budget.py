@@ -13,7 +13,7 @@ from support.counting import EAGER, as_counter
 import tokenmill
 from tokenmill import Corpus, TokenmillError
 from tokenmill.corpus.corpus import as_corpus
-from tokenmill.counts.cutting import cut_documents
+from tokenmill.counts.counter import cut_documents
 from tokenmill.counts.job import counting
 from tokenmill.counts.runs import WordCounts
 from tokenmill.counts.sampling import Selection
@@ -23,8 +23,8 @@ from tokenmill.models.bpe import parity
 from tokenmill.models.bpe import train as bpe
 from tokenmill.spec.presets import preset
 from tokenmill.text.strings import Strings
-from tokenmill.tokenizer import selecting, superwords
 from tokenmill.tokenizer.tokenizer import spec_of
+from tokenmill.training import selection, superwords
 
 pytestmark = pytest.mark.kernels
 
@@ -91,7 +91,7 @@ def test_words_that_are_too_many_to_rank_are_refused_and_never_sampled(tmp_path,
         return tokenmill.train(corpus, like="gpt2", vocab_size=400, work_dir=tmp_path, **options | more)
 
     expected = spec_of(train()).model
-    monkeypatch.setattr(selecting, "_LEAST_BYTES_PER_WORD", 2 * MIB)
+    monkeypatch.setattr(selection, "_LEAST_BYTES_PER_WORD", 2 * MIB)
     memory, max_words = ways_out(train, memory="400M")
     assert spec_of(train(memory=memory)).model == expected
     assert train(memory="400M", max_words=max_words).summary["trained_words"] <= max_words

@@ -20,7 +20,7 @@ import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.counts.table import WordTable
 from tokenmill.models.bpe import train as bpe
-from tokenmill.spec import patterns
+from tokenmill.spec.steps import GPT2
 
 DOCUMENTS = [*messy_documents(2, 60), *stdlib_documents(45_000), "", "the end"]
 
@@ -153,7 +153,7 @@ def test_an_alphabet_that_cannot_fit_stops_the_count_at_once():
 
 @pytest.mark.parametrize(
     ("pattern", "size"),
-    [(patterns.GPT2, 21_000_000), (r"\w{2}", 21_000_000), (r"(\w)\1", 1_000_000), (r"(\w)\1", 9_000_000)],
+    [(GPT2, 21_000_000), (r"\w{2}", 21_000_000), (r"(\w)\1", 1_000_000), (r"(\w)\1", 9_000_000)],
 )
 def test_a_document_that_can_be_neither_cut_nor_held_is_refused(pattern, size, tmp_path):
     (tmp_path / "dna.txt").write_text("ACGT" * (size // 4))

@@ -20,10 +20,9 @@ from tokenmill import Corpus, TokenmillError
 from tokenmill.counts.counts import tallies_of
 from tokenmill.counts.sampling import Selection
 from tokenmill.counts.table import WordTable
-from tokenmill.models.bpe import extend as bpe_extend
 from tokenmill.progress import Phase
-from tokenmill.spec.patterns import O200K
 from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.spec.steps import O200K
 from tokenmill.tokenizer.tokenizer import spec_of
 
 pytestmark = pytest.mark.kernels
@@ -202,7 +201,7 @@ def test_sampled_superwords_resume_and_depend_on_the_options_alone(tmp_path, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(bpe_extend, "learn_merges", interrupt)
+        patch.setattr("tokenmill.training.superwords.merge_more", interrupt)
         tokenmill.train(corpus, work_dir=tmp_path / "work", memory=EAGER, **options)
     monkeypatch.setattr(WordTable, "add", interrupt)  # Nothing is counted again.
     assert model_of(tokenmill.train(corpus, work_dir=tmp_path / "work", **options)) == model_of(unbroken)

@@ -14,9 +14,8 @@ import tokenmill
 from tokenmill import Counts, TokenmillError
 from tokenmill.counts import counts as counts_module
 from tokenmill.counts import parquet, runs
-from tokenmill.counts.runs import MemoryRun, WordCounts, summed
+from tokenmill.counts.runs import MemoryRun, RunFile, WordCounts, summed
 from tokenmill.counts.sampling import Selection
-from tokenmill.counts.spill import RunFile
 from tokenmill.execution.resources import PROCESS_BYTES, THREAD_BYTES, Resources
 from tokenmill.text.strings import Strings
 

@@ -11,10 +11,9 @@ from support.command import write_jsonl
 from support.counting import EAGER, as_counter
 
 import tokenmill
-from tokenmill.counts.runs import WordCounts, summed
-from tokenmill.counts.spill import MAX_FILES, RunStore, TemporaryFiles
+from tokenmill.counts.job import WorkFolder
+from tokenmill.counts.runs import MAX_FILES, RunStore, TemporaryFiles, WordCounts, summed
 from tokenmill.counts.table import WordTable
-from tokenmill.counts.work import WorkFolder
 from tokenmill.text.strings import Strings
 
 pytestmark = pytest.mark.kernels

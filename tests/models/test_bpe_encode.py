@@ -7,9 +7,9 @@ import pytest
 from support import pipelines as p
 
 from tokenmill.encode.encoder import Encoder
+from tokenmill.models.algorithms import MAX_VOCABULARY
 from tokenmill.models.bpe.apply import apply_merges
 from tokenmill.models.bpe.ranks import ranks_of
-from tokenmill.models.recipe import MAX_VOCABULARY
 from tokenmill.spec.spelling import BYTE_CHARACTERS
 
 pytestmark = pytest.mark.kernels

@@ -11,10 +11,10 @@ from support.pipelines import json_of
 from support.text import messy_documents, stdlib_documents
 
 import tokenmill
+from tokenmill.models import wordpiece
+from tokenmill.models.algorithms import Recipe
 from tokenmill.models.bpe import train as bpe
-from tokenmill.models.bpe.extend import extend
-from tokenmill.models.recipe import Recipe
-from tokenmill.models.wordpiece import extend as wordpiece
+from tokenmill.models.bpe.train import extend
 from tokenmill.spec.models import BYTE_TOKENS, parse_model
 from tokenmill.text.strings import Strings
 

@@ -12,10 +12,9 @@ from support.words import as_arrays, library_word_ids, word_ids
 from tokenizers import Tokenizer, models, trainers
 
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.models.recipe import Recipe
+from tokenmill.models.algorithms import Recipe
 from tokenmill.models.unigram.encode import UnigramEncoder
-from tokenmill.models.unigram.extend import extend
-from tokenmill.models.unigram.train import train
+from tokenmill.models.unigram.train import extend, train
 from tokenmill.spec.models import BYTE_TOKENS, Unigram, parse_model
 
 pytestmark = pytest.mark.kernels

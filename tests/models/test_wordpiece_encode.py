@@ -4,7 +4,7 @@ import pytest
 from support.words import LETTERS, library_word_ids, random_words, word_ids
 
 from tokenmill.errors import TokenmillError
-from tokenmill.models.wordpiece.encode import WordPieceEncoder
+from tokenmill.models.wordpiece import WordPieceEncoder
 from tokenmill.spec.models import WordPiece
 
 pytestmark = pytest.mark.kernels

@@ -18,7 +18,7 @@ from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
-from tokenmill.tokenizer.bases import load_base
+from tokenmill.training.base import load_base
 
 pytestmark = pytest.mark.kernels
 

@@ -8,8 +8,8 @@ from support.text import messy_documents, stdlib_documents
 import tokenmill
 from tokenmill import Tokenizer, TokenmillError
 from tokenmill.spec import library
-from tokenmill.tokenizer.bases import load_base
 from tokenmill.tokenizer.convert.export import export_tokenizer
+from tokenmill.training.base import load_base
 
 pytestmark = pytest.mark.kernels
 

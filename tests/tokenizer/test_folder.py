@@ -9,8 +9,8 @@ from support.retraining import read_json
 from transformers import AutoTokenizer
 
 from tokenmill import Tokenizer, TokenmillError
-from tokenmill.tokenizer.bases import load_base
 from tokenmill.tokenizer.tokenizer import files_of
+from tokenmill.training.base import load_base
 
 FIRST, SECOND = Tokenizer(load_base("gpt2")), Tokenizer(load_base("bert"))
 

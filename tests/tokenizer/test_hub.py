@@ -19,11 +19,11 @@ from support.real import mistral_model
 
 from tokenmill import Tokenizer
 from tokenmill.spec.presets import matching_preset
-from tokenmill.tokenizer.bases import load_base
+from tokenmill.training.base import load_base
 
 CLIENT = """
 import json, sys, time, tokenmill
-from tokenmill.tokenizer.bases import load_base
+from tokenmill.training.base import load_base
 
 time.sleep = lambda seconds: None  # The Hub's client waits between its tries.
 

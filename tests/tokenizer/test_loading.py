@@ -21,8 +21,8 @@ import tokenmill
 from tokenmill import Tokenizer, TokenmillError
 from tokenmill.spec import library
 from tokenmill.spec.presets import PRESETS
-from tokenmill.tokenizer.bases import load_base, special_tokens
 from tokenmill.tokenizer.tokenizer import config_of, files_of, spec_of
+from tokenmill.training.base import load_base, special_tokens
 
 DEEPSEEK = ["<\uff5cbegin▁of▁sentence\uff5c>", "<\uff5cend▁of▁sentence\uff5c>", "<\uff5c▁pad▁\uff5c>"]
 SPECIALS = {

@@ -10,7 +10,7 @@ from support.retraining import code_lines, library_tokenizer, own_ids
 import tokenmill
 from tokenmill import Tokenizer
 from tokenmill.spec.library import words_of
-from tokenmill.tokenizer.model_classes import PROBES
+from tokenmill.tokenizer.loading import PROBES
 
 STEPS = "Steps:\n\n1. Boil"
 CLASSES = ["GPT2", "CodeGen", "Roberta", "GPTNeoX", "Cohere", "Qwen2", "Qwen3_5", "Llama"]

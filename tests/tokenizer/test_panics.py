@@ -9,7 +9,7 @@ from support.command import run
 
 import tokenmill
 from tokenmill import Tokenizer, TokenmillError
-from tokenmill.spec.panics import explaining_panics
+from tokenmill.spec.library import explaining_panics
 
 MODEL = {"type": "BPE", "vocab": {"a": 0, "aa": 1, "?": 2}, "merges": [], "unk_token": "?"}
 BACKTRACKING = "a" * 40 + "!"

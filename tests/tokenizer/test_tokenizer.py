@@ -11,8 +11,8 @@ from support.text import messy_documents, stdlib_documents
 from tokenmill import Tokenizer, TokenmillError
 from tokenmill.execution.resources import BATCH_BYTES
 from tokenmill.spec.steps import Template
-from tokenmill.tokenizer.bases import load_base
 from tokenmill.tokenizer.check import check
+from tokenmill.training.base import load_base
 
 pytestmark = pytest.mark.kernels
 

@@ -7,16 +7,15 @@ from typing import Any, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Reading
-from tokenmill.counts.counts import Counts, check_output, ledger_of
+from tokenmill.counts.counts import SPLITS, Counts, WordSettings, check_output, ledger_of
 from tokenmill.counts.job import counting
-from tokenmill.counts.settings import SPLITS, WordSettings
 from tokenmill.counts.sources import as_text, check_keywords
 from tokenmill.errors import TokenmillError, require_choice
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.presets import DEFAULT_PRESET
 from tokenmill.storage.folders import Location, file_at
-from tokenmill.tokenizer.bases import special_tokens
-from tokenmill.tokenizer.selecting import load_base_within
+from tokenmill.training.base import special_tokens
+from tokenmill.training.selection import load_base_within
 
 
 def count(

@@ -11,15 +11,14 @@ from tokenmill.counts.sources import as_sources, check_keywords
 from tokenmill.counts.weights import Weighting
 from tokenmill.errors import UsageError, require_integer
 from tokenmill.execution.options import RunOptions
-from tokenmill.models.recipe import MAX_VOCABULARY, Recipe
+from tokenmill.models.algorithms import MAX_VOCABULARY, Recipe
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.spec import AddedToken
-from tokenmill.tokenizer.assemble import assemble, extensible, with_new_specials
-from tokenmill.tokenizer.bases import special_tokens
 from tokenmill.tokenizer.check import check
-from tokenmill.tokenizer.selecting import load_old_tokenizer
 from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
-from tokenmill.tokenizer.training import TrainingOptions, train_tokenizer
+from tokenmill.training.base import assemble, extensible, special_tokens, with_new_specials
+from tokenmill.training.selection import load_old_tokenizer
+from tokenmill.training.train import TrainingOptions, train_tokenizer
 
 
 def extend(

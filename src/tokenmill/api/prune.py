@@ -11,11 +11,11 @@ from tokenmill.counts.sources import as_sources, check_keywords
 from tokenmill.counts.weights import Weighting
 from tokenmill.errors import require_integer
 from tokenmill.execution.options import RunOptions
-from tokenmill.models.recipe import MAX_VOCABULARY
-from tokenmill.tokenizer.pruning import prune_tokenizer
-from tokenmill.tokenizer.selecting import load_old_tokenizer
+from tokenmill.models.algorithms import MAX_VOCABULARY
 from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
-from tokenmill.tokenizer.training import TrainingOptions
+from tokenmill.training.prune import prune_tokenizer
+from tokenmill.training.selection import load_old_tokenizer
+from tokenmill.training.train import TrainingOptions
 
 
 def prune(

@@ -12,16 +12,14 @@ from tokenmill.counts.sources import Sources, as_sources, check_keywords
 from tokenmill.counts.weights import Weighting, positive_numbers, require_one_each
 from tokenmill.errors import TokenmillError, UsageError, require_choice, require_integer
 from tokenmill.execution.options import RunOptions
-from tokenmill.models.recipe import MAX_VOCABULARY, Parity, Recipe
+from tokenmill.models.algorithms import MAX_VOCABULARY, Parity, Recipe
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.presets import DEFAULT_PRESET, PRESETS, preset
-from tokenmill.tokenizer.assemble import recipe_for
-from tokenmill.tokenizer.bases import special_tokens
-from tokenmill.tokenizer.finishing import Finishing
-from tokenmill.tokenizer.selecting import load_base_within
 from tokenmill.tokenizer.tokenizer import Tokenizer
-from tokenmill.tokenizer.training import TrainingOptions, train_tokenizer
+from tokenmill.training.base import Finishing, recipe_for, special_tokens
+from tokenmill.training.selection import load_base_within
+from tokenmill.training.train import TrainingOptions, train_tokenizer
 
 
 def train(

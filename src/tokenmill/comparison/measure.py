@@ -1,4 +1,4 @@
-"""Streams a corpus once through all the tokenizers, and works out the figures."""
+"""Streams a corpus once through all the tokenizers, tries round trips on a sample, and examines the vocabularies."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,23 +9,31 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.comparison.counting import FALLBACK, UNKNOWN, Usage, count_ids, count_words
+from tokenmill.comparison.counting import FALLBACK, UNKNOWN, Totals, Usage, count_ids, count_words, fairness
 from tokenmill.comparison.grouping import MAX_VALUES, Grouping, Stretch
-from tokenmill.comparison.health import health_of
-from tokenmill.comparison.sample import Sample
-from tokenmill.comparison.totals import Totals, fairness
 from tokenmill.encode.encoder import Encoder
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import ordered_map
-from tokenmill.spec.models import BYTE_TOKENS
+from tokenmill.models.algorithms import word_encoder
+from tokenmill.spec.models import BYTE_TOKENS, Bpe, Unigram
+from tokenmill.spec.spec import Spec
+from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
-from tokenmill.types import Int64s, Json
+from tokenmill.types import Bytes, Int64s, Json
 
 SAMPLED_PASSAGES = 1000  # Over all sources.
 CACHE_BYTES = 128 * MIB
+
+PASSAGE_BYTES = 2000
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Multiples of it fall evenly over 2**64, however many are taken.
+
+EXAMPLES = 10
+
+_AS_LATIN_1 = {ord(character): byte for byte, character in enumerate(BYTE_CHARACTERS)}
 
 
 class Compared:
@@ -218,3 +226,110 @@ def _one_document(fragment: Chunk, following: Iterator[Chunk]) -> Iterator[Chunk
         yield fragment
         fragment = next(following)
     yield fragment
+
+
+class Sample:
+    """Passages from all over a source, for what is too slow to do on the whole of it.
+
+    It keeps `size` of them, picked by their numbers alone, and so the same ones whatever the batches.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._kept: list[tuple[int, str]] = []
+        self._numbered = 0
+        self._unfinished = b""  # The start of a passage that goes on in the next fragment.
+        self._begun = False  # Whether an earlier fragment of this document gave a passage.
+
+    @property
+    def passages(self) -> list[str]:
+        return [passage for _, passage in self._kept if passage]
+
+    def shrink(self, size: int) -> None:
+        """Keeps what a sample of this smaller size would have."""
+        self._size, self._kept = size, self._kept[:size]
+
+    def offer(self, batch: Batch) -> None:
+        if not batch.continued and not batch.continues:
+            self._choose(batch.documents, begun=False)
+            return
+        text = self._unfinished + batch.documents[0]
+        whole = len(text) - len(text) % PASSAGE_BYTES * batch.continues
+        self._choose(Strings.of([text[:whole]]), begun=self._begun)
+        self._unfinished, self._begun = text[whole:], batch.continues and (self._begun or whole > 0)
+
+    def _choose(self, documents: Strings, *, begun: bool) -> None:
+        firsts = np.append(0, np.cumsum(-(-documents.lengths // PASSAGE_BYTES)))  # Each document's first passage.
+        places = np.arange(firsts[-1])
+        ranks = (places + self._numbered + 1).astype(np.uint64) * _GOLDEN
+        self._numbered += len(places)
+        if len(self._kept) == self._size:
+            better = ranks < np.uint64(self._kept[-1][0])
+            places, ranks = places[better], ranks[better]
+        for best in np.argsort(ranks)[: self._size]:
+            document = np.searchsorted(firsts, places[best], side="right") - 1
+            skipped = int(places[best] - firsts[document]) * PASSAGE_BYTES
+            stretch = documents.text[documents.offsets[document] + skipped : documents.offsets[document + 1]]
+            passage = _passage(stretch[:PASSAGE_BYTES].tobytes(), inside=begun or skipped > 0)
+            self._kept.append((int(ranks[best]), passage))
+        self._kept = sorted(self._kept)[: self._size]
+
+
+def _passage(stretch: bytes, *, inside: bool) -> str:
+    """Some tokenizers lose white space at a text's ends, so none is left where the document does not end."""
+    passage = stretch.decode(errors="ignore")  # Only a cut character is dropped.
+    if inside:
+        passage = passage[passage.find("\n", 0, len(passage) // 2) + 1 :].lstrip()
+    return passage.rstrip() if len(stretch) == PASSAGE_BYTES else passage
+
+
+def health_of(spec: Spec, seen: Bytes) -> Json:
+    """Figures and examples for the learned tokens. `seen` is not 0 for each id that occurred in the corpus."""
+    given = {*spec.added, *BYTE_TOKENS * spec.model.byte_fallback, spec.model.unk_token}
+    learned = {index: token for token, index in spec.model.ids.items() if token and token not in given}
+    ids, spelling = np.fromiter(learned, np.int64), _bytes_of if spec.is_byte_level else str.encode
+    texts = dict(zip(learned, map(spelling, learned.values()), strict=True))
+    unused = ids[seen[ids] == 0].tolist()
+
+    def listed(some: list[int]) -> list[Json]:
+        return [{"id": index, "text": texts[index].decode(errors="backslashreplace")} for index in some[:EXAMPLES]]
+
+    def finding(found: list[int] | None) -> Json | None:
+        return None if found is None else {"count": len(found), "examples": listed(found)}
+
+    lengths = np.fromiter(map(len, texts.values()), np.int64)
+    longest = ids[np.argsort(-lengths, kind="stable")[:EXAMPLES]].tolist()
+    return {
+        "unreachable": finding(_unreachable(spec, {index: learned[index] for index in unused})),
+        "unused": finding(unused),
+        "broken_utf8": finding([index for index, text in texts.items() if len(text) > 1 and not _is_utf8(text)]),
+        "longest": [token | {"bytes": len(texts[token["id"]])} for token in listed(longest)],
+    }
+
+
+def _unreachable(spec: Spec, tokens: dict[int, str]) -> list[int] | None:
+    """The tokens that the model does not make of their own spelling. It then makes them of no longer word either.
+
+    WordPiece and WordLevel find any token by looking it up. In a BPE with affixes, it is not known.
+    """
+    if not isinstance(spec.model, Bpe | Unigram) or not tokens:
+        return []
+    if any(spec.model.affixes):
+        return None
+    with progress.quietly(True):
+        encoded, offsets = word_encoder(spec.model, frozenset()).encode(Strings.of(tokens.values()))
+    ids = np.fromiter(tokens, np.int64)
+    reached = (np.diff(offsets) == 1) & (np.append(encoded, 0)[offsets[:-1]] == ids)
+    unreached: list[int] = ids[~reached].tolist()
+    return unreached
+
+
+def _bytes_of(token: str) -> bytes:
+    try:
+        return token.translate(_AS_LATIN_1).encode("latin-1")
+    except UnicodeEncodeError:  # It was put in as plain text.
+        return token.encode()
+
+
+def _is_utf8(text: bytes) -> bool:
+    return text.isascii() or len(text.decode(errors="ignore").encode()) == len(text)

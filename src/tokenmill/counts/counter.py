@@ -5,6 +5,7 @@ periods up to any one hold exactly a start of each piece. When a checkpoint is d
 that counts the old one's last chunk then saves it, while the others go on.
 """
 
+import collections
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,11 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.counts.cutting import CutShard, cut_documents
-from tokenmill.counts.runs import WordCounts
-from tokenmill.counts.spill import Disk, RunFile, RunStore
+from tokenmill.corpus.chunks import Deferred
+from tokenmill.counts.runs import Disk, RunFile, RunStore, WordCounts
 from tokenmill.counts.table import WordTable
-from tokenmill.counts.work import Position
 from tokenmill.execution.job import Advance, Shards
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.scheduler import Task, run_shards, weighed
@@ -38,6 +37,21 @@ _MAX_TABLE_BYTES = 256 * MIB  # A larger table is no faster.
 _HELD_SHARE = 0.15  # Of the spare memory, for runs that need not go to disk.
 _MAX_HELD_BYTES = 512 * MIB
 _BYTES_PER_BYTE = 8  # To count one giant word.
+
+
+@dataclass
+class Position:
+    """What some runs hold: whole shards, and the first so many bytes of the text of some other shards' pieces."""
+
+    finished: set[int] = field(default_factory=set)
+    read: Ledger = field(default_factory=Ledger)  # In the finished shards.
+    begun: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)  # By shard and piece.
+
+    def __add__(self, later: "Position") -> "Position":
+        finished = self.finished | later.finished
+        begun = {place: size for place, size in (self.begun + later.begun).items() if place[0] not in finished}
+        return Position(finished, self.read + later.read, collections.Counter(begun))
+
 
 Inspect = Callable[[WordCounts], None]  # Sees words as they leave a table, and may stop the count by raising.
 Save = Callable[[Position, list[RunFile]], None]
@@ -184,3 +198,50 @@ def _part(batch: Batch, size: int) -> tuple[Batch, Batch | None]:
     inside = size not in offsets
     rest = Strings(text[size:], np.append(np.zeros(int(inside), np.int64), offsets[offsets >= size] - size))
     return replace(batch, documents=head, continues=inside), Batch(rest, continued=inside, continues=batch.continues)
+
+
+def cut_documents(documents: Strings, most: int) -> Strings:
+    """Cuts each document of over `most` bytes, for a pipeline that may leave megabytes of sentences as one word.
+
+    With 8, `to be or not to be` is `to be or`, ` not to`, ` be`. Each cut depends only on the one before it, so a
+    document is cut alike whether it comes whole or in fragments.
+    """
+    offsets, text = documents.offsets, documents.text.data
+    long = np.flatnonzero(documents.lengths > most)
+    cuts = [cut for at in long for cut in _cuts(text, int(offsets[at]), int(offsets[at + 1]), most)]
+    return Strings(documents.text, np.insert(offsets, offsets.searchsorted(cuts), cuts)) if cuts else documents
+
+
+def _cuts(text: memoryview | bytearray, start: int, end: int, most: int) -> Iterator[int]:
+    """A part ends before the last space in its second half, or else between two characters."""
+    while end - start > most:
+        half = start + most // 2 + 1
+        space = bytes(text[half : start + most + 1]).rfind(b" ")
+        start = half + space if space >= 0 else start + most
+        while text[start] & 0xC0 == 0x80:
+            start -= 1
+        yield start
+
+
+class CutShard(Shard):
+    """The same documents, whose fragments end only where `cut_documents` would cut."""
+
+    def __init__(self, shard: Shard, most: int) -> None:
+        self._shard, self._most, self.name, self.size = shard, most, shard.name, shard.size
+
+    def within(self, memory: int | None) -> "CutShard":
+        return CutShard(self._shard.within(memory), self._most)
+
+    def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
+        """Fragments are wrapped, so that `recut` looks for no other place to cut them."""
+        held, source_bytes, continued = bytearray(), 0, False
+        for chunk in self._shard.chunks(batch_bytes):
+            if not isinstance(chunk, Batch) or not (chunk.continues or chunk.continued):
+                yield chunk
+                continue
+            held += chunk.documents.text[: chunk.size].data
+            source_bytes += chunk.source_bytes
+            if cut := max(_cuts(held, 0, len(held), self._most), default=0) if chunk.continues else len(held):
+                parts = replace(chunk, documents=Strings.of([bytes(held[:cut])]), continued=continued)
+                yield Deferred(parts.parse, cut, source_bytes)
+                held, source_bytes, continued = held[cut:], 0, chunk.continues

@@ -13,9 +13,8 @@ from pathlib import Path
 
 from tokenmill import progress
 from tokenmill.counts.counter import Inspect
-from tokenmill.counts.counts import Counts, ledger_of, move_to_disk, settings_of, weighted_sum
+from tokenmill.counts.counts import Counts, WordSettings, ledger_of, move_to_disk, settings_of, weighted_sum
 from tokenmill.counts.job import Counted, counting
-from tokenmill.counts.settings import WordSettings
 from tokenmill.counts.sources import Sources
 from tokenmill.counts.weights import Weighting, require_one_each
 from tokenmill.errors import TokenmillError

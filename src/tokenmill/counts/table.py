@@ -6,9 +6,7 @@ import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import copy16, copy_bytes, prefetch, rarely, unsigned
-from tokenmill.text.hashing import same_bytes
-from tokenmill.text.strings import PADDING, Strings, padded
-from tokenmill.text.word_table import (
+from tokenmill.text.hashing import (
     BEGINS,
     FIRST,
     HIGH,
@@ -30,7 +28,9 @@ from tokenmill.text.word_table import (
     new_group,
     new_slots,
     next_slot,
+    same_bytes,
 )
+from tokenmill.text.strings import PADDING, Strings, padded
 from tokenmill.types import Bytes, Int64s
 
 _COUNT, _ARENA_PLACE = FIRST, SECOND  # Only a long word has a place in the arena.

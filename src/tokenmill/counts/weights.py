@@ -1,13 +1,21 @@
-"""How much each source of a corpus counts: `--weights` and `--alpha`."""
+"""How much each source of a corpus counts (`--weights` and `--alpha`), and counts multiplied by such a factor."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Real
 
-from tokenmill.counts.scaling import MAX_WEIGHTED_BYTES
+import numpy as np
+
+from tokenmill.counts.runs import PARTITIONS, Run, WordCounts, read_range, sum_of
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.text.hashing import hashes_of
+
+MAX_WEIGHTED_BYTES = 1 << 58  # No sum over the words of so much text overflows, even if a normalizer lengthens them.
+
+_LOT_BITS = 32
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # `sampling` draws from the same hashes, and must not draw the same lots.
 
 _MAX_REPEATS = 100  # Factors are made whole numbers if so many times them are.
 _TOLERANCE = 1e-9  # Shares such as 0.1 and 0.3 are 1 to 3, though their floats are not quite.
@@ -77,3 +85,28 @@ def require_one_each(name: str, values: tuple[float, ...] | None, sources: int) 
             f"{name} has {len(values)} values and the corpus has {sources} source{'s' * (sources != 1)}; give one "
             "value for each corpus argument (a folder or a quoted glob is one; in Python, write Corpus(a, b))"
         )
+
+
+class ScaledRun:
+    """The sum of some runs, times `factor`. Summing comes first, so that rounding cannot depend on the runs."""
+
+    def __init__(self, runs: Sequence[Run], factor: Fraction) -> None:
+        self._runs, self._factor = runs, factor
+        self.index = sum((run.index for run in runs), np.zeros((2, PARTITIONS + 1), np.int64))  # An upper bound.
+
+    def read(self, first: int, stop: int) -> WordCounts:
+        return scaled(sum_of(read_range(first, stop, self._runs)), self._factor)
+
+
+def scaled(tally: WordCounts, factor: Fraction) -> WordCounts:
+    """Rounds by a lot drawn from each word's hash, so that sums stay unbiased.
+
+    Times 2.5, half of the words that occur once get 2, and the others 3. A word that gets 0 is left out.
+    """
+    whole, part = divmod(factor, 1)
+    counts = tally.counts * whole
+    if part:
+        lots = (hashes_of(tally.words).view(np.uint64) * _SCRAMBLE >> np.uint64(_LOT_BITS)) / (1 << _LOT_BITS)
+        counts += (tally.counts * float(part) + lots).astype(np.int64)
+    result = WordCounts(tally.words, counts)
+    return result if whole else result.take(np.flatnonzero(counts))

@@ -1,4 +1,4 @@
-"""From a batch of documents to ids, for any model."""
+"""From a batch of documents to ids, for any model, with a count of the characters that get no id."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, cast
@@ -6,24 +6,28 @@ from typing import NamedTuple, Protocol, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenmill.encode.dropped import DropCounter, DroppingEncoder, count_unmatched
 from tokenmill.encode.prepared import PreparedModel
 from tokenmill.encode.specials import ParseSpecial, parsing
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.compiling import prepare
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.jit.intrinsics import store64
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, count_bits, low_bits, store64
 from tokenmill.spec.spec import Spec
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
-from tokenmill.split.sections import NO_TOKEN
+from tokenmill.split.sections import NO_TOKEN, Words
 from tokenmill.text.batch import Batch, Chunk, Shard
+from tokenmill.text.bits import continuations
+from tokenmill.text.hashing import Layout
 from tokenmill.text.ledger import Ledger
-from tokenmill.text.strings import Strings, padded
+from tokenmill.text.strings import Strings, offsets_of, padded
 from tokenmill.text.word_cache import MAX_JOINT, WordCache
-from tokenmill.types import Array, Bytes, Int64s
+from tokenmill.types import Array, Bytes, Ids, Int64s
 
 BYTES_PER_BYTE = 32  # To encode one giant word.
+
+
+_TAB, _RETURN, _SPACE = b"\t\r "
 
 
 class Encoded(NamedTuple):
@@ -168,3 +172,66 @@ def _put_ids(ids: Int64s, width: int, target: Bytes, size: int) -> int:
         store64(target, size, token)
         size += width
     return size
+
+
+class DroppingEncoder(Protocol):
+    def encode_counting(self, words: Strings) -> tuple[Ids, Int64s, Int64s]:
+        """All ids, the offsets of each word's, and the characters that each word lost."""
+
+
+class DropCounter:
+    """Counts the characters that a BPE model has no token, no byte fallback and no unknown token for. Thread-safe.
+
+    The model sees each distinct word once, so the count must travel through the word cache. A word's ids are followed
+    there by one marker for each character that it lost, and the markers are counted and taken out of each batch's ids:
+
+        words     "the"   "ре"     "mill"
+        cached    17      M M      4 9
+        result    17 4 9, and 2 dropped characters
+
+    `cached_dtype` is `dtype`, or a wider type if the ids leave no value free for the marker.
+    """
+
+    def __init__(self, model: DroppingEncoder, dtype: DTypeLike, highest_id: int) -> None:
+        self._model, self._dtype = model, np.dtype(dtype)
+        has_room = highest_id < np.iinfo(self._dtype.name).max
+        self.cached_dtype = self._dtype if has_room else np.dtype(np.uint32)
+        self._marker = np.iinfo(self.cached_dtype.name).max
+        self._has_marked = False  # Until it has, no batch is searched.
+
+    def encode_marking(self, words: Strings, pipeline: Pipeline) -> tuple[Ids, Int64s]:
+        """As `WordEncoder.encode_compact`, with the markers."""
+        ids, offsets, dropped = self._model.encode_counting(pipeline.spell(words))
+        if not dropped.any():
+            return ids, offsets
+        self._has_marked = True
+        return np.insert(ids, np.repeat(offsets[1:], dropped), self._marker), offsets + offsets_of(dropped)
+
+    def remove_markers(self, ids: Array, lengths: Int64s) -> tuple[Array, Int64s, Int64s]:
+        """The ids and lengths of some documents without the markers, and how many each document had."""
+        dropped = np.zeros(len(lengths), np.int64)
+        if self._has_marked and (is_marker := ids == self._marker).any():
+            starts, is_filled = offsets_of(lengths)[:-1], lengths > 0
+            dropped[is_filled] = np.add.reduceat(is_marker, starts[is_filled], dtype=np.int64)
+            ids = ids[~is_marker]
+        return ids.astype(self._dtype, copy=False), lengths - dropped, dropped
+
+
+def count_unmatched(words: Words, is_byte_level: bool) -> Int64s:
+    """For each document, the characters, or else the bytes, that are in no word. ASCII white space does not count."""
+    counts = np.zeros(len(words.sections.begins), np.int64)
+    if words.gaps.any():
+        _count_in_gaps(words.layout, is_byte_level, counts)
+    return np.diff(offsets_of(counts)[words.sections.documents])
+
+
+@kernel
+def _count_in_gaps(words: Layout, counts_bytes: bool, counts: Int64s) -> None:
+    """Fills `counts` [sections]. Each byte of a gap has its bit in `words.gaps`."""
+    for section in range(len(counts)):
+        begin, end = words.begins[section], words.ends[section]
+        for base in range(begin - begin % BLOCK, end, BLOCK):
+            inside = low_bits(end - base) & ~low_bits(max(begin - base, 0))
+            blank = bytes_between(words.text, base, _TAB, _RETURN) | bytes_equal(words.text, base, _SPACE)
+            lost = words.gaps[base >> 6] & inside & ~blank
+            counts[section] += count_bits(lost if counts_bytes else lost & ~continuations(words.text, base))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.encode.short_words import short_splitter
-from tokenmill.spec.panics import is_failure, may_match_nothing
+from tokenmill.spec.library import is_failure, may_match_nothing
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Regex, Replace, Step, flatten
 from tokenmill.types import Int32s

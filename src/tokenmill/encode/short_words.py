@@ -12,12 +12,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from tokenmill.jit.forks import delaying_forks
-from tokenmill.spec import patterns
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import BYTE_CHARACTERS
-from tokenmill.spec.steps import ByteLevel, Metaspace, Regex, Split, flatten
+from tokenmill.spec.steps import GPT2, LLAMA3, O200K, QWEN2, ByteLevel, Metaspace, Regex, Split, flatten
 
-_KNOWN = (patterns.GPT2, patterns.LLAMA3, patterns.QWEN2, patterns.O200K)
+_KNOWN = (GPT2, LLAMA3, QWEN2, O200K)
 _CLASS = re.compile(r"\\p\{\w+\}|\\s")
 _SET_OR_CLASS = re.compile(rf"\[[^\]]*\]|\\S|{_CLASS.pattern}")
 _BASIC_PLANE = 0x10000  # `re` looks these characters up in a table, but would try each range beyond them in turn.
@@ -46,7 +45,7 @@ class ShortSplitter:
 def short_splitter(spec: Spec) -> ShortSplitter | None:
     match flatten(spec.pre_tokenizer):
         case [ByteLevel(add_prefix_space=prefix_space, use_regex=True)]:
-            return ShortSplitter(patterns.GPT2, _in_bytes, prefix_space)
+            return ShortSplitter(GPT2, _in_bytes, prefix_space)
         case [Split(Regex(text), "Isolated"), ByteLevel(add_prefix_space=False, use_regex=False)] if text in _KNOWN:
             return ShortSplitter(text, _in_bytes)
         case [Metaspace(marker, scheme, True)]:

@@ -5,7 +5,7 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.jit.decorators import inline, kernel
-from tokenmill.models.recipe import Recipe
+from tokenmill.models.algorithms import Recipe
 from tokenmill.spec.models import Affixes
 from tokenmill.text.strings import Strings
 from tokenmill.text.utf8 import CODE_POINTS, read_character

@@ -8,9 +8,26 @@ from tokenmill.spec import steps
 from tokenmill.spec.config import GENERIC_CLASS, Config
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Unigram, WordPiece, numbered
-from tokenmill.spec.patterns import DEEPSEEK, GPT2, LLAMA3, O200K, QWEN2, QWEN3_5, TEKKEN
 from tokenmill.spec.spec import AddedToken, Spec
-from tokenmill.spec.steps import SPACE, ByteLevel, Metaspace, Other, Regex, Replace, Split, Step, Template, chain
+from tokenmill.spec.steps import (
+    DEEPSEEK,
+    GPT2,
+    LLAMA3,
+    O200K,
+    QWEN2,
+    QWEN3_5,
+    SPACE,
+    TEKKEN,
+    ByteLevel,
+    Metaspace,
+    Other,
+    Regex,
+    Replace,
+    Split,
+    Step,
+    Template,
+    chain,
+)
 
 DEFAULT_PRESET = "llama3"
 BERT_INPUTS = ["input_ids", "token_type_ids", "attention_mask"]

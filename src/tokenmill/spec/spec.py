@@ -5,10 +5,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenmill.spec import library
+from tokenmill.spec.library import DAMAGED, Guarded, hazard_of
 from tokenmill.spec.models import Bpe, Model
-from tokenmill.spec.panics import DAMAGED, Guarded, hazard_of
-from tokenmill.spec.patterns import MATCH_ALL_TEXT
-from tokenmill.spec.steps import BertProcessing, Regex, Slot, Split, Step, Template, flatten, map_steps, parse_step
+from tokenmill.spec.steps import (
+    MATCH_ALL_TEXT,
+    BertProcessing,
+    Regex,
+    Slot,
+    Split,
+    Step,
+    Template,
+    flatten,
+    map_steps,
+    parse_step,
+)
 from tokenmill.types import Json
 
 STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")

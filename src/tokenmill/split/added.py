@@ -10,8 +10,8 @@ from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import BLOCK, bytes_equal, clear_lowest, load8, low_bits, lowest_bit, read_ahead
 from tokenmill.spec.spec import AddedToken
 from tokenmill.split import unicode
+from tokenmill.split.normalize import WHITESPACE, strip_back, strip_forward
 from tokenmill.split.sections import NO_TOKEN, Sections, Words
-from tokenmill.split.strip import WHITESPACE, strip_back, strip_forward
 from tokenmill.text.utf8 import character_start, read_character
 from tokenmill.types import Bytes, Int32s, Int64s
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.spec import library
-from tokenmill.spec.panics import explaining_panics
+from tokenmill.spec.library import explaining_panics
 from tokenmill.split.added import AddedTokens
 from tokenmill.split.sections import Sections, Words
 from tokenmill.text.batch import Batch

@@ -1,9 +1,4 @@
-"""Normalizers that look no further than a character and its marks: NFC and its kin, Lowercase, BertNormalizer,
-Precompiled and so on.
-
-Plain text is copied: ASCII through a table, and the characters that the normalizer leaves alone as they are. All else
-falls into units that cannot affect one another, and the library normalises each distinct unit once.
-"""
+"""Compiled normalizers: Strip, and those that look no further than a character and its marks, such as NFC."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -11,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_between,
@@ -22,17 +17,20 @@ from tokenmill.jit.intrinsics import (
     lowest_bit,
     unsigned,
 )
-from tokenmill.spec.panics import DAMAGED, explaining_panics
+from tokenmill.spec.library import DAMAGED, explaining_panics
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Step
 from tokenmill.split import unicode
 from tokenmill.split.sections import Sections, Words
 from tokenmill.text.bits import continuations, new_bits, set_bit
+from tokenmill.text.hashing import Layout
 from tokenmill.text.strings import Strings, padded
 from tokenmill.text.utf8 import character_start, read_character
 from tokenmill.text.word_cache import WordCache
-from tokenmill.text.word_table import Layout
 from tokenmill.types import Bits, Bytes, Int64s
+
+WHITESPACE = 1  # Its number in a table of classes.
+
 
 # Each with the most that it multiplies the bytes of a text by: the three of "ﷺ" become 33.
 LOCAL_NORMALIZERS = {"StripAccents": 1, "Nmt": 1, "Lowercase": 2, "NFC": 3, "NFD": 3, "BertNormalizer": 3}
@@ -71,6 +69,12 @@ def _kinds_for(normalizer: Step) -> Bytes:
 
 
 class LocalNormalizer:
+    """NFC and its kin, Lowercase, BertNormalizer, Precompiled and so on.
+
+    Plain text is copied: ASCII through a table, and the characters that the normalizer leaves alone as they are. All
+    else falls into units that cannot affect one another, and the library normalises each distinct unit once.
+    """
+
     def __init__(self, normalizer: Step) -> None:
         self._normalize = Spec(normalizer=normalizer).in_library().normalizer.normalize_str
         plain = {byte: self._normalize(chr(byte)).encode() for pair in _PLAIN_RANGES for byte in range(*pair)}
@@ -204,3 +208,50 @@ def _copy_plain(text: Bytes, begin: int, end: int, table: Bytes, target: Bytes, 
     else:
         copy_bytes(target, size, text, begin, end - begin)
     return size + end - begin
+
+
+class Strip:
+    growth = 1
+
+    def __init__(self, *, left: bool, right: bool) -> None:
+        self._left, self._right = left, right
+        self._classes = unicode.table_of(unicode.whitespace())
+
+    def __call__(self, words: Words) -> Words:
+        sections = words.sections
+        begins, ends, count = sections.begins.copy(), sections.ends.copy(), len(sections.begins)
+        first_left = int(sections.continued) if self._left else count
+        stop_right = count - sections.continues if self._right else 0
+        _strip(self._classes, sections.text, begins, ends, first_left, stop_right)
+        return Words.whole(replace(sections, begins=begins, ends=ends))
+
+
+@kernel
+def _strip(classes: Bytes, text: Bytes, begins: Int64s, ends: Int64s, first_left: int, stop_right: int) -> None:
+    """Trims in place `begins` [sections] from `first_left` on, and `ends` [sections] short of `stop_right`."""
+    for section in range(first_left, len(begins)):
+        begins[section] = strip_forward(classes, text, begins[section], ends[section])
+    for section in range(stop_right):
+        ends[section] = strip_back(classes, text, begins[section], ends[section])
+
+
+@subroutine
+def strip_back(classes: Bytes, text: Bytes, begin: int, end: int) -> int:
+    """`end`, moved back over whitespace."""
+    while end > begin:
+        previous = character_start(text, end - 1)
+        if classes[read_character(text, previous)[0]] != WHITESPACE:
+            break
+        end = previous
+    return end
+
+
+@subroutine
+def strip_forward(classes: Bytes, text: Bytes, begin: int, end: int) -> int:
+    """`begin`, moved on over whitespace."""
+    while begin < end:
+        code, width = read_character(text, begin)
+        if classes[code] != WHITESPACE:
+            break
+        begin += width
+    return begin

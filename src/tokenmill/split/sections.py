@@ -11,11 +11,14 @@ from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import BLOCK
 from tokenmill.text.batch import Batch
 from tokenmill.text.bits import new_bits, set_bit
+from tokenmill.text.hashing import Layout
 from tokenmill.text.strings import Strings
-from tokenmill.text.word_table import Layout
 from tokenmill.types import Bits, Bytes, Int64s
 
 NO_TOKEN = -1
+# The characters at which `safe_cuts` looks for cut candidates.
+CUT_WHITESPACE = " \t\r\n"
+CUT_PUNCTUATION = '",.:;+-/、。\uff0c\uff01\uff1f'
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 

@@ -17,9 +17,7 @@ import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import copy16, copy_bytes, load8, prefetch, rarely, unsigned
-from tokenmill.text.hashing import hash_bytes, load_short, same_bytes
-from tokenmill.text.strings import PADDING, Strings, offsets_of, padded
-from tokenmill.text.word_table import (
+from tokenmill.text.hashing import (
     BEGINS,
     FIRST,
     HIGH,
@@ -34,17 +32,21 @@ from tokenmill.text.word_table import (
     TOP_BYTE,
     Layout,
     at,
+    hash_bytes,
     home_of,
     key_length,
     key_of,
     load_group,
+    load_short,
     move_slot,
     new_group,
     new_slots,
     next_slot,
     publish,
     published,
+    same_bytes,
 )
+from tokenmill.text.strings import PADDING, Strings, offsets_of, padded
 from tokenmill.types import Bytes, Int32s, Int64s
 
 # A short word's value of up to 15 bytes fills FIRST and SECOND, with its length in the top byte. For any other word,

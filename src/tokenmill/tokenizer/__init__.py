@@ -1,1 +1,1 @@
-"""Loads, assembles, checks, runs, saves and exports tokenizers."""
+"""Loads, checks, runs, saves and exports tokenizers."""

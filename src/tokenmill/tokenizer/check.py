@@ -1,7 +1,8 @@
-"""The check that every new tokenizer passes before anyone sees it."""
+"""The check that every new tokenizer passes before anyone sees it, and what an exported one is checked with."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenmill import progress
@@ -10,6 +11,7 @@ from tokenmill.execution.allocator import release_freed_memory
 from tokenmill.spec import library
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, numbered
+from tokenmill.spec.steps import Regex, Replace, Split, Step
 from tokenmill.tokenizer.tokenizer import Tokenizer
 
 SAMPLE_TEXTS = 32
@@ -23,6 +25,9 @@ PROBES = (
 )
 
 _BYTE_OF = {token: bytes([byte]) for byte, token in enumerate(BYTE_TOKENS)}
+
+WRITER = "tokenmill"  # Marks an exported file as one that `overwrite` may replace.
+MIXED_TEXTS = 2000
 
 
 def check(made: Definition, sample: list[str]) -> None:
@@ -89,3 +94,40 @@ def _spells(model: Model, reference: Any, ids: list[int], words: str) -> bool:
     spelled = b"".join(_BYTE_OF.get(token) or token.encode() for token in tokens).decode(errors="replace")
     deletions = dict.fromkeys(map(ord, ignored))
     return spelled.translate(deletions) == words.translate(deletions)
+
+
+class Inexpressible(TokenmillError):
+    """The format has no way to say what this tokenizer does."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A tokenizer in another format, loaded in that format's own library."""
+
+    files: dict[str, bytes]  # By suffix.
+    encode: Callable[[str], list[int]]
+    texts: list[str]  # On which it must agree with the original.
+    differences: list[str]  # Where it is known not to.
+    is_tie: Callable[[list[int], list[int]], bool] = lambda ours, theirs: False
+    checker: str = ""  # What `encode` is, if not the library of the format's name.
+    remark: str = ""  # What users might expect of the format, and do not get.
+
+
+def describe_step(step: Step) -> str:
+    if not isinstance(step, Replace | Split):
+        return step.name
+    pattern = step.pattern.text if isinstance(step.pattern, Regex) else step.pattern
+    return f"{step.name} on {pattern[:40]!r}{'...' * (len(pattern) > 40)}"
+
+
+def trial_texts(tokens: Sequence[str]) -> list[str]:
+    """Each token alone, seeded mixtures of tokens, and runs of whitespace.
+
+    Both formats join any two neighbours that spell a token, where tokenizer.json joins only the listed pairs. A pair
+    that differs in some text differs in the token's own text too, so the first part finds every such case.
+    """
+    rng = random.Random(0)
+    pool = [*tokens, *[" ", "\n", ".", "0"] * (len(tokens) // 16 + 1)]
+    mixtures = ["".join(rng.choices(pool, k=rng.randint(2, 12))) for _ in range(MIXED_TEXTS)]
+    runs = [f"a{lead}{blank * length}b " for lead in ("", "\n") for blank in " \t\n" for length in range(1, 40)]
+    return [*PROBES, *tokens, *mixtures, *runs]

@@ -1,5 +1,6 @@
 """Reads a tokenizer from a folder, a file, the Hub, or an object of another library."""
 
+import codecs
 import os
 import re
 import shutil
@@ -15,9 +16,12 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.spec import library
 from tokenmill.spec.config import GENERIC_CLASS, GENERIC_CLASSES, SENTENCEPIECE_RULES, Config
 from tokenmill.spec.definition import Definition
-from tokenmill.spec.presets import BERT_INPUTS
+from tokenmill.spec.library import words_of
+from tokenmill.spec.models import Bpe
+from tokenmill.spec.presets import BERT_INPUTS, byte_level
 from tokenmill.spec.reading import read_spec
-from tokenmill.spec.spec import AddedToken, SentencePieceRules
+from tokenmill.spec.spec import AddedToken, SentencePieceRules, Spec
+from tokenmill.spec.steps import QWEN2, QWEN3_5, SPACE, ByteLevel, Metaspace, Other, chain
 from tokenmill.storage.remote import shown
 from tokenmill.tokenizer import folder as files
 from tokenmill.tokenizer.convert import from_tiktoken, gguf_file
@@ -36,8 +40,6 @@ from tokenmill.tokenizer.folder import (
     VOCABULARY,
     WORD_PIECES,
 )
-from tokenmill.tokenizer.foreign import describe_file, describe_json
-from tokenmill.tokenizer.model_classes import note_class_difference
 from tokenmill.types import Json
 
 _HUB_ID = re.compile(
@@ -57,6 +59,27 @@ _KEEP_MODEL = re.compile(r"|pretrained|(code)?llama\d*|mi[sx]tral|gemma.*|(m|um)
 _RENUMBER_MODEL = re.compile(r"xlmroberta.*|camembert|mbart.*|nllb.*|xglm|pegasus.*|m2m100|marian|plbart|seamless.*")
 # What `save_pretrained` leaves out when it comes from the class, or was assigned after loading.
 _LIVE_SETTINGS = ("padding_side", "truncation_side", "model_input_names", "clean_up_tokenization_spaces")
+
+
+# By how the file starts, with what to do instead if there is more to say than "give a tokenizer".
+_KINDS = (
+    (rb"\s*\Z", "empty", "download or save it again"),
+    (rb"version https://git-lfs", "a Git LFS pointer, not the file itself", "run `git lfs pull`"),
+    (rb"(?i)\s*<(!doctype html|html)", "a web page", "download the raw file"),
+    (rb"#version", "a list of merges", "give the folder that has it and its vocab.json"),
+    (rb'(?s).{4}\0{4}\{"', "a model's weights (safetensors)", ""),
+    (rb"PK\x03\x04", "a zip archive or a PyTorch checkpoint", ""),
+    (rb"\x1f\x8b|\x28\xb5\x2f\xfd|BZh|\xfd7zXZ", "compressed", "unpack it first"),
+    (rb"\x80[\x02-\x05]", "a Python pickle, which tokenmill never opens", ""),
+    (rb"PAR1", "a Parquet table, such as a corpus or counts", ""),
+    (rb"\x93NUMPY", "a NumPy array", ""),
+    (rb"\xff\xfe|\xfe\xff", "UTF-16 text", "convert it to UTF-8"),
+    (rb'\{"[^\n]*\}\r?\n\{"', "JSON Lines, such as a corpus", ""),
+)
+_GIVE = "give a tokenizer's folder, file or Hub id"
+
+PROBES = ("Steps:\n\n1. Boil", " indented", "in 12345, DON'T (go)", "e\u0301 क्षि")
+_NFC = Other("NFC")
 
 
 def read_tokenizer(source: Any, *, as_base: bool = False) -> Definition:
@@ -276,3 +299,65 @@ def _read_transformers(tokenizer: Any) -> Definition:
         loaded = _read_place(folder, as_base=False)
     live = {name: getattr(tokenizer, name) for name in _LIVE_SETTINGS}
     return replace(loaded, config=loaded.config | live | {"tokenizer_class": GENERIC_CLASS})
+
+
+def describe_file(head: bytes, *, has_format: bool) -> str | None:
+    """What a file that starts so is, and the way out. None if it may be JSON, or `has_format` of another kind."""
+    head = head.removeprefix(codecs.BOM_UTF8)
+    for start, kind, remedy in _KINDS:
+        if re.match(start, head):
+            return f"{kind}; {remedy or _GIVE}"
+    if has_format or head.lstrip().startswith((b"{", b"[")):
+        return None
+    return f"{'binary' if bytes(1) in head else 'text'} in no format of a tokenizer; {_GIVE}"
+
+
+def describe_json(raw: object) -> str | None:
+    """The same for a JSON file that a model's folder has beside its tokenizer."""
+    settings: Json = raw if isinstance(raw, dict) and not isinstance(raw.get("model"), dict) else {}
+    if settings.keys() & {"tokenizer_class", "added_tokens_decoder", "model_type", "architectures"}:
+        return "a configuration, which has no vocabulary; give its folder"
+    if "pat_str" in settings:
+        return "the settings of a tiktoken rank file; give that file"
+    if settings and all(type(index) is int for index in settings.values()):
+        return "a bare vocabulary; name it vocab.json, and give the folder that has it and its merges.txt"
+    return None
+
+
+def note_class_difference(spec: Spec, config: Config, path: Path) -> None:
+    """Warns, with an example, if the class of transformers that `config` names splits text differently from `spec`.
+
+    From version 5 on, such a class takes only the vocabulary from the file, and builds a pipeline of its own. SmolLM2's
+    folder names GPT2Tokenizer, for example, which lacks the file's step that splits off digits.
+    """
+    name = str(config.settings.get("tokenizer_class")).removesuffix("Fast")
+    rebuilt = _pipeline_of(name, config.settings.get("add_prefix_space"))
+    # AutoTokenizer itself passes over a LlamaTokenizer whose file is byte-level.
+    if rebuilt is None or rebuilt.is_byte_level != spec.is_byte_level:
+        return
+    ours, theirs = spec.text_steps().in_library(), rebuilt.text_steps().in_library()
+    if text := next((text for text in PROBES if words_of(ours, text) != words_of(theirs, text)), None):
+        progress.note(
+            f"tokenmill follows {path}, but the {name} of transformers 5 does not, and splits {text!r} differently; "
+            "there, load the folder with PreTrainedTokenizerFast.from_pretrained"
+        )
+
+
+def _pipeline_of(name: str, add_prefix_space: object) -> Spec | None:
+    """What the class builds, as of transformers 5.27. None for the other classes."""
+    in_bytes = ByteLevel(add_prefix_space=bool(add_prefix_space))
+    match name.removesuffix("Tokenizer"):
+        case "GPT2" | "CodeGen" | "Roberta":
+            return Spec(pre_tokenizer=in_bytes)
+        case "GPTNeoX":
+            return Spec(normalizer=_NFC, pre_tokenizer=in_bytes)
+        case "Cohere":
+            digits = Other("Digits", {"individual_digits": True})
+            return Spec(normalizer=_NFC, pre_tokenizer=chain("pretokenizers", digits, in_bytes))
+        case "Qwen2":
+            return byte_level(Bpe(), [QWEN2], normalizer=_NFC)
+        case "Qwen3_5":
+            return byte_level(Bpe(), [QWEN3_5], normalizer=_NFC)
+        case "Llama":
+            return Spec(pre_tokenizer=Metaspace(SPACE, "never" if add_prefix_space is False else "first", split=False))
+    return None

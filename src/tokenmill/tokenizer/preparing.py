@@ -20,8 +20,7 @@ from tokenmill.spec.spec import Spec
 from tokenmill.storage.cache_files import read_checked, try_write_checked
 from tokenmill.storage.files import cache_folder
 from tokenmill.tokenizer.folder import NEW_TOKENS, OLD_IDS, RECORD, VOCABULARY, read_bytes
-from tokenmill.tokenizer.loading import locate
-from tokenmill.tokenizer.model_classes import note_class_difference
+from tokenmill.tokenizer.loading import locate, note_class_difference
 from tokenmill.tokenizer.tokenizer import Tokenizer, config_of, files_of, spec_of
 
 CACHED_FROM_BYTES = 256 << 10  # Of a tokenizer.json. A smaller one loads as quickly as the cache does.

@@ -1,25 +1,29 @@
-"""A finished tokenizer."""
+"""A finished tokenizer, and the encoders that it builds at first use."""
 
 import copy
 import operator
 import os
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tokenmill.encode.short import MAX_CHARACTERS
-from tokenmill.encode.specials import Parsed, ParseSpecial, parsed_specials
+from tokenmill.encode.framing import Framing
+from tokenmill.encode.short import MAX_CHARACTERS, ShortEncoder
+from tokenmill.encode.specials import Parsed, ParseSpecial, parsed_specials, parsing
 from tokenmill.errors import TokenmillError, UsageError, local_path
 from tokenmill.execution.resources import BATCH_BYTES, Resources
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.forks import delaying_forks
 from tokenmill.spec.config import Config
 from tokenmill.spec.definition import Definition
-from tokenmill.spec.panics import is_failure
+from tokenmill.spec.library import is_failure
+from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, Unigram
 from tokenmill.spec.spec import Spec
-from tokenmill.tokenizer.engines import Engines
 from tokenmill.tokenizer.folder import folder_files, write_folder
 from tokenmill.tokenizer.loading import read_tokenizer
 from tokenmill.types import Array, Int32s, Json
@@ -27,6 +31,12 @@ from tokenmill.types import Array, Int32s, Json
 if TYPE_CHECKING:
     from tokenmill.encode.encoder import Encoder
     from tokenmill.text.batch import Batch, Chunk
+
+_NEVER_IN_TEXT = "\U0010ffff\ufffe" * 4  # Two code points that Unicode reserves for a program's own use.
+
+Thing = TypeVar("Thing")
+
+_MAX_CHOICES = 4  # Of `parse_special`, whose encoders are kept. Each may take a hundred megabytes.
 
 
 class Tokenizer:
@@ -239,3 +249,109 @@ def _chunks(encoder: "Encoder", texts: list[str]) -> Iterator["Chunk"]:
 
     for shard in shards_of(Corpus(iter(texts))):
         yield from encoder.chunks(shard, BATCH_BYTES)
+
+
+class Engines:
+    """What a `Tokenizer` builds at first use: each thing once, however many threads ask for it at the same moment."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._spec, self._config = definition.spec, definition.config
+        self._lock = threading.RLock()
+        self._short: dict[Parsed, ShortEncoder] = {}
+        self._built: dict[str, dict[Parsed, Any]] = {"short": self._short}
+
+    def encoder(self, parsed: Parsed) -> "Encoder":
+        def build() -> "Encoder":
+            from tokenmill.encode.encoder import Encoder
+
+            return Encoder(self._spec, parse_special=parsed, dtype=np.int32)
+
+        return self._once("encoder", build, parsed)
+
+    def short_encoder(self, parsed: Parsed) -> ShortEncoder:
+        """A microsecond counts here, hence the shortcut."""
+        return self._short.get(parsed) or self._new_short_encoder(parsed)
+
+    def _new_short_encoder(self, parsed: Parsed) -> ShortEncoder:
+        return self._once("short", lambda: ShortEncoder(parsing(self._spec, parsed), self.library()), parsed)
+
+    def library(self) -> Any:
+        return self._once("library", self._spec.in_library)
+
+    def library_parsing(self, parsed: Parsed) -> Any:
+        """One that parses only these special tokens, for its spans."""
+        return self._once("spans", lambda: library_keeping_specials(parsing(self._spec, parsed)), parsed)
+
+    def roles(self) -> dict[str, int | None]:
+        """The ids of "bos", "eos" and "pad". The post-processor's word counts first, as it does in `tokenize`."""
+
+        def build() -> dict[str, int | None]:
+            config = self._config.portable(self._spec)  # As saving would fill in what a bare tokenizer.json lacks.
+            named = {role: config.role(role) for role in ("bos", "eos", "pad")}
+            roles = {role: self.ids().get(token) if token else None for role, token in named.items()}
+            before, after = self._spec.surroundings()
+            with suppress(UsageError):
+                after = Framing(self._spec, self._config).eos(True)
+            return roles | {role: ids[0] for role, ids in (("bos", before), ("eos", after)) if len(ids) == 1}
+
+        return self._once("roles", build)
+
+    def ids(self) -> dict[str, int]:
+        return self._once("ids", lambda: self._spec.ids)
+
+    def tokens(self) -> dict[int, str]:
+        def build() -> dict[int, str]:
+            model = self._spec.model
+            if isinstance(model, Unigram):  # A piece may be listed twice.
+                tokens = {index: piece for index, (piece, _) in enumerate(model.vocab)}
+            else:
+                tokens = {index: token for token, index in model.ids.items()}
+            return tokens | {token.id: token.content for token in self._spec.added_tokens}
+
+        return self._once("tokens", build)
+
+    def _once(self, name: str, build: Callable[[], Thing], parsed: Parsed = False) -> Thing:
+        try:
+            thing: Thing = self._built[name][parsed]
+        except KeyError:
+            pass
+        else:
+            return thing
+        with delaying_forks(), self._lock:
+            built = self._built.setdefault(name, {})
+            if parsed not in built:
+                built[parsed] = build()
+                if len(built) > _MAX_CHOICES:
+                    del built[next(iter(built))]
+            thing = built[parsed]
+        return thing
+
+
+def library_keeping_specials(spec: Spec) -> Any:
+    """A library tokenizer that leaves special tokens as text as tokenmill does. Its spans are right, its ids are not.
+
+    The library's own switch stops it from cutting a special token out. But its model may then find the same token in
+    its vocabulary, as T5's finds `</s>`. So the model's copy gets another name.
+    """
+    tokenizer = replace(spec, model=_without(spec.model, set(spec.specials))).in_library()
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def _without(model: Model, hidden: set[str]) -> Model:
+    if model.byte_fallback:
+        hidden = hidden - set(BYTE_TOKENS)
+    elif isinstance(model, Bpe) and not model.unk_token:  # Nothing else could stand for such a character.
+        hidden = {token for token in hidden if len(token) > 1}
+
+    def renamed(token: Any) -> Any:
+        return _NEVER_IN_TEXT + token if token in hidden else token
+
+    if isinstance(model, Unigram):
+        return replace(model, vocab=[(renamed(piece), score) for piece, score in model.vocab])
+    changes = {"vocab": {renamed(token): index for token, index in model.vocab.items()}}
+    changes["unk_token"] = renamed(model.unk_token)
+    if isinstance(model, Bpe):
+        join = model.affixes.join
+        model = replace(model, merges=[pair for pair in model.merges if hidden.isdisjoint([*pair, join(*pair)])])
+    return type(model)(**vars(model) | changes)

@@ -12,12 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel, subroutine
+from tokenmill.models.algorithms import Parity, Recipe
 from tokenmill.models.bpe.merge import (
+    COUNT,
+    ENTRY,
     EXHAUSTED,
     GAP,
     HALF,
     LOW_HALF,
+    PAIR,
     QUEUED,
+    SLICE,
     TOKENS,
     VISITS_PER_CALL,
     Cells,
@@ -33,8 +38,6 @@ from tokenmill.models.bpe.merge import (
     recount,
     weight_at,
 )
-from tokenmill.models.bpe.queue import COUNT, ENTRY, PAIR, SLICE
-from tokenmill.models.recipe import Parity, Recipe
 from tokenmill.text.strings import offsets_of
 from tokenmill.types import Floats, Int32s, Int64s
 

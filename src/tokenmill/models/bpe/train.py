@@ -1,20 +1,31 @@
-"""BPE training. Ids and merges are those of `tokenizers`, except that affixed characters are numbered in order."""
+"""Trains, extends and prunes a BPE vocabulary.
+
+Trained ids and merges are those of `tokenizers`, except that affixed characters are numbered in order.
+"""
 
 from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import prefetch, unsigned
-from tokenmill.models.alphabet import ROLES, choose_alphabet, count_characters, role_of, spell
+from tokenmill.models.algorithms import MAX_VOCABULARY, Recipe, Speller, WordEncoder
+from tokenmill.models.alphabet import ROLES, by_frequency, choose_alphabet, count_characters, role_of, spell
+from tokenmill.models.bpe.encode import BpeEncoder, merge_ids
 from tokenmill.models.bpe.merge import GAP, Cells, Merger, Spelled, check_size
-from tokenmill.models.recipe import Recipe
-from tokenmill.spec.models import Affixes, Bpe, numbered
-from tokenmill.text.strings import Strings
+from tokenmill.models.bpe.ranks import NO_RANK, last_merges, ranks_of
+from tokenmill.models.bpe.symbols import NO_ID, character_ids
+from tokenmill.models.pruning import count_uses
+from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe, Model, numbered
+from tokenmill.spec.steps import SPACE
+from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.text.utf8 import read_character
-from tokenmill.types import Bytes, Int32s, Int64s
+from tokenmill.types import Array, Bytes, Int32s, Int64s
 
 MAX_WORDS = {"auto": 4_000_000}
 
@@ -27,6 +38,8 @@ BYTES_PER_TOKEN = 800  # The finished vocabulary is checked in tokenmill's encod
 _BYTES_PER_TOKEN_BYTE = 5  # In a large vocabulary, tokens are nearly as long as words.
 _SKIPPED = -2
 _LOOK_AHEAD = 8
+
+_WORDS_PER_TASK = 1 << 16
 
 
 def memory_needed(words: int, size: int, recipe: Recipe) -> int:
@@ -139,3 +152,188 @@ def _lay_out(text: Bytes, offsets: Int64s, order: Int64s, table: Int32s, cells: 
         cells[size], ends[index] = GAP, size
         size += 1
     return size
+
+
+def train_with_byte_fallback(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
+    """Trains a model in which characters and merges compete for ids by the tokens that they save.
+
+    A character with a token of its own saves all but one of its bytes, each time that it occurs. A merge saves one
+    token each time that it applies, and needs the merges before it and its own characters. So merges are first learned
+    over all characters. Then each number of them is tried, with the best characters in the ids that are left.
+    """
+    totals, reserved = count_characters(words, counts), set(recipe.reserved)
+    characters = [character for character in by_frequency(totals) if character not in reserved]
+    size = min(recipe.vocab_size + len(characters), MAX_VOCABULARY - 1)
+    full = fit(model, words, counts, replace(recipe, vocab_size=size, initial_alphabet="".join(characters)))
+    savings = {character: int(totals[ord(character)]) * (len(character.encode()) - 1) for character in characters}
+    if SPACE in savings:  # A decoder would not turn its byte tokens back into a space.
+        savings[SPACE] = 1 << 64
+    with progress.phase("weighing characters against merges"):
+        merges, kept = _best_split(full.merges, _uses(full, words, counts), savings, recipe.vocab_size - len(reserved))
+    if dropped := [ord(character) for character in characters if character not in kept]:
+        progress.note(
+            f"{len(dropped):,} characters ({totals[dropped].sum() / totals.sum():.3%} of the text) save less than "
+            "a merge would, and are left to byte tokens"
+        )
+    vocab = numbered(dict.fromkeys([*recipe.reserved, *sorted(kept), *map("".join, merges)]))
+    return report_shortfall(replace(model, vocab=vocab, merges=merges), recipe)
+
+
+def _uses(model: Bpe, words: Strings, counts: Int64s) -> list[int]:
+    """How often each merge applies: its token occurs at the end, or goes into a later merge."""
+    encoder, final = BpeEncoder(model, frozenset()), np.zeros(model.id_count, np.int64)
+    for first in range(0, len(words), _WORDS_PER_TASK):
+        stop = min(first + _WORDS_PER_TASK, len(words))
+        ids, offsets = encoder.encode(words.slice(first, stop))
+        np.add.at(final, ids, np.repeat(counts[first:stop], np.diff(offsets)))
+    uses = dict(zip(model.vocab, final.tolist(), strict=True))
+    for left, right in reversed(model.merges):
+        uses[left] += uses[left + right]
+        uses[right] += uses[left + right]
+    return [uses[left + right] for left, right in model.merges]
+
+
+def _best_split(
+    merges: list[list[str]], uses: list[int], savings: dict[str, int], ids: int
+) -> tuple[list[list[str]], set[str]]:
+    """The first merges, and the characters, that together save most in so many `ids`."""
+    ranked = sorted(savings, key=savings.__getitem__, reverse=True)
+    needed: dict[str, None] = {}  # By the merges so far.
+    chosen = dict.fromkeys(ranked[:ids])  # The best of the others, as far as ids are left.
+    saved = best = number = best_needed = 0  # `saved` is counted from what the characters alone save.
+    for taken, (merge, use) in enumerate(zip(merges, uses, strict=True), 1):
+        saved += use
+        for part in merge:
+            if part in savings and part not in needed:
+                saved += 0 if part in chosen else savings[part]
+                needed[part] = chosen.pop(part, None)
+        if taken + len(needed) > ids:
+            break
+        while taken + len(needed) + len(chosen) > ids:
+            saved -= savings[chosen.popitem()[0]]
+        if saved >= best:
+            best, number, best_needed = saved, taken, len(needed)
+    kept = set(list(needed)[:best_needed])
+    others = [character for character in ranked if character not in kept]
+    return merges[:number], kept.union(others[: ids - number - len(kept)])
+
+
+def extend(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
+    """Goes on merging from where the old merges leave each word, so that encoding reaches every new token."""
+    model = model.with_tokens(new_characters(model, words, counts, recipe))
+    encoder = BpeEncoder(model if model.unknown_ids else model.with_unknown(None), frozenset())
+    return merge_more(model, encoder, words, counts, recipe, threads)
+
+
+def new_characters(model: Model, words: Strings, counts: Int64s, recipe: Recipe) -> dict[str, int]:
+    """Gives up to half of the new ids to the commonest characters that have no token."""
+    vocab, totals = model.vocab, count_characters(words, counts)
+    symbols = symbols_of(list(map(chr, np.flatnonzero(totals).tolist())), model.affixes, words)
+    ranked = sorted(symbols, key=lambda place: (-totals[place // ROLES], place))
+    missing = [token for token in dict.fromkeys(symbols[place] for place in ranked) if token not in vocab]
+    return numbered(missing[: (recipe.vocab_size - len(vocab) + 1) // 2], model.id_count)
+
+
+def merge_more(model: Bpe, encoder: WordEncoder, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
+    """Learns merges between the tokens that `encoder` gives. Its stand-ins for missing characters never merge."""
+    with progress.phase("encoding words with the old vocabulary"):
+        order = np.argsort(counts, kind="stable")
+        tasks = np.array_split(order, len(order) // _WORDS_PER_TASK + 1)
+        parts = list(ordered_map(lambda task: encoder.encode(words.take(task)), tasks, threads))
+        ids = np.concatenate([ids for ids, _ in parts]).view(np.int32)
+        ends = np.cumsum(np.concatenate([np.diff(offsets) for _, offsets in parts]))
+        check_size(len(ids) + len(ends) + 1, recipe)
+        ids[np.isin(ids, encoder.stand_ins)] = GAP
+        cells = np.insert(ids, np.append(0, ends), GAP)
+        del parts, ids
+    affixes = model.affixes
+    spelled = [Spelled("", "", 0)] * model.id_count
+    for token, index in model.vocab.items():
+        bare = token.removeprefix(affixes.prefix).removesuffix(affixes.suffix)
+        spelled[index] = Spelled(token, token[len(affixes.prefix) :], len(bare))
+    # Remaking an old token would add none, and could set off old merges that the cells do not show.
+    recipe = replace(recipe, reserved=tuple(model.vocab))
+    laid_out = Cells(cells, ends + np.arange(1, len(ends) + 1), counts[order])
+    return report_shortfall(learn_merges(model, laid_out, spelled, recipe), recipe)
+
+
+def speller(old: Bpe, new: Bpe) -> Speller:
+    """Undoes the new merges. A new character is its byte tokens, or else unknown."""
+    affixes = new.affixes
+    halves = {affixes.join(left, right): (left, right) for left, right in reversed(new.merges)}
+
+    @cache
+    def spell(token: str) -> list[int]:
+        if token in old.vocab:
+            return [old.vocab[token]]
+        if token in halves:
+            return spell(halves[token][0]) + spell(halves[token][1])
+        fallback = [old.vocab[BYTE_TOKENS[byte]] for byte in token.encode() if BYTE_TOKENS[byte] in old.vocab]
+        return fallback if old.byte_fallback and len(fallback) == len(token.encode()) else old.unknown_ids
+
+    return spell
+
+
+class _Tree(NamedTuple):
+    """How each id is made."""
+
+    is_symbol: Array  # Whether words start from it: a character, a byte or the unknown token.
+    halves: Int32s  # The two ids that are merged last, or NO_ID twice.
+    lengths: Int64s  # In symbols.
+
+
+def prune(model: Bpe, words: Strings, counts: Int64s, fixed: Array, size: int, threads: int) -> Int64s:
+    """Shrinks a BPE vocabulary by leaf pruning: a token goes only after all the tokens that are built from it.
+
+    A token is always made by the same merge: see `last_merges`. Dropping a token costs one more token for each time
+    that it is made, on the way to longer ones too. If "the" is "th" + "e" and is used 90 times, and "th" is used 10
+    times, then "the" saves 90 tokens and "th" saves 100. So a part never saves less than its whole, and the tokens that
+    save most are a vocabulary in which each one can still be made.
+    """
+    encoder = BpeEncoder(model, frozenset())
+    is_symbol, halves, lengths = _tree_of(model, encoder.stand_ins)
+    is_merged = halves[:, 0] != NO_ID
+    levels = [np.flatnonzero(is_merged & (lengths == length)) for length in np.unique(lengths[is_merged])]
+
+    savings = count_uses(encoder, words, counts, len(fixed), threads)
+    for level in reversed(levels):
+        np.add.at(savings, halves[level], savings[level, None])
+    if model.byte_fallback:  # A character stands for its bytes.
+        savings[is_symbol] *= np.maximum(Strings.of(model.vocab).lengths[is_symbol] - 1, 1)
+
+    # Of equal savings the lower id wins, as it was commoner in the old corpus. But no token comes before its parts.
+    turns = np.arange(len(fixed))
+    for level in levels:
+        turns[level] = np.maximum(level, turns[halves[level]].max(axis=1))
+    order = np.lexsort((lengths, turns, -savings, ~fixed))
+    reachable = fixed | is_symbol | is_merged | model.ignore_merges  # With that option, a whole word needs no merge.
+    return np.sort(order[reachable[order]][:size])
+
+
+def _tree_of(model: Bpe, stand_ins: list[int]) -> _Tree:
+    merges, count = merge_ids(model, model.affixes, frozenset()), len(model.vocab)
+    is_symbol = np.isin(np.arange(count), np.append(character_ids(model.vocab, model.affixes, frozenset()), stand_ins))
+    symbols, lengths = _symbols_of(merges, is_symbol)
+    last = last_merges(ranks_of(merges), symbols, offsets_of(lengths), np.arange(count, dtype=np.int32))
+    halves = np.full((count, 2), NO_ID, np.int32)
+    halves[last != NO_RANK] = merges[last[last != NO_RANK], :2]
+    return _Tree(is_symbol, halves, lengths)
+
+
+def _symbols_of(merges: Int32s, is_symbol: Array) -> tuple[Int32s, Int64s]:
+    """The symbols that spell each token in turn, and their number. Any merge that leads to a token gives the same."""
+    halves, lengths = np.zeros((len(is_symbol), 2), np.int32), is_symbol.astype(np.int64)
+    while len(ready := merges[lengths[merges[:, :2]].all(axis=1) & (lengths[merges[:, 2]] == 0)]):
+        made, first = np.unique(ready[:, 2], return_index=True)
+        halves[made] = ready[first, :2]
+        lengths[made] = lengths[halves[made]].sum(axis=1)
+        merges = merges[lengths[merges[:, 2]] == 0]
+    # Each token is split into its halves, which take their places in it, until only symbols are left.
+    symbols, tokens = np.empty(lengths.sum(), np.int32), np.flatnonzero(lengths)
+    places = offsets_of(lengths)[tokens]
+    while len(tokens):
+        done = is_symbol[tokens]
+        symbols[places[done]] = tokens[done]
+        (left, right), places = halves[tokens[~done]].T, places[~done]
+        tokens, places = np.append(left, right), np.append(places, places + lengths[left])
+    return symbols, lengths

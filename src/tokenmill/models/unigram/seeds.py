@@ -15,7 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import prefetch, unsigned
-from tokenmill.models.unigram.stretches import TASK_CHARACTERS, Stretches, tasks
+from tokenmill.models.unigram.lattice import TASK_CHARACTERS, Stretches, tasks
 from tokenmill.text.strings import offsets_of
 from tokenmill.text.utf8 import CODE_POINTS, read_character
 from tokenmill.types import Array, Floats, Ids, Int32s, Int64s

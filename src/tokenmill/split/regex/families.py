@@ -16,11 +16,16 @@ from numpy.typing import NDArray
 
 from tokenmill.split import unicode
 from tokenmill.split.classes import Classifier
-from tokenmill.split.quiet_places import MARKS
-from tokenmill.split.regex.cased import split_cased
-from tokenmill.split.regex.scanners import split_deepseek, split_gpt2, split_groups, split_llama3, split_spaced
+from tokenmill.split.regex.scanners import (
+    split_cased,
+    split_deepseek,
+    split_gpt2,
+    split_groups,
+    split_llama3,
+    split_spaced,
+)
 from tokenmill.split.regex.syntax import Ahead, Atomic, Chars, Choice, Node, Repeat, Series, parse
-from tokenmill.split.sections import CompiledStep
+from tokenmill.split.sections import CUT_PUNCTUATION, CompiledStep
 from tokenmill.split.unicode import Ranges
 
 _Set = NDArray[np.bool_]  # Over the stretches of a `unicode.partition`.
@@ -36,7 +41,7 @@ _ANY_CASE_SPELLINGS = {
 _KNOWN = {
     "upper": string.ascii_uppercase,
     "lower": string.ascii_lowercase + "ſ",
-    "punctuation": string.punctuation + MARKS,
+    "punctuation": string.punctuation + CUT_PUNCTUATION,
     "newline": "\r\n",
     "slash": "/",
     "ascii": "".join(map(chr, range(0x80))),

@@ -7,8 +7,8 @@ from typing import Any
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, local_path, require_choice
 from tokenmill.storage.files import write_file, writing
+from tokenmill.tokenizer.check import Conversion, Inexpressible
 from tokenmill.tokenizer.convert import to_gguf, to_sentencepiece, to_tiktoken
-from tokenmill.tokenizer.convert.conversion import Conversion, Inexpressible
 from tokenmill.tokenizer.folder import check_writable, read_bytes
 from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
 from tokenmill.types import Json

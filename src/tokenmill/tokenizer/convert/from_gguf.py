@@ -13,8 +13,7 @@ from tokenmill.spec.spec import AddedToken, Spec
 from tokenmill.spec.steps import SPACE, Template
 from tokenmill.tokenizer.convert import from_sentencepiece
 from tokenmill.tokenizer.convert.from_sentencepiece import BPE, BYTE, CONTROL, NORMAL, UNIGRAM, UNKNOWN, USER_DEFINED
-from tokenmill.tokenizer.convert.gguf_file import KEY, read_metadata
-from tokenmill.tokenizer.convert.gguf_names import PRE_TOKENIZERS
+from tokenmill.tokenizer.convert.gguf_file import KEY, PRE_TOKENIZERS, read_metadata
 from tokenmill.types import Json
 
 # GGUF numbers the types of tokens as SentencePiece does. These are its names for the roles, misspelling and all.

@@ -11,11 +11,10 @@ from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.config import Config
 from tokenmill.spec.models import Bpe, numbered
-from tokenmill.spec.patterns import LLAMA3, MATCH_ALL_TEXT
 from tokenmill.spec.presets import byte_level
 from tokenmill.spec.spec import AddedToken, Spec
 from tokenmill.spec.spelling import BYTE_CHARACTERS
-from tokenmill.spec.steps import ByteLevel, Regex, Split, Template, chain
+from tokenmill.spec.steps import LLAMA3, MATCH_ALL_TEXT, ByteLevel, Regex, Split, Template, chain
 from tokenmill.tokenizer.folder import read_settings
 from tokenmill.types import Json
 

@@ -8,19 +8,17 @@ from functools import partial
 from operator import eq
 from typing import NamedTuple
 
-from tokenmill.models.recipe import MAX_VOCABULARY
+from tokenmill.models.algorithms import MAX_VOCABULARY
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Unigram, WordPiece
-from tokenmill.spec.patterns import GPT2, MATCH_ALL_TEXT
 from tokenmill.spec.presets import preset
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import BYTE_OF
-from tokenmill.spec.steps import SPACE, ByteLevel, Other, Regex, Split, Step, flatten
+from tokenmill.spec.steps import GPT2, MATCH_ALL_TEXT, SPACE, ByteLevel, Other, Regex, Split, Step, flatten
+from tokenmill.tokenizer.check import WRITER, Conversion, Inexpressible, describe_step, trial_texts
 from tokenmill.tokenizer.convert import from_gguf, from_sentencepiece, to_sentencepiece
-from tokenmill.tokenizer.convert.conversion import WRITER, Conversion, Inexpressible, describe_step, trial_texts
 from tokenmill.tokenizer.convert.from_sentencepiece import CONTROL, NORMAL, UNUSED, USER_DEFINED
-from tokenmill.tokenizer.convert.gguf_file import KEY, read_metadata, vocabulary_file
-from tokenmill.tokenizer.convert.gguf_names import DIGIT, PRE_TOKENIZERS
+from tokenmill.tokenizer.convert.gguf_file import DIGIT, KEY, PRE_TOKENIZERS, read_metadata, vocabulary_file
 from tokenmill.tokenizer.tokenizer import Tokenizer
 from tokenmill.types import Json
 

@@ -5,13 +5,13 @@ import unicodedata
 from functools import partial
 from typing import Any
 
-from tokenmill.models.recipe import MAX_VOCABULARY
+from tokenmill.models.algorithms import MAX_VOCABULARY
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Unigram
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import SPACE, Metaspace, Other, Prepend, Replace, Split, Step, flatten
+from tokenmill.tokenizer.check import WRITER, Conversion, Inexpressible, describe_step, trial_texts
 from tokenmill.tokenizer.convert import from_sentencepiece
-from tokenmill.tokenizer.convert.conversion import WRITER, Conversion, Inexpressible, describe_step, trial_texts
 from tokenmill.tokenizer.convert.from_sentencepiece import (
     BPE,
     BYTE,

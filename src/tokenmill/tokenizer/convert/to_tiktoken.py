@@ -8,11 +8,10 @@ import orjson
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe
-from tokenmill.spec.patterns import GPT2
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import BYTE_CHARACTERS, BYTE_OF
-from tokenmill.spec.steps import ByteLevel, Regex, Split, Step, flatten
-from tokenmill.tokenizer.convert.conversion import WRITER, Conversion, Inexpressible, describe_step, trial_texts
+from tokenmill.spec.steps import GPT2, ByteLevel, Regex, Split, Step, flatten
+from tokenmill.tokenizer.check import WRITER, Conversion, Inexpressible, describe_step, trial_texts
 from tokenmill.tokenizer.convert.from_tiktoken import WHOLE_TEXT
 
 VERSION = 1

@@ -1,5 +1,6 @@
-"""WordPiece encoding: the longest token that fits, again and again."""
+"""WordPiece: encodes by greedy longest match, and trains, extends and prunes its vocabulary."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -7,12 +8,18 @@ import numpy as np
 from tokenmill.errors import TextError
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import load8
-from tokenmill.models.algorithms import WordEncoder
+from tokenmill.models.algorithms import Recipe, Speller, WordEncoder
+from tokenmill.models.bpe import train as bpe
+from tokenmill.models.pruning import prune_in_rounds
 from tokenmill.models.trie import NONE, ROOT, Trie, build_trie, find_node, longest_prefix
-from tokenmill.spec.models import WordPiece
+from tokenmill.spec.models import Bpe, WordPiece
 from tokenmill.text.strings import Strings
 from tokenmill.text.utf8 import is_continuation
-from tokenmill.types import Bytes, Ids, Int64s
+from tokenmill.types import Array, Bytes, Ids, Int64s
+
+MAX_WORDS = bpe.MAX_WORDS
+BYTES_PER_TOKEN = bpe.BYTES_PER_TOKEN
+memory_needed = bpe.memory_needed
 
 _NO_LIMIT = 1 << 62
 
@@ -79,3 +86,58 @@ def _is_too_long(text: Bytes, begin: int, end: int, max_characters: int) -> bool
         for position in range(begin, end):
             characters -= is_continuation(load8(text, position))
     return characters > max_characters
+
+
+def train(model: WordPiece, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> WordPiece:
+    """As in `tokenizers`: BPE with a subword prefix, of which only the vocabulary is kept."""
+    merging = Bpe().with_affixes(model.continuing_subword_prefix, recipe.end_of_word_suffix)
+    return replace(model, vocab=bpe.train(merging, words, counts, recipe, threads).vocab)
+
+
+def extend(model: WordPiece, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> WordPiece:
+    """Adds tokens by merging those that the model gives each word."""
+    model = model.with_tokens(bpe.new_characters(model, words, counts, recipe))
+    merging, encoder = Bpe(vocab=model.vocab).with_affixes(*model.affixes), WordPieceEncoder(model, frozenset())
+    return replace(model, vocab=bpe.merge_more(merging, encoder, words, counts, recipe, threads).vocab)
+
+
+def speller(old: WordPiece, new: WordPiece) -> Speller:
+    """Longest pieces first, as WordPiece does, but an unknown character does not make the whole token unknown."""
+    known, prefix = old.vocab, old.continuing_subword_prefix
+
+    def spell(token: str) -> list[int]:
+        lead = prefix if token.startswith(prefix) and token != prefix else ""
+        rest = token.removeprefix(lead)
+        pieces: list[int] = []
+        while rest:
+            length = next((n for n in range(len(rest), 0, -1) if lead + rest[:n] in known), 0)
+            pieces += [known[lead + rest[:length]]] if length else old.unknown_ids
+            lead, rest = prefix, rest[max(length, 1) :]
+        return pieces
+
+    return spell
+
+
+def prune(model: WordPiece, words: Strings, counts: Int64s, fixed: Array, size: int, threads: int) -> Int64s:
+    """A word whose tokens all stay is split as before.
+
+    Tokens that the corpus does not use are preferred in the order of their ids, which is roughly by frequency.
+    """
+    return prune_in_rounds(model, words, counts, fixed, size, threads, _split_sizes, lambda: list(model.vocab.items()))
+
+
+def _split_sizes(model: WordPiece) -> Int64s:
+    """The tokens that longest-first matching would give for each token's text, were that token gone."""
+    vocab, prefix = model.vocab, model.continuing_subword_prefix
+
+    def split_size(token: str) -> int:
+        lead = prefix if token.startswith(prefix) else ""
+        rest, size = token[len(lead) :], 0
+        longest = len(rest) - 1
+        while rest:
+            length = next((n for n in range(longest, 1, -1) if lead + rest[:n] in vocab), 1)
+            lead, rest, size = prefix, rest[length:], size + 1
+            longest = len(rest)
+        return size
+
+    return np.fromiter(map(split_size, vocab), np.int64)

@@ -15,16 +15,15 @@ from tokenmill.counts.sampling import Selection
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.allocator import release_freed_memory
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.models.algorithms import trainer
-from tokenmill.models.recipe import Recipe
+from tokenmill.models.algorithms import Recipe, trainer
 from tokenmill.progress import format_count
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.presets import PRESETS
-from tokenmill.tokenizer.bases import load_base
 from tokenmill.tokenizer.loading import locate
 from tokenmill.tokenizer.preparing import cost_of_loading
 from tokenmill.tokenizer.tokenizer import Tokenizer
+from tokenmill.training.base import load_base
 
 Estimate = Callable[[int, int], int]  # The peak of learning from so many words, of so many bytes in all.
 

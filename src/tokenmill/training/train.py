@@ -1,6 +1,7 @@
 """From a corpus or its counts to a checked, saved tokenizer: what `train`, `extend` and the drop-ins share."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,36 +11,45 @@ from typing import Any
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.counts.counts import Counts, ledger_of, settings_of
+from tokenmill.counts.counts import SPLITS, Counts, WordSettings, ledger_of, settings_of, tallies_of
 from tokenmill.counts.mixture import Mixture, mixed
 from tokenmill.counts.runs import WordCounts
-from tokenmill.counts.settings import SPLITS, WordSettings
+from tokenmill.counts.sampling import Selection
 from tokenmill.counts.sources import Sources
 from tokenmill.counts.weights import Weighting
 from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import local_path, require_choice, require_integer
 from tokenmill.execution.compiling import expecting
 from tokenmill.execution.options import RunOptions
-from tokenmill.models.algorithms import encoder_class, extender, trainer
+from tokenmill.execution.resources import MIB, Resources
+from tokenmill.execution.threads import ordered_map
+from tokenmill.models.algorithms import Parity, Recipe, WordEncoder, encoder_class, extender, trainer, word_encoder
 from tokenmill.models.alphabet import choose_alphabet, count_characters
-from tokenmill.models.bpe import compete
 from tokenmill.models.bpe.parity import ParityMerger
-from tokenmill.models.recipe import Parity, Recipe
+from tokenmill.models.bpe.train import train_with_byte_fallback
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
+from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.split.word_rules import MAX_TOKEN_LENGTH
 from tokenmill.text.utf8 import CODE_POINTS
-from tokenmill.tokenizer import superwords
-from tokenmill.tokenizer.assemble import assemble
 from tokenmill.tokenizer.check import check
-from tokenmill.tokenizer.finishing import Finishing
 from tokenmill.tokenizer.folder import check_output
-from tokenmill.tokenizer.selecting import Selected, Stage, estimate_training, for_languages, require_memory
-from tokenmill.tokenizer.shares import report_sources
 from tokenmill.tokenizer.tokenizer import Tokenizer
-from tokenmill.tokenizer.vowel_signs import harm_to_vowel_signs
+from tokenmill.training import superwords
+from tokenmill.training.base import Finishing, assemble
+from tokenmill.training.selection import Selected, Stage, estimate_training, for_languages, require_memory
+from tokenmill.training.superwords import LongWordEncoder
 from tokenmill.types import Json
+
+_LONG_WORD_BYTES = 4 * MIB  # Of each source. Long words hardly repeat, so all of them would be most of its text.
+
+_HINDI_WORD = "किताबें"  # Three letters, and four vowel signs and other combining marks.
+_SCRIPTS = re.compile("[\u0900-\u109f\u1780-\u17ff]")  # From Devanagari to Myanmar, and Khmer.
+_COMMON_WORDS = 5000
+_LEAST_SHARE = 0.01
+_UNSPELL = {ord(character): byte for byte, character in enumerate(BYTE_CHARACTERS)}
+
 
 Inspect = Callable[[WordCounts], None] | None
 
@@ -147,7 +157,7 @@ def _fitter(model: Model, recipe: Recipe, options: TrainingOptions) -> Callable[
     if options.extends:
         return extender(model).extend
     if recipe.characters_compete:
-        return compete.train
+        return train_with_byte_fallback
     return trainer(model).train if options.superwords is None else superwords.train_first_stage
 
 
@@ -177,3 +187,47 @@ def describe_words(mixture: Mixture, selected: Selected, max_words: int | None) 
         "max_words": max_words,
         "trained_words": selected.words,
     }
+
+
+def harm_to_vowel_signs(spec: Spec, words: WordCounts) -> str | None:
+    """One line, if the pipeline deletes or cuts at vowel signs, and the corpus is in a script that needs them."""
+    steps = spec.text_steps().in_library()
+    normal = steps.normalizer.normalize_str(_HINDI_WORD) if steps.normalizer else _HINDI_WORD
+    if not set(_HINDI_WORD) <= set(normal):
+        harm = "deletes some vowel signs; a base that does not strip accents keeps them"
+    elif steps.pre_tokenizer and len(steps.pre_tokenizer.pre_tokenize_str(normal)) > 1:
+        harm = "cuts them at each vowel sign, which takes far more tokens; --like o200k keeps them whole"
+    else:
+        return None
+    common = words.take(np.argpartition(-words.counts, min(_COMMON_WORDS, len(words.counts) - 1))[:_COMMON_WORDS])
+    texts = common.words.to_list()
+    if spec.is_byte_level:
+        texts = [text.translate(_UNSPELL).encode("latin-1", "ignore").decode(errors="ignore") for text in texts]
+    share = common.counts[[bool(_SCRIPTS.search(text)) for text in texts]].sum() / common.counts.sum()
+    if share < _LEAST_SHARE:
+        return None
+    return f"{share:.0%} of the common words are in Devanagari, Thai or a related script, and this pipeline {harm}"
+
+
+def report_sources(mixture: Mixture, model: Model, resources: Resources, *, long_words: bool = False) -> list[Json]:
+    """Says and returns each source's size, share and bytes per token. These come from its counts, not from its text."""
+    encoder = LongWordEncoder(model) if long_words else word_encoder(model, frozenset())
+    sources = mixture.describe()
+    with progress.phase("measuring each source", unit="words") as phase, progress.quietly(True):
+        for source, counts in zip(sources, mixture.parts.values(), strict=True):
+            read = partial(tallies_of, counts, resources.threads, phase)
+            tallies: Iterable[WordCounts] = read()
+            if long_words:
+                tallies = [Selection(read, None, 4 * _LONG_WORD_BYTES, _LONG_WORD_BYTES).take()]
+            tokens = sum(ordered_map(partial(_tokens_in, encoder), tallies, resources.threads))
+            source["bytes_per_token"] = source["bytes"] / tokens if tokens else None
+    for source in sources:
+        rate = f", {source['bytes_per_token']:.2f} bytes per token" if source["bytes_per_token"] else ""
+        progress.note(
+            f"{source['name']}: {progress.format_size(source['bytes'])}, {source['share']:.1%} of the mix{rate}"
+        )
+    return sources
+
+
+def _tokens_in(encoder: WordEncoder, tally: WordCounts) -> int:
+    return int(np.diff(encoder.encode(tally.words)[1]) @ tally.counts)

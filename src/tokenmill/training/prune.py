@@ -6,10 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.counts.counts import Counts, settings_of
+from tokenmill.counts.counts import Counts, WordSettings, settings_of
 from tokenmill.counts.mixture import mixed
 from tokenmill.counts.runs import WordCounts
-from tokenmill.counts.settings import WordSettings
 from tokenmill.counts.sources import Sources
 from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import UsageError
@@ -22,9 +21,9 @@ from tokenmill.spec.spec import Spec
 from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.spec.steps import SPACE, Other
 from tokenmill.tokenizer.check import check
-from tokenmill.tokenizer.selecting import Stage, estimate_keeping, require_memory
 from tokenmill.tokenizer.tokenizer import Tokenizer
-from tokenmill.tokenizer.training import TrainingOptions, describe_words
+from tokenmill.training.selection import Stage, estimate_keeping, require_memory
+from tokenmill.training.train import TrainingOptions, describe_words
 from tokenmill.types import Json
 
 _ALWAYS_KEPT = string.printable + SPACE  # A corpus may lack some of these, but hardly any use of a model does.

@@ -10,24 +10,21 @@ from itertools import pairwise
 import numpy as np
 
 from tokenmill.corpus.corpus import fingerprint_of
-from tokenmill.counts.counts import Counts
-from tokenmill.counts.settings import WordSettings
+from tokenmill.counts.counts import Counts, WordSettings
 from tokenmill.counts.sources import Sources
 from tokenmill.counts.weights import is_number
 from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import UsageError
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.models.algorithms import WordEncoder
-from tokenmill.models.bpe.extend import merge_more
-from tokenmill.models.bpe.train import fit
-from tokenmill.models.recipe import Recipe
+from tokenmill.models.algorithms import Recipe, WordEncoder
+from tokenmill.models.bpe.train import fit, merge_more
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import ByteLevel, Regex, Split, chain, flatten
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, offsets_of
-from tokenmill.tokenizer.selecting import Stage, estimate_training
+from tokenmill.training.selection import Stage, estimate_training
 from tokenmill.types import Ids, Int64s, Json
 
 WORDS_PER_TOKEN = 4

@@ -1,1 +1,0 @@
-"""WordLevel: each word is one token, or unknown."""
