@@ -16,7 +16,7 @@ from support.words import as_arrays, random_words
 import tokenmill
 from tokenmill import Corpus, Tokenizer, TokenmillError
 from tokenmill.models.bpe.train import prune as prune_bpe
-from tokenmill.spec.models import Bpe, numbered
+from tokenmill.spec.models import Bpe, number_tokens
 from tokenmill.spec.spec import Spec
 from tokenmill.tokenizer.tokenizer import definition_of, spec_of
 
@@ -108,7 +108,7 @@ def test_leaf_pruning_against_a_naive_one(seed):
     for _ in range(60):
         tokens = list(dict.fromkeys([*tokens, (rng.choice(tokens) + rng.choice(tokens))[:6]]))
     pairs = [(left, right) for left in tokens for right in tokens if left + right in tokens]
-    ranks = numbered(rng.sample(pairs, len(pairs) * 3 // 4))
+    ranks = number_tokens(rng.sample(pairs, len(pairs) * 3 // 4))
     counted = Counter(word for word in random_words(rng, "abc", 200, 9) if word)
     halves = {token: made[-1][1] for token in tokens if (made := merged_by_hand(token, ranks)) and made[-1][0] == token}
     made = Counter(token for word in counted.elements() for token, _ in merged_by_hand(word, ranks))
@@ -118,11 +118,11 @@ def test_leaf_pruning_against_a_naive_one(seed):
         cost += made[leaf]
         del halves[leaf]
 
-    model = Bpe(vocab=numbered(tokens), merges=list(map(list, ranks)))
+    model = Bpe(vocab=number_tokens(tokens), merges=list(map(list, ranks)))
     small = model.only(prune_bpe(model, *as_arrays(counted), np.arange(len(tokens)) < 3, size, 2).tolist())
     assert len(small.vocab) == size
     assert sum(count for token, count in made.items() if token not in small.vocab) == cost
-    left = numbered(list(map(tuple, small.merges)))
+    left = number_tokens(list(map(tuple, small.merges)))
     assert all(merged_by_hand(token, left)[-1][0] == token for token in small.vocab if len(token) > 1)
 
 

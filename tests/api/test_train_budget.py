@@ -14,9 +14,9 @@ import tokenmill
 from tokenmill import Corpus, TokenmillError
 from tokenmill.corpus.corpus import as_corpus
 from tokenmill.counts.counter import cut_documents
-from tokenmill.counts.job import counting
+from tokenmill.counts.job import count_corpus
 from tokenmill.counts.runs import WordCounts
-from tokenmill.counts.sampling import Selection
+from tokenmill.counts.sampling import PrioritySample
 from tokenmill.execution.options import RunOptions
 from tokenmill.execution.resources import MIB
 from tokenmill.models.bpe import parity
@@ -47,7 +47,7 @@ def ways_out(job, **options):
 
 
 def test_a_refusal_of_superwords_speaks_for_both_stages(tmp_path, monkeypatch):
-    monkeypatch.setattr(bpe, "memory_needed", lambda words, size, recipe: size << 16)
+    monkeypatch.setattr(bpe, "estimate_memory", lambda words, size, recipe: size << 16)
 
     def train(**options):
         return tokenmill.train(DOCUMENTS, like="o200k", vocab_size=400, superwords=0.2, work_dir=tmp_path, **options)
@@ -100,9 +100,9 @@ def test_words_that_are_too_many_to_rank_are_refused_and_never_sampled(tmp_path,
 def test_a_selection_knows_the_size_of_another():
     words = sorted({word for text in DOCUMENTS for word in text.split()})
     tally = WordCounts(Strings.of(words), np.arange(len(words)) % 7 + 1)
-    chosen = Selection(lambda: [tally], 300, 0)
+    chosen = PrioritySample(lambda: [tally], 300, 0)
     for other in (1, 100, 300, 500, None):
-        real = Selection(lambda: [tally], other, 0)
+        real = PrioritySample(lambda: [tally], other, 0)
         count, size = chosen.size_under(other)
         assert count == real.words and real.size <= size <= real.size * (1.25 if other == 500 else 1)
 
@@ -124,9 +124,9 @@ def test_documents_are_cut_before_a_space_or_between_characters():
 def test_long_documents_are_cut_alike_however_they_are_read(tmp_path, batch_bytes):
     texts = [sentences(0, "abcж", 9000), "short", "中" * 7000 + " a " + "😀" * 3000]
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
-    settings = replace(superwords.long_words(preset("o200k")), max_document_bytes=500)
+    settings = replace(superwords.build_long_word_settings(preset("o200k")), max_document_bytes=500)
     run = RunOptions.of(None, replace(EAGER, batch_bytes=batch_bytes, checkpoint_seconds=60), None, tmp_path / "work")
-    with counting(as_corpus(tmp_path / "a.jsonl"), settings, run) as counted:
+    with count_corpus(as_corpus(tmp_path / "a.jsonl"), settings, run) as counted:
         found, summary = as_counter(counted.counts), counted.counts.summary
     split = settings.spec.text_steps().in_library().pre_tokenizer.pre_tokenize_str
     assert found == Counter(word for part in cut_documents(Strings.of(texts), 500).to_list() for word, _ in split(part))

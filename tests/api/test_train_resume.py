@@ -129,7 +129,7 @@ def test_a_generators_counts_outlive_the_training_step(tmp_path, monkeypatch, ca
 
 
 def test_too_little_memory_names_what_would_fit_and_keeps_the_counts(corpus, tmp_path, monkeypatch, counted_bytes):
-    monkeypatch.setattr(bpe, "memory_needed", lambda words, size, recipe: words << 20)
+    monkeypatch.setattr(bpe, "estimate_memory", lambda words, size, recipe: words << 20)
     options = {"memory": "600M", "work_dir": tmp_path / "work", **TRAINING}
     with pytest.raises(TokenmillError, match=r"--memory \d+M, or --max-words \d+; the counts are kept in") as caught:
         tokenmill.train(corpus, **options)

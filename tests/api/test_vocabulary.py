@@ -17,8 +17,8 @@ from tokenizers import pre_tokenizers
 
 import tokenmill
 from tokenmill import Corpus, TokenmillError
-from tokenmill.counts.counts import tallies_of
-from tokenmill.counts.sampling import Selection
+from tokenmill.counts.counts import iter_tallies
+from tokenmill.counts.sampling import PrioritySample
 from tokenmill.counts.table import WordTable
 from tokenmill.progress import Phase
 from tokenmill.spec.spelling import BYTE_CHARACTERS
@@ -209,10 +209,10 @@ def test_sampled_superwords_resume_and_depend_on_the_options_alone(tmp_path, mon
 
 
 def test_a_sample_keeps_to_its_bytes_however_the_words_arrive():
-    [tally] = tallies_of(tokenmill.count(messy_documents(5, 300)), 1, Phase("", None, "", 0))
+    [tally] = iter_tallies(tokenmill.count(messy_documents(5, 300)), 1, Phase("", None, "", 0))
     count = len(tally.counts)
     parts = [tally.slice(start, min(start + 50, count)) for start in range(0, count, 50)]
-    whole, streamed = (Selection(lambda at=at: at, None, 0, 2000).take() for at in ([tally], parts))
+    whole, streamed = (PrioritySample(lambda at=at: at, None, 0, 2000).take() for at in ([tally], parts))
     assert 2000 - tally.words.lengths.max() <= whole.words.size <= 2000 < tally.words.size
     assert (whole.words.to_list(), whole.counts.tolist()) == (streamed.words.to_list(), streamed.counts.tolist())
 

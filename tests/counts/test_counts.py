@@ -14,8 +14,8 @@ import tokenmill
 from tokenmill import Counts, TokenmillError
 from tokenmill.counts import counts as counts_module
 from tokenmill.counts import parquet, runs
-from tokenmill.counts.runs import MemoryRun, RunFile, WordCounts, summed
-from tokenmill.counts.sampling import Selection
+from tokenmill.counts.runs import MemoryRun, RunFile, WordCounts, sum_runs
+from tokenmill.counts.sampling import PrioritySample
 from tokenmill.execution.resources import PROCESS_BYTES, THREAD_BYTES, Resources
 from tokenmill.text.strings import Strings
 
@@ -63,11 +63,11 @@ def test_the_file_is_the_same_for_any_threads_batch_size_and_spilling(tmp_path, 
 
 
 def test_words_with_one_hash_stay_apart(monkeypatch):
-    monkeypatch.setattr(runs, "hashes_of", lambda words: words.lengths % 2)
+    monkeypatch.setattr(runs, "hash_strings", lambda words: words.lengths % 2)
     rng = random.Random(0)
     parts = [Counter("".join(rng.choices("ab", k=rng.randint(1, 5))) for _ in range(50)) for _ in range(3)]
     orders = [
-        WordCounts.concatenate(list(summed([MemoryRun.of(tally_of(part)) for part in order], 1)))
+        WordCounts.concatenate(list(sum_runs([MemoryRun.of(tally_of(part)) for part in order], 1)))
         for order in (parts, parts[::-1])
     ]
     assert dict(zip(orders[0].words.to_list(), orders[0].counts.tolist(), strict=True)) == sum(parts, Counter())
@@ -100,7 +100,9 @@ def test_added_counts_train_as_the_whole_corpus_does(tmp_path, monkeypatch):
 def test_counts_stay_exact_past_32_bits():
     counts = tokenmill.count(["a a a b"], like="gpt2")
     for _ in range(32):
-        counts = Counts(counts_module.settings_of(counts), counts_module.ledger_of(counts), [_merged(counts + counts)])
+        counts = Counts(
+            counts_module.get_settings(counts), counts_module.get_statistics(counts), [_merged(counts + counts)]
+        )
     assert as_counter(counts) == {"a": 2**32, "Ġa": 2**33, "Ġb": 2**32}
 
 
@@ -163,9 +165,9 @@ ZIPF = {f"w{rank}": max(20_000 // rank, 1) for rank in range(1, 60_001)}
 
 
 def selected(max_words, step, room):
-    tally = WordCounts.concatenate(list(summed([MemoryRun.of(tally_of(ZIPF))], 1)))
+    tally = WordCounts.concatenate(list(sum_runs([MemoryRun.of(tally_of(ZIPF))], 1)))
     parts = [tally.slice(start, min(start + step, len(ZIPF))) for start in range(0, len(ZIPF), step)]
-    selection = Selection(lambda: parts, max_words, room)
+    selection = PrioritySample(lambda: parts, max_words, room)
     words, weights = selection.take()
     assert (selection.words, selection.size) == (len(words), words.size)
     return selection.threshold, dict(zip(words.to_list(), weights.tolist(), strict=True))

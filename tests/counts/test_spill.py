@@ -12,7 +12,7 @@ from support.counting import EAGER, as_counter
 
 import tokenmill
 from tokenmill.counts.job import WorkFolder
-from tokenmill.counts.runs import MAX_FILES, RunStore, TemporaryFiles, WordCounts, summed
+from tokenmill.counts.runs import MAX_FILES, RunStore, TemporaryFiles, WordCounts, sum_runs
 from tokenmill.counts.table import WordTable
 from tokenmill.text.strings import Strings
 
@@ -22,7 +22,7 @@ WORDS = ["".join(letters) for letters in itertools.product("abcdefgh", repeat=4)
 
 
 def total_of(runs):
-    words, counts = WordCounts.concatenate(list(summed(runs, 1)))
+    words, counts = WordCounts.concatenate(list(sum_runs(runs, 1)))
     return dict(zip(words.to_list(), counts.tolist(), strict=True))
 
 

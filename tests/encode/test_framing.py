@@ -57,7 +57,11 @@ def test_a_choice_replaces_the_tokenizers_own():
 
 @pytest.mark.parametrize(
     ("choice", "message"),
-    [(None, "--eos-token.*--no-eos.*'<s>', '</s>', '<x>'"), ("<y>", "not in the vocabulary.*'<x>'"), (2, "spelling")],
+    [
+        (None, "--eos-token.*--no-eos.*'<s>', '</s>', '<x>'"),
+        ("<y>", "not in the vocabulary.*'<x>'"),
+        (2, "a token's text"),
+    ],
 )
 def test_errors_show_the_way_out(choice, message):
     with pytest.raises(UsageError, match=message):

@@ -26,7 +26,7 @@ def assert_any_length_agrees(tokenizer, texts, parse_special):
     for text, ids in zip(texts, tokenizer.encode_batch(texts, parse_special=parse_special), strict=True):
         assert tokenizer.encode(text, parse_special=parse_special).tolist() == ids.tolist(), text
         assert len(tokenizer.offsets(text, parse_special=parse_special)) == len(ids), text
-    short = tokenizer._engines.short_encoder(tokenizer._parsed(parse_special))
+    short = tokenizer._encoders.short_encoder(tokenizer._parsed(parse_special))
     return sum(short.encode(text) is not None for text in texts) / len(texts)
 
 
@@ -73,7 +73,7 @@ def test_words_are_the_librarys(pre_tokenizer):
     split = {text: words for text in texts if (words := splitter.split(text)) is not None}
     assert len(split) > 0.9 * len(texts)
     for text, words in split.items():
-        assert list(map(splitter.spell, words)) == [word for word, _ in library.pre_tokenize_str(text)], text
+        assert list(map(splitter.map_bytes, words)) == [word for word, _ in library.pre_tokenize_str(text)], text
 
 
 def test_offsets_of_a_special_token_that_stays_text():

@@ -9,7 +9,7 @@ from support import pipelines as p
 from tokenmill.encode.encoder import Encoder
 from tokenmill.models.algorithms import MAX_VOCABULARY
 from tokenmill.models.bpe.apply import apply_merges
-from tokenmill.models.bpe.ranks import ranks_of
+from tokenmill.models.bpe.ranks import build_ranks
 from tokenmill.spec.spelling import BYTE_CHARACTERS
 
 pytestmark = pytest.mark.kernels
@@ -70,6 +70,6 @@ def test_the_table_has_each_pair_and_no_other(count):
     results = {(left, right): [result] for left, right, result in merges.tolist()}  # Of equal pairs, the last.
     pairs = [(left, right) for left in ids.tolist() for right in ids.tolist()]
     symbols, offsets = np.array(pairs, np.int32).ravel(), np.arange(0, 2 * len(pairs) + 1, 2)
-    apply_merges(ranks_of(merges), symbols, offsets, np.diff(offsets))
+    apply_merges(build_ranks(merges), symbols, offsets, np.diff(offsets))
     found = [word.tolist() for word in np.split(symbols[: offsets[-1]], offsets[1:-1])]
     assert found == [results.get(pair, list(pair)) for pair in pairs]

@@ -59,9 +59,9 @@ def test_a_word_whose_probability_is_out_of_the_range_of_floats(probability):
 
 
 def test_long_words_are_cut_between_characters_and_lose_nothing():
-    counted = {"a": 2, "a" + "中😀" * 5000: 3, "b" * lattice.STRETCH_BYTES: 5, "é" * 4096 + "c": 7}
+    counted = {"a": 2, "a" + "中😀" * 5000: 3, "b" * lattice.SEQUENCE_BYTES: 5, "é" * 4096 + "c": 7}
     counts, _ = lattice_of(counted, "abcé中😀").expect(np.full(6, 0.1), [].append)
-    assert counts.tolist() == pytest.approx([5, 5 * lattice.STRETCH_BYTES, 7, 7 * 4096, 15_000, 15_000])
+    assert counts.tolist() == pytest.approx([5, 5 * lattice.SEQUENCE_BYTES, 7, 7 * 4096, 15_000, 15_000])
 
 
 def seeds_of(counted, letters, **options):

@@ -55,7 +55,7 @@ def test_it_is_compiled_and_gives_the_words_of_the_library(name):
 
 @pytest.mark.parametrize("name", SCANNED)
 def test_it_needs_no_automaton(name):
-    assert not Pipeline(p.typed(spec_of(name)), parse_special=True).reaches_far
+    assert not Pipeline(p.typed(spec_of(name)), parse_special=True).has_unbounded_context
 
 
 @pytest.mark.parametrize("name", DISTINCT)

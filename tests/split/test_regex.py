@@ -137,8 +137,9 @@ def test_fixed_words_and_runs_of_classes(pattern, keeps_rest):
     texts = ["".join(rng.choices(pieces, k=rng.randint(0, 30))) for _ in range(500)]
     step = p.split(pattern) if keeps_rest else p.split(pattern, "Removed", invert=True)
     for before in ([], [p.split("b", "MergedWithNext", kind="String")]):
-        assert not p.assert_same_words(p.make_spec(None, p.sequence("pretokenizers", *before, step)), texts).reaches_far
+        pipeline = p.assert_same_words(p.make_spec(None, p.sequence("pretokenizers", *before, step)), texts)
+        assert not pipeline.has_unbounded_context
 
 
 def is_scanned(pattern):
-    return not Pipeline(p.typed(p.make_spec(None, p.split(pattern))), parse_special=True).reaches_far
+    return not Pipeline(p.typed(p.make_spec(None, p.split(pattern))), parse_special=True).has_unbounded_context

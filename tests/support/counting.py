@@ -15,7 +15,7 @@ from pathlib import Path
 from support.interrupted import at_call
 
 import tokenmill
-from tokenmill.counts.counts import tallies_of
+from tokenmill.counts.counts import iter_tallies
 from tokenmill.counts.table import WordTable
 from tokenmill.execution.resources import Resources
 from tokenmill.progress import Phase
@@ -27,7 +27,7 @@ FAILED = 3
 
 def as_counter(counts):
     found = Counter()
-    for words, numbers in tallies_of(counts, 1, Phase("", None, "", 0)):
+    for words, numbers in iter_tallies(counts, 1, Phase("", None, "", 0)):
         listed = words.to_list()
         assert found.keys().isdisjoint(listed) and len(set(listed)) == len(listed)
         found.update(dict(zip(listed, numbers.tolist(), strict=True)))

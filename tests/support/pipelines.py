@@ -115,7 +115,7 @@ def library_words(tokenizer, text):
 
 def our_words(pipeline, documents):
     """The words of all documents, split as one batch."""
-    return pipeline.spell(Strings.of(pipeline.split(Batch(Strings.of(documents))).to_list())).to_list()
+    return pipeline.map_bytes(Strings.of(pipeline.split(Batch(Strings.of(documents))).to_list())).to_list()
 
 
 def assert_same_words(spec, documents):

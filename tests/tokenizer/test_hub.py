@@ -18,7 +18,7 @@ from support.pipelines import json_of
 from support.real import mistral_model
 
 from tokenmill import Tokenizer
-from tokenmill.spec.presets import matching_preset
+from tokenmill.spec.presets import match_preset
 from tokenmill.training.base import load_base
 
 CLIENT = """
@@ -153,4 +153,4 @@ def test_a_gated_or_missing_model_names_the_way_out(ask):
     ],
 )
 def test_matching_preset(name, preset):
-    assert matching_preset(name) == preset
+    assert match_preset(name) == preset

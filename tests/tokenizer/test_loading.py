@@ -22,7 +22,7 @@ from tokenmill import Tokenizer, TokenmillError
 from tokenmill.spec import library
 from tokenmill.spec.presets import PRESETS
 from tokenmill.tokenizer.tokenizer import config_of, files_of, spec_of
-from tokenmill.training.base import load_base, special_tokens
+from tokenmill.training.base import load_base, parse_special_tokens
 
 DEEPSEEK = ["<\uff5cbegin▁of▁sentence\uff5c>", "<\uff5cend▁of▁sentence\uff5c>", "<\uff5c▁pad▁\uff5c>"]
 SPECIALS = {
@@ -49,7 +49,7 @@ def write_spec(path, spec):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_is_canonical_and_has_its_special_tokens(name):
-    base = load_base(name).with_specials(special_tokens(["<extra>"]))
+    base = load_base(name).with_specials(parse_special_tokens(["<extra>"]))
     tokens, bos, eos = SPECIALS[name]
     reference = library.load(json_of(base))
     assert library.describe(reference) == json_of(base)
@@ -94,7 +94,7 @@ def test_a_damaged_list_of_tokens_is_named(tmp_path, key, value):
 
 
 def test_added_tokens_get_the_ids_that_the_library_gives_them(tmp_path):
-    spec = json_of(load_base("gpt2").with_specials(special_tokens(["<a>", "<b>"])))
+    spec = json_of(load_base("gpt2").with_specials(parse_special_tokens(["<a>", "<b>"])))
     spec["added_tokens"] = [{**token, "id": 90 - token["id"]} for token in reversed(spec["added_tokens"])]
     path = write_spec(tmp_path / "odd.json", spec)
     assert Tokenizer.load(path).summary["special_tokens"] == library_tokenizer(path).get_vocab()

@@ -9,7 +9,7 @@ from support.retraining import code_lines, library_tokenizer, own_ids
 
 import tokenmill
 from tokenmill import Tokenizer
-from tokenmill.spec.library import words_of
+from tokenmill.spec.library import split_words
 from tokenmill.tokenizer.loading import PROBES
 
 STEPS = "Steps:\n\n1. Boil"
@@ -42,5 +42,5 @@ def test_the_line_appears_just_where_the_real_class_differs(like, tmp_path, caps
         (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": f"{name}Tokenizer"}))
         rebuilt = transformers.AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
         Tokenizer.load(tmp_path)
-        differs = any(words_of(rebuilt, text) != words_of(library, text) for text in PROBES)
+        differs = any(split_words(rebuilt, text) != split_words(library, text) for text in PROBES)
         assert (f"the {name}Tokenizer of" in capsys.readouterr().err) == differs, name

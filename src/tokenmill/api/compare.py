@@ -16,11 +16,11 @@ from tokenmill.counts.sources import as_text, check_keywords
 from tokenmill.errors import TokenmillError, UsageError, local_path
 from tokenmill.execution.compiling import expecting
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.models.algorithms import encoder_class
+from tokenmill.models.algorithms import get_encoder_class
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.storage.files import write_file, writing
 from tokenmill.tokenizer.folder import check_writable
-from tokenmill.tokenizer.preparing import cost_of_loading
+from tokenmill.tokenizer.preparing import estimate_loading
 from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
 from tokenmill.types import Json
 
@@ -50,7 +50,7 @@ def compare(
         resources = Resources.of(threads, memory)
         page = None if html is None else _checked_page(local_path("html", html), overwrite)
         grouping = _grouping(on, by, reading, resources.memory)
-        places, costs = zip(*(cost_of_loading(source) for _, source in named), strict=True)
+        places, costs = zip(*(estimate_loading(source) for _, source in named), strict=True)
         # The library holds one tokenizer again at a time, for the round trips and for the page.
         # What it frees after the one is not always reused for the other.
         resources = resources.holding(sum(costs) + 2 * max(costs), "comparing these tokenizers")
@@ -80,7 +80,7 @@ def compare(
 def _steps_of(tokenizer: Tokenizer) -> tuple[Pipeline, Any]:
     """What leads to its kernels, so that the first tokenizer's phase of compiling serves all."""
     with progress.quietly(True):
-        return Pipeline(spec_of(tokenizer), parse_special=False), encoder_class(spec_of(tokenizer).model)
+        return Pipeline(spec_of(tokenizer), parse_special=False), get_encoder_class(spec_of(tokenizer).model)
 
 
 def _named(tokenizers: Any) -> list[tuple[str, Any]]:

@@ -7,14 +7,14 @@ from typing import Any, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Reading
-from tokenmill.counts.counts import SPLITS, Counts, WordSettings, check_output, ledger_of
-from tokenmill.counts.job import counting
+from tokenmill.counts.counts import SPLITS, Counts, WordSettings, check_output, get_statistics
+from tokenmill.counts.job import count_corpus
 from tokenmill.counts.sources import as_text, check_keywords
 from tokenmill.errors import TokenmillError, require_choice
 from tokenmill.execution.options import RunOptions
 from tokenmill.spec.presets import DEFAULT_PRESET
 from tokenmill.storage.folders import Location, file_at
-from tokenmill.training.base import special_tokens
+from tokenmill.training.base import parse_special_tokens
 from tokenmill.training.selection import load_base_within
 
 
@@ -43,16 +43,16 @@ def count(
         text = as_text(corpus, **reading)
         base, resources = load_base_within(like, run.resources)
         run = replace(run, resources=resources)
-        settings = WordSettings.of(base.with_specials(special_tokens(special)).spec, split)
+        settings = WordSettings.of(base.with_specials(parse_special_tokens(special)).spec, split)
         if output is not None:
             check_output(output, overwrite=overwrite)
             _try_writing(output)
-        with counting(text, settings, run) as counted:
-            if not ledger_of(counts := counted.counts).bytes:
+        with count_corpus(text, settings, run) as counted:
+            if not get_statistics(counts := counted.counts).bytes:
                 raise TokenmillError("the corpus has no text; check the files and --column")
             if output is not None:
                 counts.save(output, overwrite=overwrite)
-        read = ledger_of(counts)
+        read = get_statistics(counts)
         saved = "" if output is None else f": {progress.format_count(len(counts), 'distinct word')}, saved in {output}"
         documents = progress.format_count(read.documents, "document")
         progress.note(f"counted {documents} ({progress.format_size(read.bytes)}){saved}")

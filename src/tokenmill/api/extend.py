@@ -16,7 +16,7 @@ from tokenmill.spec.definition import Definition
 from tokenmill.spec.spec import AddedToken
 from tokenmill.tokenizer.check import check
 from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
-from tokenmill.training.base import assemble, extensible, special_tokens, with_new_specials
+from tokenmill.training.base import add_specials, assemble, make_extensible, parse_special_tokens
 from tokenmill.training.selection import load_old_tokenizer
 from tokenmill.training.train import TrainingOptions, train_tokenizer
 
@@ -55,7 +55,7 @@ def extend(
         check_keywords(extend, reading)
         run = RunOptions.of(threads, memory, cluster, work_dir)
         options = TrainingOptions.of(run, split, max_words, output, overwrite)
-        given, weighting = special_tokens(special), Weighting.of(weights, alpha)
+        given, weighting = parse_special_tokens(special), Weighting.of(weights, alpha)
         if corpus is None:
             learning = add, split, min_frequency or None, max_token_length, max_words, weights, alpha, *reading.values()
             if any(option is not None for option in learning) or not (given or chat_template):
@@ -83,8 +83,8 @@ def _prepare(
     tokenizer: Tokenizer, add: int, specials: list[AddedToken], template: object
 ) -> tuple[Definition, Definition]:
     """Gives the old tokenizer, and the same with its new special tokens and chat template."""
-    old = extensible(definition_of(tokenizer).as_base(), add)
-    base = with_new_specials(old, specials) if specials else old
+    old = make_extensible(definition_of(tokenizer).as_base(), add)
+    base = add_specials(old, specials) if specials else old
     if template is not None:
         from tokenmill.encode.chat.options import adopt_template
 

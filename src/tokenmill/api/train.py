@@ -7,9 +7,9 @@ from typing import Any, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Reading
-from tokenmill.counts.counts import Counts, settings_of
+from tokenmill.counts.counts import Counts, get_settings
 from tokenmill.counts.sources import Sources, as_sources, check_keywords
-from tokenmill.counts.weights import Weighting, positive_numbers, require_one_each
+from tokenmill.counts.weights import Weighting, require_one_each, require_positive_numbers
 from tokenmill.errors import TokenmillError, UsageError, require_choice, require_integer
 from tokenmill.execution.options import RunOptions
 from tokenmill.models.algorithms import MAX_VOCABULARY, Parity, Recipe
@@ -17,7 +17,7 @@ from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.presets import DEFAULT_PRESET, PRESETS, preset
 from tokenmill.tokenizer.tokenizer import Tokenizer
-from tokenmill.training.base import Finishing, recipe_for, special_tokens
+from tokenmill.training.base import FinishingOptions, complete_recipe, parse_special_tokens
 from tokenmill.training.selection import load_base_within
 from tokenmill.training.train import TrainingOptions, train_tokenizer
 
@@ -73,7 +73,10 @@ def train(
         check_keywords(train, reading)
         vocab_size = require_integer("vocab_size", vocab_size, maximum=MAX_VOCABULARY)
         recipe = Recipe.of(vocab_size, min_frequency, max_token_length)
-        given, finishing = special_tokens(special), Finishing.of(reserve, specials, chat_template, pad_token)
+        given, finishing = (
+            parse_special_tokens(special),
+            FinishingOptions.of(reserve, specials, chat_template, pad_token),
+        )
         weighting = Weighting.of(weights, alpha)
         run = RunOptions.of(threads, memory, cluster, work_dir)
         options = TrainingOptions.of(run, split, max_words, output, overwrite)
@@ -93,7 +96,7 @@ def train(
         )
         late = frozenset(finished.spec.added.keys() - base.spec.added.keys())
         options = replace(options, weighting=weighting, finishing=finishing, superwords=superwords, late_tokens=late)
-        return train_tokenizer(sources, finished, recipe_for(finished, recipe), options)
+        return train_tokenizer(sources, finished, complete_recipe(finished, recipe), options)
 
 
 def _parity(ratios: object, after: object, weighting: Weighting, sources: Sources, model: Model) -> Parity | None:
@@ -106,7 +109,7 @@ def _parity(ratios: object, after: object, weighting: Weighting, sources: Source
         raise UsageError("--parity balances the sources by itself; leave out --weights and --alpha")
     if not isinstance(model, Bpe):
         raise UsageError(f"--parity is a way to choose BPE merges, and this base is {model.name}; use --alpha instead")
-    checked = positive_numbers("parity", ratios)
+    checked = require_positive_numbers("parity", ratios)
     require_one_each("parity", checked, len(sources))
     return Parity(checked, ordinary)
 
@@ -124,7 +127,7 @@ def _characters_compete(characters: object, model: Model) -> bool:
 
 def _base_of_counts(counts: Counts) -> Definition:
     """The preset that the counts were made like, with whatever else was cut out of them as its special tokens."""
-    counted = settings_of(counts).spec
+    counted = get_settings(counts).spec
     for name in PRESETS:
         base = preset(name)
         if base.spec.text_steps() == counted.text_steps() and base.spec.added.keys() <= counted.added.keys():

@@ -129,32 +129,35 @@ class Totals:
         return {
             "vocab_size": self.vocab_size,
             "tokens": tokens,
-            "tokens_saved": _ratio(baseline - tokens, baseline),
-            "bytes_per_token": _ratio(source["bytes"], tokens),
-            "tokens_per_word": _ratio(tokens, source["words"]),
-            "unknown_rate": _ratio(unknown, tokens),
+            "tokens_saved": _divide(baseline - tokens, baseline),
+            "bytes_per_token": _divide(source["bytes"], tokens),
+            "tokens_per_word": _divide(tokens, source["words"]),
+            "unknown_rate": _divide(unknown, tokens),
             "dropped_characters": dropped,
-            "byte_fallback_rate": _ratio(fallbacks, tokens),
-            "vocabulary_used": _ratio(used, self.vocab_size),
+            "byte_fallback_rate": _divide(fallbacks, tokens),
+            "vocabulary_used": _divide(used, self.vocab_size),
             "round_trip_failures": failures,
         }
 
 
-def fairness(sources: Sequence[Json], number: int) -> Json:
+def measure_fairness(sources: Sequence[Json], number: int) -> Json:
     """How evenly the tokenizer of that `number` serves the sources that have text."""
     costs = {index: at["tokenizers"][number]["tokens"] / at["bytes"] for index, at in enumerate(sources) if at["bytes"]}
     if len(costs) < 2 or not any(costs.values()):
         return {"gini": None, "worst_source": None}
     worst = sources[max(costs, key=costs.__getitem__)]
     rate = worst["tokenizers"][number]["bytes_per_token"]
-    return {"gini": gini(list(costs.values())), "worst_source": {"name": worst["name"], "bytes_per_token": rate}}
+    return {
+        "gini": compute_gini(list(costs.values())),
+        "worst_source": {"name": worst["name"], "bytes_per_token": rate},
+    }
 
 
-def gini(values: Sequence[float]) -> float:
+def compute_gini(values: Sequence[float]) -> float:
     """Half the mean difference between two of the values, as a share of their mean: 0 if all are equal."""
     count = len(values)
     return float(np.sort(values) @ (2 * np.arange(count) - count + 1) / (count * sum(values)))
 
 
-def _ratio(part: int, whole: int) -> float | None:
+def _divide(part: int, whole: int) -> float | None:
     return part / whole if whole else None

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.comparison.counting import FALLBACK, UNKNOWN, Totals, Usage, count_ids, count_words, fairness
+from tokenmill.comparison.counting import FALLBACK, UNKNOWN, Totals, Usage, count_ids, count_words, measure_fairness
 from tokenmill.comparison.grouping import MAX_VALUES, Grouping, Stretch
 from tokenmill.encode.encoder import Encoder
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import ordered_map
-from tokenmill.models.algorithms import word_encoder
+from tokenmill.models.algorithms import build_word_encoder
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Unigram
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.spec.spelling import TO_LATIN_1
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import Strings, offsets_of
@@ -33,10 +33,8 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Multiples of it fall evenly over 2**6
 
 EXAMPLES = 10
 
-_AS_LATIN_1 = {ord(character): byte for byte, character in enumerate(BYTE_CHARACTERS)}
 
-
-class Compared:
+class ComparedTokenizer:
     """A tokenizer under comparison."""
 
     def __init__(self, name: str, tokenizer: Tokenizer, cache_bytes: int) -> None:
@@ -66,7 +64,7 @@ class _Task:
     stretch: Stretch
     chunk: Chunk
     tokenizers: Sequence[int]  # Those that encode it.
-    original: bool  # Whether it counts as text read, and is not a piece cut anew for one tokenizer.
+    original: bool  # Whether it counts as text read, and is not a fragment cut anew for one tokenizer.
     joined: bool = False  # Whether its first word began in the fragment before.
 
 
@@ -97,7 +95,7 @@ class Comparison:
         self._grouping, self._resources = grouping, resources
         cache_bytes = min(CACHE_BYTES, max(resources.spare // (2 * len(tokenizers)), MIB))
         with progress.phase("preparing the tokenizers"):
-            self._compared = [Compared(name, tokenizer, cache_bytes) for name, tokenizer in tokenizers]
+            self._compared = [ComparedTokenizer(name, tokenizer, cache_bytes) for name, tokenizer in tokenizers]
         sources, open_sources = (MAX_VALUES, MAX_VALUES) if grouping.interleaved else (len(grouping.names), 1)
         self._totals = [Totals(len(each.kinds), sources, open_sources) for each in self._compared]
         self._text, self._ledger = np.zeros((sources, 4), np.int64), Ledger()
@@ -110,7 +108,7 @@ class Comparison:
         size, sources = None if None in sizes else sum(filter(None, sizes)), np.zeros(1, np.int64)
         with progress.phase("comparing", size) as phase:
             for measured in ordered_map(self._measure, self._tasks(), self._resources.threads):
-                if batch := measured.batch:  # Any other piece is of the same document as the batch before it.
+                if batch := measured.batch:  # Any other fragment is of the same document as the batch before it.
                     sources = self._grouping.sources(measured.stretch, batch)
                     self._add_text(measured, batch, sources)
                     phase.advance(batch.source_bytes if size else batch.documents.size)
@@ -127,7 +125,7 @@ class Comparison:
                 chunks = shard.within(resources.memory).chunks(resources.batch_bytes)
                 for chunk in chunks:
                     if _continues(chunk):
-                        yield from self._fragment_tasks(stretch, shard.name, _one_document(chunk, chunks))
+                        yield from self._fragment_tasks(stretch, shard.name, _iter_fragments(chunk, chunks))
                     else:
                         yield _Task(stretch, chunk, everyone, original=True)
 
@@ -139,13 +137,15 @@ class Comparison:
             for each, copy in zip(self._compared, copies, strict=True)
         ]
         in_word = False
-        for original, *pieces in zip_longest(originals, *recut):
+        for original, *recut_fragments in zip_longest(originals, *recut):
             if original:
                 batch = original.parse()
                 text = batch.documents[0]
                 yield _Task(stretch, batch, (), True, joined=in_word and not text[:1].isspace())
                 in_word = not text[-1:].isspace()
-            yield from (_Task(stretch, piece, [number], False) for number, piece in enumerate(pieces) if piece)
+            yield from (
+                _Task(stretch, fragment, [number], False) for number, fragment in enumerate(recut_fragments) if fragment
+            )
 
     def _measure(self, task: _Task) -> _Measured:
         batch = task.chunk.parse()
@@ -211,7 +211,11 @@ class Comparison:
                 for each, totals, row in zip(self._compared, self._totals, rows, strict=True)
             ]
         vocabularies = [
-            {"name": each.name, **fairness(sources, number), **health_of(spec_of(each.tokenizer), totals.seen)}
+            {
+                "name": each.name,
+                **measure_fairness(sources, number),
+                **examine_vocabulary(spec_of(each.tokenizer), totals.seen),
+            }
             for number, (each, totals) in enumerate(zip(self._compared, self._totals, strict=True))
         ]
         return {"kind": "comparison", "total": total, "sources": sources, "tokenizers": vocabularies}
@@ -221,7 +225,7 @@ def _continues(chunk: Chunk) -> bool:
     return isinstance(chunk, Batch) and chunk.continues
 
 
-def _one_document(fragment: Chunk, following: Iterator[Chunk]) -> Iterator[Chunk]:
+def _iter_fragments(fragment: Chunk, following: Iterator[Chunk]) -> Iterator[Chunk]:
     while _continues(fragment):
         yield fragment
         fragment = next(following)
@@ -269,26 +273,26 @@ class Sample:
         for best in np.argsort(ranks)[: self._size]:
             document = np.searchsorted(firsts, places[best], side="right") - 1
             skipped = int(places[best] - firsts[document]) * PASSAGE_BYTES
-            stretch = documents.text[documents.offsets[document] + skipped : documents.offsets[document + 1]]
-            passage = _passage(stretch[:PASSAGE_BYTES].tobytes(), inside=begun or skipped > 0)
+            excerpt = documents.text[documents.offsets[document] + skipped : documents.offsets[document + 1]]
+            passage = _trim_passage(excerpt[:PASSAGE_BYTES].tobytes(), inside=begun or skipped > 0)
             self._kept.append((int(ranks[best]), passage))
         self._kept = sorted(self._kept)[: self._size]
 
 
-def _passage(stretch: bytes, *, inside: bool) -> str:
+def _trim_passage(excerpt: bytes, *, inside: bool) -> str:
     """Some tokenizers lose white space at a text's ends, so none is left where the document does not end."""
-    passage = stretch.decode(errors="ignore")  # Only a cut character is dropped.
+    passage = excerpt.decode(errors="ignore")  # Only a cut character is dropped.
     if inside:
         passage = passage[passage.find("\n", 0, len(passage) // 2) + 1 :].lstrip()
-    return passage.rstrip() if len(stretch) == PASSAGE_BYTES else passage
+    return passage.rstrip() if len(excerpt) == PASSAGE_BYTES else passage
 
 
-def health_of(spec: Spec, seen: Bytes) -> Json:
+def examine_vocabulary(spec: Spec, seen: Bytes) -> Json:
     """Figures and examples for the learned tokens. `seen` is not 0 for each id that occurred in the corpus."""
     given = {*spec.added, *BYTE_TOKENS * spec.model.byte_fallback, spec.model.unk_token}
     learned = {index: token for token, index in spec.model.ids.items() if token and token not in given}
-    ids, spelling = np.fromiter(learned, np.int64), _bytes_of if spec.is_byte_level else str.encode
-    texts = dict(zip(learned, map(spelling, learned.values()), strict=True))
+    ids, to_bytes = np.fromiter(learned, np.int64), _decode_byte_level if spec.is_byte_level else str.encode
+    texts = dict(zip(learned, map(to_bytes, learned.values()), strict=True))
     unused = ids[seen[ids] == 0].tolist()
 
     def listed(some: list[int]) -> list[Json]:
@@ -300,15 +304,15 @@ def health_of(spec: Spec, seen: Bytes) -> Json:
     lengths = np.fromiter(map(len, texts.values()), np.int64)
     longest = ids[np.argsort(-lengths, kind="stable")[:EXAMPLES]].tolist()
     return {
-        "unreachable": finding(_unreachable(spec, {index: learned[index] for index in unused})),
+        "unreachable": finding(_find_unreachable(spec, {index: learned[index] for index in unused})),
         "unused": finding(unused),
         "broken_utf8": finding([index for index, text in texts.items() if len(text) > 1 and not _is_utf8(text)]),
         "longest": [token | {"bytes": len(texts[token["id"]])} for token in listed(longest)],
     }
 
 
-def _unreachable(spec: Spec, tokens: dict[int, str]) -> list[int] | None:
-    """The tokens that the model does not make of their own spelling. It then makes them of no longer word either.
+def _find_unreachable(spec: Spec, tokens: dict[int, str]) -> list[int] | None:
+    """The tokens that the model does not make of their own text. It then makes them of no longer word either.
 
     WordPiece and WordLevel find any token by looking it up. In a BPE with affixes, it is not known.
     """
@@ -317,16 +321,16 @@ def _unreachable(spec: Spec, tokens: dict[int, str]) -> list[int] | None:
     if any(spec.model.affixes):
         return None
     with progress.quietly(True):
-        encoded, offsets = word_encoder(spec.model, frozenset()).encode(Strings.of(tokens.values()))
+        encoded, offsets = build_word_encoder(spec.model, frozenset()).encode(Strings.of(tokens.values()))
     ids = np.fromiter(tokens, np.int64)
     reached = (np.diff(offsets) == 1) & (np.append(encoded, 0)[offsets[:-1]] == ids)
     unreached: list[int] = ids[~reached].tolist()
     return unreached
 
 
-def _bytes_of(token: str) -> bytes:
+def _decode_byte_level(token: str) -> bytes:
     try:
-        return token.translate(_AS_LATIN_1).encode("latin-1")
+        return token.translate(TO_LATIN_1).encode("latin-1")
     except UnicodeEncodeError:  # It was put in as plain text.
         return token.encode()
 

@@ -36,29 +36,29 @@ COLUMNS = (
 )
 
 
-def short_names(summary: Json) -> dict[str, str]:
+def shorten_names(summary: Json) -> dict[str, str]:
     """What to show for the name of each tokenizer and source. The summary itself keeps the whole names."""
-    return _shortened([at["name"] for at in summary["sources"]]) | _shortened(
+    return _shorten_paths([at["name"] for at in summary["sources"]]) | _shorten_paths(
         [at["name"] for at in summary["tokenizers"]]
     )
 
 
-def _shortened(names: list[str]) -> dict[str, str]:
+def _shorten_paths(names: list[str]) -> dict[str, str]:
     """A long path keeps as many of its last parts as fit, and more if those do not tell it from the others."""
     limit = NAME_CHARACTERS
-    while len(set((short := {name: _end_of(name, limit) for name in names}).values())) < len(short):
+    while len(set((short := {name: _take_end(name, limit) for name in names}).values())) < len(short):
         limit += NAME_CHARACTERS // 4
     return short
 
 
-def _end_of(name: str, limit: int) -> str:
+def _take_end(name: str, limit: int) -> str:
     if len(name) <= limit or os.sep not in (path := name.rstrip(os.sep)):
         return name
     cut = path.find(os.sep, max(len(path) - limit + 1, 0))
     return f"…{path[cut if cut >= 0 else path.rfind(os.sep) :]}"
 
 
-def shown_sources(summary: Json) -> list[Json]:
+def choose_shown_sources(summary: Json) -> list[Json]:
     """The largest sources, in their order, after the total if there are several."""
     sources: list[Json] = summary["sources"]
     if len(sources) == 1:
@@ -67,33 +67,33 @@ def shown_sources(summary: Json) -> list[Json]:
     return [summary["total"], *(sources[index] for index in sorted(largest))]
 
 
-def caption(source: Json) -> str:
+def format_caption(source: Json) -> str:
     counts = [format_count(source["documents"], "document")]
     counts += [f"{source[kind]:,} {kind}" for kind in ("filtered", "empty", "skipped") if source.get(kind)]
     return ", ".join([format_size(source["bytes"]), *counts])
 
 
-def cells(source: Json, row: Json) -> list[str]:
-    shown = {key: _figure(row[key], form) for key, _, form in COLUMNS}
+def format_cells(source: Json, row: Json) -> list[str]:
+    shown = {key: _format_figure(row[key], form) for key, _, form in COLUMNS}
     shown["round_trip_failures"] += f" of {source['sampled_passages']:,}"
     if row is source["tokenizers"][0]:
         shown["tokens_saved"] = "baseline"
     return list(shown.values())
 
 
-def health_cells(vocabulary: Json, names: dict[str, str]) -> list[str]:
+def format_health_cells(vocabulary: Json, names: dict[str, str]) -> list[str]:
     worst, longest = vocabulary["worst_source"], vocabulary["longest"]
     found = (vocabulary[key] and vocabulary[key]["count"] for key in ("unreachable", "unused", "broken_utf8"))
     return [
-        _figure(vocabulary["gini"], ".3f"),
+        _format_figure(vocabulary["gini"], ".3f"),
         printable(names[worst["name"]]) if worst else "-",
-        _figure(worst and worst["bytes_per_token"], ".3f"),
-        *(_figure(count, ",d") for count in found),
-        _figure(longest[0]["bytes"] if longest else None, ",d"),
+        _format_figure(worst and worst["bytes_per_token"], ".3f"),
+        *(_format_figure(count, ",d") for count in found),
+        _format_figure(longest[0]["bytes"] if longest else None, ",d"),
     ]
 
 
-def footnotes(summary: Json) -> list[str]:
+def format_footnotes(summary: Json) -> list[str]:
     notes = ["Round trips are tried on a sample of passages. All other figures cover the whole text."]
     if len(summary["sources"]) > SHOWN_SOURCES:
         notes += [f"These are the {SHOWN_SOURCES} largest of {len(summary['sources']):,} sources; --json lists all."]
@@ -102,21 +102,19 @@ def footnotes(summary: Json) -> list[str]:
 
 def render_table(summary: Json) -> str:
     """Never wrapped or shortened to fit a width, so that no figure is lost in a log."""
-    names = short_names(summary)
+    names = shorten_names(summary)
     groups = {
-        f"{printable(names.get(source['name']) or source['name'])}: {caption(source)}": [
-            [names[row["name"]], *cells(source, row)] for row in source["tokenizers"]
+        f"{printable(names.get(source['name']) or source['name'])}: {format_caption(source)}": [
+            [names[row["name"]], *format_cells(source, row)] for row in source["tokenizers"]
         ]
-        for source in shown_sources(summary)
+        for source in choose_shown_sources(summary)
     }
-    health = [[names[each["name"]], *health_cells(each, names)] for each in summary["tokenizers"]]
-    lines = _aligned([heading for _, heading, _ in COLUMNS], groups) + _aligned(
-        HEALTH_HEADINGS, {"vocabularies": health}
-    )
-    return "\n".join(lines + footnotes(summary))
+    health = [[names[each["name"]], *format_health_cells(each, names)] for each in summary["tokenizers"]]
+    lines = _align([heading for _, heading, _ in COLUMNS], groups) + _align(HEALTH_HEADINGS, {"vocabularies": health})
+    return "\n".join(lines + format_footnotes(summary))
 
 
-def _aligned(headings: Sequence[str], groups: dict[str, list[list[str]]]) -> list[str]:
+def _align(headings: Sequence[str], groups: dict[str, list[list[str]]]) -> list[str]:
     """Groups of rows under their titles. A row starts with its name."""
     top = [["", *line] for line in zip(*(heading.split("\n") for heading in headings), strict=True)]
     groups = {title: [[f"  {printable(name)}", *rest] for name, *rest in rows] for title, rows in groups.items()}
@@ -130,7 +128,7 @@ def _aligned(headings: Sequence[str], groups: dict[str, list[list[str]]]) -> lis
     return [*map(aligned, top), *(line for title, rows in groups.items() for line in (title, *map(aligned, rows), ""))]
 
 
-def _figure(value: float | None, form: str) -> str:
+def _format_figure(value: float | None, form: str) -> str:
     """A rate that is small but not zero must not read as zero."""
     if value is None:
         return "-"

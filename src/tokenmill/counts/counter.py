@@ -1,8 +1,8 @@
 """Counts the words of shards on this machine's threads, and takes checkpoints without stopping them.
 
-Time falls into periods, each with its own tables and runs. A chunk belongs to the period in which it was read, so the
-periods up to any one hold exactly a start of each piece. When a checkpoint is due, the next period begins. The thread
-that counts the old one's last chunk then saves it, while the others go on.
+Time falls into checkpoint intervals, each with its own tables and runs. A chunk belongs to the interval in which it was
+read, so the intervals up to any one hold exactly a start of each piece. When a checkpoint is due, the next interval
+begins. The thread that counts the old one's last chunk then saves it, while the others go on.
 """
 
 import collections
@@ -34,30 +34,30 @@ SAMPLE_DOCUMENTS = 16
 
 _TABLE_SHARE = 0.25  # Of a thread's spare memory. Growing or emptying a table takes up to twice its size besides.
 _MAX_TABLE_BYTES = 256 * MIB  # A larger table is no faster.
-_HELD_SHARE = 0.15  # Of the spare memory, for runs that need not go to disk.
-_MAX_HELD_BYTES = 512 * MIB
+_IN_MEMORY_SHARE = 0.15  # Of the spare memory, for runs that need not go to disk.
+_MAX_IN_MEMORY_BYTES = 512 * MIB
 _BYTES_PER_BYTE = 8  # To count one giant word.
 
 
 @dataclass
-class Position:
+class CountPosition:
     """What some runs hold: whole shards, and the first so many bytes of the text of some other shards' pieces."""
 
     finished: set[int] = field(default_factory=set)
     read: Ledger = field(default_factory=Ledger)  # In the finished shards.
     begun: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)  # By shard and piece.
 
-    def __add__(self, later: "Position") -> "Position":
+    def __add__(self, later: "CountPosition") -> "CountPosition":
         finished = self.finished | later.finished
         begun = {place: size for place, size in (self.begun + later.begun).items() if place[0] not in finished}
-        return Position(finished, self.read + later.read, collections.Counter(begun))
+        return CountPosition(finished, self.read + later.read, collections.Counter(begun))
 
 
 Inspect = Callable[[WordCounts], None]  # Sees words as they leave a table, and may stop the count by raising.
-Save = Callable[[Position, list[RunFile]], None]
+Save = Callable[[CountPosition, list[RunFile]], None]
 
 
-class _Read(NamedTuple):
+class _ChunkResult(NamedTuple):
     ledger: Ledger
     source_bytes: int
     sample: tuple[str, ...] = ()
@@ -65,26 +65,26 @@ class _Read(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Period:
+class _Interval:
     runs: RunStore
     tables: ScratchPool[WordTable]
-    position: Position = field(default_factory=Position)
+    position: CountPosition = field(default_factory=CountPosition)
     uncounted: int = 0  # Chunks that have been read.
 
 
-def run_store(disk: Disk, resources: Resources, files: list[RunFile]) -> RunStore:
-    return RunStore(disk, min(int(resources.spare * _HELD_SHARE), _MAX_HELD_BYTES), resources.threads, files)
+def new_run_store(disk: Disk, resources: Resources, files: list[RunFile]) -> RunStore:
+    return RunStore(disk, min(int(resources.spare * _IN_MEMORY_SHARE), _MAX_IN_MEMORY_BYTES), resources.threads, files)
 
 
 @dataclass(eq=False)
-class Counter:
+class WordCounter:
     """Adds to `runs`, which hold the words of the text before `position`."""
 
     pipeline: Pipeline
     resources: Resources
     disk: Disk
     runs: RunStore
-    position: Position
+    position: CountPosition
     max_document_bytes: int | None = None
     inspect: Inspect | None = None
     save: Save | None = None
@@ -92,67 +92,67 @@ class Counter:
 
     def count(self, shards: Shards, advance: Advance) -> None:
         self._lock, self._inspecting = threading.Lock(), threading.Lock()
-        self._period, self._due = self._new_period(), time.monotonic() + self.resources.checkpoint_seconds
+        self._interval, self._due = self._new_interval(), time.monotonic() + self.resources.checkpoint_seconds
         self._is_first = True
         run_shards(shards, partial(_ShardCount, self, self.position, advance), self.resources)
-        self._close(self._period, self.resources.threads)
+        self._close(self._interval, self.resources.threads)
 
     def task(self, place: tuple[int, int], chunk: Chunk) -> Task:
         """For the chunk that was just read from a shard's piece."""
         with self._lock:
-            self._period.uncounted += 1
+            self._interval.uncounted += 1
             is_first, self._is_first = self._is_first, False
-            return partial(self._count, self._period, place, chunk, is_first)
+            return partial(self._count, self._interval, place, chunk, is_first)
 
     def finish(self, shard: int, read: Ledger) -> None:
         with self._lock:
-            self._period.position.finished.add(shard)
-            self._period.position.read += read
+            self._interval.position.finished.add(shard)
+            self._interval.position.read += read
 
-    def _count(self, period: _Period, place: tuple[int, int], chunk: Chunk, is_first: bool) -> _Read:
+    def _count(self, interval: _Interval, place: tuple[int, int], chunk: Chunk, is_first: bool) -> _ChunkResult:
         batch, most = chunk.parse(), self.max_document_bytes
         words = self.pipeline.split(Batch(cut_documents(batch.documents, most)) if most else batch)
-        with period.tables.borrow() as table:
+        with interval.tables.borrow() as table:
             table.add(words.layout)
             if self.inspect and is_first:  # The first look need not wait for a full table.
                 table.flush()
         with self._lock:
-            period.position.begun[place] += batch.documents.size
-            period.uncounted -= 1
+            interval.position.begun[place] += batch.documents.size
+            interval.uncounted -= 1
             if self.save and time.monotonic() >= self._due:
-                self._period, self._due = self._new_period(), float("inf")
-            is_last = period is not self._period and not period.uncounted
+                self._interval, self._due = self._new_interval(), float("inf")
+            is_last = interval is not self._interval and not interval.uncounted
         if is_last and self.save:
-            self._close(period, 1)
+            self._close(interval, 1)
             self.runs.spill()
             self.save(self.position, self.runs.files)
             self._due = time.monotonic() + self.resources.checkpoint_seconds
-        sample = _starts_of(batch.documents) if len(self.sample) < SAMPLE_DOCUMENTS else ()
-        return _Read(batch.ledger, batch.source_bytes, sample)
+        sample = _sample_starts(batch.documents) if len(self.sample) < SAMPLE_DOCUMENTS else ()
+        return _ChunkResult(batch.ledger, batch.source_bytes, sample)
 
-    def _new_period(self) -> _Period:
-        runs, threads = run_store(self.disk, self.resources, []), self.resources.threads
+    def _new_interval(self) -> _Interval:
+        runs, threads = new_run_store(self.disk, self.resources, []), self.resources.threads
         table_bytes = min(int(self.resources.spare * _TABLE_SHARE) // threads, _MAX_TABLE_BYTES)
-        return _Period(runs, ScratchPool(partial(WordTable, table_bytes, partial(self._keep, runs))))
+        return _Interval(runs, ScratchPool(partial(WordTable, table_bytes, partial(self._keep, runs))))
 
     def _keep(self, runs: RunStore, words: Strings, counts: Int64s) -> None:
-        tally = WordCounts(self.pipeline.spell(words), counts)
+        tally = WordCounts(self.pipeline.map_bytes(words), counts)
         if self.inspect:
             with self._inspecting:
                 self.inspect(tally)
         runs.add(tally)
 
-    def _close(self, period: _Period, threads: int) -> None:
-        tables = period.tables.recall()
+    def _close(self, interval: _Interval, threads: int) -> None:
+        tables = interval.tables.recall()
         list(ordered_map(WordTable.flush, (tables.pop() for _ in range(len(tables))), threads))
-        self.runs.absorb(period.runs)
-        self.position += period.position
+        self.runs.absorb(interval.runs)
+        self.position += interval.position
 
 
 @dataclass
 class _ShardCount:
-    counter: Counter
-    start: Position
+    counter: WordCounter
+    start: CountPosition
     advance: Advance
     number: int
     shard: Shard
@@ -161,7 +161,7 @@ class _ShardCount:
     def pieces(self) -> list[Iterator[Task]]:
         return [self._tasks((self.number, at), piece) for at, piece in enumerate(self.shard.pieces())]
 
-    def take(self, result: _Read) -> None:
+    def take(self, result: _ChunkResult) -> None:
         self.read += result.ledger
         self.counter.sample += result.sample[: max(SAMPLE_DOCUMENTS - len(self.counter.sample), 0)]
         self.advance(result.source_bytes)
@@ -170,26 +170,26 @@ class _ShardCount:
         self.counter.finish(self.number, self.read)
 
     def _tasks(self, place: tuple[int, int], piece: Shard) -> Iterator[Task]:
-        """Text that is already counted is read again, for the ledger. That needs no seeking, so any input resumes."""
+        """Text that is already counted is read again, for the statistics. So any input resumes, with no seeking."""
         counter, counted = self.counter, self.start.begun[place]
         batch_bytes, memory = counter.resources.batch_bytes, counter.resources.memory
         piece = CutShard(piece, counter.max_document_bytes) if counter.max_document_bytes else piece
         for chunk in recut(counter.pipeline, piece, batch_bytes, memory, _BYTES_PER_BYTE):
             rest: Chunk | None = chunk
             if counted:
-                head, rest = _part(chunk.parse(), counted)
+                head, rest = _split_batch(chunk.parse(), counted)
                 counted -= head.documents.size
-                yield partial(_Read, head.ledger, head.source_bytes)
+                yield partial(_ChunkResult, head.ledger, head.source_bytes)
             if rest:
                 yield weighed(counter.task(place, rest), rest, _BYTES_PER_BYTE, counter.resources)
 
 
-def _starts_of(documents: Strings) -> tuple[str, ...]:
+def _sample_starts(documents: Strings) -> tuple[str, ...]:
     ranges = (documents.offsets[at : at + 2] for at in np.flatnonzero(documents.lengths)[:SAMPLE_DOCUMENTS])
     return tuple(documents.text[begin:end][:SAMPLE_BYTES].tobytes().decode(errors="ignore") for begin, end in ranges)
 
 
-def _part(batch: Batch, size: int) -> tuple[Batch, Batch | None]:
+def _split_batch(batch: Batch, size: int) -> tuple[Batch, Batch | None]:
     """The first `size` bytes of a batch, and the rest if there is any. An earlier run found it safe to cut there."""
     text, offsets = batch.documents.text, batch.documents.offsets
     if size >= batch.documents.size:
@@ -208,11 +208,11 @@ def cut_documents(documents: Strings, most: int) -> Strings:
     """
     offsets, text = documents.offsets, documents.text.data
     long = np.flatnonzero(documents.lengths > most)
-    cuts = [cut for at in long for cut in _cuts(text, int(offsets[at]), int(offsets[at + 1]), most)]
+    cuts = [cut for at in long for cut in _find_cuts(text, int(offsets[at]), int(offsets[at + 1]), most)]
     return Strings(documents.text, np.insert(offsets, offsets.searchsorted(cuts), cuts)) if cuts else documents
 
 
-def _cuts(text: memoryview | bytearray, start: int, end: int, most: int) -> Iterator[int]:
+def _find_cuts(text: memoryview | bytearray, start: int, end: int, most: int) -> Iterator[int]:
     """A part ends before the last space in its second half, or else between two characters."""
     while end - start > most:
         half = start + most // 2 + 1
@@ -234,14 +234,18 @@ class CutShard(Shard):
 
     def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
         """Fragments are wrapped, so that `recut` looks for no other place to cut them."""
-        held, source_bytes, continued = bytearray(), 0, False
+        pending, source_bytes, continued = bytearray(), 0, False
         for chunk in self._shard.chunks(batch_bytes):
             if not isinstance(chunk, Batch) or not (chunk.continues or chunk.continued):
                 yield chunk
                 continue
-            held += chunk.documents.text[: chunk.size].data
+            pending += chunk.documents.text[: chunk.size].data
             source_bytes += chunk.source_bytes
-            if cut := max(_cuts(held, 0, len(held), self._most), default=0) if chunk.continues else len(held):
-                parts = replace(chunk, documents=Strings.of([bytes(held[:cut])]), continued=continued)
+            if (
+                cut := max(_find_cuts(pending, 0, len(pending), self._most), default=0)
+                if chunk.continues
+                else len(pending)
+            ):
+                parts = replace(chunk, documents=Strings.of([bytes(pending[:cut])]), continued=continued)
                 yield Deferred(parts.parse, cut, source_bytes)
-                held, source_bytes, continued = held[cut:], 0, chunk.continues
+                pending, source_bytes, continued = pending[cut:], 0, chunk.continues

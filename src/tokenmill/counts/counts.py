@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tokenmill import progress
 from tokenmill.counts import parquet
-from tokenmill.counts.runs import MemoryRun, Run, TemporaryFiles, WordCounts, summed
+from tokenmill.counts.runs import MemoryRun, Run, TemporaryFiles, WordCounts, sum_runs
 from tokenmill.counts.weights import MAX_WEIGHTED_BYTES, ScaledRun, is_number
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.spec.spec import Spec
@@ -58,7 +58,7 @@ class WordSettings:
     def pipeline(self) -> Pipeline:
         return Pipeline(self.spec, parse_special=True, word_rules=self.rules is not None, live=self.live)
 
-    def essence(self) -> Json:
+    def identity(self) -> Json:
         """The same for any two settings that give the same words."""
         raw = self.spec.to_json()
         cut_out = sorted([token[flag] for flag in _MATCHING_FLAGS] for token in raw["added_tokens"])
@@ -70,7 +70,7 @@ class WordSettings:
         }
 
     def require_same(self, other: "WordSettings", failure: str) -> None:
-        ours, theirs = self.essence(), other.essence()
+        ours, theirs = self.identity(), other.identity()
         if differing := [name for name in ours if ours[name] != theirs[name]]:
             raise TokenmillError(
                 f"{failure}: they differ in {' and '.join(differing)}; "
@@ -108,10 +108,10 @@ class Counts:
     @classmethod
     def load(cls, path: Location) -> "Counts":
         """Reads a counts file, from a path or a URL."""
-        description = _description(path)
+        description = _read_description(path)
         try:
             settings = WordSettings.parse(description)
-            ledger, distinct_words = _ledger_in(description), description["distinct_words"]
+            ledger, distinct_words = _parse_statistics(description), description["distinct_words"]
         except (KeyError, TypeError) as error:
             raise parquet.DamagedCounts(
                 f"the description in {shown(str(path))} is damaged ({error}); count again"
@@ -134,11 +134,11 @@ class Counts:
         if isinstance(folder, LocalFolder):
             remove_partial_files(folder.path / name)
         with progress.phase("saving counts", unit="words") as phase, folder.create(name) as file:
-            parquet.write(file, tallies_of(self, self._threads, phase), self._describe)
+            parquet.write(file, iter_tallies(self, self._threads, phase), self._describe)
 
     @property
     def summary(self) -> Json:
-        return _summary(self._describe())
+        return _summarize(self._describe())
 
     def __len__(self) -> int:
         return self._summed().distinct_words
@@ -174,7 +174,7 @@ class Counts:
     def _summed(self) -> _Totals:
         if self._totals is None:
             with progress.phase("summing counts", unit="words") as phase:
-                for _ in tallies_of(self, self._threads, phase):
+                for _ in iter_tallies(self, self._threads, phase):
                     pass
         assert self._totals is not None
         return self._totals
@@ -185,25 +185,25 @@ class Counts:
         return {**self._settings.to_json(), "read": read, **beside, **self._summed()._asdict()}
 
 
-def settings_of(counts: Counts) -> WordSettings:
+def get_settings(counts: Counts) -> WordSettings:
     return counts._settings
 
 
-def ledger_of(counts: Counts) -> Ledger:
+def get_statistics(counts: Counts) -> Ledger:
     return counts._ledger
 
 
-def most_words_in(counts: Counts) -> int:
+def bound_distinct_words(counts: Counts) -> int:
     """An upper bound of `len(counts)` that takes no pass over the words."""
     return sum(int(run.index[0, -1]) for run in counts._runs)
 
 
-def weighted_sum(parts: Sequence[Counts], factors: Sequence[Fraction]) -> Counts:
+def sum_weighted(parts: Sequence[Counts], factors: Sequence[Fraction]) -> Counts:
     """Unlike `*`, it leaves the figures of what was read as they are. The caller has compared the settings."""
     runs: list[Run] = []
     for part, factor in zip(parts, factors, strict=True):
         runs += part._runs if factor == 1 else [ScaledRun(part._runs, factor)]
-    return Counts(parts[0]._settings, sum(map(ledger_of, parts), Ledger()), runs, parts[0]._threads)
+    return Counts(parts[0]._settings, sum(map(get_statistics, parts), Ledger()), runs, parts[0]._threads)
 
 
 def move_to_disk(counts: Counts, folder: Path) -> None:
@@ -213,10 +213,10 @@ def move_to_disk(counts: Counts, folder: Path) -> None:
         counts._runs = [file.append(run) if isinstance(run, MemoryRun) else run for run in counts._runs]
 
 
-def tallies_of(counts: Counts, threads: int, phase: progress.Phase) -> Iterator[WordCounts]:
+def iter_tallies(counts: Counts, threads: int, phase: progress.Phase) -> Iterator[WordCounts]:
     """Every distinct word once, in an order that depends on the words alone."""
     distinct = words = 0
-    for tally in summed(counts._runs, threads):
+    for tally in sum_runs(counts._runs, threads):
         distinct, words = distinct + len(tally.counts), words + int(tally.counts.sum())
         phase.advance(len(tally.counts))
         yield tally
@@ -225,7 +225,7 @@ def tallies_of(counts: Counts, threads: int, phase: progress.Phase) -> Iterator[
 
 def summary_of_file(path: Location) -> Json:
     """`Counts.load(path).summary`, without reading the words."""
-    return _summary(_description(path))
+    return _summarize(_read_description(path))
 
 
 def check_output(path: Location, *, overwrite: bool) -> None:
@@ -239,17 +239,17 @@ def check_output(path: Location, *, overwrite: bool) -> None:
         raise TokenmillError(f"{path} is a folder; name a file, such as counts.parquet")
 
 
-def _description(path: Location) -> Json:
-    if (description := parquet.description_of(path)) is None:
+def _read_description(path: Location) -> Json:
+    if (description := parquet.read_description(path)) is None:
         raise TokenmillError(f"{shown(str(path))} is not a counts file; make one with `tokenmill count`")
     return description
 
 
-def _ledger_in(description: Json) -> Ledger:
+def _parse_statistics(description: Json) -> Ledger:
     return Ledger.parse({**description, **description["read"]})
 
 
-def _summary(description: Json) -> Json:
+def _summarize(description: Json) -> Json:
     cut_out = [token["content"] for token in description["pipeline"]["added_tokens"]]
     figures = {name: description[name] for name in ("distinct_words", "words", "split", "rules")}
-    return {"kind": "counts", **_ledger_in(description).to_json(), **figures, "cut_out": cut_out}
+    return {"kind": "counts", **_parse_statistics(description).to_json(), **figures, "cut_out": cut_out}

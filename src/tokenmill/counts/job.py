@@ -20,10 +20,19 @@ import xxhash
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Corpus, fingerprint_of, require_passed, shards_of, sources_of
-from tokenmill.counts.counter import Counter, Inspect, Position, run_store
+from tokenmill.counts.counter import CountPosition, Inspect, WordCounter, new_run_store
 from tokenmill.counts.counts import Counts, WordSettings
 from tokenmill.counts.parquet import DamagedCounts
-from tokenmill.counts.runs import Run, RunFile, TemporaryFiles, WordCounts, ranges_of, read_range, sizes_of, sum_of
+from tokenmill.counts.runs import (
+    Run,
+    RunFile,
+    TemporaryFiles,
+    WordCounts,
+    group_partitions,
+    read_range,
+    sum_partition_sizes,
+    sum_tallies,
+)
 from tokenmill.execution.allocator import release_freed_memory
 from tokenmill.execution.compiling import expecting, prepare
 from tokenmill.execution.executor import execute, executor_for
@@ -80,9 +89,9 @@ class WorkFolder:
         if self.can_resume and file.path not in self._saved:
             _remove({file.path})
 
-    def resume(self) -> tuple[Position, list[RunFile]]:
+    def resume(self) -> tuple[CountPosition, list[RunFile]]:
         """The last checkpoint. Runs that it does not name are deleted."""
-        position, files = Position(), list[RunFile]()
+        position, files = CountPosition(), list[RunFile]()
         if self._lock is None:
             return position, files
         try:
@@ -97,7 +106,7 @@ class WorkFolder:
         _remove({*self._path.glob(f"{_RUNS}*.bin"), *([] if files else [self._path / _STATE])} - self._saved)
         return position, files
 
-    def checkpoint(self, position: Position, files: list[RunFile]) -> None:
+    def checkpoint(self, position: CountPosition, files: list[RunFile]) -> None:
         for file in files:
             with writing(file.path):
                 os.fsync(file.file.fileno())
@@ -121,7 +130,7 @@ class WorkFolder:
             self._lock.release()
             self._lock = None
 
-    def _read_checkpoint(self) -> tuple[Position, list[RunFile]]:
+    def _read_checkpoint(self) -> tuple[CountPosition, list[RunFile]]:
         state = orjson.loads((self._path / _STATE).read_bytes())
         if state.pop("checksum") != _digest(state) or state["version"] != FORMAT_VERSION:
             raise ValueError("not this release's sound checkpoint")
@@ -133,7 +142,7 @@ class WorkFolder:
                 raise ValueError("the runs are damaged")
             file.find_runs(size)
         begun = collections.Counter({(shard, piece): size for shard, piece, size in state["begun"]})
-        return Position(set(state["finished"]), Ledger.parse(state["read"]), begun), files
+        return CountPosition(set(state["finished"]), Ledger.parse(state["read"]), begun), files
 
     def _named(self, digest: str) -> Path:
         return self._parent / f"count-{digest[:20]}"
@@ -167,7 +176,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()
 
 
-class Counted(NamedTuple):
+class CountResult(NamedTuple):
     counts: Counts
     sample: list[str]
     seconds: float
@@ -176,13 +185,13 @@ class Counted(NamedTuple):
 
 
 @contextmanager
-def counting(
+def count_corpus(
     corpus: Corpus,
     settings: WordSettings,
     run: RunOptions,
     inspect: Inspect | None = None,
     pipeline: Pipeline | None = None,
-) -> Iterator[Counted]:
+) -> Iterator[CountResult]:
     """The work folder is cleared only if the block ends without an error.
 
     The `pipeline` of an earlier count under the same settings saves building one, and looking for its kernels.
@@ -190,11 +199,11 @@ def counting(
     started, shards = time.monotonic(), shards_of(corpus, run.resources.shard_bytes, memory=run.resources.memory)
     fingerprint = None if settings.live else fingerprint_of(corpus)
     sizes = [shard.size for shard in shards]
-    identity = {"corpus": fingerprint, "shards": sizes, "split": settings.split, **settings.essence()}
+    identity = {"corpus": fingerprint, "shards": sizes, "split": settings.split, **settings.identity()}
     identity |= {"max_document_bytes": settings.max_document_bytes} if settings.max_document_bytes else {}
     work = WorkFolder(run.work_dir, identity if fingerprint else None)
     try:
-        counts, sample = _earlier_counts(work), list[str]()
+        counts, sample = _load_earlier_counts(work), list[str]()
         if counts is None:
             with expecting(run.resources, shards):
                 job = _CountJob(settings, run.resources, work, inspect, pipeline)
@@ -212,14 +221,14 @@ def counting(
                 progress.note(f"skipped {progress.format_count(read.skipped, 'bad row')}")
             if read.replaced:
                 progress.note(f"invalid characters replaced: {read.replaced:,}")
-        yield Counted(counts, sample, time.monotonic() - started, work, pipeline)
+        yield CountResult(counts, sample, time.monotonic() - started, work, pipeline)
     except BaseException:
         work.close(keep=True)
         raise
     work.close(keep=False)
 
 
-def _earlier_counts(work: WorkFolder) -> Counts | None:
+def _load_earlier_counts(work: WorkFolder) -> Counts | None:
     if not work.has_counts:
         return None
     path = work.counts_file()
@@ -235,11 +244,11 @@ def _earlier_counts(work: WorkFolder) -> Counts | None:
 
 class _WorkerCounts(NamedTuple):
     runs: list[Run]
-    position: Position
+    position: CountPosition
     sample: list[str]
 
-    def outline(self) -> tuple[Int64s, Position, list[str]]:
-        return sizes_of(self.runs), self.position, self.sample
+    def outline(self) -> tuple[Int64s, CountPosition, list[str]]:
+        return sum_partition_sizes(self.runs), self.position, self.sample
 
     def read(self, first: int, stop: int) -> WordCounts:
         return WordCounts.concatenate(read_range(first, stop, self.runs))
@@ -250,22 +259,22 @@ class _CountTask:
     """Counts on a worker, which spills to its own disk."""
 
     settings: WordSettings
-    start: Position
+    start: CountPosition
 
     @cached_property
     def _pipeline(self) -> Pipeline:
         pipeline = self.settings.pipeline()
-        prepare(pipeline, Counter)
+        prepare(pipeline, WordCounter)
         return pipeline
 
     def __call__(self, shards: Shards, resources: Resources, advance: Advance) -> _WorkerCounts:
         disk = TemporaryFiles(resources.scratch or cache_folder())
         with expecting(resources, shards):
-            runs, longest = run_store(disk, resources, []), self.settings.max_document_bytes
-            counter = Counter(self._pipeline, resources, disk, runs, self.start, longest)
+            runs, longest = new_run_store(disk, resources, []), self.settings.max_document_bytes
+            counter = WordCounter(self._pipeline, resources, disk, runs, self.start, longest)
         counter.count(shards, advance)
         counter.runs.spill(keep=REDUCED_BYTES)  # Its worker holds the results of many tasks until the round ends.
-        return _WorkerCounts(counter.runs.runs, replace(counter.position, begun=Position().begun), counter.sample)
+        return _WorkerCounts(counter.runs.runs, replace(counter.position, begun=CountPosition().begun), counter.sample)
 
 
 class _CountJob:
@@ -286,25 +295,27 @@ class _CountJob:
         if pipeline is None:
             with progress.phase("preparing"):
                 pipeline = settings.pipeline()
-            prepare(pipeline, Counter, Counts)
-        runs, save = run_store(work, resources, files), work.checkpoint if work.can_resume else None
+            prepare(pipeline, WordCounter, Counts)
+        runs, save = new_run_store(work, resources, files), work.checkpoint if work.can_resume else None
         self._settings = settings
-        self.counter = Counter(pipeline, resources, work, runs, position, settings.max_document_bytes, inspect, save)
+        self.counter = WordCounter(
+            pipeline, resources, work, runs, position, settings.max_document_bytes, inspect, save
+        )
 
     def run(self, shards: Shards, resources: Resources, advance: Advance) -> None:
         self.counter.resources = resources
         self.counter.count(shards, advance)
 
     def task(self) -> Task:
-        return _CountTask(self._settings, Position(begun=self.counter.position.begun))
+        return _CountTask(self._settings, CountPosition(begun=self.counter.position.begun))
 
     def merge(self, results: Held) -> None:
         """Workers sum a range of partitions each, so the driver gets each distinct word once."""
         counter = self.counter
         sizes, positions, samples = zip(*results.map(_WorkerCounts.outline), strict=True)
-        ranges = ranges_of(np.sum(sizes, axis=0), REDUCED_BYTES)
-        sums = run_store(counter.disk, counter.resources, [])
-        for tally in results.reduce([partial(_WorkerCounts.read, first=a, stop=b) for a, b in ranges], sum_of):
+        ranges = group_partitions(np.sum(sizes, axis=0), REDUCED_BYTES)
+        sums = new_run_store(counter.disk, counter.resources, [])
+        for tally in results.reduce([partial(_WorkerCounts.read, first=a, stop=b) for a, b in ranges], sum_tallies):
             if counter.inspect:
                 counter.inspect(tally)
             sums.add(tally)

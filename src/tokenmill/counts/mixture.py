@@ -13,8 +13,8 @@ from pathlib import Path
 
 from tokenmill import progress
 from tokenmill.counts.counter import Inspect
-from tokenmill.counts.counts import Counts, WordSettings, ledger_of, move_to_disk, settings_of, weighted_sum
-from tokenmill.counts.job import Counted, counting
+from tokenmill.counts.counts import Counts, WordSettings, get_settings, get_statistics, move_to_disk, sum_weighted
+from tokenmill.counts.job import CountResult, count_corpus
 from tokenmill.counts.sources import Sources
 from tokenmill.counts.weights import Weighting, require_one_each
 from tokenmill.errors import TokenmillError
@@ -27,20 +27,20 @@ from tokenmill.types import Json
 WORTH_KEEPING_SECONDS = 3.0  # Counts that took this long are saved if the job fails.
 
 
-class TooLarge(TokenmillError):
+class WordsExceedMemory(TokenmillError):
     """The words do not fit in memory. A rerun with other options can use the same counts."""
 
 
 @dataclass(frozen=True)
 class Mixture:
-    counts: Counts  # Weighted and summed. Its ledger is what was really read.
+    counts: Counts  # Weighted and summed. Its statistics are of what was really read.
     parts: dict[str, Counts]  # Of each source, as counted.
     factors: list[Fraction]
     sample: list[str]  # Some of the text, unless it all came as counts.
 
     def describe(self) -> list[Json]:
         """Each source's size, and its share of the weighted bytes."""
-        ledgers = [ledger_of(part) for part in self.parts.values()]
+        ledgers = [get_statistics(part) for part in self.parts.values()]
         weighted = [ledger.bytes * factor for ledger, factor in zip(ledgers, self.factors, strict=True)]
         return [
             {"name": name, "documents": ledger.documents, "bytes": ledger.bytes, "share": float(size / sum(weighted))}
@@ -49,7 +49,7 @@ class Mixture:
 
 
 @contextmanager
-def mixed(
+def count_mixture(
     sources: Sources,
     settings: WordSettings,
     weighting: Weighting,
@@ -67,17 +67,17 @@ def mixed(
     require_one_each("weights", weighting.weights, len(sources))
     saved = {name: source for name, source in sources.items() if isinstance(source, Counts)}
     for counts in saved.values():
-        _require_fitting(settings_of(counts), settings, optional)
+        _require_same_settings(get_settings(counts), settings, optional)
     if len(saved) == len(sources):
         with progress.quietly(True):
             pipeline = settings.pipeline()  # Only a final check splits text.
         prepare(pipeline)
-    alone, parts, made = alone and len(sources) == 1, {}, list[Counted]()
+    alone, parts, made = alone and len(sources) == 1, {}, list[CountResult]()
     with ExitStack() as stack:
         for name, source in sources.items():
             if not isinstance(source, Counts):
                 built = made[-1].pipeline if made else None
-                made.append(stack.enter_context(counting(source, settings, run, inspect, built)))
+                made.append(stack.enter_context(count_corpus(source, settings, run, inspect, built)))
                 _save_if_due(made, run)
                 source = made[-1].counts
             if not alone:
@@ -85,15 +85,15 @@ def mixed(
                 release_freed_memory()
             parts[name] = source
         try:
-            factors = weighting.factors({name: ledger_of(part).bytes for name, part in parts.items()})
+            factors = weighting.factors({name: get_statistics(part).bytes for name, part in parts.items()})
             sample = [text for counted in made for text in counted.sample]
-            yield Mixture(weighted_sum(list(parts.values()), factors), parts, factors, sample)
+            yield Mixture(sum_weighted(list(parts.values()), factors), parts, factors, sample)
         except Exception as error:
-            _keep(made, error, alone)
+            _save_after_failure(made, error, alone)
             raise
 
 
-def _require_fitting(counted: WordSettings, wanted: WordSettings, optional: Collection[str]) -> None:
+def _require_same_settings(counted: WordSettings, wanted: WordSettings, optional: Collection[str]) -> None:
     def without_optional(settings: WordSettings) -> WordSettings:
         tokens = tuple(token for token in settings.spec.added_tokens if token.content not in optional)
         return replace(settings, spec=replace(settings.spec, added_tokens=tokens))
@@ -102,7 +102,7 @@ def _require_fitting(counted: WordSettings, wanted: WordSettings, optional: Coll
     without_optional(counted).require_same(without_optional(wanted), failure)
 
 
-def _save_if_due(made: list[Counted], run: RunOptions) -> None:
+def _save_if_due(made: list[CountResult], run: RunOptions) -> None:
     """Many quick sources add up to a long count too."""
     if run.work_dir or sum(counted.seconds for counted in made) >= run.resources.checkpoint_seconds:
         for counted in made:
@@ -110,10 +110,10 @@ def _save_if_due(made: list[Counted], run: RunOptions) -> None:
                 progress.note(f"the counts are saved in {_save(counted)} until the training is done")
 
 
-def _keep(made: list[Counted], error: Exception, alone: bool) -> None:
+def _save_after_failure(made: list[CountResult], error: Exception, alone: bool) -> None:
     """Saves the counts of a failed job if they are worth it, and says so."""
     costly = sum(counted.seconds for counted in made) >= WORTH_KEEPING_SECONDS
-    if made and (costly or isinstance(error, TooLarge) or made[0].work.has_counts):
+    if made and (costly or isinstance(error, WordsExceedMemory) or made[0].work.has_counts):
         with suppress(TokenmillError):  # The first error matters more.
             paths = " and ".join(str(_save(counted)) for counted in made)
             use = (
@@ -126,7 +126,7 @@ def _keep(made: list[Counted], error: Exception, alone: bool) -> None:
                 progress.note(kept)
 
 
-def _save(counted: Counted) -> Path:
+def _save(counted: CountResult) -> Path:
     if not counted.work.has_counts:
         counted.counts.save(counted.work.counts_file())
     return counted.work.counts_file()

@@ -36,32 +36,32 @@ def write(file: BinaryIO, tallies: Iterable[WordCounts], describe: Callable[[], 
     schema = pa.schema([("word", pa.large_string(), False), ("count", pa.int64(), False)])
     options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "store_schema": False}
     with pq.ParquetWriter(file, schema, write_page_checksum=True, **options) as writer:
-        for words, counts in _row_groups(tallies):
+        for words, counts in _cut_row_groups(tallies):
             column = pa.LargeStringArray.from_buffers(len(words), pa.py_buffer(words.offsets), pa.py_buffer(words.text))
             numbers = pa.Array.from_buffers(pa.int64(), len(counts), [None, pa.py_buffer(counts)])
             writer.write_table(pa.Table.from_arrays([column, numbers], schema=schema), row_group_size=len(counts))
         writer.add_key_value_metadata({_KEY: orjson.dumps({"version": FORMAT_VERSION, **describe()})})
 
 
-def _row_groups(tallies: Iterable[WordCounts]) -> Iterator[WordCounts]:
+def _cut_row_groups(tallies: Iterable[WordCounts]) -> Iterator[WordCounts]:
     """Cut by running size alone, so that the file's bytes do not depend on how the words arrive."""
     pending: list[WordCounts] = []
-    room = _ROW_GROUP_BYTES
+    capacity = _ROW_GROUP_BYTES
     for tally in tallies:
-        while tally.nbytes >= room:
+        while tally.nbytes >= capacity:
             sizes = tally.words.offsets + WORD_OVERHEAD * np.arange(len(tally.counts) + 1)
-            cut = int(np.searchsorted(sizes, room))
+            cut = int(np.searchsorted(sizes, capacity))
             yield WordCounts.concatenate([*pending, tally.slice(0, cut)])
-            pending, room, tally = [], _ROW_GROUP_BYTES, tally.slice(cut, len(tally.counts))
+            pending, capacity, tally = [], _ROW_GROUP_BYTES, tally.slice(cut, len(tally.counts))
         pending.append(tally)
-        room -= tally.nbytes
-    if room < _ROW_GROUP_BYTES:
+        capacity -= tally.nbytes
+    if capacity < _ROW_GROUP_BYTES:
         yield WordCounts.concatenate(pending)
 
 
-def description_of(location: Location) -> Json | None:
+def read_description(location: Location) -> Json | None:
     """None if the file is Parquet, but not tokenmill's counts."""
-    with _opened(location) as file:
+    with _open_parquet(location) as file:
         described = (file.metadata.metadata or {}).get(_KEY)
         if described is None:
             return None
@@ -83,7 +83,7 @@ def is_counts_file(location: Location | File) -> bool:
         if read_range(0, 4).peek(4) != b"PAR1":  # Then Arrow need not be imported.
             return False
     try:
-        with _opened(file) as parquet:
+        with _open_parquet(file) as parquet:
             return _KEY in (parquet.metadata.metadata or {})
     except DamagedCounts:
         return False  # Whoever reads it as a corpus finds the damage.
@@ -92,7 +92,7 @@ def is_counts_file(location: Location | File) -> bool:
 def read(location: Location) -> Iterator[WordCounts]:
     import pyarrow as pa
 
-    with _opened(location) as file:
+    with _open_parquet(location) as file:
         for group in range(file.num_row_groups):
             table = file.read_row_group(group, columns=["word", "count"], use_threads=False)
             column = table["word"].cast(pa.large_string()).combine_chunks()
@@ -109,20 +109,20 @@ def read(location: Location) -> Iterator[WordCounts]:
             yield WordCounts(words, counts)
 
 
-def _file_at(location: Location) -> File:
+def _require_file(location: Location) -> File:
     if (file := file_named(os.fspath(location))) is None:
         raise TokenmillError(f"there is no counts file at {shown(os.fspath(location))}; check the path")
     return file
 
 
 @contextmanager
-def _opened(location: Location | File) -> Iterator[Any]:
+def _open_parquet(location: Location | File) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     from tokenmill.corpus.readers.table_file import is_damage, open_table
 
-    file = location if isinstance(location, File) else _file_at(location)
+    file = location if isinstance(location, File) else _require_file(location)
     with open_file(file) as read_range, open_table(file, None if file.seekable else read_range(0, END)) as source:
         try:
             yield pq.ParquetFile(source, page_checksum_verification=True)

@@ -21,7 +21,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.storage.files import writing
-from tokenmill.text.hashing import hashes_of, same_bytes
+from tokenmill.text.hashing import hash_strings, same_bytes
 from tokenmill.text.strings import Strings, offsets_of, padded
 from tokenmill.types import Array, Bytes, Int64s
 
@@ -76,7 +76,7 @@ class MemoryRun:
 
     @classmethod
     def of(cls, tally: WordCounts) -> "MemoryRun":
-        partitions = (hashes_of(tally.words) >> _PARTITION_SHIFT).astype(np.uint16)
+        partitions = (hash_strings(tally.words) >> _PARTITION_SHIFT).astype(np.uint16)
         tally = tally.take(np.argsort(partitions, kind="stable"))
         firsts = offsets_of(np.bincount(partitions, minlength=PARTITIONS))
         return cls(tally, np.stack([firsts, tally.words.offsets[firsts]]))
@@ -85,12 +85,12 @@ class MemoryRun:
         return self.tally.slice(self.index[0, first], self.index[0, stop])
 
 
-def sizes_of(runs: Sequence[Run]) -> Int64s:
+def sum_partition_sizes(runs: Sequence[Run]) -> Int64s:
     """The bytes of all runs before each partition, and after the last."""
     return sum((run.index[1] + WORD_OVERHEAD * run.index[0] for run in runs), np.zeros(PARTITIONS + 1, np.int64))
 
 
-def ranges_of(sizes: Int64s, step: int) -> list[tuple[int, int]]:
+def group_partitions(sizes: Int64s, step: int) -> list[tuple[int, int]]:
     """All partitions, in ranges of about `step` bytes."""
     return list(pairwise(sorted({0, *(np.flatnonzero(np.diff(sizes // step)) + 1).tolist(), PARTITIONS})))
 
@@ -99,16 +99,18 @@ def read_range(first: int, stop: int, runs: Sequence[Run]) -> list[WordCounts]:
     return [run.read(first, stop) for run in runs if run.index[0, first] < run.index[0, stop]]
 
 
-def summed(runs: Sequence[Run], threads: int) -> Iterator[WordCounts]:
+def sum_runs(runs: Sequence[Run], threads: int) -> Iterator[WordCounts]:
     """The distinct words of all runs with their total counts, a few partitions at a time."""
     step = min(max(_STEP_BYTES, len(runs) * _STEP_BYTES_PER_RUN), _MAX_STEP_BYTES)
-    return ordered_map(lambda edges: sum_of(read_range(*edges, runs)), ranges_of(sizes_of(runs), step), threads)
+    return ordered_map(
+        lambda edges: sum_tallies(read_range(*edges, runs)), group_partitions(sum_partition_sizes(runs), step), threads
+    )
 
 
-def sum_of(tallies: Sequence[WordCounts]) -> WordCounts:
+def sum_tallies(tallies: Sequence[WordCounts]) -> WordCounts:
     """Ordered by hash, then by bytes."""
     words, counts = WordCounts.concatenate(tallies)
-    hashes = hashes_of(words)
+    hashes = hash_strings(words)
     order = np.argsort(hashes)
     order = order[: _sum_equal(words.text, words.offsets, hashes, order, counts)]
     if (np.diff(hashes[order]) == 0).any():
@@ -126,7 +128,7 @@ def _sum_equal(text: Bytes, offsets: Int64s, hashes: Int64s, order: Int64s, coun
     for index in range(len(order)):
         word, earlier = order[index], kept - 1
         while earlier >= 0 and hashes[order[earlier]] == hashes[word]:
-            if _same_word(text, offsets, order[earlier], word):
+            if _is_same_word(text, offsets, order[earlier], word):
                 counts[order[earlier]] += counts[word]
                 break
             earlier -= 1
@@ -137,7 +139,7 @@ def _sum_equal(text: Bytes, offsets: Int64s, hashes: Int64s, order: Int64s, coun
 
 
 @inline
-def _same_word(text: Bytes, offsets: Int64s, left: int, right: int) -> bool:
+def _is_same_word(text: Bytes, offsets: Int64s, left: int, right: int) -> bool:
     length = offsets[left + 1] - offsets[left]
     return length == offsets[right + 1] - offsets[right] and same_bytes(
         text, offsets[left], text, offsets[right], length
@@ -229,46 +231,46 @@ class TemporaryFiles:
 
 
 class RunStore:
-    """Holds up to `room` bytes of runs in memory, and the rest in files. Thread-safe."""
+    """Holds up to `capacity` bytes of runs in memory, and the rest in files. Thread-safe."""
 
-    def __init__(self, disk: Disk, room: int, threads: int, files: Iterable[RunFile] = ()) -> None:
-        self._disk, self._room, self._threads = disk, room, threads
+    def __init__(self, disk: Disk, capacity: int, threads: int, files: Iterable[RunFile] = ()) -> None:
+        self._disk, self._capacity, self._threads = disk, capacity, threads
         self.files = list(files)
-        self._held: list[MemoryRun] = []
+        self._in_memory: list[MemoryRun] = []
         self._lock = threading.RLock()
 
     @property
     def runs(self) -> list[Run]:
-        return [*_runs_in(self.files), *self._held]
+        return [*_list_runs(self.files), *self._in_memory]
 
     def add(self, tally: WordCounts) -> None:
-        self._hold([MemoryRun.of(tally)])
+        self._keep_in_memory([MemoryRun.of(tally)])
 
     def absorb(self, other: "RunStore") -> None:
         self.files += other.files
-        self._hold(other._held)
+        self._keep_in_memory(other._in_memory)
 
     def spill(self, keep: int = 0) -> None:
         """Writes what is in memory to disk, unless it sums to less than `keep` bytes."""
         with self._lock:
-            if _repeat_words(self._held):
-                self._held = list(map(MemoryRun.of, summed(self._held, self._threads)))
-            if self._held and sizes_of(self._held)[-1] >= keep:
-                self.files.append(self._write(self._held))
-                self._held = []
-            if _repeat_words(_runs_in(self.files)):
+            if _is_worth_summing(self._in_memory):
+                self._in_memory = list(map(MemoryRun.of, sum_runs(self._in_memory, self._threads)))
+            if self._in_memory and sum_partition_sizes(self._in_memory)[-1] >= keep:
+                self.files.append(self._write(self._in_memory))
+                self._in_memory = []
+            if _is_worth_summing(_list_runs(self.files)):
                 self._sum_files(self.files)
             elif len(self.files) > MAX_FILES:
                 self._sum_files(sorted(self.files, key=lambda file: file.size)[: MAX_FILES // 2])
 
-    def _hold(self, runs: list[MemoryRun]) -> None:
+    def _keep_in_memory(self, runs: list[MemoryRun]) -> None:
         with self._lock:
-            self._held += runs
-            if sum(run.tally.nbytes + INDEX_BYTES for run in self._held) > self._room:
-                self.spill(keep=self._room // 2)
+            self._in_memory += runs
+            if sum(run.tally.nbytes + INDEX_BYTES for run in self._in_memory) > self._capacity:
+                self.spill(keep=self._capacity // 2)
 
     def _sum_files(self, files: list[RunFile]) -> None:
-        total = self._write(map(MemoryRun.of, summed(_runs_in(files), self._threads)))
+        total = self._write(map(MemoryRun.of, sum_runs(_list_runs(files), self._threads)))
         self.files = [*(file for file in self.files if file not in files), total]
         for file in files:
             self._disk.discard(file)
@@ -280,15 +282,15 @@ class RunStore:
         return file
 
 
-def _runs_in(files: Iterable[RunFile]) -> list[Run]:
+def _list_runs(files: Iterable[RunFile]) -> list[Run]:
     return [run for file in files for run in file.runs]
 
 
-def _repeat_words(runs: Sequence[Run]) -> bool:
+def _is_worth_summing(runs: Sequence[Run]) -> bool:
     """Whether summing is worth it. Words fall into partitions by hash, so the first few are a fair sample."""
     if len(runs) < 2:
         return False
-    sizes = sizes_of(runs)
+    sizes = sum_partition_sizes(runs)
     stop = min(int(sizes.searchsorted(_SAMPLE_BYTES)), PARTITIONS)
-    distinct = sum_of(read_range(0, stop, runs)).nbytes / max(int(sizes[stop]), 1)
+    distinct = sum_tallies(read_range(0, stop, runs)).nbytes / max(int(sizes[stop]), 1)
     return bool(distinct * sizes[-1] + INDEX_BYTES <= _WORTH_SUMMING * (sizes[-1] + INDEX_BYTES * len(runs)))

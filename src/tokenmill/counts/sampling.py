@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.counts.runs import WordCounts
-from tokenmill.text.hashing import hashes_of
+from tokenmill.text.hashing import hash_strings
 from tokenmill.types import Floats, Int64s
 
 _DRAW_BITS = 48  # The low bits of a hash. Its high bits order the words.
-_SLACK = 1.25  # Candidates are weeded when there are this many times too many.
+_SLACK = 1.25  # Candidates are thinned out when there are this many times too many.
 
 
 @dataclass
@@ -31,14 +31,18 @@ class _Candidates:
         return _Candidates(self.priorities[kept], self.lengths[kept], self.tally and self.tally.take(kept))
 
 
-class Selection:
-    """One pass over `read()` sizes the selection. It holds the words meanwhile, if they take at most `room` bytes.
+class PrioritySample:
+    """One pass over `read()` sizes the selection. It holds the words meanwhile, if they take at most `capacity` bytes.
 
     It has at most `max_words` words, and at most `max_bytes` of text in them.
     """
 
     def __init__(
-        self, read: Callable[[], Iterable[WordCounts]], max_words: int | None, room: int, max_bytes: int | None = None
+        self,
+        read: Callable[[], Iterable[WordCounts]],
+        max_words: int | None,
+        capacity: int,
+        max_bytes: int | None = None,
     ) -> None:
         self._max_words, self._max_bytes = max_words, max_bytes
         self._read, self.threshold = read, 0.0
@@ -49,18 +53,18 @@ class Selection:
             self.distinct_words += len(tally.counts)
             self._distinct_size += tally.words.size
             self.all_words += int(tally.counts.sum())
-            part = _candidates(tally).above(self.threshold)
+            part = _draw_priorities(tally).above(self.threshold)
             self._parts.append(part)
             self.words += len(part.priorities)
             self.size += int(part.lengths.sum())
             held += part.tally.nbytes if part.tally else 0
-            if self._weed(_SLACK):
+            if self._raise_threshold(_SLACK):
                 held = sum(part.tally.nbytes for part in self._parts if part.tally)
-            if held > room:
+            if held > capacity:
                 for part in self._parts:
                     part.tally = None
-                held = room = 0
-        self._weed(1)
+                held = capacity = 0
+        self._raise_threshold(1)
 
     def size_under(self, max_words: int | None) -> tuple[int, int]:
         """The words and bytes that another `max_words` would leave; for a higher one, about. Ask before `take`."""
@@ -79,15 +83,15 @@ class Selection:
         """The words with their weights. Call it once."""
         tallies, self._parts = [part.tally for part in self._parts], []
         if not all(tallies):
-            tallies = [_candidates(tally).above(self.threshold).tally for tally in self._read()]
+            tallies = [_draw_priorities(tally).above(self.threshold).tally for tally in self._read()]
         words, counts = WordCounts.concatenate([tally for tally in tallies if tally])
         if self.threshold:
-            # Rounded up or down by lot, so that small weights stay unbiased too.
-            lots = np.random.default_rng(0).random(len(counts))
-            counts = np.maximum(counts, (self.threshold + lots).astype(np.int64))
+            # Rounded up or down at random, so that small weights stay unbiased too.
+            draws = np.random.default_rng(0).random(len(counts))
+            counts = np.maximum(counts, (self.threshold + draws).astype(np.int64))
         return WordCounts(words, counts)
 
-    def _weed(self, slack: float) -> bool:
+    def _raise_threshold(self, slack: float) -> bool:
         """Raises the threshold to the best priority that does not fit, if a limit is passed `slack` times over."""
         too_many = self._max_words and self.words > self._max_words * slack
         too_long = self._max_bytes and self.size > self._max_bytes * slack
@@ -108,6 +112,6 @@ class Selection:
         return True
 
 
-def _candidates(tally: WordCounts) -> _Candidates:
-    draws = ((hashes_of(tally.words) & (1 << _DRAW_BITS) - 1) + 1) / (1 << _DRAW_BITS)
+def _draw_priorities(tally: WordCounts) -> _Candidates:
+    draws = ((hash_strings(tally.words) & (1 << _DRAW_BITS) - 1) + 1) / (1 << _DRAW_BITS)
     return _Candidates(tally.counts / draws, tally.words.lengths, tally)

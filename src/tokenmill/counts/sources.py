@@ -32,11 +32,11 @@ def as_sources(corpus: Any, *, apart: bool = False, **reading: Unpack[Reading]) 
             return {f"counts {number}": counts for number, counts in enumerate(corpus, 1)}
         corpus = sum(corpus)
     if not apart or isinstance(corpus, Counts):
-        return {"the corpus": _as_source(corpus, **reading)}
-    return {name: _as_source(argument) for name, argument in arguments_of(corpus, **reading)}
+        return {"the corpus": _open_source(corpus, **reading)}
+    return {name: _open_source(argument) for name, argument in arguments_of(corpus, **reading)}
 
 
-def _as_source(corpus: Any, **reading: Unpack[Reading]) -> Corpus | Counts:
+def _open_source(corpus: Any, **reading: Unpack[Reading]) -> Corpus | Counts:
     """Counts files, given one or several, are added up."""
     text = None if isinstance(corpus, Counts) else as_corpus(corpus, **reading)
     if text and not _holds_counts(text):

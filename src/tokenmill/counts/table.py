@@ -9,9 +9,9 @@ from tokenmill.jit.intrinsics import copy16, copy_bytes, prefetch, rarely, unsig
 from tokenmill.text.hashing import (
     BEGINS,
     FIRST,
+    FIRST_PROBES,
     HIGH,
     HIGHS,
-    HOMES,
     LONG_KEY,
     LOW,
     LOWS,
@@ -19,10 +19,10 @@ from tokenmill.text.hashing import (
     SECOND,
     SLOT,
     SLOT_BYTES,
-    Layout,
+    WordLayout,
     at,
-    home_of,
-    key_length,
+    get_key_length,
+    hash_to_slot,
     load_group,
     move_slot,
     new_group,
@@ -38,7 +38,7 @@ _SECTION, _POSITION, _WORDS, _WORD_BYTES, _USED_ARENA, _WANTED_ARENA, _COUNTERS 
 _MIN_SLOTS = 4 * MAX_GROUP
 _FIRST_SLOTS = 1 << 15
 _FIRST_ARENA = 1 << 20
-_LOOK_AHEAD = 16 * SLOT
+_PREFETCH_DISTANCE = 16 * SLOT
 
 
 class WordTable:
@@ -51,10 +51,10 @@ class WordTable:
         self._arena = padded(min(size, _FIRST_ARENA))
         self._group = new_group()
 
-    def add(self, words: Layout) -> None:
+    def add(self, words: WordLayout) -> None:
         self._counters[[_SECTION, _POSITION]] = 0
         while not _count(self._slots, self._arena, self._counters, words, self._group):
-            self._make_room()
+            self._ensure_capacity()
 
     def flush(self) -> None:
         count, size = self._counters[[_WORDS, _WORD_BYTES]].tolist()
@@ -64,7 +64,7 @@ class WordTable:
             self._counters[[_WORDS, _WORD_BYTES, _USED_ARENA]] = 0
             self._spill(words, counts)
 
-    def _make_room(self) -> None:
+    def _ensure_capacity(self) -> None:
         used, wanted = self._counters[[_USED_ARENA, _WANTED_ARENA]].tolist()
         if wanted > len(self._arena):
             if self._slots.nbytes + wanted > self._size and used:
@@ -81,8 +81,8 @@ class WordTable:
 
 
 @kernel
-def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: Layout, group: Int64s) -> bool:
-    """Counts `words` from the counters on. Long words are kept in `arena`. Returns False if it runs out of room."""
+def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: WordLayout, group: Int64s) -> bool:
+    """Counts `words` from the counters on. Long words are kept in `arena`. Returns False if it runs out of space."""
     section, position = counters[_SECTION], counters[_POSITION]
     while section < len(words.begins):
         position = max(position, words.begins[section])
@@ -95,7 +95,7 @@ def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: Layout, group: 
             counters[_SECTION], counters[_POSITION] = section, position
             return False
         for index in range(count):
-            slot, low, high = at(group, HOMES + index), at(group, LOWS + index), at(group, HIGHS + index)
+            slot, low, high = at(group, FIRST_PROBES + index), at(group, LOWS + index), at(group, HIGHS + index)
             if rarely((at(slots, slot + LOW) ^ low) | (at(slots, slot + HIGH) ^ high) or high >= LONG_KEY):
                 slot = _find_or_add(slots, arena, counters, words.text, at(group, BEGINS + index), slot, low, high)
             slots[unsigned(slot + _COUNT)] += 1
@@ -107,7 +107,7 @@ def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: Layout, group: 
 def _find_or_add(
     slots: Int64s, arena: Bytes, counters: Int64s, text: Bytes, begin: int, slot: int, low: int, high: int
 ) -> int:
-    length = key_length(high)
+    length = get_key_length(high)
     while slots[unsigned(slot + HIGH)]:
         same_key = slots[unsigned(slot + LOW)] == low and slots[unsigned(slot + HIGH)] == high
         if same_key and (high < LONG_KEY or same_bytes(arena, slots[slot + _ARENA_PLACE], text, begin, length)):
@@ -125,13 +125,16 @@ def _find_or_add(
 
 @kernel
 def _rehash(old: Int64s, slots: Int64s) -> None:
-    """Fills a larger table. Only a word at home needs no search, so of two that want one the commoner gets it."""
+    """Fills a larger table. Of two words with the same first probe, the commoner gets that slot."""
     for source in range(0, len(old), SLOT):
         if old[source + HIGH]:
-            slot, home = move_slot(old, source, slots), home_of(slots, old[source + LOW], old[source + HIGH])
-            if slots[slot + _COUNT] > slots[home + _COUNT]:
+            slot, first_probe = (
+                move_slot(old, source, slots),
+                hash_to_slot(slots, old[source + LOW], old[source + HIGH]),
+            )
+            if slots[slot + _COUNT] > slots[first_probe + _COUNT]:
                 for field in range(SLOT):
-                    slots[slot + field], slots[home + field] = slots[home + field], slots[slot + field]
+                    slots[slot + field], slots[first_probe + field] = slots[first_probe + field], slots[slot + field]
 
 
 @kernel
@@ -139,14 +142,14 @@ def _move_out(slots: Int64s, arena: Bytes, text: Bytes, offsets: Int64s, counts:
     """Empties the table into a list of strings and their counts."""
     word = size = 0
     for slot in range(0, len(slots), SLOT):
-        prefetch(arena, slots[((slot + _LOOK_AHEAD) & (len(slots) - SLOT)) + _ARENA_PLACE])
+        prefetch(arena, slots[((slot + _PREFETCH_DISTANCE) & (len(slots) - SLOT)) + _ARENA_PLACE])
         high = slots[slot + HIGH]
         if high:
             if high >= LONG_KEY:
-                copy_bytes(text, size, arena, slots[slot + _ARENA_PLACE], key_length(high))
+                copy_bytes(text, size, arena, slots[slot + _ARENA_PLACE], get_key_length(high))
             else:
                 copy16(text, size, slots, slot * 8)
-            size += key_length(high)
+            size += get_key_length(high)
             counts[word], offsets[word + 1] = slots[slot + _COUNT], size
             word += 1
             slots[slot + HIGH] = slots[slot + _COUNT] = 0

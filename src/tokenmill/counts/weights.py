@@ -8,14 +8,14 @@ from numbers import Real
 
 import numpy as np
 
-from tokenmill.counts.runs import PARTITIONS, Run, WordCounts, read_range, sum_of
+from tokenmill.counts.runs import PARTITIONS, Run, WordCounts, read_range, sum_tallies
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.text.hashing import hashes_of
+from tokenmill.text.hashing import hash_strings
 
 MAX_WEIGHTED_BYTES = 1 << 58  # No sum over the words of so much text overflows, even if a normalizer lengthens them.
 
-_LOT_BITS = 32
-_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # `sampling` draws from the same hashes, and must not draw the same lots.
+_DRAW_BITS = 32
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # `sampling` draws from the same hashes, and must not draw the same numbers.
 
 _MAX_REPEATS = 100  # Factors are made whole numbers if so many times them are.
 _TOLERANCE = 1e-9  # Shares such as 0.1 and 0.3 are 1 to 3, though their floats are not quite.
@@ -35,7 +35,7 @@ class Weighting:
             raise UsageError("--weights and --alpha both set the sources' shares; give only one")
         if alpha is not None and not (is_number(alpha) and 0 <= float(alpha) <= 1):  # type: ignore[arg-type]
             raise UsageError(f"alpha must be a number from 0 (equal shares) to 1 (shares by size), not {alpha!r}")
-        checked = None if weights is None else positive_numbers("weights", weights)
+        checked = None if weights is None else require_positive_numbers("weights", weights)
         return cls(checked, None if alpha is None else float(alpha))  # type: ignore[arg-type]
 
     def __bool__(self) -> bool:
@@ -52,13 +52,13 @@ class Weighting:
             raise TokenmillError(f"{empty[0]} has no text, so it cannot fill a share; leave it out, or check --column")
         shares = self.weights or [size ** (self.alpha or 0.0) for size in sizes.values()]
         exact = [Fraction(share) / size for share, size in zip(shares, sizes.values(), strict=True)]
-        factors = _as_whole_numbers([factor / min(exact) for factor in exact])
+        factors = _scale_to_integers([factor / min(exact) for factor in exact])
         if sum(factor * size for factor, size in zip(factors, sizes.values(), strict=True)) > MAX_WEIGHTED_BYTES:
             raise UsageError("these shares are too far apart to count with; bring the --weights closer together")
         return factors
 
 
-def _as_whole_numbers(factors: list[Fraction]) -> list[Fraction]:
+def _scale_to_integers(factors: list[Fraction]) -> list[Fraction]:
     """The same proportions in small whole numbers, if there are such. Then no count needs rounding."""
     for repeats in range(1, _MAX_REPEATS + 1):
         if all(abs(factor * repeats - round(factor * repeats)) < _TOLERANCE for factor in factors):
@@ -70,7 +70,7 @@ def is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def positive_numbers(name: str, values: object) -> tuple[float, ...]:
+def require_positive_numbers(name: str, values: object) -> tuple[float, ...]:
     """The value of the option `name`, which must be a list with a number for each source."""
     if isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping | set):
         listed = list(values)
@@ -95,18 +95,18 @@ class ScaledRun:
         self.index = sum((run.index for run in runs), np.zeros((2, PARTITIONS + 1), np.int64))  # An upper bound.
 
     def read(self, first: int, stop: int) -> WordCounts:
-        return scaled(sum_of(read_range(first, stop, self._runs)), self._factor)
+        return scale_counts(sum_tallies(read_range(first, stop, self._runs)), self._factor)
 
 
-def scaled(tally: WordCounts, factor: Fraction) -> WordCounts:
-    """Rounds by a lot drawn from each word's hash, so that sums stay unbiased.
+def scale_counts(tally: WordCounts, factor: Fraction) -> WordCounts:
+    """Rounds stochastically, by a number drawn from each word's hash, so that sums stay unbiased.
 
     Times 2.5, half of the words that occur once get 2, and the others 3. A word that gets 0 is left out.
     """
     whole, part = divmod(factor, 1)
     counts = tally.counts * whole
     if part:
-        lots = (hashes_of(tally.words).view(np.uint64) * _SCRAMBLE >> np.uint64(_LOT_BITS)) / (1 << _LOT_BITS)
-        counts += (tally.counts * float(part) + lots).astype(np.int64)
+        draws = (hash_strings(tally.words).view(np.uint64) * _SCRAMBLE >> np.uint64(_DRAW_BITS)) / (1 << _DRAW_BITS)
+        counts += (tally.counts * float(part) + draws).astype(np.int64)
     result = WordCounts(tally.words, counts)
     return result if whole else result.take(np.flatnonzero(counts))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenmill.encode.prepared import PreparedModel
-from tokenmill.encode.specials import ParseSpecial, parsing
+from tokenmill.encode.specials import ParseSpecial, apply_parse_special
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.compiling import prepare
 from tokenmill.jit.decorators import inline, kernel
@@ -18,10 +18,10 @@ from tokenmill.split.safe_cuts import recut
 from tokenmill.split.sections import NO_TOKEN, Words
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.bits import continuations
-from tokenmill.text.hashing import Layout
+from tokenmill.text.hashing import WordLayout
 from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import Strings, offsets_of, padded
-from tokenmill.text.word_cache import MAX_JOINT, WordCache
+from tokenmill.text.word_cache import MAX_SEPARATOR_BYTES, WordCache
 from tokenmill.types import Array, Bytes, Ids, Int64s
 
 BYTES_PER_BYTE = 32  # To encode one giant word.
@@ -33,7 +33,7 @@ _TAB, _RETURN, _SPACE = b"\t\r "
 class Encoded(NamedTuple):
     ids: Array
     lengths: Int64s  # Of each document, or of this part of one.
-    special_spellings: Int64s  # For each of those, the places where a special token's spelling stayed text.
+    special_spellings: Int64s  # For each of those, the places where a special token's text was not parsed.
     mask: Bytes | None = None  # For conversations: 1 for each id that is a target.
     dropped: Int64s | None = None  # For each document, the characters that it lost. None if it can lose none.
     hashes: Array | None = None  # For conversations: that of each one's messages.
@@ -80,7 +80,7 @@ class Encoder:
         dtype: DTypeLike = np.uint32,
         cache_bytes: int = 64 << 20,
     ) -> None:
-        spec = parsing(spec, parse_special)
+        spec = apply_parse_special(spec, parse_special)
         self._pipeline = Pipeline(spec, parse_special=False)
         model = spec.model if isinstance(spec.model, PreparedModel) else PreparedModel(spec, None)
         prepare(Encoder, self._pipeline, model.encoder_class)
@@ -91,9 +91,9 @@ class Encoder:
         self._drops = DropCounter(cast(DroppingEncoder, self._model), dtype, highest) if spec.may_drop else None
         self._may_skip, self._is_byte_level = spec.may_skip, spec.is_byte_level
         self._dtype = self._drops.cached_dtype if self._drops else np.dtype(dtype)
-        if len(prefix) + len(suffix) >= (limit := MAX_JOINT // self._dtype.itemsize):
+        if len(prefix) + len(suffix) >= (limit := MAX_SEPARATOR_BYTES // self._dtype.itemsize):
             raise TokenmillError(f"this tokenizer adds {limit:,} tokens or more to a text; mend its post-processor")
-        self._replacements = _replacements_of(spec, self._dtype)
+        self._replacements = _build_replacements(spec, self._dtype)
         self._cache = WordCache(self._encode_words, cache_bytes)
 
     def chunks(self, shard: Shard, batch_bytes: int, memory: int | None = None) -> Iterator[Chunk]:
@@ -110,10 +110,10 @@ class Encoder:
         places = sections.followers, sections.documents, batch.documents.offsets
         frame = _Frame(width, self._prefix, self._suffix, *places, bool(batch.continued), bool(batch.continues))
         most = len(sections.begins) + count * (len(self._prefix) + len(self._suffix))
-        joints = Strings(padded(width * most), np.zeros(len(sections.begins) + 2, np.int64))
+        separator_ids = Strings(padded(width * most), np.zeros(len(sections.begins) + 2, np.int64))
         prefixes = np.zeros(count + 1, np.int64)
-        _write_joints(frame, joints.text, joints.offsets, prefixes)
-        ids = self._cache.translate(words.layout, joints)
+        _write_separator_ids(frame, separator_ids.text, separator_ids.offsets, prefixes)
+        ids = self._cache.translate(words.layout, separator_ids)
         ends = ids.offsets[sections.documents] - prefixes
         ends[0] = 0
         found, lengths, dropped = ids.text[: ids.size].view(self._dtype), np.diff(ends) // width, None
@@ -134,7 +134,7 @@ class Encoder:
         return values
 
 
-def _replacements_of(spec: Spec, dtype: DTypeLike) -> Strings | None:
+def _build_replacements(spec: Spec, dtype: DTypeLike) -> Strings | None:
     """For each id, the bytes of the ids that replace it: itself, unless it is an unused piece. None if none is."""
     if not (spec.sentencepiece and (unused := dict(spec.sentencepiece.unused))):
         return None
@@ -142,26 +142,26 @@ def _replacements_of(spec: Spec, dtype: DTypeLike) -> Strings | None:
 
 
 @kernel
-def _write_joints(frame: _Frame, joints: Bytes, offsets: Int64s, prefixes: Int64s) -> None:
+def _write_separator_ids(frame: _Frame, separator_ids: Bytes, offsets: Int64s, prefixes: Int64s) -> None:
     """Writes the ids that go before the first section and after each, as bytes, so that the words' need not move.
 
         documents   <s> a [X] b </s>   <s> c </s>
-        joints      <s>   [X]   </s> <s>     </s>
+        separators  <s>   [X]   </s> <s>     </s>
 
-    A document's prefix thus ends the joint before it. `prefixes` gets the size of each.
+    A document's prefix thus ends the separator before it. `prefixes` gets the size of each.
     """
     size, count = 0, len(prefixes) - 1
     for document in range(count):
         is_empty = frame.text_offsets[document + 1] == frame.text_offsets[document]
         if not is_empty and (document > 0 or not frame.continued):
-            size = _put_ids(frame.prefix, frame.width, joints, size)
+            size = _put_ids(frame.prefix, frame.width, separator_ids, size)
             prefixes[document] = frame.width * len(frame.prefix)
         for section in range(frame.documents[document], frame.documents[document + 1]):
             offsets[section + 1] = size
-            store64(joints, size, frame.followers[section])
+            store64(separator_ids, size, frame.followers[section])
             size += frame.width * (frame.followers[section] != NO_TOKEN)
         if not is_empty and (document < count - 1 or not frame.continues):
-            size = _put_ids(frame.suffix, frame.width, joints, size)
+            size = _put_ids(frame.suffix, frame.width, separator_ids, size)
     offsets[len(offsets) - 1] = size
 
 
@@ -194,14 +194,14 @@ class DropCounter:
 
     def __init__(self, model: DroppingEncoder, dtype: DTypeLike, highest_id: int) -> None:
         self._model, self._dtype = model, np.dtype(dtype)
-        has_room = highest_id < np.iinfo(self._dtype.name).max
-        self.cached_dtype = self._dtype if has_room else np.dtype(np.uint32)
+        has_capacity = highest_id < np.iinfo(self._dtype.name).max
+        self.cached_dtype = self._dtype if has_capacity else np.dtype(np.uint32)
         self._marker = np.iinfo(self.cached_dtype.name).max
         self._has_marked = False  # Until it has, no batch is searched.
 
     def encode_marking(self, words: Strings, pipeline: Pipeline) -> tuple[Ids, Int64s]:
         """As `WordEncoder.encode_compact`, with the markers."""
-        ids, offsets, dropped = self._model.encode_counting(pipeline.spell(words))
+        ids, offsets, dropped = self._model.encode_counting(pipeline.map_bytes(words))
         if not dropped.any():
             return ids, offsets
         self._has_marked = True
@@ -226,7 +226,7 @@ def count_unmatched(words: Words, is_byte_level: bool) -> Int64s:
 
 
 @kernel
-def _count_in_gaps(words: Layout, counts_bytes: bool, counts: Int64s) -> None:
+def _count_in_gaps(words: WordLayout, counts_bytes: bool, counts: Int64s) -> None:
     """Fills `counts` [sections]. Each byte of a gap has its bit in `words.gaps`."""
     for section in range(len(counts)):
         begin, end = words.begins[section], words.ends[section]

@@ -3,12 +3,12 @@
 import re
 
 from tokenmill import progress
+from tokenmill.encode.specials import describe_specials
 from tokenmill.errors import UsageError
 from tokenmill.spec.config import Config
 from tokenmill.spec.spec import Spec
 
 Mark = bool | str | None
-MAX_CANDIDATES = 12
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 _END_OF_TURN = re.compile(r"<\|(im_end|eot_id|eot|end|return|END_OF_TURN_TOKEN)\|>|<end_of_turn>")
 
@@ -41,26 +41,20 @@ class Framing:
             return []
         if isinstance(choice, str):
             if choice not in self._ids:
-                raise UsageError(f"the {role.upper()} token {choice!r} is not in the vocabulary; {self._candidates()}")
+                specials = describe_specials(self._specials)
+                raise UsageError(f"the {role.upper()} token {choice!r} is not in the vocabulary; {specials}")
             return [self._ids[choice]]
         if choice is not True:
-            raise UsageError(f"{role} must be True, False, None or a token's spelling, not {choice!r}")
+            raise UsageError(f"{role} must be True, False, None or a token's text, not {choice!r}")
         if found := template or self._configured(role):
             return found
         if len(self._specials) == 1:
             return [self._ids[self._specials[0]]]
         raise UsageError(
             f"the tokenizer does not say which token is its {role.upper()}; name one with --{role}-token TOKEN "
-            f"or do without with --no-{role}; {self._candidates()}"
+            f"or do without with --no-{role}; {describe_specials(self._specials)}"
         )
 
     def _configured(self, role: str) -> list[int]:
         token = self._config.role(role)
         return [self._ids[token]] if token and token in self._ids else []
-
-    def _candidates(self) -> str:
-        if not self._specials:
-            return "it has no special tokens"
-        more = len(self._specials) - MAX_CANDIDATES
-        listed = ", ".join(map(repr, self._specials[:MAX_CANDIDATES]))
-        return f"its special tokens are {listed}" + (f" and {more:,} more" if more > 0 else "")

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tokenmill.models.algorithms import WordEncoder, encoder_class, word_encoder
+from tokenmill.models.algorithms import WordEncoder, build_word_encoder, get_encoder_class
 from tokenmill.spec.models import BYTE_TOKENS, Model
 from tokenmill.spec.spec import Spec
 from tokenmill.types import Int32s
@@ -19,7 +19,7 @@ class PreparedModel(Model):
     def __init__(self, spec: Spec, names: Collection[str] | None, *, with_widths: bool = False) -> None:
         self._whole: Model | None = (model := spec.model)
         self._encoder: tuple[frozenset[int], WordEncoder] | None = None
-        self.encoder_class, self._id_count = encoder_class(model), model.id_count
+        self.encoder_class, self._id_count = get_encoder_class(model), model.id_count
         self.unk_token, self.byte_fallback = model.unk_token, model.byte_fallback
         self._may_drop = spec.may_drop
         self.widths = token_widths(spec) if with_widths else np.empty(0, np.int32)
@@ -40,7 +40,7 @@ class PreparedModel(Model):
 
     def encoder(self, hidden: frozenset[int]) -> WordEncoder:
         if self._whole:
-            self._encoder, self._whole = (hidden, word_encoder(self._whole, hidden)), None
+            self._encoder, self._whole = (hidden, build_word_encoder(self._whole, hidden)), None
         if self._encoder is None or self._encoder[0] != hidden:
             raise ValueError("a prepared model serves one choice of hidden ids")
         return self._encoder[1]

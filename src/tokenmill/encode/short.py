@@ -28,12 +28,12 @@ _PLAIN = bytes(range(ord(" "), ord("~") + 1)).decode()
 _first, _id_of, _join = itemgetter(0), attrgetter("id"), bytearray().join
 
 
-class _Differs(Exception):
+class _LibraryMayDiffer(Exception):
     """The library's ids might not be tokenmill's."""
 
 
 class ShortEncoder:
-    """Thread-safe. The special tokens of `spec` stay text, as `specials.parsing` has it; `library` parses them all."""
+    """Thread-safe. The special tokens of `spec` stay text, and the others are parsed; `library` parses them all."""
 
     def __init__(self, spec: Spec, library: Any, cached_words: int = CACHED_WORDS) -> None:
         self._library = library
@@ -47,19 +47,19 @@ class ShortEncoder:
             not self._normalize or self._normalize(_PLAIN) == _PLAIN
         )
         self._split = library.pre_tokenizer.pre_tokenize_str if library.pre_tokenizer else lambda text: [(text, None)]
-        spellings = [*spec.added]
+        token_texts = [*spec.added]
         if self._normalize:
-            spellings += [self._normalize(token.content) for token in spec.added_tokens if token.normalized]
-        self._find_added = _finder(spellings)
+            token_texts += [self._normalize(token.content) for token in spec.added_tokens if token.normalized]
+        self._find_added = _build_finder(token_texts)
         # Metaspace's `first` asks where a word stood before normalising, which a plain string does not remember.
         schemes = [getattr(step, "prepend_scheme", None) for step in flatten(spec.pre_tokenizer)]
         self._by_word = not (self._normalize and "first" in schemes)
-        self._hidden, self._find_hidden = frozenset(spec.specials.values()), _finder(spec.specials)
+        self._hidden, self._find_hidden = frozenset(spec.specials.values()), _build_finder(spec.specials)
         self._may_drop = spec.may_drop
         self._splitter = short_splitter(spec)
-        self._ids_of_word = _Words(spec, library.model, str, cached_words).__getitem__
+        self._ids_of_word = _WordIdCache(spec, library.model, str, cached_words).__getitem__
         if self._splitter:
-            self._ids_of_match = _Words(spec, library.model, self._splitter.spell, cached_words).__getitem__
+            self._ids_of_match = _WordIdCache(spec, library.model, self._splitter.map_bytes, cached_words).__getitem__
 
     def encode(self, text: str) -> Int32s | None:
         """None where only the kernels are sure to give the right ids, or the right error."""
@@ -84,7 +84,7 @@ class ShortEncoder:
     def agrees_with(self, encoding: Any) -> bool:
         """Whether an encoding by the library owes nothing to a token that should have stayed text.
 
-        Such a token shows as an id. Or BPE merged it into a longer one, and then it shows in that one's spelling.
+        Such a token shows as an id. Or BPE merged it into a longer one, and then it shows in that one's text.
         """
         if not self._hidden:
             return True
@@ -97,24 +97,29 @@ class ShortEncoder:
         return np.array(encoding.ids, _INT32) if self.agrees_with(encoding) and not self._may_drop else None
 
 
-class _Words(dict[str, bytes]):
+class _WordIdCache(dict[str, bytes]):
     """The ids of the words seen so far. When full it starts afresh: frequent words soon return."""
 
-    __slots__ = ("_capacity", "_find_hidden", "_hidden", "_may_drop", "_spell", "_tokenize")
+    __slots__ = ("_capacity", "_find_hidden", "_hidden", "_map_bytes", "_may_drop", "_tokenize")
 
-    def __init__(self, spec: Spec, model: Any, spell: Callable[[str], str], capacity: int) -> None:
-        self._spell, self._tokenize, self._capacity, self._may_drop = spell, model.tokenize, capacity, spec.may_drop
+    def __init__(self, spec: Spec, model: Any, map_bytes: Callable[[str], str], capacity: int) -> None:
+        self._map_bytes, self._tokenize, self._capacity, self._may_drop = (
+            map_bytes,
+            model.tokenize,
+            capacity,
+            spec.may_drop,
+        )
         self._hidden = frozenset(index for token, index in spec.specials.items() if token != spec.model.unk_token)
-        self._find_hidden = _finder(spec.specials)
+        self._find_hidden = _build_finder(spec.specials)
 
     def __missing__(self, word: str) -> bytes:
-        spelled = self._spell(word)
-        tokens = self._tokenize(spelled)
+        mapped = self._map_bytes(word)
+        tokens = self._tokenize(mapped)
         ids = array("i", map(_id_of, tokens))
-        if self._find_hidden(spelled) or not self._hidden.isdisjoint(ids):
-            raise _Differs
-        if self._may_drop and (tokens[-1].offsets[1] if tokens else 0) != len(spelled.encode()):
-            raise _Differs  # The library says nothing when it leaves a character out. The kernels do.
+        if self._find_hidden(mapped) or not self._hidden.isdisjoint(ids):
+            raise _LibraryMayDiffer
+        if self._may_drop and (tokens[-1].offsets[1] if tokens else 0) != len(mapped.encode()):
+            raise _LibraryMayDiffer  # The library says nothing when it leaves a character out. The kernels do.
         packed = ids.tobytes()
         if len(word) <= _LONGEST_CACHED:
             if len(self) >= self._capacity:
@@ -123,9 +128,9 @@ class _Words(dict[str, bytes]):
         return packed
 
 
-def _finder(spellings: Iterable[str]) -> Callable[[str], object]:
-    """A function that says whether a text holds any of `spellings`."""
-    pattern = "|".join(map(re.escape, filter(None, dict.fromkeys(spellings))))
+def _build_finder(token_texts: Iterable[str]) -> Callable[[str], object]:
+    """A function that says whether a text holds any of `token_texts`."""
+    pattern = "|".join(map(re.escape, filter(None, dict.fromkeys(token_texts))))
     return re.compile(pattern).search if pattern else lambda _: None
 
 
@@ -140,6 +145,6 @@ def _may_replace_nothing(step: Step) -> bool:
     from tokenmill.split.regex import syntax
 
     try:
-        return syntax.shortest(syntax.parse(step.pattern.text)) == 0
+        return syntax.find_min_length(syntax.parse(step.pattern.text)) == 0
     except syntax.UnsupportedPatternError:
         return True

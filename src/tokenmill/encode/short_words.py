@@ -27,7 +27,7 @@ _learning = threading.Lock()
 @dataclass(frozen=True)
 class ShortSplitter:
     pattern: str  # As the library would take it. Its matches are the words.
-    spell: Callable[[str], str]  # From a match to the word as the vocabulary has it.
+    map_bytes: Callable[[str], str]  # From a match to the word as the vocabulary has it.
     prefix_space: bool = False
     marker: str = ""  # A text that holds it is left to the library.
 
@@ -38,16 +38,16 @@ class ShortSplitter:
         if self.marker and self.marker in text:
             return None
         if text.isascii():
-            return _for_ascii(self.pattern)(text)
-        return None if _find_beyond(text) else _for_basic_plane(self.pattern)(text)
+            return _compile_for_ascii(self.pattern)(text)
+        return None if _find_beyond(text) else _compile_for_basic_plane(self.pattern)(text)
 
 
 def short_splitter(spec: Spec) -> ShortSplitter | None:
     match flatten(spec.pre_tokenizer):
         case [ByteLevel(add_prefix_space=prefix_space, use_regex=True)]:
-            return ShortSplitter(GPT2, _in_bytes, prefix_space)
+            return ShortSplitter(GPT2, _to_byte_level, prefix_space)
         case [Split(Regex(text), "Isolated"), ByteLevel(add_prefix_space=False, use_regex=False)] if text in _KNOWN:
-            return ShortSplitter(text, _in_bytes)
+            return ShortSplitter(text, _to_byte_level)
         case [Metaspace(marker, scheme, True)]:
             return ShortSplitter(" [^ ]*|[^ ]+", lambda word: word.replace(" ", marker), scheme != "never", marker)
         case [first, Metaspace(marker, "always")] if first.name == "WhitespaceSplit":
@@ -55,12 +55,12 @@ def short_splitter(spec: Spec) -> ShortSplitter | None:
     return None
 
 
-def _in_bytes(word: str) -> str:
+def _to_byte_level(word: str) -> str:
     return codecs.charmap_decode(word.encode(), "strict", BYTE_CHARACTERS)[0]
 
 
 @cache
-def _for_ascii(pattern: str) -> Callable[[str], list[str]]:
+def _compile_for_ascii(pattern: str) -> Callable[[str], list[str]]:
     """Every version of Unicode agrees on ASCII, so no table has to be learned."""
 
     def members(name: str) -> str:
@@ -69,11 +69,11 @@ def _for_ascii(pattern: str) -> Callable[[str], list[str]]:
         codes = (code for code in range(128) if unicodedata.category(chr(code)).startswith(name[3:-1]))
         return "".join(rf"\x{code:02x}" for code in codes)
 
-    return _compiled(pattern, members)
+    return _compile(pattern, members)
 
 
 @cache
-def _for_basic_plane(pattern: str) -> Callable[[str], list[str]]:
+def _compile_for_basic_plane(pattern: str) -> Callable[[str], list[str]]:
     with delaying_forks(), _learning:
         from tokenmill.split import unicode
 
@@ -81,10 +81,10 @@ def _for_basic_plane(pattern: str) -> Callable[[str], list[str]]:
             ranges = (pair for pair in unicode.matching(name) if pair[0] < _BASIC_PLANE)
             return "".join(rf"\u{first:04x}-\u{min(stop, _BASIC_PLANE) - 1:04x}" for first, stop in ranges)
 
-        return _compiled(pattern, members)
+        return _compile(pattern, members)
 
 
-def _compiled(pattern: str, members: Callable[[str], str]) -> Callable[[str], list[str]]:
+def _compile(pattern: str, members: Callable[[str], str]) -> Callable[[str], list[str]]:
     r"""With each class written out. For ASCII, ` ?\p{N}+|[^\s\p{N}]` becomes ` ?[0-9]+|[^\t-\r 0-9]`."""
 
     def written_out(found: re.Match[str]) -> str:

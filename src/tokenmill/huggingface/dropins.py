@@ -1,4 +1,4 @@
-"""Stand-ins for the training methods of transformers and tokenizers: change one line, keep the rest of the script."""
+"""Drop-in replacements for the training methods of transformers and tokenizers: a script changes by one line."""
 
 import os
 import tempfile
@@ -21,7 +21,7 @@ from tokenmill.spec.spec import AddedToken
 from tokenmill.spec.steps import Other, Step, map_steps
 from tokenmill.tokenizer.loading import read_tokenizer
 from tokenmill.tokenizer.tokenizer import spec_of
-from tokenmill.training.base import load_base, recipe_for, special_tokens
+from tokenmill.training.base import complete_recipe, load_base, parse_special_tokens
 from tokenmill.training.train import TrainingOptions, train_tokenizer
 from tokenmill.types import Json
 
@@ -71,11 +71,11 @@ def train_new_from_iterator(
     with progress.quietly(quiet or kwargs.get("show_progress") is False):
         base = load_base(old)
         if special_tokens_map:
-            base = _with_new_names(base, special_tokens_map)
-        base = base.with_specials(special_tokens(() if new_special_tokens is None else new_special_tokens))
-        settings = settings_from(kwargs, base.spec.model, vocab_size, also_known=_OWN_OPTIONS)
-        base = _following_model(with_settings(base, settings), base.spec.model)
-        recipe = recipe_for(base, recipe_of(settings))
+            base = _rename_tokens(base, special_tokens_map)
+        base = base.with_specials(parse_special_tokens(() if new_special_tokens is None else new_special_tokens))
+        settings = _parse_trainer_settings(kwargs, base.spec.model, vocab_size, also_known=_OWN_OPTIONS)
+        base = _follow_model(_apply_settings(base, settings), base.spec.model)
+        recipe = complete_recipe(base, _build_recipe(settings))
         tokenizer = train_tokenizer(as_sources(text_iterator), base, recipe, options)
     with tempfile.TemporaryDirectory() as folder:  # So that the result is what a later `from_pretrained` gives.
         tokenizer.save(folder)
@@ -121,9 +121,9 @@ def train_from_iterator(
     with _without_custom_components(tokenizer) as custom:
         base = read_tokenizer(tokenizer)
     trainer = tokenizer.model.get_trainer() if trainer is None else trainer
-    settings = settings_of(trainer, base.spec.model.name)
+    settings = _read_trainer_settings(trainer, base.spec.model.name)
     with progress.quietly(quiet or not settings["show_progress"]):
-        recipe, source = recipe_of(settings), as_sources(iterator)
+        recipe, source = _build_recipe(settings), as_sources(iterator)
         affixes = base.spec.model.affixes
         base, reserved = _reserve(base, settings)
         for name, old, new in zip(AFFIXES, affixes, base.spec.model.affixes, strict=True):
@@ -139,7 +139,7 @@ def train_from_iterator(
     tokenizer.encode_special_tokens = as_text
 
 
-def _following_model(base: Definition, old: Model) -> Definition:
+def _follow_model(base: Definition, old: Model) -> Definition:
     """`base` with a decoder and a configuration that know of any new affix or unknown token of its model."""
     model, decoder = base.spec.model, base.spec.decoder
     changed = {name: new for name, new in model.affixes._asdict().items() if new and new != getattr(old.affixes, name)}
@@ -153,20 +153,20 @@ def _following_model(base: Definition, old: Model) -> Definition:
     if model.unk_token == old.unk_token:
         return base
     base = replace(base, config=base.config | {"unk_token": model.unk_token})
-    return base.with_specials(special_tokens([model.unk_token]))
+    return base.with_specials(parse_special_tokens([model.unk_token]))
 
 
-def _with_new_names(base: Definition, mapping: object) -> Definition:
+def _rename_tokens(base: Definition, mapping: object) -> Definition:
     """A new name that comes as an `AddedToken` brings its own flags."""
     if not isinstance(mapping, Mapping):
-        raise UsageError(f"special_tokens_map must map old spellings to new ones, not be {mapping!r:.80}")
+        raise UsageError(f"special_tokens_map must map old tokens to new ones, not be {mapping!r:.80}")
     known = [token for token in base.reserved_tokens() if token not in BYTE_TOKENS]
     if strangers := [old for old in mapping if str(old) not in known]:
         listed = ", ".join(known[:8]) + ", ..." * (len(known) > 8)
         raise UsageError(
             f"special_tokens_map renames {strangers[0]!r}, which is not an added token; those are {listed}"
         )
-    entries = dict(zip(mapping, special_tokens(list(mapping.values())), strict=True))
+    entries = dict(zip(mapping, parse_special_tokens(list(mapping.values())), strict=True))
     base = base.renamed({str(old): entry.content for old, entry in entries.items()})
     flagged = [entry for old, entry in entries.items() if not isinstance(mapping[old], str)]
     return replace(base, spec=base.spec.with_added([*base.spec.added_tokens, *flagged]))
@@ -178,7 +178,7 @@ def _reserve(base: Definition, settings: Json) -> tuple[Definition, tuple[str, .
     spec = base.spec.with_added([*base.spec.added_tokens, *specials])
     if "unk_token" in settings and len(spec.model.vocab) == 1 and spec.model.unk_token not in spec.added:
         spec = replace(spec, model=spec.model.with_unknown(None))  # A blank Unigram has one that nobody asked for.
-    base = with_settings(replace(base, spec=spec), settings)
+    base = _apply_settings(replace(base, spec=spec), settings)
     asked = [token.content for token in specials]
     if settings.get("unk_token") not in (None, *asked):
         asked.insert(0, settings["unk_token"])
@@ -207,7 +207,7 @@ def _without_custom_components(tokenizer: Any) -> Iterator[Json]:
             setattr(tokenizer, stage, component)
 
 
-def settings_of(trainer: Any, model_type: str) -> Json:
+def _read_trainer_settings(trainer: Any, model_type: str) -> Json:
     """All of a trainer's options. Only its pickled state has them all."""
     kind = type(trainer).__name__
     wanted = type(library.new_trainer(model_type, {})).__name__
@@ -219,7 +219,7 @@ def settings_of(trainer: Any, model_type: str) -> Json:
     return settings
 
 
-def settings_from(options: Json, model: Model, vocab_size: int, *, also_known: tuple[str, ...]) -> Json:
+def _parse_trainer_settings(options: Json, model: Model, vocab_size: int, *, also_known: tuple[str, ...]) -> Json:
     """The options of the trainer that these keywords ask for. The model's own affixes are the defaults."""
     kind = model.name
     if unknown := [name for name in options if name not in _OPTIONS[kind]]:
@@ -233,10 +233,10 @@ def settings_from(options: Json, model: Model, vocab_size: int, *, also_known: t
             library.new_trainer(kind, {name: value})
         except (TypeError, ValueError, OverflowError) as error:
             raise UsageError(f"{name} cannot be {value!r:.80} ({error}); give what its trainer takes") from error
-    return settings_of(library.new_trainer(kind, given), kind)
+    return _read_trainer_settings(library.new_trainer(kind, given), kind)
 
 
-def recipe_of(settings: Json) -> Recipe:
+def _build_recipe(settings: Json) -> Recipe:
     """The recipe that a trainer's options ask for, still without reserved tokens."""
     same = ("vocab_size", "min_frequency", "limit_alphabet", "shrinking_factor", "n_sub_iterations", "seed_size")
     options = {name: settings[name] for name in same if name in settings}
@@ -249,7 +249,7 @@ def recipe_of(settings: Json) -> Recipe:
     return Recipe(**options, initial_alphabet=alphabet, end_of_word_suffix=suffix)
 
 
-def with_settings(base: Definition, settings: Json) -> Definition:
+def _apply_settings(base: Definition, settings: Json) -> Definition:
     """`base` with the affixes or the unknown token that the trainer gives its model."""
     model = base.spec.model
     if settings.get("unk_token") not in (None, model.unk_token):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 MAX_VOCABULARY = (1 << 21) - 1  # Two ids and a rank share one 64-bit number.
 
-Speller = Callable[[str], list[int]]
+Decomposer = Callable[[str], list[int]]
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,15 @@ class Recipe:
 class WordEncoder:
     """Gives the ids of the `tokenizers` library, for distinct words."""
 
-    stand_ins: list[int]  # Of a model that merges: the unknown and byte tokens, which stand in for missing ones.
+    fallback_ids: list[int]  # Of a model that merges: the unknown and byte tokens, which stand in for missing ones.
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
         """All ids, and the offsets of each word's. Thread-safe."""
         raise NotImplementedError
 
     def encode_compact(self, words: Strings, pipeline: "Pipeline") -> tuple[Ids, Int64s]:
-        """The same for words as `pipeline` has split them, which are not yet spelled as in the vocabulary."""
-        return self.encode(pipeline.spell(words))
+        """The same for words as `pipeline` has split them, before its byte map."""
+        return self.encode(pipeline.map_bytes(words))
 
     def add_cuts(self, pipeline: "Pipeline") -> None:
         """Has `pipeline` split words further, wherever that cannot change this model's ids."""
@@ -90,7 +90,7 @@ class Trainer(Protocol):
     MAX_WORDS: dict[str, int]  # The default of `--max-words` under each `--split` that has one.
     BYTES_PER_TOKEN: int  # To check a finished vocabulary.
 
-    def memory_needed(self, words: int, size: int, recipe: Recipe) -> int:
+    def estimate_memory(self, words: int, size: int, recipe: Recipe) -> int:
         """The peak, in bytes, for so many words of `size` bytes in all."""
 
     def train(self, model: Model, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Model:
@@ -103,8 +103,8 @@ class Extender(Protocol):
     def extend(self, model: Model, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Model:
         """The vocabulary of `model`, grown to the recipe's size."""
 
-    def speller(self, old: Model, new: Model) -> Speller:
-        """Gives, for a token of `new`, the ids of `old` that stand for the same text."""
+    def build_decomposer(self, old: Model, new: Model) -> Decomposer:
+        """Builds a function that gives, for a token of `new`, the ids of `old` that stand for the same text."""
 
 
 class Pruner(Protocol):
@@ -114,27 +114,27 @@ class Pruner(Protocol):
         """The `size` ids to keep, in order; fewer if no more can be reached. `fixed` marks the ids that must stay."""
 
 
-def word_encoder(model: Model, hidden: frozenset[int]) -> WordEncoder:
+def build_word_encoder(model: Model, hidden: frozenset[int]) -> WordEncoder:
     """The `hidden` ids never arise from text, except as the unknown token."""
-    return cast(WordEncoder, encoder_class(model)(model, hidden))
+    return cast(WordEncoder, get_encoder_class(model)(model, hidden))
 
 
-def encoder_class(model: Model) -> Any:
-    return getattr(_module(model, "encode"), f"{type(model).__name__}Encoder")
+def get_encoder_class(model: Model) -> Any:
+    return getattr(_import_model(model, "encode"), f"{type(model).__name__}Encoder")
 
 
-def trainer(model: Model) -> Trainer:
-    return cast(Trainer, _module(model, "train"))
+def get_trainer(model: Model) -> Trainer:
+    return cast(Trainer, _import_model(model, "train"))
 
 
-def extender(model: Model) -> Extender:
-    return cast(Extender, _module(model, "train"))
+def get_extender(model: Model) -> Extender:
+    return cast(Extender, _import_model(model, "train"))
 
 
-def pruner(model: Model) -> Pruner:
-    return cast(Pruner, _module(model, "train"))
+def get_pruner(model: Model) -> Pruner:
+    return cast(Pruner, _import_model(model, "train"))
 
 
-def _module(model: Model, name: str) -> Any:
+def _import_model(model: Model, name: str) -> Any:
     module = import_module(f"tokenmill.models.{model.name.lower()}")
     return import_module(f"{module.__name__}.{name}") if hasattr(module, "__path__") else module

@@ -17,11 +17,11 @@ ROLES = 4
 
 
 @inline
-def role_of(position: int, width: int, begin: int, end: int) -> int:
+def get_role(position: int, width: int, begin: int, end: int) -> int:
     return CONTINUES * (position > begin) + ENDS * (position + width == end)
 
 
-def spell(affixes: Affixes, character: str, role: int) -> str:
+def add_affixes(affixes: Affixes, character: str, role: int) -> str:
     return (affixes.prefix if role & CONTINUES else "") + character + (affixes.suffix if role & ENDS else "")
 
 
@@ -32,7 +32,7 @@ def count_characters(words: Strings, counts: Int64s, *, by_role: bool = False) -
     return totals
 
 
-def by_frequency(totals: Int64s) -> list[str]:
+def rank_characters(totals: Int64s) -> list[str]:
     """The characters that occur, the most frequent first."""
     codes = np.flatnonzero(totals)
     return list(map(chr, codes[np.argsort(-totals[codes], kind="stable")].tolist()))
@@ -44,7 +44,7 @@ def choose_alphabet(totals: Int64s, recipe: Recipe, *, byte_fallback: bool) -> l
     With byte fallback, rare characters give way as far as needed for the alphabet to fill at most half of the free ids.
     """
     required = set(recipe.initial_alphabet)
-    ranked = sorted(required) + [character for character in by_frequency(totals) if character not in required]
+    ranked = sorted(required) + [character for character in rank_characters(totals) if character not in required]
     kept = ranked[: recipe.limit_alphabet]
     if byte_fallback:
         kept = kept[: max((recipe.vocab_size - len(recipe.reserved)) // 2, len(required))]
@@ -68,5 +68,5 @@ def _count_characters(text: Bytes, offsets: Int64s, counts: Int64s, by_role: boo
         position, end = offsets[word], offsets[word + 1]
         while position < end:
             code, width = read_character(text, position)
-            totals[code * ROLES + role_of(position, width, offsets[word], end) if by_role else code] += counts[word]
+            totals[code * ROLES + get_role(position, width, offsets[word], end) if by_role else code] += counts[word]
             position += width

@@ -6,8 +6,8 @@ from typing import TypeVar
 import numpy as np
 
 from tokenmill.execution.threads import ordered_map
-from tokenmill.models.algorithms import WordEncoder, word_encoder
-from tokenmill.models.alphabet import by_frequency, count_characters
+from tokenmill.models.algorithms import WordEncoder, build_word_encoder
+from tokenmill.models.alphabet import count_characters, rank_characters
 from tokenmill.spec.models import Model
 from tokenmill.text.strings import Strings
 from tokenmill.types import Array, Floats, Int64s
@@ -37,13 +37,14 @@ def prune_in_rounds(
     size: int,
     threads: int,
     split_sizes: Callable[[Kind], Int64s],
-    spares: Callable[[], list[tuple[str, int]]],
+    list_unused: Callable[[], list[tuple[str, int]]],
 ) -> Int64s:
     """Pruning for a model whose tokens do not depend on each other.
 
-    `split_sizes` says how many tokens would stand in for each one. So a token that is used 100 times and would split
-    in three saves 200 tokens. A round drops those that save least, and the next counts again, since their uses pass to
-    others. If the corpus uses fewer than `size`, the rest come from `spares`: all reachable tokens, the best first.
+    `split_sizes` says how many tokens would stand in for each one. So a token that is used 100 times and would split in
+    three saves 200 tokens. A round drops those that save least, and the next counts again, since their uses pass to
+    others. If the corpus uses fewer than `size`, the rest come from `list_unused`: all reachable tokens, the best
+    first.
     """
     alive, weights = np.arange(len(fixed)), counts.astype(np.float64)
     parts = _encode(model, alive, words, np.arange(len(words)), threads)
@@ -51,7 +52,7 @@ def prune_in_rounds(
         uses = sum((np.bincount(ids, weights[owners], len(fixed)) for ids, owners in parts), np.zeros(len(fixed)))
         alive = np.flatnonzero((uses > 0) | fixed)
         if len(alive) <= size:
-            return _filled(alive, size, spares, set(by_frequency(count_characters(words, counts))), model)
+            return _fill_up(alive, size, list_unused, set(rank_characters(count_characters(words, counts))), model)
         savings = np.where(fixed[alive], np.inf, uses[alive] * (split_sizes(model.only(alive.tolist())) - 1))
         best = np.argsort(-savings, kind="stable")[: max(size, int(len(alive) * SHRINKING_FACTOR))]
         alive = np.sort(alive[best])
@@ -67,7 +68,7 @@ def prune_in_rounds(
 
 def _encode(model: Model, old_ids: Int64s, words: Strings, which: Int64s, threads: int) -> list[tuple[Array, Array]]:
     """The tokens of some words, in parts: each token's old id, and the number of its word."""
-    encoder, names = word_encoder(model, frozenset()), old_ids.astype(np.int32)
+    encoder, names = build_word_encoder(model, frozenset()), old_ids.astype(np.int32)
 
     def encode(task: Array) -> tuple[Array, Array]:
         ids, offsets = encoder.encode(words.take(task))
@@ -76,11 +77,11 @@ def _encode(model: Model, old_ids: Int64s, words: Strings, which: Int64s, thread
     return list(ordered_map(encode, np.array_split(which, len(which) // _WORDS_PER_TASK + 1), threads))
 
 
-def _filled(
-    kept: Int64s, size: int, spares: Callable[[], list[tuple[str, int]]], seen: set[str], model: Model
+def _fill_up(
+    kept: Int64s, size: int, list_unused: Callable[[], list[tuple[str, int]]], seen: set[str], model: Model
 ) -> Int64s:
     """Tokens that are written in the corpus's characters come first, then other single characters."""
     taken, prefix = set(kept.tolist()), model.affixes.prefix
-    bare = [(token.removeprefix(prefix), index) for token, index in spares() if index not in taken]
+    bare = [(token.removeprefix(prefix), index) for token, index in list_unused() if index not in taken]
     bare.sort(key=lambda spare: 0 if seen.issuperset(spare[0]) else 1 if len(spare[0]) == 1 else 2)
     return np.sort(np.array([*taken, *(index for _, index in bare[: size - len(kept)])], np.int64))

@@ -15,12 +15,12 @@ ROOT = 0
 # A node is four cells in a row, and is named by the index of the first.
 _BASE = 0  # The child for a byte can only be at `base + byte * _CELLS`.
 _PARENT = 1  # NONE where no node is.
-_FALLBACK = 2  # The node of the longest proper suffix that has one.
+_FAILURE_LINK = 2  # The node of the longest proper suffix that has one.
 _PIECE = 3  # The longest piece that the node's text ends with.
 _CELLS = 4
 
 _ROW = 256 * _CELLS  # The span of one node's children.
-_SEARCH_SPAN = 2 * _ROW  # How far behind the last node a family of several children looks for room.
+_SEARCH_SPAN = 2 * _ROW  # How far behind the last node a family of several children looks for free slots.
 
 
 class Trie(NamedTuple):
@@ -31,8 +31,8 @@ class Trie(NamedTuple):
     shorter: Int32s  # For each piece, the longest other piece that it ends with.
 
 
-class _Work(NamedTuple):
-    """The pieces that pass through a node form a linked list, which is dealt out among the node's children."""
+class _Scratch(NamedTuple):
+    """The pieces that pass through a node form a linked list, which is distributed among the node's children."""
 
     queue: Int32s  # Nodes, breadth first.
     lists: Int32s  # The first piece of each node in `queue`.
@@ -43,19 +43,19 @@ class _Work(NamedTuple):
 
 def build_trie(pieces: Strings) -> Trie:
     count = len(pieces)
-    room = pieces.size * _CELLS // 2 + 4 * _ROW
+    capacity = pieces.size * _CELLS // 2 + 4 * _ROW
     while True:
-        trie = Trie(np.full(room, NONE, np.int32), pieces.lengths, np.full(count, NONE, np.int32))
+        trie = Trie(np.full(capacity, NONE, np.int32), pieces.lengths, np.full(count, NONE, np.int32))
         queue, lists = np.empty((2, pieces.size + 1), np.int32)
         buckets, labels = np.full((2, 256), NONE, np.int32)
-        work = _Work(queue, lists, np.empty(count, np.int32), buckets, labels)
+        work = _Scratch(queue, lists, np.empty(count, np.int32), buckets, labels)
         if used := _build(trie, pieces.text, pieces.offsets, work):
             return trie._replace(nodes=trie.nodes[:used].copy())
-        room *= 2
+        capacity *= 2
 
 
 @inline
-def child(nodes: Int32s, node: int, byte: int) -> int:
+def find_child(nodes: Int32s, node: int, byte: int) -> int:
     """The node that `byte` leads to, or NONE."""
     slot: int = nodes[unsigned(node + _BASE)] + byte * _CELLS
     return slot if nodes[unsigned(slot + _PARENT)] == node else NONE
@@ -65,31 +65,31 @@ def child(nodes: Int32s, node: int, byte: int) -> int:
 def advance(nodes: Int32s, node: int, byte: int) -> int:
     """The node of the longest suffix of the text read so far, `byte` included, that some piece starts with."""
     while True:
-        found = child(nodes, node, byte)
+        found = find_child(nodes, node, byte)
         if found != NONE:
             return found
         if node == ROOT:
             return ROOT
-        node = nodes[unsigned(node + _FALLBACK)]
+        node = nodes[unsigned(node + _FAILURE_LINK)]
 
 
 @inline
-def last_piece(nodes: Int32s, node: int) -> int:
+def get_last_piece(nodes: Int32s, node: int) -> int:
     """The longest piece that the text of `node` ends with, or NONE."""
     piece: int = nodes[unsigned(node + _PIECE)]
     return piece
 
 
 @inline
-def longest_prefix(trie: Trie, node: int, depth: int, text: Bytes, begin: int, end: int) -> tuple[int, int]:
+def find_longest_prefix(trie: Trie, node: int, depth: int, text: Bytes, begin: int, end: int) -> tuple[int, int]:
     """The longest piece made of the `depth` bytes of `node` and a start of `text[begin:end]`, and where it stops."""
     best, stop = NONE, begin
     for position in range(begin, end):
-        node = child(trie.nodes, node, load8(text, position))
+        node = find_child(trie.nodes, node, load8(text, position))
         if node == NONE:
             break
         depth += 1
-        piece = last_piece(trie.nodes, node)
+        piece = get_last_piece(trie.nodes, node)
         if piece != NONE and trie.lengths[unsigned(piece)] == depth:
             best, stop = piece, position + 1
     return best, stop
@@ -101,12 +101,12 @@ def find_node(nodes: Int32s, text: Bytes, length: int) -> int:
     node = ROOT
     for position in range(length):
         if node != NONE:
-            node = child(nodes, node, load8(text, position))
+            node = find_child(nodes, node, load8(text, position))
     return node
 
 
 @kernel
-def _build(trie: Trie, text: Bytes, offsets: Int64s, work: _Work) -> int:
+def _build(trie: Trie, text: Bytes, offsets: Int64s, work: _Scratch) -> int:
     """Fills `trie` from the pieces, breadth first. Returns how many cells are in use, or 0 if there are too few."""
     nodes = trie.nodes
     work.queue[0], work.lists[0] = ROOT, len(trie.lengths) - 1
@@ -120,10 +120,10 @@ def _build(trie: Trie, text: Bytes, offsets: Int64s, work: _Work) -> int:
         if visited == depth_end:
             depth, depth_end = depth + 1, queued
         node = work.queue[visited]
-        own, children = _deal(text, offsets, work, work.lists[visited], depth)
+        own, children = _bucket_by_byte(text, offsets, work, work.lists[visited], depth)
         visited += 1
         if node != ROOT:
-            inherited = last_piece(nodes, nodes[node + _FALLBACK])
+            inherited = get_last_piece(nodes, nodes[node + _FAILURE_LINK])
             nodes[node + _PIECE] = inherited if own == NONE else own
             if own != NONE:
                 trie.shorter[own] = inherited
@@ -134,7 +134,7 @@ def _build(trie: Trie, text: Bytes, offsets: Int64s, work: _Work) -> int:
         for byte in work.labels[:children]:
             slot = base + byte * _CELLS
             nodes[slot + _PARENT] = node
-            nodes[slot + _FALLBACK] = ROOT if node == ROOT else advance(nodes, nodes[node + _FALLBACK], byte)
+            nodes[slot + _FAILURE_LINK] = ROOT if node == ROOT else advance(nodes, nodes[node + _FAILURE_LINK], byte)
             work.queue[queued], work.lists[queued] = slot, work.buckets[byte]
             work.buckets[byte] = NONE
             queued += 1
@@ -143,7 +143,7 @@ def _build(trie: Trie, text: Bytes, offsets: Int64s, work: _Work) -> int:
 
 
 @inline
-def _deal(text: Bytes, offsets: Int64s, work: _Work, piece: int, depth: int) -> tuple[int, int]:
+def _bucket_by_byte(text: Bytes, offsets: Int64s, work: _Scratch, piece: int, depth: int) -> tuple[int, int]:
     """Sorts a list into buckets by the byte at `depth`. Returns the last piece that ends here, and the bucket count."""
     own, used = NONE, 0
     while piece != NONE:

@@ -32,7 +32,7 @@ class WordLevelEncoder(WordEncoder):
         return ids.astype(np.uint32), np.arange(len(words) + 1)
 
 
-def memory_needed(words: int, size: int, recipe: Recipe) -> int:
+def estimate_memory(words: int, size: int, recipe: Recipe) -> int:
     return words * _BYTES_PER_WORD + 4 * size + min(recipe.vocab_size, words) * BYTES_PER_TOKEN
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from tokenmill.errors import TextError
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import load8
-from tokenmill.models.algorithms import Recipe, Speller, WordEncoder
+from tokenmill.models.algorithms import Decomposer, Recipe, WordEncoder
 from tokenmill.models.bpe import train as bpe
 from tokenmill.models.pruning import prune_in_rounds
-from tokenmill.models.trie import NONE, ROOT, Trie, build_trie, find_node, longest_prefix
+from tokenmill.models.trie import NONE, ROOT, Trie, build_trie, find_longest_prefix, find_node
 from tokenmill.spec.models import Bpe, WordPiece
 from tokenmill.text.strings import Strings
 from tokenmill.text.utf8 import is_continuation
@@ -19,7 +19,7 @@ from tokenmill.types import Array, Bytes, Ids, Int64s
 
 MAX_WORDS = bpe.MAX_WORDS
 BYTES_PER_TOKEN = bpe.BYTES_PER_TOKEN
-memory_needed = bpe.memory_needed
+estimate_memory = bpe.estimate_memory
 
 _NO_LIMIT = 1 << 62
 
@@ -36,7 +36,7 @@ class WordPieceEncoder(WordEncoder):
     def __init__(self, model: WordPiece, hidden: frozenset[int]) -> None:
         visible = {token: id_ for token, id_ in model.vocab.items() if id_ not in hidden}
         prefix = Strings.of([model.continuing_subword_prefix])
-        self._unk_token, self.stand_ins = model.unk_token, model.unknown_ids
+        self._unk_token, self.fallback_ids = model.unk_token, model.unknown_ids
         self._trie = build_trie(Strings.of(visible))
         ids, unknown = np.fromiter(visible.values(), np.uint32), model.vocab.get(model.unk_token, NONE)
         prefix_node = find_node(self._trie.nodes, prefix.text, prefix.size)
@@ -64,7 +64,7 @@ def _encode(trie: Trie, rules: _Rules, text: Bytes, offsets: Int64s, ids: Ids, e
         node = NONE if _is_too_long(text, position, end, rules.max_characters) else ROOT
         depth = 0
         while position < end and node != NONE:
-            piece, position = longest_prefix(trie, node, depth, text, position, end)
+            piece, position = find_longest_prefix(trie, node, depth, text, position, end)
             if piece == NONE:
                 break
             ids[count] = rules.ids[piece]
@@ -96,16 +96,16 @@ def train(model: WordPiece, words: Strings, counts: Int64s, recipe: Recipe, thre
 
 def extend(model: WordPiece, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> WordPiece:
     """Adds tokens by merging those that the model gives each word."""
-    model = model.with_tokens(bpe.new_characters(model, words, counts, recipe))
+    model = model.with_tokens(bpe.choose_new_characters(model, words, counts, recipe))
     merging, encoder = Bpe(vocab=model.vocab).with_affixes(*model.affixes), WordPieceEncoder(model, frozenset())
     return replace(model, vocab=bpe.merge_more(merging, encoder, words, counts, recipe, threads).vocab)
 
 
-def speller(old: WordPiece, new: WordPiece) -> Speller:
+def build_decomposer(old: WordPiece, new: WordPiece) -> Decomposer:
     """Longest pieces first, as WordPiece does, but an unknown character does not make the whole token unknown."""
     known, prefix = old.vocab, old.continuing_subword_prefix
 
-    def spell(token: str) -> list[int]:
+    def decompose(token: str) -> list[int]:
         lead = prefix if token.startswith(prefix) and token != prefix else ""
         rest = token.removeprefix(lead)
         pieces: list[int] = []
@@ -115,7 +115,7 @@ def speller(old: WordPiece, new: WordPiece) -> Speller:
             lead, rest = prefix, rest[max(length, 1) :]
         return pieces
 
-    return spell
+    return decompose
 
 
 def prune(model: WordPiece, words: Strings, counts: Int64s, fixed: Array, size: int, threads: int) -> Int64s:
@@ -123,10 +123,12 @@ def prune(model: WordPiece, words: Strings, counts: Int64s, fixed: Array, size: 
 
     Tokens that the corpus does not use are preferred in the order of their ids, which is roughly by frequency.
     """
-    return prune_in_rounds(model, words, counts, fixed, size, threads, _split_sizes, lambda: list(model.vocab.items()))
+    return prune_in_rounds(
+        model, words, counts, fixed, size, threads, _count_split_tokens, lambda: list(model.vocab.items())
+    )
 
 
-def _split_sizes(model: WordPiece) -> Int64s:
+def _count_split_tokens(model: WordPiece) -> Int64s:
     """The tokens that longest-first matching would give for each token's text, were that token gone."""
     vocab, prefix = model.vocab, model.continuing_subword_prefix
 

@@ -39,7 +39,7 @@ class Config:
 
     def role(self, role: str) -> str:
         """The token that plays a role such as "eos", or the empty string."""
-        return next((token.content for token in _tokens([self.settings.get(f"{role}_token")])), "")
+        return next((token.content for token in _iter_tokens([self.settings.get(f"{role}_token")])), "")
 
     def damaged_setting(self) -> str | None:
         """The name of a list of tokens that has not the shape that transformers gives it."""
@@ -57,13 +57,13 @@ class Config:
         for key in TOKEN_LISTS:
             listed = self.settings.get(key) or []
             values += listed.values() if isinstance(listed, dict) else listed
-        return _tokens(values)
+        return _iter_tokens(values)
 
     def portable(self, spec: Spec) -> "Config":
         """The configuration under which the generic class behaves as the tokenizer's own class did."""
         kept = {key: value for key, value in self.settings.items() if not _STALE.fullmatch(key)}
         if self.settings.get("tokenizer_class") not in GENERIC_CLASSES:
-            kept = _class_defaults(spec) | kept
+            kept = _get_class_defaults(spec) | kept
         return Config(kept | {"tokenizer_class": GENERIC_CLASS})
 
     def with_specials(self, tokens: list[str]) -> "Config":
@@ -76,11 +76,11 @@ class Config:
     def renamed(self, names: Mapping[str, str], tokens: list[str]) -> "Config":
         """With new names for some of the added `tokens`, in chat templates too."""
         # Longest first, so that a renamed token is not found inside a longer one.
-        spelled = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+        finder = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
 
         def rename(value: Any, *, inside: bool) -> Any:
             if isinstance(value, str):
-                return spelled.sub(lambda at: names.get(at[0], at[0]), value) if inside else names.get(value, value)
+                return finder.sub(lambda at: names.get(at[0], at[0]), value) if inside else names.get(value, value)
             if isinstance(value, list):
                 return [rename(item, inside=inside) for item in value]
             if isinstance(value, dict):
@@ -90,7 +90,7 @@ class Config:
         return Config(rename(self.settings, inside=False))
 
 
-def _tokens(values: list[Any]) -> Iterator[AddedToken]:
+def _iter_tokens(values: list[Any]) -> Iterator[AddedToken]:
     for value in values:
         if isinstance(value, str):
             yield AddedToken(value)
@@ -98,7 +98,7 @@ def _tokens(values: list[Any]) -> Iterator[AddedToken]:
             yield AddedToken.parse(value)
 
 
-def _class_defaults(spec: Spec) -> Json:
+def _get_class_defaults(spec: Spec) -> Json:
     """Older models leave it to their class to say which token plays which role."""
     specials = list(spec.specials)
     if specials == ["<|endoftext|>"]:

@@ -55,7 +55,7 @@ class Definition:
         return replace(self, spec=self.spec.with_added(tokens.values()), config=config)
 
     def renamed(self, names: Mapping[str, str]) -> "Definition":
-        """With new spellings for some added tokens. The vocabulary shrinks to what retraining reads of it."""
+        """With new texts for some added tokens. The vocabulary shrinks to what retraining reads of it."""
         reserved = dict.fromkeys(names.get(token, token) for token in self.reserved_tokens())
         unknown = self.spec.model.unk_token
         spec = self.spec.with_model(self.spec.model.blank(reserved, unknown and names.get(unknown, unknown)), names)

@@ -42,7 +42,7 @@ _EMPTY_MATCH = "if a Replace pattern can match the empty string, change it so th
 DAMAGED = "save or download the tokenizer again"
 
 
-def quoted(pattern: str) -> str:
+def quote_pattern(pattern: str) -> str:
     """Its start, as tokenizer.json spells it, so that a search of that file finds it."""
     return orjson.dumps(pattern[:_QUOTED_CHARACTERS]).decode() + "…" * (len(pattern) > _QUOTED_CHARACTERS)
 
@@ -55,22 +55,24 @@ def load(spec: Json, way_out: str = DAMAGED) -> Any:
     except TextError as error:
         raise TokenmillError(*error.args) from None  # No text is to blame.
     except Exception as error:
-        cause = next(_bad_patterns([spec.get(stage) for stage in ("normalizer", "pre_tokenizer", "decoder")]), None)
+        cause = next(
+            _find_bad_patterns([spec.get(stage) for stage in ("normalizer", "pre_tokenizer", "decoder")]), None
+        )
         cause = cause or _PLACE.sub("", str(error))
         raise TokenmillError(f"the tokenizers library cannot load this tokenizer: {cause}") from error
 
 
-def _bad_patterns(part: Any) -> Iterator[str]:
+def _find_bad_patterns(part: Any) -> Iterator[str]:
     """What is wrong with each regex, at any depth, that the library refuses."""
     match part:
         case {"Regex": str(pattern)}:
             try:
                 tokenizers.Regex(pattern)
             except Exception as error:
-                yield f"the pattern {quoted(pattern)} is invalid ({error}); mend it"
+                yield f"the pattern {quote_pattern(pattern)} is invalid ({error}); mend it"
         case dict() | list():
             for member in part.values() if isinstance(part, dict) else part:
-                yield from _bad_patterns(member)
+                yield from _find_bad_patterns(member)
 
 
 def describe(tokenizer: Any) -> Json:
@@ -84,7 +86,7 @@ def describe(tokenizer: Any) -> Json:
     return spec
 
 
-def words_of(tokenizer: Any, text: str) -> list[str]:
+def split_words(tokenizer: Any, text: str) -> list[str]:
     """What the normalizer and the pre-tokenizer of a `tokenizers.Tokenizer` make of `text`."""
     text = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
     return [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)] if tokenizer.pre_tokenizer else [text]
@@ -100,7 +102,7 @@ NormalizedString = tokenizers.NormalizedString
 PreTokenizedString = tokenizers.PreTokenizedString
 
 
-def components(stages: Json) -> Any:
+def build_components(stages: Json) -> Any:
     """A tokenizer with no vocabulary, and the given "normalizer" or "pre_tokenizer"."""
     return load({"model": {"type": "BPE", "vocab": {}, "merges": []}, **stages})
 
@@ -110,7 +112,7 @@ def may_match_nothing(pattern: str | Regex) -> bool:
     return bool(_MAY_BE_EMPTY.search(pattern.text)) if isinstance(pattern, Regex) else not pattern
 
 
-def hazard_of(step: Step) -> str | None:
+def find_hazard(step: Step) -> str | None:
     """If the library is known to panic at such a step on some text, what to do about that."""
     match step:
         case Replace(pattern) if may_match_nothing(pattern):
@@ -124,7 +126,7 @@ def hazard_of(step: Step) -> str | None:
     return None
 
 
-class Guarded:
+class PanicGuard:
     """Stands in for a library tokenizer that may panic, or for one of its stages. Each call explains its panics."""
 
     def __init__(self, target: Any, way_out: str) -> None:
@@ -133,7 +135,7 @@ class Guarded:
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._target, name)
         if name in _STAGES:
-            return None if found is None else Guarded(found, self._way_out)
+            return None if found is None else PanicGuard(found, self._way_out)
         return partial(self._call, found) if callable(found) else found
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -181,12 +183,12 @@ def _hiding_panics() -> Iterator[None]:
         with suppress(OSError):  # With no standard error or no temporary folder, the call must still run.
             stack.callback(os.close, original := os.dup(_STDERR))
             captured = stack.enter_context(tempfile.TemporaryFile(buffering=0))
-            stack.callback(_pass_on, captured, original)
+            stack.callback(_restore_stderr, captured, original)
             os.dup2(captured.fileno(), _STDERR)
         yield
 
 
-def _pass_on(captured: IO[bytes], original: int) -> None:
+def _restore_stderr(captured: IO[bytes], original: int) -> None:
     """Restores standard error, and writes there what was printed before any panic."""
     os.dup2(original, _STDERR)
     captured.seek(0)

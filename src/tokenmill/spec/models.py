@@ -74,12 +74,12 @@ class Model:
 
     def blank(self, tokens: Collection[str], unk_token: str | None) -> Self:
         """A model with these options that knows only `tokens`."""
-        return type(self)(**vars(self) | {"vocab": numbered(tokens), "unk_token": unk_token})
+        return type(self)(**vars(self) | {"vocab": number_tokens(tokens), "unk_token": unk_token})
 
     def only(self, ids: list[int]) -> Self:
         """This model with just these tokens, renumbered from 0 in the order given."""
         tokens = dict(zip(self.vocab.values(), self.vocab, strict=True))
-        return type(self)(**vars(self) | {"vocab": numbered([tokens[index] for index in ids])})
+        return type(self)(**vars(self) | {"vocab": number_tokens([tokens[index] for index in ids])})
 
 
 @dataclass(frozen=True)
@@ -185,33 +185,33 @@ class Unigram(Model):
         return replace(self, unk_id=unk_id, vocab=[self.vocab[index] for index in ids])
 
 
-def numbered(tokens: Collection[str], first: int = 0) -> dict[str, int]:
+def number_tokens(tokens: Collection[str], first: int = 0) -> dict[str, int]:
     return {token: index for index, token in enumerate(tokens, first)}
 
 
 def parse_model(raw: Json) -> Model:
     """Checks a "model" object of any age. The library would too, but takes a second for a large vocabulary."""
-    match raw.get("type") or _implied_type(raw):
+    match raw.get("type") or _infer_type(raw):
         case "BPE":
             given: Json = {option.name: raw[option.name] for option in fields(Bpe) if raw.get(option.name) is not None}
-            vocab = _in_id_order(raw["vocab"])
-            merges = _merges(raw["merges"], vocab, given.get("continuing_subword_prefix", ""))
+            vocab = _sort_by_id(raw["vocab"])
+            merges = _parse_merges(raw["merges"], vocab, given.get("continuing_subword_prefix", ""))
             return replace(Bpe(**given), vocab=vocab, merges=merges)
         case "Unigram":
-            pieces = [(_text(piece), float(score)) for piece, score in raw["vocab"]]
+            pieces = [(_require_text(piece), float(score)) for piece, score in raw["vocab"]]
             if raw.get("unk_id") is not None and raw["unk_id"] not in range(len(pieces)):
                 raise ValueError("unk_id lies outside the vocabulary")
             return Unigram(raw.get("unk_id"), pieces, bool(raw.get("byte_fallback")))
         case "WordPiece":
-            texts = {key: _text(raw[key]) for key in ("unk_token", "continuing_subword_prefix")}
+            texts = {key: _require_text(raw[key]) for key in ("unk_token", "continuing_subword_prefix")}
             longest = int(raw["max_input_chars_per_word"])
-            return WordPiece(**texts, max_input_chars_per_word=longest, vocab=_in_id_order(raw["vocab"]))
+            return WordPiece(**texts, max_input_chars_per_word=longest, vocab=_sort_by_id(raw["vocab"]))
         case "WordLevel":
-            return WordLevel(_in_id_order(raw["vocab"]), _text(raw["unk_token"]))
+            return WordLevel(_sort_by_id(raw["vocab"]), _require_text(raw["unk_token"]))
     raise TokenmillError(f"its model is of type {raw['type']!r}; give a BPE, Unigram, WordPiece or WordLevel tokenizer")
 
 
-def _implied_type(model: Json) -> str:
+def _infer_type(model: Json) -> str:
     """Old files do not name their model's type."""
     if "merges" in model:
         return "BPE"
@@ -220,20 +220,20 @@ def _implied_type(model: Json) -> str:
     return "WordPiece" if "max_input_chars_per_word" in model else "WordLevel"
 
 
-def _text(token: object) -> str:
+def _require_text(token: object) -> str:
     if not isinstance(token, str):
         raise TypeError(f"the token {token!r} is not text")
     return token
 
 
-def _in_id_order(vocab: dict[str, int]) -> dict[str, int]:
+def _sort_by_id(vocab: dict[str, int]) -> dict[str, int]:
     ids = list(vocab.values())
     if set(map(type, ids)) - {int} or not 0 <= min(ids, default=0) <= max(ids, default=0) <= MAX_ID:
         raise ValueError(f"its ids are not all whole numbers from 0 to {MAX_ID:,}")
     return vocab if ids == sorted(ids) else dict(sorted(vocab.items(), key=itemgetter(1)))
 
 
-def _merges(merges: list[Any], vocab: dict[str, int], prefix: str) -> list[list[str]]:
+def _parse_merges(merges: list[Any], vocab: dict[str, int], prefix: str) -> list[list[str]]:
     if merges and isinstance(merges[0], str):
         merges = [merge.split(" ") for merge in merges if not merge.startswith("#version")]
     skipped = len(prefix.encode())

@@ -7,7 +7,7 @@ from functools import partial
 from tokenmill.spec import steps
 from tokenmill.spec.config import GENERIC_CLASS, Config
 from tokenmill.spec.definition import Definition
-from tokenmill.spec.models import Bpe, Unigram, WordPiece, numbered
+from tokenmill.spec.models import Bpe, Unigram, WordPiece, number_tokens
 from tokenmill.spec.spec import AddedToken, Spec
 from tokenmill.spec.steps import (
     DEEPSEEK,
@@ -42,7 +42,7 @@ def preset(name: str) -> Definition:
     return _MAKERS[name]()
 
 
-def matching_preset(repository: str) -> str | None:
+def match_preset(repository: str) -> str | None:
     """The preset with the pipeline that a model of this name is known to have."""
     name = repository.rpartition("/")[2].lower()
     return next((found for found, pattern in _FAMILIES if re.search(pattern, name)), None)
@@ -53,7 +53,7 @@ def _define(spec: Spec, **config: object) -> Definition:
     return Definition(spec.with_added(map(AddedToken, spec.model.ids)), Config(config | _GENERIC))
 
 
-def byte_level(model: Bpe, regexes: Sequence[str], *after: Step, normalizer: Step | None = None) -> Spec:
+def build_byte_level(model: Bpe, regexes: Sequence[str], *after: Step, normalizer: Step | None = None) -> Spec:
     """Splits by each regex in turn, or by GPT-2's if there is none. `after` are further post-processors."""
     if regexes and regexes[-1] == GPT2:
         regexes, use_regex = regexes[:-1], True
@@ -65,56 +65,60 @@ def byte_level(model: Bpe, regexes: Sequence[str], *after: Step, normalizer: Ste
 
 
 def _llama3() -> Definition:
-    bos, eos = ids = numbered(["<|begin_of_text|>", "<|end_of_text|>"])
-    spec = byte_level(Bpe(vocab=ids, ignore_merges=True), [LLAMA3], Template.surround([bos], [], ids))
+    bos, eos = ids = number_tokens(["<|begin_of_text|>", "<|end_of_text|>"])
+    spec = build_byte_level(Bpe(vocab=ids, ignore_merges=True), [LLAMA3], Template.surround([bos], [], ids))
     return _define(spec, bos_token=bos, eos_token=eos)
 
 
 def _gpt2() -> Definition:
-    return _define(byte_level(_bpe_with_empty_affixes(vocab={_END_OF_TEXT: 0}), []), eos_token=_END_OF_TEXT)
+    return _define(build_byte_level(_bpe_with_empty_affixes(vocab={_END_OF_TEXT: 0}), []), eos_token=_END_OF_TEXT)
 
 
 def _o200k() -> Definition:
-    return _define(byte_level(Bpe(vocab={_END_OF_TEXT: 0}, ignore_merges=True), [O200K]), eos_token=_END_OF_TEXT)
+    return _define(build_byte_level(Bpe(vocab={_END_OF_TEXT: 0}, ignore_merges=True), [O200K]), eos_token=_END_OF_TEXT)
 
 
 def _qwen(regex: str) -> Definition:
-    model = _bpe_with_empty_affixes(vocab=numbered([_END_OF_TEXT, "<|im_start|>", "<|im_end|>"]))
-    return _define(byte_level(model, [regex], normalizer=Other("NFC")), eos_token=_END_OF_TEXT, pad_token=_END_OF_TEXT)
+    model = _bpe_with_empty_affixes(vocab=number_tokens([_END_OF_TEXT, "<|im_start|>", "<|im_end|>"]))
+    return _define(
+        build_byte_level(model, [regex], normalizer=Other("NFC")), eos_token=_END_OF_TEXT, pad_token=_END_OF_TEXT
+    )
 
 
 def _deepseek() -> Definition:
     names = ["begin▁of▁sentence", "end▁of▁sentence", "▁pad▁"]
-    bos, eos, pad = ids = numbered([f"<\uff5c{name}\uff5c>" for name in names])  # Between full-width bars.
-    spec = byte_level(Bpe(vocab=ids), DEEPSEEK, Template.surround([bos], [], ids))
+    bos, eos, pad = ids = number_tokens([f"<\uff5c{name}\uff5c>" for name in names])  # Between full-width bars.
+    spec = build_byte_level(Bpe(vocab=ids), DEEPSEEK, Template.surround([bos], [], ids))
     return _define(spec, bos_token=bos, eos_token=eos, pad_token=pad)
 
 
 def _tekken() -> Definition:
-    unk, bos, eos = ids = numbered(["<unk>", "<s>", "</s>"])
-    spec = byte_level(Bpe(vocab=ids, ignore_merges=True), [TEKKEN], Template.surround([bos], [], ids))
+    unk, bos, eos = ids = number_tokens(["<unk>", "<s>", "</s>"])
+    spec = build_byte_level(Bpe(vocab=ids, ignore_merges=True), [TEKKEN], Template.surround([bos], [], ids))
     return _define(spec, bos_token=bos, eos_token=eos, unk_token=unk)
 
 
-def _pieces(ids: dict[str, int], bos: str, normalizer: Step | None, splitter: Step | None, strip: bool) -> Spec:
+def _build_sentencepiece(
+    ids: dict[str, int], bos: str, normalizer: Step | None, splitter: Step | None, strip: bool
+) -> Spec:
     model = Bpe(vocab=ids, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
-    return Spec(model, normalizer, splitter, Template.surround([bos], [], ids), steps.piece_decoder(strip=strip))
+    return Spec(model, normalizer, splitter, Template.surround([bos], [], ids), steps.build_piece_decoder(strip=strip))
 
 
 def _llama_family(normalizer: Step | None = None, splitter: Step | None = None) -> Definition:
-    unk, bos, eos = ids = numbered(["<unk>", "<s>", "</s>"])
-    spec = _pieces(ids, bos, normalizer, splitter, strip=True)
+    unk, bos, eos = ids = number_tokens(["<unk>", "<s>", "</s>"])
+    spec = _build_sentencepiece(ids, bos, normalizer, splitter, strip=True)
     return _define(spec, bos_token=bos, eos_token=eos, unk_token=unk)
 
 
 def _gemma() -> Definition:
-    pad, eos, bos, unk = ids = numbered(["<pad>", "<eos>", "<bos>", "<unk>"])
-    spec = _pieces(ids, bos, _MARK_SPACES, Split(" ", "MergedWithPrevious"), strip=False)
+    pad, eos, bos, unk = ids = number_tokens(["<pad>", "<eos>", "<bos>", "<unk>"])
+    spec = _build_sentencepiece(ids, bos, _MARK_SPACES, Split(" ", "MergedWithPrevious"), strip=False)
     return _define(spec, bos_token=bos, eos_token=eos, unk_token=unk, pad_token=pad)
 
 
 def _bert(*, lowercase: bool) -> Definition:
-    pad, unk, cls, sep, mask = ids = numbered(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"])
+    pad, unk, cls, sep, mask = ids = number_tokens(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"])
     cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": lowercase}
     template = Template.of([cls, "$A", sep], [cls, "$A", sep, "$B", sep], ids)
     decoder = Other("WordPiece", {"prefix": "##", "cleanup": True})
@@ -124,7 +128,7 @@ def _bert(*, lowercase: bool) -> Definition:
 
 
 def _unigram() -> Definition:
-    pad, eos, unk = ids = numbered(["<pad>", "</s>", "<unk>"])
+    pad, eos, unk = ids = number_tokens(["<pad>", "</s>", "<unk>"])
     model = Unigram(ids[unk], [(token, 0.0) for token in ids])
     spec = Spec(model, Other("NFKC"), Metaspace(), Template.surround([], [eos], ids), Metaspace())
     return _define(spec, eos_token=eos, unk_token=unk, pad_token=pad)

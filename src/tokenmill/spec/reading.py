@@ -41,7 +41,7 @@ def read_spec(raw: Any, place: object) -> Spec:
     if version not in ("1.0", "2.0"):
         raise TokenmillError(f"{place} has layout {version!r}, and tokenmill reads 1.0 and 2.0; upgrade tokenmill")
     try:
-        return _canonical(from_layout2(raw) if version == "2.0" else raw)
+        return _canonicalize(convert_layout2(raw) if version == "2.0" else raw)
     except TokenmillError as error:
         raise TokenmillError(f"{place}: {error}") from error
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -49,7 +49,7 @@ def read_spec(raw: Any, place: object) -> Spec:
         raise TokenmillError(f"{place} is damaged ({cause}); save or download the tokenizer again") from error
 
 
-def _canonical(raw: Json) -> Spec:
+def _canonicalize(raw: Json) -> Spec:
     """The library checks the pipeline and fills in its defaults. It is spared the vocabulary, which it loads slowly."""
     model = parse_model(raw["model"])
     hollow = model.blank((), model.unk_token) if isinstance(model, Bpe) else Bpe()
@@ -61,22 +61,24 @@ def _canonical(raw: Json) -> Spec:
     return replace(outline, model=model).with_added(map(AddedToken.parse, raw.get("added_tokens", [])))
 
 
-def from_layout2(raw: Json) -> Json:
+def convert_layout2(raw: Json) -> Json:
     """Rewrites the "2.0" layout of tokenizers 1.0 as the "1.0" layout, which every version loads."""
-    normalizers, splitters, decoders = (_steps(raw.get(key)) for key in ("normalizer", "pre_tokenizer", "decoder"))
+    normalizers, splitters, decoders = (
+        _parse_steps(raw.get(key)) for key in ("normalizer", "pre_tokenizer", "decoder")
+    )
     pieces = raw.get("piece_normalizer") or {"type": None}
     if pieces["type"] == "Metaspace":
-        splitters = _with_metaspace(pieces, splitters)
+        splitters = _add_metaspace(pieces, splitters)
     elif pieces["type"] not in (None, "PrefixSpace"):
         raise _unsupported(f"the piece normalizer {pieces['type']}")
     if raw["model"].get("byte_level"):
-        splitters = _with_byte_level(splitters, prefix_space=pieces["type"] == "PrefixSpace")
+        splitters = _add_byte_level(splitters, prefix_space=pieces["type"] == "PrefixSpace")
     elif pieces["type"] == "PrefixSpace":
         raise _unsupported("a PrefixSpace without a byte-level model")
     stages = Spec(
         normalizer=chain("normalizers", *normalizers),
         pre_tokenizer=chain("pretokenizers", *splitters),
-        post_processor=_template(raw) if raw.get("post_processor") else None,
+        post_processor=_parse_template(raw) if raw.get("post_processor") else None,
         decoder=chain("decoders", *decoders),
     )
     return stages.to_json() | {
@@ -88,9 +90,11 @@ def _unsupported(what: str) -> TokenmillError:
     return TokenmillError(f'{what} has no equal in the "1.0" layout; give the file that this one was converted from')
 
 
-def _steps(step: Json | None) -> list[Step]:
+def _parse_steps(step: Json | None) -> list[Step]:
     if step is None or step["type"] == "Sequence":
-        return [inner for key in steps.CHAIN_KEYS for member in (step or {}).get(key, ()) for inner in _steps(member)]
+        return [
+            inner for key in steps.CHAIN_KEYS for member in (step or {}).get(key, ()) for inner in _parse_steps(member)
+        ]
     if isinstance(regex := step.get("pattern", {}).get("Regex"), dict):
         if regex.get("syntax") != "oniguruma" and _ENGINE_SPECIFIC.search(regex["pattern"]):
             raise _unsupported(f"the fancy-regex pattern {regex['pattern']!r}")
@@ -98,7 +102,7 @@ def _steps(step: Json | None) -> list[Step]:
     return [steps.parse_step(_DEFAULTS.get(step["type"], {}) | step)]
 
 
-def _with_metaspace(pieces: Json, splitters: list[Step]) -> list[Step]:
+def _add_metaspace(pieces: Json, splitters: list[Step]) -> list[Step]:
     mark, prepend = pieces.get("replacement", SPACE), pieces.get("prepend", "always")
     splits = splitters[:1] == [Split(mark, "MergedWithNext")]
     splitters = [Metaspace(mark, prepend, splits), *splitters[splits:]]
@@ -109,7 +113,7 @@ def _with_metaspace(pieces: Json, splitters: list[Step]) -> list[Step]:
     return [Other("WhitespaceSplit"), *splitters]
 
 
-def _with_byte_level(splitters: list[Step], *, prefix_space: bool) -> list[Step]:
+def _add_byte_level(splitters: list[Step], *, prefix_space: bool) -> list[Step]:
     use_regex = splitters[-1:] == [Split(Regex(GPT2))]
     others = splitters[:-1] if use_regex else splitters
     if prefix_space and others:
@@ -117,7 +121,7 @@ def _with_byte_level(splitters: list[Step], *, prefix_space: bool) -> list[Step]
     return [*others, ByteLevel(add_prefix_space=prefix_space, use_regex=use_regex)]
 
 
-def _template(raw: Json) -> Template:
+def _parse_template(raw: Json) -> Template:
     """The new layout has bare ids where the old one names tokens."""
     ids = parse_model(raw["model"]).ids | {token["content"]: token["id"] for token in raw.get("added_tokens") or []}
     names = {index: token for token, index in ids.items()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenmill.spec import library
-from tokenmill.spec.library import DAMAGED, Guarded, hazard_of
+from tokenmill.spec.library import DAMAGED, PanicGuard, find_hazard
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.steps import (
     MATCH_ALL_TEXT,
@@ -95,11 +95,11 @@ class Spec:
         tokens = tuple(replace(at, normalized=False) if at.content in vanishing else at for at in self.added_tokens)
         raw = replace(self, added_tokens=tokens, truncation=None, padding=None).to_json()
         raw["model"].pop("dropout", None)
-        hazard = next(filter(None, map(hazard_of, flatten(self.normalizer, self.pre_tokenizer, self.decoder))), None)
+        hazard = next(filter(None, map(find_hazard, flatten(self.normalizer, self.pre_tokenizer, self.decoder))), None)
         if any(at.lstrip or at.rstrip for at in tokens) and any(at.content.isspace() for at in tokens):
             hazard = hazard or "an added token strips the white space that another one is, so remove one of them"
         loaded = library.load(raw, hazard or DAMAGED)
-        return Guarded(loaded, hazard) if hazard else loaded
+        return PanicGuard(loaded, hazard) if hazard else loaded
 
     def vanishing_tokens(self) -> set[str]:
         """The added tokens that are looked for in normalized text, and of which the normalizer leaves nothing."""
@@ -137,7 +137,7 @@ class Spec:
 
     @property
     def may_drop(self) -> bool:
-        """Whether the model can meet a character that it has neither a token nor a stand-in for."""
+        """Whether the model can meet a character that it has neither a token nor a fallback token for."""
         return self.model.may_drop(any(step.name == "ByteLevel" for step in flatten(self.pre_tokenizer)[-1:]))
 
     @property
@@ -178,7 +178,7 @@ class Spec:
         return replace(self, added_tokens=tuple(sorted(added, key=lambda token: token.id)))
 
     def with_model(self, model: Model, names: Mapping[str, str] = {}, moved: Mapping[int, int] = {}) -> "Spec":
-        """Round another model, with every id that is mentioned brought up to date. `names` respells some tokens."""
+        """Round another model, with every id that is mentioned brought up to date. `names` renames some tokens."""
 
         def name(token: str) -> str:
             return names.get(token, token)

@@ -35,6 +35,7 @@ O200K = "|".join(
 )
 TEKKEN = O200K.replace(f"{_CONTRACTION}?", "").replace(r"\p{N}{1,3}", r"\p{N}")
 MATCH_ALL_TEXT = (GPT2, LLAMA3, QWEN2, QWEN3_5, O200K, TEKKEN)  # These leave nothing between their matches.
+SUPERWORDS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"  # For the second stage of superword BPE.
 # Three steps. The published file has real newlines in the last, and tools that know patterns by their text expect them.
 DEEPSEEK = (
     r"\p{N}{1,3}",
@@ -57,7 +58,7 @@ class Step:
         return type(self).__name__
 
     def to_json(self) -> Json:
-        options = {key: _pattern_json(value) if key == "pattern" else value for key, value in vars(self).items()}
+        options = {key: _dump_pattern(value) if key == "pattern" else value for key, value in vars(self).items()}
         return {"type": self.name, **options}
 
 
@@ -206,7 +207,7 @@ def _parse_option(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _pattern_json(pattern: str | Regex) -> Json:
+def _dump_pattern(pattern: str | Regex) -> Json:
     return {"Regex": pattern.text} if isinstance(pattern, Regex) else {"String": pattern}
 
 
@@ -227,7 +228,7 @@ def map_steps(stage: Step, change: Callable[[Step], Step]) -> Step:
     return change(stage)
 
 
-def piece_decoder(*, strip: bool) -> Step:
+def build_piece_decoder(*, strip: bool) -> Step:
     """Turns pieces and byte tokens back into text. `strip` takes off the space that encoding put first."""
     last = [Other("Strip", {"content": " ", "start": 1, "stop": 0})] * strip
     return Chain("decoders", (Replace(SPACE, " "), Other("ByteFallback"), Other("Fuse"), *last))

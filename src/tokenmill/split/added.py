@@ -40,9 +40,9 @@ class AddedTokens:
         self, tokens: Sequence[tuple[bytes, AddedToken]], *, parse_special: bool, space_is_marker: bool
     ) -> None:
         nodes = {b"": _ROOT}
-        for spelling, _ in tokens:
-            for length in range(1, len(spelling) + 1):
-                nodes.setdefault(spelling[:length], len(nodes))
+        for content, _ in tokens:
+            for length in range(1, len(content) + 1):
+                nodes.setdefault(content[:length], len(nodes))
         used = sorted({prefix[-1] for prefix in nodes if prefix})
         width = len(used) + 1
         columns = np.zeros(256, np.int32)
@@ -51,13 +51,13 @@ class AddedTokens:
         for prefix, node in list(nodes.items())[1:]:
             children[nodes[prefix[:-1]] * width + int(columns[prefix[-1]])] = node
         ids, flags = np.full(len(nodes), NO_TOKEN), np.zeros(len(nodes), np.uint8)
-        for spelling, token in tokens:
-            ids[nodes[spelling]], flags[nodes[spelling]] = token.id, _flags_of(token, parse_special)
+        for content, token in tokens:
+            ids[nodes[content]], flags[nodes[content]] = token.id, _pack_flags(token, parse_special)
         classes = np.empty(0, np.uint8)
         if (flags & (_SINGLE_WORD | _LSTRIP | _RSTRIP)).any():
-            classes = unicode.table_of(unicode.whitespace(), unicode.word_characters())
+            classes = unicode.build_table(unicode.whitespace(), unicode.word_characters())
             classes[ord(" ")] = 0 if space_is_marker else WHITESPACE
-        first_bytes = np.array(sorted({spelling[0] for spelling, _ in tokens}), np.uint8)
+        first_bytes = np.array(sorted({content[0] for content, _ in tokens}), np.uint8)
         self._tokens = _Tokens(first_bytes, columns, width, children, ids, flags, classes)
 
     def __call__(self, words: Words) -> Words:
@@ -67,12 +67,12 @@ class AddedTokens:
         firsts, as_text = np.empty((2, len(sections.begins) + 1), np.int64)
         count = len(firsts) + sections.size // 256
         while True:
-            parts = np.empty((count, _FIELDS), np.int64)
+            new_sections = np.empty((count, _FIELDS), np.int64)
             old = sections.begins, sections.ends, sections.followers
-            count = _cut(self._tokens, sections.text, *old, parts.ravel(), firsts, as_text)
-            if count <= len(parts):
+            count = _cut(self._tokens, sections.text, *old, new_sections.ravel(), firsts, as_text)
+            if count <= len(new_sections):
                 break
-        begins, ends, followers = parts[:count].T.copy()
+        begins, ends, followers = new_sections[:count].T.copy()
         return replace(
             sections,
             begins=begins,
@@ -83,7 +83,7 @@ class AddedTokens:
         )
 
 
-def _flags_of(token: AddedToken, parse_special: bool) -> int:
+def _pack_flags(token: AddedToken, parse_special: bool) -> int:
     if token.special and not parse_special:
         return _STAYS_TEXT
     return token.single_word * _SINGLE_WORD | token.lstrip * _LSTRIP | token.rstrip * _RSTRIP
@@ -96,13 +96,13 @@ def _cut(
     begins: Int64s,
     ends: Int64s,
     followers: Int64s,
-    parts: Int64s,
+    new_sections: Int64s,
     firsts: Int64s,
     as_text: Int64s,
 ) -> int:
-    """Writes the new sections that fit into `parts`, and counts them all.
+    """Writes the new sections that fit into `new_sections`, and counts them all.
 
-    For each old section, `firsts` gets its first part and `as_text` the spellings before it that stayed text.
+    For each old section, `firsts` gets its first new one, and `as_text` the special tokens before it that stayed text.
     """
     count = left_as_text = 0
     for section in range(len(begins)):
@@ -110,7 +110,7 @@ def _cut(
         firsts[section], as_text[section] = count, left_as_text
         uncut = searched = stripped_to = begin
         while True:
-            start, searched, node = _next_match(tokens, text, searched, end)
+            start, searched, node = _find_next_match(tokens, text, searched, end)
             if node == _ROOT:
                 break
             flags = tokens.flags[node]
@@ -122,25 +122,25 @@ def _cut(
                 if flags & _LSTRIP:
                     start = strip_back(tokens.classes, text, uncut, start)
                 # A token may lie inside the whitespace that the one before it stripped, and then undoes the rest.
-                count = _add_part(parts, count, min(uncut, start), start, tokens.ids[node])
+                count = _add_section(new_sections, count, min(uncut, start), start, tokens.ids[node])
                 uncut = searched
                 if flags & _RSTRIP:  # Whitespace that an earlier token crossed is not read again.
                     uncut = stripped_to = strip_forward(tokens.classes, text, max(searched, stripped_to), end)
-        count = _add_part(parts, count, uncut, end, followers[section])
+        count = _add_section(new_sections, count, uncut, end, followers[section])
     firsts[len(begins)], as_text[len(begins)] = count, left_as_text
     return count
 
 
 @inline
-def _add_part(parts: Int64s, count: int, begin: int, end: int, follower: int) -> int:
+def _add_section(new_sections: Int64s, count: int, begin: int, end: int, follower: int) -> int:
     row = count * _FIELDS
-    if row < len(parts):
-        parts[row + _BEGIN], parts[row + _END], parts[row + _FOLLOWER] = begin, end, follower
+    if row < len(new_sections):
+        new_sections[row + _BEGIN], new_sections[row + _END], new_sections[row + _FOLLOWER] = begin, end, follower
     return count + 1
 
 
 @inline
-def _next_match(tokens: _Tokens, text: Bytes, position: int, end: int) -> tuple[int, int, int]:
+def _find_next_match(tokens: _Tokens, text: Bytes, position: int, end: int) -> tuple[int, int, int]:
     """The start, stop and node of the next token; the node is _ROOT if there is none."""
     while position < end:
         read_ahead(text, position)
@@ -150,7 +150,7 @@ def _next_match(tokens: _Tokens, text: Bytes, position: int, end: int) -> tuple[
         candidates &= low_bits(end - position)
         while candidates:
             start = position + lowest_bit(candidates)
-            stop, node = _longest_at(tokens, text, start, end)
+            stop, node = _match_longest(tokens, text, start, end)
             if node != _ROOT:
                 return start, stop, node
             candidates = clear_lowest(candidates)
@@ -159,7 +159,7 @@ def _next_match(tokens: _Tokens, text: Bytes, position: int, end: int) -> tuple[
 
 
 @inline
-def _longest_at(tokens: _Tokens, text: Bytes, position: int, end: int) -> tuple[int, int]:
+def _match_longest(tokens: _Tokens, text: Bytes, position: int, end: int) -> tuple[int, int]:
     node = best = _ROOT
     stop = position
     while position < end:

@@ -20,12 +20,12 @@ from tokenmill.jit.intrinsics import (
 )
 from tokenmill.split import unicode
 from tokenmill.split.sections import Sections, Words
-from tokenmill.text.bits import after, continuations, multibyte_leads, new_bits
+from tokenmill.text.bits import after, continuations, mask_multibyte_leads, new_bits
 from tokenmill.text.utf8 import read_character
 from tokenmill.types import Bits, Bytes, Int64s
 
 _ASCII, _BYTE_VALUES = 0x80, 0x100
-_STRETCH = 64 * BLOCK  # Is read once for each pass, from the nearest cache, while its ranges stay in registers.
+_TILE = 64 * BLOCK  # Is read once for each pass, from the nearest cache, while its ranges stay in registers.
 _PASS_FIELDS = 5
 
 BEHAVIORS = ("Isolated", "Contiguous", "Removed", "MergedWithPrevious", "MergedWithNext")
@@ -45,9 +45,9 @@ class Classifier:
     def __init__(self, *classes: unicode.Ranges, bytewise: bool = False) -> None:
         limit = _BYTE_VALUES if bytewise else _ASCII
         self._count = 1 + len(classes)
-        self._table = unicode.table_of(*classes)
+        self._table = unicode.build_table(*classes)
         self._only_bytes = not self._table[limit:].any()
-        passes = [row for number, ranges in enumerate(classes, 1) for row in _passes_for(number, ranges, limit)]
+        passes = [row for number, ranges in enumerate(classes, 1) for row in _plan_passes(number, ranges, limit)]
         self._passes = np.array(passes, np.int64).ravel()
 
     def planes(self, sections: Sections) -> Planes:
@@ -57,7 +57,7 @@ class Classifier:
         return planes
 
 
-def _passes_for(number: int, ranges: unicode.Ranges, limit: int) -> list[tuple[int, ...]]:
+def _plan_passes(number: int, ranges: unicode.Ranges, limit: int) -> list[tuple[int, ...]]:
     """A pass tests for two of a class's ranges of bytes. Its row has the class, then a shift and a floor for each.
 
     AVX2 compares only signed bytes, so a range is shifted to end at 127: "0" to "9", plus 70, are the bytes above 117.
@@ -87,7 +87,7 @@ class SplitAtClasses:
 
 
 @inline
-def plane(planes: Planes, block: int, number: int) -> int:
+def get_plane(planes: Planes, block: int, number: int) -> int:
     """The bytes of a block that are in class `number`."""
     mask: int = planes.masks[unsigned(number * planes.blocks + block)]
     return mask
@@ -99,16 +99,16 @@ def add_to_plane(planes: Planes, block: int, number: int, mask: int) -> None:
 
 
 @inline
-def in_class(planes: Planes, position: int, number: int) -> bool:
-    return (plane(planes, position >> 6, number) >> (position & 63)) & 1 == 1
+def is_in_class(planes: Planes, position: int, number: int) -> bool:
+    return (get_plane(planes, position >> 6, number) >> (position & 63)) & 1 == 1
 
 
 @kernel
 def _classify(text: Bytes, size: int, passes: Int64s, table: Bytes, only_bytes: bool, planes: Planes) -> None:
     """Fills the zeroed `planes`: single bytes by the rows of `passes`, with vector comparisons, and other characters
     one by one from `table` [CODE_POINTS]."""
-    for begin in range(0, size, _STRETCH):
-        end = min(begin + _STRETCH, size)
+    for begin in range(0, size, _TILE):
+        end = min(begin + _TILE, size)
         for row in range(0, len(passes), _PASS_FIELDS):
             number, shift, floor = passes[row], passes[row + 1], passes[row + 2]
             other_shift, other_floor = passes[row + 3], passes[row + 4]
@@ -117,7 +117,7 @@ def _classify(text: Bytes, size: int, passes: Int64s, table: Bytes, only_bytes: 
                 add_to_plane(planes, block, number, mask | bytes_above(text, block * BLOCK, other_shift, other_floor))
         if not only_bytes:
             for base in range(begin, end, BLOCK):
-                read_ahead(text, base + _STRETCH // 2)
+                read_ahead(text, base + _TILE // 2)
                 if bytes_between(text, base, _ASCII, _BYTE_VALUES - 1):
                     _classify_multibyte(text, base, size, table, planes)
     for last in range(size >> 6, len(planes.masks), planes.blocks):  # The last block ran past the text.
@@ -126,7 +126,7 @@ def _classify(text: Bytes, size: int, passes: Int64s, table: Bytes, only_bytes: 
 
 @inline
 def _classify_multibyte(text: Bytes, base: int, size: int, table: Bytes, planes: Planes) -> None:
-    leads = multibyte_leads(text, base, size)
+    leads = mask_multibyte_leads(text, base, size)
     while leads:
         bit = lowest_bit(leads)
         code, width = read_character(text, base + bit)
@@ -148,7 +148,7 @@ def _split_at_class(
     """
     earlier = 0
     for block in range(len(starts) - 1):
-        members = plane(planes, block, number)
+        members = get_plane(planes, block, number)
         follows = after(members, earlier)
         if behavior == _ISOLATED:
             edges = members | follows

@@ -29,10 +29,10 @@ class LibraryPreTokenizer:
         strings, firsts = words.to_strings()
         with explaining_panics(self.name):
             split = [_pre_tokenize(self._pre_tokenizer, library.NormalizedString(word)) for word in strings.to_list()]
-            pieces, first_pieces = _joined(split)
+            pieces, first_pieces = _flatten_words(split)
         return Words.of_strings(words.sections, pieces, first_pieces[firsts])
 
-    def settled(self, words: Words) -> Words:
+    def apply_to_excerpt(self, words: Words) -> Words:
         """The words that are whole."""
         return self(words.narrowed(*words.inner_starts() or (0, 0)))
 
@@ -50,7 +50,7 @@ class LibrarySteps:
         with explaining_panics(self.name):
             return self._split(words.sections)
 
-    def settled(self, words: Words) -> Words:
+    def apply_to_excerpt(self, words: Words) -> Words:
         """Nothing is known of how far these steps look."""
         return words.narrowed(0, 0)
 
@@ -60,7 +60,7 @@ class LibrarySteps:
         parts, followers, firsts, left_as_text = self._cut_added(normal, sections)
         spellings = sections.special_spellings + np.diff(offsets_of(left_as_text)[sections.documents])
         cut = replace(sections, followers=followers, documents=firsts[sections.documents], special_spellings=spellings)
-        return Words.of_strings(cut, *_joined([_pre_tokenize(self._pre_tokenizer, part) for part in parts]))
+        return Words.of_strings(cut, *_flatten_words([_pre_tokenize(self._pre_tokenizer, part) for part in parts]))
 
     def _normalize(self, text: str, leading: bool) -> Any:
         """The library's string remembers where it began, which Metaspace's `first` asks."""
@@ -76,7 +76,7 @@ class LibrarySteps:
             return normal, sections.followers, np.arange(len(normal) + 1), np.zeros(len(normal), np.int64)
         texts = Strings.of(string.normalized for string in normal)
         cut = self._added.cut(replace(Sections.of(Batch(texts)), followers=sections.followers))
-        return list(_slices(normal, texts, cut)), cut.followers, cut.documents, cut.special_spellings
+        return list(_slice_sections(normal, texts, cut)), cut.followers, cut.documents, cut.special_spellings
 
 
 def _pre_tokenize(pre_tokenizer: Any, string: Any) -> list[str]:
@@ -90,12 +90,12 @@ def _pre_tokenize(pre_tokenizer: Any, string: Any) -> list[str]:
     return [word for word, _, _ in pieces.get_splits(offset_referential="normalized", offset_type="byte")]
 
 
-def _joined(lists: list[list[str]]) -> tuple[Strings, Int64s]:
+def _flatten_words(lists: list[list[str]]) -> tuple[Strings, Int64s]:
     """All words, and the index of each list's first."""
     return Strings.of(chain.from_iterable(lists)), offsets_of(np.array([len(words) for words in lists], np.int64))
 
 
-def _slices(normal: list[Any], texts: Strings, cut: Sections) -> Iterator[Any]:
+def _slice_sections(normal: list[Any], texts: Strings, cut: Sections) -> Iterator[Any]:
     """The library's string for each section of `cut`; None for an empty one."""
     for index, string in enumerate(normal):
         position, characters = texts.offsets[index], 0

@@ -23,7 +23,7 @@ from tokenmill.spec.steps import Step
 from tokenmill.split import unicode
 from tokenmill.split.sections import Sections, Words
 from tokenmill.text.bits import continuations, new_bits, set_bit
-from tokenmill.text.hashing import Layout
+from tokenmill.text.hashing import WordLayout
 from tokenmill.text.strings import Strings, padded
 from tokenmill.text.utf8 import character_start, read_character
 from tokenmill.text.word_cache import WordCache
@@ -38,7 +38,7 @@ LOCAL_NORMALIZERS |= {"NFKC": 11, "NFKD": 11, "Precompiled": 11}
 
 # Every character that may compose with, reorder across or share a grapheme with a neighbour, or vanish from between
 # two. A unit never ends beside one. Listing too many costs only speed, so unassigned code points are here as well.
-_CLINGING = (
+_COMBINING = (
     r"[\p{M}\p{C}"
     r"\x{1100}-\x{11FF}\x{3130}-\x{318F}\x{A960}-\x{A97F}\x{D7B0}-\x{D7FF}"  # Hangul letters.
     r"\x{FF9E}-\x{FFDC}"  # Halfwidth voicing marks and Hangul letters.
@@ -46,7 +46,7 @@ _CLINGING = (
     r"\x{1F1E6}-\x{1F1FF}\x{1F3FB}-\x{1F3FF}"  # Flags and skin tones.
     r"\x{D4E}\x{111C2}\x{111C3}\x{113D1}\x{1193F}\x{11941}\x{11A3A}\x{11A84}-\x{11A89}\x{11D46}\x{11F02}]"  # Prefixes.
 )
-_ALONE, _CLINGS, _PLAIN = range(3)
+_ALONE, _COMBINES, _PLAIN = range(3)
 _TAB, _LINE_FEED, _SPACE, _TILDE = b"\t\n ~"
 _PLAIN_RANGES = ((_TAB, _LINE_FEED + 1), (_SPACE, _TILDE + 1))
 _ASCII = 0x80
@@ -55,17 +55,17 @@ _CACHE_BYTES = 12 << 20
 
 
 class _Runs(NamedTuple):
-    """The stretches of text that are not plain."""
+    """The spans of text that are not plain."""
 
     begins: Int64s
     ends: Int64s
 
 
-def _kinds_for(normalizer: Step) -> Bytes:
-    """_ALONE, _CLINGS or _PLAIN for each code point."""
-    clinging = unicode.matching(_CLINGING)
-    plain = unicode.unchanged_by(normalizer.to_json(), unicode.complement(clinging)) + _PLAIN_RANGES
-    return unicode.table_of(clinging, plain + ((0, _ASCII),) * (normalizer.name in _KEEP_CONTROLS))
+def _classify_code_points(normalizer: Step) -> Bytes:
+    """_ALONE, _COMBINES or _PLAIN for each code point."""
+    combining = unicode.matching(_COMBINING)
+    plain = unicode.unchanged_by(normalizer.to_json(), unicode.complement(combining)) + _PLAIN_RANGES
+    return unicode.build_table(combining, plain + ((0, _ASCII),) * (normalizer.name in _KEEP_CONTROLS))
 
 
 class LocalNormalizer:
@@ -83,15 +83,15 @@ class LocalNormalizer:
         self.growth = LOCAL_NORMALIZERS[normalizer.name]
         self._keeps_plain = all(image == bytes([byte]) for byte, image in plain.items())
         self._plain = np.array([(plain.get(byte) or [byte])[0] for byte in range(256)], np.uint8)
-        self._kinds = _kinds_for(normalizer)
+        self._kinds = _classify_code_points(normalizer)
         self._cache = WordCache(self._normalize_units, _CACHE_BYTES)
 
     def __call__(self, words: Words) -> Words:
         sections = words.sections
-        runs, starts = _units_of(sections, self._kinds)
+        runs, starts = _list_units(sections, self._kinds)
         if not len(runs.begins) and self._keeps_plain:
             return words
-        normal = self._cache.translate(Layout(sections.text, runs.begins, runs.ends, starts, np.empty(0, np.int64)))
+        normal = self._cache.translate(WordLayout(sections.text, runs.begins, runs.ends, starts, np.empty(0, np.int64)))
         result = Strings(padded(sections.size + normal.size), np.zeros(len(sections.begins) + 1, np.int64))
         table = self._plain[:0] if self._keeps_plain else self._plain
         whole = _Runs(sections.begins, sections.ends)
@@ -99,13 +99,13 @@ class LocalNormalizer:
         return Words.whole(sections.rewritten(result))
 
     def run_lengths(self, sections: Sections) -> Int64s:
-        """Of the stretches that are not plain: all that can grow, or hold a long unit."""
-        runs, _ = _units_of(sections, self._kinds)
+        """Of the spans that are not plain: all that can grow, or hold a long unit."""
+        runs, _ = _list_units(sections, self._kinds)
         return runs.ends - runs.begins
 
     def longest_unit(self, sections: Sections) -> int:
         """In bytes. The library takes it whole."""
-        runs, starts = _units_of(sections, self._kinds)
+        runs, starts = _list_units(sections, self._kinds)
         units = Words(replace(sections, begins=runs.begins, ends=runs.ends), starts, np.empty(0, np.int64))
         return int(units.to_strings()[0].lengths.max(initial=0))
 
@@ -114,16 +114,16 @@ class LocalNormalizer:
             return Strings.of(map(self._normalize, units.to_list()))
 
 
-def _units_of(sections: Sections, kinds: Bytes) -> tuple[_Runs, Bits]:
+def _list_units(sections: Sections, kinds: Bytes) -> tuple[_Runs, Bits]:
     starts = new_bits(sections.size)
-    room = _Runs(*np.empty((2, sections.size // 2 + len(sections.begins)), np.int64))
-    count = _find_units(sections.text, sections.begins, sections.ends, kinds, room, starts)
-    return _Runs(room.begins[:count], room.ends[:count]), starts
+    scratch = _Runs(*np.empty((2, sections.size // 2 + len(sections.begins)), np.int64))
+    count = _find_units(sections.text, sections.begins, sections.ends, kinds, scratch, starts)
+    return _Runs(scratch.begins[:count], scratch.ends[:count]), starts
 
 
 @kernel
 def _find_units(text: Bytes, begins: Int64s, ends: Int64s, kinds: Bytes, runs: _Runs, starts: Bits) -> int:
-    """Lists in `runs` the stretches of the sections that are not plain, and returns their number.
+    """Lists in `runs` the spans of the sections that are not plain, and returns their number.
 
     The bit of `starts` is set for each byte at which one of their units begins.
     """
@@ -131,10 +131,10 @@ def _find_units(text: Bytes, begins: Int64s, ends: Int64s, kinds: Bytes, runs: _
     for section in range(len(begins)):
         position, end = begins[section], ends[section]
         while True:
-            found = _next_not_plain(text, kinds, position, end)
+            found = _skip_plain(text, kinds, position, end)
             if found == end:
                 break
-            if found > position and kinds[read_character(text, found)[0]] == _CLINGS:
+            if found > position and kinds[read_character(text, found)[0]] == _COMBINES:
                 found = character_start(text, found - 1)
             position = _mark_units(text, kinds, found, end, starts)
             runs.begins[count], runs.ends[count] = found, position
@@ -143,7 +143,7 @@ def _find_units(text: Bytes, begins: Int64s, ends: Int64s, kinds: Bytes, runs: _
 
 
 @inline
-def _next_not_plain(text: Bytes, kinds: Bytes, position: int, end: int) -> int:
+def _skip_plain(text: Bytes, kinds: Bytes, position: int, end: int) -> int:
     while position < end:
         plain = bytes_between(text, position, _TAB, _LINE_FEED) | bytes_between(text, position, _SPACE, _TILDE)
         others = ~(plain | continuations(text, position)) & low_bits(end - position)
@@ -160,15 +160,15 @@ def _next_not_plain(text: Bytes, kinds: Bytes, position: int, end: int) -> int:
 def _mark_units(text: Bytes, kinds: Bytes, position: int, end: int, starts: Bits) -> int:
     """Marks the units from `position` to the next plain character that nothing holds, and returns that place."""
     set_bit(starts, position)
-    held = True
+    attached = True
     while position < end:
         code, width = read_character(text, position)
         kind = kinds[unsigned(code)]
-        if not held and kind != _CLINGS:
+        if not attached and kind != _COMBINES:
             if kind == _PLAIN:
                 break
             set_bit(starts, position)
-        held = kind == _CLINGS
+        attached = kind == _COMBINES
         position += width
     set_bit(starts, position)
     return position
@@ -215,7 +215,7 @@ class Strip:
 
     def __init__(self, *, left: bool, right: bool) -> None:
         self._left, self._right = left, right
-        self._classes = unicode.table_of(unicode.whitespace())
+        self._classes = unicode.build_table(unicode.whitespace())
 
     def __call__(self, words: Words) -> Words:
         sections = words.sections

@@ -11,7 +11,7 @@ from tokenmill import progress
 from tokenmill.spec import library
 from tokenmill.spec import steps as given
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import AS_IS, BYTE_LEVEL, with_marker
+from tokenmill.spec.spelling import AS_IS, BYTE_LEVEL, map_space_to
 from tokenmill.spec.steps import GPT2, SPACE, ByteLevel, Metaspace, Other, Regex, Replace, Split, Step, chain, flatten
 from tokenmill.split import unicode
 from tokenmill.split.added import AddedTokens
@@ -19,10 +19,18 @@ from tokenmill.split.classes import SplitAtClasses
 from tokenmill.split.fallback import LibraryPreTokenizer, LibrarySteps
 from tokenmill.split.normalize import LOCAL_NORMALIZERS, LocalNormalizer, Strip
 from tokenmill.split.regex import syntax
-from tokenmill.split.regex.steps import ReplaceMatches, split_step
+from tokenmill.split.regex.steps import ReplaceMatches, build_split_step
 from tokenmill.split.regex.syntax import UnsupportedPatternError
-from tokenmill.split.rewrite import BARE_FIRST_WORD, BARE_WORDS, EVERY_WORD, NO_WORD, Rewrite, Speller, in_compact_text
-from tokenmill.split.sections import CompiledStep, FarReaching, Normalizer, Sections, Words
+from tokenmill.split.rewrite import (
+    BARE_FIRST_WORD,
+    BARE_WORDS,
+    EVERY_WORD,
+    NO_WORD,
+    ByteMapper,
+    Rewrite,
+    to_compact_class,
+)
+from tokenmill.split.sections import CompiledStep, Normalizer, Sections, UnboundedStep, Words
 from tokenmill.split.word_rules import split_by_word_rules
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
@@ -38,7 +46,7 @@ _PROBE = "one two three"
 
 def never_splits(components: Any) -> bool:
     """Whether the library's normalizer and pre-tokenizer leave a sentence as one word."""
-    return len(library.words_of(components, _PROBE)) == 1
+    return len(library.split_words(components, _PROBE)) == 1
 
 
 class Pipeline:
@@ -50,26 +58,27 @@ class Pipeline:
 
     def __init__(self, spec: Spec, *, parse_special: bool, word_rules: bool = False, live: Any = None) -> None:
         components = live or spec.text_steps().in_library()
-        compiled = Compiler(spec, components, parse_special=parse_special, is_live=live is not None)
-        self.steps, self.normalizers, self.spelling = compiled.steps, compiled.normalizers, compiled.spelling
+        compiled = _StepCompiler(spec, components, parse_special=parse_special, is_live=live is not None)
+        self.steps, self.normalizers, self.byte_map = compiled.steps, compiled.normalizers, compiled.byte_map
         self.is_compiled = compiled.is_compiled  # No step runs in the library.
         self.splits = not never_splits(components)
-        has_far_step = any(isinstance(step, FarReaching) for step in self.steps)
+        has_unbounded_step = any(isinstance(step, UnboundedStep) for step in self.steps)
         if word_rules:
-            first = library.words_of(components, _PROBE)[0]
-            if has_far_step and self.spelling == AS_IS and SPACE in first and " " not in first:
+            first = library.split_words(components, _PROBE)[0]
+            if has_unbounded_step and self.byte_map == AS_IS and SPACE in first and " " not in first:
                 self.refine(Rewrite(pattern=SPACE.encode(), content=b" "))  # The rules look for spaces.
-                self.spelling = with_marker(SPACE)
+                self.byte_map = map_space_to(SPACE)
             self.refine(split_by_word_rules)
         replaces = [step for step in flatten(spec.normalizer) if isinstance(step, Replace)]
         # The strings that some step looks for.
-        self.literals = compiled.token_spellings | {
+        self.literals = compiled.token_texts | {
             step.pattern.encode() for step in replaces if isinstance(step.pattern, str) and step.pattern
         }
-        # A Replace may undo a quiet place for the steps after it: without commas, "1,234,567" is one run of digits.
-        undoes_quiet_places = any(not {step.pattern, step.content} <= {" ", SPACE} for step in replaces)
-        self.reaches_far = has_far_step or undoes_quiet_places  # Then a quiet place alone does not make a cut safe.
-        self._speller = Speller(self.spelling)
+        # A Replace may undo a cut candidate for the steps after it: without commas, "1,234,567" is one run of digits.
+        undoes_cut_candidates = any(not {step.pattern, step.content} <= {" ", SPACE} for step in replaces)
+        # Then a cut candidate alone does not make a cut safe.
+        self.has_unbounded_context = has_unbounded_step or undoes_cut_candidates
+        self._byte_mapper = ByteMapper(self.byte_map)
 
     def refine(self, step: CompiledStep) -> None:
         """Adds a last step."""
@@ -87,19 +96,19 @@ class Pipeline:
             words = step(words)
         return words
 
-    def spell(self, words: Strings) -> Strings:
-        """Words that `split` found, as the library and a vocabulary spell them."""
-        return self._speller.strings(words)
+    def map_bytes(self, words: Strings) -> Strings:
+        """Words that `split` found, after the byte map: as the library and a vocabulary have them."""
+        return self._byte_mapper.strings(words)
 
 
-class Compiler:
+class _StepCompiler:
     """Makes `steps`. `components` is the library's form of `spec`; if it `is_live`, it has a part written in Python."""
 
     def __init__(self, spec: Spec, components: Any, *, parse_special: bool, is_live: bool) -> None:
         self.steps: list[CompiledStep] = []
         self.normalizers: list[Normalizer] = []  # Those of `steps` that are.
-        self.spelling = AS_IS  # Of the text after the steps so far.
-        self.token_spellings: set[bytes] = set()
+        self.byte_map = AS_IS  # Of the text after the steps so far.
+        self.token_texts: set[bytes] = set()
         self.is_compiled = True
         added = partial(self._added_tokens, spec, components.normalizer, parse_special)
         normalizers, splitters = flatten(spec.normalizer), flatten(spec.pre_tokenizer)
@@ -116,9 +125,9 @@ class Compiler:
             self._use_library(LibrarySteps(name, components.normalizer, head, added(normalized=True)))
         else:
             if normalizers[-1:] == [_MARK_SPACES] and all(map(_works_on_marked_text, splitters)):
-                normalizers[-1], self.spelling = Replace(SPACE, " "), with_marker(SPACE)  # Spaces stand for markers.
+                normalizers[-1], self.byte_map = Replace(SPACE, " "), map_space_to(SPACE)  # Spaces stand for markers.
             elif normalizers[-1:] == [Other("ByteLevel")] and not any(token.normalized for token in spec.added_tokens):
-                normalizers, self.spelling = normalizers[:-1], BYTE_LEVEL
+                normalizers, self.byte_map = normalizers[:-1], BYTE_LEVEL
             self.normalizers = list(map(self._normalizer, normalizers))
             self.steps += [*self.normalizers, *filter(None, [added(normalized=True)])]
         for splitter in splitters[together:]:
@@ -126,14 +135,14 @@ class Compiler:
 
     def _added_tokens(self, spec: Spec, normalizer: Any, parse: bool, *, normalized: bool) -> AddedTokens | None:
         """The step for the tokens that are cut out of the raw text, or else of the normalized text."""
-        is_marked, tokens = self.spelling != AS_IS, []
+        is_marked, tokens = self.byte_map != AS_IS, []
         user_defined = set(spec.sentencepiece.user_defined if spec.sentencepiece else ())
         for token in spec.added_tokens:
             if (token.normalized or token.content in user_defined) == normalized:
                 content = normalizer.normalize_str(token.content) if token.normalized and normalizer else token.content
                 if content:
                     tokens.append(((content.replace(SPACE, " ") if is_marked else content).encode(), token))
-        self.token_spellings |= {spelling for spelling, _ in tokens}
+        self.token_texts |= {text for text, _ in tokens}
         return AddedTokens(tokens, parse_special=parse, space_is_marker=is_marked) if tokens else None
 
     def _normalizer(self, step: Step) -> Normalizer:
@@ -147,9 +156,9 @@ class Compiler:
                 return Rewrite(pattern=text.encode(), content=content.encode())
             case Replace(pattern, content):
                 try:
-                    return ReplaceMatches(_tree_of(pattern), content)
+                    return ReplaceMatches(_parse_pattern(pattern), content)
                 except UnsupportedPatternError as unsupported:
-                    name = _named_by_pattern(step, unsupported)
+                    name = _describe_unsupported(step, unsupported)
             case _ if step.name in LOCAL_NORMALIZERS and (local := LocalNormalizer(step)).is_supported:
                 return local
         self._note_library(name)
@@ -158,17 +167,17 @@ class Compiler:
     def _add_splitter(self, step: Step) -> None:
         match step:
             case ByteLevel(add_prefix_space=prefix, use_regex=use_regex):
-                self._spell_out()
+                self._apply_byte_map()
                 if prefix:
                     self.steps.append(Rewrite(prefix=b" ", on=BARE_WORDS))
                 if use_regex:
                     self._add_splitter(Split(Regex(GPT2)))
-                self.spelling = BYTE_LEVEL
+                self.byte_map = BYTE_LEVEL
             case Metaspace(marker, scheme, splits):
-                if self.spelling != with_marker(marker):
-                    self._spell_out()
+                if self.byte_map != map_space_to(marker):
+                    self._apply_byte_map()
                 self.steps.append(Rewrite(pattern=marker.encode(), content=b" ", prefix=b" ", on=_PREFIXED[scheme]))
-                self.spelling = with_marker(marker)
+                self.byte_map = map_space_to(marker)
                 if splits:
                     self.steps.append(SplitAtClasses([(unicode.only(" "), "MergedWithNext")]))
             case Other("CharDelimiterSplit", {"delimiter": delimiter}):
@@ -177,27 +186,29 @@ class Compiler:
                 self._add_splitter(Split(Regex(f"(?m:.){{1,{length}}}")))
             case Split(pattern, behavior, invert):
                 try:
-                    tree = syntax.map_sets(_tree_of(pattern), self._compact)
+                    tree = syntax.map_sets(_parse_pattern(pattern), self._compact)
                     if invert or tree != syntax.Chars(()):  # Gemma splits at spaces when none is left.
-                        self.steps.append(split_step(tree, behavior, invert, bytewise=self.spelling == BYTE_LEVEL))
+                        self.steps.append(
+                            build_split_step(tree, behavior, invert, bytewise=self.byte_map == BYTE_LEVEL)
+                        )
                 except UnsupportedPatternError as unsupported:
-                    self._add_in_library(step, _named_by_pattern(step, unsupported))
-            case _ if rules := _class_rules(step):
+                    self._add_in_library(step, _describe_unsupported(step, unsupported))
+            case _ if rules := _get_class_rules(step):
                 rules = [(self._compact(ranges), behavior) for ranges, behavior in rules]
-                self.steps.append(SplitAtClasses(rules, bytewise=self.spelling == BYTE_LEVEL))
+                self.steps.append(SplitAtClasses(rules, bytewise=self.byte_map == BYTE_LEVEL))
             case _:
                 self._add_in_library(step, step.name)
 
     def _compact(self, ranges: unicode.Ranges) -> unicode.Ranges:
-        return in_compact_text(self.spelling, ranges)
+        return to_compact_class(self.byte_map, ranges)
 
-    def _spell_out(self) -> None:
-        if self.spelling != AS_IS:
-            self.steps.append(Speller(self.spelling).words)
-            self.spelling = AS_IS
+    def _apply_byte_map(self) -> None:
+        if self.byte_map != AS_IS:
+            self.steps.append(ByteMapper(self.byte_map).words)
+            self.byte_map = AS_IS
 
     def _add_in_library(self, step: Step, name: str) -> None:
-        self._spell_out()
+        self._apply_byte_map()
         self._use_library(LibraryPreTokenizer(name, Spec(pre_tokenizer=step).in_library().pre_tokenizer))
 
     def _use_library(self, step: LibrarySteps | LibraryPreTokenizer) -> None:
@@ -209,13 +220,13 @@ class Compiler:
         progress.note(f"no compiled form of {name}: the tokenizers library does that part, which is far slower")
 
 
-def _named_by_pattern(step: Split | Replace, unsupported: UnsupportedPatternError) -> str:
+def _describe_unsupported(step: Split | Replace, unsupported: UnsupportedPatternError) -> str:
     text = step.pattern.text if isinstance(step.pattern, Regex) else step.pattern
-    return f"the {step.name} at {library.quoted(text)}, which has {unsupported}"
+    return f"the {step.name} at {library.quote_pattern(text)}, which has {unsupported}"
 
 
-def _tree_of(pattern: str | Regex) -> syntax.Node:
-    return syntax.parse(pattern.text) if isinstance(pattern, Regex) else syntax.literal(pattern)
+def _parse_pattern(pattern: str | Regex) -> syntax.Node:
+    return syntax.parse(pattern.text) if isinstance(pattern, Regex) else syntax.parse_literal(pattern)
 
 
 def _needs_offsets(normalizers: list[Step], splitters: list[Step]) -> int:
@@ -241,7 +252,7 @@ def _works_on_marked_text(splitter: Step) -> bool:
     return splitter.name in _BLIND_TO_MARKERS
 
 
-def _class_rules(step: Step) -> list[tuple[unicode.Ranges, str]]:
+def _get_class_rules(step: Step) -> list[tuple[unicode.Ranges, str]]:
     match step:
         case Other("WhitespaceSplit"):
             return [(unicode.whitespace(), "Removed")]

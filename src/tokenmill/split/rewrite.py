@@ -16,11 +16,11 @@ from tokenmill.jit.intrinsics import (
     lowest_bit,
     store64,
 )
-from tokenmill.spec.spelling import AS_IS, BYTE_CHARACTERS, BYTE_LEVEL, Spelling
+from tokenmill.spec.spelling import AS_IS, BYTE_CHARACTERS, BYTE_LEVEL, ByteMap
 from tokenmill.split import unicode
 from tokenmill.split.sections import Words
-from tokenmill.text.bits import has_bit, new_bits, next_bit, set_bit
-from tokenmill.text.hashing import Layout, same_bytes
+from tokenmill.text.bits import find_next_bit, has_bit, new_bits, set_bit
+from tokenmill.text.hashing import WordLayout, same_bytes
 from tokenmill.text.strings import Strings, padded
 from tokenmill.types import Bits, Bytes, Int64s
 
@@ -52,15 +52,15 @@ class Rewrite:
         """Gaps are left out of the new text."""
         sections = words.sections
         word_count = int(np.bitwise_count(words.starts.view(np.uint64)).sum())
-        room = sections.size * self.growth + word_count * self._prefix_bytes
-        text, starts, offsets = padded(room), new_bits(room), np.zeros(len(sections.begins) + 1, np.int64)
+        capacity = sections.size * self.growth + word_count * self._prefix_bytes
+        text, starts, offsets = padded(capacity), new_bits(capacity), np.zeros(len(sections.begins) + 1, np.int64)
         size = _rewrite(self._rules, words.layout, sections.leading, sections.continued, text, starts, offsets)
         return Words(sections.rewritten(Strings(text, offsets)), starts[: size // BLOCK + 2], np.empty(0, np.int64))
 
 
 @kernel
 def _rewrite(
-    rules: _Rules, words: Layout, leading: Bytes, continued: bool, target: Bytes, starts: Bits, offsets: Int64s
+    rules: _Rules, words: WordLayout, leading: Bytes, continued: bool, target: Bytes, starts: Bits, offsets: Int64s
 ) -> int:
     """Writes the new text to `target`, its words to `starts` and its sections to `offsets` [sections + 1].
 
@@ -70,7 +70,7 @@ def _rewrite(
     for section in range(len(words.begins)):
         position = begin = words.begins[section]
         while position < words.ends[section]:
-            stop = next_bit(words.starts, position)
+            stop = find_next_bit(words.starts, position)
             if not (len(words.gaps) and has_bit(words.gaps, position)):
                 set_bit(starts, size)
                 begun_earlier = continued and section == 0 and position == begin
@@ -87,12 +87,12 @@ def _rewrite(
 @inline
 def _takes_prefix(rules: _Rules, text: Bytes, begin: int, end: int, first: bool) -> bool:
     if rules.prefixed == BARE_WORDS or (rules.prefixed == BARE_FIRST_WORD and first):
-        return load8(text, begin) != _SPACE and not _pattern_at(rules, text, begin, end)
+        return load8(text, begin) != _SPACE and not _matches_at(rules, text, begin, end)
     return rules.prefixed == EVERY_WORD
 
 
 @inline
-def _pattern_at(rules: _Rules, text: Bytes, position: int, end: int) -> bool:
+def _matches_at(rules: _Rules, text: Bytes, position: int, end: int) -> bool:
     return position + rules.pattern_end <= end and same_bytes(text, position, rules.literals, 0, rules.pattern_end)
 
 
@@ -112,7 +112,7 @@ def _copy_replacing(rules: _Rules, text: Bytes, position: int, end: int, target:
     while position < end:
         copy64(target, size, text, position)
         kept = lowest_bit(bytes_equal(text, position, first_byte) | ~low_bits(end - position))
-        if kept == 0 and _pattern_at(rules, text, position, end):
+        if kept == 0 and _matches_at(rules, text, position, end):
             size = _copy_literal(rules, rules.pattern_end, rules.content_end, target, size)
             position += rules.pattern_end
         else:
@@ -121,43 +121,45 @@ def _copy_replacing(rules: _Rules, text: Bytes, position: int, end: int, target:
     return size
 
 
-class Speller:
-    def __init__(self, spelling: Spelling) -> None:
-        self._changes = spelling != AS_IS
-        self._pieces = np.array([int.from_bytes(piece, "little") for piece in spelling], np.int64)
-        self._lengths = np.array([len(piece) for piece in spelling], np.uint8)
+class ByteMapper:
+    def __init__(self, byte_map: ByteMap) -> None:
+        self._changes = byte_map != AS_IS
+        self._replacements = np.array([int.from_bytes(piece, "little") for piece in byte_map], np.int64)
+        self._lengths = np.array([len(piece) for piece in byte_map], np.uint8)
 
     def strings(self, words: Strings) -> Strings:
         if not self._changes:
             return words
-        spelled = Strings(padded(words.size * int(self._lengths.max())), np.zeros_like(words.offsets))
-        _spell(words.text, words.offsets, self._pieces, self._lengths, spelled.text, spelled.offsets)
-        return spelled
+        mapped = Strings(padded(words.size * int(self._lengths.max())), np.zeros_like(words.offsets))
+        _map_bytes(words.text, words.offsets, self._replacements, self._lengths, mapped.text, mapped.offsets)
+        return mapped
 
     def words(self, words: Words) -> Words:
-        """A step that spells all text out, for a next step that cannot work on the compact form."""
+        """A step that applies the byte map to all text, for a next step that cannot work on the compact form."""
         strings, firsts = words.to_strings()
         return Words.of_strings(words.sections, self.strings(strings), firsts)
 
 
-def in_compact_text(spelling: Spelling, ranges: unicode.Ranges) -> unicode.Ranges:
-    """What stands for a class of spelled characters. After ByteLevel, the byte B2 is "²", and so a number."""
-    if spelling == AS_IS:
+def to_compact_class(byte_map: ByteMap, ranges: unicode.Ranges) -> unicode.Ranges:
+    """The compact text that the byte map turns into a class. After ByteLevel, the byte B2 is "²", and so a number."""
+    if byte_map == AS_IS:
         return ranges
-    if spelling == BYTE_LEVEL:
-        return unicode.ranges_of(np.flatnonzero(unicode.holds(ranges, list(map(ord, BYTE_CHARACTERS)))))
-    members, marker = unicode.table_of(ranges), ord(spelling[_SPACE].decode())
+    if byte_map == BYTE_LEVEL:
+        return unicode.to_ranges(np.flatnonzero(unicode.contains(ranges, list(map(ord, BYTE_CHARACTERS)))))
+    members, marker = unicode.build_table(ranges), ord(byte_map[_SPACE].decode())
     members[_SPACE], members[marker] = members[marker], False
-    return unicode.ranges_of(np.flatnonzero(members))
+    return unicode.to_ranges(np.flatnonzero(members))
 
 
 @kernel
-def _spell(text: Bytes, offsets: Int64s, pieces: Int64s, lengths: Bytes, target: Bytes, new_offsets: Int64s) -> None:
-    """Copies words to `target`, each byte as its `lengths[byte]` first bytes of `pieces[byte]`. Fills `new_offsets`."""
+def _map_bytes(
+    text: Bytes, offsets: Int64s, replacements: Int64s, lengths: Bytes, target: Bytes, new_offsets: Int64s
+) -> None:
+    """Writes each byte to `target` as the first `lengths[byte]` bytes of `replacements[byte]`. Fills `new_offsets`."""
     size = 0
     for word in range(len(offsets) - 1):
         for position in range(offsets[word], offsets[word + 1]):
             byte = load8(text, position)
-            store64(target, size, load64(pieces, byte * 8))
+            store64(target, size, load64(replacements, byte * 8))
             size += load8(lengths, byte)
         new_offsets[word + 1] = size

@@ -11,7 +11,7 @@ from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import BLOCK
 from tokenmill.text.batch import Batch
 from tokenmill.text.bits import new_bits, set_bit
-from tokenmill.text.hashing import Layout
+from tokenmill.text.hashing import WordLayout
 from tokenmill.text.strings import Strings
 from tokenmill.types import Bits, Bytes, Int64s
 
@@ -34,7 +34,7 @@ class Sections:
     documents: Int64s  # Document `i` has the sections `documents[i]` to `documents[i + 1]`: one at least.
     continued: bool  # The first section began in an earlier batch.
     continues: bool  # The last section goes on in a later batch.
-    special_spellings: Int64s  # For each document, the places where a special token's spelling was left as text.
+    special_spellings: Int64s  # For each document, the places where a special token's text was not parsed.
 
     @classmethod
     def of(cls, batch: Batch) -> "Sections":
@@ -94,8 +94,8 @@ class Words:
         return words
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.sections.text, self.sections.begins, self.sections.ends, self.starts, self.gaps)
+    def layout(self) -> WordLayout:
+        return WordLayout(self.sections.text, self.sections.begins, self.sections.ends, self.starts, self.gaps)
 
     def narrowed(self, begin: int, end: int) -> "Words":
         """What lies in `text[begin:end]`, with the words at its edges cut short."""
@@ -105,7 +105,7 @@ class Words:
 
     def start_positions(self) -> Int64s:
         """Where words and gaps start, and sections end. Text outside the sections may have some too."""
-        return np.flatnonzero(_unpacked(self.starts)[: self.sections.size + 1])
+        return np.flatnonzero(_unpack_bits(self.starts)[: self.sections.size + 1])
 
     def inner_starts(self) -> list[int]:
         """The first and last start inside an excerpt, if it has any. Between those, its words are whole."""
@@ -119,7 +119,7 @@ class Words:
         begins, owners = positions[:-1], np.searchsorted(sections.ends, positions[:-1], side="right")
         is_word = begins >= sections.begins[owners]
         if len(self.gaps):
-            is_word &= _unpacked(self.gaps)[begins] == 0
+            is_word &= _unpack_bits(self.gaps)[begins] == 0
         firsts = np.searchsorted(owners[is_word], np.arange(len(sections.begins) + 1))
         return Strings.gather(sections.text, begins[is_word], np.diff(positions)[is_word]), firsts
 
@@ -144,14 +144,14 @@ class Normalizer(Protocol):
 
 
 @runtime_checkable
-class FarReaching(Protocol):
-    """A step that may look any distance, where the others look only as far as the next of the `quiet_places`."""
+class UnboundedStep(Protocol):
+    """A step that may look any distance, where the others look only as far as the next cut candidate."""
 
-    def settled(self, words: Words) -> Words:
+    def apply_to_excerpt(self, words: Words) -> Words:
         """Its result for an excerpt, narrowed to the part that no text around the excerpt could change."""
 
 
-def _unpacked(bits: Bits) -> Bytes:
+def _unpack_bits(bits: Bits) -> Bytes:
     return np.unpackbits(bits.view(np.uint8), bitorder="little")
 
 

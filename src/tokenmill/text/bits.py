@@ -28,7 +28,7 @@ def clear_bit(bits: Bits, position: int) -> None:
 
 
 @inline
-def next_bit(bits: Bits, position: int) -> int:
+def find_next_bit(bits: Bits, position: int) -> int:
     """The first set position after `position`. There must be one."""
     block = position >> 6
     mask = bits[unsigned(block)] & ~low_bits((position & 63) + 1)
@@ -57,7 +57,7 @@ def before(mask: int, later: int) -> int:
 
 
 @inline
-def runs_from(seeds: int, through: int) -> int:
+def extend_runs(seeds: int, through: int) -> int:
     """Extends each seed bit to the end of the run of 1s in `through` that it lies in.
 
     through 0111 0110
@@ -76,6 +76,6 @@ def continuations(text: Bytes, position: int) -> int:
 
 
 @inline
-def multibyte_leads(text: Bytes, position: int, size: int) -> int:
+def mask_multibyte_leads(text: Bytes, position: int, size: int) -> int:
     """The bytes of a block, short of `size`, that start a character outside ASCII."""
     return bytes_between(text, position, 0xC0, 0xFF) & low_bits(size - position)

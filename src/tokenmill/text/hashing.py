@@ -7,7 +7,7 @@ A slot is four numbers, half a cache line. The key of an empty slot is 0.
     " the"           " the" 0 0 0 0   0 0 0 0 0 0 0, length 4        for the table's own use
     over 15 bytes    its hash         its length + LONG_KEY          the table has to compare the bytes
 
-A word's search begins at its home, a slot chosen by its key, and goes on to the first empty slot.
+Collisions are resolved by linear probing: from the first probe, which the key picks, up to the first empty slot.
 """
 
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ from tokenmill.text.strings import Strings
 from tokenmill.types import Bits, Bytes, Int32s, Int64s
 
 ABSENT = -1
-_LOOK_AHEAD = 8
+_PREFETCH_DISTANCE = 8
 
 # Arbitrary odd numbers. Each holds a byte that UTF-8 never has, so no text cancels one and zeroes a product.
 _SALT_LOW = 0x243F6AFF85A308D3
@@ -50,7 +50,7 @@ MAX_GROUP = _GROUP_TARGET + BLOCK
 
 # A group is one array with a row for each of these, then `_SHORT_KEYS`, so that a loop over it needs one register.
 _ROW = MAX_GROUP + 16
-BEGINS, _ENDS, LOWS, HIGHS, HOMES, _ROWS_END = range(0, 6 * _ROW, _ROW)
+BEGINS, _ENDS, LOWS, HIGHS, FIRST_PROBES, _ROWS_END = range(0, 6 * _ROW, _ROW)
 
 # By a short word's length: the masks of its bytes in LOW and in HIGH, and the length as HIGH holds it.
 _LENGTHS = np.arange(SHORT + 1)
@@ -95,7 +95,7 @@ def same_bytes(left: Bytes, left_begin: int, right: Bytes, right_begin: int, len
     return (difference | (last & low_bits(8 * (length - done)))) == 0
 
 
-def hashes_of(strings: Strings) -> Int64s:
+def hash_strings(strings: Strings) -> Int64s:
     """A 63-bit hash of each string."""
     hashes = np.empty(len(strings), np.int64)
     _hash_all(strings.text, strings.offsets, hashes)
@@ -138,7 +138,7 @@ def _probe(table: _Table, text: Bytes, offsets: Int64s, insert: bool, found: Int
     """Fills `found` [n] with the index in `table` of each string at `offsets` [n + 1], or else inserts them."""
     mask = len(table.slots) - 1
     for index in range(len(found)):
-        soon = min(index + _LOOK_AHEAD, len(found) - 1)
+        soon = min(index + _PREFETCH_DISTANCE, len(found) - 1)
         prefetch(table.slots, 4 * (hash_bytes(text, offsets[soon], offsets[soon + 1] - offsets[soon]) & mask))
         begin, length = offsets[index], offsets[index + 1] - offsets[index]
         slot = hash_bytes(text, begin, length) & mask
@@ -153,7 +153,7 @@ def _probe(table: _Table, text: Bytes, offsets: Int64s, insert: bool, found: Int
             table.slots[slot] = index
 
 
-class Layout(NamedTuple):
+class WordLayout(NamedTuple):
     """Words, as kernels take them. A word runs from one bit of `starts` to the next."""
 
     text: Bytes
@@ -175,13 +175,13 @@ def new_slots(count: int) -> Int64s:
 
 
 @operation
-def publish(builder: Any, numbers: Any, index: Any, value: Any) -> None:
-    """Stores an `int64`. A thread that reads it with `published` also sees all that this one stored before."""
+def store_release(builder: Any, numbers: Any, index: Any, value: Any) -> None:
+    """Stores an `int64`. A thread that reads it with `load_acquire` also sees all that this one stored before."""
     builder.store_atomic(value, numbers.pointer(builder.mul(index, index.type(8)), index.type, 8), "release", 8)
 
 
 @operation
-def published(builder: Any, numbers: Any, index: Any) -> Any:
+def load_acquire(builder: Any, numbers: Any, index: Any) -> Any:
     return builder.load_atomic(numbers.pointer(builder.mul(index, index.type(8)), index.type, 8), "acquire", 8)
 
 
@@ -197,14 +197,14 @@ def next_slot(slots: Int64s, slot: int) -> int:
 
 
 @inline
-def key_length(high: int) -> int:
+def get_key_length(high: int) -> int:
     return high - LONG_KEY if high >= LONG_KEY else high >> TOP_BYTE
 
 
 @inline
 def move_slot(old: Int64s, source: int, slots: Int64s) -> int:
     """Copies a slot into another table, and returns its place there."""
-    slot = home_of(slots, old[source + LOW], old[source + HIGH])
+    slot = hash_to_slot(slots, old[source + LOW], old[source + HIGH])
     while slots[slot + HIGH]:
         slot = next_slot(slots, slot)
     copy16(slots, 8 * (slot + LOW), old, 8 * (source + LOW))
@@ -213,7 +213,7 @@ def move_slot(old: Int64s, source: int, slots: Int64s) -> int:
 
 
 @inline
-def load_group(words: Layout, position: int, end: int, slots: Int64s, group: Int64s) -> tuple[int, int]:
+def load_group(words: WordLayout, position: int, end: int, slots: Int64s, group: Int64s) -> tuple[int, int]:
     """Fills `group` with the next words from `position` towards `end`. Returns their number and where they stop."""
     count = _list_bounds(words, position, end, group)
     stop, ends = at(group, BEGINS + count), BEGINS + 1
@@ -221,17 +221,17 @@ def load_group(words: Layout, position: int, end: int, slots: Int64s, group: Int
         count, ends = _drop_gaps(words, count, group), _ENDS
     for index in range(count):
         begin = at(group, BEGINS + index)
-        low, high = key_of(group, words.text, begin, at(group, ends + index) - begin)
-        home = home_of(slots, low, high)
-        prefetch(slots, home * 8)
+        low, high = make_key(group, words.text, begin, at(group, ends + index) - begin)
+        first_probe = hash_to_slot(slots, low, high)
+        prefetch(slots, first_probe * 8)
         store64(group, 8 * (LOWS + index), low)
         store64(group, 8 * (HIGHS + index), high)
-        store64(group, 8 * (HOMES + index), home)
+        store64(group, 8 * (FIRST_PROBES + index), first_probe)
     return count, stop
 
 
 @inline
-def key_of(group: Int64s, text: Bytes, begin: int, length: int) -> tuple[int, int]:
+def make_key(group: Int64s, text: Bytes, begin: int, length: int) -> tuple[int, int]:
     if rarely(length > SHORT):
         return hash_bytes(text, begin, length), LONG_KEY + length
     low = load64(text, begin) & at(group, _LOW_MASKS + length)
@@ -240,12 +240,12 @@ def key_of(group: Int64s, text: Bytes, begin: int, length: int) -> tuple[int, in
 
 
 @inline
-def home_of(slots: Int64s, low: int, high: int) -> int:
+def hash_to_slot(slots: Int64s, low: int, high: int) -> int:
     return mix(low, high) & (len(slots) - SLOT)
 
 
 @inline
-def _list_bounds(words: Layout, position: int, end: int, group: Int64s) -> int:
+def _list_bounds(words: WordLayout, position: int, end: int, group: Int64s) -> int:
     """Writes `position` and the word ends after it to BEGINS. Returns their number.
 
     Each eight bits write eight places, of which only the first few count. That saves every branch:
@@ -269,7 +269,7 @@ def _list_bounds(words: Layout, position: int, end: int, group: Int64s) -> int:
 
 
 @inline
-def _drop_gaps(words: Layout, count: int, group: Int64s) -> int:
+def _drop_gaps(words: WordLayout, count: int, group: Int64s) -> int:
     kept = 0
     for index in range(count):
         begin = at(group, BEGINS + index)

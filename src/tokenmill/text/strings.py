@@ -11,7 +11,7 @@ from tokenmill.jit.intrinsics import copy_bytes, prefetch
 from tokenmill.types import Array, Bytes, Int64s
 
 PADDING = 128  # Vector loads and blind stores may run this far past the last byte.
-_LOOK_AHEAD = 16
+_PREFETCH_DISTANCE = 16
 
 
 def padded(size: int) -> Bytes:
@@ -88,5 +88,5 @@ class Strings:
 def _gather(text: Bytes, begins: Int64s, gathered: Bytes, offsets: Int64s) -> None:
     """Copies the strings at `begins` [n] in `text` to their `offsets` [n + 1] in `gathered`."""
     for index in range(len(begins)):
-        prefetch(text, begins[min(index + _LOOK_AHEAD, len(begins) - 1)])
+        prefetch(text, begins[min(index + _PREFETCH_DISTANCE, len(begins) - 1)])
         copy_bytes(gathered, offsets[index], text, begins[index], offsets[index + 1] - offsets[index])

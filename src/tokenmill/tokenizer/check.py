@@ -10,7 +10,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.execution.allocator import release_freed_memory
 from tokenmill.spec import library
 from tokenmill.spec.definition import Definition
-from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, numbered
+from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, number_tokens
 from tokenmill.spec.steps import Regex, Replace, Split, Step
 from tokenmill.tokenizer.tokenizer import Tokenizer
 
@@ -36,14 +36,16 @@ def check(made: Definition, sample: list[str]) -> None:
     release_freed_memory()  # This is often the peak of a job.
     with progress.phase("checking the tokenizer"), progress.quietly(True):
         reference = made.spec.in_library()
-        fault = next(_wrong_ids(made, reference), None) or next(_wrong_encodings(made, reference, texts), None)
+        fault = next(_find_wrong_ids(made, reference), None) or next(
+            _find_wrong_encodings(made, reference, texts), None
+        )
     del reference
     release_freed_memory()
     if fault:
         raise TokenmillError(f"the new tokenizer failed its own check: {fault}; please report this fault in tokenmill")
 
 
-def _library_encodings(reference: Any, texts: list[str]) -> dict[str, list[int]]:
+def _encode_in_library(reference: Any, texts: list[str]) -> dict[str, list[int]]:
     """The library's ids for each text, but for those that it refuses because its model has no unknown token."""
     encodings = {}
     for text in texts:
@@ -55,7 +57,7 @@ def _library_encodings(reference: Any, texts: list[str]) -> dict[str, list[int]]
     return encodings
 
 
-def _wrong_ids(made: Definition, reference: Any) -> Iterator[str]:
+def _find_wrong_ids(made: Definition, reference: Any) -> Iterator[str]:
     added = [(token.content, token.id) for token in made.spec.added_tokens]
     for token, index in [*added, *made.spec.referenced_tokens()]:
         if reference.token_to_id(token) not in (index, None) or reference.id_to_token(index) is None:
@@ -65,24 +67,24 @@ def _wrong_ids(made: Definition, reference: Any) -> Iterator[str]:
         yield "two tokens share an id"
 
 
-def _wrong_encodings(made: Definition, reference: Any, texts: list[str]) -> Iterator[str]:
+def _find_wrong_encodings(made: Definition, reference: Any, texts: list[str]) -> Iterator[str]:
     spec = made.spec
-    expected = _library_encodings(reference, texts)
+    expected = _encode_in_library(reference, texts)
     actual = Tokenizer(made).encode_batch(expected, parse_special=True)
     # With byte tokens alone, the ids of a text are the bytes that the pipeline hands to the model.
-    pipeline = replace(spec.text_steps(), model=Bpe(vocab=numbered(BYTE_TOKENS), byte_fallback=True)).in_library()
-    unspelled = {*spec.added, spec.model.unk_token}
-    unspelled_ids = {reference.token_to_id(token) for token in unspelled if token}
+    pipeline = replace(spec.text_steps(), model=Bpe(vocab=number_tokens(BYTE_TOKENS), byte_fallback=True)).in_library()
+    textless = {*spec.added, spec.model.unk_token}
+    textless_ids = {reference.token_to_id(token) for token in textless if token}
     for (text, ids), ours in zip(expected.items(), actual, strict=True):
         if ours.tolist() != ids:
             yield f"tokenmill and tokenizers {library.VERSION} encode {text[:60]!r} differently"
-        elif unspelled_ids.isdisjoint(ids) and "<0x" not in text:
+        elif textless_ids.isdisjoint(ids) and "<0x" not in text:
             words = bytes(pipeline.encode(text, add_special_tokens=False).ids).decode()
-            if not _spells(spec.model, reference, ids, words):
+            if not _round_trips(spec.model, reference, ids, words):
                 yield f"{text[:60]!r} does not come back from its ids"
 
 
-def _spells(model: Model, reference: Any, ids: list[int], words: str) -> bool:
+def _round_trips(model: Model, reference: Any, ids: list[int], words: str) -> bool:
     """Whether `ids` spell `words`. The decoder is the base's own, so they then round-trip as far as they did there."""
     prefix, suffix = model.affixes
     ignored = set(prefix + suffix)
@@ -91,12 +93,12 @@ def _spells(model: Model, reference: Any, ids: list[int], words: str) -> bool:
         forms = {(before, after) for before in ("", prefix) for after in ("", suffix)}
         ignored |= {c for c in set(words) for before, after in forms if before + c + after not in known}
     tokens = map(reference.id_to_token, ids)
-    spelled = b"".join(_BYTE_OF.get(token) or token.encode() for token in tokens).decode(errors="replace")
+    decoded = b"".join(_BYTE_OF.get(token) or token.encode() for token in tokens).decode(errors="replace")
     deletions = dict.fromkeys(map(ord, ignored))
-    return spelled.translate(deletions) == words.translate(deletions)
+    return decoded.translate(deletions) == words.translate(deletions)
 
 
-class Inexpressible(TokenmillError):
+class UnsupportedByFormat(TokenmillError):
     """The format has no way to say what this tokenizer does."""
 
 
@@ -120,7 +122,7 @@ def describe_step(step: Step) -> str:
     return f"{step.name} on {pattern[:40]!r}{'...' * (len(pattern) > 40)}"
 
 
-def trial_texts(tokens: Sequence[str]) -> list[str]:
+def make_trial_texts(tokens: Sequence[str]) -> list[str]:
     """Each token alone, seeded mixtures of tokens, and runs of whitespace.
 
     Both formats join any two neighbours that spell a token, where tokenizer.json joins only the listed pairs. A pair

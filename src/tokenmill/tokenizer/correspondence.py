@@ -22,7 +22,7 @@ class Correspondence(NamedTuple):
 def correspondence(old: Definition, new: Definition) -> Correspondence:
     """Tokens are matched by the text that they stand for, so GPT-2's `Ġthe` is Mistral's `▁the` and BERT's `the`.
 
-    Added tokens are matched by their spelling, or else by their role, such as EOS.
+    Added tokens are matched by their text, or else by their role, such as EOS.
     """
     before, after = _Vocabulary(old.spec), _Vocabulary(new.spec)
     old_roles, new_roles = (each.config.portable(each.spec) for each in (old, new))
@@ -41,7 +41,7 @@ def correspondence(old: Definition, new: Definition) -> Correspondence:
             pieces[index] = [before.by_text[text]]
             moved.setdefault(before.by_text[text], index)
         else:
-            pieces[index] = before.spell(text)
+            pieces[index] = before.decompose(text)
     new_ids = new.spec.ids
     roles = {
         role: (old_ids.get(old_roles.role(role)), new_ids[new_roles.role(role)])
@@ -79,7 +79,7 @@ class _Vocabulary:
         tokens = sorted(self._spec.model.ids.items(), key=lambda item: item[0] not in _BYTE_TOKENS)
         return {self.text_of(token): index for token, index in tokens if token not in specials}
 
-    def spell(self, text: bytes) -> list[int]:
+    def decompose(self, text: bytes) -> list[int]:
         """The model's own split of `text`. Where it cannot take that, as with half a character, longest first."""
         if not any(self._affixes):
             try:

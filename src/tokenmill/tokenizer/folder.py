@@ -49,7 +49,7 @@ OVERRIDING_MODELS = (
 _TOKENIZER_FILES = (SPEC, CONFIG, NEW_TOKENS, OLD_IDS, ROLES, TEMPLATE, MORE_TEMPLATES, ADDED_TOKENS)
 
 
-def folder_files(definition: Definition) -> dict[str, bytes]:
+def render_folder(definition: Definition) -> dict[str, bytes]:
     """The folder's files, in the order of writing."""
     # Not orjson: transformers spells "no length limit" as an integer of 100 bits.
     settings = definition.config.portable(definition.spec).settings

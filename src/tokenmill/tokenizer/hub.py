@@ -14,7 +14,7 @@ from huggingface_hub import (
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.spec.presets import PRESETS, matching_preset
+from tokenmill.spec.presets import PRESETS, match_preset
 from tokenmill.tokenizer.folder import (
     ADDED_TOKENS,
     CONFIG,
@@ -46,7 +46,7 @@ def download(repository: str, *, as_base: bool) -> Path:
     """The cache folder with the model's tokenizer files. `as_base` says whether a preset could stand in for it."""
     try:
         with progress.phase(f"fetching {repository}"):
-            return _from_cache_alone(repository) or _download(repository)
+            return _find_offline(repository) or _download(repository)
     except errors.GatedRepoError:
         problem = "is gated on the Hub; accept its licence there and run `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -55,13 +55,13 @@ def download(repository: str, *, as_base: bool) -> Path:
         problem = str(error)
     except Exception as error:  # The client passes on the errors of whichever HTTP library it runs on.
         problem = f"could not be fetched from the Hub ({' '.join(str(error).split())[:200]}); try again"
-    raise TokenmillError(f"{repository} {problem}{_alternative(repository, as_base)}")
+    raise TokenmillError(f"{repository} {problem}{_suggest_alternative(repository, as_base)}")
 
 
-def _from_cache_alone(repository: str) -> Path | None:
+def _find_offline(repository: str) -> Path | None:
     """The cached folder, if there is one and the Hub cannot be reached. An error status is no sign of being offline."""
     cached = [path for name in _MAIN_FILES if isinstance(path := try_to_load_from_cache(repository, name), str)]
-    if not cached or _hub_answers(repository):
+    if not cached or _is_hub_reachable(repository):
         return None
     unknown = [name for name in (CONFIG, TEMPLATE) if try_to_load_from_cache(repository, name) is None]
     if CONFIG in unknown and Path(cached[0]).name != SPEC:  # The class that it names may renumber such a vocabulary.
@@ -77,15 +77,15 @@ def _from_cache_alone(repository: str) -> Path | None:
     return Path(cached[0]).parent
 
 
-def _hub_answers(repository: str) -> bool:
+def _is_hub_reachable(repository: str) -> bool:
     try:
         get_hf_file_metadata(hf_hub_url(repository, SPEC))
     except Exception as error:
-        return _status_of(error) is not None
+        return _get_status(error) is not None
     return True
 
 
-def _status_of(error: BaseException | None) -> int | None:
+def _get_status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
@@ -96,7 +96,7 @@ def _download(repository: str) -> Path:
     for name in (*_OTHER_FILES, *[MERGES] * (main.name == VOCABULARY)):
         if try_to_load_from_cache(repository, name) is None:  # The cache also knows which files a commit lacks.
             _fetch(repository, name)
-    for name in _more_templates(repository) if main.with_name(TEMPLATE).exists() else ():
+    for name in _list_extra_templates(repository) if main.with_name(TEMPLATE).exists() else ():
         _fetch(repository, name)
     return main.parent
 
@@ -107,7 +107,7 @@ def _fetch(repository: str, name: str) -> Path | None:
         return Path(hf_hub_download(repository, name))
     except errors.LocalEntryNotFoundError as error:
         # A mirror's 404 lacks the header by which the client tells a missing file from a failure.
-        if _status_of(error.__cause__) == HTTPStatus.NOT_FOUND or try_to_load_from_cache(repository, name) is not None:
+        if _get_status(error.__cause__) == HTTPStatus.NOT_FOUND or try_to_load_from_cache(repository, name) is not None:
             return None
         raise FileNotFoundError(
             f"is not a local path, and the Hub did not serve its {name}; check the name and the connection, and rerun"
@@ -116,7 +116,7 @@ def _fetch(repository: str, name: str) -> Path | None:
         return None
 
 
-def _more_templates(repository: str) -> list[str]:
+def _list_extra_templates(repository: str) -> list[str]:
     try:
         return [name for name in list_repo_files(repository) if name.startswith(f"{MORE_TEMPLATES}/")]
     except Exception:
@@ -124,8 +124,8 @@ def _more_templates(repository: str) -> list[str]:
         return [f"{MORE_TEMPLATES}/tool_use.jinja"]  # The only one that is ever chosen without being named.
 
 
-def _alternative(repository: str, as_base: bool) -> str:
-    preset = repository if repository in PRESETS else matching_preset(repository)
+def _suggest_alternative(repository: str, as_base: bool) -> str:
+    preset = repository if repository in PRESETS else match_preset(repository)
     if not as_base:
         return f" (the preset {preset} has no vocabulary: train one with --like {preset})" if preset else ""
     if preset:

@@ -16,9 +16,9 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.spec import library
 from tokenmill.spec.config import GENERIC_CLASS, GENERIC_CLASSES, SENTENCEPIECE_RULES, Config
 from tokenmill.spec.definition import Definition
-from tokenmill.spec.library import words_of
+from tokenmill.spec.library import split_words
 from tokenmill.spec.models import Bpe
-from tokenmill.spec.presets import BERT_INPUTS, byte_level
+from tokenmill.spec.presets import BERT_INPUTS, build_byte_level
 from tokenmill.spec.reading import read_spec
 from tokenmill.spec.spec import AddedToken, SentencePieceRules, Spec
 from tokenmill.spec.steps import QWEN2, QWEN3_5, SPACE, ByteLevel, Metaspace, Other, chain
@@ -103,7 +103,7 @@ def locate(source: str | os.PathLike[str], *, as_base: bool = False) -> tuple[Pa
     """Where a tokenizer is on this machine, once it is downloaded; its main file; and its configuration."""
     path = Path(os.path.expanduser(source))
     if os.fspath(source) and os.path.isdir(path):
-        return path, _main_file(path), _read_config(path)
+        return path, _find_main_file(path), _read_config(path)
     if os.fspath(source) and os.path.exists(path):
         path = path.with_name(VOCABULARY) if path.name == MERGES and path.with_name(VOCABULARY).exists() else path
         belongs_to_folder = path.name in (SPEC, TEKKEN, *_BARE_FILES) or path.suffix in (".model", ".spm", ".tiktoken")
@@ -120,7 +120,7 @@ def locate(source: str | os.PathLike[str], *, as_base: bool = False) -> tuple[Pa
     return locate(download(source, as_base=as_base))
 
 
-def _main_file(folder: Path) -> Path:
+def _find_main_file(folder: Path) -> Path:
     if (folder / SPEC).exists():
         return folder / SPEC
     if files.read_record(folder):
@@ -145,7 +145,7 @@ def _read_file(path: Path, config: Config, *, is_named: bool) -> Definition:
     if path.is_file() and files.read_bytes(path, len(gguf_file.MAGIC)) == gguf_file.MAGIC:
         from tokenmill.tokenizer.convert import from_gguf
 
-        return _defined(*from_gguf.read(path), path)
+        return _build_definition(*from_gguf.read(path), path)
     # A pipe can be read only once, and a model's weights should not be read whole.
     head = files.read_bytes(path, _HEAD_BYTES if path.is_file() else -1)
     is_ranks = from_tiktoken.RANK_LINE.match(head)
@@ -157,11 +157,11 @@ def _read_file(path: Path, config: Config, *, is_named: bool) -> Definition:
         return _read_bare(path, config)
     content = files.read_bytes(path) if path.is_file() else head
     if is_ranks:
-        return _defined(*from_tiktoken.convert_ranks(content, config, path), path)
+        return _build_definition(*from_tiktoken.convert_ranks(content, config, path), path)
     if is_pieces:
         from tokenmill.tokenizer.convert.from_sentencepiece import convert
 
-        return _read_by_class(path, config, is_named) or _defined(*convert(content, config, path), path)
+        return _read_by_class(path, config, is_named) or _build_definition(*convert(content, config, path), path)
     return _read_json(content, config, path)
 
 
@@ -171,11 +171,11 @@ def _read_json(content: bytes, config: Config, path: Path) -> Definition:
     except orjson.JSONDecodeError as error:
         raise TokenmillError(f"{path} is not valid JSON ({error}); give a whole {SPEC}, or its folder") from error
     if from_tiktoken.is_tekken(raw):
-        return _defined(*from_tiktoken.convert_tekken(raw, config, path), path)
+        return _build_definition(*from_tiktoken.convert_tekken(raw, config, path), path)
     if what := describe_json(raw):
         raise TokenmillError(f"{path} is {what}")
-    loaded = _defined(raw, config, path)
-    note_class_difference(loaded.spec, config, path)
+    loaded = _build_definition(raw, config, path)
+    warn_class_difference(loaded.spec, config, path)
     record = files.read_record(path.parent) if path.name == SPEC else {}
     if not record or record.get("sha256") != files.digest(content):  # The record is not true of an edited file.
         return loaded
@@ -184,7 +184,7 @@ def _read_json(content: bytes, config: Config, path: Path) -> Definition:
     return replace(loaded, history=record.get("history", {}), new_tokens=new_tokens, old_ids=old_ids)
 
 
-def _defined(raw: Any, config: Config, path: Path) -> Definition:
+def _build_definition(raw: Any, config: Config, path: Path) -> Definition:
     spec = read_spec(raw, path)
     if rules := config.settings.get(SENTENCEPIECE_RULES):
         spec = replace(spec, sentencepiece=SentencePieceRules(**rules))
@@ -197,7 +197,7 @@ def _read_config(folder: Path) -> Config:
     config = files.read_settings(folder / CONFIG)
     if "added_tokens_decoder" not in config:
         config |= files.read_settings(folder / ROLES)
-        config |= _listed_apart(folder, Config(config))
+        config |= _read_legacy_added_tokens(folder, Config(config))
     if key := Config(config).damaged_setting():
         raise TokenmillError(f"the {key} setting in {folder} is damaged; repair it in {CONFIG} or {ROLES}")
     places = {"default": folder / TEMPLATE} | {path.stem: path for path in sorted(folder.glob(f"{MORE_TEMPLATES}/*"))}
@@ -206,12 +206,12 @@ def _read_config(folder: Path) -> Config:
         config["chat_template"] = templates["default"]
     elif templates:
         config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
-    if _family(folder, Config(config)) in _TAKE_TYPE_IDS:
+    if _get_family(folder, Config(config)) in _TAKE_TYPE_IDS:
         config.setdefault("model_input_names", BERT_INPUTS)
     return Config(config)
 
 
-def _listed_apart(folder: Path, config: Config) -> Json:
+def _read_legacy_added_tokens(folder: Path, config: Config) -> Json:
     """What older versions of transformers kept in added_tokens.json, as the setting that has replaced that file."""
     ids = files.read_settings(folder / ADDED_TOKENS)
     if not ids or config.damaged_setting():
@@ -221,7 +221,7 @@ def _listed_apart(folder: Path, config: Config) -> Json:
     return {"added_tokens_decoder": {index: asdict(token) for index, token in tokens.items()}}
 
 
-def _family(folder: Path, config: Config) -> str:
+def _get_family(folder: Path, config: Config) -> str:
     """Such as "xlmroberta", for the class XLMRobertaTokenizerFast or the model type xlm-roberta."""
     name = config.settings.get("tokenizer_class") or files.read_settings(folder / MODEL_CONFIG).get("model_type")
     return re.sub(r"tokenizer.*|[-_]", "", str(name or "").lower())
@@ -231,7 +231,7 @@ def _read_bare(path: Path, config: Config) -> Definition:
     """vocab.json with merges.txt, or vocab.txt. Only a class of transformers says how text is split for these."""
     if path.name == VOCABULARY and not path.with_name(MERGES).exists():
         raise TokenmillError(f"{path} has no {MERGES} beside it; add that file, or give a {SPEC}")
-    if not _family(path.parent, config):
+    if not _get_family(path.parent, config):
         raise TokenmillError(
             f"{path} does not say how text is split; put a {CONFIG} beside it that names the model's class in "
             f"transformers, such as {_BARE_FILES[path.name]}"
@@ -264,7 +264,7 @@ def _ask_transformers(path: Path) -> Definition | str:
 
 def _read_by_class(path: Path, config: Config, is_named: bool) -> Definition | None:
     """A SentencePiece model as transformers reads it, if its folder names a class that has rules of its own."""
-    family = _family(path.parent, config) if path.suffix in (".model", ".spm") else ""
+    family = _get_family(path.parent, config) if path.suffix in (".model", ".spm") else ""
     if _KEEP_MODEL.fullmatch(family):
         return None
     if not isinstance(reason := _ask_transformers(path), str):
@@ -324,26 +324,26 @@ def describe_json(raw: object) -> str | None:
     return None
 
 
-def note_class_difference(spec: Spec, config: Config, path: Path) -> None:
+def warn_class_difference(spec: Spec, config: Config, path: Path) -> None:
     """Warns, with an example, if the class of transformers that `config` names splits text differently from `spec`.
 
     From version 5 on, such a class takes only the vocabulary from the file, and builds a pipeline of its own. SmolLM2's
     folder names GPT2Tokenizer, for example, which lacks the file's step that splits off digits.
     """
     name = str(config.settings.get("tokenizer_class")).removesuffix("Fast")
-    rebuilt = _pipeline_of(name, config.settings.get("add_prefix_space"))
+    rebuilt = _build_class_pipeline(name, config.settings.get("add_prefix_space"))
     # AutoTokenizer itself passes over a LlamaTokenizer whose file is byte-level.
     if rebuilt is None or rebuilt.is_byte_level != spec.is_byte_level:
         return
     ours, theirs = spec.text_steps().in_library(), rebuilt.text_steps().in_library()
-    if text := next((text for text in PROBES if words_of(ours, text) != words_of(theirs, text)), None):
+    if text := next((text for text in PROBES if split_words(ours, text) != split_words(theirs, text)), None):
         progress.note(
             f"tokenmill follows {path}, but the {name} of transformers 5 does not, and splits {text!r} differently; "
             "there, load the folder with PreTrainedTokenizerFast.from_pretrained"
         )
 
 
-def _pipeline_of(name: str, add_prefix_space: object) -> Spec | None:
+def _build_class_pipeline(name: str, add_prefix_space: object) -> Spec | None:
     """What the class builds, as of transformers 5.27. None for the other classes."""
     in_bytes = ByteLevel(add_prefix_space=bool(add_prefix_space))
     match name.removesuffix("Tokenizer"):
@@ -355,9 +355,9 @@ def _pipeline_of(name: str, add_prefix_space: object) -> Spec | None:
             digits = Other("Digits", {"individual_digits": True})
             return Spec(normalizer=_NFC, pre_tokenizer=chain("pretokenizers", digits, in_bytes))
         case "Qwen2":
-            return byte_level(Bpe(), [QWEN2], normalizer=_NFC)
+            return build_byte_level(Bpe(), [QWEN2], normalizer=_NFC)
         case "Qwen3_5":
-            return byte_level(Bpe(), [QWEN3_5], normalizer=_NFC)
+            return build_byte_level(Bpe(), [QWEN3_5], normalizer=_NFC)
         case "Llama":
             return Spec(pre_tokenizer=Metaspace(SPACE, "never" if add_prefix_space is False else "first", split=False))
     return None

@@ -20,7 +20,7 @@ from tokenmill.spec.spec import Spec
 from tokenmill.storage.cache_files import read_checked, try_write_checked
 from tokenmill.storage.files import cache_folder
 from tokenmill.tokenizer.folder import NEW_TOKENS, OLD_IDS, RECORD, VOCABULARY, read_bytes
-from tokenmill.tokenizer.loading import locate, note_class_difference
+from tokenmill.tokenizer.loading import locate, warn_class_difference
 from tokenmill.tokenizer.tokenizer import Tokenizer, config_of, files_of, spec_of
 
 CACHED_FROM_BYTES = 256 << 10  # Of a tokenizer.json. A smaller one loads as quickly as the cache does.
@@ -32,7 +32,7 @@ _UNIGRAM_BYTES_PER_COMMA = 400
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedTokenizer:
     """What `tokenize` needs of a tokenizer. The model of `spec` may be a `PreparedModel`."""
 
     spec: Spec
@@ -51,12 +51,12 @@ class Prepared:
 
 def load_within(source: Any, resources: Resources) -> tuple[Tokenizer, Resources]:
     """The tokenizer, and what it leaves of `resources`. One that would not fit is refused before it is parsed."""
-    place, needed = cost_of_loading(source)
+    place, needed = estimate_loading(source)
     resources = resources.holding(needed, f"the tokenizer {source}") if needed else resources
     return Tokenizer.load(place), resources
 
 
-def cost_of_loading(source: Any) -> tuple[Any, int]:
+def estimate_loading(source: Any) -> tuple[Any, int]:
     """What to give `Tokenizer.load`, and the bytes that it and the tokenizer's tables will take."""
     if not isinstance(source, str | os.PathLike):
         return source, 0  # What the caller already holds comes on top of the budget.
@@ -67,25 +67,25 @@ def cost_of_loading(source: Any) -> tuple[Any, int]:
 
 def prepare_tokenizer(
     source: Any, resources: Resources, parse_special: object, *names: object, chat: bool = False
-) -> tuple[Prepared, Resources]:
+) -> tuple[PreparedTokenizer, Resources]:
     """For encoding text, or conversations, with this `parse_special`. Its model knows the tokens among `names`."""
     path, names = None, tuple(name for name in names if isinstance(name, str))
     if isinstance(source, str | os.PathLike) and isinstance(parse_special, bool | list | tuple):
         source, file, config = locate(source)
-        path = _cache_path(file, repr([config.settings, parse_special, names, chat]))
+        path = _get_cache_path(file, repr([config.settings, parse_special, names, chat]))
     if path and (content := read_checked(path)):
-        found: Prepared = pickle.loads(content)
-        note_class_difference(found.spec, found.config, file)
+        found: PreparedTokenizer = pickle.loads(content)
+        warn_class_difference(found.spec, found.config, file)
         return found, resources.holding(2 * path.stat().st_size, f"the tokenizer {source}")
     tokenizer, resources = load_within(source, resources)
     spec, config, files = spec_of(tokenizer), config_of(tokenizer), files_of(tokenizer)
     del files[RECORD]  # How a tokenizer came about does not make it another one.
     if path:
         spec = replace(spec, model=PreparedModel(spec, [*map(str, names), *spec.added], with_widths=chat))
-    return Prepared(spec, config, files, path), resources
+    return PreparedTokenizer(spec, config, files, path), resources
 
 
-def _cache_path(file: Path, options: str) -> Path | None:
+def _get_cache_path(file: Path, options: str) -> Path | None:
     """Named after all that decides the result: the files, the options, and the code that reads them."""
     if file.name == VOCABULARY:  # It depends on its merges.txt and on transformers too.
         return None

@@ -14,7 +14,7 @@ import numpy as np
 
 from tokenmill.encode.framing import Framing
 from tokenmill.encode.short import MAX_CHARACTERS, ShortEncoder
-from tokenmill.encode.specials import Parsed, ParseSpecial, parsed_specials, parsing
+from tokenmill.encode.specials import Parsed, ParseSpecial, apply_parse_special, parsed_specials
 from tokenmill.errors import TokenmillError, UsageError, local_path
 from tokenmill.execution.resources import BATCH_BYTES, Resources
 from tokenmill.execution.threads import ordered_map
@@ -24,7 +24,7 @@ from tokenmill.spec.definition import Definition
 from tokenmill.spec.library import is_failure
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, Unigram
 from tokenmill.spec.spec import Spec
-from tokenmill.tokenizer.folder import folder_files, write_folder
+from tokenmill.tokenizer.folder import render_folder, write_folder
 from tokenmill.tokenizer.loading import read_tokenizer
 from tokenmill.types import Array, Int32s, Json
 
@@ -49,7 +49,7 @@ class Tokenizer:
         if not isinstance(definition, Definition):
             raise UsageError("a Tokenizer is not made directly; use Tokenizer.load(...) or tokenmill.train(...)")
         self._definition = definition
-        self._engines = Engines(definition)
+        self._encoders = _LazyEncoders(definition)
 
     @classmethod
     def load(cls, source: Any) -> "Tokenizer":
@@ -87,22 +87,22 @@ class Tokenizer:
     @property
     def bos_id(self) -> int | None:
         """The id that starts a document, or None if the tokenizer names none."""
-        return self._engines.roles()["bos"]
+        return self._encoders.roles()["bos"]
 
     @property
     def eos_id(self) -> int | None:
         """The id that ends a document, or None if the tokenizer names none."""
-        return self._engines.roles()["eos"]
+        return self._encoders.roles()["eos"]
 
     @property
     def pad_id(self) -> int | None:
         """The id of the padding token, or None if the tokenizer names none."""
-        return self._engines.roles()["pad"]
+        return self._encoders.roles()["pad"]
 
     def id_to_token(self, id: int) -> str | None:
         """The token as the vocabulary spells it, such as `Ġworld`, or None if there is no such id."""
         try:
-            return self._engines.tokens().get(operator.index(id))
+            return self._encoders.tokens().get(operator.index(id))
         except TypeError as error:
             raise UsageError(f"id_to_token takes one whole number, not {type(id).__name__}") from error
 
@@ -110,26 +110,26 @@ class Tokenizer:
         """The id of a token as the vocabulary spells it, or None if there is no such token."""
         if not isinstance(token, str):
             raise UsageError(f"token_to_id takes one str, not {type(token).__name__}")
-        return self._engines.ids().get(token)
+        return self._encoders.ids().get(token)
 
     def encode(self, text: str, *, parse_special: ParseSpecial = False) -> Int32s:
         """The ids of `text`, with no BOS or EOS.
 
-        A special token's spelling stays text, unless `parse_special` is True or a collection that holds that token.
+        A special token's text is not parsed, unless `parse_special` is True or a collection that holds that token.
         """
         if not isinstance(text, str):
             raise UsageError(f"encode takes one str, not {type(text).__name__}; for many texts, use encode_batch")
         parsed = parse_special if parse_special is False or parse_special is True else self._parsed(parse_special)
-        if len(text) <= MAX_CHARACTERS and (ids := self._engines.short_encoder(parsed).encode(text)) is not None:
+        if len(text) <= MAX_CHARACTERS and (ids := self._encoders.short_encoder(parsed).encode(text)) is not None:
             return ids
         with delaying_forks():
-            return _encode_all(self._engines.encoder(parsed), [text])[0]
+            return _encode_all(self._encoders.encoder(parsed), [text])[0]
 
     def encode_batch(self, texts: Iterable[str], *, parse_special: ParseSpecial = False) -> list[Int32s]:
         """`encode` for each text, on all cores if there is enough to do."""
-        texts, parsed = _checked_texts(texts), self._parsed(parse_special)
+        texts, parsed = _check_texts(texts), self._parsed(parse_special)
         with delaying_forks():
-            return _encode_all(self._engines.encoder(parsed), texts) if texts else []
+            return _encode_all(self._encoders.encoder(parsed), texts) if texts else []
 
     def offsets(self, text: str, *, parse_special: ParseSpecial = False) -> list[tuple[int, int]]:
         """For each id that `encode` gives, its `(start, stop)` in characters of `text`, as `tokenizers` has it.
@@ -138,7 +138,7 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise UsageError(f"offsets takes one str, not {type(text).__name__}")
-        parsed, engines = self._parsed(parse_special), self._engines
+        parsed, engines = self._parsed(parse_special), self._encoders
         short_encoder = engines.short_encoder(parsed)
         try:
             encoding = engines.library().encode(text, add_special_tokens=False)
@@ -169,11 +169,11 @@ class Tokenizer:
             numbers = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
         except TypeError as error:
             raise UsageError(f"decode takes one sequence of whole numbers ({error})") from error
-        tokens = self._engines.tokens()
+        tokens = self._encoders.tokens()
         if not all(map(tokens.__contains__, numbers)):
             unknown = min(number for number in numbers if number not in tokens)
             raise TokenmillError(f"this tokenizer has no id {unknown}; were the ids made by another one?")
-        text: str = self._engines.library().decode(numbers, skip_special_tokens=bool(skip_special))
+        text: str = self._encoders.library().decode(numbers, skip_special_tokens=bool(skip_special))
         return text
 
     def __reduce__(self) -> tuple[type["Tokenizer"], tuple[Definition]]:
@@ -200,10 +200,10 @@ def config_of(tokenizer: Tokenizer) -> Config:
 
 def files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
     """The saved folder, in the order of writing."""
-    return folder_files(tokenizer._definition)
+    return render_folder(tokenizer._definition)
 
 
-def _checked_texts(texts: Iterable[str]) -> list[str]:
+def _check_texts(texts: Iterable[str]) -> list[str]:
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         raise UsageError(f"encode_batch takes a list of str, not {type(texts).__name__}; for one text, use encode")
     texts = list(texts)
@@ -220,10 +220,10 @@ def _encode_all(encoder: "Encoder", texts: list[str]) -> list[Int32s]:
         return batch.continued, [encoded.ids[a:b] for a, b in pairwise(accumulate(encoded.lengths.tolist(), initial=0))]
 
     if sum(map(len, texts)) <= BATCH_BYTES // 4:
-        return encode(_one_batch(texts))[1]
+        return encode(_make_batch(texts))[1]
     documents: list[Array] = []
     fragments: dict[int, list[Array]] = {}
-    for continued, ids in ordered_map(encode, _chunks(encoder, texts), Resources.of().threads):
+    for continued, ids in ordered_map(encode, _iter_chunks(encoder, texts), Resources.of().threads):
         if continued:
             fragments.setdefault(len(documents) - 1, [documents[-1]]).extend(ids)
         else:
@@ -233,7 +233,7 @@ def _encode_all(encoder: "Encoder", texts: list[str]) -> list[Int32s]:
     return documents
 
 
-def _one_batch(texts: list[str]) -> "Batch":
+def _make_batch(texts: list[str]) -> "Batch":
     from tokenmill.text.batch import Batch
     from tokenmill.text.strings import Strings
 
@@ -244,14 +244,14 @@ def _one_batch(texts: list[str]) -> "Batch":
         raise TokenmillError(f"{place} is a lone surrogate, which is not valid Unicode; remove it") from error
 
 
-def _chunks(encoder: "Encoder", texts: list[str]) -> Iterator["Chunk"]:
+def _iter_chunks(encoder: "Encoder", texts: list[str]) -> Iterator["Chunk"]:
     from tokenmill.corpus.corpus import Corpus, shards_of
 
     for shard in shards_of(Corpus(iter(texts))):
         yield from encoder.chunks(shard, BATCH_BYTES)
 
 
-class Engines:
+class _LazyEncoders:
     """What a `Tokenizer` builds at first use: each thing once, however many threads ask for it at the same moment."""
 
     def __init__(self, definition: Definition) -> None:
@@ -273,14 +273,16 @@ class Engines:
         return self._short.get(parsed) or self._new_short_encoder(parsed)
 
     def _new_short_encoder(self, parsed: Parsed) -> ShortEncoder:
-        return self._once("short", lambda: ShortEncoder(parsing(self._spec, parsed), self.library()), parsed)
+        return self._once(
+            "short", lambda: ShortEncoder(apply_parse_special(self._spec, parsed), self.library()), parsed
+        )
 
     def library(self) -> Any:
         return self._once("library", self._spec.in_library)
 
     def library_parsing(self, parsed: Parsed) -> Any:
         """One that parses only these special tokens, for its spans."""
-        return self._once("spans", lambda: library_keeping_specials(parsing(self._spec, parsed)), parsed)
+        return self._once("spans", lambda: _build_span_tokenizer(apply_parse_special(self._spec, parsed)), parsed)
 
     def roles(self) -> dict[str, int | None]:
         """The ids of "bos", "eos" and "pad". The post-processor's word counts first, as it does in `tokenize`."""
@@ -327,18 +329,18 @@ class Engines:
         return thing
 
 
-def library_keeping_specials(spec: Spec) -> Any:
+def _build_span_tokenizer(spec: Spec) -> Any:
     """A library tokenizer that leaves special tokens as text as tokenmill does. Its spans are right, its ids are not.
 
     The library's own switch stops it from cutting a special token out. But its model may then find the same token in
     its vocabulary, as T5's finds `</s>`. So the model's copy gets another name.
     """
-    tokenizer = replace(spec, model=_without(spec.model, set(spec.specials))).in_library()
+    tokenizer = replace(spec, model=_hide_tokens(spec.model, set(spec.specials))).in_library()
     tokenizer.encode_special_tokens = True
     return tokenizer
 
 
-def _without(model: Model, hidden: set[str]) -> Model:
+def _hide_tokens(model: Model, hidden: set[str]) -> Model:
     if model.byte_fallback:
         hidden = hidden - set(BYTE_TOKENS)
     elif isinstance(model, Bpe) and not model.unk_token:  # Nothing else could stand for such a character.

@@ -13,9 +13,9 @@ from typing import Any
 
 from tokenmill import progress
 from tokenmill.errors import UsageError, local_path, require_choice, require_integer
-from tokenmill.models.algorithms import MAX_VOCABULARY, Recipe, extender
+from tokenmill.models.algorithms import MAX_VOCABULARY, Recipe, get_extender
 from tokenmill.spec.definition import Definition
-from tokenmill.spec.models import Model, Unigram, numbered
+from tokenmill.spec.models import Model, Unigram, number_tokens
 from tokenmill.spec.presets import PRESETS, preset
 from tokenmill.spec.spec import FLAGS, AddedToken
 from tokenmill.spec.spelling import BYTE_CHARACTERS
@@ -36,7 +36,7 @@ def load_base(like: Any) -> Definition:
     return base.as_base()
 
 
-def special_tokens(special: Iterable[Any]) -> list[AddedToken]:
+def parse_special_tokens(special: Iterable[Any]) -> list[AddedToken]:
     """Checks the special tokens that a user gave, as strings or as the library's `AddedToken` objects."""
     if isinstance(special, str | bytes) or not isinstance(special, Iterable):
         raise UsageError(f"special tokens must come as a list, such as ['<pad>'], not as {special!r}")
@@ -50,14 +50,14 @@ def special_tokens(special: Iterable[Any]) -> list[AddedToken]:
     return tokens
 
 
-def recipe_for(base: Definition, recipe: Recipe) -> Recipe:
+def complete_recipe(base: Definition, recipe: Recipe) -> Recipe:
     """`recipe` with all the tokens that `base` relies on. Fails if those alone would not fit."""
     spec, reserved, alphabet = base.spec, base.reserved_tokens(), recipe.initial_alphabet
     if spec.is_byte_level and spec.model.has_pieces:
         if lookalikes := [token for token in spec.specials if len(token) == 1 and token in BYTE_CHARACTERS]:
             raise UsageError(
                 f"the special token {lookalikes[0]!r} would share its id with a byte of ordinary text; "
-                "choose a longer spelling"
+                "choose a longer one"
             )
         if recipe.limit_alphabet in range(len(BYTE_CHARACTERS)):
             raise UsageError("a byte-level tokenizer would lose text with limit_alphabet below 256; leave that out")
@@ -75,7 +75,7 @@ def recipe_for(base: Definition, recipe: Recipe) -> Recipe:
     return replace(recipe, reserved=reserved, initial_alphabet=alphabet)
 
 
-def extensible(base: Definition, add: int) -> Definition:
+def make_extensible(base: Definition, add: int) -> Definition:
     """`base` with its added tokens inside the model, since the library renumbers those outside a model that grows."""
     model, known = base.spec.model, base.spec.model.ids
     if not model.has_pieces:
@@ -89,30 +89,32 @@ def extensible(base: Definition, add: int) -> Definition:
     return replace(base, spec=replace(base.spec, model=model.with_tokens(outside)))
 
 
-def with_new_specials(base: Definition, specials: list[AddedToken]) -> Definition:
-    """An `extensible` base with more special tokens. One that it had as an ordinary token would change old ids."""
+def add_specials(base: Definition, specials: list[AddedToken]) -> Definition:
+    """Adds special tokens after `make_extensible`. One that was an ordinary token would change old ids."""
     known, names = base.spec.model.ids, dict.fromkeys(token.content for token in specials)
     if ordinary := [name for name in names if name in known and name not in base.spec.added]:
-        raise UsageError(f"{ordinary[0]!r} is an ordinary token of this tokenizer already; choose another spelling")
-    model = base.spec.model.with_tokens(numbered([name for name in names if name not in known], base.spec.id_count))
+        raise UsageError(f"{ordinary[0]!r} is an ordinary token of this tokenizer already; choose another text")
+    model = base.spec.model.with_tokens(
+        number_tokens([name for name in names if name not in known], base.spec.id_count)
+    )
     return replace(base, spec=replace(base.spec, model=model)).with_specials(specials)
 
 
 def assemble(base: Definition, model: Model, history: Json, old: Definition | None = None) -> Definition:
-    """`base` round a trained model. If that extends an `old` one, each new token is spelled in old ids."""
+    """`base` round a trained model. If that extends an `old` one, each new token is decomposed into old ids."""
     made = Definition(base.spec.with_model(model), base.config, history)
     if old is None:
         return made
-    spell, first = extender(model).speller(old.spec.model, model), old.spec.id_count
+    decompose, first = get_extender(model).build_decomposer(old.spec.model, model), old.spec.id_count
     added = sorted((index, token) for token, index in model.ids.items() if index >= first)
     as_text = old.spec.in_library() if base.spec.id_count > first else None
 
     def pieces(token: str) -> list[int]:
-        """A special token is not in the model's spelling."""
+        """A special token's text has not been through the byte map."""
         return (
             as_text.encode(token, add_special_tokens=False).ids
             if as_text and token in base.spec.added
-            else spell(token)
+            else decompose(token)
         )
 
     new_tokens = [{"id": index, "token": token, "pieces": pieces(token)} for index, token in added]
@@ -120,7 +122,7 @@ def assemble(base: Definition, model: Model, history: Json, old: Definition | No
 
 
 @dataclass(frozen=True)
-class Finishing:
+class FinishingOptions:
     """The last touches to a new tokenizer: spare and padding tokens, the place of the special ones, a chat template."""
 
     reserve: int = 0
@@ -129,13 +131,13 @@ class Finishing:
     pad_token: AddedToken | None = None
 
     @classmethod
-    def of(cls, reserve: object, specials: object, chat_template: object, pad_token: object) -> "Finishing":
+    def of(cls, reserve: object, specials: object, chat_template: object, pad_token: object) -> "FinishingOptions":
         """Checks what the user gave."""
         return cls(
             require_integer("reserve", reserve, minimum=0, maximum=MAX_VOCABULARY),
             require_choice("specials", specials, ("first", "last")) == "last",
-            None if chat_template is None else _template(chat_template),
-            None if pad_token is None else special_tokens([pad_token])[0],
+            None if chat_template is None else _read_template(chat_template),
+            None if pad_token is None else parse_special_tokens([pad_token])[0],
         )
 
     def prepare(self, base: Definition) -> Definition:
@@ -166,10 +168,10 @@ class Finishing:
             pieces = sorted(model.vocab, key=lambda piece: piece[0] in specials)
             unk_id = None if model.unk_id is None else pieces.index(model.vocab[model.unk_id])
             return replace(model, vocab=pieces, unk_id=unk_id)
-        return type(model)(**vars(model) | {"vocab": numbered(sorted(model.vocab, key=specials.__contains__))})
+        return type(model)(**vars(model) | {"vocab": number_tokens(sorted(model.vocab, key=specials.__contains__))})
 
 
-def _template(given: object) -> str:
+def _read_template(given: object) -> str:
     """A template's text, or the path of a file that holds one."""
     place = "the chat template"
     if not isinstance(given, str) or not _is_jinja(given):

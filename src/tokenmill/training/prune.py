@@ -6,15 +6,15 @@ from collections.abc import Iterable
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.counts.counts import Counts, WordSettings, settings_of
-from tokenmill.counts.mixture import mixed
+from tokenmill.counts.counts import Counts, WordSettings, get_settings
+from tokenmill.counts.mixture import count_mixture
 from tokenmill.counts.runs import WordCounts
 from tokenmill.counts.sources import Sources
 from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import UsageError
 from tokenmill.execution.compiling import expecting
-from tokenmill.models.algorithms import encoder_class, pruner, trainer
-from tokenmill.models.alphabet import ROLES, by_frequency, count_characters, spell
+from tokenmill.models.algorithms import get_encoder_class, get_pruner, get_trainer
+from tokenmill.models.alphabet import ROLES, add_affixes, count_characters, rank_characters
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import BYTE_TOKENS, Model, WordPiece
 from tokenmill.spec.spec import Spec
@@ -33,22 +33,24 @@ def prune_tokenizer(sources: Sources, base: Definition, size: int, options: Trai
     """Counts, selects, prunes, checks and saves."""
     _require_prunable(base, size)
     model, resources = base.spec.model, options.run.resources
-    saved_splits = (settings_of(source).split for source in sources.values() if isinstance(source, Counts))
+    saved_splits = (get_settings(source).split for source in sources.values() if isinstance(source, Counts))
     settings = WordSettings.of(base.spec, options.split or next(saved_splits, options.usual_split))
     if settings.rules:
         progress.note(
             "this pipeline never splits text, so words are counted as for training, and a token that spans them counts "
             "as unused; --split pipeline counts it"
         )
-    max_words = options.max_words or trainer(model).MAX_WORDS.get(settings.split)
-    later_steps = expecting(resources, Stage, pruned, pruner(model).prune, Encoder, encoder_class(model))
-    with later_steps, mixed(sources, settings, options.weighting, options.run) as mixture:
+    max_words = options.max_words or get_trainer(model).MAX_WORDS.get(settings.split)
+    later_steps = expecting(
+        resources, Stage, prune_definition, get_pruner(model).prune, Encoder, get_encoder_class(model)
+    )
+    with later_steps, count_mixture(sources, settings, options.weighting, options.run) as mixture:
         stage = Stage([mixture.counts], estimate_keeping(model, size), resources, max_words)
         require_memory([stage], resources)
         words, history = stage.take(), describe_words(mixture, stage.figures, max_words)
         if options.weighting:
             history["sources"] = mixture.describe()
-        made = pruned(base, words, size, resources.threads, history)
+        made = prune_definition(base, words, size, resources.threads, history)
         check(made, mixture.sample)
         tokenizer = Tokenizer(made)
         if options.output:
@@ -71,44 +73,44 @@ def _require_prunable(base: Definition, size: int) -> None:
         raise UsageError(
             f"this tokenizer has {spec.id_count:,} tokens already; give a smaller --vocab-size, or extend it"
         )
-    _require_room(_structural_ids(base, ids), size)
+    _require_size(_find_structural_ids(base, ids), size)
 
 
-def pruned(base: Definition, words: WordCounts, size: int, threads: int, history: Json) -> Definition:
+def prune_definition(base: Definition, words: WordCounts, size: int, threads: int, history: Json) -> Definition:
     """`base` with the `size` tokens that `words` need most."""
     spec, model, ids = base.spec, base.spec.model, base.spec.ids
-    fixed, candidates = _structural_ids(base, ids), _candidates(spec)
-    alphabet = _ALWAYS_KEPT if _has_bytes(spec) else [*_ALWAYS_KEPT, *by_frequency(count_characters(*words))]
-    fixed |= candidates & {ids[token] for token in _forms(model, alphabet) if token in ids}
-    _require_room(fixed, size)
+    fixed, candidates = _find_structural_ids(base, ids), _find_candidates(spec)
+    alphabet = _ALWAYS_KEPT if _has_bytes(spec) else [*_ALWAYS_KEPT, *rank_characters(count_characters(*words))]
+    fixed |= candidates & {ids[token] for token in _list_affixed_forms(model, alphabet) if token in ids}
+    _require_size(fixed, size)
 
     # The pruner sees ids without gaps. Added tokens that lie outside the model stay there, after it.
     outside = sorted(token.id for token in spec.added_tokens if token.id >= model.id_count)
     inside = np.array(sorted(candidates | fixed.difference(outside)))
     dense = model if len(inside) == model.id_count else model.only(inside.tolist())
     with progress.phase("choosing tokens"):
-        kept = pruner(model).prune(dense, *words, np.isin(inside, list(fixed)), size - len(outside), threads)
+        kept = get_pruner(model).prune(dense, *words, np.isin(inside, list(fixed)), size - len(outside), threads)
     old_ids = (*inside[kept].tolist(), *outside)
     if len(old_ids) < size:
         raise UsageError(f"only {len(old_ids):,} tokens of this tokenizer can be reached; ask for at most that many")
 
     smaller = dense.only(kept.tolist())
-    if not _has_bytes(spec) and (lost := len(_characters(model) - _characters(smaller))):
+    if not _has_bytes(spec) and (lost := len(_list_characters(model) - _list_characters(smaller))):
         progress.note(f"characters that the corpus lacks have lost their tokens, and are now unknown: {lost:,}")
     moved = {old: new for new, old in enumerate(old_ids)}
     history = history | {"pruned_from": spec.id_count}
     return Definition(spec.with_model(smaller, moved=moved), base.config, history, old_ids=old_ids)
 
 
-def _structural_ids(base: Definition, ids: dict[str, int]) -> set[int]:
+def _find_structural_ids(base: Definition, ids: dict[str, int]) -> set[int]:
     """Added tokens, those that the pipeline needs, and the bytes."""
     spec = base.spec
-    tokens = [*base.reserved_tokens(), *_forms(spec.model, BYTE_CHARACTERS * spec.is_byte_level)]
+    tokens = [*base.reserved_tokens(), *_list_affixed_forms(spec.model, BYTE_CHARACTERS * spec.is_byte_level)]
     referenced = {index for token, index in spec.referenced_tokens() if token not in ids}
     return {ids[token] for token in tokens if token in ids} | referenced.intersection(ids.values())
 
 
-def _require_room(fixed: set[int], size: int) -> None:
+def _require_size(fixed: set[int], size: int) -> None:
     if len(fixed) > size:
         raise UsageError(
             f"a vocabulary of {size:,} cannot hold the added and single-character or byte tokens that have to stay; "
@@ -116,7 +118,7 @@ def _require_room(fixed: set[int], size: int) -> None:
         )
 
 
-def _candidates(spec: Spec) -> set[int]:
+def _find_candidates(spec: Spec) -> set[int]:
     """The model's ids. BERT splits text at punctuation and round Han, so it never uses `[unused0]` or `##,`."""
     if not isinstance(spec.model, WordPiece) or spec.pre_tokenizer != Other("BertPreTokenizer"):
         return set(spec.model.ids.values())
@@ -134,10 +136,10 @@ def _has_bytes(spec: Spec) -> bool:
     return spec.is_byte_level or (spec.model.byte_fallback and spec.model.ids.keys() >= set(BYTE_TOKENS))
 
 
-def _forms(model: Model, characters: Iterable[str]) -> set[str]:
+def _list_affixed_forms(model: Model, characters: Iterable[str]) -> set[str]:
     """The characters as tokens, at each place in a word."""
-    return {spell(model.affixes, character, role) for character in characters for role in range(ROLES)}
+    return {add_affixes(model.affixes, character, role) for character in characters for role in range(ROLES)}
 
 
-def _characters(model: Model) -> set[str]:
+def _list_characters(model: Model) -> set[str]:
     return {token for token in model.ids if len(token) == 1}

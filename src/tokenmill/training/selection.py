@@ -8,20 +8,20 @@ from functools import partial
 from typing import Any
 
 from tokenmill import progress
-from tokenmill.counts.counts import Counts, ledger_of, most_words_in, tallies_of
-from tokenmill.counts.mixture import TooLarge
+from tokenmill.counts.counts import Counts, bound_distinct_words, get_statistics, iter_tallies
+from tokenmill.counts.mixture import WordsExceedMemory
 from tokenmill.counts.runs import WordCounts
-from tokenmill.counts.sampling import Selection
+from tokenmill.counts.sampling import PrioritySample
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.allocator import release_freed_memory
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.models.algorithms import Recipe, trainer
+from tokenmill.models.algorithms import Recipe, get_trainer
 from tokenmill.progress import format_count
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.presets import PRESETS
 from tokenmill.tokenizer.loading import locate
-from tokenmill.tokenizer.preparing import cost_of_loading
+from tokenmill.tokenizer.preparing import estimate_loading
 from tokenmill.tokenizer.tokenizer import Tokenizer
 from tokenmill.training.base import load_base
 
@@ -38,7 +38,7 @@ _DEFAULT_WORDS_BYTES = 1300 * MIB  # To learn from as many words as are taken by
 
 
 @dataclass(frozen=True)
-class Selected:
+class SelectionStatistics:
     """The figures of a selection. Sources that were selected apart add up."""
 
     all_words: int
@@ -65,27 +65,27 @@ class Stage:
         """`earlier_words` are those that the stages before this one hold."""
         release_freed_memory()
         self._sources, self.estimate, self._kind = sources, estimate, "long word" if max_bytes else "word"
-        self._max_words, self._chosen = max_words, list[Selection]()
+        self._max_words, self._chosen = max_words, list[PrioritySample]()
         with progress.phase("summing counts", unit="words") as phase:
-            room = int(resources.spare * _SELECTION_SHARE) // len(sources)
+            capacity = int(resources.spare * _SELECTION_SHARE) // len(sources)
             # So many words are sure to be refused, and to rank any more would itself pass the budget.
             too_many = resources.free // _LEAST_BYTES_PER_WORD + 1 - earlier_words
-            for counts, limit in zip(sources, _shared_out(max_words, sources), strict=True):
-                read, most = partial(tallies_of, counts, resources.threads, phase), max(too_many, 1)
-                self._chosen.append(Selection(read, min(limit or most, most), room, max_bytes))
+            for counts, limit in zip(sources, _divide_max_words(max_words, sources), strict=True):
+                read, most = partial(iter_tallies, counts, resources.threads, phase), max(too_many, 1)
+                self._chosen.append(PrioritySample(read, min(limit or most, most), capacity, max_bytes))
                 too_many -= self._chosen[-1].words
-        self.figures = Selected(
+        self.figures = SelectionStatistics(
             sum(each.all_words for each in self._chosen),
             sum(each.distinct_words for each in self._chosen),
             tuple(each.words for each in self._chosen),
         )
         if not self.figures.words:
-            documents = format_count(sum(ledger_of(counts).documents for counts in sources), "document")
+            documents = format_count(sum(get_statistics(counts).documents for counts in sources), "document")
             raise TokenmillError(f"the corpus has no words to train on in its {documents}; check the input")
 
     def size_under(self, max_words: int | None) -> tuple[int, int]:
         """The words and their bytes, under the job's own `--max-words` or this other one."""
-        limits = _shared_out(max_words or self._max_words, self._sources)
+        limits = _divide_max_words(max_words or self._max_words, self._sources)
         sizes = [each.size_under(limit) for each, limit in zip(self._chosen, limits, strict=True)]
         return sum(words for words, _ in sizes), sum(size for _, size in sizes)
 
@@ -108,12 +108,12 @@ class Stage:
 def estimate_training(model: Model, recipe: Recipe, old_tokens: int = 0) -> Estimate:
     """`old_tokens` are those that an extension keeps, however few the words are."""
     keeping = estimate_keeping(model, old_tokens) if old_tokens else lambda *_: 0
-    return lambda words, size: max(trainer(model).memory_needed(words, size, recipe), keeping(words, size))
+    return lambda words, size: max(get_trainer(model).estimate_memory(words, size, recipe), keeping(words, size))
 
 
 def estimate_keeping(model: Model, tokens: int) -> Estimate:
     """For a job that splits the words with an old vocabulary, and then checks one of so many `tokens`."""
-    fixed = tokens * trainer(model).BYTES_PER_TOKEN + model.id_count * _BYTES_PER_OLD_TOKEN
+    fixed = tokens * get_trainer(model).BYTES_PER_TOKEN + model.id_count * _BYTES_PER_OLD_TOKEN
     if isinstance(model, Bpe):  # One that was converted from ranks has several merges for each token.
         fixed += max(len(model.merges) - model.id_count, 0) * tokens // model.id_count * _BYTES_PER_MERGE
     return lambda words, size: fixed + words * _BYTES_PER_WORD + size * _BYTES_PER_BYTE
@@ -121,20 +121,20 @@ def estimate_keeping(model: Model, tokens: int) -> Estimate:
 
 def load_old_tokenizer(source: Any, resources: Resources) -> tuple[Tokenizer, Resources]:
     """The tokenizer to prune or extend, and what it leaves of `resources`. A refusal allows for the rest of the job."""
-    place, cost = cost_of_loading(source)
-    rest = _beside_tokenizer(source, cost, resources)
+    place, cost = estimate_loading(source)
+    rest = _reserve_for_tokenizer(source, cost, resources)
     return Tokenizer.load(place), rest
 
 
 def load_base_within(like: Any, resources: Resources) -> tuple[Definition, Resources]:
     """The same for a base, whose vocabulary is parsed too."""
     if isinstance(like, os.PathLike) or (isinstance(like, str) and like not in PRESETS):
-        place, cost = cost_of_loading(locate(like, as_base=True)[0])
-        like, resources = place, _beside_tokenizer(like, cost, resources)
+        place, cost = estimate_loading(locate(like, as_base=True)[0])
+        like, resources = place, _reserve_for_tokenizer(like, cost, resources)
     return load_base(like), resources
 
 
-def _beside_tokenizer(source: Any, cost: int, resources: Resources) -> Resources:
+def _reserve_for_tokenizer(source: Any, cost: int, resources: Resources) -> Resources:
     later = _CHECKING_PER_LOADING * cost + _DEFAULT_WORDS_BYTES
     return resources.holding(cost, f"the tokenizer {source}", later) if cost else resources
 
@@ -162,21 +162,21 @@ def require_memory(stages: Sequence[Stage], resources: Resources) -> None:
     while fitting and needed([stage.size_under(fitting) for stage in stages]) > resources.memory:
         fitting = fitting * 3 // 4  # The words that would be chosen are longer than the average.
     fewer = f", or --max-words {fitting}" if fitting > min(words // 100, _ENOUGH_WORDS) else ""
-    raise TooLarge(
+    raise WordsExceedMemory(
         f"training on {format_count(words, 'distinct word')} ({progress.format_size(size)}) needs more memory than "
         f"the {resources.memory // MIB}M allowed; give --memory {needed(sizes) // MIB + 1}M{fewer}"
     )
 
 
-def for_languages(recipe: Recipe, selected: Selected) -> Recipe:
+def assign_languages(recipe: Recipe, selected: SelectionStatistics) -> Recipe:
     """Tells a parity-aware trainer which words are whose."""
     return replace(recipe, parity=recipe.parity and replace(recipe.parity, words=selected.words_by_source))
 
 
-def _shared_out(max_words: int | None, sources: Sequence[Counts]) -> list[int | None]:
+def _divide_max_words(max_words: int | None, sources: Sequence[Counts]) -> list[int | None]:
     """Equal parts of `max_words`. What a small source does not need goes to the larger ones."""
     limits = [max_words] * len(sources)
-    if max_words and len(sources) > 1 and sum(map(most_words_in, sources)) > max_words:
+    if max_words and len(sources) > 1 and sum(map(bound_distinct_words, sources)) > max_words:
         for done, number in enumerate(sorted(range(len(sources)), key=lambda number: len(sources[number]))):
             limits[number] = limit = max(max_words // (len(sources) - done), 1)
             max_words -= min(limit, len(sources[number]))

@@ -21,7 +21,7 @@ from tokenmill.models.bpe.train import fit, merge_more
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.steps import ByteLevel, Regex, Split, chain, flatten
+from tokenmill.spec.steps import SUPERWORDS, ByteLevel, Regex, Split, chain, flatten
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.training.selection import Stage, estimate_training
@@ -31,13 +31,13 @@ WORDS_PER_TOKEN = 4
 SAMPLE_BYTES = 64 * MIB  # Of distinct long words. More are sampled, so that no corpus needs more memory than this does.
 MAX_DOCUMENT_BYTES = 1 << 16  # Plain sentences never split, and a sample takes a word whole or not at all.
 
-_LOOSE = Split(Regex(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"))
+_LOOSE = Split(Regex(SUPERWORDS))
 _AS_BYTES = ByteLevel(use_regex=False)
 _BATCH_BYTES = MIB
 _CACHE_BYTES = 16 * MIB
 
 
-def first_stage(share: object, base: Definition, recipe: Recipe, sources: Sources) -> Recipe:
+def plan_first_stage(share: object, base: Definition, recipe: Recipe, sources: Sources) -> Recipe:
     """The recipe that leaves `share` of the ids for superwords. Fails unless they can be learned."""
     if not is_number(share) or not 0 < float(share) < 1:  # type: ignore[arg-type]
         raise UsageError(f"superwords must be a share of the ids between 0 and 1, such as 0.2, not {share!r}")
@@ -64,13 +64,13 @@ def first_stage(share: object, base: Definition, recipe: Recipe, sources: Source
     return replace(recipe, vocab_size=size)
 
 
-def long_words(base: Definition) -> WordSettings:
-    """The second stage's words are counted as plain text, which is shorter than its spelling in bytes."""
+def build_long_word_settings(base: Definition) -> WordSettings:
+    """The second stage's words are counted as plain text, which is shorter than its byte-level form."""
     settings = WordSettings.of(replace(base.spec, pre_tokenizer=_LOOSE), "pipeline")
     return replace(settings, max_document_bytes=MAX_DOCUMENT_BYTES)
 
 
-def with_loose_pattern(base: Definition) -> Definition:
+def use_loose_pattern(base: Definition) -> Definition:
     return replace(base, spec=replace(base.spec, pre_tokenizer=chain("pretokenizers", _LOOSE, _AS_BYTES)))
 
 
@@ -78,7 +78,7 @@ class LongWordEncoder(WordEncoder):
     """Encodes each long word as a document. The encoder cuts it wherever no merge joins, and caches the parts."""
 
     def __init__(self, model: Model) -> None:
-        self._encoder, self.stand_ins = Encoder(Spec(model, pre_tokenizer=_AS_BYTES), cache_bytes=_CACHE_BYTES), []
+        self._encoder, self.fallback_ids = Encoder(Spec(model, pre_tokenizer=_AS_BYTES), cache_bytes=_CACHE_BYTES), []
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
         edges = sorted({0, *np.flatnonzero(np.diff(words.offsets // _BATCH_BYTES)).tolist(), len(words)})
@@ -92,7 +92,7 @@ def train_first_stage(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe
     return fit(model, words, counts, recipe)
 
 
-def second_stage(
+def build_second_stage(
     first: Stage, model: Model, long_words: Counts, recipe: Recipe, max_words: int | None, resources: Resources
 ) -> Stage:
     estimate = estimate_training(model, replace(recipe, parity=None))

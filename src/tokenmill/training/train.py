@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.counts.counts import SPLITS, Counts, WordSettings, ledger_of, settings_of, tallies_of
-from tokenmill.counts.mixture import Mixture, mixed
+from tokenmill.counts.counter import Inspect
+from tokenmill.counts.counts import SPLITS, Counts, WordSettings, get_settings, get_statistics, iter_tallies
+from tokenmill.counts.mixture import Mixture, count_mixture
 from tokenmill.counts.runs import WordCounts
-from tokenmill.counts.sampling import Selection
+from tokenmill.counts.sampling import PrioritySample
 from tokenmill.counts.sources import Sources
 from tokenmill.counts.weights import Weighting
 from tokenmill.encode.encoder import Encoder
@@ -23,22 +24,30 @@ from tokenmill.execution.compiling import expecting
 from tokenmill.execution.options import RunOptions
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import ordered_map
-from tokenmill.models.algorithms import Parity, Recipe, WordEncoder, encoder_class, extender, trainer, word_encoder
+from tokenmill.models.algorithms import (
+    Parity,
+    Recipe,
+    WordEncoder,
+    build_word_encoder,
+    get_encoder_class,
+    get_extender,
+    get_trainer,
+)
 from tokenmill.models.alphabet import choose_alphabet, count_characters
 from tokenmill.models.bpe.parity import ParityMerger
 from tokenmill.models.bpe.train import train_with_byte_fallback
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.spec.spelling import BYTE_CHARACTERS, TO_LATIN_1
 from tokenmill.split.word_rules import MAX_TOKEN_LENGTH
 from tokenmill.text.utf8 import CODE_POINTS
 from tokenmill.tokenizer.check import check
 from tokenmill.tokenizer.folder import check_output
 from tokenmill.tokenizer.tokenizer import Tokenizer
 from tokenmill.training import superwords
-from tokenmill.training.base import Finishing, assemble
-from tokenmill.training.selection import Selected, Stage, estimate_training, for_languages, require_memory
+from tokenmill.training.base import FinishingOptions, assemble
+from tokenmill.training.selection import SelectionStatistics, Stage, assign_languages, estimate_training, require_memory
 from tokenmill.training.superwords import LongWordEncoder
 from tokenmill.types import Json
 
@@ -48,10 +57,6 @@ _HINDI_WORD = "किताबें"  # Three letters, and four vowel signs and
 _SCRIPTS = re.compile("[\u0900-\u109f\u1780-\u17ff]")  # From Devanagari to Myanmar, and Khmer.
 _COMMON_WORDS = 5000
 _LEAST_SHARE = 0.01
-_UNSPELL = {ord(character): byte for byte, character in enumerate(BYTE_CHARACTERS)}
-
-
-Inspect = Callable[[WordCounts], None] | None
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class TrainingOptions:
     extends: Definition | None = None  # The tokenizer whose vocabulary grows, if the base's is not replaced.
     live: Any = None  # A library tokenizer whose components, written in Python, stand in for those of the base.
     weighting: Weighting = field(default_factory=Weighting)
-    finishing: Finishing = field(default_factory=Finishing)
+    finishing: FinishingOptions = field(default_factory=FinishingOptions)
     superwords: float | None = None  # Their share of the ids.
     late_tokens: frozenset[str] = frozenset()  # Added tokens that saved counts need not have been made with.
 
@@ -87,7 +92,7 @@ class TrainingOptions:
 def train_tokenizer(sources: Sources, base: Definition, recipe: Recipe, options: TrainingOptions) -> Tokenizer:
     """Counts, selects, fits, assembles, checks and saves. The counts are kept until the result is safe."""
     model, resources, extending = base.spec.model, options.run.resources, options.extends is not None
-    saved_splits = (settings_of(source).split for source in sources.values() if isinstance(source, Counts))
+    saved_splits = (get_settings(source).split for source in sources.values() if isinstance(source, Counts))
     settings = WordSettings.of(base.spec, options.split or next(saved_splits, options.usual_split), options.live)
     if settings.rules:
         recipe = replace(recipe, max_token_length=recipe.max_token_length or MAX_TOKEN_LENGTH)
@@ -101,34 +106,36 @@ def train_tokenizer(sources: Sources, base: Definition, recipe: Recipe, options:
             "argument of its own (a folder or a quoted glob is one)"
         )
     two_stages = options.superwords is not None
-    first = superwords.first_stage(options.superwords, base, recipe, sources) if two_stages else recipe
-    max_words = options.max_words or trainer(model).MAX_WORDS.get(settings.split)
-    inspect = _alphabet_check(model, first) if model.has_pieces and not extending else None
-    fit = _fitter(model, recipe, options)
-    count = partial(mixed, sources, weighting=options.weighting, run=options.run, alone=not two_stages)
+    first = superwords.plan_first_stage(options.superwords, base, recipe, sources) if two_stages else recipe
+    max_words = options.max_words or get_trainer(model).MAX_WORDS.get(settings.split)
+    inspect = _make_alphabet_check(model, first) if model.has_pieces and not extending else None
+    fit = _choose_trainer(model, recipe, options)
+    count = partial(count_mixture, sources, weighting=options.weighting, run=options.run, alone=not two_stages)
 
-    steps = [inspect, Stage, fit, Encoder, encoder_class(model), recipe.parity and ParityMerger]
+    steps = [inspect, Stage, fit, Encoder, get_encoder_class(model), recipe.parity and ParityMerger]
     with expecting(resources, *steps, two_stages and superwords.learn), ExitStack() as counted:
         mixture = counted.enter_context(count(settings, inspect=inspect, optional=options.late_tokens))
         parts = list(mixture.parts.values()) if recipe.parity else [mixture.counts]
         if two_stages:  # Counted before anything is learned, so that one refusal can speak for both stages.
-            long_words = counted.enter_context(count(superwords.long_words(base)))
+            long_words = counted.enter_context(count(superwords.build_long_word_settings(base)))
         estimate = estimate_training(model, first, len(model.ids) if extending else 0)
         stages = [Stage(parts, estimate, resources, max_words)]
         if two_stages:
-            stages.append(superwords.second_stage(stages[0], model, long_words.counts, recipe, max_words, resources))
+            stages.append(
+                superwords.build_second_stage(stages[0], model, long_words.counts, recipe, max_words, resources)
+            )
         require_memory(stages, resources)
         words, history = stages[0].take(), describe_words(mixture, stages[0].figures, max_words)
-        first = for_languages(first, stages[0].figures)
-        if harm := harm_to_vowel_signs(base.spec, words):
+        first = assign_languages(first, stages[0].figures)
+        if harm := describe_vowel_sign_harm(base.spec, words):
             progress.note(harm)
         model = fit(model, *words, first, resources.threads)
         del words
         if recipe.parity and isinstance(model, Bpe):
-            _note_idle_parity(recipe.parity, model, mixture)
+            _warn_unused_parity(recipe.parity, model, mixture)
         if two_stages:
             model, history["superwords"] = superwords.learn(model, stages[1], recipe, resources.threads)
-            base, mixture = superwords.with_loose_pattern(base), replace(long_words, sample=mixture.sample)
+            base, mixture = superwords.use_loose_pattern(base), replace(long_words, sample=mixture.sample)
         if options.weighting or recipe.parity:
             history["sources"] = report_sources(mixture, model, resources, long_words=two_stages)
         made = assemble(base, options.finishing.arrange(model, base), history, options.extends)
@@ -143,25 +150,25 @@ def train_tokenizer(sources: Sources, base: Definition, recipe: Recipe, options:
     return tokenizer
 
 
-def _note_idle_parity(parity: Parity, model: Bpe, mixture: Mixture) -> None:
+def _warn_unused_parity(parity: Parity, model: Bpe, mixture: Mixture) -> None:
     """Says where parity could not do what it was asked for."""
     for name, counts in mixture.parts.items():
-        if not ledger_of(counts).bytes:
+        if not get_statistics(counts).bytes:
             progress.note(f"{name} has no text, so --parity gave it no merges; leave it out, or check --column")
     if 0 < len(model.merges) <= parity.after:
         progress.note(f"all {len(model.merges):,} merges came before --parity began; lower --parity-after")
 
 
-def _fitter(model: Model, recipe: Recipe, options: TrainingOptions) -> Callable[..., Model]:
+def _choose_trainer(model: Model, recipe: Recipe, options: TrainingOptions) -> Callable[..., Model]:
     """What makes the vocabulary, or its first stage, from the words."""
     if options.extends:
-        return extender(model).extend
+        return get_extender(model).extend
     if recipe.characters_compete:
         return train_with_byte_fallback
-    return trainer(model).train if options.superwords is None else superwords.train_first_stage
+    return get_trainer(model).train if options.superwords is None else superwords.train_first_stage
 
 
-def _alphabet_check(model: Model, recipe: Recipe) -> Inspect:
+def _make_alphabet_check(model: Model, recipe: Recipe) -> Inspect | None:
     """Fails a count as soon as its characters cannot fit the vocabulary; before it starts, if that is known."""
     totals = np.zeros(CODE_POINTS, np.int64)
 
@@ -175,21 +182,21 @@ def _alphabet_check(model: Model, recipe: Recipe) -> Inspect:
     return None if model.byte_fallback or recipe.initial_alphabet == BYTE_CHARACTERS else check
 
 
-def describe_words(mixture: Mixture, selected: Selected, max_words: int | None) -> Json:
+def describe_words(mixture: Mixture, selected: SelectionStatistics, max_words: int | None) -> Json:
     """The figures for the tokenizer's summary."""
     counts = mixture.counts
     return {
-        **ledger_of(counts).to_json(),
+        **get_statistics(counts).to_json(),
         "words": selected.all_words,
         "distinct_words": selected.distinct_words,
-        "split": settings_of(counts).split,
-        "rules": settings_of(counts).rules,
+        "split": get_settings(counts).split,
+        "rules": get_settings(counts).rules,
         "max_words": max_words,
         "trained_words": selected.words,
     }
 
 
-def harm_to_vowel_signs(spec: Spec, words: WordCounts) -> str | None:
+def describe_vowel_sign_harm(spec: Spec, words: WordCounts) -> str | None:
     """One line, if the pipeline deletes or cuts at vowel signs, and the corpus is in a script that needs them."""
     steps = spec.text_steps().in_library()
     normal = steps.normalizer.normalize_str(_HINDI_WORD) if steps.normalizer else _HINDI_WORD
@@ -202,7 +209,7 @@ def harm_to_vowel_signs(spec: Spec, words: WordCounts) -> str | None:
     common = words.take(np.argpartition(-words.counts, min(_COMMON_WORDS, len(words.counts) - 1))[:_COMMON_WORDS])
     texts = common.words.to_list()
     if spec.is_byte_level:
-        texts = [text.translate(_UNSPELL).encode("latin-1", "ignore").decode(errors="ignore") for text in texts]
+        texts = [text.translate(TO_LATIN_1).encode("latin-1", "ignore").decode(errors="ignore") for text in texts]
     share = common.counts[[bool(_SCRIPTS.search(text)) for text in texts]].sum() / common.counts.sum()
     if share < _LEAST_SHARE:
         return None
@@ -211,15 +218,15 @@ def harm_to_vowel_signs(spec: Spec, words: WordCounts) -> str | None:
 
 def report_sources(mixture: Mixture, model: Model, resources: Resources, *, long_words: bool = False) -> list[Json]:
     """Says and returns each source's size, share and bytes per token. These come from its counts, not from its text."""
-    encoder = LongWordEncoder(model) if long_words else word_encoder(model, frozenset())
+    encoder = LongWordEncoder(model) if long_words else build_word_encoder(model, frozenset())
     sources = mixture.describe()
     with progress.phase("measuring each source", unit="words") as phase, progress.quietly(True):
         for source, counts in zip(sources, mixture.parts.values(), strict=True):
-            read = partial(tallies_of, counts, resources.threads, phase)
+            read = partial(iter_tallies, counts, resources.threads, phase)
             tallies: Iterable[WordCounts] = read()
             if long_words:
-                tallies = [Selection(read, None, 4 * _LONG_WORD_BYTES, _LONG_WORD_BYTES).take()]
-            tokens = sum(ordered_map(partial(_tokens_in, encoder), tallies, resources.threads))
+                tallies = [PrioritySample(read, None, 4 * _LONG_WORD_BYTES, _LONG_WORD_BYTES).take()]
+            tokens = sum(ordered_map(partial(_count_tokens, encoder), tallies, resources.threads))
             source["bytes_per_token"] = source["bytes"] / tokens if tokens else None
     for source in sources:
         rate = f", {source['bytes_per_token']:.2f} bytes per token" if source["bytes_per_token"] else ""
@@ -229,5 +236,5 @@ def report_sources(mixture: Mixture, model: Model, resources: Resources, *, long
     return sources
 
 
-def _tokens_in(encoder: WordEncoder, tally: WordCounts) -> int:
+def _count_tokens(encoder: WordEncoder, tally: WordCounts) -> int:
     return int(np.diff(encoder.encode(tally.words)[1]) @ tally.counts)

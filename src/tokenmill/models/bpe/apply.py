@@ -20,7 +20,7 @@ import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import least_of, low_bits, prefetch, unsigned
-from tokenmill.models.bpe.ranks import NO_RANK, NO_SYMBOL, Ranks, key_of, rank_at, rank_of, slot_of
+from tokenmill.models.bpe.ranks import NO_RANK, NO_SYMBOL, Ranks, find_rank, find_slot, pack_key, read_rank
 from tokenmill.types import Int32s, Int64s
 
 _NARROWEST, _CELL_BITS = 16, 7
@@ -48,14 +48,14 @@ class Lanes(NamedTuple):
 
 
 class _Tournament(NamedTuple):
-    """A token covers a stretch of symbols, and the first and the last both hold its id and its span."""
+    """A token covers a range of symbols, and the first and the last both hold its id and its span."""
 
     spans: Int32s
     merges: Int64s  # From the word's length on, the rank and place of each pair; below, the least of each two.
 
 
 def apply_merges(ranks: Ranks, symbols: Int32s, offsets: Int64s, lengths: Int64s) -> None:
-    """Replaces the symbols of each word by its tokens, and brings `offsets` up to date. It spoils `lengths`."""
+    """Replaces the symbols of each word by its tokens, and brings `offsets` up to date. It overwrites `lengths`."""
     longest = int(lengths.max(initial=0))
     tournament = _Tournament(np.empty(longest, np.int32), np.empty(2 * longest, np.int64))
     _apply(ranks, symbols, offsets, lengths, new_lanes(), tournament)
@@ -110,39 +110,39 @@ def _merge_words(
         cells[unsigned(_SPANS + cell)], cells[unsigned(_MERGES + cell)] = 1, _NO_MERGE
     for lane in range(count):
         word, lists[unsigned(_BASES + lane)] = unsigned(lists[unsigned(_WORDS + lane)]), lane * width
-        _fill(ranks, symbols, offsets[word], lengths[word], cells, lane * width)
-    unfinished = _choose(ranks, lanes, count, width)
+        _fill_lane(ranks, symbols, offsets[word], lengths[word], cells, lane * width)
+    unfinished = _choose_merges(ranks, lanes, count, width)
     while unfinished:
-        _take_turn(ranks, lanes, unfinished)
-        unfinished = _choose(ranks, lanes, unfinished, width)
+        _merge_once_per_lane(ranks, lanes, unfinished)
+        unfinished = _choose_merges(ranks, lanes, unfinished, width)
     for lane in range(count):
         word = unsigned(lists[unsigned(_WORDS + lane)])
-        lengths[word] = _empty(cells, lane * width, lengths[word], symbols, offsets[word])
+        lengths[word] = _drain_lane(cells, lane * width, lengths[word], symbols, offsets[word])
 
 
 @inline
-def _fill(ranks: Ranks, symbols: Int32s, begin: int, length: int, cells: Int32s, base: int) -> None:
+def _fill_lane(ranks: Ranks, symbols: Int32s, begin: int, length: int, cells: Int32s, base: int) -> None:
     earlier = cells[unsigned(_SYMBOLS + base + 1)] = symbols[unsigned(begin)]
     cells[unsigned(_SYMBOLS + base)] = cells[unsigned(_SYMBOLS + base + length + 1)] = NO_SYMBOL
     for place in range(1, length):
         symbol = cells[unsigned(_SYMBOLS + base + place + 1)] = symbols[unsigned(begin + place)]
-        _enter(cells, base + place, rank_of(ranks, earlier, symbol))
+        _set_rank(cells, base + place, find_rank(ranks, earlier, symbol))
         earlier = symbol
 
 
 @inline
-def _enter(cells: Int32s, cell: int, rank: int) -> None:
+def _set_rank(cells: Int32s, cell: int, rank: int) -> None:
     """With the cell below the rank, the leftmost of equal ranks is the least."""
     cells[unsigned(_MERGES + cell)] = rank << _CELL_BITS | cell & _WIDEST - 1
 
 
 @inline
-def _choose(ranks: Ranks, lanes: Lanes, count: int, width: int) -> int:
+def _choose_merges(ranks: Ranks, lanes: Lanes, count: int, width: int) -> int:
     """Finds the next merge of the first `count` of BASES. Keeps those that have one, and returns their number."""
     lists, unfinished = lanes.lists, 0
     for index in range(count):
         base = lists[unsigned(_BASES + index)]
-        best = _least(lanes.cells, 4 * (_MERGES + base), width)
+        best = _find_least(lanes.cells, 4 * (_MERGES + base), width)
         prefetch(ranks.results, 4 * (best >> _CELL_BITS))
         lists[unsigned(_BASES + unfinished)], lists[unsigned(_BESTS + unfinished)] = base, best
         unfinished += best < _NO_MERGE
@@ -150,25 +150,25 @@ def _choose(ranks: Ranks, lanes: Lanes, count: int, width: int) -> int:
 
 
 @inline
-def _least(cells: Int32s, position: int, width: int) -> int:
+def _find_least(cells: Int32s, position: int, width: int) -> int:
     if width <= 32:
         return _least_of_16(cells, position) if width == 16 else _least_of_32(cells, position)
     return _least_of_64(cells, position) if width == 64 else _least_of_128(cells, position)
 
 
 @inline
-def _take_turn(ranks: Ranks, lanes: Lanes, count: int) -> None:
+def _merge_once_per_lane(ranks: Ranks, lanes: Lanes, count: int) -> None:
     cells, lists = lanes
     for index in range(count):
         best = lists[unsigned(_BESTS + index)]
         cell = lists[unsigned(_BASES + index)] | best & _WIDEST - 1  # Exact, since a width divides _WIDEST.
         _join(lanes, cell, ranks.results[unsigned(best >> _CELL_BITS)], 2 * index)
     for pair in range(2 * count):
-        slot = lists[unsigned(_SLOTS + pair)] = slot_of(ranks, lists[unsigned(_KEYS + pair)])
+        slot = lists[unsigned(_SLOTS + pair)] = find_slot(ranks, lists[unsigned(_KEYS + pair)])
         prefetch(ranks.slots, 8 * slot)
-    for pair in range(2 * count):  # Their slots have arrived meanwhile.
-        rank = rank_at(ranks, lists[unsigned(_SLOTS + pair)], lists[unsigned(_KEYS + pair)])
-        _enter(cells, lists[unsigned(_PAIRS + pair)], rank)
+    for pair in range(2 * count):  # Their slots have been prefetched meanwhile.
+        rank = read_rank(ranks, lists[unsigned(_SLOTS + pair)], lists[unsigned(_KEYS + pair)])
+        _set_rank(cells, lists[unsigned(_PAIRS + pair)], rank)
 
 
 @inline
@@ -178,15 +178,15 @@ def _join(lanes: Lanes, cell: int, token: int, pair: int) -> None:
     absorbed = cell + cells[unsigned(_SPANS + cell)]
     left, right = cell - cells[unsigned(_SPANS + cell - 1)], absorbed + cells[unsigned(_SPANS + absorbed)]
     lists[unsigned(_PAIRS + pair)], lists[unsigned(_PAIRS + pair + 1)] = left, cell
-    lists[unsigned(_KEYS + pair)] = key_of(cells[unsigned(_SYMBOLS + cell - 1)], token)
-    lists[unsigned(_KEYS + pair + 1)] = key_of(token, cells[unsigned(_SYMBOLS + right)])
+    lists[unsigned(_KEYS + pair)] = pack_key(cells[unsigned(_SYMBOLS + cell - 1)], token)
+    lists[unsigned(_KEYS + pair + 1)] = pack_key(token, cells[unsigned(_SYMBOLS + right)])
     cells[unsigned(_SYMBOLS + cell)] = cells[unsigned(_SYMBOLS + right - 1)] = token
     cells[unsigned(_SPANS + cell)] = cells[unsigned(_SPANS + right - 1)] = right - cell
     cells[unsigned(_MERGES + absorbed)] = _NO_MERGE
 
 
 @inline
-def _empty(cells: Int32s, base: int, length: int, symbols: Int32s, begin: int) -> int:
+def _drain_lane(cells: Int32s, base: int, length: int, symbols: Int32s, begin: int) -> int:
     """Writes a lane's tokens from `symbols[begin]` on, and returns their number."""
     cell, count = base + 1, 0
     while cell <= base + length:
@@ -200,7 +200,7 @@ def _merge_long(ranks: Ranks, symbols: Int32s, begin: int, count: int, tournamen
     """Writes the word's tokens from `symbols[size]` on, and returns where they end."""
     word, (spans, merges) = symbols[begin : begin + count], tournament
     for place in range(count):
-        spans[place], merges[count + place] = 1, _pair_at(ranks, word, place, place + 1)
+        spans[place], merges[count + place] = 1, _rank_pair_at(ranks, word, place, place + 1)
     for node in range(count - 1, 0, -1):
         merges[node] = min(merges[2 * node], merges[2 * node + 1])
     while merges[1] < _NO_LONG_MERGE:
@@ -212,8 +212,8 @@ def _merge_long(ranks: Ranks, symbols: Int32s, begin: int, count: int, tournamen
         _set_leaf(merges, count + right, _NO_LONG_MERGE)
         if place:
             left = place - spans[place - 1]
-            _set_leaf(merges, count + left, _pair_at(ranks, word, left, place))
-        _set_leaf(merges, count + place, _pair_at(ranks, word, place, stop))
+            _set_leaf(merges, count + left, _rank_pair_at(ranks, word, left, place))
+        _set_leaf(merges, count + place, _rank_pair_at(ranks, word, place, stop))
     place = 0
     while place < count:
         symbols[size] = word[place]
@@ -222,9 +222,9 @@ def _merge_long(ranks: Ranks, symbols: Int32s, begin: int, count: int, tournamen
 
 
 @inline
-def _pair_at(ranks: Ranks, word: Int32s, left: int, right: int) -> int:
+def _rank_pair_at(ranks: Ranks, word: Int32s, left: int, right: int) -> int:
     later = word[unsigned(right)] if right < len(word) else NO_SYMBOL
-    return rank_of(ranks, word[unsigned(left)], later) << _PLACE_BITS | left
+    return find_rank(ranks, word[unsigned(left)], later) << _PLACE_BITS | left
 
 
 @inline

@@ -15,13 +15,13 @@ from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import BLOCK, load8, load64
 from tokenmill.models.algorithms import MAX_VOCABULARY, WordEncoder
 from tokenmill.models.bpe.apply import apply_merges
-from tokenmill.models.bpe.ranks import NO_RANK, last_merges, ranks_of
+from tokenmill.models.bpe.ranks import NO_RANK, build_ranks, find_last_merges
 from tokenmill.models.bpe.symbols import NO_ID, Symbols, read_bytes
 from tokenmill.spec.models import Affixes, Bpe
 from tokenmill.spec.spelling import BYTE_CHARACTERS, BYTE_LEVEL, BYTE_OF
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.sections import Words
-from tokenmill.text.bits import multibyte_leads
+from tokenmill.text.bits import mask_multibyte_leads
 from tokenmill.text.hashing import StringIndex
 from tokenmill.text.strings import Strings
 from tokenmill.types import Array, Bits, Bytes, Ids, Int32s, Int64s
@@ -46,20 +46,20 @@ class BpeEncoder(WordEncoder):
         self._unk_token, vocab, affixes = model.unk_token, model.vocab, model.affixes
         if max(len(model.merges), max(vocab.values(), default=0)) >= MAX_VOCABULARY:
             raise TokenmillError(f"this tokenizer is past tokenmill's limit of {MAX_VOCABULARY:,} ids or merges")
-        self._symbols, merges = Symbols.of(model, hidden), merge_ids(model, affixes, hidden)
-        self.stand_ins, self._said_dropped = self._symbols.stand_ins, False
+        self._symbols, merges = Symbols.of(model, hidden), tabulate_merges(model, affixes, hidden)
+        self.fallback_ids, self._said_dropped = self._symbols.fallback_ids, False
         # In a plain model a merged token is just its characters. That fails where a word's edges matter, a character's
-        # stand-in may merge, or tokens share an id.
+        # fallback token may merge, or tokens share an id.
         is_plain = not (
-            any(affixes) or np.isin(merges[:, :2], self.stand_ins).any() or len(set(vocab.values())) < len(vocab)
+            any(affixes) or np.isin(merges[:, :2], self.fallback_ids).any() or len(set(vocab.values())) < len(vocab)
         )
         whole = vocab if model.ignore_merges else {}
         if is_plain and (model.ignore_merges or len(merges) > len(vocab)):
-            merges, unmade = _needed(self._symbols, merges, vocab)
+            merges, unmade = _find_needed_merges(self._symbols, merges, vocab)
             whole = unmade if model.ignore_merges else {}
         whole = {token: index for token, index in whole.items() if index not in hidden}
-        self._ranks, self._whole = ranks_of(merges), _WholeWords(whole)
-        self._seams = seams_of(vocab, merges) if is_plain and not model.ignore_merges else None
+        self._ranks, self._whole = build_ranks(merges), _WholeWords(whole)
+        self._joinable_pairs = find_joinable_pairs(vocab, merges) if is_plain and not model.ignore_merges else None
         byte_ids = np.array([self._symbols.id_of(character) for character in BYTE_CHARACTERS], np.int32)
         self._by_bytes = None
         if is_plain and NO_ID not in byte_ids:
@@ -69,9 +69,9 @@ class BpeEncoder(WordEncoder):
             self._by_bytes = byte_ids, _WholeWords(compact)
 
     def add_cuts(self, pipeline: Pipeline) -> None:
-        if self._seams is not None:
-            ids = np.array([self._symbols.id_of(piece.decode(errors="ignore")) for piece in pipeline.spelling])
-            add_safe_cuts(pipeline, self._seams, (ids != NO_ID) | (self._symbols.byte_ids != NO_ID).all())
+        if self._joinable_pairs is not None:
+            ids = np.array([self._symbols.id_of(piece.decode(errors="ignore")) for piece in pipeline.byte_map])
+            add_safe_cuts(pipeline, self._joinable_pairs, (ids != NO_ID) | (self._symbols.byte_ids != NO_ID).all())
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
         return self.encode_counting(words)[:2]
@@ -81,20 +81,20 @@ class BpeEncoder(WordEncoder):
         symbols, offsets, dropped, example = self._symbols.read(words, self._whole.find(words))
         if self._unk_token is not None and dropped.any():
             raise TextError(
-                f"cannot encode {_name(example)}: it needs the unknown token {self._unk_token!r}, which the BPE "
-                "vocabulary lacks; add that token to the vocabulary"
+                f"cannot encode {_describe_character(example)}: it needs the unknown token {self._unk_token!r}, "
+                "which the BPE vocabulary lacks; add that token to the vocabulary"
             )
         if not self._said_dropped and dropped.any():
             self._said_dropped = True
             progress.note(
-                f"this tokenizer has no token for {_name(example)}, no byte fallback for it and no unknown token; "
-                "such characters are left out, as in the tokenizers library"
+                f"this tokenizer has no token for {_describe_character(example)}, no byte fallback for it and no "
+                "unknown token; such characters are left out, as in the tokenizers library"
             )
         return *self._merged(symbols, offsets, np.diff(offsets)), dropped
 
     def encode_compact(self, words: Strings, pipeline: Pipeline) -> tuple[Ids, Int64s]:
-        """In a byte-level vocabulary each byte is a symbol, so the words need not be spelled out."""
-        if not self._by_bytes or pipeline.spelling != BYTE_LEVEL:
+        """In a byte-level vocabulary each byte is a symbol, so the byte map need not be applied."""
+        if not self._by_bytes or pipeline.byte_map != BYTE_LEVEL:
             return super().encode_compact(words, pipeline)
         symbols, whole, lengths = read_bytes(words, self._by_bytes[0]), self._by_bytes[1].find(words), words.lengths
         found = np.flatnonzero(whole != NO_ID)
@@ -106,12 +106,12 @@ class BpeEncoder(WordEncoder):
         return symbols[: offsets[-1]].view(np.uint32), offsets
 
 
-def _name(code: int) -> str:
+def _describe_character(code: int) -> str:
     byte = BYTE_CHARACTERS.index(chr(code)) if code > 0xFF and chr(code) in BYTE_CHARACTERS else None
     return f"U+{code:04X}" + ("" if byte is None else f" (in a byte-level vocabulary, the byte 0x{byte:02X})")
 
 
-def merge_ids(model: Bpe, affixes: Affixes, hidden: frozenset[int]) -> Int32s:
+def tabulate_merges(model: Bpe, affixes: Affixes, hidden: frozenset[int]) -> Int32s:
     """Left id, right id and resulting id, by rank."""
     lefts, rights = (list(map(itemgetter(side), model.merges)) for side in (0, 1))
     columns = lefts, rights, map(affixes.join if affixes.prefix else add, lefts, rights)
@@ -119,7 +119,7 @@ def merge_ids(model: Bpe, affixes: Affixes, hidden: frozenset[int]) -> Int32s:
     return merges[~np.isin(merges[:, 2], list(hidden))]
 
 
-def _needed(symbols: Symbols, merges: Int32s, vocab: dict[str, int]) -> tuple[Int32s, dict[str, int]]:
+def _find_needed_merges(symbols: Symbols, merges: Int32s, vocab: dict[str, int]) -> tuple[Int32s, dict[str, int]]:
     """The merges that can happen, and the tokens that they may fail to make of their own text, in a plain model.
 
     Of Llama 3's 280,000 merges that leaves 127,000, and under 1,000 tokens. Tables of that size stay in the cache.
@@ -127,14 +127,14 @@ def _needed(symbols: Symbols, merges: Int32s, vocab: dict[str, int]) -> tuple[In
     tokens, ids = Strings.of(vocab), np.fromiter(vocab.values(), np.int32)
     is_tried = tokens.lengths <= _LONGEST_TRIED
     read, offsets, *_ = symbols.read(tokens, np.where(is_tried, NO_ID, ids))
-    last = last_merges(ranks_of(merges), read, offsets, ids)
+    last = find_last_merges(build_ranks(merges), read, offsets, ids)
     is_needed = np.isin(merges[:, 2], ids[~is_tried])
     is_needed[last[last != NO_RANK]] = True
     unmade = np.flatnonzero(last == NO_RANK)
     return merges[is_needed], dict(zip(tokens.take(unmade).to_list(), ids[unmade].tolist(), strict=True))
 
 
-def seams_of(vocab: dict[str, int], merges: Int32s) -> set[tuple[str, str]]:
+def find_joinable_pairs(vocab: dict[str, int], merges: Int32s) -> set[tuple[str, str]]:
     """The pairs of characters that some merge joins: `th` + `ere` joins `h` and `e`."""
     firsts, lasts = np.full((2, max(vocab.values(), default=0) + 1), "", object)
     ids = np.fromiter(vocab.values(), np.int64)
@@ -142,17 +142,17 @@ def seams_of(vocab: dict[str, int], merges: Int32s) -> set[tuple[str, str]]:
     return set(zip(lasts[merges[:, 0]].tolist(), firsts[merges[:, 1]].tolist(), strict=True))
 
 
-def add_safe_cuts(pipeline: Pipeline, seams: set[tuple[str, str]], sure: Array) -> None:
+def add_safe_cuts(pipeline: Pipeline, joinable_pairs: set[tuple[str, str]], sure: Array) -> None:
     """Has `pipeline` cut between any two bytes that are `sure` to become symbols, and that no merge joins.
 
     Two symbols end up in one token only through a merge whose left part ends with the one and whose right part
     starts with the other. Without such a merge, both sides encode on their own.
     """
-    compact = {piece.decode(errors="ignore"): bytes([byte]) for byte, piece in enumerate(pipeline.spelling)}
-    seen = {each: compact.get(each) or each.encode() or b"\0" for each in set(chain.from_iterable(seams))}
+    compact = {piece.decode(errors="ignore"): bytes([byte]) for byte, piece in enumerate(pipeline.byte_map)}
+    seen = {each: compact.get(each) or each.encode() or b"\0" for each in set(chain.from_iterable(joinable_pairs))}
     cuts = np.outer(sure, sure).astype(np.uint8)  # By the byte after, then the byte before.
-    cuts[[seen[after][0] for _, after in seams], [seen[before][-1] for before, _ in seams]] = False
-    if pipeline.spelling != BYTE_LEVEL:
+    cuts[[seen[after][0] for _, after in joinable_pairs], [seen[before][-1] for before, _ in joinable_pairs]] = False
+    if pipeline.byte_map != BYTE_LEVEL:
         cuts[0x80:0xC0] = False  # Never inside a character.
 
     def cut(words: Words) -> Words:
@@ -170,7 +170,7 @@ def _cut(text: Bytes, size: int, cuts: Bytes, skip_ascii: bool, starts: Bits) ->
     A pipeline that splits leaves ASCII words short enough; Chinese and Japanese ones are whole clauses.
     """
     for base in range(0, size, BLOCK):
-        if skip_ascii and not multibyte_leads(text, base, size):
+        if skip_ascii and not mask_multibyte_leads(text, base, size):
             continue
         mask = load8(cuts, load64(text, base - 1) & 0xFFFF) if base else 0
         for bit in range(1, BLOCK):

@@ -1,6 +1,6 @@
 """The merge loop of BPE training. A merge costs its occurrences, whatever the length of the words.
 
-All words lie in one array of cells, with a gap between each two. A token covers a stretch of cells, and the first and
+All words lie in one array of cells, with a gap between each two. A token covers a range of cells, and the first and
 the last hold its id. Each pair of tokens owns a slice of an arena that lists, in order, where it has occurred.
 
 Nothing is updated when an occurrence is destroyed. A pair gets all its occurrences at once, when the younger of its
@@ -29,7 +29,7 @@ HALF = 32  # A pair is `left << HALF | right`, and a slice of the arena `start <
 LOW_HALF = (1 << HALF) - 1
 TOKENS, QUEUED, _ARENA_USED, _NEXT_SYMBOL, EXHAUSTED, _COUNTERS = range(6)
 _WEIGHT_BLOCK_BITS = 6
-_LOOK_AHEAD = 12
+_PREFETCH_DISTANCE = 12
 VISITS_PER_CALL = 1 << 23
 _HASH_BASE = 0x2545F4914F6CDD1D
 
@@ -42,7 +42,7 @@ COUNT, PAIR, SLICE, ENTRY = range(4)  # An entry is a count, two ids in one numb
 _ARITY = 4
 
 
-class Spelled(NamedTuple):
+class SymbolText(NamedTuple):
     """A token as the merge loop sees it: `text` as it starts a word, and `tail` as it is joined to another."""
 
     text: str
@@ -58,7 +58,7 @@ class Cells(NamedTuple):
     counts: Int64s  # Of each word, in rising order within each language.
 
 
-class Layout(NamedTuple):
+class CellLayout(NamedTuple):
     cells: Int32s
     # Words are ordered by count, so that equal counts form a few long bands.
     band_ends: Int64s
@@ -71,7 +71,7 @@ class TokenTable(NamedTuple):
     lengths: Int64s  # In characters.
     lefts: Int32s
     rights: Int32s
-    # Polynomial hashes of the spellings, to tell a forbidden one before it is merged.
+    # Polynomial hashes of the tokens' texts, to tell a forbidden one before it is merged.
     text_hashes: Int64s
     tail_hashes: Int64s
     tail_scales: Int64s
@@ -109,25 +109,25 @@ class Scratch(NamedTuple):
 class Merger:
     """Yields the merges in order. The n-th makes the token numbered `len(symbols) + n`."""
 
-    def __init__(self, words: Cells, symbols: list[Spelled], recipe: Recipe) -> None:
+    def __init__(self, words: Cells, symbols: list[SymbolText], recipe: Recipe) -> None:
         cells, word_ends, counts = words
         band_lasts = np.flatnonzero(np.diff(counts, append=-1))
         band_ends = np.append(word_ends[band_lasts], len(cells))
         block_bands = np.searchsorted(band_ends, np.arange(0, len(cells), 1 << _WEIGHT_BLOCK_BITS), side="right")
-        self._words = Layout(cells, band_ends, np.append(counts[band_lasts], 0), block_bands.astype(np.int32))
+        self._words = CellLayout(cells, band_ends, np.append(counts[band_lasts], 0), block_bands.astype(np.int32))
         texts = [symbol.text for symbol in symbols] if recipe.words_per_token else []
         self._tokens = TokenTable(
             np.ones(len(symbols), np.int32),
             np.array([symbol.length for symbol in symbols], np.int64),
             np.zeros(len(symbols), np.int32),
             np.zeros(len(symbols), np.int32),
-            _hashes(symbol.text for symbol in symbols),
-            _hashes(symbol.tail for symbol in symbols),
-            _wrapped(pow(_HASH_BASE, len(symbol.tail), 1 << 64) for symbol in symbols),
+            _hash_texts(symbol.text for symbol in symbols),
+            _hash_texts(symbol.tail for symbol in symbols),
+            _wrap_to_int64(pow(_HASH_BASE, len(symbol.tail), 1 << 64) for symbol in symbols),
             np.array([len(text.translate(_AS_SPACES).split()) for text in texts], np.int32),
             np.array([_KINDS.get(text[:1], _OTHER) for text in texts], np.int32),
             np.array([_KINDS.get(text[-1:], _OTHER) for text in texts], np.int32),
-            np.sort(_hashes([*BYTE_TOKENS, *recipe.reserved])),
+            np.sort(_hash_texts([*BYTE_TOKENS, *recipe.reserved])),
             recipe.words_per_token or UNLIMITED,
             min(recipe.max_token_length or UNLIMITED, UNLIMITED),
             min(max(recipe.min_frequency, 1), UNLIMITED),
@@ -142,7 +142,7 @@ class Merger:
         """Up to `wanted` more merges: fewer if the pairs run out."""
         counters = self._pairs.counters
         target = int(counters[TOKENS]) + wanted
-        grown: dict[str, Any] = {name: _grown(getattr(self._tokens, name), target) for name in _BY_TOKEN}
+        grown: dict[str, Any] = {name: _resize(getattr(self._tokens, name), target) for name in _BY_TOKEN}
         self._tokens = self._tokens._replace(**grown)
         places = np.empty((2, len(self._words.cells)), np.uint32)
         others = np.empty((2, len(self._words.cells)), np.int32)
@@ -151,7 +151,7 @@ class Merger:
         if counters[_NEXT_SYMBOL] < self._symbols:
             self._queue_first_pairs(scratch)
         while (made := int(counters[TOKENS])) < target and not counters[EXHAUSTED]:
-            self._make_room(target)
+            self._ensure_capacity(target)
             self._step(scratch, target)
             new = slice(made, counters[TOKENS])
             phase.advance(int(counters[TOKENS]) - made)
@@ -164,15 +164,15 @@ class Merger:
         ends = np.zeros(self._symbols + 1, np.int64)
         _group_by_symbol(self._words.cells, ends, self._pairs.arena)
         while self._pairs.counters[_NEXT_SYMBOL] < self._symbols:
-            self._make_room(self._symbols)
+            self._ensure_capacity(self._symbols)
             _queue_symbols(self._words, self._tokens, self._pairs, scratch, ends)
 
-    def _make_room(self, tokens: int) -> None:
+    def _ensure_capacity(self, tokens: int) -> None:
         """One step queues at most two pairs for each token."""
         needed = (int(self._pairs.counters[QUEUED]) + 2 * tokens + 1) * ENTRY
         if needed > len(self._pairs.queue):
             queue = self._pairs.queue[: self._pairs.counters[QUEUED] * ENTRY]
-            self._pairs = self._pairs._replace(queue=_grown(queue, max(2 * needed, len(self._words.cells) // 2)))
+            self._pairs = self._pairs._replace(queue=_resize(queue, max(2 * needed, len(self._words.cells) // 2)))
 
 
 def check_size(cells: int, recipe: Recipe) -> None:
@@ -183,25 +183,25 @@ def check_size(cells: int, recipe: Recipe) -> None:
         )
 
 
-def _grown(array: Array, size: int) -> Array:
+def _resize(array: Array, size: int) -> Array:
     grown = np.empty(size, array.dtype)
     kept = min(len(array), size)
     grown[:kept] = array[:kept]
     return grown
 
 
-def _wrapped(numbers: Iterable[int]) -> Int64s:
+def _wrap_to_int64(numbers: Iterable[int]) -> Int64s:
     return np.fromiter(numbers, np.uint64).view(np.int64)
 
 
-def _hashes(texts: Iterable[str]) -> Int64s:
+def _hash_texts(texts: Iterable[str]) -> Int64s:
     def hash_of(text: str) -> int:
         state = 0
         for character in text:
             state = (state * _HASH_BASE + ord(character) + 1) % (1 << 64)
         return state
 
-    return _wrapped(map(hash_of, texts))
+    return _wrap_to_int64(map(hash_of, texts))
 
 
 @kernel
@@ -222,10 +222,10 @@ def _group_by_symbol(cells: Int32s, ends: Int64s, arena: Ids) -> None:
 
 
 @kernel
-def _queue_symbols(words: Layout, tokens: TokenTable, pairs: Pairs, scratch: Scratch, ends: Int64s) -> None:
+def _queue_symbols(words: CellLayout, tokens: TokenTable, pairs: Pairs, scratch: Scratch, ends: Int64s) -> None:
     """Queues the pairs of one symbol after another, until the queue must grow or a signal should be heard."""
     visits = 0
-    while pairs.counters[_NEXT_SYMBOL] < len(ends) - 1 and has_room(pairs) and visits < VISITS_PER_CALL:
+    while pairs.counters[_NEXT_SYMBOL] < len(ends) - 1 and has_capacity(pairs) and visits < VISITS_PER_CALL:
         symbol = pairs.counters[_NEXT_SYMBOL]
         start = ends[symbol - 1] if symbol else 0
         count = ends[symbol] - start
@@ -238,10 +238,10 @@ def _queue_symbols(words: Layout, tokens: TokenTable, pairs: Pairs, scratch: Scr
 
 
 @kernel
-def _merge_some(words: Layout, tokens: TokenTable, pairs: Pairs, scratch: Scratch, target: int) -> None:
+def _merge_some(words: CellLayout, tokens: TokenTable, pairs: Pairs, scratch: Scratch, target: int) -> None:
     """Merges until there are `target` tokens, the queue must grow, or progress is due. `counters` has the state."""
     counters, queue, visits = pairs.counters, pairs.queue, 0
-    while counters[TOKENS] < target and has_room(pairs) and visits < VISITS_PER_CALL:
+    while counters[TOKENS] < target and has_capacity(pairs) and visits < VISITS_PER_CALL:
         if not counters[QUEUED]:
             counters[EXHAUSTED] = True
             return
@@ -261,12 +261,12 @@ def _merge_some(words: Layout, tokens: TokenTable, pairs: Pairs, scratch: Scratc
 
 
 @inline
-def has_room(pairs: Pairs) -> bool:
+def has_capacity(pairs: Pairs) -> bool:
     return bool((pairs.counters[QUEUED] + 2 * pairs.counters[TOKENS] + 1) * ENTRY <= len(pairs.queue))
 
 
 @inline
-def weight_at(words: Layout, place: int) -> int:
+def get_weight(words: CellLayout, place: int) -> int:
     band = words.block_bands[unsigned(place >> _WEIGHT_BLOCK_BITS)]
     while place >= words.band_ends[unsigned(band)]:
         band += 1
@@ -275,16 +275,16 @@ def weight_at(words: Layout, place: int) -> int:
 
 
 @inline
-def recount(words: Layout, arena: Ids, left: int, right: int, span: int, start: int, size: int) -> tuple[int, int]:
+def recount(words: CellLayout, arena: Ids, left: int, right: int, span: int, start: int, size: int) -> tuple[int, int]:
     """Drops the dead occurrences from a slice. A cell's id only ever grows, so it cannot come back to life."""
     count = kept = 0
     for index in range(size):
-        prefetch(words.cells, arena[unsigned(start + min(index + _LOOK_AHEAD, size - 1))] * 4)
+        prefetch(words.cells, arena[unsigned(start + min(index + _PREFETCH_DISTANCE, size - 1))] * 4)
         place = arena[unsigned(start + index)] + 0
         alive = (words.cells[unsigned(place)] == left) & (words.cells[unsigned(place + span)] == right)
         arena[unsigned(start + kept)] = place
         kept += alive
-        count += weight_at(words, place) * alive
+        count += get_weight(words, place) * alive
     return count, kept
 
 
@@ -323,12 +323,12 @@ def _define_superword(tokens: TokenTable, token: int, left: int, right: int) -> 
 
 @inline
 def merge_pair(
-    words: Layout, tokens: TokenTable, pairs: Pairs, scratch: Scratch, token: int, start: int, size: int
+    words: CellLayout, tokens: TokenTable, pairs: Pairs, scratch: Scratch, token: int, start: int, size: int
 ) -> None:
     cells, left, span = words.cells, tokens.lefts[token], tokens.spans[token]
     lefts = rights = 0
     for index in range(size):
-        prefetch(cells, pairs.arena[unsigned(start + min(index + _LOOK_AHEAD, size - 1))] * 4)
+        prefetch(cells, pairs.arena[unsigned(start + min(index + _PREFETCH_DISTANCE, size - 1))] * 4)
         place = pairs.arena[unsigned(start + index)] + 0
         if cells[unsigned(place)] != left:  # The occurrence before overlapped this one, as in `aaa`.
             continue
@@ -348,7 +348,14 @@ def merge_pair(
 
 @subroutine
 def _queue_pairs(
-    words: Layout, tokens: TokenTable, pairs: Pairs, scratch: Scratch, token: int, is_left: bool, count: int, at: int
+    words: CellLayout,
+    tokens: TokenTable,
+    pairs: Pairs,
+    scratch: Scratch,
+    token: int,
+    is_left: bool,
+    count: int,
+    at: int,
 ) -> int:
     """Sorts `count` new pairs of `token` by their other token into the arena from `at`. Returns where they end."""
     places = scratch.right_places if is_left else scratch.left_places
@@ -359,7 +366,7 @@ def _queue_pairs(
         scratch.seen[unsigned(distinct)] = other
         distinct += sizes[other] == 0
         sizes[other] += 1
-        weights[other] += weight_at(words, places[index] + 0)
+        weights[other] += get_weight(words, places[index] + 0)
     for index in range(distinct):
         partner = scratch.seen[index]
         size, sizes[partner] = sizes[partner], at
@@ -382,7 +389,7 @@ def _queue_pairs(
 
 
 @inline
-def _leads(queue: Int64s, node: int, count: int, pair: int) -> bool:
+def _outranks(queue: Int64s, node: int, count: int, pair: int) -> bool:
     """The higher count wins, then the smaller left id, then the smaller right id."""
     own_count, own_pair = queue[unsigned(node * ENTRY + COUNT)], queue[unsigned(node * ENTRY + PAIR)]
     return bool((own_count > count) | (own_count == count) & (own_pair < pair))
@@ -403,7 +410,7 @@ def push(queue: Int64s, size: int, count: int, pair: int, places: int) -> None:
     node = size
     while node:
         parent = (node - 1) // _ARITY
-        if _leads(queue, parent, count, pair):
+        if _outranks(queue, parent, count, pair):
             break
         _move(queue, node, parent)
         node = parent
@@ -416,9 +423,9 @@ def replace_head(queue: Int64s, size: int, count: int, pair: int, places: int) -
     while node * _ARITY + 1 < size:
         best = first = node * _ARITY + 1
         for child in range(first + 1, min(first + _ARITY, size)):
-            if _leads(queue, child, queue[best * ENTRY + COUNT], queue[best * ENTRY + PAIR]):
+            if _outranks(queue, child, queue[best * ENTRY + COUNT], queue[best * ENTRY + PAIR]):
                 best = child
-        if not _leads(queue, best, count, pair):
+        if not _outranks(queue, best, count, pair):
             break
         _move(queue, node, best)
         node = best

@@ -4,7 +4,7 @@ The languages lie one after another in the cells of `merge.py`. So within a pair
 order, each language has a range of its own. Each has a queue too, and one more queue holds the counts over all
 languages, for the ordinary merges at the start. The plain queue only passes new pairs on to these.
 
-Of equally frequent pairs the one that is spelled last wins, as in `tokenizers.trainers.ParityBpeTrainer`.
+Of equally frequent pairs the one whose text sorts last wins, as in `tokenizers.trainers.ParityBpeTrainer`.
 """
 
 from typing import NamedTuple
@@ -25,18 +25,18 @@ from tokenmill.models.bpe.merge import (
     SLICE,
     TOKENS,
     VISITS_PER_CALL,
+    CellLayout,
     Cells,
-    Layout,
     Merger,
     Pairs,
     Scratch,
-    Spelled,
+    SymbolText,
     TokenTable,
     define_token,
-    has_room,
+    get_weight,
+    has_capacity,
     merge_pair,
     recount,
-    weight_at,
 )
 from tokenmill.text.strings import offsets_of
 from tokenmill.types import Floats, Int32s, Int64s
@@ -59,14 +59,14 @@ class _Queues(NamedTuple):
     entries: Int64s
     sizes: Int64s
     starts: Int64s
-    # To break ties: a token is spelled by its span of `symbols`, from its origin.
+    # To break ties: a token's text is its span of `symbols`, from its origin.
     symbols: Int32s
     origins: Int64s
     spans: Int32s
 
 
 class ParityMerger(Merger):
-    def __init__(self, words: Cells, symbols: list[Spelled], recipe: Recipe, parity: Parity) -> None:
+    def __init__(self, words: Cells, symbols: list[SymbolText], recipe: Recipe, parity: Parity) -> None:
         super().__init__(words, symbols, recipe)
         firsts = np.cumsum([0, *parity.words])
         starts = np.append(0, words.word_ends)  # The GAP before each word.
@@ -74,10 +74,10 @@ class ParityMerger(Merger):
         lengths = np.diff(np.append(0, np.cumsum(np.diff(filled) * words.counts))[firsts])
         ratios = np.array(parity.ratios, np.float64)
         self._languages = _Languages(starts[firsts], ratios, lengths, lengths.copy(), len(symbols) + parity.after)
-        spelling = np.concatenate([words.symbols, np.arange(len(symbols), dtype=np.int32)])
+        all_symbols = np.concatenate([words.symbols, np.arange(len(symbols), dtype=np.int32)])
         origins, sizes = len(words.symbols) + np.arange(len(symbols)), np.zeros(len(ratios) + 1, np.int64)
         self._queues = _Queues(
-            np.empty(0, np.int64), sizes, np.zeros(len(sizes) + 1, np.int64), spelling, origins, self._tokens.spans
+            np.empty(0, np.int64), sizes, np.zeros(len(sizes) + 1, np.int64), all_symbols, origins, self._tokens.spans
         )
 
     def _step(self, scratch: Scratch, target: int) -> None:
@@ -92,10 +92,10 @@ class ParityMerger(Merger):
 
 def _grow(queues: _Queues) -> _Queues:
     """Grows the array where it lies, and moves the heaps up in it, so that no entry is held twice."""
-    rooms = np.maximum(np.diff(queues.starts), queues.sizes + queues.sizes // 4 + _MORE_ENTRIES)
-    starts, entries = offsets_of(rooms), queues.entries
+    capacities = np.maximum(np.diff(queues.starts), queues.sizes + queues.sizes // 4 + _MORE_ENTRIES)
+    starts, entries = offsets_of(capacities), queues.entries
     entries.resize(starts[-1] * ENTRY, refcheck=False)
-    for heap in reversed(range(len(rooms))):
+    for heap in reversed(range(len(capacities))):
         old, new, size = queues.starts[heap] * ENTRY, starts[heap] * ENTRY, queues.sizes[heap] * ENTRY
         entries[new : new + size] = entries[old : old + size]
     return queues._replace(starts=starts)
@@ -103,7 +103,7 @@ def _grow(queues: _Queues) -> _Queues:
 
 @kernel
 def _merge_some(
-    words: Layout,
+    words: CellLayout,
     tokens: TokenTable,
     pairs: Pairs,
     scratch: Scratch,
@@ -113,10 +113,10 @@ def _merge_some(
 ) -> None:
     """Merges until there are `target` tokens, a queue must grow, or progress is due."""
     counters, visits = pairs.counters, 0
-    while counters[TOKENS] < target and has_room(pairs) and visits < VISITS_PER_CALL:
-        if counters[QUEUED] and not _pass_on(words, tokens, pairs, languages, queues):
+    while counters[TOKENS] < target and has_capacity(pairs) and visits < VISITS_PER_CALL:
+        if counters[QUEUED] and not _distribute_pairs(words, tokens, pairs, languages, queues):
             return
-        heap = _next_heap(languages, queues, counters[TOKENS])
+        heap = _choose_heap(languages, queues, counters[TOKENS])
         if heap == _NONE:
             counters[EXHAUSTED] = True
             return
@@ -126,21 +126,23 @@ def _merge_some(
         count = _count_in(words, tokens, pairs, languages, heap, pair, start, start + size)
         visits += size
         if tokens.min_count <= count < queued:
-            _sink(queues, heap, count, pair, places)
+            _sift_down(queues, heap, count, pair, places)
             continue
         queues.sizes[heap] -= 1
         last = head + queues.sizes[heap] * ENTRY
-        _sink(queues, heap, queues.entries[last + COUNT], queues.entries[last + PAIR], queues.entries[last + SLICE])
+        _sift_down(
+            queues, heap, queues.entries[last + COUNT], queues.entries[last + PAIR], queues.entries[last + SLICE]
+        )
         if count == queued and define_token(tokens, counters[TOKENS], left, right):
             _, size = recount(words, pairs.arena, left, right, tokens.spans[left], start, size)
             queues.origins[counters[TOKENS]] = pairs.arena[start]
-            _shorten(words, pairs, languages, tokens.spans[counters[TOKENS]], start, size)
+            _subtract_savings(words, pairs, languages, tokens.spans[counters[TOKENS]], start, size)
             merge_pair(words, tokens, pairs, scratch, counters[TOKENS], start, size)
             counters[TOKENS] += 1
 
 
 @subroutine
-def _next_heap(languages: _Languages, queues: _Queues, token: int) -> int:
+def _choose_heap(languages: _Languages, queues: _Queues, token: int) -> int:
     """The queue that gives the next merge. A language that has run out of pairs leaves its turns to the others."""
     if token < languages.parity_from and queues.sizes[len(languages.ratios)]:
         return len(languages.ratios)
@@ -154,7 +156,9 @@ def _next_heap(languages: _Languages, queues: _Queues, token: int) -> int:
 
 
 @subroutine
-def _pass_on(words: Layout, tokens: TokenTable, pairs: Pairs, languages: _Languages, queues: _Queues) -> bool:
+def _distribute_pairs(
+    words: CellLayout, tokens: TokenTable, pairs: Pairs, languages: _Languages, queues: _Queues
+) -> bool:
     """Moves the new pairs to the queues of the languages that have them. Returns False if one must grow first."""
     is_full = False
     while pairs.counters[QUEUED] and not is_full:
@@ -168,7 +172,7 @@ def _pass_on(words: Layout, tokens: TokenTable, pairs: Pairs, languages: _Langua
         while index < stop:
             count = 0
             while index < stop and pairs.arena[index] < languages.bounds[language + 1]:
-                count += weight_at(words, pairs.arena[index] + 0)
+                count += get_weight(words, pairs.arena[index] + 0)
                 index += 1
             if count >= tokens.min_count:
                 is_full |= _push(queues, language, count, pair, places)
@@ -178,7 +182,14 @@ def _pass_on(words: Layout, tokens: TokenTable, pairs: Pairs, languages: _Langua
 
 @subroutine
 def _count_in(
-    words: Layout, tokens: TokenTable, pairs: Pairs, languages: _Languages, heap: int, pair: int, start: int, stop: int
+    words: CellLayout,
+    tokens: TokenTable,
+    pairs: Pairs,
+    languages: _Languages,
+    heap: int,
+    pair: int,
+    start: int,
+    stop: int,
 ) -> int:
     """How often a pair still occurs in a queue's text.
 
@@ -195,12 +206,12 @@ def _count_in(
         if place >= end:
             break
         if words.cells[place] == left and words.cells[place + tokens.spans[left]] == right:
-            count += weight_at(words, place)
+            count += get_weight(words, place)
     return count
 
 
 @subroutine
-def _shorten(words: Layout, pairs: Pairs, languages: _Languages, span: int, start: int, size: int) -> None:
+def _subtract_savings(words: CellLayout, pairs: Pairs, languages: _Languages, span: int, start: int, size: int) -> None:
     """Takes from each language's length the tokens that a merge will save. `aaa` has two pairs, and saves one."""
     language = free = 0
     for index in range(start, start + size):
@@ -208,12 +219,12 @@ def _shorten(words: Layout, pairs: Pairs, languages: _Languages, span: int, star
         while place >= languages.bounds[language + 1]:
             language += 1
         if place >= free:
-            languages.lengths[language] -= weight_at(words, place)
+            languages.lengths[language] -= get_weight(words, place)
             free = place + span
 
 
 @subroutine
-def _is_spelled_later(queues: _Queues, pair: int, other: int) -> bool:
+def _sorts_later(queues: _Queues, pair: int, other: int) -> bool:
     """Compares the left tokens, or else the right ones. Symbols are numbered in the order of their code points."""
     shift = HALF if pair >> HALF != other >> HALF else 0
     token, rival = pair >> shift & LOW_HALF, other >> shift & LOW_HALF
@@ -225,10 +236,10 @@ def _is_spelled_later(queues: _Queues, pair: int, other: int) -> bool:
 
 
 @inline
-def _leads(queues: _Queues, at: int, count: int, pair: int) -> bool:
+def _outranks(queues: _Queues, at: int, count: int, pair: int) -> bool:
     if queues.entries[at + COUNT] != count:
         return bool(queues.entries[at + COUNT] > count)
-    return _is_spelled_later(queues, queues.entries[at + PAIR], pair)
+    return _sorts_later(queues, queues.entries[at + PAIR], pair)
 
 
 @inline
@@ -242,7 +253,7 @@ def _push(queues: _Queues, heap: int, count: int, pair: int, places: int) -> boo
     entries, first, node = queues.entries, queues.starts[heap], queues.sizes[heap]
     while node:
         parent = (first + (node - 1) // 2) * ENTRY
-        if _leads(queues, parent, count, pair):
+        if _outranks(queues, parent, count, pair):
             break
         _put(entries, (first + node) * ENTRY, entries[parent + COUNT], entries[parent + PAIR], entries[parent + SLICE])
         node = (node - 1) // 2
@@ -252,15 +263,15 @@ def _push(queues: _Queues, heap: int, count: int, pair: int, places: int) -> boo
 
 
 @subroutine
-def _sink(queues: _Queues, heap: int, count: int, pair: int, places: int) -> None:
+def _sift_down(queues: _Queues, heap: int, count: int, pair: int, places: int) -> None:
     """Replaces the head of a queue, and moves the new entry down to its place."""
     entries, first, size, node = queues.entries, queues.starts[heap], queues.sizes[heap], 0
     while 2 * node + 1 < size:
         child = 2 * node + 1
         at = (first + child) * ENTRY
-        if child + 1 < size and _leads(queues, at + ENTRY, entries[at + COUNT], entries[at + PAIR]):
+        if child + 1 < size and _outranks(queues, at + ENTRY, entries[at + COUNT], entries[at + PAIR]):
             child, at = child + 1, at + ENTRY
-        if not _leads(queues, at, count, pair):
+        if not _outranks(queues, at, count, pair):
             break
         _put(entries, (first + node) * ENTRY, entries[at + COUNT], entries[at + PAIR], entries[at + SLICE])
         node = child

@@ -34,7 +34,7 @@ class Ranks(NamedTuple):
     results: Int32s  # By rank, the token that a merge makes.
 
 
-def ranks_of(merges: Int32s) -> Ranks:
+def build_ranks(merges: Int32s) -> Ranks:
     """`merges` has a row of left id, right id and resulting id for each rank. Of equal pairs the last counts."""
     lefts, rights = merges[:, :2].T.astype(np.int64)
     entries = np.sort((lefts << _ID_BITS | rights) << _ID_BITS | np.arange(len(merges)))
@@ -57,26 +57,26 @@ def _fill(ranks: Ranks, entries: Int64s) -> bool:
 
 
 @inline
-def rank_of(ranks: Ranks, left: int, right: int) -> int:
+def find_rank(ranks: Ranks, left: int, right: int) -> int:
     """The rank of a pair, or NO_RANK."""
-    key = key_of(left, right)
-    return rank_at(ranks, slot_of(ranks, key), key)
+    key = pack_key(left, right)
+    return read_rank(ranks, find_slot(ranks, key), key)
 
 
 @inline
-def key_of(left: int, right: int) -> int:
+def pack_key(left: int, right: int) -> int:
     return (left << _ID_BITS | right) << _ID_BITS
 
 
 @inline
-def slot_of(ranks: Ranks, key: int) -> int:
+def find_slot(ranks: Ranks, key: int) -> int:
     """The only slot that can hold a pair."""
     hashed = mix(key, ranks.seed)
-    return _steer(ranks, hashed, ranks.pilots[unsigned(_bucket_of(ranks, hashed))])
+    return _displace(ranks, hashed, ranks.pilots[unsigned(_find_bucket(ranks, hashed))])
 
 
 @inline
-def rank_at(ranks: Ranks, slot: int, key: int) -> int:
+def read_rank(ranks: Ranks, slot: int, key: int) -> int:
     """A slot is [left|right|rank] and a key is [left|right|0].
 
     Their XOR is [0|0|rank] if the slot holds this pair, and is above NO_RANK if not. Then NO_RANK minus it is negative,
@@ -87,12 +87,12 @@ def rank_at(ranks: Ranks, slot: int, key: int) -> int:
 
 
 @inline
-def _bucket_of(ranks: Ranks, hashed: int) -> int:
+def _find_bucket(ranks: Ranks, hashed: int) -> int:
     return hashed >> 32 & len(ranks.pilots) - 1
 
 
 @inline
-def _steer(ranks: Ranks, hashed: int, pilot: int) -> int:
+def _displace(ranks: Ranks, hashed: int, pilot: int) -> int:
     """32 bits of a hash are a fraction of 2**32, so 0x4000_0000 leads a quarter of the way into the table."""
     return shift_right(wrapping_multiply(hashed ^ pilot, _SPREAD), 32) * len(ranks.slots) >> 32
 
@@ -101,7 +101,7 @@ def _steer(ranks: Ranks, hashed: int, pilot: int) -> int:
 def _find_buckets(ranks: Ranks, entries: Int64s, buckets: Int64s) -> None:
     """Fills `buckets` [n] for `entries` [n], which are what slots hold."""
     for index in range(len(entries)):
-        buckets[index] = _bucket_of(ranks, mix(entries[index] & ~NO_RANK, ranks.seed))
+        buckets[index] = _find_bucket(ranks, mix(entries[index] & ~NO_RANK, ranks.seed))
 
 
 @kernel
@@ -115,7 +115,7 @@ def _place_all(ranks: Ranks, entries: Int64s, offsets: Int64s, order: Int64s, ta
                 return False
         ranks.pilots[bucket] = pilot
     for entry in entries:
-        ranks.slots[slot_of(ranks, entry & ~NO_RANK)] = entry
+        ranks.slots[find_slot(ranks, entry & ~NO_RANK)] = entry
     return True
 
 
@@ -123,16 +123,16 @@ def _place_all(ranks: Ranks, entries: Int64s, offsets: Int64s, order: Int64s, ta
 def _claim(ranks: Ranks, entries: Int64s, begin: int, end: int, pilot: int, taken: Bytes) -> bool:
     """Takes the slots to which `pilot` leads some entries: all of them, or none."""
     for index in range(begin, end):
-        slot = _steer(ranks, mix(entries[index] & ~NO_RANK, ranks.seed), pilot)
+        slot = _displace(ranks, mix(entries[index] & ~NO_RANK, ranks.seed), pilot)
         if taken[slot]:
             for earlier in range(begin, index):
-                taken[_steer(ranks, mix(entries[earlier] & ~NO_RANK, ranks.seed), pilot)] = False
+                taken[_displace(ranks, mix(entries[earlier] & ~NO_RANK, ranks.seed), pilot)] = False
             return False
         taken[slot] = True
     return True
 
 
-def last_merges(ranks: Ranks, symbols: Int32s, offsets: Int64s, tokens: Int32s) -> Int32s:
+def find_last_merges(ranks: Ranks, symbols: Int32s, offsets: Int64s, tokens: Int32s) -> Int32s:
     """For the symbols of each of `tokens`, the rank of the merge that ends in it; NO_RANK if they end otherwise.
 
     Several merges may lead to one token: a vocabulary that came from tiktoken lists every way to cut it in two. But
@@ -142,19 +142,19 @@ def last_merges(ranks: Ranks, symbols: Int32s, offsets: Int64s, tokens: Int32s) 
     It overwrites `symbols`, and takes quadratic time in a token's length.
     """
     found = np.full(len(tokens), NO_RANK, np.int32)
-    _find_last_merges(ranks, symbols, offsets, tokens, found)
+    _replay_merges(ranks, symbols, offsets, tokens, found)
     return found
 
 
 @kernel
-def _find_last_merges(ranks: Ranks, symbols: Int32s, offsets: Int64s, tokens: Int32s, found: Int32s) -> None:
+def _replay_merges(ranks: Ranks, symbols: Int32s, offsets: Int64s, tokens: Int32s, found: Int32s) -> None:
     """Merges the symbols of each of `tokens` [n] in place, and fills `found` [n] where that gives the token."""
     for index in range(len(tokens)):
         begin = offsets[index]
         for end in range(offsets[index + 1], begin + 1, -1):
             best, place = NO_RANK, begin
             for at in range(begin, end - 1):
-                rank = rank_of(ranks, symbols[at], symbols[at + 1])
+                rank = find_rank(ranks, symbols[at], symbols[at + 1])
                 if rank < best:
                     best, place = rank, at
             if best == NO_RANK:

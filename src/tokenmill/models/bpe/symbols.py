@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import load8, unsigned
-from tokenmill.models.alphabet import CONTINUES, ENDS, ROLES, role_of, spell
+from tokenmill.models.alphabet import CONTINUES, ENDS, ROLES, add_affixes, get_role
 from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe
 from tokenmill.text.strings import Strings
 from tokenmill.text.utf8 import read_character
@@ -31,12 +31,12 @@ class Symbols(NamedTuple):
         unknown = (model.unknown_ids or [NO_ID])[0]
         # Where nothing else could stand for it, a special token of one character has to stand for itself.
         replaceable = unknown != NO_ID or (byte_ids != NO_ID).all()
-        characters = character_ids(model.vocab, affixes, hidden if replaceable else frozenset())
+        characters = index_characters(model.vocab, affixes, hidden if replaceable else frozenset())
         lengths = len(affixes.prefix.encode()), len(affixes.suffix.encode())
         return cls(characters, byte_ids, Strings.of(affixes).text, *lengths, unknown, model.fuse_unk)
 
     @property
-    def stand_ins(self) -> list[int]:
+    def fallback_ids(self) -> list[int]:
         return [index for index in (*self.byte_ids.tolist(), self.unknown) if index != NO_ID]
 
     def id_of(self, character: str) -> int:
@@ -56,13 +56,13 @@ class Symbols(NamedTuple):
         return symbols, offsets, dropped, example
 
 
-def character_ids(vocab: dict[str, int], affixes: Affixes, hidden: frozenset[int]) -> Int32s:
-    longest = len(spell(affixes, "x", CONTINUES + ENDS))
+def index_characters(vocab: dict[str, int], affixes: Affixes, hidden: frozenset[int]) -> Int32s:
+    longest = len(add_affixes(affixes, "x", CONTINUES + ENDS))
     short, places = [token for token in vocab if len(token) <= longest], {}
     for role in range(ROLES):
-        start, length = len(spell(affixes, "", role & CONTINUES)), len(spell(affixes, "x", role))
+        start, length = len(add_affixes(affixes, "", role & CONTINUES)), len(add_affixes(affixes, "x", role))
         for token in (token for token in short if len(token) == length):
-            if token == spell(affixes, token[start], role) and vocab[token] not in hidden:
+            if token == add_affixes(affixes, token[start], role) and vocab[token] not in hidden:
                 places[ord(token[start]) * ROLES + role] = vocab[token]
     table = np.full(max(places, default=0) + 1, NO_ID, np.int32)
     table[list(places)] = list(places.values())
@@ -114,7 +114,7 @@ def _read_symbols(
     position, dropped, example, owes_unknown = begin, 0, 0, False
     while position < end:
         code, width = read_character(text, position)
-        role = role_of(position, width, begin, end)
+        role = get_role(position, width, begin, end)
         place = code * ROLES + role
         if place < len(model.character_ids) and model.character_ids[place] != NO_ID:
             if owes_unknown:

@@ -14,14 +14,14 @@ from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import prefetch, unsigned
-from tokenmill.models.algorithms import MAX_VOCABULARY, Recipe, Speller, WordEncoder
-from tokenmill.models.alphabet import ROLES, by_frequency, choose_alphabet, count_characters, role_of, spell
-from tokenmill.models.bpe.encode import BpeEncoder, merge_ids
-from tokenmill.models.bpe.merge import GAP, Cells, Merger, Spelled, check_size
-from tokenmill.models.bpe.ranks import NO_RANK, last_merges, ranks_of
-from tokenmill.models.bpe.symbols import NO_ID, character_ids
+from tokenmill.models.algorithms import MAX_VOCABULARY, Decomposer, Recipe, WordEncoder
+from tokenmill.models.alphabet import ROLES, add_affixes, choose_alphabet, count_characters, get_role, rank_characters
+from tokenmill.models.bpe.encode import BpeEncoder, tabulate_merges
+from tokenmill.models.bpe.merge import GAP, Cells, Merger, SymbolText, check_size
+from tokenmill.models.bpe.ranks import NO_RANK, build_ranks, find_last_merges
+from tokenmill.models.bpe.symbols import NO_ID, index_characters
 from tokenmill.models.pruning import count_uses
-from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe, Model, numbered
+from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe, Model, number_tokens
 from tokenmill.spec.steps import SPACE
 from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.text.utf8 import read_character
@@ -37,12 +37,12 @@ _MORE_PER_PARITY_BYTE = 8  # A copy of the cells, and the languages' queues.
 BYTES_PER_TOKEN = 800  # The finished vocabulary is checked in tokenmill's encoder and in the library's at once.
 _BYTES_PER_TOKEN_BYTE = 5  # In a large vocabulary, tokens are nearly as long as words.
 _SKIPPED = -2
-_LOOK_AHEAD = 8
+_PREFETCH_DISTANCE = 8
 
 _WORDS_PER_TASK = 1 << 16
 
 
-def memory_needed(words: int, size: int, recipe: Recipe) -> int:
+def estimate_memory(words: int, size: int, recipe: Recipe) -> int:
     text = size * _BYTES_PER_BYTE + max(size - words * _LONG_WORD, 0) * _MORE_PER_LONG_BYTE
     text += size * _MORE_PER_PARITY_BYTE * bool(recipe.parity)
     token = BYTES_PER_TOKEN + min(size // max(words, 1), _LONG_WORD) * _BYTES_PER_TOKEN_BYTE
@@ -58,8 +58,8 @@ def fit(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe) -> Bpe:
     affixes, byte_fallback = model.affixes, model.byte_fallback
     with progress.phase("preparing words"):
         alphabet = choose_alphabet(count_characters(words, counts), recipe, byte_fallback=byte_fallback)
-        symbols = symbols_of(alphabet, affixes, words)
-        vocab = numbered(dict.fromkeys([*recipe.reserved, *alphabet, *symbols.values()]))
+        symbols = list_symbols(alphabet, affixes, words)
+        vocab = number_tokens(dict.fromkeys([*recipe.reserved, *alphabet, *symbols.values()]))
         if len(vocab) > recipe.vocab_size:
             raise TokenmillError(
                 f"a vocabulary of {recipe.vocab_size:,} cannot hold the reserved tokens and the characters with their "
@@ -75,20 +75,20 @@ def fit(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe) -> Bpe:
             order = order[np.argsort(languages[order], kind="stable")]
         cells, ends = np.empty(words.size + len(words) + 1, np.int32), np.empty(len(words), np.int64)
         size = _lay_out(words.text, words.offsets, order, table, cells, ends)
-    spelled = [Spelled(token, token[len(affixes.prefix) :], 1) for token in vocab]
+    symbol_texts = [SymbolText(token, token[len(affixes.prefix) :], 1) for token in vocab]
     return learn_merges(
-        replace(model, vocab=vocab, merges=[]), Cells(cells[:size], ends, counts[order]), spelled, recipe
+        replace(model, vocab=vocab, merges=[]), Cells(cells[:size], ends, counts[order]), symbol_texts, recipe
     )
 
 
-def learn_merges(model: Bpe, words: Cells, symbols: list[Spelled], recipe: Recipe) -> Bpe:
+def learn_merges(model: Bpe, words: Cells, symbols: list[SymbolText], recipe: Recipe) -> Bpe:
     """`model` with more merges of `words`, until it has the recipe's size."""
     vocab, affixes = dict(model.vocab), model.affixes
     texts, next_id = [symbol.text for symbol in symbols], len(symbols)
     merges: dict[tuple[str, str], None] = {}
     # It has no total, and so predicts no time: the first merges take far longer than the last.
     with progress.phase(f"merging {recipe.vocab_size - len(vocab):,} pairs", unit="merges") as phase:
-        merger = _merger(words, symbols, recipe)
+        merger = _build_merger(words, symbols, recipe)
         # With affixes two merges can spell one token, as `#` + `###` and the bare `##` do. Then more are needed.
         while wanted := min(recipe.vocab_size - len(vocab), len(words.symbols)):
             known = len(texts)
@@ -103,7 +103,7 @@ def learn_merges(model: Bpe, words: Cells, symbols: list[Spelled], recipe: Recip
     return replace(model, vocab=vocab, merges=[*model.merges, *map(list, merges)])
 
 
-def _merger(words: Cells, symbols: list[Spelled], recipe: Recipe) -> Merger:
+def _build_merger(words: Cells, symbols: list[SymbolText], recipe: Recipe) -> Merger:
     if not recipe.parity:
         return Merger(words, symbols, recipe)
     from tokenmill.models.bpe.parity import ParityMerger  # Here, so that other trainings do not compile its kernels.
@@ -122,13 +122,13 @@ def report_shortfall(model: Bpe, recipe: Recipe) -> Bpe:
     return model
 
 
-def symbols_of(alphabet: list[str], affixes: Affixes, words: Strings) -> dict[int, str]:
-    """By `code point * ROLES + role`, in order: the spelling of each character in each role that it plays."""
+def list_symbols(alphabet: list[str], affixes: Affixes, words: Strings) -> dict[int, str]:
+    """By `code point * ROLES + role`, in order: the token of each character in each role that it plays."""
     places = [ord(character) * ROLES + role for character in alphabet for role in range(ROLES)]
     if any(affixes):
         played = count_characters(words, np.ones(len(words), np.int64), by_role=True)
         places = [place for place in places if played[place]]
-    return {place: spell(affixes, chr(place // ROLES), place % ROLES) for place in places}
+    return {place: add_affixes(affixes, chr(place // ROLES), place % ROLES) for place in places}
 
 
 @kernel
@@ -139,13 +139,13 @@ def _lay_out(text: Bytes, offsets: Int64s, order: Int64s, table: Int32s, cells: 
     """
     cells[0], size = GAP, 1
     for index in range(len(order)):
-        prefetch(offsets, 8 * order[min(index + 2 * _LOOK_AHEAD, len(order) - 1)])
-        prefetch(text, offsets[order[min(index + _LOOK_AHEAD, len(order) - 1)]])
+        prefetch(offsets, 8 * order[min(index + 2 * _PREFETCH_DISTANCE, len(order) - 1)])
+        prefetch(text, offsets[order[min(index + _PREFETCH_DISTANCE, len(order) - 1)]])
         position = begin = offsets[order[index]]
         end = offsets[order[index] + 1]
         while position < end:
             code, width = read_character(text, position)
-            symbol = table[unsigned(min(code * ROLES + role_of(position, width, begin, end), len(table) - 1))]
+            symbol = table[unsigned(min(code * ROLES + get_role(position, width, begin, end), len(table) - 1))]
             cells[unsigned(size)] = symbol
             size += symbol != _SKIPPED
             position += width
@@ -162,24 +162,26 @@ def train_with_byte_fallback(model: Bpe, words: Strings, counts: Int64s, recipe:
     over all characters. Then each number of them is tried, with the best characters in the ids that are left.
     """
     totals, reserved = count_characters(words, counts), set(recipe.reserved)
-    characters = [character for character in by_frequency(totals) if character not in reserved]
+    characters = [character for character in rank_characters(totals) if character not in reserved]
     size = min(recipe.vocab_size + len(characters), MAX_VOCABULARY - 1)
     full = fit(model, words, counts, replace(recipe, vocab_size=size, initial_alphabet="".join(characters)))
     savings = {character: int(totals[ord(character)]) * (len(character.encode()) - 1) for character in characters}
     if SPACE in savings:  # A decoder would not turn its byte tokens back into a space.
         savings[SPACE] = 1 << 64
     with progress.phase("weighing characters against merges"):
-        merges, kept = _best_split(full.merges, _uses(full, words, counts), savings, recipe.vocab_size - len(reserved))
+        merges, kept = _divide_ids(
+            full.merges, _count_merge_uses(full, words, counts), savings, recipe.vocab_size - len(reserved)
+        )
     if dropped := [ord(character) for character in characters if character not in kept]:
         progress.note(
             f"{len(dropped):,} characters ({totals[dropped].sum() / totals.sum():.3%} of the text) save less than "
             "a merge would, and are left to byte tokens"
         )
-    vocab = numbered(dict.fromkeys([*recipe.reserved, *sorted(kept), *map("".join, merges)]))
+    vocab = number_tokens(dict.fromkeys([*recipe.reserved, *sorted(kept), *map("".join, merges)]))
     return report_shortfall(replace(model, vocab=vocab, merges=merges), recipe)
 
 
-def _uses(model: Bpe, words: Strings, counts: Int64s) -> list[int]:
+def _count_merge_uses(model: Bpe, words: Strings, counts: Int64s) -> list[int]:
     """How often each merge applies: its token occurs at the end, or goes into a later merge."""
     encoder, final = BpeEncoder(model, frozenset()), np.zeros(model.id_count, np.int64)
     for first in range(0, len(words), _WORDS_PER_TASK):
@@ -193,7 +195,7 @@ def _uses(model: Bpe, words: Strings, counts: Int64s) -> list[int]:
     return [uses[left + right] for left, right in model.merges]
 
 
-def _best_split(
+def _divide_ids(
     merges: list[list[str]], uses: list[int], savings: dict[str, int], ids: int
 ) -> tuple[list[list[str]], set[str]]:
     """The first merges, and the characters, that together save most in so many `ids`."""
@@ -220,22 +222,22 @@ def _best_split(
 
 def extend(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
     """Goes on merging from where the old merges leave each word, so that encoding reaches every new token."""
-    model = model.with_tokens(new_characters(model, words, counts, recipe))
+    model = model.with_tokens(choose_new_characters(model, words, counts, recipe))
     encoder = BpeEncoder(model if model.unknown_ids else model.with_unknown(None), frozenset())
     return merge_more(model, encoder, words, counts, recipe, threads)
 
 
-def new_characters(model: Model, words: Strings, counts: Int64s, recipe: Recipe) -> dict[str, int]:
+def choose_new_characters(model: Model, words: Strings, counts: Int64s, recipe: Recipe) -> dict[str, int]:
     """Gives up to half of the new ids to the commonest characters that have no token."""
     vocab, totals = model.vocab, count_characters(words, counts)
-    symbols = symbols_of(list(map(chr, np.flatnonzero(totals).tolist())), model.affixes, words)
+    symbols = list_symbols(list(map(chr, np.flatnonzero(totals).tolist())), model.affixes, words)
     ranked = sorted(symbols, key=lambda place: (-totals[place // ROLES], place))
     missing = [token for token in dict.fromkeys(symbols[place] for place in ranked) if token not in vocab]
-    return numbered(missing[: (recipe.vocab_size - len(vocab) + 1) // 2], model.id_count)
+    return number_tokens(missing[: (recipe.vocab_size - len(vocab) + 1) // 2], model.id_count)
 
 
 def merge_more(model: Bpe, encoder: WordEncoder, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
-    """Learns merges between the tokens that `encoder` gives. Its stand-ins for missing characters never merge."""
+    """Learns merges between the tokens that `encoder` gives. Its fallback tokens for missing characters never merge."""
     with progress.phase("encoding words with the old vocabulary"):
         order = np.argsort(counts, kind="stable")
         tasks = np.array_split(order, len(order) // _WORDS_PER_TASK + 1)
@@ -243,35 +245,35 @@ def merge_more(model: Bpe, encoder: WordEncoder, words: Strings, counts: Int64s,
         ids = np.concatenate([ids for ids, _ in parts]).view(np.int32)
         ends = np.cumsum(np.concatenate([np.diff(offsets) for _, offsets in parts]))
         check_size(len(ids) + len(ends) + 1, recipe)
-        ids[np.isin(ids, encoder.stand_ins)] = GAP
+        ids[np.isin(ids, encoder.fallback_ids)] = GAP
         cells = np.insert(ids, np.append(0, ends), GAP)
         del parts, ids
     affixes = model.affixes
-    spelled = [Spelled("", "", 0)] * model.id_count
+    symbol_texts = [SymbolText("", "", 0)] * model.id_count
     for token, index in model.vocab.items():
         bare = token.removeprefix(affixes.prefix).removesuffix(affixes.suffix)
-        spelled[index] = Spelled(token, token[len(affixes.prefix) :], len(bare))
+        symbol_texts[index] = SymbolText(token, token[len(affixes.prefix) :], len(bare))
     # Remaking an old token would add none, and could set off old merges that the cells do not show.
     recipe = replace(recipe, reserved=tuple(model.vocab))
     laid_out = Cells(cells, ends + np.arange(1, len(ends) + 1), counts[order])
-    return report_shortfall(learn_merges(model, laid_out, spelled, recipe), recipe)
+    return report_shortfall(learn_merges(model, laid_out, symbol_texts, recipe), recipe)
 
 
-def speller(old: Bpe, new: Bpe) -> Speller:
+def build_decomposer(old: Bpe, new: Bpe) -> Decomposer:
     """Undoes the new merges. A new character is its byte tokens, or else unknown."""
     affixes = new.affixes
     halves = {affixes.join(left, right): (left, right) for left, right in reversed(new.merges)}
 
     @cache
-    def spell(token: str) -> list[int]:
+    def decompose(token: str) -> list[int]:
         if token in old.vocab:
             return [old.vocab[token]]
         if token in halves:
-            return spell(halves[token][0]) + spell(halves[token][1])
+            return decompose(halves[token][0]) + decompose(halves[token][1])
         fallback = [old.vocab[BYTE_TOKENS[byte]] for byte in token.encode() if BYTE_TOKENS[byte] in old.vocab]
         return fallback if old.byte_fallback and len(fallback) == len(token.encode()) else old.unknown_ids
 
-    return spell
+    return decompose
 
 
 class _Tree(NamedTuple):
@@ -285,13 +287,13 @@ class _Tree(NamedTuple):
 def prune(model: Bpe, words: Strings, counts: Int64s, fixed: Array, size: int, threads: int) -> Int64s:
     """Shrinks a BPE vocabulary by leaf pruning: a token goes only after all the tokens that are built from it.
 
-    A token is always made by the same merge: see `last_merges`. Dropping a token costs one more token for each time
-    that it is made, on the way to longer ones too. If "the" is "th" + "e" and is used 90 times, and "th" is used 10
-    times, then "the" saves 90 tokens and "th" saves 100. So a part never saves less than its whole, and the tokens that
-    save most are a vocabulary in which each one can still be made.
+    A token is always made by the same merge: see `find_last_merges`. Dropping a token costs one more token for each
+    time that it is made, on the way to longer ones too. If "the" is "th" + "e" and is used 90 times, and "th" is used
+    10 times, then "the" saves 90 tokens and "th" saves 100. So a part never saves less than its whole, and the tokens
+    that save most are a vocabulary in which each one can still be made.
     """
     encoder = BpeEncoder(model, frozenset())
-    is_symbol, halves, lengths = _tree_of(model, encoder.stand_ins)
+    is_symbol, halves, lengths = _build_tree(model, encoder.fallback_ids)
     is_merged = halves[:, 0] != NO_ID
     levels = [np.flatnonzero(is_merged & (lengths == length)) for length in np.unique(lengths[is_merged])]
 
@@ -310,18 +312,20 @@ def prune(model: Bpe, words: Strings, counts: Int64s, fixed: Array, size: int, t
     return np.sort(order[reachable[order]][:size])
 
 
-def _tree_of(model: Bpe, stand_ins: list[int]) -> _Tree:
-    merges, count = merge_ids(model, model.affixes, frozenset()), len(model.vocab)
-    is_symbol = np.isin(np.arange(count), np.append(character_ids(model.vocab, model.affixes, frozenset()), stand_ins))
-    symbols, lengths = _symbols_of(merges, is_symbol)
-    last = last_merges(ranks_of(merges), symbols, offsets_of(lengths), np.arange(count, dtype=np.int32))
+def _build_tree(model: Bpe, fallback_ids: list[int]) -> _Tree:
+    merges, count = tabulate_merges(model, model.affixes, frozenset()), len(model.vocab)
+    is_symbol = np.isin(
+        np.arange(count), np.append(index_characters(model.vocab, model.affixes, frozenset()), fallback_ids)
+    )
+    symbols, lengths = _expand_to_symbols(merges, is_symbol)
+    last = find_last_merges(build_ranks(merges), symbols, offsets_of(lengths), np.arange(count, dtype=np.int32))
     halves = np.full((count, 2), NO_ID, np.int32)
     halves[last != NO_RANK] = merges[last[last != NO_RANK], :2]
     return _Tree(is_symbol, halves, lengths)
 
 
-def _symbols_of(merges: Int32s, is_symbol: Array) -> tuple[Int32s, Int64s]:
-    """The symbols that spell each token in turn, and their number. Any merge that leads to a token gives the same."""
+def _expand_to_symbols(merges: Int32s, is_symbol: Array) -> tuple[Int32s, Int64s]:
+    """The symbols of each token in turn, and their number. Any merge that leads to a token gives the same."""
     halves, lengths = np.zeros((len(is_symbol), 2), np.int32), is_symbol.astype(np.int64)
     while len(ready := merges[lengths[merges[:, :2]].all(axis=1) & (lengths[merges[:, 2]] == 0)]):
         made, first = np.unique(ready[:, 2], return_index=True)

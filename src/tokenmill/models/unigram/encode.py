@@ -8,7 +8,7 @@ from tokenmill.errors import TextError
 from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import load8, unsigned
 from tokenmill.models.algorithms import WordEncoder
-from tokenmill.models.trie import NONE, ROOT, Trie, advance, build_trie, last_piece, longest_prefix
+from tokenmill.models.trie import NONE, ROOT, Trie, advance, build_trie, find_longest_prefix, get_last_piece
 from tokenmill.spec import library
 from tokenmill.spec.models import BYTE_TOKENS, Unigram
 from tokenmill.spec.spec import Spec
@@ -47,8 +47,8 @@ class UnigramEncoder(WordEncoder):
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
         ids, ends = np.empty(words.size, np.uint32), np.zeros(len(words) + 1, np.int64)
-        room = int(words.lengths.max(initial=0)) + 1
-        paths = _Paths(np.zeros(room), np.empty(room, np.int32))
+        capacity = int(words.lengths.max(initial=0)) + 1
+        paths = _Paths(np.zeros(capacity), np.empty(capacity, np.int32))
         done = _encode(self._trie, self._rules, paths, words.text, words.offsets, ids, ends)
         if done < len(words):
             raise TextError(
@@ -73,10 +73,10 @@ def _encode(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, offsets: Int6
     """
     for word in range(len(offsets) - 1):
         begin, end = offsets[word], offsets[word + 1]
-        if not _find_paths(trie, rules, paths, text, begin, end):
+        if not _run_viterbi(trie, rules, paths, text, begin, end):
             return word
         # Ids come out last first. A word has no more ids than bytes, so they fit in the word's own range.
-        first = _trace(trie, rules, paths, text, begin, end, ids)
+        first = _backtrack(trie, rules, paths, text, begin, end, ids)
         count = ends[word]
         for index in range(first, end):
             ids[unsigned(count)] = ids[unsigned(index)]
@@ -86,7 +86,7 @@ def _encode(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, offsets: Int6
 
 
 @inline
-def _find_paths(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: int, end: int) -> bool:
+def _run_viterbi(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: int, end: int) -> bool:
     """Fills `paths` for one word. Of a tie the library keeps the earliest start: here that is the longest piece."""
     node, position = ROOT, begin
     while position < end:
@@ -95,7 +95,7 @@ def _find_paths(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: in
             node = advance(trie.nodes, node, load8(text, position))
             position += 1
         size, length = position - begin, 0
-        piece = best = last_piece(trie.nodes, node)
+        piece = best = get_last_piece(trie.nodes, node)
         best_score = -np.inf
         while piece != NONE:
             length = trie.lengths[unsigned(piece)]
@@ -114,7 +114,7 @@ def _find_paths(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: in
 
 
 @inline
-def _trace(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: int, end: int, ids: Ids) -> int:
+def _backtrack(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: int, end: int, ids: Ids) -> int:
     """Writes the ids of the best path so that they stop at `ids[end]`, and returns where they start."""
     first = position = end
     while position > begin:
@@ -124,7 +124,7 @@ def _trace(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: int, en
             position = character_start(text, position - 1) if piece == NONE else position - trie.lengths[piece]
             piece = paths.pieces[position - begin]
         if position < stop:
-            first = _spell_unknown(trie, rules, text, position, stop, ids, first)
+            first = _encode_unknown(trie, rules, text, position, stop, ids, first)
         else:
             first -= 1
             ids[unsigned(first)] = piece
@@ -133,9 +133,9 @@ def _trace(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, begin: int, en
 
 
 @subroutine
-def _spell_unknown(trie: Trie, rules: _Rules, text: Bytes, begin: int, end: int, ids: Ids, first: int) -> int:
+def _encode_unknown(trie: Trie, rules: _Rules, text: Bytes, begin: int, end: int, ids: Ids, first: int) -> int:
     """A run of unknowns is one token if it spells a piece, else bytes if all have tokens, else the unknown token."""
-    piece, stop = longest_prefix(trie, ROOT, 0, text, begin, end)
+    piece, stop = find_longest_prefix(trie, ROOT, 0, text, begin, end)
     if stop < end:
         piece = rules.unknown
         position = end

@@ -14,12 +14,12 @@ import numpy as np
 from tokenmill.execution.threads import ScratchPool, ordered_map
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import ldexp, load8, unsigned
-from tokenmill.models.trie import NONE, ROOT, advance, build_trie, last_piece
+from tokenmill.models.trie import NONE, ROOT, advance, build_trie, get_last_piece
 from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.text.utf8 import character_start, character_width, is_continuation
 from tokenmill.types import Array, Bytes, Floats, Int32s, Int64s
 
-STRETCH_BYTES = 8192  # Bounds the scratch space of a thread, and lets threads share one giant word.
+SEQUENCE_BYTES = 8192  # Bounds the scratch space of a thread, and lets threads share one giant word.
 TASK_CHARACTERS = 1 << 16
 
 
@@ -30,7 +30,7 @@ _FIXED_POINT_RANGE = 2.0**62
 _PIECE, _BEGIN, _END, _EDGE = range(4)
 
 
-class Stretches(NamedTuple):
+class Sequences(NamedTuple):
     """The text that training works on: counted words, with the very long ones cut up."""
 
     text: Bytes
@@ -39,15 +39,15 @@ class Stretches(NamedTuple):
     counts: Int64s
 
 
-def cut_words(words: Strings, counts: Int64s) -> Stretches:
+def cut_words(words: Strings, counts: Int64s) -> Sequences:
     """Shares the text of `words`. A cut costs only the few occurrences of pieces that would lie across it."""
-    parts = -(-words.lengths // STRETCH_BYTES)
+    parts = -(-words.lengths // SEQUENCE_BYTES)
     offsets, starts = np.zeros((2, int(parts.sum()) + 1), np.int64)
     _cut(words.text, words.offsets, offsets, starts)
-    return Stretches(words.text, offsets, starts, np.repeat(counts, parts))
+    return Sequences(words.text, offsets, starts, np.repeat(counts, parts))
 
 
-def tasks(starts: Int64s, size: int = TASK_CHARACTERS) -> Iterator[tuple[int, int]]:
+def divide_work(starts: Int64s, size: int = TASK_CHARACTERS) -> Iterator[tuple[int, int]]:
     """Ranges of items with about equal work, where item `i` is `starts[i + 1] - starts[i]` characters of it."""
     firsts = np.searchsorted(starts, np.arange(0, starts[-1], size))
     return pairwise(sorted({*firsts.tolist(), len(starts) - 1}))
@@ -55,21 +55,21 @@ def tasks(starts: Int64s, size: int = TASK_CHARACTERS) -> Iterator[tuple[int, in
 
 @kernel
 def _cut(text: Bytes, word_offsets: Int64s, offsets: Int64s, starts: Int64s) -> None:
-    """Writes where each stretch ends: to `offsets` in bytes, and to `starts` in characters."""
-    stretch = characters = 0
+    """Writes where each sequence ends: to `offsets` in bytes, and to `starts` in characters."""
+    sequence = characters = 0
     for word in range(len(word_offsets) - 1):
         end = word_offsets[word + 1]
-        for begin in range(word_offsets[word], end, STRETCH_BYTES):
-            stop = end if begin + STRETCH_BYTES >= end else character_start(text, begin + STRETCH_BYTES)
-            for position in range(offsets[stretch], stop):
+        for begin in range(word_offsets[word], end, SEQUENCE_BYTES):
+            stop = end if begin + SEQUENCE_BYTES >= end else character_start(text, begin + SEQUENCE_BYTES)
+            for position in range(offsets[sequence], stop):
                 characters += not is_continuation(load8(text, position))
-            stretch += 1
-            offsets[stretch], starts[stretch] = stop, characters
+            sequence += 1
+            offsets[sequence], starts[sequence] = stop, characters
 
 
 class _Matches(NamedTuple):
     longest: Int32s  # For each character.
-    starts: Int64s  # Of each stretch in `longest`.
+    starts: Int64s  # Of each sequence in `longest`.
 
 
 class _Pieces(NamedTuple):
@@ -78,7 +78,7 @@ class _Pieces(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    """A thread's running totals, and its scratch space for one stretch."""
+    """A thread's running totals, and its scratch space for one sequence."""
 
     totals: Int64s  # Expected counts in fixed point: integers add up the same in any order.
     mantissas: Floats  # With `exponents`, the probability of each prefix.
@@ -98,16 +98,16 @@ class Splits(NamedTuple):
 class Lattice:
     """The pieces are distinct, and every character of the text and of the pieces is one of them."""
 
-    def __init__(self, stretches: Stretches, pieces: list[str], threads: int) -> None:
+    def __init__(self, sequences: Sequences, pieces: list[str], threads: int) -> None:
         self._threads = threads
-        spelled = Strings.of(pieces)
-        trie = build_trie(spelled)
+        symbol_texts = Strings.of(pieces)
+        trie = build_trie(symbol_texts)
         lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
         self._pieces = _Pieces(lengths, trie.shorter)
-        self._text = self._match(trie.nodes, stretches)
-        insides = Stretches(spelled.text, spelled.offsets, offsets_of(lengths), stretches.counts)
+        self._text = self._match(trie.nodes, sequences)
+        insides = Sequences(symbol_texts.text, symbol_texts.offsets, offsets_of(lengths), sequences.counts)
         self._insides = self._match(trie.nodes, insides)
-        counts, sizes = stretches.counts.astype(np.float64), np.diff(stretches.starts)
+        counts, sizes = sequences.counts.astype(np.float64), np.diff(sequences.starts)
         self._widest = int(sizes.max(initial=0))
         self._unit = 2.0 ** math.floor(math.log2(_FIXED_POINT_RANGE / max(float((counts * sizes).sum()), 1.0)))
         self._weights = counts * self._unit  # In fixed point. The unit is a power of two, so this is exact.
@@ -128,24 +128,24 @@ class Lattice:
 
         def add_up(task: tuple[int, int]) -> float:
             with sums.borrow() as own:
-                likelihood = _expect(self._text, self._pieces, probabilities, self._weights, *task, own)
+                likelihood = _run_e_step(self._text, self._pieces, probabilities, self._weights, *task, own)
             report(int(self._text.starts[task[1]] - self._text.starts[task[0]]))
             return likelihood
 
-        likelihood = sum(ordered_map(add_up, tasks(self._text.starts), self._threads))
+        likelihood = sum(ordered_map(add_up, divide_work(self._text.starts), self._threads))
         totals = sum((own.totals for own in sums.recall()), np.zeros(len(probabilities), np.int64))
         return totals / self._unit, likelihood / self._unit
 
     def alternatives(self, scores: Floats) -> Splits:
         """Each piece's best split into other pieces. A character has the score -inf and the size 0."""
         wholes = Splits(np.empty(len(scores)), np.empty(len(scores), np.int64))
-        room = int(self._pieces.lengths.max(initial=0)) + 1
+        capacity = int(self._pieces.lengths.max(initial=0)) + 1
 
         def split(task: tuple[int, int]) -> None:
-            prefixes = Splits(np.zeros(room), np.zeros(room, np.int64))
+            prefixes = Splits(np.zeros(capacity), np.zeros(capacity, np.int64))
             _split_pieces(self._insides, self._pieces, scores, *task, prefixes, wholes)
 
-        list(ordered_map(split, tasks(self._insides.starts), self._threads))
+        list(ordered_map(split, divide_work(self._insides.starts), self._threads))
         return wholes
 
     def keep(self, kept: Array) -> None:
@@ -160,22 +160,26 @@ class Lattice:
         parts = [*np.array_split(self._text.longest, self._threads), self._insides.longest]
         list(ordered_map(lambda part: _renumber(part, numbers), parts, self._threads))
 
-    def _match(self, nodes: Int32s, stretches: Stretches) -> _Matches:
-        """For each character of stretches `first` to `last`, puts the longest piece that ends there in `longest`."""
-        longest = np.empty(stretches.starts[-1], np.int32)
-        list(ordered_map(lambda task: _match(nodes, stretches, *task, longest), tasks(stretches.starts), self._threads))
-        return _Matches(longest, stretches.starts)
+    def _match(self, nodes: Int32s, sequences: Sequences) -> _Matches:
+        """For each character of sequences `first` to `last`, puts the longest piece that ends there in `longest`."""
+        longest = np.empty(sequences.starts[-1], np.int32)
+        list(
+            ordered_map(
+                lambda task: _match(nodes, sequences, *task, longest), divide_work(sequences.starts), self._threads
+            )
+        )
+        return _Matches(longest, sequences.starts)
 
 
 @kernel
-def _match(nodes: Int32s, stretches: Stretches, first: int, last: int, longest: Int32s) -> None:
-    for stretch in range(first, last):
-        node, position = ROOT, stretches.offsets[stretch]
-        for character in range(stretches.starts[stretch], stretches.starts[stretch + 1]):
-            for _ in range(character_width(load8(stretches.text, position))):
-                node = advance(nodes, node, load8(stretches.text, position))
+def _match(nodes: Int32s, sequences: Sequences, first: int, last: int, longest: Int32s) -> None:
+    for sequence in range(first, last):
+        node, position = ROOT, sequences.offsets[sequence]
+        for character in range(sequences.starts[sequence], sequences.starts[sequence + 1]):
+            for _ in range(character_width(load8(sequences.text, position))):
+                node = advance(nodes, node, load8(sequences.text, position))
                 position += 1
-            longest[unsigned(character)] = last_piece(nodes, node)
+            longest[unsigned(character)] = get_last_piece(nodes, node)
 
 
 @kernel
@@ -186,23 +190,23 @@ def _renumber(longest: Int32s, numbers: Int32s) -> None:
 
 
 @kernel
-def _expect(
+def _run_e_step(
     text: _Matches, pieces: _Pieces, probabilities: Floats, weights: Floats, first: int, last: int, sums: _Sums
 ) -> float:
-    """The E-step on stretches `first` to `last`: adds expected counts to `sums.totals`. Returns the log-likelihood."""
+    """The E-step on sequences `first` to `last`: adds expected counts to `sums.totals`. Returns the log-likelihood."""
     likelihood = 0.0
-    for stretch in range(first, last):
-        start = text.starts[stretch]
-        size = text.starts[stretch + 1] - start
-        edges = _sum_forward(text.longest, start, size, pieces, probabilities, sums)
-        likelihood += weights[stretch] * (math.log(sums.mantissas[size]) + sums.exponents[size] * math.log(2.0))
-        sums.flows[0], sums.flows[size] = 0.0, weights[stretch]
-        _share_backward(edges, sums)
+    for sequence in range(first, last):
+        start = text.starts[sequence]
+        size = text.starts[sequence + 1] - start
+        edges = _run_forward(text.longest, start, size, pieces, probabilities, sums)
+        likelihood += weights[sequence] * (math.log(sums.mantissas[size]) + sums.exponents[size] * math.log(2.0))
+        sums.flows[0], sums.flows[size] = 0.0, weights[sequence]
+        _run_backward(edges, sums)
     return likelihood
 
 
 @inline
-def _sum_forward(longest: Int32s, start: int, size: int, pieces: _Pieces, probabilities: Floats, sums: _Sums) -> int:
+def _run_forward(longest: Int32s, start: int, size: int, pieces: _Pieces, probabilities: Floats, sums: _Sums) -> int:
     """Finds the probability of each prefix, and lists the edges of the lattice. Returns their number."""
     edges = exponent = 0
     for end in range(1, size + 1):
@@ -231,7 +235,7 @@ def _sum_forward(longest: Int32s, start: int, size: int, pieces: _Pieces, probab
 
 
 @inline
-def _share_backward(edges: int, sums: _Sums) -> None:
+def _run_backward(edges: int, sums: _Sums) -> None:
     """Divides the flow through each boundary among the pieces that end there, by their part in its probability."""
     for edge in range(edges - 1, -1, -1):
         row = edge * _EDGE

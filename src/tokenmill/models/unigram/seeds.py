@@ -15,7 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import prefetch, unsigned
-from tokenmill.models.unigram.lattice import TASK_CHARACTERS, Stretches, tasks
+from tokenmill.models.unigram.lattice import TASK_CHARACTERS, Sequences, divide_work
 from tokenmill.text.strings import offsets_of
 from tokenmill.text.utf8 import CODE_POINTS, read_character
 from tokenmill.types import Array, Floats, Ids, Int32s, Int64s
@@ -26,7 +26,7 @@ _SYMBOL = (1 << _HALF) - 1
 _STOP = 0  # The symbol between words, and of characters that no seed may hold.
 _COUNT_BITS = 11  # Counts rounded to so many significant bits have few enough ranks.
 
-_LOOK_AHEAD = 12
+_PREFETCH_DISTANCE = 12
 _STEPS_PER_CALL = 1 << 23
 
 _SEED = np.dtype([("weight", np.float64), ("place", np.int64), ("length", np.int64)])
@@ -63,7 +63,7 @@ class _Found(NamedTuple):
     lengths: Int64s
 
 
-class _Best:
+class _TopSeeds:
     """The heaviest seeds so far. Their order is total, so the outcome does not depend on when each arrives."""
 
     def __init__(self, limit: int, min_weight: float) -> None:
@@ -95,7 +95,7 @@ class _Best:
 
 
 def find_seeds(
-    stretches: Stretches,
+    sequences: Sequences,
     letters: Int64s,
     limit: int,
     max_length: int,
@@ -111,15 +111,17 @@ def find_seeds(
     always goes on in the same way: "becaus" is of little use beside "because".
     """
     letters = letters[:_SYMBOL]
-    text, bounds, weights = _index(stretches, letters, max_length)
-    best = _Best(limit, float(min_count))
+    text, bounds, weights = _build_index(sequences, letters, max_length)
+    best = _TopSeeds(limit, float(min_count))
 
     def search(task: tuple[int, int]) -> None:
         first, last = task
         # Each length adds at most one group per symbol, and each group has a place of its own.
         size, symbols = int(bounds[last] - bounds[first]), len(letters) + 1
-        room = min(max_length * symbols, size + last - first)
-        groups = _Groups(np.empty(room, np.int64), np.empty(room, np.int64), np.ones(room, np.int64), np.empty(room))
+        capacity = min(max_length * symbols, size + last - first)
+        groups = _Groups(
+            np.empty(capacity, np.int64), np.empty(capacity, np.int64), np.ones(capacity, np.int64), np.empty(capacity)
+        )
         pending = last - first
         groups.begins[:pending], groups.ends[:pending] = bounds[first:last], bounds[first + 1 : last + 1]
         groups.weights[:pending] = weights[first:last]
@@ -132,18 +134,18 @@ def find_seeds(
         phase.advance(size)
 
     with progress.phase("finding candidate pieces", int(bounds[-1]), "characters") as phase:
-        list(ordered_map(search, tasks(bounds, task_size), threads))
+        list(ordered_map(search, divide_work(bounds, task_size), threads))
     seeds = best.trim()
     seeds = seeds[np.lexsort((seeds["length"] << 32 | seeds["place"], -seeds["weight"]))]
-    return dict(zip(_spell(text.cells, letters, seeds), seeds["weight"].tolist(), strict=True))
+    return dict(zip(_decode_seeds(text.cells, letters, seeds), seeds["weight"].tolist(), strict=True))
 
 
-def _index(stretches: Stretches, letters: Int64s, max_length: int) -> tuple[_Text, Int64s, Floats]:
+def _build_index(sequences: Sequences, letters: Int64s, max_length: int) -> tuple[_Text, Int64s, Floats]:
     """Also returns where each letter's places begin, and their weight."""
-    size = int(stretches.starts[-1]) + len(stretches.counts) + 1
+    size = int(sequences.starts[-1]) + len(sequences.counts) + 1
     if size >> 32:
         raise TokenmillError(f"Unigram cannot train on {size:,} characters of distinct words; lower --max-words")
-    counts = stretches.counts.astype(np.float64)
+    counts = sequences.counts.astype(np.float64)
     distinct = np.unique(counts)
     if len(distinct) > _SYMBOL:
         fractions, exponents = np.frexp(distinct)
@@ -152,13 +154,13 @@ def _index(stretches: Stretches, letters: Int64s, max_length: int) -> tuple[_Tex
     symbols[letters] = np.arange(1, len(letters) + 1)
     text = _Text(np.full(size, _STOP, np.uint32), distinct, np.empty(size, np.uint32), max_length)
     sizes, weights = np.zeros(len(letters) + 1, np.int64), np.zeros(len(letters) + 1)
-    _fill_cells(text, stretches, np.searchsorted(distinct, counts, "right") - 1, symbols, sizes, weights)
+    _fill_cells(text, sequences, np.searchsorted(distinct, counts, "right") - 1, symbols, sizes, weights)
     bounds = offsets_of(sizes[1:])
     _fill_places(text, bounds.copy())
     return text, bounds, weights[1:]
 
 
-def _spell(cells: Ids, letters: Int64s, seeds: Array) -> list[str]:
+def _decode_seeds(cells: Ids, letters: Int64s, seeds: Array) -> list[str]:
     offsets = offsets_of(seeds["length"])
     places = np.repeat(seeds["place"] - offsets[:-1], seeds["length"])
     places += np.arange(len(places))
@@ -168,15 +170,15 @@ def _spell(cells: Ids, letters: Int64s, seeds: Array) -> list[str]:
 
 @kernel
 def _fill_cells(
-    text: _Text, stretches: Stretches, ranks: Int64s, symbols: Int32s, sizes: Int64s, weights: Floats
+    text: _Text, sequences: Sequences, ranks: Int64s, symbols: Int32s, sizes: Int64s, weights: Floats
 ) -> None:
-    """Writes a cell for each character, with a _STOP between stretches. Sums `sizes` and `weights` by symbol."""
+    """Writes a cell for each character, with a _STOP between sequences. Sums `sizes` and `weights` by symbol."""
     place = 0
-    for stretch in range(len(ranks)):
+    for sequence in range(len(ranks)):
         place += 1
-        position, rank = stretches.offsets[stretch], ranks[stretch]
-        while position < stretches.offsets[stretch + 1]:
-            code, width = read_character(stretches.text, position)
+        position, rank = sequences.offsets[sequence], ranks[sequence]
+        while position < sequences.offsets[sequence + 1]:
+            code, width = read_character(sequences.text, position)
             symbol = symbols[unsigned(code)]
             text.cells[unsigned(place)] = rank << _HALF | symbol
             sizes[unsigned(symbol)] += 1
@@ -224,7 +226,7 @@ def _count_followers(text: _Text, begin: int, end: int, length: int, followers: 
     """Returns how many different symbols follow the group's text."""
     kinds = 0
     for index in range(begin, end):
-        ahead = text.places[unsigned(min(index + _LOOK_AHEAD, end - 1))]
+        ahead = text.places[unsigned(min(index + _PREFETCH_DISTANCE, end - 1))]
         prefetch(text.cells, (ahead + length) * text.cells.itemsize)
         place = text.places[unsigned(index)]
         symbol = unsigned(text.cells[unsigned(place + length)] & _SYMBOL)

@@ -68,17 +68,17 @@ def build_tables(tree: Node, *, bytewise: bool) -> Tables:
     """With `bytewise`, each byte of the text counts as a character."""
     program = _Program(tree)
     edges, members = unicode.partition(program.sets)
-    rows = list(map(tuple, members.T.tolist()))  # Stretches that lie in the same sets form a class.
+    rows = list(map(tuple, members.T.tolist()))  # Intervales that lie in the same sets form a class.
     number = _Numbering(rows[0])
     class_of_range = np.array(list(map(number, rows)), np.uint16)
     classes = np.repeat(class_of_range, np.diff(edges, append=CODE_POINTS))
     sets_of_class = [frozenset(np.flatnonzero(row).tolist()) for row in number.found]
     usual = int(classes[_USUAL_LETTER])
     futures, earlier = _find_futures(program, sets_of_class)
-    forward, after_letter = _forward_table(program, futures, sets_of_class[usual] & program.looked_back)
+    forward, after_letter = _build_forward_table(program, futures, sets_of_class[usual] & program.looked_back)
     is_live = np.array([not _is_inert(row, forward) for row in earlier])
-    live = None if is_live[usual] else unicode.stretches_of(edges, is_live[class_of_range])
-    return Tables(classes, _backward_table(earlier, classes, bytewise), forward, live, after_letter)
+    live = None if is_live[usual] else unicode.join_intervals(edges, is_live[class_of_range])
+    return Tables(classes, _build_backward_table(earlier, classes, bytewise), forward, live, after_letter)
 
 
 def _is_inert(earlier: Shorts, forward: Shorts) -> bool:
@@ -233,7 +233,7 @@ def _find_futures(program: _Program, classes: list[frozenset[int]]) -> tuple[lis
     return number.found, np.array(earlier, np.uint16).reshape(-1, len(classes)).T
 
 
-def _backward_table(earlier: Shorts, classes: Shorts, bytewise: bool) -> Shorts:
+def _build_backward_table(earlier: Shorts, classes: Shorts, bytewise: bool) -> Shorts:
     """Each future comes in three kinds: plain, at the first byte of a word, and at a character's later bytes."""
     count = earlier.shape[1]
     same = np.arange(count, dtype=np.uint16)
@@ -246,7 +246,7 @@ def _backward_table(earlier: Shorts, classes: Shorts, bytewise: bool) -> Shorts:
     return table.reshape(-1, 3 * count)
 
 
-def _forward_table(program: _Program, futures: list[_Future], midway: _Context) -> tuple[Shorts, int]:
+def _build_forward_table(program: _Program, futures: list[_Future], midway: _Context) -> tuple[Shorts, int]:
     """The table, and the state that searches in the context `midway`.
 
     A state is the instruction to go on with, and the context that the last character left.

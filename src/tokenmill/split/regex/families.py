@@ -28,13 +28,13 @@ from tokenmill.split.regex.syntax import Ahead, Atomic, Chars, Choice, Node, Rep
 from tokenmill.split.sections import CUT_PUNCTUATION, CompiledStep
 from tokenmill.split.unicode import Ranges
 
-_Set = NDArray[np.bool_]  # Over the stretches of a `unicode.partition`.
+_Set = NDArray[np.bool_]  # Over the intervales of a `unicode.partition`.
 
 _MOST_DIGITS = 63
 _CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
 _ANY_CASE = "C"  # In a template: those contractions in any case, however they are written.
 _CASES = {"'": "'", "s": "sSſ"} | {letter: letter + letter.upper() for letter in "tremvld"}
-_ANY_CASE_SPELLINGS = {
+_ANY_CASE_MATCHES = {
     "".join(letters) for word in _CONTRACTIONS.split("|") for letters in product(*map(_CASES.__getitem__, word))
 }
 # Scanners and safe cuts know these characters by value, and take them for what they usually are.
@@ -54,21 +54,21 @@ class Scanner(NamedTuple):
 
 
 def find_scanner(tree: Node) -> Scanner | None:
-    tree = _without_idle_possessives(tree)
+    tree = _drop_redundant_possessives(tree)
     for template, make, matches_all in _FAMILIES:
-        for spelling in _trees_of(template):
-            fit = _Fit()
-            if fit.fits(spelling, tree) and (split := make(_Sets(fit.ranges), fit.most_digits)):
+        for variant in _parse_template(template):
+            fit = _TemplateMatch()
+            if fit.fits(variant, tree) and (split := make(_Sets(fit.ranges), fit.most_digits)):
                 return Scanner(split, matches_all)
     return None
 
 
 @cache
-def _trees_of(template: str) -> set[Node]:
+def _parse_template(template: str) -> set[Node]:
     return {parse(template), parse(template.replace("W*R+", "W*R"))}  # Either backtracks to the last newline.
 
 
-class _Fit:
+class _TemplateMatch:
     """What the capitals and the count of a template stand for in one pattern."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class _Fit:
     def fits(self, template: Node, node: Node) -> bool:
         match template, node:
             case Chars(((code, _),)), _ if chr(code) == _ANY_CASE:
-                return _spellings(node) == _ANY_CASE_SPELLINGS
+                return _list_matches(node) == _ANY_CASE_MATCHES
             case Chars(((code, _),)), Chars(ranges) if chr(code).isupper():
                 return self.ranges.setdefault(chr(code), ranges) == ranges
             case Repeat(body, 1, most), Chars() if most == _MOST_DIGITS:
@@ -95,37 +95,37 @@ class _Fit:
         return template == node
 
 
-def _spellings(node: Node) -> set[str] | None:
+def _list_matches(node: Node) -> set[str] | None:
     """All that a node matches, if that is no more than the contractions."""
     found = None
-    if isinstance(node, Chars) and sum(stop - first for first, stop in node.ranges) <= len(_ANY_CASE_SPELLINGS):
+    if isinstance(node, Chars) and sum(stop - first for first, stop in node.ranges) <= len(_ANY_CASE_MATCHES):
         found = {chr(code) for pair in node.ranges for code in range(*pair)}
     elif isinstance(node, Series | Choice):
         found = {""} if isinstance(node, Series) else set()
         for member in node.parts if isinstance(node, Series) else node.options:
-            if (more := _spellings(member)) is None or len(found) > len(_ANY_CASE_SPELLINGS):
+            if (more := _list_matches(member)) is None or len(found) > len(_ANY_CASE_MATCHES):
                 return None
             found = {head + tail for head in found for tail in more} if isinstance(node, Series) else found | more
     return found
 
 
-def _without_idle_possessives(tree: Node) -> Node:
+def _drop_redundant_possessives(tree: Node) -> Node:
     """In a whole alternative, `a++b*` is `a+b*`, as nothing after can fail; `a?+b+` is `a?b+` if no `a` is a `b`."""
     match tree:
         case Choice(options):
-            return Choice(tuple(map(_without_idle_possessives, options)))
+            return Choice(tuple(map(_drop_redundant_possessives, options)))
         case Atomic(Repeat(Chars()) as repeat):
             return repeat
         case Series(parts):
             rest: tuple[Node, ...] = ()
             for part in reversed(parts):
-                is_idle = isinstance(part, Atomic) and _never_gives_back(part.body, rest)
+                is_idle = isinstance(part, Atomic) and _never_backtracks(part.body, rest)
                 rest = (part.body if isinstance(part, Atomic) and is_idle else part, *rest)
             return Series(rest)
     return tree
 
 
-def _never_gives_back(repeat: Node, rest: tuple[Node, ...]) -> bool:
+def _never_backtracks(repeat: Node, rest: tuple[Node, ...]) -> bool:
     match repeat, rest:
         case Repeat(Chars(taken), lazy=False), (Repeat(Chars(needed), 1), *_):
             return not unicode.partition([taken, needed])[1].all(axis=0).any()
@@ -140,92 +140,92 @@ class _Sets(dict[str, _Set]):
         ranges = ranges | known | {"white": unicode.matching(r"\s"), "surrogate": ((0xD800, 0xE000),)}
         firsts, members = unicode.partition(list(ranges.values()))
         real = ~members[-1]
-        self._firsts = firsts[real]  # Surrogates are in no text, so they may as well join the stretch before.
+        self._firsts = firsts[real]  # Surrogates are in no text, so they may as well join the interval before.
         super().__init__(zip(ranges, members[:, real], strict=True))
 
     def classifier(self, *classes: _Set) -> Classifier:
-        return Classifier(*(unicode.stretches_of(self._firsts, members) for members in classes))
+        return Classifier(*(unicode.join_intervals(self._firsts, members) for members in classes))
 
     def are_usual(self, letter: _Set, number: _Set, other: _Set) -> bool:
         """Whether these and whitespace share nothing, and hold the _KNOWN characters that their names suggest."""
         return (
-            _same(self["W"], self["white"])
-            and _same(self["V"], ~self["white"])
-            and _same(self.get("R", self["newline"]), self["newline"])
+            _is_same(self["W"], self["white"])
+            and _is_same(self["V"], ~self["white"])
+            and _is_same(self.get("R", self["newline"]), self["newline"])
             and np.sum([letter, number, other, self["white"]], axis=0).max() == 1
-            and _within(self["upper"] | self["lower"], letter)
-            and _within(self["punctuation"], other)
+            and _is_subset(self["upper"] | self["lower"], letter)
+            and _is_subset(self["punctuation"], other)
         )
 
 
-def _same(one: _Set, other: _Set) -> bool:
+def _is_same(one: _Set, other: _Set) -> bool:
     return np.array_equal(one, other)
 
 
-def _within(part: _Set, whole: _Set) -> bool:
+def _is_subset(part: _Set, whole: _Set) -> bool:
     return bool(whole[part].all())
 
 
-def _gpt2(sets: _Sets, _: int) -> CompiledStep | None:
+def _build_gpt2(sets: _Sets, _: int) -> CompiledStep | None:
     letter, number, white, other = map(sets.__getitem__, "LNWO")
-    if not (sets.are_usual(letter, number, other) and _same(other, ~(letter | number | white))):
+    if not (sets.are_usual(letter, number, other) and _is_same(other, ~(letter | number | white))):
         return None
     return partial(split_gpt2, sets.classifier(letter, number, white))
 
 
-def _llama3(sets: _Sets, most_digits: int) -> CompiledStep | None:
+def _build_llama3(sets: _Sets, most_digits: int) -> CompiledStep | None:
     """A prefix that is itself a letter changes nothing."""
     prefix, letter, number, white, other = map(sets.__getitem__, "PLNWO")
-    is_whole = _same(other, ~(letter | number | white)) and _same(prefix | letter, ~(number | sets["newline"]))
+    is_whole = _is_same(other, ~(letter | number | white)) and _is_same(prefix | letter, ~(number | sets["newline"]))
     if not (sets.are_usual(letter, number, other) and is_whole):
         return None
     return partial(split_llama3, sets.classifier(letter, number, white), most_digits)
 
 
-def _cased(sets: _Sets, most_digits: int, *, contractions: bool) -> CompiledStep | None:
+def _build_cased(sets: _Sets, most_digits: int, *, contractions: bool) -> CompiledStep | None:
     prefix, upper, lower, number, white, symbol = map(sets.__getitem__, "PULNWO")
     letter, mark = upper | lower, upper & lower & symbol
     if not (
         sets.are_usual(letter, number, symbol & ~mark)
-        and _same(symbol, ~(letter | number | white) | mark)
-        and _same(prefix, symbol | white & ~sets["newline"])
-        and _same(sets["T"], sets["newline"] | sets["slash"])
-        and _within(sets["upper"], ~lower)
-        and _within(sets["lower"], ~upper)
+        and _is_same(symbol, ~(letter | number | white) | mark)
+        and _is_same(prefix, symbol | white & ~sets["newline"])
+        and _is_same(sets["T"], sets["newline"] | sets["slash"])
+        and _is_subset(sets["upper"], ~lower)
+        and _is_subset(sets["lower"], ~upper)
     ):
         return None
     classifier = sets.classifier(upper & lower & ~mark, number, white, upper & ~lower, lower & ~upper, mark)
     return partial(split_cased, classifier, most_digits, contractions)
 
 
-def _deepseek(sets: _Sets, _: int) -> CompiledStep | None:
+def _build_deepseek(sets: _Sets, _: int) -> CompiledStep | None:
     prefix, letter, white, symbol = map(sets.__getitem__, "PLWO")
     if not (
         sets.are_usual(letter, ~(letter | white | symbol), symbol)
-        and _same(prefix | letter, ~(symbol | sets["newline"]))
-        and _same(sets["A"], symbol & sets["ascii"])
-        and _same(sets["B"], letter & sets["ascii"])
+        and _is_same(prefix | letter, ~(symbol | sets["newline"]))
+        and _is_same(sets["A"], symbol & sets["ascii"])
+        and _is_same(sets["B"], letter & sets["ascii"])
     ):
         return None
     return partial(split_deepseek, sets.classifier(letter, symbol, white))
 
 
-def _groups(sets: _Sets, most_digits: int) -> CompiledStep | None:
-    if not _within(sets["N"], ~(sets["white"] | sets["punctuation"])):
+def _build_groups(sets: _Sets, most_digits: int) -> CompiledStep | None:
+    if not _is_subset(sets["N"], ~(sets["white"] | sets["punctuation"])):
         return None
     return partial(split_groups, sets.classifier(sets["N"]), most_digits)
 
 
-def _spaced(sets: _Sets, _: int) -> CompiledStep | None:
-    return partial(split_spaced, sets.classifier(sets["O"])) if _within(sets["O"], ~sets["white"]) else None
+def _build_spaced(sets: _Sets, _: int) -> CompiledStep | None:
+    return partial(split_spaced, sets.classifier(sets["O"])) if _is_subset(sets["O"], ~sets["white"]) else None
 
 
 _FAMILIES: tuple[tuple[str, Callable[[_Sets, int], CompiledStep | None], bool], ...] = (
-    (_CONTRACTIONS + "| ?L+| ?N+| ?O+|W+(?!V)|W+", _gpt2, True),
-    ("C|P?L+|N{1,63}| ?O+R*|W*R+|W+(?!V)|W+", _llama3, True),
-    ("P?U*L+C?|P?U+L*C?|N{1,63}| ?O+T*|W*R+|W+(?!V)|W+", partial(_cased, contractions=True), True),
-    ("P?U*L+|P?U+L*|N{1,63}| ?O+T*|W*R+|W+(?!V)|W+", partial(_cased, contractions=False), True),
-    ("AB+|P?L+| ?O+R*|W*R+|W+(?!V)|W+", _deepseek, False),
-    ("N{1,63}", _groups, False),
-    (" ?O+", _spaced, False),
+    (_CONTRACTIONS + "| ?L+| ?N+| ?O+|W+(?!V)|W+", _build_gpt2, True),
+    ("C|P?L+|N{1,63}| ?O+R*|W*R+|W+(?!V)|W+", _build_llama3, True),
+    ("P?U*L+C?|P?U+L*C?|N{1,63}| ?O+T*|W*R+|W+(?!V)|W+", partial(_build_cased, contractions=True), True),
+    ("P?U*L+|P?U+L*|N{1,63}| ?O+T*|W*R+|W+(?!V)|W+", partial(_build_cased, contractions=False), True),
+    ("AB+|P?L+| ?O+R*|W*R+|W+(?!V)|W+", _build_deepseek, False),
+    ("N{1,63}", _build_groups, False),
+    (" ?O+", _build_spaced, False),
 )

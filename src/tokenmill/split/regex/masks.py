@@ -1,9 +1,9 @@
 """What the mask scanners share: whitespace, groups of digits and contractions.
 
 A scanner finds the words of one family of patterns by arithmetic on the class masks of 64 bytes at a time. It splits
-each word of its input on its own: `walls` are those words' starts, and nothing looks across one. What is too rare or
-too far-reaching for masks is put right one place at a time. `walls` and `starts` have a mask for each block, and
-`old_x` is `x` of the block before.
+each word of its input on its own: `boundaries` are those words' starts, and nothing looks across one. What is too rare
+or too far-reaching for masks is put right one place at a time. `boundaries` and `starts` have a mask for each block,
+and `old_x` is `x` of the block before.
 """
 
 from tokenmill.jit.decorators import inline, subroutine
@@ -18,7 +18,7 @@ from tokenmill.jit.intrinsics import (
     rarely,
     shift_right,
 )
-from tokenmill.split.classes import Planes, in_class, plane
+from tokenmill.split.classes import Planes, get_plane, is_in_class
 from tokenmill.text.bits import after, before, clear_bit, continuations, has_bit, set_bit
 from tokenmill.text.utf8 import character_start, character_width
 from tokenmill.types import Bits, Bytes
@@ -32,22 +32,26 @@ _LOWER_CASE_BIT = 0x20
 
 
 @inline
-def classes_of(planes: Planes, block: int) -> tuple[int, int, int, int]:
+def get_classes(planes: Planes, block: int) -> tuple[int, int, int, int]:
     """Letters, numbers, whitespace and everything else."""
-    letter, number, white = plane(planes, block, LETTER), plane(planes, block, NUMBER), plane(planes, block, WHITESPACE)
+    letter, number, white = (
+        get_plane(planes, block, LETTER),
+        get_plane(planes, block, NUMBER),
+        get_plane(planes, block, WHITESPACE),
+    )
     return letter, number, white, ~(letter | number | white)
 
 
 @inline
-def newlines(text: Bytes, base: int) -> int:
+def mask_newlines(text: Bytes, base: int) -> int:
     return bytes_equal(text, base, LINE_FEED) | bytes_equal(text, base, CARRIAGE_RETURN)
 
 
 @inline
-def before_visible(planes: Planes, walls: Bits, block: int) -> int:
+def mask_before_visible(planes: Planes, boundaries: Bits, block: int) -> int:
     """The bytes that something other than whitespace follows."""
-    here = plane(planes, block, WHITESPACE) | walls[block]
-    return before(~here, ~(plane(planes, block + 1, WHITESPACE) | walls[block + 1]))
+    here = get_plane(planes, block, WHITESPACE) | boundaries[block]
+    return before(~here, ~(get_plane(planes, block + 1, WHITESPACE) | boundaries[block + 1]))
 
 
 @inline
@@ -62,7 +66,7 @@ def start_characters(text: Bytes, block: int, last_bytes: int, starts: Bits) -> 
 
 @inline
 def start_whitespace(
-    text: Bytes, planes: Planes, walls: Bits, block: int, absorbed: int, old: tuple[int, int, int], starts: Bits
+    text: Bytes, planes: Planes, boundaries: Bits, block: int, absorbed: int, old: tuple[int, int, int], starts: Bits
 ) -> tuple[int, int, int]:
     r"""Starts the words of `\s*[\r\n]+|\s+(?!\S)|\s+` in the whitespace that no punctuation has `absorbed`.
 
@@ -72,27 +76,27 @@ def start_whitespace(
     starts  . 1 0 0 0 1 1 .     " N N", " ", " b"
     """
     old_blank, old_newline, old_loose = old
-    white = plane(planes, block, WHITESPACE)
-    newline = newlines(text, block * BLOCK) & white
+    white = get_plane(planes, block, WHITESPACE)
+    newline = mask_newlines(text, block * BLOCK) & white
     blank, loose = white & ~newline, white & ~absorbed
     planes.masks[ABSORBED * planes.blocks + block] = absorbed
     starts[block] |= (
         loose & ~after(loose, old_loose)  # \s+
         | blank & after(newline, old_newline)  # The end of \s*[\r\n]+, unless a later newline undoes it.
     )
-    start_characters(text, block, blank & before_visible(planes, walls, block), starts)  # \s+(?!\S)
-    _join_blank_lines(text, planes, walls, block, newline & after(blank, old_blank) & ~walls[block], starts)
+    start_characters(text, block, blank & mask_before_visible(planes, boundaries, block), starts)  # \s+(?!\S)
+    _join_blank_lines(text, planes, boundaries, block, newline & after(blank, old_blank) & ~boundaries[block], starts)
     return blank, newline, loose
 
 
 @inline
-def _join_blank_lines(text: Bytes, planes: Planes, walls: Bits, block: int, line_ends: int, starts: Bits) -> None:
+def _join_blank_lines(text: Bytes, planes: Planes, boundaries: Bits, block: int, line_ends: int, starts: Bits) -> None:
     r"""Blanks after a newline start a word, unless another newline follows them: `\s*[\r\n]+` takes the last one."""
     while rarely(line_ends):
         first = block * BLOCK + lowest_bit(line_ends) - 1
-        while not has_bit(walls, first) and in_class(planes, first - 1, WHITESPACE):
+        while not has_bit(boundaries, first) and is_in_class(planes, first - 1, WHITESPACE):
             if load8(text, first - 1) in (LINE_FEED, CARRIAGE_RETURN):
-                if not in_class(planes, first - 1, ABSORBED):
+                if not is_in_class(planes, first - 1, ABSORBED):
                     clear_bit(starts, first)
                 break
             first -= 1
@@ -100,21 +104,23 @@ def _join_blank_lines(text: Bytes, planes: Planes, walls: Bits, block: int, line
 
 
 @inline
-def start_groups(text: Bytes, planes: Planes, walls: Bits, block: int, number: int, most: int, starts: Bits) -> None:
+def start_groups(
+    text: Bytes, planes: Planes, boundaries: Bits, block: int, number: int, most: int, starts: Bits
+) -> None:
     r"""Starts the words of `\p{N}{1,most}`, with the class `number` for the digits. `most` is below 64."""
-    digits = plane(planes, block, number)
+    digits = get_plane(planes, block, number)
     if most == 1:
         starts[block] |= digits & ~continuations(text, block * BLOCK)
         return
-    firsts = digits & ~(after(digits, plane(planes, block - 1, number) if block else 0) & ~walls[block])
+    firsts = digits & ~(after(digits, get_plane(planes, block - 1, number) if block else 0) & ~boundaries[block])
     starts[block] |= firsts
-    firsts = _start_narrow_groups(text, block, digits & ~walls[block], firsts, most, starts)
+    firsts = _start_narrow_groups(text, block, digits & ~boundaries[block], firsts, most, starts)
     while firsts:
         position, count = block * BLOCK + lowest_bit(firsts), 0
         while True:
             position += character_width(load8(text, position))
             count += 1
-            if has_bit(walls, position) or not in_class(planes, position, number):
+            if has_bit(boundaries, position) or not is_in_class(planes, position, number):
                 break
             if count == most:
                 set_bit(starts, position)
@@ -146,9 +152,9 @@ def _start_narrow_groups(text: Bytes, block: int, joined: int, firsts: int, most
 
 
 @subroutine
-def contraction_length(text: Bytes, walls: Bits, apostrophe: int, any_case: bool) -> int:
+def measure_contraction(text: Bytes, boundaries: Bits, apostrophe: int, any_case: bool) -> int:
     """The bytes in the 's, 't, 'm, 'd, 're, 've or 'll that starts at `apostrophe`; else 0."""
-    if has_bit(walls, apostrophe + 1):
+    if has_bit(boundaries, apostrophe + 1):
         return 0
     first, second = load8(text, apostrophe + 1), load8(text, apostrophe + 2)
     if any_case:
@@ -158,4 +164,4 @@ def contraction_length(text: Bytes, walls: Bits, apostrophe: int, any_case: bool
     if first in (_S, _T, _M, _D):
         return 2
     two_letters = (first in (_R, _V) and second == _E) or (first == _L and second == _L)
-    return 3 if two_letters and not has_bit(walls, apostrophe + 2) else 0
+    return 3 if two_letters and not has_bit(boundaries, apostrophe + 2) else 0

@@ -15,11 +15,11 @@ from llvmlite import ir
 
 from tokenmill.jit.decorators import inline, kernel, operation, subroutine
 from tokenmill.jit.intrinsics import BLOCK, clear_lowest, count_bits, load8, lowest_bit, shift_right, unsigned
-from tokenmill.split.classes import Classifier, Planes, in_class, plane
+from tokenmill.split.classes import Classifier, Planes, get_plane, is_in_class
 from tokenmill.split.regex.automata import BEGINS, ENDED_EMPTY, FIRST_CLASS, INSIDE, Shorts, build_tables
-from tokenmill.split.regex.syntax import Node, shortest
+from tokenmill.split.regex.syntax import Node, find_min_length
 from tokenmill.split.sections import Words
-from tokenmill.text.bits import after, has_bit, multibyte_leads
+from tokenmill.text.bits import after, has_bit, mask_multibyte_leads
 from tokenmill.text.utf8 import character_start, read_character
 from tokenmill.types import Bits, Bytes
 
@@ -53,7 +53,7 @@ class _Automaton(NamedTuple):
 class _Text(NamedTuple):
     text: Bytes
     size: int
-    walls: Bits  # The starts of the words, each of which is matched on its own.
+    boundaries: Bits  # The starts of the words, each of which is matched on its own.
     classes: Shorts  # [CODE_POINTS]; empty if each byte is a character.
     first_state: int  # Of the forward automaton.
 
@@ -66,20 +66,20 @@ class Matcher:
         self._classes = self._tables.classes[:0] if bytewise else self._tables.classes
         self._automata = [_Automaton(table.ravel(), table.shape[1]) for table in self._tables[1:3]]
         self._live = Classifier(self._tables.live, bytewise=bytewise) if self._tables.live is not None else None
-        self._shortest = min(max(shortest(tree), 1), BLOCK)
+        self._shortest = min(max(find_min_length(tree), 1), BLOCK)
 
     def find(self, words: Words) -> Matches:
         text, (backward, forward), tiles = self._text(words), self._automata, words.sections.size // TILE + 1
         found = np.zeros((len(Matches._fields), tiles * TILE // BLOCK + 1), np.int64)
         futures = np.empty(tiles * TILE, np.uint16)
         live = self._live.planes(words.sections) if self._live else None
-        if live and _cost_of_runs(live, self._shortest) < text.size:
+        if live and _estimate_run_cost(live, self._shortest) < text.size:
             _find_in_runs(text, backward, forward, live, self._shortest, futures, Matches(*found))
         else:
             _find(text, backward, forward, futures, np.empty(TILE, np.uint16), Matches(*found))
         return Matches(*found[:, : len(words.starts)])
 
-    def settled(self, words: Words) -> tuple[int, int]:
+    def find_stable_span(self, words: Words) -> tuple[int, int]:
         """If `words` are an excerpt: the span in which no text around it could change the matches. It may be empty.
 
         Each automaton is run from all its states at once. From where one is left, it does not matter what came before.
@@ -87,20 +87,20 @@ class Matcher:
         begin, end = int(words.sections.begins[0]) + 1, words.sections.size  # The first word start is not a real one.
         symbols = np.empty(end + BLOCK, np.uint16)
         _list_symbols(self._text(words), symbols)
-        futures = _certain_states(self._tables.backward, symbols[begin:end][::-1].tolist())[::-1]
-        states = _certain_states(self._tables.forward, futures)
+        futures = _find_synchronized_states(self._tables.backward, symbols[begin:end][::-1].tolist())[::-1]
+        states = _find_synchronized_states(self._tables.forward, futures)
         return begin + len(futures) - len(states), begin + len(futures)
 
     def _text(self, words: Words) -> _Text:
         """Text that began in an earlier batch is matched as if after a letter, so that `\\A` does not stop all cuts."""
-        sections, walls, state = words.sections, words.starts, 0
+        sections, boundaries, state = words.sections, words.starts, 0
         if sections.continued and len(sections.begins) and sections.begins[0] == 0 < sections.ends[0]:
-            walls, state = walls.copy(), self._tables.after_letter
-            walls[0] &= ~1
-        return _Text(sections.text, sections.size, walls, self._classes, state)
+            boundaries, state = boundaries.copy(), self._tables.after_letter
+            boundaries[0] &= ~1
+        return _Text(sections.text, sections.size, boundaries, self._classes, state)
 
 
-def _certain_states(table: Shorts, inputs: list[int]) -> list[int]:
+def _find_synchronized_states(table: Shorts, inputs: list[int]) -> list[int]:
     """The states after the last of `inputs`, as many as do not depend on the state before the first."""
     possible = set(range(table.shape[1]))
     certain: list[int] = []
@@ -112,15 +112,15 @@ def _certain_states(table: Shorts, inputs: list[int]) -> list[int]:
 
 
 @operation
-def _store_symbols(builder: Any, symbols: "Memory", at: Any, text: "Memory", position: Any, walls: Any) -> None:
-    """Stores 64 `uint16`: twice each byte, plus its bit of `walls`."""
+def _store_symbols(builder: Any, symbols: "Memory", at: Any, text: "Memory", position: Any, boundaries: Any) -> None:
+    """Stores 64 `uint16`: twice each byte, plus its bit of `boundaries`."""
     values = builder.zext(text.load(position, ir.VectorType(ir.IntType(8), BLOCK), BLOCK), _SHORTS)
-    bits = builder.zext(builder.bitcast(walls, ir.VectorType(ir.IntType(1), BLOCK)), _SHORTS)
+    bits = builder.zext(builder.bitcast(boundaries, ir.VectorType(ir.IntType(1), BLOCK)), _SHORTS)
     builder.store(builder.or_(builder.add(values, values), bits), symbols.pointer(at, _SHORTS, 2 * BLOCK), align=1)
 
 
 @operation
-def _flagged(builder: Any, states: "Memory", position: Any, flag: Any) -> Any:
+def _mask_flag(builder: Any, states: "Memory", position: Any, flag: Any) -> Any:
     """A mask of the 64 `uint16` from `position` that have the bit `flag`."""
     first = builder.insert_element(_SHORTS(None), builder.trunc(flag, _SHORTS.element), ir.IntType(32)(0))
     flags = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), BLOCK)(None))
@@ -142,9 +142,9 @@ def _find(
         state = _run_tile(forward, futures[tile:], scratch, state, 1)
         for base in range(0, TILE, BLOCK):
             block = unsigned((tile + base) >> 6)
-            found.begins[block] = _flagged(scratch, 2 * base, BEGINS)
-            found.inside[block] = _flagged(scratch, 2 * base, INSIDE)
-            found.ended_empty[block] = _flagged(scratch, 2 * base, ENDED_EMPTY)
+            found.begins[block] = _mask_flag(scratch, 2 * base, BEGINS)
+            found.inside[block] = _mask_flag(scratch, 2 * base, INSIDE)
+            found.ended_empty[block] = _mask_flag(scratch, 2 * base, ENDED_EMPTY)
 
 
 @kernel
@@ -153,16 +153,16 @@ def _find_in_runs(
 ) -> None:
     """Fills the zeroed `found` by reading each run of `live` characters, with the inert one on either side."""
     for block in range(live.blocks - 1):
-        firsts = _firsts_of_runs(live, block, shortest)
+        firsts = _mask_run_starts(live, block, shortest)
         while firsts:
             end = first = block * BLOCK + lowest_bit(firsts)
-            while in_class(live, end, _LIVE):
+            while is_in_class(live, end, _LIVE):
                 end += 1
             begin = max(first - 1, 0)
             begin = character_start(text.text, begin) if len(text.classes) else begin
             state = 0
             for position in range(end, begin - 1, -1):
-                state = backward.table[unsigned(_symbol_at(text, position) * backward.width + state)]
+                state = backward.table[unsigned(_read_symbol(text, position) * backward.width + state)]
                 futures[unsigned(position - begin)] = state
             state = text.first_state
             for position in range(begin, end):
@@ -173,30 +173,30 @@ def _find_in_runs(
 
 
 @kernel
-def _cost_of_runs(live: Planes, shortest: int) -> int:
+def _estimate_run_cost(live: Planes, shortest: int) -> int:
     """About how long `_find_in_runs` would take, in the time that `_find` takes for a byte."""
     cost = 0
     for block in range(live.blocks - 1):
-        cost += _RUN_COST * count_bits(_firsts_of_runs(live, block, shortest))
-        cost += _RUN_BYTE_COST * count_bits(plane(live, block, _LIVE))
+        cost += _RUN_COST * count_bits(_mask_run_starts(live, block, shortest))
+        cost += _RUN_BYTE_COST * count_bits(get_plane(live, block, _LIVE))
     return cost
 
 
 @inline
-def _firsts_of_runs(live: Planes, block: int, shortest: int) -> int:
+def _mask_run_starts(live: Planes, block: int, shortest: int) -> int:
     """The first byte of each run, unless the run is seen to end before a match of `shortest` bytes could."""
-    here = plane(live, block, _LIVE)
-    return here & ~after(here, plane(live, block - 1, _LIVE) if block else 0) & ~shift_right(~here, shortest - 1)
+    here = get_plane(live, block, _LIVE)
+    return here & ~after(here, get_plane(live, block - 1, _LIVE) if block else 0) & ~shift_right(~here, shortest - 1)
 
 
 @inline
-def _symbol_at(text: _Text, position: int) -> int:
+def _read_symbol(text: _Text, position: int) -> int:
     if position >= text.size:
         return _END_SYMBOL
     value = load8(text.text, position)
     if value >= _FIRST_LEAD and len(text.classes):
         value = FIRST_CLASS + text.classes[unsigned(read_character(text.text, position)[0])]
-    return 2 * value + has_bit(text.walls, position)
+    return 2 * value + has_bit(text.boundaries, position)
 
 
 @kernel
@@ -211,11 +211,11 @@ def _write_symbols(text: _Text, begin: int, symbols: Shorts) -> None:
     for at in range(0, len(symbols) - BLOCK + 1, BLOCK):
         base = begin + at
         if base < text.size:
-            _store_symbols(symbols, 2 * at, text.text, base, text.walls[unsigned(base >> 6)])
-            leads = multibyte_leads(text.text, base, text.size) if len(text.classes) else 0
+            _store_symbols(symbols, 2 * at, text.text, base, text.boundaries[unsigned(base >> 6)])
+            leads = mask_multibyte_leads(text.text, base, text.size) if len(text.classes) else 0
             while leads:
                 bit = lowest_bit(leads)
-                symbols[unsigned(at + bit)] = _symbol_at(text, base + bit)
+                symbols[unsigned(at + bit)] = _read_symbol(text, base + bit)
                 leads = clear_lowest(leads)
         for past_end in range(max(text.size - base, 0), BLOCK):
             symbols[unsigned(at + past_end)] = _END_SYMBOL

@@ -22,17 +22,17 @@ from tokenmill.split import unicode
 from tokenmill.split.classes import Classifier, SplitAtClasses
 from tokenmill.split.regex.families import find_scanner
 from tokenmill.split.regex.matcher import Matcher, Matches
-from tokenmill.split.regex.syntax import Chars, Choice, Node, Repeat, Series, shortest
+from tokenmill.split.regex.syntax import Chars, Choice, Node, Repeat, Series, find_min_length
 from tokenmill.split.sections import CUT_PUNCTUATION, CUT_WHITESPACE, CompiledStep, Sections, Words
 from tokenmill.text.bits import after, before, clear_bit, has_bit, set_bit
 from tokenmill.text.hashing import same_bytes
 from tokenmill.text.strings import Strings, padded
 from tokenmill.types import Bits, Bytes, Int64s
 
-_FIXED_WORD = re.compile(f"(?:(?![{re.escape(CUT_PUNCTUATION)}])[!-~])+")  # Visible ASCII that spans no quiet place.
+_FIXED_WORD = re.compile(f"(?:(?![{re.escape(CUT_PUNCTUATION)}])[!-~])+")  # Visible ASCII that spans no cut candidate.
 
 
-def split_step(tree: Node, behavior: str, invert: bool, *, bytewise: bool = False) -> CompiledStep:
+def build_split_step(tree: Node, behavior: str, invert: bool, *, bytewise: bool = False) -> CompiledStep:
     """The fastest step that splits at this pattern. With `bytewise`, each byte counts as a character."""
     isolates, keeps_matches = behavior == "Isolated", behavior == "Removed" and invert
     match tree:
@@ -59,14 +59,14 @@ class SplitAtMatches:
 
     def __call__(self, words: Words) -> Words:
         found, starts, gaps = self._matcher.find(words), words.starts.copy(), words.gaps
-        _start_pieces(found, *self._joins, starts)
+        _start_words(found, *self._joins, starts)
         if self._removes:
             removed = ~found.inside if self._invert else found.inside
             gaps = gaps | removed if len(gaps) else removed
         return replace(words, starts=starts, gaps=gaps)
 
-    def settled(self, words: Words) -> Words:
-        return self(words).narrowed(*self._matcher.settled(words))
+    def apply_to_excerpt(self, words: Words) -> Words:
+        return self(words).narrowed(*self._matcher.find_stable_span(words))
 
 
 class ReplaceMatches:
@@ -75,28 +75,28 @@ class ReplaceMatches:
         self._find = self._matcher.find
         match tree:
             case Repeat(Chars(ranges), 1, None, False):
-                self._find = partial(_runs_of_class, Classifier(ranges))
-        length, least = self._content.size, shortest(tree)
+                self._find = partial(_find_class_runs, Classifier(ranges))
+        length, least = self._content.size, find_min_length(tree)
         # Empty matches may lie on both sides of a character.
         self.growth = max(ceil(length / least), 1) if least else 1 + 2 * length
 
     def __call__(self, words: Words) -> Words:
         return self._replace(words.sections, self._find(words))
 
-    def settled(self, words: Words) -> Words:
-        return self._replace(words.sections.narrowed(*self._matcher.settled(words)), self._find(words))
+    def apply_to_excerpt(self, words: Words) -> Words:
+        return self._replace(words.sections.narrowed(*self._matcher.find_stable_span(words)), self._find(words))
 
     def _replace(self, sections: Sections, found: Matches) -> Words:
         content, length = self._content.text, self._content.size
         if length == 1:
-            _forget_idle_matches(sections.text, sections.size, int(content[0]), found)
+            _drop_no_op_matches(sections.text, sections.size, int(content[0]), found)
         count = int(np.bitwise_count(found.begins.view(np.uint64)).sum()) + len(sections.begins)
         result = Strings(padded(sections.size + count * length), np.zeros(len(sections.begins) + 1, np.int64))
         _replace(sections.text, sections.begins, sections.ends, found, content, length, result.text, result.offsets)
         return Words.whole(sections.rewritten(result))
 
 
-def _runs_of_class(classifier: Classifier, words: Words) -> Matches:
+def _find_class_runs(classifier: Classifier, words: Words) -> Matches:
     r"""The matches of a pattern such as `\s+`, which need no automaton."""
     planes = classifier.planes(words.sections)
     found = Matches(np.zeros_like(words.starts), planes.masks[planes.blocks :], np.zeros_like(words.starts))
@@ -105,17 +105,17 @@ def _runs_of_class(classifier: Classifier, words: Words) -> Matches:
 
 
 @kernel
-def _begin_runs(walls: Bits, found: Matches) -> None:
+def _begin_runs(boundaries: Bits, found: Matches) -> None:
     """Fills `found.begins` from `found.inside`: a match is a whole run, as far as it lies in one word."""
     old_inside = 0
-    for block in range(len(walls)):
+    for block in range(len(boundaries)):
         inside = found.inside[block]
-        found.begins[block] = inside & (~after(inside, old_inside) | walls[block])
+        found.begins[block] = inside & (~after(inside, old_inside) | boundaries[block])
         old_inside = inside
 
 
 @kernel
-def _start_pieces(found: Matches, into_match: bool, between_matches: bool, out_of_match: bool, starts: Bits) -> None:
+def _start_words(found: Matches, into_match: bool, between_matches: bool, out_of_match: bool, starts: Bits) -> None:
     """Adds to `starts` the edges of matches, but for the kinds of edge that the three flags say to join across.
 
     An empty match always parts the text: it can join one neighbour at most.
@@ -134,13 +134,13 @@ def _start_pieces(found: Matches, into_match: bool, between_matches: bool, out_o
 
 
 @kernel
-def _forget_idle_matches(text: Bytes, size: int, content: int, found: Matches) -> None:
+def _drop_no_op_matches(text: Bytes, size: int, content: int, found: Matches) -> None:
     r"""Drops the matches that are just the one byte `content`: most of them, where `\s+` becomes a space."""
     for block in range((size + BLOCK - 1) >> 6):
         begins, inside = found.begins[block], found.inside[block]
         goes_on = before(inside & ~begins, found.inside[block + 1] & ~found.begins[block + 1])
-        idle = begins & inside & ~goes_on & bytes_equal(text, block * BLOCK, content)
-        found.begins[block], found.inside[block] = begins & ~idle, inside & ~idle
+        no_op = begins & inside & ~goes_on & bytes_equal(text, block * BLOCK, content)
+        found.begins[block], found.inside[block] = begins & ~no_op, inside & ~no_op
 
 
 @kernel
@@ -161,14 +161,14 @@ def _replace(
         while position < end:
             if has_bit(found.begins, position):
                 size = _append(content, length, target, size)
-            # A piece runs to the next edge of a match, or of the block. It is copied blindly, and a match not kept.
+            # A run goes to the next edge of a match, or of the block. It is copied blindly, and a match not kept.
             block, bit = unsigned(position >> 6), position & 63
             is_match = (found.inside[block] >> bit) & 1
             edges = (found.begins[block] | found.inside[block] ^ -is_match) & ~low_bits(bit + 1)
-            piece = min(lowest_bit(edges) - bit, end - position)
+            run = min(lowest_bit(edges) - bit, end - position)
             copy64(target, size, text, position)
-            size += piece * (1 - is_match)
-            position += piece
+            size += run * (1 - is_match)
+            position += run
         if end > begins[section] and has_bit(found.ended_empty, end):
             size = _append(content, length, target, size)
         offsets[section + 1] = size
@@ -196,31 +196,32 @@ def find_run_scanner(tree: Node, *, removes_rest: bool) -> CompiledStep | None:
                 rules.append((ranges, "Isolated"))
             case Repeat(Chars(ranges), 1, None, False):
                 rules.append((ranges, "Contiguous"))
-            case Series(parts) if not rules and _FIXED_WORD.fullmatch(word := "".join(map(_character_of, parts))):
+            case Series(parts) if not rules and _FIXED_WORD.fullmatch(word := "".join(map(_get_character, parts))):
                 fixed.append(word)
             case _:
                 return None
     firsts, members = unicode.partition([ranges for ranges, _ in rules])
     classes_each = members.sum(axis=0)
-    rest = unicode.stretches_of(firsts, classes_each == 0)
-    if classes_each.max() > 1 or unicode.holds(rest, list(map(ord, "".join(fixed)))).any():
+    rest = unicode.join_intervals(firsts, classes_each == 0)
+    if classes_each.max() > 1 or unicode.contains(rest, list(map(ord, "".join(fixed)))).any():
         return None
-    if any(_runs_into_quiet_place(word[-1], ranges) for word in fixed for ranges, _ in rules):
+    if any(_runs_into_cut_candidate(word[-1], ranges) for word in fixed for ranges, _ in rules):
         return None
     by_class = SplitAtClasses(rules + [(rest, "Removed")] * removes_rest)
     return _WithFixedWords(by_class, fixed) if fixed else by_class
 
 
-def _runs_into_quiet_place(last: str, ranges: unicode.Ranges) -> bool:
-    r"""Whether one class holds both the `last` character of a fixed word and a quiet place that can follow it.
+def _runs_into_cut_candidate(last: str, ranges: unicode.Ranges) -> bool:
+    r"""Whether one class holds both the `last` character of a fixed word and a cut candidate that can follow it.
 
-    That place would not forget: under `ab|\S+`, the comma starts a word in `abab…ab,` but not in `xabab…ab,`.
+    The step would not resynchronize there: under `ab|\S+`, the comma starts a word in `abab…ab,` but not in
+    `xabab…ab,`.
     """
-    held = unicode.holds(ranges, list(map(ord, last + CUT_WHITESPACE + CUT_PUNCTUATION * last.isalnum())))
+    held = unicode.contains(ranges, list(map(ord, last + CUT_WHITESPACE + CUT_PUNCTUATION * last.isalnum())))
     return bool(held[0] and held[1:].any())
 
 
-def _character_of(node: Node) -> str:
+def _get_character(node: Node) -> str:
     """A space, which no fixed word has, unless the node is one character."""
     match node:
         case Chars(((first, stop),)) if stop == first + 1:
@@ -243,7 +244,7 @@ class _WithFixedWords:
 
 @kernel
 def _take_fixed(
-    text: Bytes, size: int, walls: Bits, fixed: Bytes, offsets: Int64s, first_bytes: Bytes, starts: Bits
+    text: Bytes, size: int, boundaries: Bits, fixed: Bytes, offsets: Int64s, first_bytes: Bytes, starts: Bits
 ) -> None:
     """Mends `starts` for the `fixed` words at `offsets` [n + 1]: one that begins where a word starts is that word.
 
@@ -257,7 +258,7 @@ def _take_fixed(
         while candidates:
             position = base + lowest_bit(candidates)
             if has_bit(starts, position):
-                end = position + _fixed_length(text, position, size, walls, fixed, offsets)
+                end = position + _match_fixed(text, position, size, boundaries, fixed, offsets)
                 for inner in range(position + 1, end):
                     clear_bit(starts, inner)
                 set_bit(starts, end)
@@ -265,13 +266,13 @@ def _take_fixed(
 
 
 @inline
-def _fixed_length(text: Bytes, position: int, size: int, walls: Bits, fixed: Bytes, offsets: Int64s) -> int:
-    """Of the first fixed word that stands at `position`, within one word of `walls`; else 0."""
+def _match_fixed(text: Bytes, position: int, size: int, boundaries: Bits, fixed: Bytes, offsets: Int64s) -> int:
+    """Of the first fixed word that stands at `position`, within one word of `boundaries`; else 0."""
     for word in range(len(offsets) - 1):
         length: int = offsets[word + 1] - offsets[word]
         if position + length <= size and same_bytes(text, position, fixed, offsets[word], length):
             inner = position + 1
-            while inner < position + length and not has_bit(walls, inner):
+            while inner < position + length and not has_bit(boundaries, inner):
                 inner += 1
             if inner == position + length:
                 return length

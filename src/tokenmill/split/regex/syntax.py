@@ -100,8 +100,8 @@ def parse(pattern: str) -> Node:
     return tree
 
 
-def literal(text: str) -> Node:
-    return _series([Chars(unicode.only(character)) for character in text])
+def parse_literal(text: str) -> Node:
+    return _make_series([Chars(unicode.only(character)) for character in text])
 
 
 def map_sets(node: Node, change: Callable[[Ranges], Ranges]) -> Node:
@@ -116,21 +116,21 @@ def map_sets(node: Node, change: Callable[[Ranges], Ranges]) -> Node:
     return replace(node, body=map_sets(node.body, change))
 
 
-def shortest(node: Node) -> int:
+def find_min_length(node: Node) -> int:
     """No match has fewer characters."""
     match node:
         case Series(parts):
-            return sum(map(shortest, parts))
+            return sum(map(find_min_length, parts))
         case Choice(options):
-            return min(map(shortest, options))
+            return min(map(find_min_length, options))
         case Repeat(body, least):
-            return least * shortest(body)
+            return least * find_min_length(body)
         case Atomic(body):
-            return shortest(body)
+            return find_min_length(body)
     return int(isinstance(node, Chars))
 
 
-def _series(parts: list[Node]) -> Node:
+def _make_series(parts: list[Node]) -> Node:
     return parts[0] if len(parts) == 1 else Series(tuple(parts))
 
 
@@ -165,18 +165,18 @@ class _Parser:
                 parts.append(self.choice(flags.union(switch[1]).difference(switch[2])))
             else:
                 parts.append(self._repeats(self._atom(flags)))
-        return _series(parts)
+        return _make_series(parts)
 
     def _repeats(self, node: Node) -> Node:
         """Oniguruma reads `a{1,3}+` as `(?:a{1,3})+`, and `a{2}?` as `(?:a{2})?`."""
         while True:
             if sign := self._take(r"([?*+])([?+]?)"):
-                node = _repeat(node, *_COUNTS[sign[1]], lazy=sign[2] == "?")
+                node = _make_repeat(node, *_COUNTS[sign[1]], lazy=sign[2] == "?")
                 node = Atomic(node) if sign[2] == "+" else node
             elif count := self._take(r"\{([0-9]+)\}"):
-                node = _repeat(node, int(count[1]), int(count[1]), lazy=False)
+                node = _make_repeat(node, int(count[1]), int(count[1]), lazy=False)
             elif span := self._take(r"\{(?!,\})([0-9]*),([0-9]*)\}(\??)"):
-                node = _repeat(node, int(span[1] or 0), int(span[2]) if span[2] else None, lazy=bool(span[3]))
+                node = _make_repeat(node, int(span[1] or 0), int(span[2]) if span[2] else None, lazy=bool(span[3]))
             else:
                 return node
 
@@ -188,14 +188,14 @@ class _Parser:
         if anchor := self._take(r"[$^]|\\[AzZbBR]"):
             return _ANCHORS.get(anchor[0]) or parse(_SHORTHANDS[anchor[0]])
         if named := self._take(r"\\[wWdDsShH]|\\[pP]\{[^}]*\}"):
-            return _class(named[0], flags)
+            return _make_class(named[0], flags)
         if self._take(r"(?=\[)"):
-            return _class(self._brackets(), flags)
+            return _make_class(self._brackets(), flags)
         character = self._character()
         if "i" not in flags:
             return Chars(unicode.only(character))
         self._folded += character.casefold()
-        for letter, fold in _long_folds().items():
+        for letter, fold in _find_long_folds().items():
             if fold in self._folded:
                 raise UnsupportedPatternError(f"{fold!r} under (?i), where it may fold to the one letter {letter}")
         return Chars(unicode.any_case(character))
@@ -241,30 +241,30 @@ class _Parser:
         raise UnsupportedPatternError(f"the escape `{self._pattern[self.position : self.position + 2]}`")
 
 
-def _repeat(body: Node, least: int, most: int | None, *, lazy: bool) -> Node:
+def _make_repeat(body: Node, least: int, most: int | None, *, lazy: bool) -> Node:
     """Refuses the repeats that Oniguruma gives meanings of its own."""
     if most is not None and least > most:
         raise UnsupportedPatternError("a repeat whose bounds are reversed")
-    if most not in (0, 1) and not shortest(body):
+    if most not in (0, 1) and not find_min_length(body):
         raise UnsupportedPatternError("a repeat of what may be empty")
     if isinstance(body, Repeat) and (lazy or body.lazy):
         raise UnsupportedPatternError("a lazy repeat joined to another repeat")
     return Repeat(body, least, most, lazy)
 
 
-def _class(source: str, flags: frozenset[str]) -> Chars:
+def _make_class(source: str, flags: frozenset[str]) -> Chars:
     try:
         ranges = unicode.matching(f"(?i:{source})" if "i" in flags else source)
     except TokenmillError as error:
         raise UnsupportedPatternError(f"the class `{source}`") from error
     may_fold = "i" in flags and source.startswith("[") and not source.startswith("[^")
-    if may_fold and unicode.holds(ranges, list(map(ord, _long_folds()))).any():
+    if may_fold and unicode.contains(ranges, list(map(ord, _find_long_folds()))).any():
         raise UnsupportedPatternError("a class with a letter that folds to several, as ß does to ss")
     return Chars(ranges)
 
 
 @cache
-def _long_folds() -> dict[str, str]:
+def _find_long_folds() -> dict[str, str]:
     """The characters whose case folds to several, all of which lie in these blocks."""
     codes = (*range(0xDF, 0x588), *range(0x1E96, 0x2000), *range(0xFB00, 0xFB18))
     return {character: fold for character in map(chr, codes) if len(fold := character.casefold()) > 1}

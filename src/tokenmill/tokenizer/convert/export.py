@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, local_path, require_choice
 from tokenmill.storage.files import write_file, writing
-from tokenmill.tokenizer.check import Conversion, Inexpressible
+from tokenmill.tokenizer.check import Conversion, UnsupportedByFormat
 from tokenmill.tokenizer.convert import to_gguf, to_sentencepiece, to_tiktoken
 from tokenmill.tokenizer.folder import check_writable, read_bytes
 from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
@@ -21,7 +21,7 @@ _MARKED_WITHIN = 1 << 28  # No export is larger. A whole model may be, and is no
 def export_tokenizer(tokenizer: Any, out: str | os.PathLike[str], *, to: str, overwrite: bool = False) -> Json:
     """`out` is the file to write if it has the format's suffix, and otherwise a folder to write in."""
     exporter = _EXPORTERS[require_choice("to", to, FORMATS)]
-    paths = _paths(local_path("out", out), exporter.SUFFIXES)
+    paths = _choose_paths(local_path("out", out), exporter.SUFFIXES)
     folder = paths[exporter.SUFFIXES[0]].parent
     check_writable(folder)
     if existing := {suffix: read_bytes(path, _MARKED_WITHIN) for suffix, path in paths.items() if path.exists()}:
@@ -36,7 +36,7 @@ def export_tokenizer(tokenizer: Any, out: str | os.PathLike[str], *, to: str, ov
             conversion = exporter.convert(definition_of(tokenizer))
         checker = conversion.checker or to
         ties = _compare(tokenizer, conversion, checker)
-    except Inexpressible as reason:
+    except UnsupportedByFormat as reason:
         raise TokenmillError(f"the {to} format cannot express this tokenizer: {reason}; keep tokenizer.json") from None
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -57,7 +57,7 @@ def export_tokenizer(tokenizer: Any, out: str | os.PathLike[str], *, to: str, ov
     }
 
 
-def _paths(out: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
+def _choose_paths(out: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
     stem = out.with_suffix("") if out.suffix == suffixes[0] and not out.is_dir() else out / "tokenizer"
     return {suffix: stem.with_name(stem.name + suffix) for suffix in suffixes}
 
@@ -69,7 +69,7 @@ def _compare(tokenizer: Tokenizer, conversion: Conversion, name: str) -> int:
         for text, ids in zip(conversion.texts, tokenizer.encode_batch(conversion.texts), strict=True):
             ours, theirs = ids.tolist(), conversion.encode(text)
             if ours != theirs and not conversion.is_tie(ours, theirs):
-                raise Inexpressible(f"{name} would encode {text[:40]!r} as {theirs[:12]}, not {ours[:12]}")
+                raise UnsupportedByFormat(f"{name} would encode {text[:40]!r} as {theirs[:12]}, not {ours[:12]}")
             ties += ours != theirs
             phase.advance()
     return ties

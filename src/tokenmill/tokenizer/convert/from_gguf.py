@@ -7,8 +7,8 @@ from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.config import Config
 from tokenmill.spec.definition import Definition
-from tokenmill.spec.models import Bpe, WordPiece, numbered
-from tokenmill.spec.presets import byte_level, preset
+from tokenmill.spec.models import Bpe, WordPiece, number_tokens
+from tokenmill.spec.presets import build_byte_level, preset
 from tokenmill.spec.spec import AddedToken, Spec
 from tokenmill.spec.steps import SPACE, Template
 from tokenmill.tokenizer.convert import from_sentencepiece
@@ -62,12 +62,12 @@ def convert(metadata: Json) -> tuple[Definition, tuple[str, ...]]:
     adds_bos = kind in ("llama", "bert")
     differences: tuple[str, ...] = ()
     if kind == "gpt2":
-        spec, adds_bos, differences = _byte_level(keys)
+        spec, adds_bos, differences = _read_byte_level(keys)
     elif kind == "bert":
-        spec = _word_pieces(keys, metadata, {token.content for token in added}, roles["unk"])
+        spec = _read_wordpiece(keys, metadata, {token.content for token in added}, roles["unk"])
         roles["cls"] = roles.pop("bos")
     else:
-        spec = _pieces(keys, types, role_ids["unk"])
+        spec = _read_sentencepiece(keys, types, role_ids["unk"])
     if spec.model.id_count != len(spec.model.ids):
         raise ValueError("a token is listed twice")
     if kind == "bert":
@@ -76,11 +76,11 @@ def convert(metadata: Json) -> tuple[Definition, tuple[str, ...]]:
         before = [roles["bos"]] if keys.get("add_bos_token", adds_bos) and "bos" in roles else []
         after = [roles["eos"]] if keys.get("add_eos_token", kind == "t5") and "eos" in roles else []
     processor = Template.surround(before, after, spec.model.ids) if before or after else None
-    settings = {f"{role}_token": token for role, token in roles.items()} | _templates(metadata)
+    settings = {f"{role}_token": token for role, token in roles.items()} | _read_templates(metadata)
     return Definition(replace(spec, post_processor=processor).with_added(added), Config(settings)), differences
 
 
-def _byte_level(keys: Json) -> tuple[Spec, bool, tuple[str, ...]]:
+def _read_byte_level(keys: Json) -> tuple[Spec, bool, tuple[str, ...]]:
     name = keys.get("pre", "default")
     known = next((each for each in PRE_TOKENIZERS if name in each.names), None)
     if known is None:
@@ -88,19 +88,19 @@ def _byte_level(keys: Json) -> tuple[Spec, bool, tuple[str, ...]]:
             f"it only names its pattern, and tokenmill does not know the name {name!r}; give the model's tokenizer.json"
         )
     merges = [merge.split(" ") for merge in keys.get("merges", [])]
-    model = Bpe(vocab=numbered(keys["tokens"]), merges=merges, ignore_merges=known.ignore_merges)
-    return byte_level(model, known.regexes), known.adds_bos, known.differences
+    model = Bpe(vocab=number_tokens(keys["tokens"]), merges=merges, ignore_merges=known.ignore_merges)
+    return build_byte_level(model, known.regexes), known.adds_bos, known.differences
 
 
-def _word_pieces(keys: Json, metadata: Json, added: set[str], unknown: str) -> Spec:
+def _read_wordpiece(keys: Json, metadata: Json, added: set[str], unknown: str) -> Spec:
     """GGUF marks the tokens that start a word, where WordPiece marks the others."""
     if not all(value for key, value in metadata.items() if key.endswith((".lowercase", ".strip_accents"))):
         raise TokenmillError("tokenmill reads only uncased WordPiece from GGUF; give the model's tokenizer.json")
     tokens = [at if at in added else at[1:] if at.startswith(SPACE) else f"##{at}" for at in keys["tokens"]]
-    return replace(preset("bert").spec, model=WordPiece(unk_token=unknown, vocab=numbered(tokens)))
+    return replace(preset("bert").spec, model=WordPiece(unk_token=unknown, vocab=number_tokens(tokens)))
 
 
-def _pieces(keys: Json, types: list[int], unknown: int) -> Spec:
+def _read_sentencepiece(keys: Json, types: list[int], unknown: int) -> Spec:
     """These vocabularies are SentencePiece models, taken apart."""
     proto, is_bpe = from_sentencepiece.new_model(), keys["model"] == "llama"
     scores = keys.get("scores") or [0.0] * len(types)
@@ -112,10 +112,10 @@ def _pieces(keys: Json, types: list[int], unknown: int) -> Spec:
     rules.add_dummy_prefix = keys.get("add_space_prefix", is_bpe)
     rules.remove_extra_whitespaces = not is_bpe and keys.get("remove_extra_whitespaces", False)
     rules.precompiled_charsmap = bytes(byte & 0xFF for byte in keys.get("precompiled_charsmap", []))
-    return from_sentencepiece.bare_spec(proto, merged=(NORMAL,))
+    return from_sentencepiece.build_bare_spec(proto, merged=(NORMAL,))
 
 
-def _templates(metadata: Json) -> Json:
+def _read_templates(metadata: Json) -> Json:
     named = {
         key.removeprefix(TEMPLATE)[1:] or "default": text
         for key, text in metadata.items()

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.config import SENTENCEPIECE_RULES, Config
-from tokenmill.spec.models import Bpe, Model, Unigram, numbered
+from tokenmill.spec.models import Bpe, Model, Unigram, number_tokens
 from tokenmill.spec.spec import AddedToken, SentencePieceRules, Spec
 from tokenmill.spec.steps import (
     SPACE,
@@ -21,8 +21,8 @@ from tokenmill.spec.steps import (
     Split,
     Step,
     Template,
+    build_piece_decoder,
     chain,
-    piece_decoder,
 )
 from tokenmill.types import Json
 
@@ -53,7 +53,9 @@ def convert(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
     roles = {f"{role}_token": getattr(trainer, f"{role}_piece") for role in ("bos", "eos", "unk", "pad")}
     config = Config({role: name for role, name in roles.items() if name in controls} | config.settings)
     reference = _load_reference(proto, path)
-    spec = replace(bare_spec(proto), sentencepiece=_rules(proto, path)).with_added(_added_tokens(proto, config))
+    spec = replace(build_bare_spec(proto), sentencepiece=_build_rules(proto, path)).with_added(
+        _list_added_tokens(proto, config)
+    )
     if spec.sentencepiece:
         config |= {SENTENCEPIECE_RULES: asdict(spec.sentencepiece)}
     ids = spec.ids
@@ -63,8 +65,8 @@ def convert(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
                 f"{path} gives {token['content']!r} the id {ids[token['content']]}, but its configuration says "
                 f"{index}; load the folder in transformers, and give what save_pretrained writes"
             )
-    encode = _encoder_of(spec)
-    for kind, text in _trials(proto):
+    encode = _build_encoder(spec)
+    for kind, text in _iter_trials(proto):
         if (ours := encode(text)) != (theirs := reference.encode(text)) and not is_tie(proto, ours, theirs):
             raise TokenmillError(
                 f"{path} would get other ids than sentencepiece gives it for {kind}, such as {text!r:.40}; "
@@ -81,9 +83,9 @@ def convert(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
     return replace(spec, post_processor=processor).to_json(), config
 
 
-def bare_spec(proto: Any, merged: tuple[int, ...] = (NORMAL, UNUSED)) -> Spec:
+def build_bare_spec(proto: Any, merged: tuple[int, ...] = (NORMAL, UNUSED)) -> Spec:
     """The pipeline and the vocabulary, without added tokens or a post-processor. BPE makes the `merged` types."""
-    return replace(_pipeline(proto), model=_model(proto, merged))
+    return replace(_build_pipeline(proto), model=_build_model(proto, merged))
 
 
 def _parse(content: bytes, path: Path) -> Any:
@@ -104,7 +106,7 @@ def _parse(content: bytes, path: Path) -> Any:
     return proto
 
 
-def _model(proto: Any, merged: tuple[int, ...]) -> Model:
+def _build_model(proto: Any, merged: tuple[int, ...]) -> Model:
     unknown = next(index for index, piece in enumerate(proto.pieces) if piece.type == UNKNOWN)
     byte_fallback = proto.trainer_spec.byte_fallback
     if proto.trainer_spec.model_type == UNIGRAM:
@@ -123,11 +125,11 @@ def _model(proto: Any, merged: tuple[int, ...]) -> Model:
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in scores and piece[cut:] in scores
     ]
-    vocab, unk_token = numbered([piece.piece for piece in proto.pieces]), proto.pieces[unknown].piece
+    vocab, unk_token = number_tokens([piece.piece for piece in proto.pieces]), proto.pieces[unknown].piece
     return Bpe(vocab=vocab, merges=merges, unk_token=unk_token, fuse_unk=True, byte_fallback=byte_fallback)
 
 
-def _rules(proto: Any, path: Path) -> SentencePieceRules | None:
+def _build_rules(proto: Any, path: Path) -> SentencePieceRules | None:
     """None if tokenizer.json says all that the model does."""
     unused = []
     if proto.trainer_spec.model_type == BPE and any(piece.type == UNUSED for piece in proto.pieces):
@@ -151,7 +153,7 @@ def _is_after_prefix(proto: Any, piece: Any) -> bool:
     return bool(piece.type == USER_DEFINED and proto.normalizer_spec.add_dummy_prefix)
 
 
-def _pipeline(proto: Any) -> Spec:
+def _build_pipeline(proto: Any) -> Spec:
     rules = proto.normalizer_spec
     steps: list[Step] = []
     splitters: list[Step] = []
@@ -167,10 +169,12 @@ def _pipeline(proto: Any) -> Spec:
             steps.append(TRIM_SPACES)
         steps += [Prepend(SPACE)] * rules.add_dummy_prefix + [Replace(" ", SPACE)]
     normalizer, splitter = chain("normalizers", *steps), chain("pretokenizers", *splitters)
-    return Spec(normalizer=normalizer, pre_tokenizer=splitter, decoder=piece_decoder(strip=rules.add_dummy_prefix))
+    return Spec(
+        normalizer=normalizer, pre_tokenizer=splitter, decoder=build_piece_decoder(strip=rules.add_dummy_prefix)
+    )
 
 
-def _added_tokens(proto: Any, config: Config) -> list[AddedToken]:
+def _list_added_tokens(proto: Any, config: Config) -> list[AddedToken]:
     """With no tokenizer.json, the configuration is the only record of tokens added after the model was made."""
     tokens = {
         piece.piece: AddedToken(
@@ -211,7 +215,7 @@ def _load_reference(proto: Any, path: Path) -> Any:
         ) from error
 
 
-def _encoder_of(spec: Spec) -> Callable[[str], list[int]]:
+def _build_encoder(spec: Spec) -> Callable[[str], list[int]]:
     """Keeps special tokens as text. The library serves where it can, since it needs no kernel compiled."""
     if spec.sentencepiece:
         from tokenmill.encode.encoder import Encoder
@@ -225,7 +229,7 @@ def _encoder_of(spec: Spec) -> Callable[[str], list[int]]:
     return lambda text: converted.encode(text, add_special_tokens=False).ids
 
 
-def _trials(proto: Any) -> Iterator[tuple[str, str]]:
+def _iter_trials(proto: Any) -> Iterator[tuple[str, str]]:
     """Texts on which the two formats are apt to differ, each with a name for its kind."""
 
     def pieces(kind: int) -> list[str]:
@@ -236,7 +240,7 @@ def _trials(proto: Any) -> Iterator[tuple[str, str]]:
     yield from (("some ordinary text", text) for text in ordinary + [f"a{piece}b" for piece in pieces(NORMAL)])
     yield from (("text that starts with a space", text) for text in (" the end", "  the end", " "))
     yield from (("rare white space", f"a{blank}b") for blank in "\x0b\x1c\x85\xa0\u1680\u2028\u3000" + SPACE)
-    yield "the spelling of a byte token", "a <0x41> b"
+    yield "the text of a byte token", "a <0x41> b"
     for piece in pieces(USER_DEFINED):
         yield from (("text beside a user-defined piece", text) for text in (f"a{piece}b", f"a {piece} b", piece))
     yield from (("text that spells an unused piece", f"a{piece}b {piece * 2}") for piece in pieces(UNUSED))

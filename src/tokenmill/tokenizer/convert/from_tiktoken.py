@@ -10,8 +10,8 @@ from pathlib import Path
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.spec.config import Config
-from tokenmill.spec.models import Bpe, numbered
-from tokenmill.spec.presets import byte_level
+from tokenmill.spec.models import Bpe, number_tokens
+from tokenmill.spec.presets import build_byte_level
 from tokenmill.spec.spec import AddedToken, Spec
 from tokenmill.spec.spelling import BYTE_CHARACTERS
 from tokenmill.spec.steps import LLAMA3, MATCH_ALL_TEXT, ByteLevel, Regex, Split, Template, chain
@@ -37,19 +37,19 @@ _ROLES = {  # Those of mistral-common, of Llama 3's own code, and of tiktoken.
 }
 _SINGLE = r"\\[pP]\{\w+\}|\\.|\[(?:\\.|[^\]\\])+\]"  # A part of a regex that matches one character.
 _DIALECT = re.compile(rf"((?:{_SINGLE})\{{[\d,]+\}})\+|{_SINGLE}|[$^]")
-_SPELLING = dict(enumerate(BYTE_CHARACTERS))
+_TO_BYTE_LEVEL = dict(enumerate(BYTE_CHARACTERS))
 
 
 def convert_ranks(content: bytes, config: Config, path: Path) -> tuple[Json, Config]:
     """A rank file holds only tokens. The rest is in a JSON file beside it, unless the tokens are Llama 3's."""
-    ranks, beside = dict(_ranks(content, path)), path.with_name(f"{path.name}.json")
+    ranks, beside = dict(_parse_ranks(content, path)), path.with_name(f"{path.name}.json")
     settings, before = read_settings(beside), []
     listed = config.settings.get("added_tokens_decoder") or {}
     specials = settings.get("special_tokens") or {token["content"]: int(index) for index, token in listed.items()}
     if not settings and hashlib.sha256(" ".join(ranks).encode()).hexdigest() == _LLAMA3_DIGEST:
         if not specials:
             names = [*_LLAMA3_SPECIALS.split(), *(f"reserved_special_token_{number}" for number in range(2, 246))]
-            specials = numbered([f"<|{name}|>" for name in names], len(ranks))
+            specials = number_tokens([f"<|{name}|>" for name in names], len(ranks))
             progress.note(f"{path} has Llama 3's tokens, so it gets that pattern, and Llama 3.2's special tokens")
         settings, before = {"pat_str": LLAMA3}, [name for name in specials if name == "<|begin_of_text|>"]
     is_numbered = isinstance(specials, dict) and all(type(index) is int for index in specials.values())
@@ -62,7 +62,7 @@ def convert_ranks(content: bytes, config: Config, path: Path) -> tuple[Json, Con
         raise TokenmillError(f"{path} and its special tokens use an id or a token twice; give each its own")
     if settings["pat_str"] not in (*MATCH_ALL_TEXT, WHOLE_TEXT):
         progress.note(f"as in tiktoken, any text that the pat_str of {beside} does not match gets no tokens")
-    return _spec(ranks, specials, settings["pat_str"], before).to_json(), _with_roles(config, specials)
+    return _build_spec(ranks, specials, settings["pat_str"], before).to_json(), _assign_roles(config, specials)
 
 
 def is_tekken(raw: object) -> bool:
@@ -74,52 +74,52 @@ def convert_tekken(raw: Json, config: Config, path: Path) -> tuple[Json, Config]
     try:
         size, first = raw["config"]["default_vocab_size"], raw["config"]["default_num_special_tokens"]
         names = [token["token_str"] for token in raw.get("special_tokens") or []] or _OLD_TEKKEN_SPECIALS.split()
-        specials = numbered(names + [f"<SPECIAL_{index}>" for index in range(len(names), first)])
-        ranks = {_spelled(token["token_bytes"]): first + token["rank"] for token in raw["vocab"][: size - first]}
+        specials = number_tokens(names + [f"<SPECIAL_{index}>" for index in range(len(names), first)])
+        ranks = {_decode_token(token["token_bytes"]): first + token["rank"] for token in raw["vocab"][: size - first]}
         if len(specials | ranks) != size:
             raise ValueError(f"it has not {size:,} distinct tokens")
-        spec = _spec(ranks, specials, raw["config"]["pattern"], ["<s>"])
+        spec = _build_spec(ranks, specials, raw["config"]["pattern"], ["<s>"])
     except (LookupError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise TokenmillError(f"{path} is a damaged tekken.json ({cause}); download it again") from error
-    return spec.to_json(), _with_roles(config, specials)
+    return spec.to_json(), _assign_roles(config, specials)
 
 
-def _with_roles(config: Config, specials: dict[str, int]) -> Config:
+def _assign_roles(config: Config, specials: dict[str, int]) -> Config:
     """These files leave it to the code that reads them to say which token plays which role."""
     roles = {role: name for role, names in _ROLES.items() for name in names if name in specials}
     return Config(roles | config.settings)
 
 
-def _spelled(encoded: str | bytes) -> str:
+def _decode_token(encoded: str | bytes) -> str:
     """As in tiktoken, padding alone is the empty token, which no text gives. Whisper's file ends with one."""
-    return base64.b64decode(encoded, validate=encoded not in (b"=", b"==")).decode("latin-1").translate(_SPELLING)
+    return base64.b64decode(encoded, validate=encoded not in (b"=", b"==")).decode("latin-1").translate(_TO_BYTE_LEVEL)
 
 
-def _ranks(content: bytes, path: Path) -> Iterator[tuple[str, int]]:
+def _parse_ranks(content: bytes, path: Path) -> Iterator[tuple[str, int]]:
     for number, line in enumerate(content.splitlines(), 1):
         if line:
             try:
                 token, rank = line.split()
-                yield _spelled(token), int(rank)
+                yield _decode_token(token), int(rank)
             except ValueError as error:
                 raise TokenmillError(
                     f"{path}, line {number}, is not a token in base64 and a rank; repair it"
                 ) from error
 
 
-def _spec(ranks: dict[str, int], specials: dict[str, int], pattern: str, before: list[str]) -> Spec:
+def _build_spec(ranks: dict[str, int], specials: dict[str, int], pattern: str, before: list[str]) -> Spec:
     """The special tokens go inside the model, where ids may have gaps."""
-    merges = [merge for token in sorted(ranks, key=ranks.__getitem__) if (merge := _last_merge(token, ranks))]
+    merges = [merge for token in sorted(ranks, key=ranks.__getitem__) if (merge := _find_last_merge(token, ranks))]
     model = Bpe(vocab=ranks | specials, merges=merges, ignore_merges=True)
-    spec = byte_level(model, [pattern], *[Template.surround(before, [], specials)] * bool(before))
+    spec = build_byte_level(model, [pattern], *[Template.surround(before, [], specials)] * bool(before))
     if pattern not in MATCH_ALL_TEXT:  # tiktoken drops what its pattern does not match.
-        splitters = [Split(Regex(_in_library_dialect(pattern)), "Removed", True)] * (pattern != WHOLE_TEXT)
+        splitters = [Split(Regex(_translate_pattern(pattern)), "Removed", True)] * (pattern != WHOLE_TEXT)
         spec = replace(spec, pre_tokenizer=chain("pretokenizers", *splitters, ByteLevel(use_regex=False)))
     return spec.with_added(map(AddedToken, specials))
 
 
-def _last_merge(token: str, ranks: dict[str, int]) -> list[str] | None:
+def _find_last_merge(token: str, ranks: dict[str, int]) -> list[str] | None:
     """The pair that tiktoken makes `token` from.
 
     tiktoken joins the neighbours that spell the token of lowest rank. Wherever that makes a token, it does so by the
@@ -141,7 +141,7 @@ def _last_merge(token: str, ranks: dict[str, int]) -> list[str] | None:
     return parts if len(parts) == 2 else None
 
 
-def _in_library_dialect(pattern: str) -> str:
+def _translate_pattern(pattern: str) -> str:
     r"""In tiktoken, `\d{1,3}+` is possessive, and `^` and `$` are the ends of the text. Not so in `tokenizers`."""
     ends = {"^": r"\A", "$": r"\z"}
     return _DIALECT.sub(lambda found: f"(?>{found[1]})" if found[1] else ends.get(found[0], found[0]), pattern)

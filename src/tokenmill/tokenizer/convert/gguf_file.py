@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from tokenmill.errors import TokenmillError
-from tokenmill.spec.steps import DEEPSEEK, GPT2, LLAMA3, O200K, QWEN2, QWEN3_5, TEKKEN
+from tokenmill.spec.steps import DEEPSEEK, GPT2, LLAMA3, O200K, QWEN2, QWEN3_5, SUPERWORDS, TEKKEN
 from tokenmill.types import Json
 
 MAGIC = b"GGUF"
@@ -21,7 +21,6 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 
 DIGIT = r"\p{N}"
 BLOOM = r" ?[^(\s|[.,!?…。，、।۔،])]+"
-SUPERWORDS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"
 
 _CASES = "llama.cpp tells upper from lower case only in ASCII, so it may split a word of mixed case differently"
 _MARKS = (
@@ -86,7 +85,7 @@ def read_metadata(file: BinaryIO) -> Json:
     return {values(_STRING, 1)[0]: values(number(4), 1)[0] for _ in range(keys)}
 
 
-def vocabulary_file(metadata: Json, chat_template: Any) -> bytes:
+def write_vocabulary(metadata: Json, chat_template: Any) -> bytes:
     """A file with no tensors. Whole numbers are unsigned, but signed in a list, as llama.cpp wants them."""
     try:
         import gguf

@@ -10,7 +10,7 @@ from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Unigram
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import SPACE, Metaspace, Other, Prepend, Replace, Split, Step, flatten
-from tokenmill.tokenizer.check import WRITER, Conversion, Inexpressible, describe_step, trial_texts
+from tokenmill.tokenizer.check import WRITER, Conversion, UnsupportedByFormat, describe_step, make_trial_texts
 from tokenmill.tokenizer.convert import from_sentencepiece
 from tokenmill.tokenizer.convert.from_sentencepiece import (
     BPE,
@@ -33,25 +33,29 @@ _NEVER_FIRES = Split(" ", "MergedWithPrevious")  # Gemma's, after all spaces wer
 
 
 def convert(definition: Definition) -> Conversion:
-    proto, differences = model_of(definition)
+    proto, differences = build_model(definition)
     content, is_tie = proto.SerializeToString(), partial(from_sentencepiece.is_tie, proto)
-    return Conversion({SUFFIXES[0]: content}, _load(content).encode, texts_for(proto, differences), differences, is_tie)
+    return Conversion(
+        {SUFFIXES[0]: content}, _load(content).encode, make_texts(proto, differences), differences, is_tie
+    )
 
 
-def model_of(definition: Definition) -> tuple[Any, list[str]]:
+def build_model(definition: Definition) -> tuple[Any, list[str]]:
     """The `ModelProto`, and where it is known to differ from the tokenizer."""
     spec = definition.spec
     if not isinstance(spec.model, Bpe | Unigram):
-        raise Inexpressible(f"it holds BPE and Unigram models, not {spec.model.name}")
+        raise UnsupportedByFormat(f"it holds BPE and Unigram models, not {spec.model.name}")
     if spec.id_count > MAX_VOCABULARY:
-        raise Inexpressible(f"it needs a piece for every id, and this tokenizer's go up to {spec.id_count - 1:,}")
+        raise UnsupportedByFormat(f"it needs a piece for every id, and this tokenizer's go up to {spec.id_count - 1:,}")
     proto = from_sentencepiece.new_model()
     splits, differences = _set_pipeline(proto.normalizer_spec, spec)
     _set_pieces(proto, spec)
     _set_roles(proto, definition)
     pieces = [piece.piece for piece in proto.pieces if piece.type == NORMAL]
     if splits and (spanning := [piece for piece in pieces if SPACE in piece[1:]]):
-        raise Inexpressible(f"it does not split at spaces, so it would use {spanning[0]!r}, which this never does")
+        raise UnsupportedByFormat(
+            f"it does not split at spaces, so it would use {spanning[0]!r}, which this never does"
+        )
     return proto, differences + [_NUL] * any("\0" in token for token in spec.ids)
 
 
@@ -68,14 +72,14 @@ def _load(content: bytes) -> Any:
     try:
         return SentencePieceProcessor(model_proto=content)
     except (RuntimeError, ValueError) as error:
-        raise Inexpressible(f"SentencePiece refuses its vocabulary ({error})") from error
+        raise UnsupportedByFormat(f"SentencePiece refuses its vocabulary ({error})") from error
 
 
 def _set_pipeline(rules: Any, spec: Spec) -> tuple[bool, list[str]]:
     """Returns whether the tokenizer splits at spaces, and where SentencePiece's rules will differ from its own."""
     steps = flatten(spec.normalizer, spec.pre_tokenizer)
     if spec.is_byte_level:
-        raise Inexpressible("it works on characters, and this tokenizer is byte-level (try --to tiktoken)")
+        raise UnsupportedByFormat("it works on characters, and this tokenizer is byte-level (try --to tiktoken)")
 
     def take(*wanted: Step) -> bool:
         found = steps[: len(wanted)] == list(wanted)
@@ -85,7 +89,7 @@ def _set_pipeline(rules: Any, spec: Spec) -> tuple[bool, list[str]]:
     differences = []
     rules.name = "identity"
     if steps and isinstance(first := steps[0], Other) and first.name in ("Precompiled", "NFKC") and take(first):
-        rules.name, rules.precompiled_charsmap = _character_map(first)
+        rules.name, rules.precompiled_charsmap = _build_character_map(first)
         differences.append(_COMBINING_MARKS)
     rules.remove_extra_whitespaces = any(map(take, _SPACE_TRIMMERS))
     rules.add_dummy_prefix = take(Prepend(SPACE))
@@ -98,13 +102,13 @@ def _set_pipeline(rules: Any, spec: Spec) -> tuple[bool, list[str]]:
             rules.add_dummy_prefix = True
             differences += [_LEADING_SPACE] * (not rules.remove_extra_whitespaces)
     elif not steps:
-        raise Inexpressible(f"it writes spaces as {SPACE}, and this tokenizer does not")
+        raise UnsupportedByFormat(f"it writes spaces as {SPACE}, and this tokenizer does not")
     if steps:
-        raise Inexpressible(f"it has nothing like the step {describe_step(steps[0])}")
+        raise UnsupportedByFormat(f"it has nothing like the step {describe_step(steps[0])}")
     return splits, differences
 
 
-def _character_map(step: Other) -> tuple[str, bytes]:
+def _build_character_map(step: Other) -> tuple[str, bytes]:
     if step.name == "Precompiled":
         return "user_defined", base64.b64decode(step.options["precompiled_charsmap"] or "")
     from sentencepiece import SentencePieceNormalizer
@@ -119,7 +123,7 @@ def _set_pieces(proto: Any, spec: Spec) -> None:
     kinds = dict.fromkeys(BYTE_TOKENS * model.byte_fallback, BYTE)
     for added in spec.added_tokens:
         if not added.special and (added.lstrip or added.rstrip or added.single_word):
-            raise Inexpressible(
+            raise UnsupportedByFormat(
                 f"its added tokens match plainly, unlike {added.content!r} (lstrip, rstrip or single_word)"
             )
         kinds.setdefault(added.content, CONTROL if added.special else USER_DEFINED)
@@ -127,7 +131,7 @@ def _set_pieces(proto: Any, spec: Spec) -> None:
     unknown = model.unk_token or ("<unk>" if model.byte_fallback else None)
     ids = spec.ids
     if unknown is None or unknown not in ids:
-        raise Inexpressible("it needs an unknown token, and this tokenizer has none")
+        raise UnsupportedByFormat("it needs an unknown token, and this tokenizer has none")
     kinds[unknown] = UNKNOWN
     scores = _merge_scores(model) if isinstance(model, Bpe) else dict(model.vocab)
     names = {index: token for token, index in ids.items() if token and "\0" not in token}
@@ -144,9 +148,11 @@ def _set_pieces(proto: Any, spec: Spec) -> None:
 def _merge_scores(model: Bpe) -> dict[str, float]:
     """An earlier merge scores higher. Single characters come last, as in SentencePiece's own models."""
     if any(model.affixes):
-        raise Inexpressible("it has no subword prefix or end-of-word suffix")
+        raise UnsupportedByFormat("it has no subword prefix or end-of-word suffix")
     if not model.byte_fallback and not model.fuse_unk:
-        raise Inexpressible("it makes one token of a run of unknown characters, and this tokenizer does not (fuse_unk)")
+        raise UnsupportedByFormat(
+            "it makes one token of a run of unknown characters, and this tokenizer does not (fuse_unk)"
+        )
     made = [left + right for left, right in model.merges]
     ordered = dict.fromkeys(made + [token for token in model.vocab if len(token) == 1])
     return {token: -float(rank) for rank, token in enumerate(ordered)}
@@ -162,9 +168,9 @@ def _set_roles(proto: Any, definition: Definition) -> None:
             setattr(proto.trainer_spec, f"{role}_piece", token)
 
 
-def texts_for(proto: Any, differences: list[str]) -> list[str]:
+def make_texts(proto: Any, differences: list[str]) -> list[str]:
     """Text to try the model on, clear of its known differences."""
-    texts = trial_texts([piece.piece.replace(SPACE, " ") for piece in proto.pieces if piece.type == NORMAL])
+    texts = make_trial_texts([piece.piece.replace(SPACE, " ") for piece in proto.pieces if piece.type == NORMAL])
     texts += [f"a{piece.piece}b {piece.piece} c" for piece in proto.pieces if piece.type in (USER_DEFINED, CONTROL)]
     if _LEADING_SPACE in differences:
         added = tuple(piece.piece for piece in proto.pieces if piece.type == USER_DEFINED)
