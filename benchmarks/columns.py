@@ -21,7 +21,7 @@ LINES = "each line of 100 MB of code"  # The worst case, in which the kept value
 def _tokenize(bench: Bench, corpus: Path, *flags: str, source: Path | None = None) -> Run:
     """With the package in `source`, if that is given."""
     command = "-m", "tokenmill", "tokenize", corpus, "--tokenizer", bench.inputs.tokenizer("GPT-2"), *flags
-    before = ("env", f"PYTHONPATH={source}") if source else ()
+    before = ("/usr/bin/env", f"PYTHONPATH={source}") if source else ()
     return bench.run(RELEASED if source else "tokenmill", *before, sys.executable, *command, "-o", "out", "--json")
 
 

@@ -147,8 +147,12 @@ def fields_in(row: Any, names: Iterable[str], text_path: ColumnPath) -> list[lis
     for stop in (at + 1 for at, step in enumerate(text_path) if step == EACH):
         trails = [trail | {stop: each} for trail in trails for each in _found_at(trail[done], text_path[done:stop])]
         done = stop
-    paths = [(name,) if isinstance(row, Mapping) and name in row else parse_path(name) for name in names]
-    starts = [(path, shared_steps(path, text_path) if done else 0) for path in paths]
+    keys = row if isinstance(row, Mapping) else {}
+    if not done:
+        return [[keys[name] if name in keys else field_at(row, parse_path(name)) for name in names]]
+    starts = [
+        (path, shared_steps(path, text_path)) for path in ((at,) if at in keys else parse_path(at) for at in names)
+    ]
     return [[field_at(trail[start], path[start:]) for path, start in starts] for trail in trails]
 
 

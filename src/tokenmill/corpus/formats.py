@@ -7,6 +7,7 @@ A reader that can give rows of Python values gets `--column`, `--keep`, `--where
 """
 
 import re
+from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -51,6 +52,7 @@ def match_signature(head: bytes, *, binary: bool) -> str:
     return next(matches, "")
 
 
+@cache
 def load_reader(name: str) -> Any:
     """Gives the module that reads a format."""
     return import_module(f"tokenmill.corpus.readers.{FORMATS[name].module}")

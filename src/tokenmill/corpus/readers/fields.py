@@ -86,6 +86,8 @@ class Selector:
 
     def copy_value(self, name: str, value: Any) -> Any:
         """Gives a Python value as plain data. NaN is null, and so is an empty object, which Parquet cannot hold."""
+        if type(value) in (int, bool, float):
+            return value if value == value else None
         if isinstance(value, str):
             value = self.restore(value) if self.restore else str(value)
             return value if value.isascii() else self._repair(name, value)
@@ -211,8 +213,10 @@ class ValueColumn:
 
     @cached_property
     def kinds(self) -> Array:
+        distinct = {id(kind): kind for kind in self._types}  # Hashing a type is slow, and scalars share theirs.
         numbers = {pa.null(): 0}
-        return np.array([numbers.setdefault(kind, len(numbers)) for kind in self._types], np.int64)
+        by_id = {key: numbers.setdefault(kind, len(numbers)) for key, kind in distinct.items()}
+        return np.array([by_id[id(kind)] for kind in self._types], np.int64)
 
     def take(self, rows: Int64s) -> Any:
         firsts = np.sort(np.unique(self.kinds[rows], return_index=True)[1])

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
@@ -65,10 +65,10 @@ class JsonRows(RowReader):
         super().__init__(file.name, options, [path or ("text",) for path in paths], found)
         self._has_bare_strings = paths == [()]
         self._by_kernel = columns.is_one_value(paths) and not any(EACH in name for name in options.fields)
-        self._text_keys, _ = _key_tree(paths[:1])
+        self._text_keys, _ = _key_tree(*paths[:1])
         if options.selects:  # A key may hold a dot itself, and then it wins.
             spellings = [path for name in options.fields for path in ((name,), parse_path(name))]
-            self._field_keys, self._field_nodes = _key_tree(spellings)
+            self._field_keys, self._field_nodes = _key_tree(*spellings)
         # An empty string needs a look in Python only where another column may hold the text.
         self._least = int(not options.skips and any(path not in paths for path in named_like_text(found)))
 
@@ -240,7 +240,8 @@ class JsonRows(RowReader):
             return bad
 
 
-def _key_tree(paths: list[ColumnPath]) -> tuple[Keys, list[int]]:
+@lru_cache  # Each small file asks.
+def _key_tree(*paths: ColumnPath) -> tuple[Keys, list[int]]:
     """Gives the tree of some paths, and the node at which each ends."""
     nodes = {(): 0} | dict.fromkeys((path[: at + 1] for path in paths for at in range(len(path))), 0)
     nodes = {path: number for number, path in enumerate(nodes)}
