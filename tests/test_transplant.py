@@ -184,6 +184,9 @@ def test_refusals_leave_the_model_as_it_was():
     wrapped, enlarged = tiny("untied"), tiny("untied")
     wrapped.lm_head = torch.nn.Sequential(wrapped.lm_head)
     assert "lm_head.weight is quantized, wrapped" in transplant_or_leave(wrapped, trained(), pruned())
+    adapted = tiny("tied")
+    adapted.model.norm = type("Linear", (torch.nn.Sequential,), {"__module__": "peft.tuners.lora"})(adapted.model.norm)
+    assert "merge_and_unload" in transplant_or_leave(adapted, trained(), pruned())
     enlarged.draft_head = torch.nn.Linear(16, 900)
     assert "draft_head.weight has the size of the vocabulary" in transplant_or_leave(enlarged, trained(), pruned())
 

@@ -359,6 +359,98 @@ def test_what_else_prepare_refuses(tmp_path, make_trainer):
             prepare(trainer)
 
 
+def test_prepare_does_not_discard_what_a_collator_does(tmp_path, make_trainer, tokenizer):
+    from transformers import DataCollatorForLanguageModeling, DefaultDataCollator
+
+    class Subclass(DefaultDataCollator):
+        pass
+
+    def mask_even(items, inner=collate):
+        batch = inner(items)
+        return batch | {"labels": batch["labels"].masked_fill(batch["labels"] % 2 == 0, -100)}
+
+    blocks, tokenizer.mask_token = make_blocks(tmp_path), EOS
+    for own in (mask_even, partial(mask_even), Subclass()):
+        check_refused(lambda own=own: prepare(make_trainer(blocks, own)), "wrap trainer.data_collator")
+    check_refused(lambda: prepare(make_trainer(blocks, DataCollatorForLanguageModeling(tokenizer))), "mlm=False")
+    trainer = prepare(prepare(make_trainer(blocks, collate)))
+    trainer.data_collator = partial(mask_even, inner=trainer.data_collator)
+    assert run_first_step(trainer)[2] == [13, 31, 33, 41, 51, 53]
+
+
+@pytest.mark.parametrize("options", [{}, {"sft": True}, {"sft": True, "packing": True, "max_length": 8}])
+def test_prepare_takes_an_export_of_documents(tmp_path, make_trainer, options):
+    packed = make_blocks(tmp_path)
+    documents = export_blocks(tmp_path / "tokens", tmp_path / "out")
+    trainer = prepare(make_trainer(documents, per_device_train_batch_size=4, learning_rate=0, **options))
+    wanted = trainer.model(**collate(list(packed))).loss.item()
+    assert trainer.train().training_loss == pytest.approx(wanted, abs=1e-5)
+    assert run_first_step(trainer)[2] == [12, 13, *TARGETS]
+
+
+def test_prepare_loses_nothing_of_rows_from_elsewhere(make_trainer):
+    rows = [
+        {"input_ids": [0, 5, 6], "labels": [-100, -100, 6], "attention_mask": [0, 1, 1]},
+        {"input_ids": [7, 8], "labels": [7, 8], "attention_mask": [1, 1]},
+    ]
+    batch = prepare(make_trainer(rows)).data_collator(rows)
+    assert batch["attention_mask"].tolist() == [[0, 1, 1], [1, 1, 0]]
+    assert batch["labels"].tolist() == [[-100, -100, 6], [7, 8, -100]]
+    check_refused(lambda: prepare(make_trainer([row | {"pixel_values": [0]} for row in rows])), "pixel_values")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_5_vl"])
+def test_the_batches_of_an_iterable_dataset_are_not_cut_up(tmp_path, make_trainer, family):
+    trainer = make_trainer(make_blocks(tmp_path, form="datasets").to_iterable_dataset(), family=family)
+    trainer.data_collator = tokenmill.collate_for(trainer.model)
+    with pytest.raises(TokenmillError, match="being cut up"):
+        next(iter(trainer.get_train_dataloader()))
+    (batch,) = prepare(trainer).get_train_dataloader()
+    assert batch["cu_seq_lens_q"].tolist() == [0, 3, 8, 10, 14, 16]
+
+
+@pytest.mark.parametrize("boundaries", [False, True])
+def test_blocks_must_fit_the_models_tables(tmp_path, make_trainer, boundaries):
+    from support.leaks import VOCAB_SIZE, build_model
+
+    high = make_store(tmp_path / "high", [[5, VOCAB_SIZE]] * 2).blocks(4, boundaries=boundaries)
+    check_refused(lambda: prepare(make_trainer(high)), "hold the id 300, but the model has rows for 300")
+    long = make_store(tmp_path / "long", [[VOCAB_SIZE - 1] * 33])
+    fitting, too_long = (list(long.blocks(size, boundaries=boundaries)) for size in (32, 33))
+    for family in ("gpt2", "opt", "llama"):
+        model = build_model(family, num_hidden_layers=1, max_position_embeddings=32)
+        collator = tokenmill.collate_for(model)
+        assert model(**collator(too_long if family == "llama" else fitting)).loss > 0
+        if family != "llama":
+            with pytest.raises(TokenmillError, match="needs 33 positions, but the model has learned 32"):
+                collator(too_long)
+
+
+def test_the_trainers_tokenizer_must_be_the_stores(tmp_path, make_trainer, tokenizer, tokenizer_file):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    other = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({f"w{at}": at for at in range(9)})))
+    blocks = tokenmill.tokenize(["q#z!j@x$" * 2], tokenizer_file, tmp_path / "tokens", eos=False).blocks(8)
+    assert prepare(make_trainer(blocks, processing_class=tokenizer)).train().training_loss > 0
+    for data in (blocks, mix({"all": blocks})):
+        with pytest.raises(TokenmillError, match="another tokenizer"):
+            prepare(make_trainer(data, processing_class=other))
+
+
+def test_a_batch_moves_to_a_device(tmp_path):
+    from torch.utils.data import DataLoader
+
+    (batch,) = DataLoader(make_blocks(tmp_path), 2, collate_fn=collate)
+    moved = pickle.loads(pickle.dumps(batch)).to("meta")
+    assert [name for name, value in moved.items() if not getattr(value, "is_meta", False)] == [
+        "max_length_q",
+        "max_length_k",
+        "use_cache",
+    ]
+    assert (moved["max_length_q"], moved["use_cache"], batch["labels"].is_meta) == (5, False, False)
+
+
 def test_only_the_first_rank_speaks(tmp_path, capsys, monkeypatch):
     tokens = make_store(tmp_path, numbered([9, 9]))
     for rank, quiet, lines in [("0", False, 2), ("0", True, 1), ("1", False, 0)]:

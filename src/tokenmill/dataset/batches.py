@@ -19,8 +19,35 @@ from tokenmill.types import Array
 
 Items = Sequence[Mapping[str, Any]]
 
+MROPE_AXES = 4  # The text's positions, then time, height and width.
 
-def collate(items: Items) -> dict[str, Any]:
+
+class TensorBatch(dict[str, Any]):
+    """A model's keyword arguments. Some are plain numbers, so `to` moves only the tensors."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Accelerate and `DataParallel` cut each tensor along its first axis, and make a batch of the same type again.
+
+        That shows in the shapes: 2 rows have at least 3 `cu_seq_lens_q`, and multimodal RoPE has 4 axes of positions.
+        """
+        super().__init__(*args, **kwargs)
+        shapes = {name: value.shape for name, value in self.items() if hasattr(value, "shape")}
+        positions = shapes.get("position_ids", ())
+        is_cut = shapes.keys() >= {"seq_idx", "cu_seq_lens_q"} and shapes["cu_seq_lens_q"][:1] <= shapes["seq_idx"][:1]
+        if is_cut or (len(positions) == 3 and positions[0] != MROPE_AXES):
+            raise UsageError(
+                "a batch is being cut up without regard to its documents' boundaries; call tokenmill.prepare(trainer), "
+                "or give Accelerate's DataLoaderConfiguration dispatch_batches=False, and use one process for each GPU"
+            )
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> "TensorBatch":
+        return TensorBatch(
+            (name, value.to(device, non_blocking=non_blocking) if hasattr(value, "to") else value)
+            for name, value in self.items()
+        )
+
+
+def collate(items: Items) -> TensorBatch:
     """A batch of blocks with boundaries, in the layout that keeps documents apart in most models.
 
     `collate_for(model)` finds out whether it does in yours. Each kind of layer has its own condition, and the batch
@@ -37,15 +64,39 @@ def collate(items: Items) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class Capacity:
+    """The rows of a model's embedding tables, where known. On a GPU, a look-up past them fails without saying why."""
+
+    ids: int | None = None
+    positions: int | None = None
+
+    def check(self, arrays: Mapping[str, Array]) -> None:
+        ids = arrays["input_ids"]
+        if self.ids and (highest := int(ids.max())) >= self.ids:
+            raise UsageError(
+                f"the blocks hold the id {highest:,}, but the model has rows for {self.ids:,} ids; tokenize with the "
+                "model's own tokenizer, or refit the model with tokenmill.transplant"
+            )
+        length = int(arrays["position_ids"].max()) + 1 if "position_ids" in arrays else ids.shape[1]
+        if self.positions and length > self.positions:
+            raise UsageError(
+                f"a block needs {length:,} positions, but the model has learned {self.positions:,}; "
+                f"make blocks of at most {self.positions:,} tokens"
+            )
+
+
+@dataclass(frozen=True)
 class Collator:
     """One layout of a batch. The default is that of `collate`."""
 
     flat: bool = False  # The rows are joined into one.
-    position_axes: int = 1  # Multimodal RoPE takes 4: the text's positions, then time, height and width.
+    position_axes: int = 1  # Multimodal RoPE takes `MROPE_AXES`.
     varlen: bool = True  # The batch has `cu_seq_lens_q` and its kin, and `seq_idx`.
+    capacity: Capacity = Capacity()
 
-    def __call__(self, items: Items) -> dict[str, Any]:
+    def __call__(self, items: Items) -> TensorBatch:
         arrays = stack_items(items)
+        self.capacity.check(arrays)
         if "position_ids" not in arrays:
             if any(map(has_neighbours, items)):
                 raise UsageError(
@@ -61,13 +112,13 @@ class Collator:
         if self.position_axes > 1:
             arrays["position_ids"] = np.stack([arrays["position_ids"]] * self.position_axes)
         if not self.varlen:
-            return to_tensors(arrays) | {"use_cache": False}
+            return to_tensors(arrays, use_cache=False)
         starts = np.append(np.flatnonzero(is_first), is_first.size).astype(np.int32)
         lengths = np.diff(starts)
         if set(map(has_neighbours, items)) != {False}:  # A layer whose kernel cannot follow `seq_idx` refuses it.
             arrays["seq_idx"] = np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(is_first.shape)
-        batch = to_tensors({**arrays, "cu_seq_lens_q": starts, "cu_seq_lens_k": starts})
-        return batch | {"max_length_q": int(lengths.max()), "max_length_k": int(lengths.max()), "use_cache": False}
+        arrays |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+        return to_tensors(arrays, max_length_q=int(lengths.max()), max_length_k=int(lengths.max()), use_cache=False)
 
 
 def stack_items(items: Items) -> dict[str, Array]:
@@ -91,12 +142,31 @@ def shares_rows(arrays: Mapping[str, Array]) -> bool:
     return bool((is_past_first & (arrays["labels"] != IGNORED)).any())
 
 
-def to_tensors(arrays: Mapping[str, Array]) -> dict[str, Any]:
+def to_tensors(arrays: Mapping[str, Array], **numbers: int) -> TensorBatch:
     try:
         import torch
     except ImportError as error:
         raise TokenmillError("collate makes PyTorch tensors; pip install torch") from error
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return TensorBatch({name: torch.from_numpy(array) for name, array in arrays.items()}, **numbers)
+
+
+def pad_items(items: Items) -> Items:
+    """Rows of an export of documents differ in length. Padding comes last, is no target, and has its own positions."""
+    items = [_with_positions(item) for item in items]
+    size = max((len(item["labels"]) for item in items), default=0)
+    padded = []
+    for item in items:
+        if missing := size - len(item["labels"]):
+            zeros = np.zeros(missing, np.int64)
+            ends = {
+                "input_ids": zeros,
+                "attention_mask": zeros,
+                "labels": zeros + IGNORED,
+                "position_ids": np.arange(missing),
+            }
+            item = {**item, **{name: np.append(item[name], ends[name]) for name in ends.keys() & item.keys()}}
+        padded.append(item)
+    return padded
 
 
 def _with_positions(item: object) -> Mapping[str, Any]:

@@ -6,11 +6,12 @@ no list of models would stay true.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tokenmill.dataset.batches import Collator, Items
+from tokenmill.dataset.batches import MROPE_AXES, Capacity, Collator, Items, TensorBatch
 from tokenmill.dataset.guards import ONE_DOCUMENT_EACH, find_parallelism, require_whole_rows
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.types import Int64s
@@ -19,7 +20,7 @@ from tokenmill.types import Int64s
 LAYOUTS = [
     Collator(flat, position_axes, varlen)
     for varlen in (True, False)
-    for position_axes in (1, 4)
+    for position_axes in (1, MROPE_AXES)
     for flat in (False, True)
 ]
 ROWS = ((5, 11), (3, 5, 8))  # The lengths of the documents in a trial batch. The two of 5 tokens trade places.
@@ -29,7 +30,7 @@ ROUNDING = 1e-6  # A relative change of the logits that float32 alone can cause.
 MAX_STATISTIC = 1 << 20  # A larger buffer is a table or a quantized weight, which a forward pass does not change.
 
 
-def collate_for(model: Any) -> Callable[[Items], dict[str, Any]]:
+def collate_for(model: Any) -> Callable[[Items], TensorBatch]:
     """The collator under which no document of a block sees another in `model`: give it to a `DataLoader`.
 
     It runs the model on tiny batches, so call it once the model is on its device and has the attention that it will be
@@ -51,12 +52,31 @@ def collate_for(model: Any) -> Callable[[Items], dict[str, Any]]:
             except Exception as error:  # A model refuses a layout in whichever way it likes.
                 fault = f"fails with {type(error).__name__} ({' '.join(str(error).split())})"
             if not fault:
-                return collator
+                return replace(collator, capacity=find_capacity(model))
             faults.append(fault)
     raise TokenmillError(
         f"no layout of a batch keeps packed documents apart in this {type(inner).__name__}: in the usual one, "
         f"it {faults[0]}; {ONE_DOCUMENT_EACH}"
     )
+
+
+def find_capacity(model: Any) -> Capacity:
+    """Only a table of positions beside the tokens' limits the length: RoPE goes on, and images have their own."""
+    import torch
+
+    try:
+        inner = _find_transformer(model)
+        tokens = inner.get_input_embeddings()
+    except (UsageError, AttributeError, NotImplementedError):  # A model of the user's own need not name its embeddings.
+        return Capacity()
+    is_learned = any(
+        isinstance(sibling, torch.nn.Embedding) and (name == "wpe" or "position" in name)
+        for parent in inner.modules()
+        if tokens in parent.children()
+        for name, sibling in parent.named_children()
+    )
+    positions = getattr(inner.config.get_text_config(), "max_position_embeddings", None) if is_learned else None
+    return Capacity(getattr(tokens, "num_embeddings", None), positions)
 
 
 def _find_transformer(model: Any) -> Any:
@@ -96,12 +116,11 @@ def _make_items(ids: Int64s, rows: Sequence[Sequence[int]]) -> Items:
     return [{"input_ids": row, "labels": row, "seq_lengths": lengths} for row, lengths in pairs]
 
 
-def _compute_logits(model: Any, batch: dict[str, Any]) -> Any:
+def _compute_logits(model: Any, batch: TensorBatch) -> Any:
     """A row for each token. Each call starts from the same random state, and so drops out the same units."""
     import torch
 
-    device = next(model.parameters()).device
-    inputs = {name: value.to(device) if torch.is_tensor(value) else value for name, value in batch.items()}
+    inputs = batch.to(next(model.parameters()).device)
     del inputs["labels"]  # With labels, a fused loss gives no logits.
     with torch.no_grad(), keeping_random_state(model):
         return model(**inputs)[0].flatten(0, 1).float()

@@ -6,15 +6,26 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tokenmill.dataset.batches import Collator, Items, shares_rows, stack_items, to_tensors
-from tokenmill.dataset.blocks import Blocks, may_share_rows
+from tokenmill.dataset.batches import Capacity, Collator, Items, pad_items, shares_rows, stack_items, to_tensors
+from tokenmill.dataset.blocks import Blocks, may_share_rows, packing_of
 from tokenmill.dataset.guards import ONE_DOCUMENT_EACH, require_whole_rows
 from tokenmill.dataset.mixing import Mix, sources_of
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.huggingface.layouts import collate_for, keeping_random_state
+from tokenmill.huggingface.layouts import collate_for, find_capacity, keeping_random_state
+from tokenmill.store.vocabulary import tokenizer_of
 
 SAMPLE = 64  # The blocks that are read to tell whether an export is packed. The collator checks all the others.
-COLUMNS = ("input_ids", "labels", "position_ids", "seq_lengths")
+COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths")
+# The libraries' collators that only stack, pad or join rows. Nothing is lost when one of them is replaced.
+PLAIN_COLLATORS = {
+    "default_collate",
+    "default_data_collator",
+    "DefaultDataCollator",
+    "DataCollatorWithPadding",
+    "DataCollatorWithFlattening",
+    "DataCollatorForSeq2Seq",
+    "DataCollatorForLanguageModeling",
+}
 
 Trainer = TypeVar("Trainer")
 
@@ -27,7 +38,8 @@ def prepare(trainer: Trainer) -> Trainer:
     weights, the mode and the random state stay as they were.
 
     Raises:
-        TokenmillError: If the model, or the way that it is spread over devices, cannot keep packed documents apart.
+        TokenmillError: If the model, or the way that it is spread over devices, cannot keep packed documents apart;
+            or if the trainer has a collator of your own, whose work would be lost.
     """
     _set_up(trainer)
     return trainer
@@ -36,7 +48,8 @@ def prepare(trainer: Trainer) -> Trainer:
 class _TrainerCollator:
     """Lays out packed blocks as `packed` does. Blocks without boundaries, or of one document each, suit any model."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
         self.packed: Any = None
         self.refusal = (  # For a packed block, while there is no layout for one.
             "these blocks hold several documents each, but the model has not been tried on such blocks; "
@@ -44,14 +57,16 @@ class _TrainerCollator:
         )
 
     def __call__(self, items: Items) -> dict[str, Any]:
-        items = [{name: item[name] for name in COLUMNS if name in item} for item in items]
-        if self.packed and items[0].keys() & COLUMNS[2:]:
+        items = pad_items([{name: item[name] for name in COLUMNS if name in item} for item in items])
+        if self.packed and "position_ids" in items[0]:
             return dict(self.packed(items))
         arrays = stack_items(items)
         if shares_rows(arrays):
             raise UsageError(self.refusal)
-        ids = arrays["input_ids"]  # Padding comes last, where no target sees it. TRL counts tokens by the mask.
-        return to_tensors({"input_ids": ids, "labels": arrays["labels"], "attention_mask": np.ones_like(ids)})
+        arrays.pop("position_ids", None)
+        self.capacity.check(arrays)
+        # Padding comes last, where no target sees it. TRL counts tokens by the mask.
+        return dict(to_tensors({"attention_mask": np.ones_like(arrays["input_ids"]), **arrays}))
 
 
 def _set_up(trainer: Any) -> None:
@@ -61,7 +76,11 @@ def _set_up(trainer: Any) -> None:
     datasets = [dataset for dataset in (trainer.train_dataset, *evaluated) if dataset is not None]
     if not datasets:
         raise UsageError("the trainer has no data; give it a train_dataset before you call prepare")
-    collator, packed = _TrainerCollator(), set(map(_is_packed, datasets))
+    packed = set(map(_is_packed, datasets))
+    _require_plain_collator(trainer.data_collator)
+    for dataset in datasets:
+        _require_same_tokenizer(dataset, trainer.processing_class)
+    collator = _TrainerCollator(find_capacity(trainer.model))
     if packed != {False}:
         _choose_layout(trainer, collator, is_needed=True in packed)
     trainer.data_collator = collator
@@ -72,14 +91,51 @@ def _set_up(trainer: Any) -> None:
         _check_loader(trainer)
 
 
+def _require_plain_collator(collator: Any) -> None:
+    kind = collator if hasattr(collator, "__name__") else type(collator)
+    library = str(getattr(kind, "__module__", "")).partition(".")[0]
+    if getattr(collator, "mlm", False):
+        raise UsageError(
+            "prepare is for predicting the next token, and would replace a collator that masks tokens; give that "
+            "mlm=False, or for a masked language model, use blocks without boundaries and leave prepare out"
+        )
+    is_plain = library in ("torch", "transformers", "trl") and kind.__name__ in PLAIN_COLLATORS
+    if not (is_plain or library == "tokenmill" or collator is None):
+        raise UsageError(
+            f"prepare would replace the collator {kind.__name__}, and what that does to a batch would be lost; make "
+            "the trainer without it, and to change batches, wrap trainer.data_collator after prepare"
+        )
+
+
+def _require_same_tokenizer(dataset: Any, theirs: Any) -> None:
+    """Most ids of a block must mean the same to the trainer's tokenizer. A few reserved ones may be renamed."""
+    if not (isinstance(dataset, Blocks | Mix) and hasattr(theirs, "decode")):
+        return
+    blocks = next(iter(sources_of(dataset).values())) if isinstance(dataset, Mix) else dataset
+    reader = packing_of(blocks).reader
+    try:
+        ours = tokenizer_of(reader.stores[0])
+    except TokenmillError:  # There is nothing to compare with.
+        return
+    ids = np.unique(dataset[0]["input_ids"]).tolist()
+    texts = [(index, ours.decode([index]), theirs.decode([index])) for index in ids]
+    unlike = [(index, own, other) for index, own, other in texts if own.strip() != other.strip()]
+    if 2 * len(unlike) > len(ids):
+        index, own, other = unlike[-1]
+        raise UsageError(
+            f"{reader.name} was made with another tokenizer than the trainer's: id {index:,} is {own!r} there, and "
+            f"{other!r} here; tokenize with the model's own, or after transplant, give the trainer the new one"
+        )
+
+
 def _is_packed(dataset: Any) -> bool | None:
     """Whether a block may keep several documents apart. None if only reading all of them could tell."""
-    sample = stack_items(_sample_blocks(dataset))
+    sample = [stack_items([item]) for item in _sample_blocks(dataset)]
     if isinstance(dataset, Blocks | Mix):
         return any(map(may_share_rows, sources_of(dataset).values() if isinstance(dataset, Mix) else [dataset]))
-    if "position_ids" not in sample:
+    if "position_ids" not in sample[0]:
         return False
-    return shares_rows(sample) or getattr(dataset, "has_neighbours", None)
+    return any(map(shares_rows, sample)) or getattr(dataset, "has_neighbours", None)
 
 
 def _sample_blocks(dataset: Any, count: int = SAMPLE) -> Items:
@@ -92,6 +148,12 @@ def _sample_blocks(dataset: Any, count: int = SAMPLE) -> Items:
         raise UsageError("one of the trainer's datasets has no blocks; choose a smaller block size")
     if not all(isinstance(item, Mapping) and "input_ids" in item and "labels" in item for item in items):
         raise UsageError("prepare takes a trainer whose datasets hold blocks; make them with Tokens.blocks")
+    # Rows of several lengths are no blocks. In a dataset from elsewhere, another column may be a mask or an image.
+    if len({len(item["labels"]) for item in items}) > 1 and (others := items[0].keys() - COLUMNS):
+        raise UsageError(
+            f"prepare would leave out the dataset's {', '.join(sorted(others))}; remove what the model does not need, "
+            "or make blocks with Tokens.blocks"
+        )
     return [{name: item[name] for name in COLUMNS if name in item} for item in items]
 
 
@@ -124,10 +186,12 @@ def _choose_layout(trainer: Any, collator: _TrainerCollator, *, is_needed: bool)
         with keeping_refusal(), trainer.accelerator.autocast():
             collator.packed = collate_for(trainer.model_wrapped)
 
+    # By default, Accelerate cuts an iterable dataset's batches along each tensor's first axis, `cu_seq_lens_q` too.
+    trainer.accelerator.dataloader_config.dispatch_batches = False
     with keeping_refusal():
         _require_whole_batches(trainer)
         if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-            collator.packed = Collator()
+            collator.packed = Collator(capacity=collator.capacity)
             callback = TrainerCallback()
             callback.on_train_begin = try_model
             trainer.add_callback(callback)

@@ -53,7 +53,13 @@ def _unwrap(model: Any) -> Any:
     """The `transformers` model itself, also from inside a wrapper such as that of `torch.compile`."""
     from transformers import PreTrainedModel
 
-    for module in model.modules() if hasattr(model, "modules") else ():
+    modules = list(model.modules()) if hasattr(model, "modules") else []
+    if any(type(module).__module__.partition(".")[0] == "peft" for module in modules):
+        raise TokenmillError(
+            "the model has adapters, and saving it may write only those, without the new rows; transplant before you "
+            "add them, or call merge_and_unload() first"
+        )
+    for module in modules:
         if isinstance(module, PreTrainedModel):
             return module
     raise UsageError(f"transplant takes a transformers model first, not {type(model).__name__}")
