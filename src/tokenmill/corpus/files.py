@@ -50,10 +50,13 @@ class File:
             raise TokenmillError(f"{self.name} changed after the job began; rerun once nothing is writing to it")
 
 
-@lru_cache  # Opening one small file asks several times.
 def extension_of(path: str) -> str:
-    _, *extensions = os.path.basename(shown(path)).lower().split(".")
-    return next((extension for extension in reversed(extensions) if extension not in COMPRESSED), "")
+    return _last_extension(shown(path).replace(os.sep, "/").rpartition("/")[2].partition(".")[2])
+
+
+@lru_cache  # Listing and opening ask nine times for each file, and a folder's files have few different endings.
+def _last_extension(ending: str) -> str:
+    return next((extension for extension in reversed(ending.lower().split(".")) if extension not in COMPRESSED), "")
 
 
 @dataclass(frozen=True, slots=True)
