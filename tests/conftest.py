@@ -13,7 +13,7 @@ use_flags()  # Tests match messages as the source has them. test_wording.py cove
 def kernels_get_the_types_that_they_declare():
     """Any other type would be compiled in the middle of a job, even with a wheel or after `tokenmill compile`."""
     yield
-    from tokenmill.jit.search import all_kernels
+    from tokenmill.execution.compiling import all_kernels
 
     assert {each.name: other for each in all_kernels() if (other := each.called_with - {each.signature})} == {}
 

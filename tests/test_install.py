@@ -27,7 +27,7 @@ print(tokenmill.Tokenizer.load("tok").decode(tokenmill.Tokens.open("tokens").blo
 FINDS_CODE = """
 import os, sys
 os.environ["NUMBA_CPU_NAME"] = sys.argv[1]
-from tokenmill.jit.search import all_kernels
+from tokenmill.execution.compiling import all_kernels
 print({kernel.find(kernel.signature) is not None for kernel in all_kernels()})
 """
 

@@ -9,10 +9,9 @@ from operator import methodcaller
 from pathlib import Path
 
 import tokenmill
-from tokenmill.execution.compiling import compile_everything
+from tokenmill.execution.compiling import all_kernels, compile_everything
 from tokenmill.jit import cache
 from tokenmill.jit.processors import Level, common_levels
-from tokenmill.jit.search import all_kernels
 from tokenmill.storage.cache_files import write_checked
 
 ROOT = Path(__file__).resolve().parents[1]

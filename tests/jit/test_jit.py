@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from tokenmill.execution.compiling import all_kernels
 from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import load64
 from tokenmill.jit.kernels import is_plain
 from tokenmill.jit.processors import x86_levels
-from tokenmill.jit.search import all_kernels
 from tokenmill.types import Array, Floats
 
 pytestmark = pytest.mark.kernels

@@ -14,6 +14,7 @@ from tokenmill.comparison.grouping import MAX_VALUES, Grouping, Stretch
 from tokenmill.encode.encoder import Encoder
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import ordered_map
+from tokenmill.jit.decorators import uses
 from tokenmill.models.algorithms import build_word_encoder
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Unigram
 from tokenmill.spec.spec import Spec
@@ -88,6 +89,7 @@ class _Fragments(Shard):
         return self.fragments
 
 
+@uses(count_words)
 class Comparison:
     """Measures tokenizers on sources. After `run`, `passages` holds sampled text, by the name of its source."""
 

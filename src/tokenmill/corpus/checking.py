@@ -13,8 +13,10 @@ from tokenmill import progress
 from tokenmill.corpus.options import ReadOptions
 from tokenmill.corpus.streams import HEAD_BYTES
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.compiling import prepare_early
 from tokenmill.execution.resources import BATCH_BYTES, MIB
 from tokenmill.text.batch import Batch, Chunk, Shard
+from tokenmill.text.strings import Strings
 
 SAMPLED_SHARDS = 16
 SEARCHED_BYTES = 64 * MIB  # Of the source, for a row that passes.
@@ -73,6 +75,7 @@ def check_fields(shards: Sequence[Shard], options: ReadOptions, memory: int | No
     evidence = _Evidence(options)
     previews = {shard: shard.preview() for shard in shards}
     once = [shard for shard in shards if previews[shard] is None]
+    prepare_early(list(shards), Strings)
     with progress.phase("looking for the columns"):
         is_all_read = _search(list(filter(None, previews.values())), evidence, memory, tells=not once)
     if evidence.is_enough or not (is_all_read or evidence.missing):

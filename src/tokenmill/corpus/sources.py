@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
 
 import xxhash
 
@@ -17,6 +17,7 @@ from tokenmill.corpus.listing import LeftOut
 from tokenmill.corpus.opening import open_file
 from tokenmill.corpus.options import ReadOptions, ReadState
 from tokenmill.corpus.report import joined, reported
+from tokenmill.corpus.scanning import count_byte, find_invalid
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.storage.remote import unsigned
@@ -73,10 +74,15 @@ class FileShard(Shard):
         self.name += f" and {len(parts) - 1:,} more" if parts[1:] else ""
         self.size = None if parts[0].size is None else sum(part.size or 0 for part in parts)
         self.portable = not (file.is_pipe or file.path.startswith("memory://"))
-        named = {part.file.format for part in parts}
-        # These lead `jit/search.py` to the kernels. A file with another name is most often text or JSON.
-        self._readers = [load_reader(name).read for each in named for name in ([each] if each else ["text", "jsonl"])]
         self.remote = any(part.file.is_remote for part in parts)
+
+    @property
+    def uses(self) -> list[Any]:
+        """What reads it, for `find_kernels`. A file whose name gives no format is most often text or JSON."""
+        named = {part.file.format for part in self.parts}
+        readers = [load_reader(name) for each in named for name in ([each] if each else ["text", "jsonl"])]
+        for_rows = "FIELD_KERNELS" if self.options.selects else "TEXT_KERNELS"
+        return [find_invalid, count_byte, *((reader.read, getattr(reader, for_rows, ())) for reader in readers)]
 
     def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
         file = self.parts[0].file

@@ -22,9 +22,11 @@ from tokenmill.execution.job import Advance, Shards
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.scheduler import Task, run_shards, weighed
 from tokenmill.execution.threads import ScratchPool, ordered_map
+from tokenmill.jit.decorators import uses
 from tokenmill.split.pipeline import Pipeline
 from tokenmill.split.safe_cuts import recut
 from tokenmill.text.batch import Batch, Chunk, Shard
+from tokenmill.text.hashing import hash_strings
 from tokenmill.text.ledger import Ledger
 from tokenmill.text.strings import PADDING, Strings
 from tokenmill.types import Int64s
@@ -76,6 +78,7 @@ def new_run_store(disk: Disk, resources: Resources, files: list[RunFile]) -> Run
     return RunStore(disk, min(int(resources.spare * _IN_MEMORY_SHARE), _MAX_IN_MEMORY_BYTES), resources.threads, files)
 
 
+@uses(WordTable, WordCounts, hash_strings)
 @dataclass(eq=False)
 class WordCounter:
     """Adds to `runs`, which hold the words of the text before `position`."""

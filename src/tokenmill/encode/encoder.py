@@ -10,7 +10,7 @@ from tokenmill.encode.prepared import PreparedModel
 from tokenmill.encode.specials import ParseSpecial, apply_parse_special
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.compiling import prepare
-from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.decorators import inline, kernel, uses
 from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, count_bits, low_bits, store64
 from tokenmill.spec.spec import Spec
 from tokenmill.split.pipeline import Pipeline
@@ -62,6 +62,7 @@ class _Frame(NamedTuple):
     continues: bool
 
 
+@uses(WordCache)
 class Encoder:
     """Encodes batches, on any number of threads, which share one word cache of `cache_bytes`.
 

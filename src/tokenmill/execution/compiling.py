@@ -1,17 +1,19 @@
 """Before a job starts, the kernels that it is going to need are compiled, within its threads and its memory."""
 
+import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from importlib import import_module
 from typing import Any
 
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import MIB, PROCESS_BYTES, Resources
 from tokenmill.jit import cache
 from tokenmill.jit.ahead import compile_kernels, compile_missing
-from tokenmill.jit.kernels import PLAIN_SWITCH, is_plain
+from tokenmill.jit.decorators import find_kernels, kernels_in
+from tokenmill.jit.kernels import PLAIN_SWITCH, Kernel, is_plain
 from tokenmill.jit.processors import Level
-from tokenmill.jit.search import all_kernels, kernels_behind
 from tokenmill.storage.files import cache_folder
 
 COMPILER_BYTES = 300 * MIB  # Of one compiling process.
@@ -32,7 +34,22 @@ def expecting(resources: Resources, *roots: Any) -> Iterator[None]:
 def prepare(*roots: Any) -> None:
     """Compiles what is missing of the kernels that these functions, classes and objects can call."""
     resources, expected = _expected.get()
-    compile_missing(kernels_behind([*roots, *expected]), lambda: _processes(resources or Resources.of()))
+    compile_missing(find_kernels([*roots, *expected]), lambda: _processes(resources or Resources.of()))
+
+
+def prepare_early(*parts: Any) -> None:
+    """Compiles for a check that comes before the job, and so before its resources are known: in one process."""
+    compile_missing(find_kernels(parts), lambda: 1)
+
+
+def all_kernels() -> list[Kernel]:
+    """Imports only the modules that use the decorator, since others may need an optional library."""
+    found = []
+    for module in pkgutil.walk_packages(import_module("tokenmill").__path__, "tokenmill."):
+        spec: Any = module.module_finder.find_spec(module.name, None)
+        if "\n@kernel\n" in spec.loader.get_source(module.name):
+            found += kernels_in(import_module(module.name).__name__)
+    return found
 
 
 def compile_everything(levels: Sequence[Level], resources: Resources | None = None) -> tuple[int, int]:

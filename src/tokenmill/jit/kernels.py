@@ -26,6 +26,7 @@ _plain = os.environ.get(PLAIN_SWITCH, "0") not in ("", "0")
 class Kernel(Source):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
+        self.only_for: Any = None  # See the decorator of this name.
         self.codes: dict[Signature, Code] = {}
         self.called_with: set[Signature] = set()
         self._routines: dict[Signature, Routine] = {}

@@ -4,6 +4,7 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TextError, TokenmillError
+from tokenmill.jit.decorators import uses
 from tokenmill.models.algorithms import Recipe, WordEncoder
 from tokenmill.spec.models import WordLevel
 from tokenmill.text.hashing import ABSENT, StringIndex
@@ -16,6 +17,7 @@ BYTES_PER_TOKEN = 800  # The finished vocabulary is checked in tokenmill's encod
 _BYTES_PER_WORD = 200
 
 
+@uses(StringIndex)
 class WordLevelEncoder(WordEncoder):
     def __init__(self, model: WordLevel, hidden: frozenset[int]) -> None:
         vocab = {token: index for token, index in model.vocab.items() if index not in hidden}

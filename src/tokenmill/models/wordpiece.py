@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.errors import TextError
-from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.decorators import inline, kernel, uses
 from tokenmill.jit.intrinsics import load8
 from tokenmill.models.algorithms import Decomposer, Recipe, WordEncoder
 from tokenmill.models.bpe import train as bpe
@@ -32,6 +32,7 @@ class _Rules(NamedTuple):
     max_characters: int
 
 
+@uses(build_trie)
 class WordPieceEncoder(WordEncoder):
     def __init__(self, model: WordPiece, hidden: frozenset[int]) -> None:
         visible = {token: id_ for token, id_ in model.vocab.items() if id_ not in hidden}
@@ -88,12 +89,14 @@ def _is_too_long(text: Bytes, begin: int, end: int, max_characters: int) -> bool
     return characters > max_characters
 
 
+@uses(bpe.fit)
 def train(model: WordPiece, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> WordPiece:
     """As in `tokenizers`: BPE with a subword prefix, of which only the vocabulary is kept."""
     merging = Bpe().with_affixes(model.continuing_subword_prefix, recipe.end_of_word_suffix)
     return replace(model, vocab=bpe.train(merging, words, counts, recipe, threads).vocab)
 
 
+@uses(bpe.fit)
 def extend(model: WordPiece, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> WordPiece:
     """Adds tokens by merging those that the model gives each word."""
     model = model.with_tokens(bpe.choose_new_characters(model, words, counts, recipe))

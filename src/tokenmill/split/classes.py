@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.decorators import inline, kernel, only_for
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_above,
@@ -137,6 +137,7 @@ def _classify_multibyte(text: Bytes, base: int, size: int, table: Bytes, planes:
         leads = clear_lowest(leads)
 
 
+@only_for(SplitAtClasses)
 @kernel
 def _split_at_class(
     text: Bytes, planes: Planes, number: int, behavior: int, bytewise: bool, starts: Bits, gaps: Bits

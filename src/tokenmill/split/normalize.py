@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel, subroutine
+from tokenmill.jit.decorators import inline, kernel, only_for, subroutine, uses
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_between,
@@ -68,6 +68,7 @@ def _classify_code_points(normalizer: Step) -> Bytes:
     return unicode.build_table(combining, plain + ((0, _ASCII),) * (normalizer.name in _KEEP_CONTROLS))
 
 
+@uses(WordCache)
 class LocalNormalizer:
     """NFC and its kin, Lowercase, BertNormalizer, Precompiled and so on.
 
@@ -121,6 +122,7 @@ def _list_units(sections: Sections, kinds: Bytes) -> tuple[_Runs, Bits]:
     return _Runs(scratch.begins[:count], scratch.ends[:count]), starts
 
 
+@only_for(LocalNormalizer)
 @kernel
 def _find_units(text: Bytes, begins: Int64s, ends: Int64s, kinds: Bytes, runs: _Runs, starts: Bits) -> int:
     """Lists in `runs` the spans of the sections that are not plain, and returns their number.
@@ -174,6 +176,7 @@ def _mark_units(text: Bytes, kinds: Bytes, position: int, end: int, starts: Bits
     return position
 
 
+@only_for(LocalNormalizer)
 @kernel
 def _assemble(
     text: Bytes,
@@ -226,6 +229,7 @@ class Strip:
         return Words.whole(replace(sections, begins=begins, ends=ends))
 
 
+@only_for(Strip)
 @kernel
 def _strip(classes: Bytes, text: Bytes, begins: Int64s, ends: Int64s, first_left: int, stop_right: int) -> None:
     """Trims in place `begins` [sections] from `first_left` on, and `ends` [sections] short of `stop_right`."""

@@ -80,6 +80,11 @@ class Pipeline:
         self.has_unbounded_context = has_unbounded_step or undoes_cut_candidates
         self._byte_mapper = ByteMapper(self.byte_map)
 
+    @property
+    def uses(self) -> list[Any]:
+        """For `find_kernels`."""
+        return [self.steps, Words, Strings, ByteMapper]
+
     def refine(self, step: CompiledStep) -> None:
         """Adds a last step."""
         self.steps.append(step)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.decorators import inline, kernel, only_for
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_equal,
@@ -58,6 +58,7 @@ class Rewrite:
         return Words(sections.rewritten(Strings(text, offsets)), starts[: size // BLOCK + 2], np.empty(0, np.int64))
 
 
+@only_for(Rewrite)
 @kernel
 def _rewrite(
     rules: _Rules, words: WordLayout, leading: Bytes, continued: bool, target: Bytes, starts: Bits, offsets: Int64s

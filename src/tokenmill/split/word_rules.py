@@ -7,7 +7,7 @@ or one digit; or a run of whitespace.
 from dataclasses import replace
 from functools import cache
 
-from tokenmill.jit.decorators import kernel
+from tokenmill.jit.decorators import kernel, uses
 from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, clear_lowest, load8, lowest_bit
 from tokenmill.split import unicode
 from tokenmill.split.classes import Classifier, Planes, is_in_class
@@ -29,6 +29,7 @@ def _build_classifier() -> Classifier:
     return Classifier(unicode.matching(r"[\p{L}\p{M}]"), unicode.matching(r"\p{N}"), unicode.matching(r"\s"))
 
 
+@uses(Classifier)
 def split_by_word_rules(words: Words) -> Words:
     text, starts, planes = words.sections.text, words.starts.copy(), _build_classifier().planes(words.sections)
     _scan(text, planes, words.starts, starts)

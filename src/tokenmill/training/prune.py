@@ -13,6 +13,7 @@ from tokenmill.counts.sources import Sources
 from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import UsageError
 from tokenmill.execution.compiling import expecting
+from tokenmill.jit.decorators import uses
 from tokenmill.models.algorithms import get_encoder_class, get_pruner, get_trainer
 from tokenmill.models.alphabet import ROLES, add_affixes, count_characters, rank_characters
 from tokenmill.spec.definition import Definition
@@ -76,6 +77,7 @@ def _require_prunable(base: Definition, size: int) -> None:
     _require_size(_find_structural_ids(base, ids), size)
 
 
+@uses(count_characters)
 def prune_definition(base: Definition, words: WordCounts, size: int, threads: int, history: Json) -> Definition:
     """`base` with the `size` tokens that `words` need most."""
     spec, model, ids = base.spec, base.spec.model, base.spec.ids

@@ -16,12 +16,14 @@ from tokenmill.counts.weights import is_number
 from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import UsageError
 from tokenmill.execution.resources import MIB, Resources
+from tokenmill.jit.decorators import uses
 from tokenmill.models.algorithms import Recipe, WordEncoder
 from tokenmill.models.bpe.train import fit, merge_more
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import SUPERWORDS, ByteLevel, Regex, Split, chain, flatten
+from tokenmill.split.regex.steps import SplitAtMatches
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.training.selection import Stage, estimate_training
@@ -87,6 +89,7 @@ class LongWordEncoder(WordEncoder):
         return ids, offsets_of(np.concatenate([np.empty(0, np.int64), *(part.lengths for part in parts)]))
 
 
+@uses(fit)
 def train_first_stage(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
     """If the pairs run out, the ids that are left go to the second stage."""
     return fit(model, words, counts, recipe)
@@ -99,6 +102,7 @@ def build_second_stage(
     return Stage([long_words], estimate, resources, max_words, SAMPLE_BYTES, first.figures.words)
 
 
+@uses(SplitAtMatches)
 def learn(model: Model, stage: Stage, recipe: Recipe, threads: int) -> tuple[Bpe, Json]:
     """`model` with the second stage's merges, and the figures for the summary."""
     first = replace(Bpe(**vars(model)), ignore_merges=False)  # Long words are not in the vocabulary.

@@ -17,8 +17,10 @@ from tokenmill.corpus.chunks import AnyChunk
 from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadOptions, ReadState
 from tokenmill.corpus.readers.rows import RowReader
 from tokenmill.corpus.report import joined, reported
+from tokenmill.corpus.scanning import find_invalid
 from tokenmill.corpus.sources import already_read, digest_of
 from tokenmill.errors import TokenmillError
+from tokenmill.jit.decorators import uses
 from tokenmill.text.batch import Chunk, Shard
 
 DIGEST_BATCH_BYTES = 1 << 21  # Changing it changes the fingerprints of long documents.
@@ -32,6 +34,7 @@ def is_instance(value: object, module: str, *names: str) -> bool:
     return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
 
 
+@uses(find_invalid)
 class Items(Shard):
     """An iterable, which is both a source and its one shard.
 

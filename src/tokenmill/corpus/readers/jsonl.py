@@ -18,14 +18,24 @@ from tokenmill.corpus.content import Content
 from tokenmill.corpus.files import File, FileRange
 from tokenmill.corpus.missing import named_like_text
 from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, parse_path
-from tokenmill.corpus.readers.json_kernels import NEWLINE, Keys, read_rows, read_rows_and_fields
+from tokenmill.corpus.readers.json_kernels import (
+    NEWLINE,
+    Keys,
+    one_value_a_line,
+    read_rows,
+    read_rows_and_fields,
+    read_values,
+    unescape_string,
+)
 from tokenmill.corpus.readers.json_layout import BLANK, MAX_NESTING, as_json_lines, find_columns, load_row
 from tokenmill.corpus.readers.json_outline import outline, restore_batch, restore_value
 from tokenmill.corpus.readers.rows import RowReader, Waiting
 from tokenmill.corpus.records import Position, Records, cut_records
 from tokenmill.corpus.report import parse_all
+from tokenmill.corpus.scanning import find_separators
 from tokenmill.corpus.streams import Stream
 from tokenmill.execution.reservations import current_reservation
+from tokenmill.jit.decorators import uses
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import PADDING, Strings, padded
 from tokenmill.types import Bytes, Int64s
@@ -39,7 +49,12 @@ _NO_ROW = object()
 
 _turn = threading.Lock()  # Parsing and converting hold the GIL, so two threads at it would only interrupt each other.
 
+# The kernels that parse rows: for their text alone, and with `keep` or `where`.
+TEXT_KERNELS = (read_rows,)
+FIELD_KERNELS = (read_rows_and_fields, read_values)
 
+
+@uses(find_separators, one_value_a_line, unescape_string)
 def read(content: Content, batch_bytes: int) -> Iterator[AnyChunk]:
     if content.format == "json":
         content.stream = Stream.of(as_json_lines(content.stream, content.file, content.options))

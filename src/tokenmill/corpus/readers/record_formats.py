@@ -21,8 +21,10 @@ from tokenmill.corpus.files import File
 from tokenmill.corpus.options import ReadState
 from tokenmill.corpus.readers.jsonl import JsonRows
 from tokenmill.corpus.readers.text import text_chunks
+from tokenmill.corpus.scanning import copy_records, find_separators
 from tokenmill.corpus.streams import PIECE_BYTES, POISON, Stream
 from tokenmill.errors import TokenmillError
+from tokenmill.jit.decorators import uses
 
 RECORD_END = b"\xfe\xfd\xf9\xfc\xfa\xfb\xf8\xf7"  # No UTF-8 has any of these bytes. Positions count the first.
 WET_FIELDS = {
@@ -44,6 +46,7 @@ class _Damage(Exception):
     """Why the rest of a file cannot be read."""
 
 
+@uses(find_separators, copy_records)
 def read(content: Content, batch_bytes: int) -> Iterator[AnyChunk]:
     file, options = content.file, content.options
     stream = _rewrite(content.stream, content.format, file, options)

@@ -18,9 +18,11 @@ from tokenmill.corpus.readers.arrow_columns import WINDOW_ROWS, Rows, column_at,
 from tokenmill.corpus.readers.arrow_rows import PYTHON_ROWS, SomeColumns, TableRows, rows_of
 from tokenmill.corpus.readers.iterables import DIGEST_BATCH_BYTES, digest_of_rows, digest_of_values, is_instance
 from tokenmill.corpus.report import joined, metered, reported
+from tokenmill.corpus.scanning import find_invalid
 from tokenmill.corpus.sources import digest_of
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import BATCH_BYTES
+from tokenmill.jit.decorators import uses
 from tokenmill.text.batch import Chunk, Shard
 from tokenmill.text.strings import offsets_of
 
@@ -142,6 +144,7 @@ def _describe_files(data: Any) -> list[object] | None:
     return files
 
 
+@uses(find_invalid)
 class TableShard(Shard):
     def __init__(self, table: Table, start: int, stop: int, size: int, said: set[object]) -> None:
         self.table, self.start, self.stop, self._said = table, start, stop, said

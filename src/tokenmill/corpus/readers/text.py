@@ -11,14 +11,16 @@ from tokenmill.corpus.content import Content
 from tokenmill.corpus.files import FileRange
 from tokenmill.corpus.options import ReadState
 from tokenmill.corpus.records import Position, Records, cut_records, line_end
-from tokenmill.corpus.scanning import copy_records
+from tokenmill.corpus.scanning import copy_records, find_separators
 from tokenmill.corpus.streams import Stream
+from tokenmill.jit.decorators import uses
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, padded
 
 _WORD_COUNTS = re.compile(rb"(?:\w+[,\t ]\w+\r?\n)?(?:[^\s,]+[,\t ]\d+(?:\r?\n|\Z)){3,20}+(?:\Z|(?=[^\s,]+[,\t ]\d))")
 
 
+@uses(find_separators, copy_records)
 def read(content: Content, batch_bytes: int) -> Iterator[AnyChunk]:
     if separator := _find_separator(content.stream.peek(), content.options):
         content.narrow(separator)

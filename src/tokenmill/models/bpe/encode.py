@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TextError, TokenmillError
-from tokenmill.jit.decorators import kernel
+from tokenmill.jit.decorators import kernel, uses
 from tokenmill.jit.intrinsics import BLOCK, load8, load64
 from tokenmill.models.algorithms import MAX_VOCABULARY, WordEncoder
 from tokenmill.models.bpe.apply import apply_merges
@@ -41,6 +41,7 @@ class _WholeWords:
         return self._ids[self._index.find(words)] if self._index else np.full(len(words), NO_ID, np.int32)
 
 
+@uses(apply_merges, build_ranks, read_bytes, StringIndex)
 class BpeEncoder(WordEncoder):
     def __init__(self, model: Bpe, hidden: frozenset[int]) -> None:
         self._unk_token, vocab, affixes = model.unk_token, model.vocab, model.affixes

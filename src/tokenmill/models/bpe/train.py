@@ -12,7 +12,7 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
-from tokenmill.jit.decorators import kernel
+from tokenmill.jit.decorators import kernel, uses
 from tokenmill.jit.intrinsics import prefetch, unsigned
 from tokenmill.models.algorithms import MAX_VOCABULARY, Decomposer, Recipe, WordEncoder
 from tokenmill.models.alphabet import ROLES, add_affixes, choose_alphabet, count_characters, get_role, rank_characters
@@ -49,10 +49,12 @@ def estimate_memory(words: int, size: int, recipe: Recipe) -> int:
     return words * _BYTES_PER_WORD + text + min(recipe.vocab_size, size) * token
 
 
+@uses(count_characters, Merger)
 def train(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
     return report_shortfall(fit(model, words, counts, recipe), recipe)
 
 
+@uses(count_characters, Merger)
 def fit(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe) -> Bpe:
     """`train`, for a caller whose recipe is not the size that the user asked for."""
     affixes, byte_fallback = model.affixes, model.byte_fallback
@@ -154,6 +156,7 @@ def _lay_out(text: Bytes, offsets: Int64s, order: Int64s, table: Int32s, cells: 
     return size
 
 
+@uses(count_characters, Merger)
 def train_with_byte_fallback(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
     """Trains a model in which characters and merges compete for ids by the tokens that they save.
 
@@ -220,6 +223,7 @@ def _divide_ids(
     return merges[:number], kept.union(others[: ids - number - len(kept)])
 
 
+@uses(count_characters, Merger)
 def extend(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
     """Goes on merging from where the old merges leave each word, so that encoding reaches every new token."""
     model = model.with_tokens(choose_new_characters(model, words, counts, recipe))

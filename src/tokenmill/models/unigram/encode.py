@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.errors import TextError
-from tokenmill.jit.decorators import inline, kernel, subroutine
+from tokenmill.jit.decorators import inline, kernel, subroutine, uses
 from tokenmill.jit.intrinsics import load8, unsigned
 from tokenmill.models.algorithms import WordEncoder
 from tokenmill.models.trie import NONE, ROOT, Trie, advance, build_trie, find_longest_prefix, get_last_piece
@@ -33,6 +33,7 @@ class _Paths(NamedTuple):
     pieces: Int32s  # The last piece, or NONE for an unknown character.
 
 
+@uses(build_trie)
 class UnigramEncoder(WordEncoder):
     def __init__(self, model: Unigram, hidden: frozenset[int]) -> None:
         pieces = ["" if index in hidden else piece for index, (piece, _) in enumerate(model.vocab)]

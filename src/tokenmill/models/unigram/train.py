@@ -11,6 +11,7 @@ from itertools import islice
 import numpy as np
 
 from tokenmill import progress
+from tokenmill.jit.decorators import uses
 from tokenmill.models.algorithms import Decomposer, Recipe
 from tokenmill.models.alphabet import choose_alphabet, count_characters, rank_characters
 from tokenmill.models.pruning import prune_in_rounds
@@ -51,6 +52,7 @@ RARE_SHARE = 1e-4  # The rarest new characters get no id while they make up less
 Pieces = dict[str, float]  # Each with its score, or with its count.
 
 
+@uses(count_characters, find_seeds, Lattice)
 def train(model: Unigram, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Unigram:
     """A model like `model`: the reserved tokens, and then the pieces by falling score."""
     totals = count_characters(words, counts)
@@ -186,6 +188,7 @@ def _round_scores(scores: Floats) -> Floats:
     return np.round(scores / SCORE_STEP) * SCORE_STEP
 
 
+@uses(count_characters, find_seeds, Lattice)
 def extend(model: Unigram, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Unigram:
     """`model` with more pieces. They are fitted beside the old ones, whose scores stay, just as they will be used."""
     old, capacity = dict(model.vocab), recipe.vocab_size - len(model.vocab)
@@ -228,6 +231,7 @@ def build_decomposer(old: Unigram, new: Unigram) -> Decomposer:
     return decompose
 
 
+@uses(Lattice)
 def prune(model: Unigram, words: Strings, counts: Int64s, fixed: Array, size: int, threads: int) -> Int64s:
     """The scores stay, so a word whose pieces all stay is split as before."""
     return prune_in_rounds(

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.decorators import inline, kernel, only_for
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_between,
@@ -87,6 +87,7 @@ def split_spaced(classifier: Classifier, words: Words) -> Words:
     return replace(words, starts=starts)
 
 
+@only_for(split_gpt2)
 @kernel
 def _scan_gpt2(text: Bytes, size: int, planes: Planes, boundaries: Bits, starts: Bits) -> None:
     """Adds to `starts` by GPT-2's pattern. A word starts wherever none goes on.
@@ -114,6 +115,7 @@ def _scan_gpt2(text: Bytes, size: int, planes: Planes, boundaries: Bits, starts:
     _end_contractions(text, size, boundaries, len(boundaries) - 2, False, starts)
 
 
+@only_for(split_llama3)
 @kernel
 def _scan_llama3(text: Bytes, size: int, planes: Planes, boundaries: Bits, most_digits: int, starts: Bits) -> None:
     """Adds to `starts` by Llama 3's pattern. With N for a newline:
@@ -146,6 +148,7 @@ def _scan_llama3(text: Bytes, size: int, planes: Planes, boundaries: Bits, most_
     _end_contractions(text, size, boundaries, len(boundaries) - 2, True, starts)
 
 
+@only_for(split_deepseek)
 @kernel
 def _scan_deepseek(text: Bytes, planes: Planes, boundaries: Bits, starts: Bits) -> None:
     """Adds to `starts` by the last of DeepSeek's three patterns. Digits and controls, the `rest`, match nothing.
@@ -177,6 +180,7 @@ def _scan_deepseek(text: Bytes, planes: Planes, boundaries: Bits, starts: Bits) 
         old_rest, old_joiner, old_white = rest, joiner, white
 
 
+@only_for(split_groups)
 @kernel
 def _scan_groups(text: Bytes, planes: Planes, boundaries: Bits, most_digits: int, starts: Bits) -> None:
     r"""Adds to `starts` the matches of `\p{N}{1,3}`, and the text between them."""
@@ -188,6 +192,7 @@ def _scan_groups(text: Bytes, planes: Planes, boundaries: Bits, most_digits: int
         old_digits = digits
 
 
+@only_for(split_spaced)
 @kernel
 def _scan_spaced(text: Bytes, planes: Planes, boundaries: Bits, starts: Bits) -> None:
     r"""Adds to `starts` the matches of a pattern such as ` ?[^\s.,]+`, and the text between them."""
@@ -221,6 +226,7 @@ def _end_contractions(text: Bytes, size: int, boundaries: Bits, block: int, any_
             apostrophes = clear_lowest(apostrophes)
 
 
+@only_for(split_cased)
 @kernel
 def _scan_cased(
     text: Bytes, planes: Planes, boundaries: Bits, most_digits: int, contractions: bool, starts: Bits

@@ -7,7 +7,7 @@ from math import ceil
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.decorators import inline, kernel, only_for, uses
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_equal,
@@ -48,6 +48,7 @@ def build_split_step(tree: Node, behavior: str, invert: bool, *, bytewise: bool 
     return SplitAtMatches(Matcher(tree, bytewise=bytewise), behavior, invert)
 
 
+@uses(Matcher, Classifier)
 class SplitAtMatches:
     """Matches are the delimiters; with `invert`, the text between them is."""
 
@@ -69,6 +70,7 @@ class SplitAtMatches:
         return self(words).narrowed(*self._matcher.find_stable_span(words))
 
 
+@uses(Matcher, Classifier)
 class ReplaceMatches:
     def __init__(self, tree: Node, content: str) -> None:
         self._matcher, self._content = Matcher(tree), Strings.of([content])
@@ -104,6 +106,7 @@ def _find_class_runs(classifier: Classifier, words: Words) -> Matches:
     return found
 
 
+@only_for(ReplaceMatches)
 @kernel
 def _begin_runs(boundaries: Bits, found: Matches) -> None:
     """Fills `found.begins` from `found.inside`: a match is a whole run, as far as it lies in one word."""
@@ -133,6 +136,7 @@ def _start_words(found: Matches, into_match: bool, between_matches: bool, out_of
         old_inside = inside
 
 
+@only_for(ReplaceMatches)
 @kernel
 def _drop_no_op_matches(text: Bytes, size: int, content: int, found: Matches) -> None:
     r"""Drops the matches that are just the one byte `content`: most of them, where `\s+` becomes a space."""
@@ -143,6 +147,7 @@ def _drop_no_op_matches(text: Bytes, size: int, content: int, found: Matches) ->
         found.begins[block], found.inside[block] = begins & ~no_op, inside & ~no_op
 
 
+@only_for(ReplaceMatches)
 @kernel
 def _replace(
     text: Bytes,
@@ -229,6 +234,7 @@ def _get_character(node: Node) -> str:
     return " "
 
 
+@uses(SplitAtClasses)
 class _WithFixedWords:
     def __init__(self, by_class: CompiledStep, fixed: list[str]) -> None:
         self._by_class, self._fixed = by_class, Strings.of(fixed)
@@ -242,6 +248,7 @@ class _WithFixedWords:
         return split
 
 
+@only_for(_WithFixedWords)
 @kernel
 def _take_fixed(
     text: Bytes, size: int, boundaries: Bits, fixed: Bytes, offsets: Int64s, first_bytes: Bytes, starts: Bits
