@@ -13,7 +13,7 @@ import pytest
 from support.command import run, write_jsonl
 from support.text import messy_documents, stdlib_documents
 
-from tokenmill.jit.processors import usable_levels
+from tokenmill.jit.machine_code import usable_levels
 
 ROOT = Path(__file__).parents[1]
 DOCUMENTS = [*stdlib_documents(200_000), *messy_documents(0, 50)]

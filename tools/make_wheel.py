@@ -11,7 +11,7 @@ from pathlib import Path
 import tokenmill
 from tokenmill.execution.compiling import all_kernels, compile_everything
 from tokenmill.jit import cache
-from tokenmill.jit.processors import Level, common_levels
+from tokenmill.jit.machine_code import Level, common_levels
 from tokenmill.storage.cache_files import write_checked
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -40,7 +40,7 @@ def note(message: str) -> None:
 
 
 class Phase:
-    """A stretch of work. Any thread may advance it, and `total` may be set once it is known."""
+    """One step of a job. Any thread may advance it, and `total` may be set once it is known."""
 
     def __init__(self, name: str, total: int | None, unit: str, done: int, steady: bool = True) -> None:
         self.name, self.total, self.unit, self.done = printable(name), total, unit, done
@@ -142,13 +142,13 @@ def _report(current: Phase, ended: threading.Event, shown: threading.Event) -> N
     pause = FIRST_REPORT_SECONDS
     while not ended.wait(pause):
         if _open_phases[-1] is current:
-            _show(_one_row(current) if live else current.status(bar=False), lasting=not live)
+            _show(_fit_to_terminal(current) if live else current.status(bar=False), lasting=not live)
             shown.set()
         pause = REDRAW_SECONDS if live else LOG_SECONDS
 
 
-def _one_row(current: Phase) -> str:
-    """A carriage return cannot take back a line that wrapped."""
+def _fit_to_terminal(current: Phase) -> str:
+    """The status on one row, since a carriage return cannot take back a line that wrapped."""
     line, columns = current.status(bar=True), 0
     with suppress(OSError, ValueError, AttributeError):
         columns = os.get_terminal_size(sys.stderr.fileno()).columns
@@ -161,7 +161,7 @@ def _can_redraw() -> bool:
 
 
 def _show(line: str, *, lasting: bool) -> None:
-    """A log that is closed or full does not cost the work."""
+    """Writes a line to stderr. A log that is closed or full does not stop the job."""
     global _drawn_width
     if sys.stderr is None:
         return

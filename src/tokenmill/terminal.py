@@ -1,5 +1,6 @@
 """Text for a terminal, where what came from a corpus or a vocabulary must never act as a control sequence."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,13 @@ LISTED_ITEMS = 12
 def printable(text: str) -> str:
     """`text` on one line, with every control or invisible character spelled as an escape."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def display_width(text: str) -> int:
+    """The columns that printable text takes: two for a wide character such as 中, and none for a combining mark."""
+    composed = unicodedata.normalize("NFC", text)  # The letters of a Korean syllable become one character.
+    spacing = (character for character in composed if unicodedata.category(character) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(character) in ("W", "F") else 1 for character in spacing)
 
 
 def describe(summary: Mapping[str, Any]) -> str:

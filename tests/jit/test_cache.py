@@ -81,8 +81,8 @@ def test_code_is_kept_under_what_was_imported(output):
 
 def test_the_name_of_a_file_changes_with_all_that_its_code_depends_on(output, tmp_path):
     name = (
-        "import sums; from tokenmill.jit import cache, processors;"
-        "print(cache.file_name(sums.add, sums.add.signature, processors.usable_levels()[0]))"
+        "import sums; from tokenmill.jit import cache, machine_code;"
+        "print(cache.file_name(sums.add, sums.add.signature, machine_code.usable_levels()[0]))"
     )
     names = [output(name), output(name, NUMBA_BOUNDSCHECK="1"), output(name, NUMBA_CPU_NAME="other")]
     names += [output(f"import {of}; {of}.__version__ = '9'; {name}") for of in ("llvmlite", "tokenmill.version")]

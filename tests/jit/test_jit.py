@@ -10,7 +10,7 @@ from tokenmill.execution.compiling import all_kernels
 from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import load64
 from tokenmill.jit.kernels import is_plain
-from tokenmill.jit.processors import x86_levels
+from tokenmill.jit.machine_code import x86_levels
 from tokenmill.types import Array, Floats
 
 pytestmark = pytest.mark.kernels

@@ -6,7 +6,7 @@ from tokenmill import progress
 from tokenmill.encode.short_words import short_splitter
 from tokenmill.execution.compiling import compile_everything
 from tokenmill.execution.resources import Resources
-from tokenmill.jit.processors import usable_levels
+from tokenmill.jit.machine_code import usable_levels
 from tokenmill.spec.presets import PRESETS, preset
 from tokenmill.split import unicode
 from tokenmill.split.pipeline import Pipeline

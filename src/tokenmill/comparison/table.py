@@ -3,10 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from rich.cells import cell_len
-
 from tokenmill.progress import format_count, format_size
-from tokenmill.terminal import printable
+from tokenmill.terminal import display_width, printable
 from tokenmill.types import Json
 
 SHOWN_SOURCES = 12
@@ -119,10 +117,10 @@ def _align(headings: Sequence[str], groups: dict[str, list[list[str]]]) -> list[
     top = [["", *line] for line in zip(*(heading.split("\n") for heading in headings), strict=True)]
     groups = {title: [[f"  {printable(name)}", *rest] for name, *rest in rows] for title, rows in groups.items()}
     columns = zip(*top, *(row for rows in groups.values() for row in rows), strict=True)
-    widths = [max(map(cell_len, column)) for column in columns]
+    widths = [max(map(display_width, column)) for column in columns]
 
     def aligned(row: list[str]) -> str:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        gaps = [" " * (width - display_width(cell)) for cell, width in zip(row, widths, strict=True)]
         return "  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])])
 
     return [*map(aligned, top), *(line for title, rows in groups.items() for line in (title, *map(aligned, rows), ""))]

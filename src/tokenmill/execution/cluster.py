@@ -16,8 +16,8 @@ from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution import worker
 from tokenmill.execution.job import Advance, Job, Shards, Task
-from tokenmill.execution.profiler import guard_profiler
 from tokenmill.execution.resources import Resources
+from tokenmill.execution.worker import guard_profiler
 from tokenmill.text.batch import Shard
 
 CONNECT_SECONDS = 10
@@ -68,7 +68,7 @@ def _open_each(shards: Sequence[Shard]) -> None:
         next(shard.chunks(PROBE_BYTES), None)
 
 
-class _HolderLost(Exception):
+class _WorkerLost(Exception):
     """A worker died with results that were being merged. Dask makes them again."""
 
 
@@ -95,7 +95,7 @@ class Cluster:
 
     def require(self, check: Callable[[], object], what: str) -> None:
         with progress.phase("checking the workers"):
-            failures = self._client.run(worker.failure_of, check, on_error="ignore")
+            failures = self._client.run(worker.run_check, check, on_error="ignore")
         for address in filter(failures.get, failures):
             raise TokenmillError(
                 f"worker {address} cannot {what} ({failures[address]}); "
@@ -107,10 +107,10 @@ class Cluster:
         while coming:
             threads = max(sum(self._client.nthreads().values()), 1)
             taken, coming = coming[: threads * job.round_shards], coming[threads * job.round_shards :]
-            results = self._run_tasks(job.task(), _divided(taken, threads, job.task_bytes), advance)
+            results = self._run_tasks(job.task(), _group_shards(taken, threads, job.task_bytes), advance)
             while results:
-                with suppress(_HolderLost):
-                    job.merge(_Held(self, self._client, results, threads))
+                with suppress(_WorkerLost):
+                    job.merge(_DaskResults(self, self._client, results, threads))
                     results = []
 
     def _run_tasks(self, task: Task, groups: Sequence[Shards], advance: Advance) -> list[Any]:
@@ -153,9 +153,9 @@ class Cluster:
                 future = ended.get(timeout=POLL_SECONDS)
             except queue.Empty:
                 if self._client.status != "running":
-                    raise worker.lost() from None
+                    raise worker.cancelled_error() from None
                 if holders and not self._client.nthreads().keys() >= set(holders):
-                    raise _HolderLost from None
+                    raise _WorkerLost from None
                 continue
             remaining -= 1
             if future.status in ("error", "cancelled"):
@@ -174,14 +174,14 @@ class Cluster:
             ) from error
         except Exception as error:
             if isinstance(error, CancelledError | distributed.client.FuturesCancelledError):
-                raise worker.lost() from error
+                raise worker.cancelled_error() from error
             if self._client.status != "running":
-                raise worker.lost() from error
+                raise worker.cancelled_error() from error
             raise
 
 
-class _Held:
-    """A result may lie on its worker's own disk, so whatever reads it is pinned there."""
+class _DaskResults:
+    """The results of a round. Each may lie on its worker's own disk, so whatever reads it is pinned there."""
 
     def __init__(self, cluster: Cluster, client: Any, results: list[Any], threads: int) -> None:
         cluster.wait(results)
@@ -190,17 +190,17 @@ class _Held:
         found = client.who_has(results)
         self._holders = [holder for result in results for holder in found.get(result.key, [])[:1]]
         if len(self._holders) < len(results):
-            raise _HolderLost
+            raise _WorkerLost
 
     def map(self, function: Callable[[Any], Any]) -> list[Any]:
-        return self._gather(self._on_each(function))
+        return self._gather(self._submit_to_holders(function))
 
     def reduce(self, parts: Sequence[Callable[[Any], Any]], combine: Callable[[list[Any]], Any]) -> Iterator[Any]:
         for first in range(0, len(parts), self._at_once):
-            taken = map(self._on_each, parts[first : first + self._at_once])
+            taken = map(self._submit_to_holders, parts[first : first + self._at_once])
             yield from self._gather([self._submit(combine, each) for each in taken])
 
-    def _on_each(self, function: Callable[[Any], Any]) -> list[Any]:
+    def _submit_to_holders(self, function: Callable[[Any], Any]) -> list[Any]:
         pairs = zip(self._results, self._holders, strict=True)
         return [self._submit(function, result, workers=[holder]) for result, holder in pairs]
 
@@ -209,8 +209,8 @@ class _Held:
         return self._cluster.gather(futures)
 
 
-def _divided(shards: list[tuple[int, Shard]], threads: int, task_bytes: int) -> list[Shards]:
-    """Runs of shards of about equal size, up to `task_bytes` if a shard allows, and as many for each thread."""
+def _group_shards(shards: list[tuple[int, Shard]], threads: int, task_bytes: int) -> list[Shards]:
+    """Groups shards into tasks of about equal size, up to `task_bytes` if a shard allows, as many for each thread."""
     ends = list(accumulate(task_bytes if shard.size is None else shard.size + 1 for _, shard in shards))
     count = threads * -(-ends[-1] // (threads * task_bytes))
     middles = [(begin + end) // 2 for begin, end in pairwise([0, *ends])]

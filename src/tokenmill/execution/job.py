@@ -13,12 +13,12 @@ Task = Callable[[Shards, Resources, Advance], Any]
 
 
 def fitted(resources: Resources, shards: Shards) -> Resources:
-    """With batches that suit these shards, and without the window or the pages of the one piece that is always open."""
+    """Sizes the batches for these shards, and reserves the window and the pages of the piece that is always open."""
     window = max((shard.window_bytes for shard in shards.values()), default=0)
     pages = max((shard.page_bytes for shard in shards.values()), default=0)
-    resources = resources.sparing(max((shard.library_bytes for shard in shards.values()), default=0))
+    resources = resources.try_reserve(max((shard.library_bytes for shard in shards.values()), default=0))
     rest = resources.holding(window, "the compression window of the corpus") if window else resources
-    spared = rest.sparing(pages)
+    spared = rest.try_reserve(pages)
     spared = replace(spared, reader_bytes=window + rest.free - spared.free)
     return spared.for_source(sum(shard.size or 0 for shard in shards.values()))
 

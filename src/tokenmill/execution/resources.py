@@ -42,7 +42,7 @@ class Resources:
     threads: int
     memory: int
     batch_bytes: int = BATCH_BYTES
-    held_bytes: int = 0  # What `holding` has set aside.
+    reserved_bytes: int = 0  # For large things that the job keeps.
     reader_bytes: int = 0  # The part of that which is for the piece that is being read.
     shard_bytes: int = SHARD_BYTES
     write_bytes: int = 4 * MIB  # Of one write to a store.
@@ -60,37 +60,37 @@ class Resources:
         budget = int(available_memory() * DEFAULT_SHARE) if memory is None else parse_size(memory)
         if memory is not None and budget < MIN_MEMORY:
             raise UsageError(f"--memory {memory!r} is less than tokenmill needs to run; give at least 400M")
-        return cls(threads or available_cores(), budget)._affordable()
+        return cls(threads or available_cores(), budget)._limit_threads()
 
     def holding(self, nbytes: int, what: str, later: int = 0) -> "Resources":
-        """What is left beside something large that the job keeps, such as a tokenizer.
+        """Reserves memory for something large that the job keeps, such as a tokenizer, and returns what is left.
 
         Raises if that is too little, and names a budget that also has room for what the job will need `later`.
         """
-        rest = replace(self, held_bytes=self.held_bytes + nbytes)
+        rest = replace(self, reserved_bytes=self.reserved_bytes + nbytes)
         if rest.free < min(THREAD_BYTES, self.free):
             raise TokenmillError(
                 f"{what} needs more memory than the {self.memory // MIB}M allowed; "
                 f"give --memory {(self.memory - rest.free + THREAD_BYTES + LEAST_SPARE + later) // MIB + 1}M"
             )
-        return rest._affordable()
+        return rest._limit_threads()
 
-    def sparing(self, nbytes: int) -> "Resources":
-        """What is left beside something that the job may need, but room for one thread and its tables at least."""
+    def try_reserve(self, nbytes: int) -> "Resources":
+        """Reserves memory for something that the job may need, as far as that leaves one thread and its tables."""
         taken = min(nbytes, self.free - THREAD_BYTES - LEAST_SPARE)
-        held = max(self.held_bytes, TOKENIZER_BYTES) + taken
-        return replace(self, held_bytes=held)._affordable() if taken > 0 else self
+        reserved = max(self.reserved_bytes, TOKENIZER_BYTES) + taken
+        return replace(self, reserved_bytes=reserved)._limit_threads() if taken > 0 else self
 
-    def _affordable(self) -> "Resources":
+    def _limit_threads(self) -> "Resources":
         return replace(self, threads=max(1, min(self.threads, int(self.free * THREADS_SHARE) // THREAD_BYTES)))
 
     @property
     def free(self) -> int:
         """The bytes for threads and tables."""
-        return self.memory - PROCESS_BYTES - max(self.held_bytes - TOKENIZER_BYTES, 0)
+        return self.memory - PROCESS_BYTES - max(self.reserved_bytes - TOKENIZER_BYTES, 0)
 
     def for_source(self, size: int) -> "Resources":
-        """With larger batches, as far as memory allows and `size` bytes of source still keep every thread busy.
+        """Enlarges the batches, as far as memory allows and `size` bytes of source still keep every thread busy.
 
         Python takes about a millisecond for a batch of any size, and only one thread at a time can run it.
         """
@@ -106,7 +106,7 @@ class Resources:
     @property
     def reader_limit(self) -> int:
         """The most that one piece's readers may hold: their own, half of the spare, and what no tokenizer has taken."""
-        return self.reader_bytes + self.spare // 2 + max(TOKENIZER_BYTES - self.held_bytes, 0)
+        return self.reader_bytes + self.spare // 2 + max(TOKENIZER_BYTES - self.reserved_bytes, 0)
 
     def budget_for_reader(self, size: int, foreseen: int) -> int:
         """A budget whose `reader_limit` is `size` at least, however many threads it lets run.

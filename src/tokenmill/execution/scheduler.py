@@ -1,14 +1,14 @@
 """Runs the work of many shards on threads, none of which has a special part.
 
-Whichever thread is free reads the next chunk of a piece, or runs a chunk that has been read, or hands a shard's results
-on. Only one thread at a time can read a piece or hand on a shard's results, so each prefers the earliest work that is
-not taken, and opens another piece or shard when there is none:
+Whichever thread is free reads the next chunk of a piece, or runs a chunk that has been read, or delivers a shard's
+results. Only one thread at a time can read a piece or deliver a shard's results, so each prefers the earliest work that
+is not taken, and opens another piece or shard when there is none:
 
-    shard 0   piece 0   done done running read   <- being unpacked by one thread
-              piece 1   done done running        <- by another; these results wait for piece 0, as far as there is room
+    shard 0   piece 0   done done running read   <- being decompressed by one thread
+              piece 1   done done running        <- by another; these results wait for piece 0, as far as memory allows
     shard 1   piece 0   running                  <- by a third; these wait for nothing
 
-So the number of files that are open follows what unpacking costs. Results and errors come in the corpus's order.
+So the number of open files follows what decompressing costs. Results and errors come in the corpus's order.
 """
 
 import threading
@@ -28,7 +28,7 @@ from tokenmill.execution.threads import Pool
 from tokenmill.text.batch import Chunk, Shard
 
 REQUESTS = 8  # Further threads, which only wait for a network.
-RESULT_BYTES = 1 << 12  # What a result weighs besides its arrays.
+RESULT_BYTES = 1 << 12  # What a result takes besides its arrays.
 
 Step = Callable[[], None]
 
@@ -54,11 +54,11 @@ class HeavyTask:
 
 
 def weighed(task: Task, chunk: Chunk, bytes_per_byte: int, resources: Resources) -> Task:
-    """A chunk of far more than a batch has a long document, which may be one giant word."""
+    """Marks the task as heavy if its chunk is far more than a batch: that long document may be one giant word."""
     return HeavyTask(task, bytes_per_byte * chunk.size) if chunk.size > 2 * resources.batch_bytes else task
 
 
-def _weight(task: Task) -> int:
+def _extra_bytes(task: Task) -> int:
     return task.nbytes if isinstance(task, HeavyTask) else 0
 
 
@@ -97,7 +97,7 @@ class _Shard:
     source: Shard
     work: ShardWork
     unopened: deque[Iterator[Task]] = field(default_factory=deque)
-    pieces: deque[_Piece] = field(default_factory=deque)  # Those opened, until all their results are handed on.
+    pieces: deque[_Piece] = field(default_factory=deque)  # Those opened, until all their results are delivered.
     busy: bool = True
 
     def has_results(self) -> bool:
@@ -120,10 +120,10 @@ class _Scheduler:
     def __init__(self, shards: Shards, work_on: Callable[[int, Shard], ShardWork], resources: Resources) -> None:
         self._coming, self._work_on = deque(shards.items()), work_on
         self._pinned = any(shard.pinned for shard in shards.values())
-        self._cores, self._room = resources.threads, resources.waiting_bytes
+        self._cores, self._waiting_limit = resources.threads, resources.waiting_bytes
         self._threads = self._cores + REQUESTS * any(shard.remote for shard in shards.values())
-        self._heavy_room = resources.spare // 2
-        held = max(shard.window_bytes + shard.page_bytes for shard in shards.values())  # `fitted` set one aside.
+        self._heavy_limit = resources.spare // 2
+        held = max(shard.window_bytes + shard.page_bytes for shard in shards.values())  # One is reserved already.
         shared = resources.spare // 4  # Among the other open pieces.
         self._max_open = min(self._threads, 1 + shared // held) if held else self._threads
         share, budget_for = max(held, shared // self._threads), partial(resources.budget_for_reader, foreseen=held)
@@ -170,9 +170,11 @@ class _Scheduler:
         with self._lock:
             while self._shards or self._coming:
                 if not self._pinned:
-                    step = self._handing_on() or self._running_a_task() or self._reading_on()
+                    step = self._choose_delivery() or self._choose_task() or self._choose_read()
                 else:  # The one thread that may read keeps the others fed first.
-                    step = (self._reading_on() if is_caller else None) or self._handing_on() or self._running_a_task()
+                    step = (
+                        (self._choose_read() if is_caller else None) or self._choose_delivery() or self._choose_task()
+                    )
                 if step:
                     self._idle.notify()  # There may be more to do. That thread wakes the next, and so on.
                     self._idle_caller.notify()
@@ -182,36 +184,39 @@ class _Scheduler:
                 (self._idle_caller if is_caller else self._idle).wait()
         return None
 
-    def _handing_on(self) -> Step | None:
+    def _choose_delivery(self) -> Step | None:
         for shard in self._shards:
             if not shard.busy and shard.has_results():
                 shard.busy = True
-                return partial(self._with_shard, self._hand_on, shard)
+                return partial(self._run_shard_step, self._deliver_result, shard)
         return None
 
-    def _running_a_task(self) -> Step | None:
+    def _choose_task(self) -> Step | None:
         if not self._ready or self._running >= self._cores:
             return None
-        weight = _weight(self._ready[0][2])
-        if weight and self._heavy_bytes and self._heavy_bytes + weight > self._heavy_room:
+        extra = _extra_bytes(self._ready[0][2])
+        if extra and self._heavy_bytes and self._heavy_bytes + extra > self._heavy_limit:
             return None
         self._running += 1
-        self._heavy_bytes += weight
+        self._heavy_bytes += extra
         return partial(self._run, *self._ready.popleft())
 
-    def _reading_on(self) -> Step | None:
-        """A shard's first piece has room of its own, or results that wait for it could keep it from being read."""
+    def _choose_read(self) -> Step | None:
+        """Picks a piece to read, or a piece or shard to open.
+
+        A shard's first piece has a limit of its own, or results that wait for it could keep it from being read.
+        """
         if len(self._ready) + self._reading >= self._threads:
             return None
-        if self._heavy_bytes + sum(_weight(task) for _, _, task in self._ready) > self._heavy_room:
+        if self._heavy_bytes + sum(_extra_bytes(task) for _, _, task in self._ready) > self._heavy_limit:
             return None
         first_bytes = sum(shard.pieces[0].nbytes for shard in self._shards if shard.pieces)
-        room_ahead = self._waiting_bytes - first_bytes < self._room
+        room_ahead = self._waiting_bytes - first_bytes < self._waiting_limit
         unread = [(shard, piece) for shard in self._shards for piece in shard.pieces if piece.tasks is not None]
         for shard, piece in unread:
-            room_first = first_bytes < self._room or not piece.slots
+            room_first = first_bytes < self._waiting_limit or not piece.slots
             if not piece.busy and (room_first if piece is shard.pieces[0] else room_ahead):
-                return self._read_step(piece)
+                return self._start_read(piece)
         if len(unread) >= self._max_open:
             return None
         for shard in self._shards:
@@ -219,15 +224,15 @@ class _Scheduler:
                 shard.pieces.append(piece := _Piece(shard.unopened.popleft(), self._reservation()))
                 if not self._pinned:  # Its one reader must never wait.
                     piece.reservation.wait_for_turn = partial(self._wait_for_turn, shard, piece)
-                return self._read_step(piece)
+                return self._start_read(piece)
         # The user's own iterables are read one after another: the second may go on from the first.
         if not self._coming or len(self._shards) >= (1 if self._pinned else self._threads):
             return None
         number, source = self._coming.popleft()
         self._shards.append(_Shard(source, self._work_on(number, source)))
-        return partial(self._with_shard, self._list_pieces, self._shards[-1])
+        return partial(self._run_shard_step, self._list_pieces, self._shards[-1])
 
-    def _read_step(self, piece: _Piece) -> Step:
+    def _start_read(self, piece: _Piece) -> Step:
         piece.busy = True
         self._reading += 1
         return partial(self._read, piece)
@@ -250,7 +255,7 @@ class _Scheduler:
                 piece.tasks = None
 
     def _wait_for_turn(self, shard: _Shard, piece: _Piece) -> None:
-        """Lets one piece at a time hold more than its share, until its results are handed on.
+        """Lets one piece at a time hold more than its share, until its results are delivered.
 
         It must be its shard's first, since any other could stall with the memory while the first waits for that.
         """
@@ -277,10 +282,10 @@ class _Scheduler:
             piece.nbytes += slot.nbytes
             self._waiting_bytes += slot.nbytes
             self._running -= 1
-            self._heavy_bytes -= _weight(task)
+            self._heavy_bytes -= _extra_bytes(task)
 
-    def _with_shard(self, step: Callable[[_Shard], None], shard: _Shard) -> None:
-        """After a failure only the shards before go on, since one of them may hold an earlier one."""
+    def _run_shard_step(self, step: Callable[[_Shard], None], shard: _Shard) -> None:
+        """Runs a step. If it fails, only the shards before go on, since one of them may hold an earlier error."""
         try:
             step(shard)
         except Exception as error:
@@ -297,8 +302,8 @@ class _Scheduler:
         with self._lock:
             shard.unopened = pieces
 
-    def _hand_on(self, shard: _Shard) -> None:
-        """The next result, or else the end of a piece or of the shard."""
+    def _deliver_result(self, shard: _Shard) -> None:
+        """Gives the shard's work its next result, or else ends a piece or the shard."""
         if not shard.pieces:
             shard.work.finish()
             with self._lock:

@@ -128,6 +128,6 @@ class ScratchPool(Generic[Item]):
         self._idle.append(item)
 
     def recall(self) -> list[Item]:
-        """Hands over the objects that are not in use."""
+        """Removes and returns the objects that are not in use."""
         idle, self._idle = self._idle, []
         return idle

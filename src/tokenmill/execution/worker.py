@@ -1,13 +1,16 @@
 """What runs on a Dask worker."""
 
 import asyncio
+import gc
 import pickle
+import sys
 import threading
 import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import xxhash
@@ -15,13 +18,37 @@ import xxhash
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.allocator import keep_freed_memory
 from tokenmill.execution.job import Task, fitted
-from tokenmill.execution.profiler import guard_profiler
 from tokenmill.execution.resources import MIN_MEMORY, available_memory
 from tokenmill.version import __version__
+
+_unguarded = sys._current_frames
+_pausing = threading.RLock()  # Or one caller could switch the collector back on under another.
 
 REPORT_SECONDS = 0.5
 STOP_SECONDS = 1.0  # How long a failed job waits for its running tasks to stop.
 WORKER_SHARE = 0.6  # Of a worker's memory limit. Dask starts spilling there, and later pauses and kills the worker.
+
+
+def guard_profiler() -> None:
+    """Keeps Dask's profiler from freezing this process under Python 3.11, by pausing garbage collection for it.
+
+    The profiler calls `sys._current_frames` many times a second. That holds the lock on the list of threads while it
+    allocates, and before Python 3.12 any allocation may start the garbage collector. If the collector then needs that
+    lock, or hands the GIL to a thread that is starting or ending, all threads wait for ever (CPython's issue 106883).
+    """
+    if sys.version_info < (3, 12):
+        sys._current_frames = _current_frames
+
+
+def _current_frames() -> dict[int, FrameType]:
+    with _pausing:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return _unguarded()
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def _describe_code() -> str:
@@ -46,7 +73,7 @@ _jobs: dict[str, _Job] = {}
 _loading = threading.Lock()
 
 
-def lost() -> TokenmillError:
+def cancelled_error() -> TokenmillError:
     return TokenmillError("the Dask scheduler went away or cancelled the job; rerun to go on from what is finished")
 
 
@@ -62,7 +89,7 @@ def one_line(error: Exception) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-async def failure_of(check: Callable[[], object]) -> str | None:
+async def run_check(check: Callable[[], object]) -> str | None:
     guard_profiler()
     try:
         await asyncio.to_thread(check)  # The worker's event loop must go on sending heartbeats.
@@ -101,7 +128,7 @@ def run_task(name: str, version: str, packed: bytes, number: int, shards: bytes)
     def advance(amount: int) -> None:
         nonlocal done, reported_at
         if job.stopped or task.state == "cancelled":  # Dask cannot end a thread, even when the driver is gone.
-            raise lost()
+            raise cancelled_error()
         done += amount
         if time.monotonic() - reported_at > REPORT_SECONDS:
             reported_at = time.monotonic()

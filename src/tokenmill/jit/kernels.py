@@ -12,8 +12,7 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.jit import cache
 from tokenmill.jit.forks import delaying_forks
-from tokenmill.jit.machine_code import Code, Routine, flatten, load, misshapen
-from tokenmill.jit.processors import usable_levels
+from tokenmill.jit.machine_code import Code, Routine, flatten, load, misshapen, usable_levels
 from tokenmill.jit.source import Signature, Source, declared_signature, fits
 
 PHASE = "compiling kernels"
@@ -47,7 +46,7 @@ class Kernel(Source):
                 self._prepare(given)
         if given in self._routines:
             return self._routines[given](words)
-        return self._dispatchers[given](*self._for_dispatcher(arguments, self._compiled_as(given)))
+        return self._dispatchers[given](*self._convert_argument(arguments, self._choose_signature(given)))
 
     def find(self, signature: Signature) -> Code | None:
         """Code that this machine can run, from memory or from disk."""
@@ -56,13 +55,13 @@ class Kernel(Source):
                 self.codes[signature] = code
         return self.codes.get(signature)
 
-    def _compiled_as(self, given: Signature) -> Signature:
+    def _choose_signature(self, given: Signature) -> Signature:
         return self.signature if self.signature and fits(given, self.signature) else given
 
     def _prepare(self, given: Signature) -> None:
         if given in self._routines or given in self._dispatchers:  # Another thread was first.
             return
-        signature = self._compiled_as(given)
+        signature = self._choose_signature(given)
         self.called_with.add(signature)
         if not _plain and (code := self.find(signature) or self._compile(signature)):
             self._routines[given] = load(code, signature, self.name)
@@ -71,27 +70,27 @@ class Kernel(Source):
             from tokenmill.jit import compiler
 
             compiler.require_enabled()
-            self._dispatchers[given] = compiler.plain(self, signature)
+            self._dispatchers[given] = compiler.compile_plain(self, signature)
 
     def _compile(self, signature: Signature) -> Code | None:
-        """In this process, for a kernel that no job foresaw. None if the code could not be called directly."""
+        """Compiles in this process, for a kernel that no job declared. None if its code cannot be called directly."""
         with progress.phase(PHASE):
-            from tokenmill.jit import backend, compiler, convention
+            from tokenmill.jit import compiler
 
             compiler.require_enabled()
             level = usable_levels()[0]
-            if convention.convention_holds():
-                with suppress(backend.ConventionChanged):
-                    code = backend.assemble(compiler.lower(self, signature), signature, level)
+            if compiler.convention_holds():
+                with suppress(compiler.ConventionChanged):
+                    code = compiler.assemble(compiler.lower(self, signature), signature, level)
                     cache.write(cache.file_name(self, signature, level), code)
                     return self.codes.setdefault(signature, code)
         fall_back_to_plain()
         return None
 
-    def _for_dispatcher(self, value: Any, kind: Any) -> Any:
-        """The value with exactly the type that was compiled, since Numba would compile again for any other."""
+    def _convert_argument(self, value: Any, kind: Any) -> Any:
+        """Gives the value exactly the type that was compiled, since Numba would compile again for any other."""
         if isinstance(value, tuple):
-            items = map(self._for_dispatcher, value, kind[1:])
+            items = map(self._convert_argument, value, kind[1:])
             return tuple(items) if kind[0] is tuple else kind[0](*items)
         if not isinstance(value, np.ndarray):
             return kind(value)
