@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from tokenmill import progress
+from tokenmill.terminal import display_width
 
 
 def test_a_status_has_share_rate_and_time_left(monkeypatch):
@@ -73,3 +74,10 @@ def test_a_file_name_cannot_forge_a_line_or_reach_the_terminal(capsys):
     progress.note("skipped a\x1b[2J\ntokenmill: done.txt")
     said = capsys.readouterr().err
     assert "\x1b" not in said and said.count("\n") == 1 and "done.txt" in said
+
+
+@pytest.mark.parametrize(
+    ("text", "width"), [("abc", 3), ("中文a", 5), ("q\u0301", 1), ("\u1112\u1161\u11ab", 2), ("", 0)]
+)
+def test_wide_characters_take_two_columns_and_combining_marks_none(text, width):
+    assert display_width(text) == width

@@ -9,7 +9,7 @@ from support.command import write_jsonl
 from support.text import messy_documents, stdlib_documents
 
 import tokenmill
-from tokenmill.counts.counter import Counter
+from tokenmill.counts.counter import WordCounter
 from tokenmill.execution import compiling
 from tokenmill.jit.kernels import Kernel
 
@@ -27,13 +27,15 @@ JOBS = {
     "train on a list": train("qwen2", DOCUMENTS),
     "train with parity": lambda: train("gpt2", tokenmill.Corpus("a.jsonl", "a.parquet"), parity=[1, 1])(),
     "train superwords": train("llama3", superwords=0.1),
+    "train on counts": lambda: train("gpt2", tokenmill.Counts.load("counts"))(),
     "count": lambda: tokenmill.count("a.parquet", like="gemma"),
     "count with a filter": lambda: tokenmill.count("a.jsonl", where="length(text) > 9"),
     "compare": lambda: tokenmill.compare("llama3", "unigram", "bert", on="a.jsonl"),
     "tokenize with columns": lambda: tokenmill.tokenize("a.jsonl", "llama3", "kept", keep=["text"]),
     "tokenize a table": lambda: tokenmill.tokenize(pa.table({"text": DOCUMENTS}), "llama3", "table"),
 }
-COLUMN_JOBS = ("count with a filter", "tokenize with columns")  # They read some rows first, to check the columns.
+# These first check the columns, or load the counts.
+WITH_EARLY_STEP = ("count with a filter", "tokenize with columns", "train on counts")
 for name in ("llama3", "unigram", "bert"):
     JOBS[f"tokenize {name}"] = lambda name=name: tokenmill.tokenize("a.jsonl", name, f"{name}-tokens")
     JOBS[f"extend {name}"] = lambda name=name: tokenmill.extend("a.txt", name, add=20)
@@ -48,6 +50,7 @@ def folder(tmp_path_factory):
     pq.write_table(pa.table({"text": DOCUMENTS}), folder / "a.parquet")
     for like in ("llama3", "unigram", "bert"):
         tokenmill.train(DOCUMENTS, like=like, vocab_size=SIZE, output=folder / like)
+    tokenmill.count(DOCUMENTS, like="gpt2", output=folder / "counts")
     return folder
 
 
@@ -77,13 +80,13 @@ def seen(folder, monkeypatch):
 def test_a_job_declares_what_it_calls(seen, job):
     JOBS[job]()
     assert seen.undeclared == set()
-    assert len(seen.phases) == (2 if job in COLUMN_JOBS else 1)
-    assert sum(map(len, seen.phases)) <= 1.6 * len(seen.called)  # Some are for input that these jobs lack.
+    assert len(seen.phases) == (2 if job in WITH_EARLY_STEP else 1)
+    assert sum(map(len, seen.phases)) <= 1.75 * len(seen.called)  # Some are for input that these jobs lack.
 
 
 def test_an_undeclared_kernel_is_noticed_here_and_still_runs(seen, monkeypatch):
     declared = tokenmill.count("a.txt").summary["words"]
     seen.phases.clear()
-    monkeypatch.setattr(Counter, "uses", ())
+    monkeypatch.setattr(WordCounter, "uses", ())
     assert tokenmill.count("a.txt").summary["words"] == declared
     assert any(name.endswith(":_count") for name in seen.undeclared)

@@ -11,13 +11,16 @@ from tokenmill.counts import parquet
 from tokenmill.counts.runs import MemoryRun, Run, TemporaryFiles, WordCounts, sum_runs
 from tokenmill.counts.weights import MAX_WEIGHTED_BYTES, ScaledRun, is_number
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.execution.compiling import prepare_early
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Regex, Split, flatten
 from tokenmill.split.pipeline import Pipeline, never_splits
 from tokenmill.storage.files import cache_folder, remove_partial_files
 from tokenmill.storage.folders import LocalFolder, Location, file_at
 from tokenmill.storage.remote import shown
+from tokenmill.text.hashing import hash_strings
 from tokenmill.text.ledger import Ledger
+from tokenmill.text.strings import Strings
 from tokenmill.types import Json
 
 SPLITS = ("auto", "pipeline")
@@ -116,6 +119,7 @@ class Counts:
             raise parquet.DamagedCounts(
                 f"the description in {shown(str(path))} is damaged ({error}); count again"
             ) from error
+        prepare_early(WordCounts, Strings, hash_strings)
         runs: list[Run] = []
         nbytes, overflow = 0, None
         with progress.phase("loading counts", distinct_words, "words") as phase:

@@ -61,7 +61,7 @@ def prepare(*parts: Any) -> None:
 
 
 def prepare_early(*parts: Any) -> None:
-    """Compiles for a check that comes before the job, and so before its resources are known: in one process."""
+    """Compiles for a step that comes before the job, and so before its resources are known: in one process."""
     compile_missing(find_kernels(parts), lambda: 1)
 
 
