@@ -127,7 +127,7 @@ def sort_by(parent: Documents, names: Sequence[str], resources: Resources) -> Vi
         connection.register("source", pa.RecordBatchReader.from_batches(schema, batches()))
         try:
             order = pa.RecordBatchReader.from_stream(connection.sql(query))
-            view = take(parent, (np.from_dlpack(batch[0]) for batch in order), "sorted", parent.tokens)
+            view = take(parent, (np.from_dlpack(batch[0]).view(np.int64) for batch in order), "sorted", parent.tokens)
         except (duckdb.Error, OSError) as error:
             cause = str(error).partition("\n")[0]
             raise TokenmillError(
@@ -155,12 +155,12 @@ def shuffle(parent: Documents, seed: int, source: int = 0) -> View:
     amounts = np.array([bits % side for bits in hashes], np.int32).reshape(ROUND_PAIRS, 2, side)
 
     def permute(positions: Int64s) -> Int64s:
-        rows = positions // side
-        rows, columns = rows.astype(np.int32), (positions - rows * side).astype(np.int32)
+        rows = (positions // side).astype(np.int32)
+        columns = (positions - rows.astype(np.int64) * side).astype(np.int32)
         for by_row, by_column in amounts:
             _rotate(columns, by_row, rows)
             _rotate(rows, by_column, columns)
-        return np.multiply(rows, side, dtype=np.int64) + columns
+        return rows.astype(np.int64) * side + columns
 
     def runs() -> Iterator[Int64s]:
         with progress.phase("shuffling", count, "documents") as phase:
@@ -187,7 +187,7 @@ def sample(parent: Documents, tokens: int, seed: int) -> View:
             f"a sample of {format_count(tokens, 'token')} is more than the {parent.tokens:,} of {parent.name}; "
             "ask for fewer, or repeat documents with the max_epochs of tokenmill.mix"
         )
-    key, shift = np.uint64(key_of(seed, SAMPLING)).view(np.int64), np.uint64(64 - BUCKET_BITS)
+    key, shift = int(np.uint64(key_of(seed, SAMPLING)).view(np.int64)), np.uint64(64 - BUCKET_BITS)
 
     def draws() -> Iterator[tuple[int, Array]]:
         for first in range(0, parent.documents, RUN):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from numbers import Real
+from typing import Any
 
 import numpy as np
 from xxhash import xxh64_intdigest
@@ -33,8 +34,8 @@ _UNSEEN, _KEPT, _HELD_OUT = range(3)
 class Split:
     """The two sides of `whole`. `is_held_out` has a value for each document."""
 
-    def __init__(self, whole: Documents, share: float, seed: int, by: str) -> None:
-        if not isinstance(share, Real) or not 1 / MAX_DENOMINATOR <= share <= 1 - 1 / MAX_DENOMINATOR:
+    def __init__(self, whole: Documents, share: Any, seed: int, by: str) -> None:
+        if not isinstance(share, Real) or not 1 / MAX_DENOMINATOR <= float(share) <= 1 - 1 / MAX_DENOMINATOR:
             raise UsageError(f"the share to hold out must be a number between 0 and 1, such as 0.001, not {share!r}")
         self._whole, self._share = whole, Fraction(str(share)).limit_denominator(MAX_DENOMINATOR)
         self._seed = require_integer("seed", seed, minimum=0, maximum=MAX_SEED)
@@ -120,5 +121,5 @@ def _hash_column(documents: Documents, name: str) -> Iterator[Array]:
         by_value = np.array(
             [*map(xxh64_intdigest, encoded.dictionary.cast(pa.large_binary()).to_pylist()), 0], np.uint64
         )
-        indexes = np.from_dlpack(encoded.indices.fill_null(-1))
+        indexes: Array = np.from_dlpack(encoded.indices.fill_null(-1))
         yield np.where(indexes < 0, np.concatenate([*texts.take(len(batch))]) if texts else 0, by_value[indexes])

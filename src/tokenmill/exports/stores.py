@@ -41,7 +41,7 @@ class _Split(NamedTuple):
 class _Choice(NamedTuple):
     """The documents of one split."""
 
-    sources: list[Documents]  # One for each store or saved view if they are shuffled; else one in all.
+    sources: Sequence[Documents]  # One for each store or saved view if they are shuffled; else one in all.
     shares: list[Fraction] | None
     seed: int | None  # None keeps the input order.
 

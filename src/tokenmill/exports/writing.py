@@ -23,7 +23,9 @@ class Text(Protocol):
 
     name: str
     documents: int
-    tokens: int
+
+    @property
+    def tokens(self) -> int: ...
 
     def lengths(self, run: int) -> Iterator[Int64s]: ...
 

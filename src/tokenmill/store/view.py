@@ -148,7 +148,7 @@ class View(Documents):
     def _unmarked(self) -> ViewIndex:
         if self.documents <= SMALL:
             bounds = np.array(list(map(self.base.document, self.numbers.tolist())), np.int64).reshape(-1, 2)
-            return ViewIndex.of(np.arange(0, bounds.size, 2, np.uint32), bounds.cumsum(axis=1).ravel())
+            return ViewIndex.of(np.arange(0, bounds.size, 2, dtype=np.uint32), bounds.cumsum(axis=1).ravel())
         return ViewIndex.of(self.numbers, map_offsets(self.base))
 
     @cached_property
@@ -280,7 +280,7 @@ def scratch_array(count: int, dtype: type[np.generic]) -> Array:
     with _temporary_file() as file:
         file.writelines(bytes(min(1 << 20, size - start)) for start in range(0, size, 1 << 20))
         file.flush()
-        return np.asarray(np.memmap(file, dtype, "r+"))
+        return np.memmap(file, dtype, "r+").view(np.ndarray)
 
 
 @contextmanager
