@@ -17,7 +17,8 @@ from support.stores import numbered, small_tokenizer
 
 import tokenmill
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.exports import gathering, megatron_bridge
+from tokenmill.exports import megatron_bridge
+from tokenmill.store import gathering
 
 MASKS = random_masks(random.Random(0), 30)
 END_OF_TURN = 999
@@ -107,7 +108,7 @@ def test_megatron_bridge_gets_a_shifted_mask(chats, tmp_path, monkeypatch, seed)
     """For each sequence, its reader takes all ids but the last as inputs, and as many entries of the mask."""
     monkeypatch.setattr(megatron_bridge, "ROW_GROUPS", 2)
     monkeypatch.setattr(gathering, "MIN_MAPPED", 1)
-    monkeypatch.setattr(gathering, "SPARE_PER_BATCH", 1)
+    monkeypatch.setattr("tokenmill.exports.blocks.SPARE_PER_BATCH", 1)
     summary = run(chats, tmp_path / "out", "megatron-bridge", block_size=SIZE, seed=seed, validation=0.3)
     sequences = []
     for split, counted in (("train", summary), ("validation", summary["validation"])):

@@ -119,6 +119,9 @@ def test_megatrons_files_are_read_in_place(tokenizer_file, tmp_path, monkeypatch
     assert {name: tokens.summary[name] for name in ("bos", "eos", "empty")} == {"bos": [], "eos": [0], "empty": 4}
     assert tokens.origin(8) == {"file": f"{prefixes[2]}.bin", "row": 0}
     assert tokens.blocks(4000, last="pad", boundaries=True)[0]["lengths"][:6].tolist() == [4, 3002, 1, 4, 2, 0]
+    monkeypatch.setattr("tokenmill.store.saved_view.cache_folder", importing.cache_folder)
+    with pytest.raises(tokenmill.TokenmillError, match="recorded only in the cache"):
+        tokens[::-1].save(tmp_path / "view")
     tokens[::-1].save(tmp_path / "copy", copy=True)
     assert listed(Tokens.open(tmp_path / "copy")) == expected[::-1]
     tokenmill.export(tokens, to="megatron", output=tmp_path / "out")
