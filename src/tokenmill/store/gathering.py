@@ -7,7 +7,7 @@ much of the store.
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +35,9 @@ class Spans(NamedTuple):
 
     @classmethod
     def end_to_end(cls, spans: Iterable[Span]) -> "Spans":
-        starts, lengths = np.array(list(spans), np.int64).reshape(-1, 2).T.copy()
-        return cls(starts, lengths, lengths.cumsum() - lengths)
+        starts, lengths = list(zip(*spans, strict=True)) or [(), ()]
+        targets = [0, *accumulate(lengths)][:-1]
+        return cls(np.array(starts, np.int64), np.array(lengths, np.int64), np.array(targets, np.int64))
 
     def select(self, which: Array | slice) -> "Spans":
         return Spans(self.starts[which], self.lengths[which], self.targets[which])
@@ -68,18 +69,16 @@ class ViewIndex(NamedTuple):
         return lengths
 
 
-def locate(index: ViewIndex, spans: Spans) -> Spans:
-    """Spans of a view as spans of its base, cut where documents end. None of those is empty."""
-    documents, tokens = len(index.numbers) // index.words, max(index.marks.item(-1), 1)
-    room = 2 * (len(spans.starts) + int(spans.lengths.sum()) * documents // tokens)
-    while (count := _locate(index, spans, found := Spans(*np.empty((3, room), np.int64)))) > room:
-        room = count
-    return found.select(slice(count))
+def locate(index: ViewIndex, spans: Spans, room: int) -> Spans:
+    """Spans of a view as spans of its base, cut where documents end. None of those is empty. `room` is a guess."""
+    found = np.empty((3, room), np.int64)
+    count = _locate(index, spans, Spans(found[0], found[1], found[2]))
+    return locate(index, spans, count) if count > room else Spans(found[0, :count], found[1, :count], found[2, :count])
 
 
 def read_nearby(reader: Reader, spans: Spans, out: Array, column: str) -> None:
     """Copies a column of the spans to `out`, with one read for those that follow each other closely."""
-    starts, lengths, in_reads = np.empty((3, len(spans.starts)), np.int64)
+    starts, lengths, in_reads = (np.empty(len(spans.starts), np.int64) for _ in range(3))
     count = _merge_nearby(spans, starts, lengths, in_reads)
     values = reader.read(zip(starts[:count].tolist(), lengths[:count].tolist(), strict=True), column=column)
     copy_spans(values.view(np.uint8), Spans(in_reads, *spans[1:]), out.itemsize, out.view(np.uint8))

@@ -92,11 +92,14 @@ class View(Documents):
 
     def locate(self, spans: Spans) -> Spans:
         """The same ids in the base, with a span for each document that they lie in."""
-        return locate(self._index, spans)
+        tokens = sum(spans.lengths.tolist())
+        return locate(self._index, spans, 2 * (len(spans.starts) + tokens * self.documents // max(self.tokens, 1)))
 
     def read(self, spans: Iterable[Span], *, column: str = IDS) -> Array:
         found = self.locate(Spans.end_to_end(spans))
-        values = np.empty(int(found.lengths.sum()), self.stores[0].dtype_of(column))
+        values = np.empty(
+            found.targets.item(-1) + found.lengths.item(-1) if len(found.starts) else 0, self.stores[0].dtype_of(column)
+        )
         if len(found.starts) > MAX_NEARBY and not any(store.is_remote for store in self.stores):
             Gatherer(self.base).copy(found, values, column)
         else:
@@ -269,7 +272,8 @@ def spool(runs: Iterable[Array], dtype: Any) -> Array:
     with _temporary_file() as file:
         file.writelines(run.data for run in chain(held, rest))
         file.flush()
-        return mapped(file).view(dtype)
+        values: Array = mapped(file).view(dtype)
+    return values
 
 
 def scratch_array(count: int, dtype: type[np.generic]) -> Array:
@@ -280,7 +284,8 @@ def scratch_array(count: int, dtype: type[np.generic]) -> Array:
     with _temporary_file() as file:
         file.writelines(bytes(min(1 << 20, size - start)) for start in range(0, size, 1 << 20))
         file.flush()
-        return np.memmap(file, dtype, "r+").view(np.ndarray)
+        values: Array = np.memmap(file, dtype, "r+").view(np.ndarray)
+    return values
 
 
 @contextmanager
