@@ -24,7 +24,8 @@ WINDOW_TOKENS = 1 << 22
 MIN_MAPPED = 16  # Spans in a window. Fewer are read quicker one by one, and a cold disk then reads nothing around them.
 MAX_SPANS = 1 << 18  # That are sorted at once.
 MAX_READ = 1 << 12  # Spans that are read one by one, at once.
-MAX_GAP = 1 << 11  # Tokens. Reading so many for nothing costs less than another system call.
+MAX_GAP = 1 << 13  # Tokens. Reading so many for nothing costs less than another system call.
+SHORT_GAP = 1 << 11  # Before a short span, or many such would take far more memory than their ids.
 STRIDE = 16  # The documents of a view from one mark to the next.
 
 
@@ -200,8 +201,8 @@ def _merge_nearby(spans: Spans, starts: Int64s, lengths: Int64s, in_reads: Int64
     """Writes the reads that cover the spans, and where each span lies when those are end to end. Gives their number."""
     count = end = total = 0
     for at in range(len(spans.starts)):
-        start = spans.starts[at]
-        if count == 0 or start < end or start > end + MAX_GAP:
+        start, gap = spans.starts[at], min(SHORT_GAP + 8 * spans.lengths[at], MAX_GAP)
+        if count == 0 or start < end or start > end + gap:
             starts[count], count, end = start, count + 1, start
         in_reads[at] = total + start - end
         end, total = start + spans.lengths[at], in_reads[at] + spans.lengths[at]
