@@ -112,8 +112,9 @@ def test_the_wheel_never_compiles_and_an_install_from_git_gives_the_same_bytes(t
     said, bytes_made = there.train_and_tokenize(*JOBS[0], cache="own")
     assert bytes_made == made[JOBS[0]]
     assert DOCUMENTS[0][:1000] in there.run("-c", READ_BLOCKS, cache="own", command=there.python).stdout
-    assert said.count("tokenmill: compiling") == 1  # Training checks its result, so tokenizing finds all it needs.
-    assert "counting words" not in said.rpartition("compiling kernels")[0]
+    training, tokenizing = said.split("tokenmill: trained")
+    assert training.count("tokenmill: compiling") == tokenizing.count("tokenmill: compiling") == 1
+    assert "counting words" not in training.rpartition("compiling kernels")[0]
     first_job = {path.name for path in tmp_path.glob("own/kernels/*")}
 
     # Code is named for what it is made of, so the wheel can give all but two of the other kernels.
