@@ -93,7 +93,7 @@ def command(checks: str, *arguments: str) -> None:
     from tokenmill.cli import main, process
 
     process.prepare()  # As the command does, before anything large is imported.
-    from tokenmill.encode.chat import checking, renderer
+    from tokenmill.chat import checking, renderer
 
     if checks == "off":
         checking.RowChecker.check, renderer.describe_form = lambda *_: 0, lambda _: ""

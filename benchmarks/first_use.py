@@ -95,8 +95,7 @@ def _loaders(location: str) -> dict[str, Callable[[], Callable[[str], object]]]:
     import tokenizers
 
     import tokenmill
-    from tokenmill.spec.spelling import BYTE_CHARACTERS
-    from tokenmill.spec.steps import GPT2
+    from tokenmill.spec.steps import BYTE_CHARACTERS, GPT2
 
     spec = json.loads(next(filter(Path.is_file, [Path(location), Path(location, "tokenizer.json")])).read_bytes())
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tokenmill.wording import use_flags
+from tokenmill.errors import use_flags
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -17,7 +17,7 @@ from support.text import stdlib_documents
 
 import tokenmill
 from tokenmill.cli.flags import parsers
-from tokenmill.terminal import describe
+from tokenmill.progress import describe
 
 DOCUMENTS = stdlib_documents(100_000)
 PATIENCE = 120  # Seconds, for a busy machine that has yet to compile.

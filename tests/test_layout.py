@@ -8,22 +8,9 @@ import tokenmill
 
 SOURCE = Path(tokenmill.__file__).parent
 LAYERS = [
-    *(
-        "version",
-        "wording",
-        "errors",
-        "types",
-        "terminal",
-        "progress",
-        "storage",
-        "jit",
-        "text",
-        "execution",
-        "spec",
-        "corpus",
-    ),
-    *("split", "counts", "models", "encode", "tokenizer", "training", "store", "dataset", "exports"),
-    *("comparison", "api", "huggingface", "__init__", "cli", "__main__"),
+    *("version", "errors", "types", "progress", "files", "jit", "text", "execution", "spec", "corpus", "pretokenize"),
+    *("counts", "models", "encode", "chat", "tokenizer", "training", "store", "dataset", "exports", "comparison"),
+    *("api", "huggingface", "__init__", "cli", "__main__"),
 ]
 
 

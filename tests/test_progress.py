@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tokenmill import progress
-from tokenmill.terminal import display_width
+from tokenmill.progress import display_width
 
 
 def test_a_status_has_share_rate_and_time_left(monkeypatch):

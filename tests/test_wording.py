@@ -1,14 +1,14 @@
 import pytest
 
 import tokenmill
-from tokenmill import wording
+from tokenmill import errors
 
 
 @pytest.fixture
 def from_python():
-    wording.use_flags(False)
+    errors.use_flags(False)
     yield
-    wording.use_flags()
+    errors.use_flags()
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def from_python():
     ],
 )
 def test_flags_become_keywords_and_other_text_stays(from_python, written, shown):
-    assert wording.for_caller(written) == (shown or written)
+    assert errors.for_caller(written) == (shown or written)
 
 
 def test_errors_and_notes_speak_to_a_python_caller(from_python, capsys):

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import tokenmill
 from tokenmill.execution.compiling import all_kernels, compile_everything
+from tokenmill.files.cache_files import write_checked
 from tokenmill.jit import cache
 from tokenmill.jit.machine_code import Level, common_levels
-from tokenmill.storage.cache_files import write_checked
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -16,9 +16,9 @@ from pathlib import Path
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from tokenmill.chat.renderer import COUNT, EDGE, Renderer
+from tokenmill.chat.rows import read_conversation
 from tokenmill.corpus.options import BadRow
-from tokenmill.encode.chat.renderer import COUNT, EDGE, Renderer
-from tokenmill.encode.chat.rows import read_conversation
 from tokenmill.errors import TokenmillError
 
 TOKENS = {"bos_token": "<BOS>", "eos_token": "<EOS>"}

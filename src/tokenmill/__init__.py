@@ -21,10 +21,10 @@ _HOMES = {
     "compare": "api.compare",
     "count": "api.count",
     "export": "api.export",
-    "extend": "api.extend",
+    "extend": "api.adapt",
     "mix": "dataset.mixing",
     "prepare": "huggingface.preparing",
-    "prune": "api.prune",
+    "prune": "api.adapt",
     "tokenize": "api.tokenize",
     "train": "api.train",
     "train_from_iterator": "huggingface.dropins",
@@ -57,11 +57,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from tokenmill.api.adapt import extend, prune
     from tokenmill.api.compare import compare
     from tokenmill.api.count import count
     from tokenmill.api.export import export
-    from tokenmill.api.extend import extend
-    from tokenmill.api.prune import prune
     from tokenmill.api.tokenize import tokenize
     from tokenmill.api.train import train
     from tokenmill.corpus.corpus import Corpus

@@ -15,3 +15,11 @@ Bits = NDArray[np.int64]  # Bit `i % 64` of item `i // 64` speaks of byte `i`.
 Array = NDArray[Any]
 
 Json = dict[str, Any]
+
+
+def as_arrow(numbers: Int64s) -> Any:
+    """The same numbers as a PyArrow array. `pyarrow.array` would import pandas."""
+    import pyarrow as pa
+
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers, np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, buffer])

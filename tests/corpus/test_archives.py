@@ -8,7 +8,7 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.reading import read, read_with_ledger
+from support.reading import read, read_with_statistics
 
 from tokenmill import TokenmillError
 
@@ -99,7 +99,7 @@ def test_no_cut_passes_for_the_end(tmp_path, kind):
         file.write_bytes(content[:size])
         with pytest.raises(TokenmillError, match="cut off"):
             read(file)
-        assert read_with_ledger(file, on_error="skip")[1].skipped == 1
+        assert read_with_statistics(file, on_error="skip")[1].skipped == 1
 
 
 def test_a_damaged_member_of_a_zip(tmp_path):
@@ -119,5 +119,5 @@ def test_a_sound_zip_that_cannot_be_read_is_not_called_damaged(tmp_path, field, 
     (tmp_path / "a.zip").write_bytes(content)
     with pytest.raises(TokenmillError, match=rf"a\.zip/a\.txt is {cause}.*; unpack the archive first"):
         read(tmp_path / "a.zip")
-    documents, ledger = read_with_ledger(tmp_path / "a.zip", on_error="skip")
-    assert documents == ["", "two"] and ledger.skipped == 1
+    documents, statistics = read_with_statistics(tmp_path / "a.zip", on_error="skip")
+    assert documents == ["", "two"] and statistics.skipped == 1

@@ -18,8 +18,8 @@ from tokenmill import TokenmillError
 from tokenmill.corpus import content, remote, sources
 from tokenmill.corpus.corpus import as_corpus, shards_of
 from tokenmill.corpus.readers.parquet import ParquetReader
-from tokenmill.execution.job import fitted
 from tokenmill.execution.resources import LEAST_SPARE, MIB, PROCESS_BYTES, Resources, parse_size
+from tokenmill.execution.scheduler import resources_for_shards
 
 LITTLE = PROCESS_BYTES + MIB
 
@@ -217,8 +217,8 @@ def test_damage_is_left_for_the_reader_to_report(tmp_path, monkeypatch, name):
 
 def test_pages_and_a_budget_that_a_refusal_names_leave_room_for_tables():
     shard = SimpleNamespace(window_bytes=0, page_bytes=900 * MIB, size=1 << 30)
-    assert fitted(Resources.of(8, "400M"), {0: shard}).spare >= LEAST_SPARE
+    assert resources_for_shards(Resources.of(8, "400M"), {0: shard}).spare >= LEAST_SPARE
     with pytest.raises(TokenmillError) as caught:
-        Resources.of(8, "400M").holding(2 << 30, "a window")
+        Resources.of(8, "400M").reserve(2 << 30, "a window")
     named = re.search(r"--memory (\d+M)", str(caught.value))[1]
-    assert Resources.of(8, named).holding(2 << 30, "a window").spare >= LEAST_SPARE
+    assert Resources.of(8, named).reserve(2 << 30, "a window").spare >= LEAST_SPARE

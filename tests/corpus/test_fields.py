@@ -26,12 +26,12 @@ from tokenmill.corpus.options import BadRow
 from tokenmill.corpus.readers import tables
 from tokenmill.corpus.readers.fields import Selector
 from tokenmill.text.columns import concatenate_tables, without_labels
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 
 
 def select(source, batch_bytes=4096, shard_bytes=1 << 27, **reading):
-    """The true row, the text and the kept values of each document; the ledger; and the types of the columns."""
-    texts, passed, kept, ledger, ends = [], [], [], Ledger(), []
+    """The true row, the text and the kept values of each document; the statistics; and the types of the columns."""
+    texts, passed, kept, statistics, ends = [], [], [], Statistics(), []
     for shard in shards_of(as_corpus(source, **reading), shard_bytes):
         progress = 0
         for batch in (chunk.parse() for piece in shard.pieces() for chunk in piece.chunks(batch_bytes)):
@@ -42,16 +42,16 @@ def select(source, batch_bytes=4096, shard_bytes=1 << 27, **reading):
             assert batch.passed is None or batch.passed.sum() == ended
             assert batch.columns is None or len(batch.columns) == ended > 0
             kept.append(batch.columns)
-            ledger, progress = ledger + batch.ledger, progress + batch.source_bytes
+            statistics, progress = statistics + batch.statistics, progress + batch.source_bytes
         assert shard.size in (None, progress)
-    assert (ledger.documents, ledger.filtered) == (len(texts), passed.count(False))
+    assert (statistics.documents, statistics.filtered) == (len(texts), passed.count(False))
     assert not ends or ends[-1] <= len(passed)
     table = concatenate_tables(kept)
     if table is not None:
         pq.write_table(table, io.BytesIO())
     values = [{}] * len(texts) if table is None else table.to_pylist()
     documents = list(zip(np.flatnonzero(passed).tolist(), texts, values, strict=True))
-    return documents, ledger, None if table is None else without_labels(table.schema)
+    return documents, statistics, None if table is None else without_labels(table.schema)
 
 
 def lines(rows):
@@ -325,9 +325,9 @@ def test_a_bad_row_counts_only_if_it_passes_or_cannot_be_judged(tmp_path):
     with pytest.raises(TokenmillError, match="line 4: the value is not text"):
         select(file, where="k > 0")
     for batch_bytes, column in ((4096, None), (2, None), (4096, ["text", "body"])):
-        documents, ledger, _ = select(file, batch_bytes, keep="k", where="k > 0", on_error="skip", column=column)
+        documents, statistics, _ = select(file, batch_bytes, keep="k", where="k > 0", on_error="skip", column=column)
         assert documents == [(0, "a", {"k": 1}), (3, "", {"k": 2}), (4, "", {"k": None})]
-        assert (ledger.skipped, ledger.filtered) == (2, 2)
+        assert (statistics.skipped, statistics.filtered) == (2, 2)
     answers = [{"messages": "good", "label": True}, {"messages": "bad", "label": False}]
     assert select(as_rows(answers, Echo(), where="label"))[0] == [(0, "good", {})]
 
@@ -457,7 +457,7 @@ def test_a_batch_splits_with_its_columns(tmp_path):
     head, rest = next(shard.chunks(4096)).parse().split_at(2)
     assert (head.documents.to_list(), head.columns["n"].to_pylist()) == (["1", "4"], [1, 4])
     assert (rest.documents.to_list(), rest.columns["n"].to_pylist()) == (["5", "7"], [5, 7])
-    assert (head.file_ends, head.ledger.filtered, rest.file_ends, rest.ledger.filtered) == ((3,), 3, (1, 4), 2)
+    assert (head.file_ends, head.statistics.filtered, rest.file_ends, rest.statistics.filtered) == ((3,), 3, (1, 4), 2)
 
 
 def test_reading_imports_only_what_it_needs(tmp_path):

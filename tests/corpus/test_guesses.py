@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.reading import read, read_with_ledger
+from support.reading import read, read_with_statistics
 
 from tokenmill import TokenmillError, progress
 
@@ -26,8 +26,8 @@ def write(tmp_path):
 
 
 def guessed(source, **options):
-    documents, ledger = read_with_ledger(source, **options)
-    return documents, ledger.to_json().get("guessed", {})
+    documents, statistics = read_with_statistics(source, **options)
+    return documents, statistics.to_json().get("guessed", {})
 
 
 @pytest.mark.parametrize("form", ["a.jsonl", "a.json", "a.parquet", "a.feather", "table", "rows", "frame"])

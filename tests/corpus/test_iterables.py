@@ -5,12 +5,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from support.reading import read, read_with_ledger
+from support.reading import read, read_with_statistics
 from support.text import messy_documents
 
 from tokenmill import Corpus, TokenmillError
 from tokenmill.corpus.corpus import as_corpus, fingerprint_of, shards_of
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 
 TEXTS = [text + "." for text in messy_documents(4, 60)]  # NumPy drops trailing NULs.
 BATCHES = [TEXTS[start : start + 20] for start in range(0, 60, 20)]
@@ -42,7 +42,7 @@ def test_kinds_of_iterable(kind, batch_bytes):
 
 
 def test_null_and_empty_rows_are_counted():
-    assert read_with_ledger(["a", None, "", float("nan"), pd.NA]) == (["a", "", "", "", ""], Ledger(5, 1, 4, 0))
+    assert read_with_statistics(["a", None, "", float("nan"), pd.NA]) == (["a", "", "", "", ""], Statistics(5, 1, 4, 0))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_bad_row_is_located_or_skipped(value, cause):
     rows = [["a", "b"], ["c", value], "d"]
     with pytest.raises(TokenmillError, match=f"the list, row 4: .*{cause}"):
         read(rows, 16)
-    assert read_with_ledger(rows, 16, on_error="skip") == (["a", "b", "c", "", "d"], Ledger(5, 4, 0, 1))
+    assert read_with_statistics(rows, 16, on_error="skip") == (["a", "b", "c", "", "d"], Statistics(5, 4, 0, 1))
 
 
 @pytest.mark.parametrize("kind", ["generator", "batches"])

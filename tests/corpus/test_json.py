@@ -3,13 +3,13 @@ import random
 import tracemalloc
 
 import pytest
-from support.reading import read, read_with_ledger
+from support.reading import read, read_with_statistics
 from support.text import every_character, messy_documents, messy_text
 
 from tokenmill import TokenmillError
 from tokenmill.corpus.corpus import as_corpus, shards_of
 from tokenmill.corpus.readers.jsonl import JsonRows
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 
 pytestmark = pytest.mark.kernels
 
@@ -75,8 +75,8 @@ def test_kernel_agrees_with_json(write, kernel_only, path, batch_bytes):
     lines = [dumped(rng, any_row(rng, path, text)) + rng.choice(["\n", "\r\n", " \n\n", "\n \t\n"]) for text in texts]
     file = write("".join(lines).rstrip())
     assert len(shards_of(as_corpus(file, column=".".join(path) or None), 3000)) > 5
-    found, ledger = read_with_ledger(file, batch_bytes, 3000, column=".".join(path) or None, on_error="skip")
-    assert found == [text or "" for text in texts] and not ledger.skipped
+    found, statistics = read_with_statistics(file, batch_bytes, 3000, column=".".join(path) or None, on_error="skip")
+    assert found == [text or "" for text in texts] and not statistics.skipped
 
 
 @pytest.mark.parametrize("ensure_ascii", [True, False])
@@ -122,9 +122,9 @@ def test_damaged_rows_are_judged_as_json_judges_them(write, seed):
             line[at : at + rng.choice([0, 1, 1, 2, 1000])] = rng.choice(junk)
         lines.append(bytes(line))
     expected = [expected_text(line) for line in lines]
-    documents, ledger = read_with_ledger(write(b"\n".join(lines)), 300 if seed else 1 << 20, on_error="skip")
+    documents, statistics = read_with_statistics(write(b"\n".join(lines)), 300 if seed else 1 << 20, on_error="skip")
     assert documents == [text or "" for text in expected]
-    assert 500 < ledger.skipped == expected.count(None) < 3500
+    assert 500 < statistics.skipped == expected.count(None) < 3500
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a"])
@@ -220,9 +220,9 @@ def test_a_bad_row_is_located_or_skipped(write, row, cause, batch_bytes):
     file = write(good * 700 + b"\n" + good * 300 + row + b"\n" + good)
     with pytest.raises(TokenmillError, match=rf"a\.jsonl, line 1,002: .*{cause}.*--on-error skip"):
         read(file, batch_bytes, 4000)
-    assert read_with_ledger(file, batch_bytes, 4000, on_error="skip") == (
+    assert read_with_statistics(file, batch_bytes, 4000, on_error="skip") == (
         ["ok"] * 1000 + ["", "ok"],
-        Ledger(1002, 2002, 0, 1),
+        Statistics(1002, 2002, 0, 1),
     )
 
 
@@ -253,9 +253,9 @@ def test_rows_too_long_for_memory_are_judged_as_short_ones_are(write, seed):
             line[at : at + rng.choice([0, 1, 9999])] = rng.choice([b'"', b"\\", b"\xff", b"\t", b"\\udc00", b""])
         lines.append(line)
     file = write(b"\n".join(lines))
-    expected = read_with_ledger(file, 1 << 20, on_error="skip")
+    expected = read_with_statistics(file, 1 << 20, on_error="skip")
     assert 0 < expected[1].skipped < 30
-    assert read_with_ledger(file, rng.randint(10, 40), on_error="skip") == expected
+    assert read_with_statistics(file, rng.randint(10, 40), on_error="skip") == expected
 
 
 def test_a_long_row_is_never_whole_in_memory(write):

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.reading import read, read_with_ledger
+from support.reading import read, read_with_statistics
 from support.text import messy_text
 
 from tokenmill import TokenmillError
@@ -118,8 +118,8 @@ def test_replacing_agrees_with_python(tmp_path, seed, batch_bytes):
     (tmp_path / "a.txt").write_bytes(b"<~~>".join(rows))
     pq.write_table(table := pa.table({"text": pa.array(rows).view(pa.string())}), tmp_path / "a.parquet")
     for source in (tmp_path / "a.txt", tmp_path / "a.parquet", table, rows):
-        documents, ledger = read_with_ledger(source, batch_bytes, separator="<~~>", on_error="replace")
-        assert (documents, ledger.replaced, ledger.skipped) == (expected, count, 0)
+        documents, statistics = read_with_statistics(source, batch_bytes, separator="<~~>", on_error="replace")
+        assert (documents, statistics.replaced, statistics.skipped) == (expected, count, 0)
 
 
 @pytest.mark.parametrize("batch_bytes", [16, 4096])
@@ -138,8 +138,8 @@ def test_one_bad_character_costs_only_itself(tmp_path, name, content, options, b
     (tmp_path / name).write_bytes(content % (b"x" * 500))
     with pytest.raises(TokenmillError, match="--on-error replace"):
         read(tmp_path, batch_bytes, **options)
-    documents, ledger = read_with_ledger(tmp_path, batch_bytes, on_error="replace", **options)
-    assert (documents, ledger.replaced) == (["x" * 500 + "\ufffd!"], 1)
+    documents, statistics = read_with_statistics(tmp_path, batch_bytes, on_error="replace", **options)
+    assert (documents, statistics.replaced) == (["x" * 500 + "\ufffd!"], 1)
 
 
 def test_replacing_does_not_hide_other_faults(tmp_path):

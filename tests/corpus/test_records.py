@@ -7,7 +7,7 @@ import random
 import re
 
 import pytest
-from support.reading import read, read_with_ledger
+from support.reading import read, read_with_statistics
 from support.text import messy_documents
 from warcio.warcwriter import WARCWriter
 
@@ -58,8 +58,8 @@ def test_a_cut_off_record_is_located_or_skipped(tmp_path, write, cut):
     (file := tmp_path / "a").write_bytes(write(["first page", "second page"])[:-cut])
     with pytest.raises(TokenmillError, match="record 2: the file is cut off"):
         read(file)
-    documents, ledger = read_with_ledger(file, on_error="skip")
-    assert documents == ["first page", ""] and ledger.skipped == 1
+    documents, statistics = read_with_statistics(file, on_error="skip")
+    assert documents == ["first page", ""] and statistics.skipped == 1
 
 
 @pytest.mark.parametrize(

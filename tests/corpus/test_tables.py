@@ -27,7 +27,7 @@ TEXTS = [value or "" for value in VALUES]
 KINDS = [pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.dictionary(pa.int32(), pa.string())]
 
 
-read, read_with_ledger = (partial(way, shard_bytes=3000) for way in (reading.read, reading.read_with_ledger))
+read, read_with_statistics = (partial(way, shard_bytes=3000) for way in (reading.read, reading.read_with_statistics))
 
 
 def write_stream(table, path):
@@ -95,8 +95,8 @@ def test_files_that_are_cut_off(tmp_path, name):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
     with pytest.raises(TokenmillError, match=rf"{name}.*: cut off.*--on-error skip"):
         read(file)
-    documents, ledger = read_with_ledger(file, on_error="skip")
-    assert documents == [*TEXTS[: len(documents) - 1], ""] and ledger.skipped == 1
+    documents, statistics = read_with_statistics(file, on_error="skip")
+    assert documents == [*TEXTS[: len(documents) - 1], ""] and statistics.skipped == 1
 
 
 def test_offsets_that_point_outside_are_refused(tmp_path):
@@ -191,8 +191,8 @@ def test_damage_never_takes_rows_from_parquet_unnoticed(tmp_path):
     content = file.read_bytes()
     for at in (at for at, byte in enumerate(content) if byte == 2 * 5):  # A count of five, as Thrift writes it.
         file.write_bytes(content[:at] + bytes([2 * 3]) + content[at + 1 :])
-        documents, ledger = read_with_ledger(file, on_error="skip")
-        assert len(documents) == 10 or ledger.skipped
+        documents, statistics = read_with_statistics(file, on_error="skip")
+        assert len(documents) == 10 or statistics.skipped
 
 
 @pytest.mark.parametrize(("length", "most_rows"), [(10_000, 16), (1, 1024)])

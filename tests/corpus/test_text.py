@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import zstandard
-from support.reading import read, read_with_ledger
+from support.reading import read, read_with_statistics
 from support.text import messy_documents, messy_text
 
 from tokenmill import TokenmillError
 from tokenmill.corpus.chunks import invalid_rows
 from tokenmill.corpus.scanning import find_separators
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 from tokenmill.text.strings import Strings
 
 pytestmark = pytest.mark.kernels
@@ -85,7 +85,7 @@ def test_cutting_agrees_with_split(file, separator):
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_line_ends(file, end):
     file.write_bytes("\ufeffa\nb\n\nc\n".replace("\n", end).encode())
-    assert read_with_ledger(file, documents="line") == (["a", "b", "", "c"], Ledger(4, 3, 1, 0))
+    assert read_with_statistics(file, documents="line") == (["a", "b", "", "c"], Statistics(4, 3, 1, 0))
     assert read(file, separator="\n\n") == [f"a{end}b", f"c{end}"]
 
 
@@ -126,7 +126,7 @@ def test_invalid_utf8_is_located_or_skipped(file, batch_bytes, compress, bad):
     for options in ({}, {"documents": "line"}, {"separator": "k"}):
         with pytest.raises(TokenmillError, match=r"a\.txt, line 202: invalid UTF-8.*--encoding.*--on-error skip"):
             read(file, batch_bytes, 200, **options)
-    assert read_with_ledger(file, batch_bytes, on_error="skip") == ([""], Ledger(1, 0, 0, 1))
+    assert read_with_statistics(file, batch_bytes, on_error="skip") == ([""], Statistics(1, 0, 0, 1))
     assert read(file, batch_bytes, 200, documents="line", on_error="skip") == ["z" * 200, *["ok"] * 200, "", "end"]
 
 
@@ -138,7 +138,7 @@ def test_binary_files(file):
         file.write_bytes(content)
         with pytest.raises(TokenmillError, match=r"a\.txt: this is a binary file"):
             read(file)
-        assert read_with_ledger(file, documents="line", on_error="skip") == ([""], Ledger(1, 0, 0, 1))
+        assert read_with_statistics(file, documents="line", on_error="skip") == ([""], Statistics(1, 0, 0, 1))
 
 
 @pytest.mark.parametrize("extension", COMPRESSORS)
@@ -153,8 +153,8 @@ def test_archives(tmp_path, extension, capsys):
     file.write_bytes(packed[:-1000])
     with pytest.raises(TokenmillError, match=r"line [\d,]+: the \w+ archive is cut off.*--on-error skip"):
         read(file, documents="line")
-    kept, ledger = read_with_ledger(file, documents="line", on_error="skip")
-    assert len(kept) > 9000 and kept == [*lines[: len(kept) - 1], ""] and ledger.skipped == 1
+    kept, statistics = read_with_statistics(file, documents="line", on_error="skip")
+    assert len(kept) > 9000 and kept == [*lines[: len(kept) - 1], ""] and statistics.skipped == 1
     assert kept == read(file, 1 << 20, documents="line", on_error="skip")
     assert "cut off" in capsys.readouterr().err
     file.write_bytes(b"unpacked by a browser")
@@ -189,8 +189,8 @@ def test_no_damage_to_a_later_member_passes_for_the_end(file, extension):
         file.write_bytes(member + rest)
         with pytest.raises(TokenmillError, match="cut off or damaged"):
             read(file)
-        documents, ledger = read_with_ledger(file, documents="line", on_error="skip")
-        assert ledger.skipped == 1 and documents[:2] == ["one", "two"]
+        documents, statistics = read_with_statistics(file, documents="line", on_error="skip")
+        assert statistics.skipped == 1 and documents[:2] == ["one", "two"]
 
 
 @pytest.mark.parametrize("at", [-8, -1])

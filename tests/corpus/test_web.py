@@ -20,8 +20,8 @@ from werkzeug.wrappers import Request, Response
 import tokenmill
 from tokenmill import Corpus, Counts, TokenmillError, Tokens
 from tokenmill.corpus.corpus import as_corpus, files_of, fingerprint_of, shards_of
-from tokenmill.counts.sources import as_sources
-from tokenmill.storage import remote
+from tokenmill.counts.counts import as_sources
+from tokenmill.files import remote
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 COMMIT = "c" * 40

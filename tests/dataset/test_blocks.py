@@ -14,7 +14,6 @@ from tokenmill.dataset.blocks import Blocks
 from tokenmill.dataset.packing import Packing
 from tokenmill.dataset.tokens import reader_of
 from tokenmill.errors import UsageError
-from tokenmill.store import cache
 
 WAYS = [("concat", "drop"), ("concat", "pad"), ("document", "drop"), ("document", "pad"), ("best-fit", "drop")]
 
@@ -156,7 +155,7 @@ def test_a_read_only_store_keeps_its_plan_in_the_users_cache(tmp_path, monkeypat
     store = tmp_path / "store"
     tokens = make_store(store, numbered([9, 3, 2, 1]))
     before = files_in(store)
-    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("tokenmill.store.store.cache_folder", lambda: tmp_path / "cache")
     store.chmod(0o555)
     if os.geteuid() == 0:  # Whom no permission stops.
         allowed = os.access

@@ -10,8 +10,8 @@ import pytest
 from support.stores import make_store, numbered
 
 import tokenmill
+from tokenmill.dataset.mixing import Phase, Schedule
 from tokenmill.dataset.order import Interleaving, Strata, draw, key_of, shuffled
-from tokenmill.dataset.schedule import Phase, Schedule
 
 
 def test_draw_is_splitmix64():

@@ -12,7 +12,7 @@ from support.views import KEEP, listed, make_crawl, make_rows, write_rows
 
 import tokenmill
 from tokenmill import TokenmillError, Tokens
-from tokenmill.api.select import select
+from tokenmill.api.commands import select
 
 KILLED = """
 import os, pathlib, signal, sys, tokenmill

@@ -15,12 +15,12 @@ from support.text import messy_documents
 from tokenmill import Tokenizer, TokenmillError, compare, tokenize
 from tokenmill.comparison.table import render_table
 from tokenmill.encode.encoder import Encoder
-from tokenmill.spec.spelling import BYTE_CHARACTERS
-from tokenmill.store import losses
+from tokenmill.spec.steps import BYTE_CHARACTERS
+from tokenmill.store import statistics
 from tokenmill.store.manifest import seal, unseal
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
-from tokenmill.tokenizer.tokenizer import spec_of
+from tokenmill.tokenizer.tokenizer import get_spec
 
 LATIN = "▁abcdefghijklmnopqrstuvwxyz"
 ENGLISH, GREEK = "old mill", "παλιόςμύ"  # Eight characters each.
@@ -35,7 +35,7 @@ def latin_only(more=(), **options):
 
 
 def encoded_by(library, texts, **options):
-    return Encoder(spec_of(Tokenizer.load(library)), **options).encode(Batch(Strings.of(texts)))
+    return Encoder(get_spec(Tokenizer.load(library)), **options).encode(Batch(Strings.of(texts)))
 
 
 def library_ids(library, texts):
@@ -46,7 +46,7 @@ def library_ids(library, texts):
 @pytest.mark.parametrize("more", [{}, {"é": 65_535}], ids=["a free id", "every 16-bit id"])
 def test_each_document_has_its_count_and_the_ids_of_the_library(more):
     library = latin_only(more)
-    encoder = Encoder(spec_of(Tokenizer.load(library)), suffix=[28], dtype=np.uint16)
+    encoder = Encoder(get_spec(Tokenizer.load(library)), suffix=[28], dtype=np.uint16)
     for texts in (["the mill"], messy_documents(0, 200), messy_documents(0, 200), ["a mill"]):  # Also from the cache.
         encoded = encoder.encode(Batch(Strings.of(texts)))
         assert encoded.dropped.tolist() == [sum(each not in [*LATIN, " ", *more] for each in text) for text in texts]
@@ -118,7 +118,7 @@ def test_an_appended_file_is_judged_on_its_own(tmp_path):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_long_job_stops_at_its_first_bad_shard(tmp_path, monkeypatch, threads):
-    monkeypatch.setattr(losses, "CHECKED_SHARD_BYTES", SMALL.shard_bytes // 2)
+    monkeypatch.setattr(statistics, "CHECKED_SHARD_BYTES", SMALL.shard_bytes // 2)
     (corpus := tmp_path / "corpus").mkdir()
     for number in range(40):  # One file in 40 is under a tenth of the whole.
         lines = [json.dumps({"text": ENGLISH * 20 if number else GREEK * 10}, ensure_ascii=False)] * 68
@@ -138,7 +138,7 @@ def as_from_an_earlier_release(store):
 def test_an_unchecked_store_of_unknown_tokens_is_not_reused(tmp_path, monkeypatch):
     library = latin_only({"?": 29}, unk_token="?")
     with monkeypatch.context() as patched:
-        patched.setattr(losses, "MAX_LOST_SHARE", 1)
+        patched.setattr(statistics, "MAX_LOST_SHARE", 1)
         tokenize([GREEK], library, tmp_path)
     as_from_an_earlier_release(tmp_path)
     with pytest.raises(TokenmillError, match=r"before dropped characters were counted.*--overwrite"):

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, models, processors
 
 from tokenmill.encode.framing import Framing
 from tokenmill.errors import UsageError
-from tokenmill.spec.config import Config
+from tokenmill.spec.definition import Config
 from tokenmill.spec.reading import read_spec
 
 SPECIALS = [("<s>", 1), ("</s>", 2), ("<x>", 3)]

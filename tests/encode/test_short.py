@@ -9,10 +9,9 @@ from support import real
 from support.text import every_character, messy_documents, stdlib_documents
 
 from tokenmill import Tokenizer, TokenmillError
-from tokenmill.encode.short import MAX_CHARACTERS, ShortEncoder
-from tokenmill.encode.short_words import short_splitter
-from tokenmill.spec.spelling import BYTE_CHARACTERS
-from tokenmill.tokenizer.tokenizer import spec_of
+from tokenmill.encode.short import MAX_CHARACTERS, ShortEncoder, build_short_splitter
+from tokenmill.spec.steps import BYTE_CHARACTERS
+from tokenmill.tokenizer.tokenizer import get_spec
 
 LINES = [line for text in stdlib_documents(10_000) for line in text.splitlines(keepends=True)]
 
@@ -65,7 +64,7 @@ SPLITTERS = [
 @pytest.mark.parametrize("pre_tokenizer", SPLITTERS)
 def test_words_are_the_librarys(pre_tokenizer):
     spec = p.make_spec(None, pre_tokenizer)
-    splitter, library = short_splitter(p.typed(spec)), p.in_library(spec).pre_tokenizer
+    splitter, library = build_short_splitter(p.typed(spec)), p.in_library(spec).pre_tokenizer
     characters = every_character()[: 0x10000 - 0x800]
     texts = [f"a{each}1 {each}'{each}A{each}\n" for each in characters[:0x3100]]
     texts += ["".join(characters[at : at + 64]) for at in range(0, len(characters), 64)]
@@ -99,7 +98,7 @@ def test_what_the_kernels_would_say_is_said(capsys):
 
 
 def test_a_full_cache_starts_afresh():
-    spec = spec_of(Tokenizer.load(real.hub_file(real.GPT2)))
+    spec = get_spec(Tokenizer.load(real.hub_file(real.GPT2)))
     library = spec.in_library()
     encoder = ShortEncoder(spec, library, cached_words=5)
     assert [encoder.encode(line).tolist() for line in LINES] == p.library_ids(library, LINES)

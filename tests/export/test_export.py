@@ -18,8 +18,8 @@ from support.stores import files_in, make_store, numbered, small_tokenizer
 import tokenmill
 from tokenmill import Tokens
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.exports.formats import FORMATS
-from tokenmill.storage.folders import LocalFolder
+from tokenmill.exports.writing import FORMATS
+from tokenmill.files.folders import LocalFolder
 
 DOCUMENTS = with_eos(numbered([0, *random.Random(0).choices([0, 1, 3, 8, 21], k=40), 0]))
 OF_DOCUMENTS = [name for name, form in FORMATS.items() if form.documents and not form.text]

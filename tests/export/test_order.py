@@ -16,7 +16,7 @@ from tokenmill import Tokens
 from tokenmill.dataset.order import SHUFFLING, key_of, shuffled
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.exports import interleaving
-from tokenmill.exports.formats import FORMATS
+from tokenmill.exports.writing import FORMATS
 from tokenmill.store import gathering, view
 
 

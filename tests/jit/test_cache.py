@@ -14,7 +14,7 @@ import tokenmill
 
 MODULE = """
 import numpy as np
-from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.jit.intrinsics import load8
 from tokenmill.types import Bytes
 from constants import STEP

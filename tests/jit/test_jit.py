@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from tokenmill.execution.compiling import all_kernels
-from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import load64
-from tokenmill.jit.kernels import is_plain
+from tokenmill.jit.kernels import is_plain, kernel
 from tokenmill.jit.machine_code import x86_levels
 from tokenmill.types import Array, Floats
 

@@ -10,7 +10,7 @@ from tokenmill.encode.encoder import Encoder
 from tokenmill.models.algorithms import MAX_VOCABULARY
 from tokenmill.models.bpe.apply import apply_merges
 from tokenmill.models.bpe.ranks import build_ranks
-from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.spec.steps import BYTE_CHARACTERS
 
 pytestmark = pytest.mark.kernels
 

@@ -14,7 +14,7 @@ from support.stores import make_store, numbered, tokenizer_file  # noqa: F401
 
 from tokenmill import TokenmillError, Tokens
 from tokenmill.dataset.tokens import reader_of
-from tokenmill.storage.folders import folder_at
+from tokenmill.files.folders import folder_at
 from tokenmill.store import store as store_module
 from tokenmill.store.copy import copy_documents
 

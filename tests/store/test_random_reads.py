@@ -15,8 +15,7 @@ from tokenmill import Tokens, mix
 from tokenmill.dataset.blocks import Blocks
 from tokenmill.dataset.packing import Packing
 from tokenmill.dataset.tokens import reader_of
-from tokenmill.storage.mapping import mapped_files
-from tokenmill.store import cache
+from tokenmill.files.local import mapped_files
 
 
 def ids_in(items):
@@ -47,7 +46,7 @@ def test_no_index_or_plan_is_opened_twice(tmp_path, monkeypatch):
 @pytest.fixture
 def remote(tmp_path, s3_server, bucket, monkeypatch):
     """A store of four parts in a bucket, and the same on disk."""
-    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("tokenmill.store.store.cache_folder", lambda: tmp_path / "cache")
     local = make_store(tmp_path / "store", numbered([3, 5] * 20), part_documents=10)
     for path in (tmp_path / "store").glob("[!.]*.*"):
         s3_server.put(f"{bucket}/{path.name}", path.read_bytes())

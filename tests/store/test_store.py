@@ -11,7 +11,7 @@ import pytest
 from support.stores import PartLimits, make_store, numbered
 
 from tokenmill import TokenmillError, Tokens
-from tokenmill.storage.folders import folder_at
+from tokenmill.files.folders import folder_at
 from tokenmill.store import megatron
 from tokenmill.store.manifest import digest, seal, unseal
 from tokenmill.store.reader import Reader

@@ -7,7 +7,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from tokenmill.encode.chat.renderer import COUNT, EDGE, Renderer
+from tokenmill.chat.renderer import COUNT, EDGE, Renderer
 
 ADDED = COUNT + b"added_stop_tokens"
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}

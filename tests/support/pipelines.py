@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import tokenizers
 
+from tokenmill.pretokenize.classes import BEHAVIORS
+from tokenmill.pretokenize.pipeline import Pipeline
 from tokenmill.spec.reading import read_spec
-from tokenmill.split.classes import BEHAVIORS
-from tokenmill.split.pipeline import Pipeline
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
-from tokenmill.tokenizer.tokenizer import spec_of
+from tokenmill.tokenizer.tokenizer import get_spec
 
 # The normalizers, pre-tokenizers and model flags that published models have.
 PUBLISHED = json.loads(Path(__file__).with_name("pipelines.json").read_text(encoding="utf-8"))
@@ -96,7 +96,7 @@ def typed(spec):
 
 def json_of(holder):
     """The tokenizer.json of a `Tokenizer`, or of what `load_base` gives."""
-    return json.loads(json.dumps((getattr(holder, "spec", None) or spec_of(holder)).to_json()))
+    return json.loads(json.dumps((getattr(holder, "spec", None) or get_spec(holder)).to_json()))
 
 
 def in_library(spec):

@@ -4,12 +4,12 @@ import pickle
 
 from tokenmill.corpus.corpus import as_corpus, shards_of
 from tokenmill.execution.resources import SHARD_BYTES
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 from tokenmill.text.strings import PADDING
 
 
-def read_with_ledger(source, batch_bytes=4096, shard_bytes=SHARD_BYTES, **reading):
-    documents, ledger = [], Ledger()
+def read_with_statistics(source, batch_bytes=4096, shard_bytes=SHARD_BYTES, **reading):
+    documents, statistics = [], Statistics()
     for shard in shards_of(as_corpus(source, **reading), shard_bytes):
         shard = pickle.loads(pickle.dumps(shard)) if shard.portable else shard
         source_bytes, is_open = 0, False
@@ -26,18 +26,18 @@ def read_with_ledger(source, batch_bytes=4096, shard_bytes=SHARD_BYTES, **readin
                 documents[-1] += texts[0]
             else:
                 documents += texts
-            source_bytes, is_open, ledger = (
+            source_bytes, is_open, statistics = (
                 source_bytes + batch.source_bytes,
                 batch.continues,
-                ledger + batch.ledger,
+                statistics + batch.statistics,
             )
         assert not is_open and shard.size in (None, source_bytes)
-    assert ledger.documents == len(documents)
-    return documents, ledger
+    assert statistics.documents == len(documents)
+    return documents, statistics
 
 
 def read(source, batch_bytes=4096, shard_bytes=SHARD_BYTES, **reading):
-    return read_with_ledger(source, batch_bytes, shard_bytes, **reading)[0]
+    return read_with_statistics(source, batch_bytes, shard_bytes, **reading)[0]
 
 
 def fill(folder, files):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-from tokenmill.storage.files import cache_folder
+from tokenmill.files.local import cache_folder
 
 GPT2 = "openai-community/gpt2"
 BERT_UNCASED = "google-bert/bert-base-uncased"

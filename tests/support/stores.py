@@ -14,7 +14,7 @@ from support.text import stdlib_documents
 
 from tokenmill.dataset.tokens import Tokens
 from tokenmill.execution.resources import Resources
-from tokenmill.storage.folders import folder_at
+from tokenmill.files.folders import folder_at
 from tokenmill.store.inputs import Input
 from tokenmill.store.manifest import StoreSettings, digest
 from tokenmill.store.output import OutputFolder

@@ -8,7 +8,7 @@ from support.retraining import code_lines, russian_documents
 from support.tiny_models import compute_logits
 
 import tokenmill
-from tokenmill.tokenizer.tokenizer import spec_of
+from tokenmill.tokenizer.tokenizer import get_spec
 
 
 @cache
@@ -55,8 +55,8 @@ def check_transplant(model, old, new, folder, **options):
 
     The two tokenizers must spell tokens alike. The text is of tokens that both have.
     """
-    old_ids, new_ids = spec_of(old).ids, spec_of(new).ids
-    shared = sorted(old_ids.keys() & new_ids.keys() - spec_of(old).added.keys(), key=old_ids.get)
+    old_ids, new_ids = get_spec(old).ids, get_spec(new).ids
+    shared = sorted(old_ids.keys() & new_ids.keys() - get_spec(old).added.keys(), key=old_ids.get)
     was, now = ([ids[token] for token in shared] for ids in (old_ids, new_ids))
     for parameter in model.parameters():
         if not parameter.any():  # Zeros, as in a new bias, would hide a wrong row.

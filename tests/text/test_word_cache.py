@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tokenmill.split.sections import Sections, Words
+from tokenmill.pretokenize.sections import Sections, Words
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
 from tokenmill.text.word_cache import WordCache

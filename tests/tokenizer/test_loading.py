@@ -21,7 +21,7 @@ import tokenmill
 from tokenmill import Tokenizer, TokenmillError
 from tokenmill.spec import library
 from tokenmill.spec.presets import PRESETS
-from tokenmill.tokenizer.tokenizer import config_of, files_of, spec_of
+from tokenmill.tokenizer.tokenizer import files_of, get_config, get_spec
 from tokenmill.training.base import load_base, parse_special_tokens
 
 DEEPSEEK = ["<\uff5cbegin▁of▁sentence\uff5c>", "<\uff5cend▁of▁sentence\uff5c>", "<\uff5c▁pad▁\uff5c>"]
@@ -105,7 +105,7 @@ def test_truncation_padding_and_dropout_are_saved_but_not_applied():
     live.enable_truncation(2)
     live.enable_padding(length=9, pad_token="a")
     tokenizer = Tokenizer.load(live)
-    assert library_ids(spec_of(tokenizer).in_library(), ["a" * 12]) == [[1] * 6]
+    assert library_ids(get_spec(tokenizer).in_library(), ["a" * 12]) == [[1] * 6]
     assert json.loads(files_of(tokenizer)["tokenizer.json"]) == library.describe(live)
 
 
@@ -171,7 +171,7 @@ def test_the_files_beside_a_configuration_are_read(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("new")
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tools.jinja").write_text("tools")
-    config = config_of(Tokenizer.load(tmp_path))
+    config = get_config(Tokenizer.load(tmp_path))
     assert config.role("eos") == "<|im_end|>"
     assert config.settings["model_max_length"] == 10**30
     assert config.settings["chat_template"] == [

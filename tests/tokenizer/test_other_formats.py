@@ -17,8 +17,7 @@ from tiktoken.load import load_tiktoken_bpe
 
 import tokenmill
 from tokenmill import Tokenizer, TokenmillError
-from tokenmill.spec.spelling import BYTE_OF
-from tokenmill.spec.steps import LLAMA3
+from tokenmill.spec.steps import BYTE_OF, LLAMA3
 from tokenmill.tokenizer.convert.export import export_tokenizer
 
 SAMPLE = [*TEXTS, "".join(code_lines()[:1500]), *russian_documents(1, 10), *messy_documents(0, 30)]

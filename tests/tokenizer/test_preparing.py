@@ -65,5 +65,5 @@ def test_a_vocabulary_too_large_for_the_budget_is_refused_unparsed(tmp_path):
 
 def test_what_a_tokenizer_holds_is_taken_from_threads_and_tables():
     whole = Resources.of(8, "1G")
-    rest = whole.holding(700 << 20, "it")
+    rest = whole.reserve(700 << 20, "it")
     assert rest.threads < whole.threads and rest.spare < whole.spare - (200 << 20)

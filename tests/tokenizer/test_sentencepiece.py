@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 from tokenmill import Tokenizer, TokenmillError, extend, tokenize
 from tokenmill.spec import library
 from tokenmill.tokenizer.convert.export import export_tokenizer
-from tokenmill.tokenizer.tokenizer import config_of
+from tokenmill.tokenizer.tokenizer import get_config
 
 
 def write_spec(path, spec):
@@ -59,7 +59,7 @@ def test_mistrals_sentencepiece_model_alone_gives_its_ids(tmp_path):
     assert library_ids(converted, texts) == sentencepiece.SentencePieceProcessor(str(mistral_model())).encode(texts)
     assert converted.encode("a").tokens == ["<s>", "▁a"]
     assert converted.decode(converted.encode(TEXTS[1]).ids) == TEXTS[1]
-    assert config_of(tokenizer).role("eos") == "</s>"
+    assert get_config(tokenizer).role("eos") == "</s>"
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""One public function in each file: it checks its options and calls the stages."""
+"""The public functions. Each checks its options and calls the stages."""

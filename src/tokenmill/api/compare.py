@@ -10,18 +10,17 @@ from tokenmill import progress
 from tokenmill.comparison.grouping import ByColumn, Grouping
 from tokenmill.comparison.measure import Comparison
 from tokenmill.comparison.page import SIGNATURE, render_page
-from tokenmill.corpus.arguments import arguments_of
-from tokenmill.corpus.corpus import Reading
-from tokenmill.counts.sources import as_text, check_keywords
+from tokenmill.corpus.corpus import Reading, arguments_of
+from tokenmill.counts.counts import as_text, check_keywords
 from tokenmill.errors import TokenmillError, UsageError, local_path
 from tokenmill.execution.compiling import expecting
 from tokenmill.execution.resources import MIB, Resources
+from tokenmill.files.local import write_file, writing
 from tokenmill.models.algorithms import get_encoder_class
-from tokenmill.split.pipeline import Pipeline
-from tokenmill.storage.files import write_file, writing
+from tokenmill.pretokenize.pipeline import Pipeline
 from tokenmill.tokenizer.folder import check_writable
 from tokenmill.tokenizer.preparing import estimate_loading
-from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, get_spec
 from tokenmill.types import Json
 
 _BYTES_PER_ID = 4  # In each thread's counter, and in the running totals together.
@@ -53,13 +52,13 @@ def compare(
         places, costs = zip(*(estimate_loading(source) for _, source in named), strict=True)
         # The library holds one tokenizer again at a time, for the round trips and for the page.
         # What it frees after the one is not always reused for the other.
-        resources = resources.holding(sum(costs) + 2 * max(costs), "comparing these tokenizers")
+        resources = resources.reserve(sum(costs) + 2 * max(costs), "comparing these tokenizers")
         loaded = [(name, Tokenizer.load(place)) for (name, _), place in zip(named, places, strict=True)]
         _require_room(loaded, resources)
         with expecting(
             resources,
             Comparison,
-            [stretch.shards for stretch in grouping.stretches],
+            [stretch.shards for stretch in grouping.groups],
             *(_steps_of(tokenizer) for _, tokenizer in loaded[1:]),
         ):
             comparison = Comparison(loaded, grouping, resources)
@@ -70,7 +69,7 @@ def compare(
             raise TokenmillError("the corpus has no text to compare on; check its files, and --column")
         if page:
             with progress.phase("drawing the page"):
-                specs = [spec_of(tokenizer) for _, tokenizer in loaded]
+                specs = [get_spec(tokenizer) for _, tokenizer in loaded]
                 write_file(page, render_page(summary, specs, passages).encode())
         skipped = f", skipping {progress.format_count(total['skipped'], 'bad row')}" if total["skipped"] else ""
         progress.note(f"compared on {progress.format_size(total['bytes'])}{skipped}{f'; see {page}' if page else ''}")
@@ -80,7 +79,7 @@ def compare(
 def _steps_of(tokenizer: Tokenizer) -> tuple[Pipeline, Any]:
     """What leads to its kernels, so that the first tokenizer's phase of compiling serves all."""
     with progress.quietly(True):
-        return Pipeline(spec_of(tokenizer), parse_special=False), get_encoder_class(spec_of(tokenizer).model)
+        return Pipeline(get_spec(tokenizer), parse_special=False), get_encoder_class(get_spec(tokenizer).model)
 
 
 def _named(tokenizers: Any) -> list[tuple[str, Any]]:

@@ -3,14 +3,14 @@
 import inspect
 
 from tokenmill import progress
-from tokenmill.encode.short_words import short_splitter
+from tokenmill.encode.short import build_short_splitter
 from tokenmill.execution.compiling import compile_everything
 from tokenmill.execution.resources import Resources
+from tokenmill.files.local import cache_folder
 from tokenmill.jit.machine_code import usable_levels
+from tokenmill.pretokenize import unicode
+from tokenmill.pretokenize.pipeline import Pipeline
 from tokenmill.spec.presets import PRESETS, preset
-from tokenmill.split import unicode
-from tokenmill.split.pipeline import Pipeline
-from tokenmill.storage.files import cache_folder
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
 from tokenmill.types import Json
@@ -39,5 +39,5 @@ def learn_unicode() -> None:
     for name in PRESETS:
         spec = preset(name).spec
         Pipeline(spec, parse_special=True, word_rules=True).split(Batch(Strings.of([_SAMPLE])))
-        if splitter := short_splitter(spec):
+        if splitter := build_short_splitter(spec):
             splitter.split(_SAMPLE)

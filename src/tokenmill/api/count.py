@@ -7,13 +7,12 @@ from typing import Any, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Reading
-from tokenmill.counts.counts import SPLITS, Counts, WordSettings, check_output, get_statistics
+from tokenmill.counts.counts import SPLITS, Counts, WordSettings, as_text, check_keywords, check_output, get_statistics
 from tokenmill.counts.job import count_corpus
-from tokenmill.counts.sources import as_text, check_keywords
 from tokenmill.errors import TokenmillError, require_choice
-from tokenmill.execution.options import RunOptions
+from tokenmill.execution.resources import RunOptions
+from tokenmill.files.folders import Location, file_at
 from tokenmill.spec.presets import DEFAULT_PRESET
-from tokenmill.storage.folders import Location, file_at
 from tokenmill.training.base import parse_special_tokens
 from tokenmill.training.selection import load_base_within
 

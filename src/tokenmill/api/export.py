@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenmill import progress
-from tokenmill.api.info import is_token_store
+from tokenmill.api.commands import is_token_store
 from tokenmill.dataset.blocks import Blocks
 from tokenmill.dataset.mixing import Mix
 from tokenmill.dataset.tokens import Tokens, reader_of
 from tokenmill.errors import UsageError, require_choice
 from tokenmill.execution.resources import Resources
-from tokenmill.exports.formats import FORMATS as TOKEN_FORMATS
 from tokenmill.exports.stores import export_tokens
-from tokenmill.storage.folders import folder_at
+from tokenmill.exports.writing import FORMATS as TOKEN_FORMATS
+from tokenmill.files.folders import folder_at
 from tokenmill.store.manifest import TOKENIZER
 from tokenmill.store.saved_view import holds_view
 from tokenmill.store.vocabulary import tokenizer_of

@@ -8,14 +8,13 @@ from typing import Any, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Reading, as_rows
-from tokenmill.counts.sources import as_text, check_keywords
+from tokenmill.counts.counts import as_text, check_keywords
 from tokenmill.dataset.tokens import Tokens
-from tokenmill.encode.framing import Framing, Mark
-from tokenmill.encode.specials import ParseSpecial, parsed_specials
+from tokenmill.encode.framing import Framing, Mark, ParseSpecial, check_parse_special
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.execution.options import RunOptions
+from tokenmill.execution.resources import RunOptions
+from tokenmill.files.folders import Location, folder_at
 from tokenmill.spec.spec import Spec
-from tokenmill.storage.folders import Location, folder_at
 from tokenmill.store.builder import Outcome, StoreBuilder
 from tokenmill.store.manifest import StoreSettings, digest, holds_store, is_plain_name
 from tokenmill.store.reader import Reader
@@ -79,12 +78,12 @@ def tokenize(
         loaded, resources = prepare_tokenizer(tokenizer, run.resources, parse_special, bos, eos, chat=bool(chat))
         spec, files, run = loaded.spec, loaded.files, replace(run, resources=resources)
         framing, made = Framing(spec, loaded.config), []
-        parsed = parsed_specials(spec, parse_special)
+        parsed = check_parse_special(spec, parse_special)
         bos, eos = (False, False) if chat else (bos, eos)
         for place, each in places.items():
             renderer = chat_settings = None
             if chat:
-                from tokenmill.encode.chat.options import make_renderer
+                from tokenmill.chat.options import make_renderer
                 from tokenmill.store.conversations import date_for, replace_template, settings_of
 
                 day = date_for(place, overwrite)

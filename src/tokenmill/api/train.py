@@ -7,11 +7,10 @@ from typing import Any, Unpack
 
 from tokenmill import progress
 from tokenmill.corpus.corpus import Reading
-from tokenmill.counts.counts import Counts, get_settings
-from tokenmill.counts.sources import Sources, as_sources, check_keywords
+from tokenmill.counts.counts import Counts, Sources, as_sources, check_keywords, get_settings
 from tokenmill.counts.weights import Weighting, require_one_each, require_positive_numbers
 from tokenmill.errors import TokenmillError, UsageError, require_choice, require_integer
-from tokenmill.execution.options import RunOptions
+from tokenmill.execution.resources import RunOptions
 from tokenmill.models.algorithms import MAX_VOCABULARY, Parity, Recipe
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model

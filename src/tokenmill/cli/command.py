@@ -11,12 +11,17 @@ import tokenmill
 from tokenmill.cli import process
 from tokenmill.cli.flags import parsers
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.terminal import describe, printable
+from tokenmill.progress import describe, printable
 
 Options = dict[str, Any]
 
 FAILURE, USAGE = 1, 2
 _READING = ("column", "documents", "separator", "encoding", "on_error", "no_header", "quotes", "where")
+_MODULES = {  # In `api`, where it is not the command's name.
+    "import": "tokenize",
+    **dict.fromkeys(("extend", "prune"), "adapt"),
+    **dict.fromkeys(("info", "show", "select"), "commands"),
+}
 _CHAT_SWITCH_SECONDS = 0.0005
 _ESCAPE = re.compile(r"\\([\\nrtfv0]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})")
 
@@ -53,7 +58,7 @@ def _run(arguments: list[str]) -> int:
     elif name == "info":
         print(describe(summary), flush=True)
     elif name == "show":
-        from tokenmill.dataset.showing import render
+        from tokenmill.dataset.blocks import render
 
         print(render(summary), flush=True)
     elif name == "compare":
@@ -85,7 +90,7 @@ def _call(name: str, options: Options) -> Options:
         options[key] = _corpus(options[key], options)
     if name == "extend":
         options.setdefault("corpus", None)
-    module, function = ("tokenize", "import_files") if name == "import" else (name, name)
+    module, function = _MODULES.get(name, name), "import_files" if name == "import" else name
     result = getattr(import_module(f"tokenmill.api.{module}"), function)(*given, **options)
     summary: Options = result if isinstance(result, dict) else result.summary
     return summary

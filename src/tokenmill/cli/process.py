@@ -12,7 +12,7 @@ from concurrent.futures import Future, wait
 from contextlib import redirect_stderr, suppress
 from typing import Any, NoReturn, TextIO, TypeVar, cast
 
-from tokenmill.wording import use_flags
+from tokenmill.errors import use_flags
 
 Result = TypeVar("Result")
 

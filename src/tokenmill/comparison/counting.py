@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, count_bits, low_bits, shift_right, unsigned
+from tokenmill.jit.kernels import kernel
 from tokenmill.text.strings import Strings
 from tokenmill.types import Bits, Bytes, Ids, Int64s, Json
 

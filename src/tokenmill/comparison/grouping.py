@@ -13,7 +13,7 @@ from tokenmill.corpus.sources import Files, Source
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import SHARD_BYTES
 from tokenmill.text.batch import Batch, Shard
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 from tokenmill.types import Int64s
 
 MAX_VALUES = 1000
@@ -22,7 +22,7 @@ NO_VALUE = "(none)"
 _MAX_VALUE_BYTES = 200
 
 
-class Stretch(NamedTuple):
+class ShardGroup(NamedTuple):
     """Shards that hold one source, or else `many` files that are a source each."""
 
     shards: Sequence[Shard]
@@ -35,12 +35,12 @@ class Grouping:
     """Sources that come one after another. A batch falls into segments, each of which lies in one source."""
 
     names: list[str]
-    stretches: list[Stretch]
+    groups: list[ShardGroup]
     inputs: list[Source]
     interleaved = False
 
     def __post_init__(self) -> None:
-        self._stretch: Stretch | None = None
+        self._group: ShardGroup | None = None
         self._current = 0
 
     @classmethod
@@ -48,8 +48,8 @@ class Grouping:
         """They are checked together, since any one may lack a column, or have no row that passes."""
         each = [sources_of(corpus) for _, corpus in corpora]
         shards = iter(shards_by_source(sources := list(chain(*each)), SHARD_BYTES, memory=memory))
-        stretches = [Stretch(list(chain(*islice(shards, len(own)))), number) for number, own in enumerate(each)]
-        return cls([name for name, _ in corpora], stretches, sources)
+        groups = [ShardGroup(list(chain(*islice(shards, len(own)))), number) for number, own in enumerate(each)]
+        return cls([name for name, _ in corpora], groups, sources)
 
     @classmethod
     def of_files(cls, corpus: Corpus, memory: int) -> "Grouping":
@@ -57,27 +57,27 @@ class Grouping:
         parts, sources = parts_of(corpus), sources_of(corpus)
         if any(source.options.on_error != "fail" or source.options.where for source in sources):
             return cls.of_corpora(parts, memory)
-        stretches, first = [], 0
+        groups, first = [], 0
         for source, shards in zip(sources, shards_by_source(sources, SHARD_BYTES, memory=memory), strict=True):
             files = len(source.files) if isinstance(source, Files) else 1
-            stretches.append(Stretch(shards, first, files > 1))
+            groups.append(ShardGroup(shards, first, files > 1))
             first += files
-        return cls([name for name, _ in parts], stretches, sources)
+        return cls([name for name, _ in parts], groups, sources)
 
-    def edges(self, stretch: Stretch, batch: Batch) -> Int64s:
+    def edges(self, group: ShardGroup, batch: Batch) -> Int64s:
         """The documents before each segment, and after the last. Any thread may ask."""
-        return np.array([0, *(batch.file_ends if stretch.many else ()), len(batch.documents)], np.int64)
+        return np.array([0, *(batch.file_ends if group.many else ()), len(batch.documents)], np.int64)
 
-    def sources(self, stretch: Stretch, batch: Batch) -> Int64s:
+    def sources(self, group: ShardGroup, batch: Batch) -> Int64s:
         """The source of each segment. Every batch must be asked for, once and in order."""
-        if stretch is not self._stretch:
-            self._stretch, self._current = stretch, stretch.first
+        if group is not self._group:
+            self._group, self._current = group, group.first
         first = self._current
-        self._current += len(batch.file_ends) * stretch.many
+        self._current += len(batch.file_ends) * group.many
         # The empty segment after the last file has no source of its own.
         return np.minimum(np.arange(first, self._current + 1), len(self.names) - 1)
 
-    def finish(self, read: Ledger) -> None:
+    def finish(self, read: Statistics) -> None:
         """Called after the last batch."""
         require_passed(self.inputs, read)
 
@@ -95,13 +95,13 @@ class ByColumn(Grouping):
             if not others or column in others:
                 raise
             shards = shards_of(keeping(corpus, others[0]), memory=memory)
-        super().__init__([], [Stretch(shards, 0)], sources_of(corpus))
+        super().__init__([], [ShardGroup(shards, 0)], sources_of(corpus))
         self._column, self._numbers = column, dict[str, int]()
 
-    def edges(self, stretch: Stretch, batch: Batch) -> Int64s:
+    def edges(self, group: ShardGroup, batch: Batch) -> Int64s:
         return np.arange(len(batch.documents) + 1)
 
-    def sources(self, stretch: Stretch, batch: Batch) -> Int64s:
+    def sources(self, group: ShardGroup, batch: Batch) -> Int64s:
         table = batch.upcoming_columns if batch.continues else batch.columns
         if table is None:
             return np.array([self._number_of("") for _ in range(len(batch.documents))], np.int64)

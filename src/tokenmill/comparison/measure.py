@@ -10,19 +10,19 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.comparison.counting import FALLBACK, UNKNOWN, Totals, Usage, count_ids, count_words, measure_fairness
-from tokenmill.comparison.grouping import MAX_VALUES, Grouping, Stretch
+from tokenmill.comparison.grouping import MAX_VALUES, Grouping, ShardGroup
 from tokenmill.encode.encoder import Encoder
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import ordered_map
-from tokenmill.jit.decorators import uses
+from tokenmill.jit.kernels import uses
 from tokenmill.models.algorithms import build_word_encoder
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Unigram
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import TO_LATIN_1
+from tokenmill.spec.steps import TO_LATIN_1
 from tokenmill.text.batch import Batch, Chunk, Shard
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 from tokenmill.text.strings import Strings, offsets_of
-from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, get_spec
 from tokenmill.types import Bytes, Int64s, Json
 
 SAMPLED_PASSAGES = 1000  # Over all sources.
@@ -40,8 +40,8 @@ class ComparedTokenizer:
 
     def __init__(self, name: str, tokenizer: Tokenizer, cache_bytes: int) -> None:
         self.name, self.tokenizer = name, tokenizer
-        self.encoder = Encoder(spec_of(tokenizer), cache_bytes=cache_bytes)
-        model, self.kinds = spec_of(tokenizer).model, np.zeros(tokenizer.vocab_size, np.uint8)
+        self.encoder = Encoder(get_spec(tokenizer), cache_bytes=cache_bytes)
+        model, self.kinds = get_spec(tokenizer).model, np.zeros(tokenizer.vocab_size, np.uint8)
         ids = model.ids if model.byte_fallback else {}
         self.kinds[[ids[token] for token in BYTE_TOKENS if token in ids]] = FALLBACK
         self.kinds[model.unknown_ids] = UNKNOWN
@@ -54,7 +54,7 @@ class ComparedTokenizer:
     def fail_round_trip(self, passages: list[str]) -> list[bool]:
         encoded = self.encoder.encode(Batch(Strings.of(passages)))
         each = np.split(encoded.ids, encoded.lengths.cumsum()[:-1])
-        decode = spec_of(self.tokenizer).in_library().decode  # `Tokenizer.decode` would keep this large object.
+        decode = get_spec(self.tokenizer).in_library().decode  # `Tokenizer.decode` would keep this large object.
         return [
             decode(ids.tolist(), skip_special_tokens=False) != text for ids, text in zip(each, passages, strict=False)
         ]
@@ -62,7 +62,7 @@ class ComparedTokenizer:
 
 @dataclass(frozen=True)
 class _Task:
-    stretch: Stretch
+    group: ShardGroup
     chunk: Chunk
     tokenizers: Sequence[int]  # Those that encode it.
     original: bool  # Whether it counts as text read, and is not a fragment cut anew for one tokenizer.
@@ -70,7 +70,7 @@ class _Task:
 
 
 class _Measured(NamedTuple):
-    stretch: Stretch
+    group: ShardGroup
     batch: Batch | None  # If it is original.
     edges: Int64s
     text: Int64s  # For each segment, a row of its documents, bytes, empty documents and words.
@@ -100,38 +100,38 @@ class Comparison:
             self._compared = [ComparedTokenizer(name, tokenizer, cache_bytes) for name, tokenizer in tokenizers]
         sources, open_sources = (MAX_VALUES, MAX_VALUES) if grouping.interleaved else (len(grouping.names), 1)
         self._totals = [Totals(len(each.kinds), sources, open_sources) for each in self._compared]
-        self._text, self._ledger = np.zeros((sources, 4), np.int64), Ledger()
-        self._ledgers = defaultdict[int, Ledger](Ledger)  # Of the sources that have batches to themselves.
+        self._text, self._statistics = np.zeros((sources, 4), np.int64), Statistics()
+        self._ledgers = defaultdict[int, Statistics](Statistics)  # Of the sources that have batches to themselves.
         self._samples: dict[int, Sample] = {}
         self.passages: dict[str, list[str]] = {}
 
     def run(self) -> Json:
-        sizes = [shard.size for stretch in self._grouping.stretches for shard in stretch.shards]
+        sizes = [shard.size for group in self._grouping.groups for shard in group.shards]
         size, sources = None if None in sizes else sum(filter(None, sizes)), np.zeros(1, np.int64)
         with progress.phase("comparing", size) as phase:
             for measured in ordered_map(self._measure, self._tasks(), self._resources.threads):
                 if batch := measured.batch:  # Any other fragment is of the same document as the batch before it.
-                    sources = self._grouping.sources(measured.stretch, batch)
+                    sources = self._grouping.sources(measured.group, batch)
                     self._add_text(measured, batch, sources)
                     phase.advance(batch.source_bytes if size else batch.documents.size)
                 for number, usage in measured.usages.items():
                     self._totals[number].add(usage, sources)
-            self._grouping.finish(self._ledger)
+            self._grouping.finish(self._statistics)
         with progress.phase("examining the vocabularies"):
             return self._summary(self._try_round_trips())
 
     def _tasks(self) -> Iterator[_Task]:
         everyone, resources = range(len(self._compared)), self._resources
-        for stretch in self._grouping.stretches:
-            for shard in stretch.shards:
+        for group in self._grouping.groups:
+            for shard in group.shards:
                 chunks = shard.within(resources.memory).chunks(resources.batch_bytes)
                 for chunk in chunks:
                     if _continues(chunk):
-                        yield from self._fragment_tasks(stretch, shard.name, _iter_fragments(chunk, chunks))
+                        yield from self._fragment_tasks(group, shard.name, _iter_fragments(chunk, chunks))
                     else:
-                        yield _Task(stretch, chunk, everyone, original=True)
+                        yield _Task(group, chunk, everyone, original=True)
 
-    def _fragment_tasks(self, stretch: Stretch, name: str, fragments: Iterator[Chunk]) -> Iterator[_Task]:
+    def _fragment_tasks(self, group: ShardGroup, name: str, fragments: Iterator[Chunk]) -> Iterator[_Task]:
         """Each tokenizer has its own safe places to cut a long document. They keep in step, so that little is held."""
         originals, *copies = tee(fragments, 1 + len(self._compared))
         recut = [
@@ -143,15 +143,15 @@ class Comparison:
             if original:
                 batch = original.parse()
                 text = batch.documents[0]
-                yield _Task(stretch, batch, (), True, joined=in_word and not text[:1].isspace())
+                yield _Task(group, batch, (), True, joined=in_word and not text[:1].isspace())
                 in_word = not text[-1:].isspace()
             yield from (
-                _Task(stretch, fragment, [number], False) for number, fragment in enumerate(recut_fragments) if fragment
+                _Task(group, fragment, [number], False) for number, fragment in enumerate(recut_fragments) if fragment
             )
 
     def _measure(self, task: _Task) -> _Measured:
         batch = task.chunk.parse()
-        edges, lengths = self._grouping.edges(task.stretch, batch), batch.documents.lengths
+        edges, lengths = self._grouping.edges(task.group, batch), batch.documents.lengths
         usages = {number: self._compared[number].usage(batch, edges) for number in task.tokenizers}
         each = [
             np.full(len(lengths), not batch.continues),
@@ -160,13 +160,13 @@ class Comparison:
             count_words(batch.documents) - task.joined,
         ]
         text = np.stack([np.diff(offsets_of(figure)[edges]) for figure in each], axis=1)
-        return _Measured(task.stretch, batch if task.original else None, edges, text, usages)
+        return _Measured(task.group, batch if task.original else None, edges, text, usages)
 
     def _add_text(self, measured: _Measured, batch: Batch, sources: Int64s) -> None:
         np.add.at(self._text, sources, measured.text)
-        self._ledger += (ledger := batch.ledger)
-        if not measured.stretch.many and not self._grouping.interleaved:
-            self._ledgers[measured.stretch.first] += ledger
+        self._statistics += (statistics := batch.statistics)
+        if not measured.group.many and not self._grouping.interleaved:
+            self._ledgers[measured.group.first] += statistics
         count, owners = max(len(self._grouping.names), 1), np.repeat(sources, np.diff(measured.edges))
         for source in np.unique(owners).tolist():
             # Where there are more sources than passages, this picks evenly spaced ones.
@@ -198,14 +198,16 @@ class Comparison:
         names, words = self._grouping.names, int(self._text[:, -1].sum())
         total = {
             "name": "all sources",
-            **self._ledger.to_json(),
+            **self._statistics.to_json(),
             "words": words,
             "sampled_passages": int(sampled.sum()),
         }
         sources = []
         for number, (name, (documents, size, empty, words)) in enumerate(zip(names, self._text.tolist(), strict=False)):
-            ledger = self._ledgers.get(number) or Ledger(documents, size, empty)
-            sources.append({"name": name, **ledger.to_json(), "words": words, "sampled_passages": int(sampled[number])})
+            statistics = self._ledgers.get(number) or Statistics(documents, size, empty)
+            sources.append(
+                {"name": name, **statistics.to_json(), "words": words, "sampled_passages": int(sampled[number])}
+            )
         counted = zip(*(totals.rows(len(names)) for totals in self._totals), strict=True)
         for source, rows in zip([total, *sources], counted, strict=True):
             source["tokenizers"] = [
@@ -216,7 +218,7 @@ class Comparison:
             {
                 "name": each.name,
                 **measure_fairness(sources, number),
-                **examine_vocabulary(spec_of(each.tokenizer), totals.seen),
+                **examine_vocabulary(get_spec(each.tokenizer), totals.seen),
             }
             for number, (each, totals) in enumerate(zip(self._compared, self._totals, strict=True))
         ]

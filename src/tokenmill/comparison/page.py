@@ -18,9 +18,8 @@ from tokenmill.comparison.table import (
     format_health_cells,
     shorten_names,
 )
-from tokenmill.progress import format_count
+from tokenmill.progress import format_count, printable
 from tokenmill.spec.spec import Spec
-from tokenmill.terminal import printable
 from tokenmill.types import Json
 
 SHOWN_PASSAGES = 6

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from tokenmill.progress import format_count, format_size
-from tokenmill.terminal import display_width, printable
+from tokenmill.progress import display_width, format_count, format_size, printable
 from tokenmill.types import Json
 
 SHOWN_SOURCES = 12

@@ -173,9 +173,9 @@ def _folders_apart(tree: Tree) -> Callable[[str], str | None]:
     if "" in outputs:
         raise TokenmillError(f"{tree.path}: this is {outputs['']}, not text; give the corpus itself")
     hub_caches = {
-        found[1] or "" for name in tree.sizes if "snapshots/" in name and (found := _HUB_SNAPSHOT.match(name))
+        cache[1] or "" for name in tree.sizes if "snapshots/" in name and (cache := _HUB_SNAPSHOT.match(name))
     }
-    folders = [*outputs, *(cache + each for cache in hub_caches for each in ("blobs/", "refs/"))]
+    folders = [*outputs, *(root + each for root in hub_caches for each in ("blobs/", "refs/"))]
     apart = re.compile("|".join([*map(re.escape, folders), r"(?:.*?/)??\.[^/]*/?", f".*?{WORK_FOLDER.pattern}/?"]))
     return lambda name: found[0] if (found := apart.match(name)) else None
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenmill.corpus.options import ReadOptions
 from tokenmill.corpus.scanning import find_invalid
-from tokenmill.storage.files import cache_folder, writing
+from tokenmill.files.local import cache_folder, writing
 from tokenmill.text.batch import LONG_BATCHES, Batch
 from tokenmill.text.strings import Strings, padded
 from tokenmill.types import Bytes

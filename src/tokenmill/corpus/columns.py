@@ -1,11 +1,17 @@
-"""Which columns hold the text, and what a row of Python values has in them."""
+"""Which columns hold the text, and what a row of Python values has in them.
+
+Each file finds its own column. `text` in one file and `content` in the next agree, but a column that had to be guessed
+must be the same in all. Otherwise Dolma's `attributes/`, whose only string column is `id`, would be stored as text.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, parse_path, spelled
-from tokenmill.corpus.source_column import NAMED
 from tokenmill.errors import TokenmillError
+
+NAMED = ""  # Stands for a column that was asked for, or that is named as text columns are.
 
 TEXT_NAMES = ("text", "content")
 COUNT_NAMES = ("count", "counts", "freq", "frequency")
@@ -18,6 +24,25 @@ _EXCHANGES = ({("prompt",), ("completion",)}, {("instruction",), ("output",)})  
 _KINDS = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
 Columns = dict[ColumnPath, int]  # How much text a sample has in each: 0 if no strings, else 1 + their characters.
+
+
+def describe_column(column: str) -> str:
+    return "a column named text or content" if column == NAMED else f"only {column!r} as a string column"
+
+
+@dataclass
+class SourceColumn:
+    """The column that the source's first file of rows gave, and that file's name."""
+
+    first: tuple[str, str] | None = None
+
+    def require_same(self, column: str, place: str) -> None:
+        self.first = self.first or (column, place)
+        if column != self.first[0]:
+            raise TokenmillError(
+                f"{place} has {describe_column(column)}, but {self.first[1]} has {describe_column(self.first[0])}; "
+                "give only files of one kind, with a glob"
+            )
 
 
 class NoColumn(TokenmillError):

@@ -7,16 +7,14 @@ from functools import lru_cache, partial
 from itertools import chain, pairwise
 
 from tokenmill.corpus.chunks import AnyChunk, skipped_row
+from tokenmill.corpus.columns import SourceColumn
 from tokenmill.corpus.compression import unpacked, window_of
 from tokenmill.corpus.detection import binary_format, is_office_file, refuse_lfs_pointer, text_format
-from tokenmill.corpus.files import File, FileRange
-from tokenmill.corpus.formats import FORMATS, load_reader
-from tokenmill.corpus.opening import END, ReadRange, open_file
+from tokenmill.corpus.files import FORMATS, File, FileRange, load_reader
 from tokenmill.corpus.options import ReadOptions, ReadState
 from tokenmill.corpus.records import Position, line_end, record_start
 from tokenmill.corpus.report import metered
-from tokenmill.corpus.source_column import SourceColumn
-from tokenmill.corpus.streams import decoded
+from tokenmill.corpus.streams import END, ReadRange, decoded, open_file
 from tokenmill.errors import TokenmillError
 
 MAX_ARCHIVE_DEPTH = 4

@@ -21,9 +21,9 @@ from tokenmill.corpus.readers.iterables import Items
 from tokenmill.corpus.sources import Files, Source
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import SHARD_BYTES
-from tokenmill.storage.remote import shown
+from tokenmill.files.remote import shown
 from tokenmill.text.batch import Shard
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 
 RESERVED_NAMES = ("n_tokens", "source_file", "source_row", "file", "row", "document", "start", "stop")
 MAX_SHARDS = 32_768  # Shards grow to keep about within this, unless files that cannot be cut or joined add to them.
@@ -213,7 +213,7 @@ def shards_by_source(
     return [[checked.get(shard, shard) for shard in shards] for shards in every] if checked else every
 
 
-def require_passed(sources: Sequence[Source], read: Ledger) -> None:
+def require_passed(sources: Sequence[Source], read: Statistics) -> None:
     """Fails if `where` rejected all that a job has `read`, which in a large corpus is not known before."""
     if read.filtered and read.documents == read.skipped:
         source = next(source for source in sources if source.options.where)
@@ -263,4 +263,18 @@ def parts_of(corpus: Corpus) -> list[tuple[str, Corpus]]:
         name, single = part[0].name.removeprefix(folder), copy(corpus)
         single._inputs = [part]
         named[f"{name} ({number})" if name in named else name] = single
+    return list(named.items())
+
+
+def arguments_of(source: Any, **reading: Unpack[Reading]) -> list[tuple[str, Corpus]]:
+    """A corpus for each, under a name that tells it from the others. Locations lose the folder that they share."""
+    whole = Corpus(source, **reading)
+    places = [shown(given.name).rstrip("/") for given, _ in whole._inputs if isinstance(given, _Location)]
+    shared = os.path.commonprefix(places)  # noqa: RUF071
+    folder = shared[: max(shared.rfind("/"), shared.rfind(os.sep)) + 1]
+    named: dict[str, Corpus] = {}
+    for number, (given, made_of) in enumerate(whole._inputs, 1):
+        name = places.pop(0).removeprefix(folder) if isinstance(given, _Location) else given.name
+        named[f"{name} ({number})" if name in named else name] = single = copy(whole)
+        single._inputs = [(given, made_of)]
     return list(named.items())

@@ -4,8 +4,7 @@ import re
 
 from tokenmill.corpus.chunks import first_invalid
 from tokenmill.corpus.columns import named_column
-from tokenmill.corpus.files import File
-from tokenmill.corpus.formats import FORMATS, match_signature
+from tokenmill.corpus.files import FORMATS, File, match_signature
 from tokenmill.corpus.options import CONVERSATION_COLUMNS, ReadState
 from tokenmill.corpus.readers.json_layout import is_json_lines
 from tokenmill.errors import TokenmillError

@@ -9,8 +9,7 @@ from enum import Enum
 
 from tokenmill.corpus.columns import columns_of, named_column
 from tokenmill.corpus.detection import binary_format, text_format
-from tokenmill.corpus.files import File, extension_of
-from tokenmill.corpus.formats import BY_EXTENSION, FORMATS
+from tokenmill.corpus.files import BY_EXTENSION, FORMATS, File, extension_of
 from tokenmill.corpus.options import CONVERSATION_COLUMNS, ReadOptions, ReadState
 from tokenmill.corpus.streams import HEAD_BYTES, Stream, decoded
 from tokenmill.corpus.tree import Tree, group_by, suffix_of

@@ -7,10 +7,9 @@ import numpy as np
 
 from tokenmill.corpus.chunks import ROW_BYTES, character_end, first_invalid
 from tokenmill.corpus.files import File
-from tokenmill.corpus.opening import ReadRange, open_file
 from tokenmill.corpus.options import BadRow
 from tokenmill.corpus.scanning import count_byte, find_separators
-from tokenmill.corpus.streams import HEAD_BYTES, Stream
+from tokenmill.corpus.streams import HEAD_BYTES, ReadRange, Stream, open_file
 from tokenmill.errors import TokenmillError
 from tokenmill.text.batch import LONG_BATCHES
 from tokenmill.types import Bytes, Int64s

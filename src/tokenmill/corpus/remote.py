@@ -8,10 +8,9 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from tokenmill.corpus.files import File
-from tokenmill.corpus.formats import FORMATS
+from tokenmill.corpus.files import FORMATS, File
 from tokenmill.execution.threads import Pool
-from tokenmill.storage.remote import SILENT_SECONDS, is_web, read_range, request
+from tokenmill.files.remote import SILENT_SECONDS, is_web, read_range, request
 
 FIRST_REQUEST_BYTES = 1 << 17  # Looking at a file's head is cheap. Reading on makes larger requests.
 MAX_REQUEST_BYTES = 1 << 23

@@ -1,6 +1,5 @@
 """Kernels over raw bytes: checking UTF-8, and cutting at a separator. Buffers are padded, unless one says otherwise."""
 
-from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_between,
@@ -15,7 +14,8 @@ from tokenmill.jit.intrinsics import (
     read_ahead,
     shift_right,
 )
-from tokenmill.text.utf8 import is_continuation
+from tokenmill.jit.kernels import inline, kernel, subroutine
+from tokenmill.text.strings import is_continuation
 from tokenmill.types import Bytes, Int64s
 
 RETURN = ord("\r")

@@ -11,18 +11,17 @@ import xxhash
 
 from tokenmill import progress
 from tokenmill.corpus.content import chunks_of, ranges_of
-from tokenmill.corpus.files import File, FileRange
-from tokenmill.corpus.formats import load_reader
+from tokenmill.corpus.files import File, FileRange, load_reader
 from tokenmill.corpus.listing import LeftOut
-from tokenmill.corpus.opening import open_file
 from tokenmill.corpus.options import ReadOptions, ReadState
 from tokenmill.corpus.report import joined, reported
 from tokenmill.corpus.scanning import count_byte, find_invalid
+from tokenmill.corpus.streams import open_file
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
-from tokenmill.storage.remote import unsigned
+from tokenmill.files.remote import unsigned
 from tokenmill.text.batch import Chunk, Shard
-from tokenmill.text.ledger import LEFT_OUT
+from tokenmill.text.statistics import LEFT_OUT
 from tokenmill.types import Bytes, Int64s
 
 MAX_SHARD_FILES = 10_000

@@ -18,16 +18,15 @@ import numpy as np
 from tokenmill.corpus.chunks import Deferred
 from tokenmill.counts.runs import Disk, RunFile, RunStore, WordCounts
 from tokenmill.counts.table import WordTable
-from tokenmill.execution.job import Advance, Shards
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.execution.scheduler import Task, run_shards, weighed
+from tokenmill.execution.scheduler import Advance, Shards, Task, run_shards, weighed
 from tokenmill.execution.threads import ScratchPool, ordered_map
-from tokenmill.jit.decorators import uses
-from tokenmill.split.pipeline import Pipeline
-from tokenmill.split.safe_cuts import recut
+from tokenmill.jit.kernels import uses
+from tokenmill.pretokenize.pipeline import Pipeline
+from tokenmill.pretokenize.safe_cuts import recut
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.hashing import hash_strings
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 from tokenmill.text.strings import PADDING, Strings
 from tokenmill.types import Int64s
 
@@ -46,7 +45,7 @@ class CountPosition:
     """What some runs hold: whole shards, and the first so many bytes of the text of some other shards' pieces."""
 
     finished: set[int] = field(default_factory=set)
-    read: Ledger = field(default_factory=Ledger)  # In the finished shards.
+    read: Statistics = field(default_factory=Statistics)  # In the finished shards.
     begun: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)  # By shard and piece.
 
     def __add__(self, later: "CountPosition") -> "CountPosition":
@@ -60,7 +59,7 @@ Save = Callable[[CountPosition, list[RunFile]], None]
 
 
 class _ChunkResult(NamedTuple):
-    ledger: Ledger
+    statistics: Statistics
     source_bytes: int
     sample: tuple[str, ...] = ()
     nbytes: int = 0
@@ -107,7 +106,7 @@ class WordCounter:
             is_first, self._is_first = self._is_first, False
             return partial(self._count, self._interval, place, chunk, is_first)
 
-    def finish(self, shard: int, read: Ledger) -> None:
+    def finish(self, shard: int, read: Statistics) -> None:
         with self._lock:
             self._interval.position.finished.add(shard)
             self._interval.position.read += read
@@ -131,7 +130,7 @@ class WordCounter:
             self.save(self.position, self.runs.files)
             self._due = time.monotonic() + self.resources.checkpoint_seconds
         sample = _sample_starts(batch.documents) if len(self.sample) < SAMPLE_DOCUMENTS else ()
-        return _ChunkResult(batch.ledger, batch.source_bytes, sample)
+        return _ChunkResult(batch.statistics, batch.source_bytes, sample)
 
     def _new_interval(self) -> _Interval:
         runs, threads = new_run_store(self.disk, self.resources, []), self.resources.threads
@@ -159,13 +158,13 @@ class _ShardCount:
     advance: Advance
     number: int
     shard: Shard
-    read: Ledger = field(default_factory=Ledger)
+    read: Statistics = field(default_factory=Statistics)
 
     def pieces(self) -> list[Iterator[Task]]:
         return [self._tasks((self.number, at), piece) for at, piece in enumerate(self.shard.pieces())]
 
     def take(self, result: _ChunkResult) -> None:
-        self.read += result.ledger
+        self.read += result.statistics
         self.counter.sample += result.sample[: max(SAMPLE_DOCUMENTS - len(self.counter.sample), 0)]
         self.advance(result.source_bytes)
 
@@ -182,7 +181,7 @@ class _ShardCount:
             if counted:
                 head, rest = _split_batch(chunk.parse(), counted)
                 counted -= head.documents.size
-                yield partial(_ChunkResult, head.ledger, head.source_bytes)
+                yield partial(_ChunkResult, head.statistics, head.source_bytes)
             if rest:
                 yield weighed(counter.task(place, rest), rest, _BYTES_PER_BYTE, counter.resources)
 

@@ -1,25 +1,29 @@
-"""How often each distinct word occurs in a corpus, and the settings under which it was split into words."""
+"""How often each distinct word occurs in a corpus, and whether a job was given text or such saved counts."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from tokenmill import progress
+from tokenmill.corpus.corpus import Corpus, Reading, arguments_of, as_corpus, files_of, sources_of
 from tokenmill.counts import parquet
+from tokenmill.counts.parquet import is_counts_file
 from tokenmill.counts.runs import MemoryRun, Run, TemporaryFiles, WordCounts, sum_runs
 from tokenmill.counts.weights import MAX_WEIGHTED_BYTES, ScaledRun, is_number
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.compiling import prepare_early
+from tokenmill.files.folders import LocalFolder, Location, file_at
+from tokenmill.files.local import cache_folder, remove_partial_files
+from tokenmill.files.remote import shown
+from tokenmill.pretokenize.pipeline import Pipeline, never_splits
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Regex, Split, flatten
-from tokenmill.split.pipeline import Pipeline, never_splits
-from tokenmill.storage.files import cache_folder, remove_partial_files
-from tokenmill.storage.folders import LocalFolder, Location, file_at
-from tokenmill.storage.remote import shown
 from tokenmill.text.hashing import hash_strings
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 from tokenmill.text.strings import Strings
 from tokenmill.types import Json
 
@@ -104,8 +108,8 @@ class Counts:
     or down, the same way on every run. `len(counts)` is the number of distinct words.
     """
 
-    def __init__(self, settings: WordSettings, ledger: Ledger, runs: Sequence[Run], threads: int = 1) -> None:
-        self._settings, self._ledger, self._runs, self._threads = settings, ledger, list(runs), threads
+    def __init__(self, settings: WordSettings, statistics: Statistics, runs: Sequence[Run], threads: int = 1) -> None:
+        self._settings, self._statistics, self._runs, self._threads = settings, statistics, list(runs), threads
         self._totals: _Totals | None = None
 
     @classmethod
@@ -114,7 +118,7 @@ class Counts:
         description = _read_description(path)
         try:
             settings = WordSettings.parse(description)
-            ledger, distinct_words = _parse_statistics(description), description["distinct_words"]
+            statistics, distinct_words = _parse_statistics(description), description["distinct_words"]
         except (KeyError, TypeError) as error:
             raise parquet.DamagedCounts(
                 f"the description in {shown(str(path))} is damaged ({error}); count again"
@@ -129,7 +133,7 @@ class Counts:
                     overflow = overflow or TemporaryFiles(cache_folder()).new_file()
                 runs.append(overflow.append(MemoryRun.of(tally)) if overflow else MemoryRun.of(tally))
                 phase.advance(len(tally.counts))
-        return cls(settings, ledger, runs)
+        return cls(settings, statistics, runs)
 
     def save(self, path: Location, *, overwrite: bool = False) -> None:
         """Writes a Parquet file, to a path or a URL. With `overwrite` it may replace another counts file."""
@@ -151,7 +155,7 @@ class Counts:
         if not isinstance(other, Counts):
             return NotImplemented
         self._settings.require_same(other._settings, "cannot add counts that were made under different settings")
-        return Counts(self._settings, self._ledger + other._ledger, self._runs + other._runs, self._threads)
+        return Counts(self._settings, self._statistics + other._statistics, self._runs + other._runs, self._threads)
 
     def __radd__(self, other: int) -> "Counts":
         """For `sum`, which starts from 0."""
@@ -160,20 +164,20 @@ class Counts:
     def __mul__(self, factor: float) -> "Counts":
         if isinstance(factor, Counts | str):
             return NotImplemented
-        if not is_number(factor) or not 0 < factor <= MAX_WEIGHTED_BYTES / max(self._ledger.bytes, 1):
+        if not is_number(factor) or not 0 < factor <= MAX_WEIGHTED_BYTES / max(self._statistics.bytes, 1):
             raise UsageError(
                 f"counts can be multiplied by a number above 0 that does not overflow them, not {factor!r}"
             )
-        exact, read = Fraction(float(factor)), self._ledger
+        exact, read = Fraction(float(factor)), self._statistics
         figures: Json = {name: round(figure * exact) for name, figure in vars(read).items() if isinstance(figure, int)}
-        ledger = replace(read, **figures)
-        return Counts(self._settings, ledger, [ScaledRun(self._runs, exact)], self._threads)
+        statistics = replace(read, **figures)
+        return Counts(self._settings, statistics, [ScaledRun(self._runs, exact)], self._threads)
 
     __rmul__ = __mul__
 
     def __repr__(self) -> str:
-        documents = progress.format_count(self._ledger.documents, "document")
-        return f"<Counts of {documents}, {progress.format_size(self._ledger.bytes)}>"
+        documents = progress.format_count(self._statistics.documents, "document")
+        return f"<Counts of {documents}, {progress.format_size(self._statistics.bytes)}>"
 
     def _summed(self) -> _Totals:
         if self._totals is None:
@@ -184,7 +188,7 @@ class Counts:
         return self._totals
 
     def _describe(self) -> Json:
-        read = self._ledger.to_json()  # Older releases refuse further keys inside `read`.
+        read = self._statistics.to_json()  # Older releases refuse further keys inside `read`.
         beside: Json = {name: read.pop(name) for name in ("replaced", "guessed", "left_out") if name in read}
         return {**self._settings.to_json(), "read": read, **beside, **self._summed()._asdict()}
 
@@ -193,8 +197,8 @@ def get_settings(counts: Counts) -> WordSettings:
     return counts._settings
 
 
-def get_statistics(counts: Counts) -> Ledger:
-    return counts._ledger
+def get_statistics(counts: Counts) -> Statistics:
+    return counts._statistics
 
 
 def bound_distinct_words(counts: Counts) -> int:
@@ -207,7 +211,7 @@ def sum_weighted(parts: Sequence[Counts], factors: Sequence[Fraction]) -> Counts
     runs: list[Run] = []
     for part, factor in zip(parts, factors, strict=True):
         runs += part._runs if factor == 1 else [ScaledRun(part._runs, factor)]
-    return Counts(parts[0]._settings, sum(map(get_statistics, parts), Ledger()), runs, parts[0]._threads)
+    return Counts(parts[0]._settings, sum(map(get_statistics, parts), Statistics()), runs, parts[0]._threads)
 
 
 def move_to_disk(counts: Counts, folder: Path) -> None:
@@ -227,7 +231,7 @@ def iter_tallies(counts: Counts, threads: int, phase: progress.Phase) -> Iterato
     counts._totals = _Totals(distinct, words)
 
 
-def summary_of_file(path: Location) -> Json:
+def read_summary(path: Location) -> Json:
     """`Counts.load(path).summary`, without reading the words."""
     return _summarize(_read_description(path))
 
@@ -249,11 +253,59 @@ def _read_description(path: Location) -> Json:
     return description
 
 
-def _parse_statistics(description: Json) -> Ledger:
-    return Ledger.parse({**description, **description["read"]})
+def _parse_statistics(description: Json) -> Statistics:
+    return Statistics.parse({**description, **description["read"]})
 
 
 def _summarize(description: Json) -> Json:
     cut_out = [token["content"] for token in description["pipeline"]["added_tokens"]]
     figures = {name: description[name] for name in ("distinct_words", "words", "split", "rules")}
     return {"kind": "counts", **_parse_statistics(description).to_json(), **figures, "cut_out": cut_out}
+
+
+Sources = Mapping[str, Corpus | Counts]  # By their names.
+
+
+def check_keywords(job: Callable[..., object], reading: Mapping[str, object]) -> None:
+    """Fails if what a public function took for `**reading` is no option at all, and lists those that it has."""
+    if unknown := sorted(reading.keys() - Reading.__annotations__.keys()):
+        own = [name for name, given in inspect.signature(job).parameters.items() if given.kind is given.KEYWORD_ONLY]
+        known = [*own, *Reading.__annotations__]
+        guess = "".join(f"did you mean {name!r}? " for name in get_close_matches(unknown[0], known, 1))
+        raise UsageError(f"{job.__name__} has no option {unknown[0]!r}; {guess}its options are {', '.join(known)}")
+    if reading.get("keep") and job.__name__ != "tokenize":
+        raise UsageError(f"{job.__name__} stores no documents, so --keep does not apply; --where needs none")
+
+
+def as_sources(corpus: Any, *, apart: bool = False, **reading: Unpack[Reading]) -> Sources:
+    """What to train on: all as one source, or with each of a corpus's arguments or a list's `Counts` `apart`."""
+    if isinstance(corpus, list | tuple) and corpus and all(isinstance(item, Counts) for item in corpus):
+        if apart:
+            return {f"counts {number}": counts for number, counts in enumerate(corpus, 1)}
+        corpus = sum(corpus)
+    if not apart or isinstance(corpus, Counts):
+        return {"the corpus": _open_source(corpus, **reading)}
+    return {name: _open_source(argument) for name, argument in arguments_of(corpus, **reading)}
+
+
+def _open_source(corpus: Any, **reading: Unpack[Reading]) -> Corpus | Counts:
+    """Counts files, given one or several, are added up."""
+    text = None if isinstance(corpus, Counts) else as_corpus(corpus, **reading)
+    if text and not _holds_counts(text):
+        return text
+    if reading.get("where") or (text and any(source.options.where for source in sources_of(text))):
+        raise UsageError("counts have no rows, so --where does not apply; give it when you count the text")
+    first, *others = (Counts.load(file.path) for file in files_of(text)) if text else [corpus]
+    return sum(others, first)
+
+
+def as_text(corpus: Any, **reading: Unpack[Reading]) -> Corpus:
+    """A counts file is Parquet with one string column, so it would pass for a corpus."""
+    if isinstance(corpus, Counts) or _holds_counts(text := as_corpus(corpus, **reading)):
+        given = "this" if isinstance(corpus, Counts) else files_of(text)[0].name
+        raise TokenmillError(f"{given} holds counts, and this job needs text; give the corpus itself")
+    return text
+
+
+def _holds_counts(corpus: Corpus) -> bool:
+    return any(map(is_counts_file, files_of(corpus)[:1]))

@@ -33,16 +33,13 @@ from tokenmill.counts.runs import (
     sum_partition_sizes,
     sum_tallies,
 )
-from tokenmill.execution.allocator import release_freed_memory
 from tokenmill.execution.compiling import expecting, prepare
 from tokenmill.execution.executor import execute, executor_for
-from tokenmill.execution.job import Advance, Held, Shards, Task
-from tokenmill.execution.options import RunOptions
-from tokenmill.execution.resources import Resources
-from tokenmill.split.pipeline import Pipeline
-from tokenmill.storage.files import cache_folder, write_file, writing
-from tokenmill.storage.locks import has_locks
-from tokenmill.text.ledger import Ledger
+from tokenmill.execution.resources import Resources, RunOptions, release_freed_memory
+from tokenmill.execution.scheduler import Advance, RemoteResults, Shards, WorkerTask
+from tokenmill.files.local import cache_folder, has_locks, write_file, writing
+from tokenmill.pretokenize.pipeline import Pipeline
+from tokenmill.text.statistics import Statistics
 from tokenmill.types import Int64s, Json
 from tokenmill.version import __version__
 
@@ -142,7 +139,7 @@ class WorkFolder:
                 raise ValueError("the runs are damaged")
             file.find_runs(size)
         begun = collections.Counter({(shard, piece): size for shard, piece, size in state["begun"]})
-        return CountPosition(set(state["finished"]), Ledger.parse(state["read"]), begun), files
+        return CountPosition(set(state["finished"]), Statistics.parse(state["read"]), begun), files
 
     def _named(self, digest: str) -> Path:
         return self._parent / f"count-{digest[:20]}"
@@ -306,10 +303,10 @@ class _CountJob:
         self.counter.resources = resources
         self.counter.count(shards, advance)
 
-    def task(self) -> Task:
+    def task(self) -> WorkerTask:
         return _CountTask(self._settings, CountPosition(begun=self.counter.position.begun))
 
-    def merge(self, results: Held) -> None:
+    def merge(self, results: RemoteResults) -> None:
         """Workers sum a range of partitions each, so the driver gets each distinct word once."""
         counter = self.counter
         sizes, positions, samples = zip(*results.map(_WorkerCounts.outline), strict=True)

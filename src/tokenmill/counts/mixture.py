@@ -13,15 +13,21 @@ from pathlib import Path
 
 from tokenmill import progress
 from tokenmill.counts.counter import Inspect
-from tokenmill.counts.counts import Counts, WordSettings, get_settings, get_statistics, move_to_disk, sum_weighted
+from tokenmill.counts.counts import (
+    Counts,
+    Sources,
+    WordSettings,
+    get_settings,
+    get_statistics,
+    move_to_disk,
+    sum_weighted,
+)
 from tokenmill.counts.job import CountResult, count_corpus
-from tokenmill.counts.sources import Sources
 from tokenmill.counts.weights import Weighting, require_one_each
 from tokenmill.errors import TokenmillError
-from tokenmill.execution.allocator import release_freed_memory
 from tokenmill.execution.compiling import prepare
-from tokenmill.execution.options import RunOptions
-from tokenmill.storage.files import cache_folder
+from tokenmill.execution.resources import RunOptions, release_freed_memory
+from tokenmill.files.local import cache_folder
 from tokenmill.types import Json
 
 WORTH_KEEPING_SECONDS = 3.0  # Counts that took this long are saved if the job fails.
@@ -40,11 +46,16 @@ class Mixture:
 
     def describe(self) -> list[Json]:
         """Each source's size, and its share of the weighted bytes."""
-        ledgers = [get_statistics(part) for part in self.parts.values()]
-        weighted = [ledger.bytes * factor for ledger, factor in zip(ledgers, self.factors, strict=True)]
+        all_statistics = [get_statistics(part) for part in self.parts.values()]
+        weighted = [statistics.bytes * factor for statistics, factor in zip(all_statistics, self.factors, strict=True)]
         return [
-            {"name": name, "documents": ledger.documents, "bytes": ledger.bytes, "share": float(size / sum(weighted))}
-            for name, ledger, size in zip(self.parts, ledgers, weighted, strict=True)
+            {
+                "name": name,
+                "documents": statistics.documents,
+                "bytes": statistics.bytes,
+                "share": float(size / sum(weighted)),
+            }
+            for name, statistics, size in zip(self.parts, all_statistics, weighted, strict=True)
         ]
 
 

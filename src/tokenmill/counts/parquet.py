@@ -10,11 +10,11 @@ import orjson
 
 from tokenmill.corpus.files import File
 from tokenmill.corpus.listing import file_named
-from tokenmill.corpus.opening import END, open_file
+from tokenmill.corpus.streams import END, open_file
 from tokenmill.counts.runs import WORD_OVERHEAD, WordCounts
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.folders import Location
-from tokenmill.storage.remote import shown
+from tokenmill.files.folders import Location
+from tokenmill.files.remote import shown
 from tokenmill.text.strings import Strings, padded
 from tokenmill.types import Json
 

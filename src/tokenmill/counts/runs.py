@@ -19,8 +19,8 @@ import xxhash
 
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
-from tokenmill.jit.decorators import inline, kernel
-from tokenmill.storage.files import writing
+from tokenmill.files.local import writing
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.text.hashing import hash_strings, same_bytes
 from tokenmill.text.strings import Strings, offsets_of, padded
 from tokenmill.types import Array, Bytes, Int64s

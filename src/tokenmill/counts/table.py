@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import copy16, copy_bytes, prefetch, rarely, unsigned
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.text.hashing import (
     BEGINS,
     FIRST,

@@ -12,7 +12,7 @@ from tokenmill import progress
 from tokenmill.dataset.guards import ONE_DOCUMENT_EACH, guard_batch, refuse_cut_blocks
 from tokenmill.dataset.packing import COLUMNS, Packing
 from tokenmill.errors import UsageError
-from tokenmill.store.cache import cached
+from tokenmill.store.store import cached
 from tokenmill.types import Array
 
 BATCH_TOKENS = 1 << 20

@@ -17,14 +17,14 @@ from tokenmill.dataset.order import MIN_SIDE, ROUND_PAIRS, SAMPLING, SHUFFLING, 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import Resources
 from tokenmill.execution.threads import ordered_map
-from tokenmill.jit.decorators import kernel
+from tokenmill.files.local import cache_folder, writing
 from tokenmill.jit.intrinsics import shift_right, unsigned, wrapping_add, wrapping_multiply
+from tokenmill.jit.kernels import kernel
 from tokenmill.progress import format_count
-from tokenmill.storage.files import cache_folder, writing
-from tokenmill.store.reader import Documents, as_arrow
+from tokenmill.store.reader import Documents
 from tokenmill.store.view import RUN, View, compute_in_any_order, keep, take
 from tokenmill.text.columns import list_names
-from tokenmill.types import Array, Int32s, Int64s
+from tokenmill.types import Array, Int32s, Int64s, as_arrow
 
 SQL_ROWS = 1 << 18  # That are read at once.
 SQL_BYTES = 1 << 23  # In one call of DuckDB, which takes milliseconds however few the rows are.

@@ -16,8 +16,8 @@ from tokenmill.dataset.order import MAX_SEED
 from tokenmill.dataset.packing import Packing
 from tokenmill.errors import TokenmillError, UsageError, require_count, require_integer
 from tokenmill.execution.resources import Resources
+from tokenmill.files.folders import Folder, Location, folder_at
 from tokenmill.progress import format_count
-from tokenmill.storage.folders import Folder, Location, folder_at
 from tokenmill.store.manifest import TOKENIZER
 from tokenmill.store.reader import Documents, Reader, position_of
 from tokenmill.store.statistics import combine_statistics
@@ -118,7 +118,7 @@ class Tokens:
 
     def show(self, index: int) -> str:
         """A document as text for a terminal, with its origin, its kept values and, in a conversation, its targets."""
-        from tokenmill.dataset.showing import describe_document, render
+        from tokenmill.dataset.blocks import describe_document, render
 
         return render(describe_document(self._reader, position_of(index, len(self), "document")))
 

@@ -1,33 +1,82 @@
 """From a batch of documents to ids, for any model, with a count of the characters that get no id."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenmill.encode.prepared import PreparedModel
-from tokenmill.encode.specials import ParseSpecial, apply_parse_special
+from tokenmill.encode.framing import ParseSpecial, apply_parse_special
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.compiling import prepare
-from tokenmill.jit.decorators import inline, kernel, uses
 from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, count_bits, low_bits, store64
+from tokenmill.jit.kernels import inline, kernel, uses
+from tokenmill.models.algorithms import WordEncoder, build_word_encoder, get_encoder_class
+from tokenmill.pretokenize.pipeline import Pipeline
+from tokenmill.pretokenize.safe_cuts import recut
+from tokenmill.pretokenize.sections import NO_TOKEN, Words
+from tokenmill.spec.models import BYTE_TOKENS, Model
 from tokenmill.spec.spec import Spec
-from tokenmill.split.pipeline import Pipeline
-from tokenmill.split.safe_cuts import recut
-from tokenmill.split.sections import NO_TOKEN, Words
 from tokenmill.text.batch import Batch, Chunk, Shard
-from tokenmill.text.bits import continuations
+from tokenmill.text.bits import mask_continuations
 from tokenmill.text.hashing import WordLayout
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 from tokenmill.text.strings import Strings, offsets_of, padded
 from tokenmill.text.word_cache import MAX_SEPARATOR_BYTES, WordCache
-from tokenmill.types import Array, Bytes, Ids, Int64s
+from tokenmill.types import Array, Bytes, Ids, Int32s, Int64s
 
 BYTES_PER_BYTE = 32  # To encode one giant word.
 
 
 _TAB, _RETURN, _SPACE = b"\t\r "
+
+
+class PreparedModel(Model):
+    """Stands in for `spec.model`. Once it has built its encoder it lets the vocabulary go, and pickles as arrays.
+
+    Given `names`, it knows those tokens, the unknown token, and those that the post-processor adds.
+    """
+
+    def __init__(self, spec: Spec, names: Collection[str] | None, *, with_widths: bool = False) -> None:
+        self._whole: Model | None = (model := spec.model)
+        self._encoder: tuple[frozenset[int], WordEncoder] | None = None
+        self.encoder_class, self._id_count = get_encoder_class(model), model.id_count
+        self.unk_token, self.byte_fallback = model.unk_token, model.byte_fallback
+        self._may_drop = spec.may_drop
+        self.widths = measure_token_widths(spec) if with_widths else np.empty(0, np.int32)
+        if names is not None:
+            kept, numbers = {*names, model.unk_token}, {number for ids in spec.surroundings() for number in ids}
+            self.vocab = {token: number for token, number in model.ids.items() if token in kept or number in numbers}
+
+    @property
+    def id_count(self) -> int:
+        return self._id_count
+
+    @property
+    def is_built(self) -> bool:
+        return self._whole is None
+
+    def may_drop(self, gets_bytes: bool) -> bool:
+        return self._may_drop
+
+    def encoder(self, hidden: frozenset[int]) -> WordEncoder:
+        if self._whole:
+            self._encoder, self._whole = (hidden, build_word_encoder(self._whole, hidden)), None
+        if self._encoder is None or self._encoder[0] != hidden:
+            raise ValueError("a prepared model serves one choice of hidden ids")
+        return self._encoder[1]
+
+
+def measure_token_widths(spec: Spec) -> Int32s:
+    """The bytes of normalised text that each id stands for. Those of a word add up to the same, however it is cut."""
+    widths, (prefix, suffix), ids = np.zeros(spec.id_count, np.int32), spec.model.affixes, spec.model.ids
+    bare = [token.removeprefix(prefix).removesuffix(suffix) for token in ids] if prefix or suffix else ids
+    widths[list(ids.values())] = list(map(len, bare if spec.is_byte_level else map(str.encode, bare)))
+    if spec.model.byte_fallback:
+        widths[[ids[token] for token in BYTE_TOKENS if token in ids]] = 1
+    for token in spec.added_tokens:
+        widths[token.id] = len(token.content.encode())
+    return widths
 
 
 class Encoded(NamedTuple):
@@ -44,7 +93,7 @@ class Encoding(Protocol):
 
     def chunks(self, shard: Shard, batch_bytes: int, memory: int | None = None) -> Iterator[Chunk]: ...
 
-    def ledger(self, batch: Batch) -> Ledger: ...
+    def statistics(self, batch: Batch) -> Statistics: ...
 
     def encode(self, batch: Batch) -> Encoded: ...
 
@@ -101,8 +150,8 @@ class Encoder:
         """The shard's chunks, with long documents cut only where their ids cannot change."""
         return recut(self._pipeline, shard, batch_bytes, memory, BYTES_PER_BYTE)
 
-    def ledger(self, batch: Batch) -> Ledger:
-        return batch.ledger
+    def statistics(self, batch: Batch) -> Statistics:
+        return batch.statistics
 
     def encode(self, batch: Batch, as_text: Int64s | None = None) -> Encoded:
         """`as_text` is as for `Pipeline.split`."""
@@ -235,4 +284,4 @@ def _count_in_gaps(words: WordLayout, counts_bytes: bool, counts: Int64s) -> Non
             inside = low_bits(end - base) & ~low_bits(max(begin - base, 0))
             blank = bytes_between(words.text, base, _TAB, _RETURN) | bytes_equal(words.text, base, _SPACE)
             lost = words.gaps[base >> 6] & inside & ~blank
-            counts[section] += count_bits(lost if counts_bytes else lost & ~continuations(words.text, base))
+            counts[section] += count_bits(lost if counts_bytes else lost & ~mask_continuations(words.text, base))

@@ -15,8 +15,8 @@ from typing import Any
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution import worker
-from tokenmill.execution.job import Advance, Job, Shards, Task
 from tokenmill.execution.resources import Resources
+from tokenmill.execution.scheduler import Advance, Job, Shards, WorkerTask
 from tokenmill.execution.worker import guard_profiler
 from tokenmill.text.batch import Shard
 
@@ -113,7 +113,7 @@ class Cluster:
                     job.merge(_DaskResults(self, self._client, results, threads))
                     results = []
 
-    def _run_tasks(self, task: Task, groups: Sequence[Shards], advance: Advance) -> list[Any]:
+    def _run_tasks(self, task: WorkerTask, groups: Sequence[Shards], advance: Advance) -> list[Any]:
         """Finished futures, in order. When a worker dies its tasks run again, even those whose results it held."""
         client, name, reported = self._client, f"tokenmill-{uuid.uuid4().hex}", [0] * len(groups)
 

@@ -22,14 +22,21 @@ from typing import IO, Any, cast
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import MIB, PROCESS_BYTES, Resources
+from tokenmill.files.local import cache_folder, exclusively
 from tokenmill.jit import cache
 from tokenmill.jit.cache import reached_from
-from tokenmill.jit.decorators import find_kernels, kernels_in
 from tokenmill.jit.forks import delaying_forks
-from tokenmill.jit.kernels import PHASE, PLAIN_SWITCH, Kernel, fall_back_to_plain, is_plain, preparing
+from tokenmill.jit.kernels import (
+    PHASE,
+    PLAIN_SWITCH,
+    Kernel,
+    fall_back_to_plain,
+    find_kernels,
+    is_plain,
+    kernels_in,
+    preparing,
+)
 from tokenmill.jit.machine_code import Code, Level, usable_levels
-from tokenmill.storage.files import cache_folder
-from tokenmill.storage.locks import exclusively
 
 Answer = dict[str, Code] | str  # Code by its file's name, or why there is none.
 

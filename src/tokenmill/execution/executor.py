@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tokenmill import progress
-from tokenmill.execution.job import Advance, Job, Shards, fitted
-from tokenmill.execution.options import RunOptions
-from tokenmill.execution.resources import Resources
+from tokenmill.execution.resources import Resources, RunOptions
+from tokenmill.execution.scheduler import Advance, Job, Shards, resources_for_shards
 from tokenmill.text.batch import Shard
 
 
@@ -27,7 +26,7 @@ class _Threads:
         """There is no other process."""
 
     def run(self, job: Job, shards: Shards, advance: Advance) -> None:
-        job.run(shards, fitted(self.resources, shards), advance)
+        job.run(shards, resources_for_shards(self.resources, shards), advance)
 
 
 @contextmanager

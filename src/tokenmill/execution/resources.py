@@ -1,5 +1,6 @@
-"""How many threads and how much memory a job may use."""
+"""How a job runs: its threads, its memory budget and its cluster. None of them changes its result."""
 
+import ctypes
 import math
 import os
 import re
@@ -7,8 +8,13 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from tokenmill.errors import TokenmillError, UsageError, require_integer
+from tokenmill.errors import TokenmillError, UsageError, local_path, require_integer
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # The parameters of glibc's mallopt.
+_USUAL_BYTES = 128 << 10
+_KEPT_BYTES = 32 << 20  # The highest that glibc would go if left alone.
 
 MIB = 1 << 20
 PROCESS_BYTES = 250 * MIB  # The interpreter and its libraries, and a tokenizer of the usual size,
@@ -30,6 +36,25 @@ SPARE_PER_WRITE = 128 * MIB
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def keep_freed_memory(keep: bool) -> None:
+    """Dask tells its workers' allocator to return freed memory at once. Then every batch pays for its pages afresh.
+
+    This lifts that setting for the whole process, or puts it back. It does nothing where the setting was not made.
+    """
+    given = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
+    if sys.platform == "linux" and given.isdigit() and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_TRIM_THRESHOLD, 2 * _KEPT_BYTES if keep else int(given))
+        mallopt(_MMAP_THRESHOLD, _KEPT_BYTES if keep else _USUAL_BYTES)
+
+
+def release_freed_memory() -> None:
+    """Each thread's heap, and Arrow's, keep what was freed in them, where the next step of a job could not use it."""
+    if arrow := sys.modules.get("pyarrow"):
+        arrow.default_memory_pool().release_unused()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @dataclass(frozen=True)
@@ -62,7 +87,7 @@ class Resources:
             raise UsageError(f"--memory {memory!r} is less than tokenmill needs to run; give at least 400M")
         return cls(threads or available_cores(), budget)._limit_threads()
 
-    def holding(self, nbytes: int, what: str, later: int = 0) -> "Resources":
+    def reserve(self, nbytes: int, what: str, later: int = 0) -> "Resources":
         """Reserves memory for something large that the job keeps, such as a tokenizer, and returns what is left.
 
         Raises if that is too little, and names a budget that also has room for what the job will need `later`.
@@ -162,3 +187,18 @@ def _cgroup_values(controller: str, name: str) -> list[str]:
                 files = (_CGROUPS / controller / folder / name for folder in (own, *own.parents))
                 values += [file.read_text().strip() for file in files if file.exists()]
     return values
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    resources: Resources
+    cluster: Any = None  # A Dask scheduler's address, or a `distributed.Client`.
+    work_dir: Path | None = None
+
+    @classmethod
+    def of(
+        cls, threads: int | None, memory: int | str | None, cluster: Any = None, work_dir: object = None
+    ) -> "RunOptions":
+        """Checks what the user gave."""
+        folder = None if work_dir is None else local_path("work_dir", work_dir)
+        return cls(Resources.of(threads, memory), cluster, folder)

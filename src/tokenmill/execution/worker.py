@@ -16,9 +16,8 @@ from typing import Any
 import xxhash
 
 from tokenmill.errors import TokenmillError
-from tokenmill.execution.allocator import keep_freed_memory
-from tokenmill.execution.job import Task, fitted
-from tokenmill.execution.resources import MIN_MEMORY, available_memory
+from tokenmill.execution.resources import MIN_MEMORY, available_memory, keep_freed_memory
+from tokenmill.execution.scheduler import WorkerTask, resources_for_shards
 from tokenmill.version import __version__
 
 _unguarded = sys._current_frames
@@ -64,7 +63,7 @@ CODE_VERSION = _describe_code()  # Taken at import: a worker that outlives an up
 
 @dataclass
 class _Job:
-    task: Task
+    task: WorkerTask
     stopped: bool = False
     running: set[int] = field(default_factory=set)
 
@@ -139,7 +138,7 @@ def run_task(name: str, version: str, packed: bytes, number: int, shards: bytes)
     numbered, sizes = pickle.loads(shards)
     resources = replace(sizes, threads=1, memory=share, scratch=Path(worker.local_directory))
     try:
-        return job.task(numbered, fitted(resources, numbered), advance)
+        return job.task(numbered, resources_for_shards(resources, numbered), advance)
     finally:
         job.running.discard(number)
         worker.log_event(name, (number, done))

@@ -32,7 +32,7 @@ def write_documents(export: Export, split: str, text: Text) -> Json:
     longest = max(int(lengths.max()) for lengths in export.lengths(text))
     if longest > MAX_ROW:
         raise TokenmillError(f"a document of {longest:,} tokens is too long for a row; give --block-size")
-    export.resources.holding(ROW_BYTES * longest, f"without --block-size, a row of {longest:,} tokens")
+    export.resources.reserve(ROW_BYTES * longest, f"without --block-size, a row of {longest:,} tokens")
     rows = _write_split(export, split, _document_columns(export, text))
     if left_out := text.documents - rows:
         progress.note(f"left out {progress.format_count(left_out, 'document')} with no token to train on")

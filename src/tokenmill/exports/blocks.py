@@ -12,7 +12,7 @@ from tokenmill.dataset.mixing import Mix, sources_of
 from tokenmill.errors import UsageError
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.exports.writing import offsets_of
-from tokenmill.storage.files import writing
+from tokenmill.files.local import writing
 from tokenmill.store.columns import IDS, MASK
 from tokenmill.store.gathering import MAX_SPANS, Gatherer, Spans, group_by
 from tokenmill.store.reader import Documents
@@ -75,7 +75,7 @@ class BlockReader:
         """Converts each batch in turn, or refuses if the budget cannot hold one and `token_bytes` for each token."""
         stretches = min(self.size, sum(source.documents for source in self.sources))
         needed = (TOKEN_BYTES + token_bytes) * self.size + STRETCH_BYTES * stretches
-        resources = self._resources.holding(needed, f"a block of {self.size:,} tokens")
+        resources = self._resources.reserve(needed, f"a block of {self.size:,} tokens")
         gatherer = _Sources(self.sources, resources.threads)
         batches = min(max(resources.spare // SPARE_PER_BATCH, 1), GATHERED_BATCHES)
         with progress.phase("exporting", len(self._data), "blocks") as phase:

@@ -9,10 +9,8 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import Resources
-from tokenmill.exports.formats import FORMATS
-from tokenmill.exports.staging import Staging
-from tokenmill.exports.writing import Eos, Text, batch_lengths
-from tokenmill.spec.config import GENERIC_CLASS, Config
+from tokenmill.exports.writing import FORMATS, Eos, Staging, Text, batch_lengths
+from tokenmill.spec.definition import GENERIC_CLASS, Config
 from tokenmill.store.manifest import SPEC, TOKENIZER, is_plain_name
 from tokenmill.store.reader import Stream
 from tokenmill.store.store import Store

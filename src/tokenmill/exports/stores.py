@@ -16,12 +16,10 @@ from tokenmill.errors import TokenmillError, UsageError, require_choice, require
 from tokenmill.execution.resources import Resources
 from tokenmill.exports.blocks import BlockReader, Unpacked
 from tokenmill.exports.eos import choose_eos, require_same_eos, write_tokenizer
-from tokenmill.exports.formats import FORMATS
 from tokenmill.exports.interleaving import interleave
-from tokenmill.exports.staging import Staging, staging
-from tokenmill.exports.writing import TRAIN, VALIDATION, Export, Text
+from tokenmill.exports.writing import FORMATS, TRAIN, VALIDATION, Export, Staging, Text, staging
+from tokenmill.files.folders import Location
 from tokenmill.progress import format_count
-from tokenmill.storage.folders import Location
 from tokenmill.store.manifest import TOKENIZER
 from tokenmill.store.reader import Documents
 from tokenmill.store.store import Store

@@ -18,12 +18,12 @@ from tokenmill.errors import TokenmillError
 from tokenmill.exports.writing import Export, offsets_of
 from tokenmill.progress import format_count
 from tokenmill.spec.models import BYTE_TOKENS
-from tokenmill.spec.spelling import BYTE_OF
+from tokenmill.spec.steps import BYTE_OF
 from tokenmill.store.gathering import Spans, copy_spans
 from tokenmill.store.reader import Documents, Stream
 from tokenmill.store.store import Store
 from tokenmill.store.vocabulary import tokenizer_of
-from tokenmill.tokenizer.tokenizer import spec_of
+from tokenmill.tokenizer.tokenizer import get_spec
 from tokenmill.types import Array, Json
 
 ROWS = 1 << 14  # In a batch, at most.
@@ -35,7 +35,7 @@ def write_documents(export: Export, split: str, documents: Documents) -> Json:
     column = next(name for name in ("text" + "_" * count for count in range(len(kept) + 1)) if name not in kept)
     schema = pa.schema([(column, pa.large_string()), *map(documents.schema.field, kept)])
     longest = max(int(lengths.max()) for lengths in export.lengths(documents))
-    export.resources.holding(TOKEN_BYTES * longest, f"the text of a document of {longest:,} tokens")
+    export.resources.reserve(TOKEN_BYTES * longest, f"the text of a document of {longest:,} tokens")
     texts = _Texts(export, documents)
     with export.target.create(f"{split}.{export.to}") as file, closing(texts.read_batches(kept)) as batches:
         (_write_parquet if export.to == "parquet" else _write_jsonl)(file, schema, batches)
@@ -135,7 +135,7 @@ class _Texts:
 
     def _guess_token_bytes(self) -> list[bytes]:
         """As in a byte-level vocabulary, or else as in SentencePiece's."""
-        spec, spellings = spec_of(self._tokenizer), [b""] * self._documents.settings.vocab_size
+        spec, spellings = get_spec(self._tokenizer), [b""] * self._documents.settings.vocab_size
         is_byte_level = "Ġ" in spec.ids and "▁" not in spec.model.ids
         for token, number in spec.ids.items():
             if is_byte_level and BYTE_OF.keys() >= set(token):

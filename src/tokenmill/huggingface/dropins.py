@@ -10,9 +10,9 @@ from typing import Any
 import orjson
 
 from tokenmill import progress
-from tokenmill.counts.sources import as_sources
+from tokenmill.counts.counts import as_sources
 from tokenmill.errors import TokenmillError, UsageError, require_integer
-from tokenmill.execution.options import RunOptions
+from tokenmill.execution.resources import RunOptions
 from tokenmill.models.algorithms import MAX_VOCABULARY, Recipe
 from tokenmill.spec import library
 from tokenmill.spec.definition import Definition
@@ -20,7 +20,7 @@ from tokenmill.spec.models import BYTE_TOKENS, Model
 from tokenmill.spec.spec import AddedToken
 from tokenmill.spec.steps import Other, Step, map_steps
 from tokenmill.tokenizer.loading import read_tokenizer
-from tokenmill.tokenizer.tokenizer import spec_of
+from tokenmill.tokenizer.tokenizer import get_spec
 from tokenmill.training.base import complete_recipe, load_base, parse_special_tokens
 from tokenmill.training.train import TrainingOptions, train_tokenizer
 from tokenmill.types import Json
@@ -132,7 +132,7 @@ def train_from_iterator(
         live = tokenizer if {"normalizer", "pre_tokenizer"} & custom.keys() else None
         options = replace(options, usual_split="pipeline", live=live)
         trained = train_tokenizer(source, base, replace(recipe, reserved=reserved), options)
-    state = library.load(spec_of(trained).to_json()).__getstate__()
+    state = library.load(get_spec(trained).to_json()).__getstate__()
     as_text = tokenizer.encode_special_tokens
     with _without_custom_components(tokenizer):
         tokenizer.__setstate__(state)  # The only way to renumber its added tokens.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.errors import TokenmillError
 from tokenmill.tokenizer.correspondence import ROLES, correspondence
-from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, get_definition
 
 KEEP_TOKENS = "make the new tokenizer from the old one, with prune, extend or train(like=old)"
 
@@ -48,7 +48,7 @@ class Renumbering:
 
     def __init__(self, old: Tokenizer, new: Tokenizer, rows: int, new_rows: int) -> None:
         self.old, self.new, self.rows, self.new_rows = old, new, rows, new_rows
-        self.ids = correspondence(definition_of(old), definition_of(new))
+        self.ids = correspondence(get_definition(old), get_definition(new))
         self.shortened: set[str] = set()  # The settings that lose a token which the model can do without.
 
     def plan_settings(self, holder: Any) -> list[Assignment]:
@@ -135,7 +135,7 @@ class Renumbering:
 
     @cached_property
     def _new_pieces(self) -> dict[int, list[int]]:
-        return dict(enumerate(correspondence(definition_of(self.new), definition_of(self.old)).pieces))
+        return dict(enumerate(correspondence(get_definition(self.new), get_definition(self.old)).pieces))
 
     def _keep(self, name: str, before: Any, after: list[Any]) -> Any:
         """The items of `after` that are not None, or None if a list has lost them all."""

@@ -11,7 +11,7 @@ from tokenmill.huggingface.model_settings import KEEP_TOKENS, Renumbering
 from tokenmill.huggingface.model_weights import find_layers, plan_weights
 from tokenmill.tokenizer.check import PROBES
 from tokenmill.tokenizer.folder import MODEL_CONFIG
-from tokenmill.tokenizer.tokenizer import Tokenizer, spec_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, get_spec
 
 MAX_PADDING = 128  # Models pad their embeddings to a multiple of at most this.
 MAX_PADDING_SHARE = 1 / 16  # Large ones add spare rows too: Phi-2 has 905 of them among 51,200.
@@ -75,8 +75,8 @@ def _count_rows(model: Any, old: Tokenizer) -> int:
         "the model has now as `old`"
     )
     readable = max([rows, *(len(layer.weight) for layer in find_layers(model))])  # Mllama reads more than it writes.
-    added = spec_of(old).added
-    if any(index >= readable and token not in added for token, index in spec_of(old).ids.items()):
+    added = get_spec(old).added
+    if any(index >= readable and token not in added for token, index in get_spec(old).ids.items()):
         raise TokenmillError(mismatch)
     if rows - old.vocab_size > max(MAX_PADDING, rows * MAX_PADDING_SHARE):
         raise TokenmillError(
@@ -114,11 +114,11 @@ def _require_auto_tokenizer(config: Any, new: Tokenizer) -> None:
 
 def _find_difference(loaded: Any, new: Tokenizer) -> str | None:
     """How a tokenizer of `transformers` differs from `new`, on a few sentences and on the text of each token."""
-    reference = spec_of(new).in_library()
+    reference = get_spec(new).in_library()
     texts = [*PROBES, _DECOMPOSED, *reference.decode_batch([[index] for index in range(new.vocab_size)])]
     expected = reference.encode_batch(texts, add_special_tokens=False)
     for text, own, ids in zip(texts, expected, loaded(texts, add_special_tokens=False).input_ids, strict=True):
         if own.ids != ids:
             return f"give other ids for {text!r}"
-    extra = loaded.get_vocab().keys() - spec_of(new).ids.keys()
+    extra = loaded.get_vocab().keys() - get_spec(new).ids.keys()
     return f"add the token {min(extra)!r}" if extra else None

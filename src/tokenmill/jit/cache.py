@@ -19,10 +19,10 @@ import numpy as np
 import orjson
 import xxhash
 
+from tokenmill.files.cache_files import read_checked, try_write_checked
+from tokenmill.files.local import cache_folder, chosen_cache_folder
 from tokenmill.jit.machine_code import Code, Level, triple
 from tokenmill.jit.source import Signature, Source, names_in
-from tokenmill.storage.cache_files import read_checked, try_write_checked
-from tokenmill.storage.files import cache_folder, chosen_cache_folder
 from tokenmill.version import __version__
 
 SHIPPED = Path(__file__).with_name("shipped")  # Laid out as the cache is. Only a platform wheel has it.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from llvmlite import ir
 
-from tokenmill.jit.decorators import inline, operation
+from tokenmill.jit.kernels import inline, operation
 from tokenmill.types import Bytes
 
 if TYPE_CHECKING:

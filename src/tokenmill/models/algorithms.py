@@ -14,7 +14,7 @@ from tokenmill.text.strings import Strings
 from tokenmill.types import Array, Ids, Int64s
 
 if TYPE_CHECKING:
-    from tokenmill.split.pipeline import Pipeline
+    from tokenmill.pretokenize.pipeline import Pipeline
 
 MAX_VOCABULARY = (1 << 21) - 1  # Two ids and a rank share one 64-bit number.
 

@@ -4,11 +4,10 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.jit.decorators import inline, kernel
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.models.algorithms import Recipe
 from tokenmill.spec.models import Affixes
-from tokenmill.text.strings import Strings
-from tokenmill.text.utf8 import CODE_POINTS, read_character
+from tokenmill.text.strings import CODE_POINTS, Strings, read_character
 from tokenmill.types import Bytes, Int64s
 
 # A character's role in its word is a sum of these.

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import load8, unsigned
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.text.strings import Strings
 from tokenmill.types import Bytes, Int32s, Int64s
 

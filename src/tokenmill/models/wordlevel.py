@@ -4,7 +4,7 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TextError, TokenmillError
-from tokenmill.jit.decorators import uses
+from tokenmill.jit.kernels import uses
 from tokenmill.models.algorithms import Recipe, WordEncoder
 from tokenmill.spec.models import WordLevel
 from tokenmill.text.hashing import ABSENT, StringIndex

@@ -6,15 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.errors import TextError
-from tokenmill.jit.decorators import inline, kernel, uses
 from tokenmill.jit.intrinsics import load8
+from tokenmill.jit.kernels import inline, kernel, uses
 from tokenmill.models.algorithms import Decomposer, Recipe, WordEncoder
 from tokenmill.models.bpe import train as bpe
 from tokenmill.models.pruning import prune_in_rounds
 from tokenmill.models.trie import NONE, ROOT, Trie, build_trie, find_longest_prefix, find_node
 from tokenmill.spec.models import Bpe, WordPiece
-from tokenmill.text.strings import Strings
-from tokenmill.text.utf8 import is_continuation
+from tokenmill.text.strings import Strings, is_continuation
 from tokenmill.types import Array, Bytes, Ids, Int64s
 
 MAX_WORDS = bpe.MAX_WORDS

@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, Self
 
 from tokenmill.errors import TokenmillError
-from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.spec.steps import BYTE_CHARACTERS
 from tokenmill.types import Json
 
 MAX_ID = 2**31 - 1

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tokenmill.spec import steps
-from tokenmill.spec.config import GENERIC_CLASS, Config
-from tokenmill.spec.definition import Definition
+from tokenmill.spec.definition import GENERIC_CLASS, Config, Definition
 from tokenmill.spec.models import Bpe, Unigram, WordPiece, number_tokens
 from tokenmill.spec.spec import AddedToken, Spec
 from tokenmill.spec.steps import (

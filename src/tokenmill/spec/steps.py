@@ -2,6 +2,9 @@
 
 A step whose options tokenmill reads has a class here, with the name and the fields that it has in tokenizer.json.
 Any other step is an `Other`, which only carries its options to the library.
+
+Scanners work on compact text: plain bytes where the library has one character for each byte, and a space where it has
+a marker such as `▁`. A byte map gives each of the 256 bytes its replacement, and is applied only to distinct words.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +12,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from tokenmill.types import Json
+
+ByteMap = tuple[bytes, ...]
 
 SPACE = "▁"  # How SentencePiece writes a space.
 CHAIN_KEYS = ("normalizers", "pretokenizers", "processors", "decoders")
@@ -45,6 +50,24 @@ DEEPSEEK = (
         r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _WHITESPACE
     ).replace(r"\r\n", "\r\n"),
 )
+
+
+def _map_bytes_to_characters() -> str:
+    """Printable Latin-1 bytes stand for themselves, and the others take the code points from 256 on."""
+    spare = iter(range(256, 512))
+    return "".join(chr(byte if chr(byte).isprintable() and byte != ord(" ") else next(spare)) for byte in range(256))
+
+
+BYTE_CHARACTERS = _map_bytes_to_characters()
+TO_LATIN_1 = {ord(character): byte for byte, character in enumerate(BYTE_CHARACTERS)}  # For `str.translate`.
+BYTE_OF = {character: byte for byte, character in enumerate(BYTE_CHARACTERS)}
+
+AS_IS: ByteMap = tuple(bytes([byte]) for byte in range(256))
+BYTE_LEVEL: ByteMap = tuple(character.encode() for character in BYTE_CHARACTERS)
+
+
+def map_space_to(marker: str) -> ByteMap:
+    return tuple(marker.encode() if byte == b" " else byte for byte in AS_IS)
 
 
 class Regex(NamedTuple):

@@ -12,25 +12,32 @@ from tokenmill import progress
 from tokenmill.corpus.checking import NoRows
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.executor import execute, executor_for
-from tokenmill.execution.job import fitted
-from tokenmill.execution.options import RunOptions
+from tokenmill.execution.resources import RunOptions
+from tokenmill.execution.scheduler import resources_for_shards
+from tokenmill.files.folders import Folder, LocalFolder
 from tokenmill.spec.spec import Spec
-from tokenmill.storage.folders import Folder, LocalFolder
-from tokenmill.store import losses, reuse
+from tokenmill.store import reuse
 from tokenmill.store.job import StoreJob, encoder_for
 from tokenmill.store.manifest import MANIFEST, Manifest, StoreSettings, digest, shard_of
 from tokenmill.store.output import REPLACE, OutputFolder, schema_in
 from tokenmill.store.rechecking import recheck
 from tokenmill.store.reuse import Differs, Match
 from tokenmill.store.sources import Sources
-from tokenmill.store.statistics import combine_statistics, format_amount, sum_shards
+from tokenmill.store.statistics import (
+    CoverageError,
+    combine_statistics,
+    format_amount,
+    may_hide_loss,
+    require_coverage,
+    sum_shards,
+)
 from tokenmill.store.store import Store
 from tokenmill.store.writer import Checkpoint
 from tokenmill.types import Json
 from tokenmill.version import __version__
 
 if TYPE_CHECKING:
-    from tokenmill.encode.chat.renderer import Renderer
+    from tokenmill.chat.renderer import Renderer
 
 
 class Outcome(NamedTuple):
@@ -91,7 +98,7 @@ class StoreBuilder:
             difference = reuse.harmless_difference(store, self.tokenizer)
             reuse.require_same_options(found, self.settings)
             store.check_sizes()
-            if losses.may_hide_loss(store.manifest.statistics, self.spec):
+            if may_hide_loss(store.manifest.statistics, self.spec):
                 raise Differs("made before dropped characters were counted, with a tokenizer that loses text")
             if self.overwrite:
                 reuse.require_same_job(found, self.settings)
@@ -187,12 +194,12 @@ class StoreBuilder:
             job = self._make_job(output, dict(enumerate(checkpoints)), sources, base)
             if self.run.cluster is None:
                 with progress.phase("preparing"):
-                    job.encoder(shards, fitted(resources, dict(enumerate(shards))))
+                    job.encoder(shards, resources_for_shards(resources, dict(enumerate(shards))))
             try:
                 execute(executor, job, shards, {at for at, each in enumerate(checkpoints) if each.read}, "tokenizing")
                 added = sum_shards(checkpoints := list(job.checkpoints.values()), settings)
                 _require_usable(added, sources, is_added=bool(base))
-            except (losses.CoverageError, NoRows):
+            except (CoverageError, NoRows):
                 output.discard(base)
                 raise
             inputs = (existing.match.kept if existing else []) + sources.counted(grouped, checkpoints)
@@ -232,15 +239,15 @@ def _find_launch_time() -> float:
 def _require_usable(statistics: Json, sources: Sources, *, is_added: bool) -> None:
     """Fails if what a run stored is no use for training. What `is_added` to a store may be empty."""
     if not sources.skips:
-        losses.require_coverage(statistics)
+        require_coverage(statistics)
     if not (statistics["tokens"] or is_added):
         sources.require_passed(statistics)
         found = [progress.format_count(statistics["documents"], "document")]
         found += [f"{count:,} {kind}" for kind in ("empty", "skipped", "filtered") if (count := statistics.get(kind))]
         remedy = "run without --on-error skip to see why" if statistics["skipped"] else "check the files and --column"
-        raise losses.CoverageError(f"the corpus gives no tokens ({', '.join(found)}); {remedy}")
+        raise CoverageError(f"the corpus gives no tokens ({', '.join(found)}); {remedy}")
     if statistics.get("target_tokens") == 0 and not is_added:
-        raise losses.CoverageError(
+        raise CoverageError(
             "no conversation has an answer to train on; name the columns of the prompt and the answer (--column), "
             "check marks such as train or weight, or use --loss all to train on every token"
         )

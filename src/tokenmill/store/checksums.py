@@ -18,9 +18,8 @@ from isal.isal_zlib import crc32
 
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
-from tokenmill.storage.files import writing
-from tokenmill.storage.folders import Folder, LocalFolder
-from tokenmill.storage.mapping import mapped
+from tokenmill.files.folders import Folder, LocalFolder
+from tokenmill.files.local import mapped, writing
 from tokenmill.store.manifest import CHECKSUMS, INDEX, PartFile
 from tokenmill.types import Bytes, Json
 

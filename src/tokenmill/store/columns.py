@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.storage.folders import Folder
+from tokenmill.files.folders import Folder
 from tokenmill.store.checksums import STEP, ColumnWriter
 from tokenmill.types import Array, Int64s
 

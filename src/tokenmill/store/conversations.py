@@ -6,15 +6,15 @@ from contextlib import suppress
 from datetime import date
 
 from tokenmill import progress
+from tokenmill.chat.options import notices
+from tokenmill.chat.renderer import AS_TEXT, COUNT, EDGE, Renderer
+from tokenmill.chat.showing import format_example
 from tokenmill.corpus.options import BadRow
-from tokenmill.encode.chat.options import notices
-from tokenmill.encode.chat.renderer import AS_TEXT, COUNT, EDGE, Renderer
-from tokenmill.encode.chat.showing import format_example
 from tokenmill.errors import TokenmillError
+from tokenmill.files.folders import Folder
 from tokenmill.spec.spec import Spec
-from tokenmill.storage.folders import Folder
 from tokenmill.store.manifest import CHAT_RULES, JOB, MANIFEST, ChatSettings, settings_in, unseal
-from tokenmill.text.ledger import ADDED_STOPS, DROPPED_REASONING, SKIPPED_FOR
+from tokenmill.text.statistics import ADDED_STOPS, DROPPED_REASONING, SKIPPED_FOR
 from tokenmill.tokenizer.folder import CONFIG
 
 _MADE_UP = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "4"}]
@@ -45,20 +45,22 @@ def replace_template(files: dict[str, bytes], template: str) -> dict[str, bytes]
     return files | {CONFIG: f"{json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False)}\n".encode()}
 
 
-def describe_figures(ledger: Mapping[str, int]) -> Iterator[str]:
+def describe_figures(statistics: Mapping[str, int]) -> Iterator[str]:
     """Yields a line for each way in which the stored conversations are not simply the rows, as they were printed."""
-    causes = {name.removeprefix(SKIPPED_FOR): count for name, count in ledger.items() if name.startswith(SKIPPED_FOR)}
+    causes = {
+        name.removeprefix(SKIPPED_FOR): count for name, count in statistics.items() if name.startswith(SKIPPED_FOR)
+    }
     if causes:
-        causes["unreadable"] = ledger["skipped"] - sum(causes.values())
+        causes["unreadable"] = statistics["skipped"] - sum(causes.values())
         listed = ", ".join(f"{cause.replace('_', ' ')} {count:,}" for cause, count in causes.items() if count)
-        yield f"skipped {progress.format_count(ledger['skipped'], 'row')}, by cause: {listed}"
-    if dropped := ledger.get(DROPPED_REASONING):
+        yield f"skipped {progress.format_count(statistics['skipped'], 'row')}, by cause: {listed}"
+    if dropped := statistics.get(DROPPED_REASONING):
         yield (
             f"the chat template left out the reasoning of {progress.format_count(dropped, 'message')}; "
             "to train on it, use a template that prints it, or if this one prints the last turn's, "
             "give each turn a row of its own, with --loss last"
         )
-    if added := ledger.get(ADDED_STOPS):
+    if added := statistics.get(ADDED_STOPS):
         yield f"added a stop token to {progress.format_count(added, 'turn')}, where the chat template prints none"
 
 

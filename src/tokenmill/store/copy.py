@@ -12,8 +12,8 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import Resources
-from tokenmill.storage.files import writing
-from tokenmill.storage.folders import Folder, LocalFolder, Location, folder_at
+from tokenmill.files.folders import Folder, LocalFolder, Location, folder_at
+from tokenmill.files.local import writing
 from tokenmill.store.columns import COLUMNS, IDS, KEPT, MASK, ROW, TOKEN
 from tokenmill.store.inputs import Input
 from tokenmill.store.manifest import MANIFEST, holds_store

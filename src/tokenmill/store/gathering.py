@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.execution.threads import ordered_map
-from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import copy_bytes, unsigned
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.store.columns import MASK
 from tokenmill.store.manifest import CHECKSUMS
 from tokenmill.store.reader import Reader, Span, Stream

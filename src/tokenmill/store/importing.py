@@ -12,9 +12,9 @@ import xxhash
 from tokenmill import progress
 from tokenmill.encode.framing import Framing
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.files.folders import Folder, LocalFolder, Location, file_at, folder_at
+from tokenmill.files.local import cache_folder
 from tokenmill.spec.spec import Spec
-from tokenmill.storage.files import cache_folder
-from tokenmill.storage.folders import Folder, LocalFolder, Location, file_at, folder_at
 from tokenmill.store.checksums import write_checksums
 from tokenmill.store.copy import is_same_folder, staging
 from tokenmill.store.inputs import Input, relate
@@ -34,7 +34,7 @@ from tokenmill.store.output import OutputFolder
 from tokenmill.store.store import Store
 from tokenmill.store.writer import Checkpoint
 from tokenmill.tokenizer.folder import RECORD
-from tokenmill.tokenizer.tokenizer import Tokenizer, config_of, files_of, spec_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, files_of, get_config, get_spec
 from tokenmill.types import Array, Int64s
 
 RUN = 1 << 18  # Entries of an index that are read at once.
@@ -46,8 +46,8 @@ def import_megatron(
 ) -> Store:
     """Reads all ids once, to check them and to take their checksums. Without `out`, the store is kept in the cache."""
     pairs, loaded = list(map(_Pair, prefixes)), Tokenizer.load(tokenizer)
-    spec, files = spec_of(loaded), {name: content for name, content in files_of(loaded).items() if name != RECORD}
-    framing, checksums = Framing(spec, config_of(loaded)), {name: digest(files[name]) for name in sorted(files)}
+    spec, files = get_spec(loaded), {name: content for name, content in files_of(loaded).items() if name != RECORD}
+    framing, checksums = Framing(spec, get_config(loaded)), {name: digest(files[name]) for name in sorted(files)}
     corpus = digest(json.dumps([checksums, *(pair.version for pair in pairs)]).encode())
     folder = LocalFolder(cache_folder() / "imports" / corpus) if out is None else folder_at(out)
     if own := next(

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.storage.folders import Folder, LocalFolder
-from tokenmill.storage.remote import is_url
+from tokenmill.files.folders import Folder, LocalFolder
+from tokenmill.files.remote import is_url
 from tokenmill.types import Int64s
 
 UNLISTED = ""  # The `options` of an entry that stands for the documents of a store from before it listed its inputs.

@@ -12,19 +12,19 @@ from tokenmill.encode.encoder import BYTES_PER_BYTE, Encoder, Encoding
 from tokenmill.errors import TokenmillError
 from tokenmill.execution import scheduler
 from tokenmill.execution.compiling import expecting
-from tokenmill.execution.job import Advance, Held, Shards, Task
 from tokenmill.execution.resources import MIB, Resources
+from tokenmill.execution.scheduler import Advance, RemoteResults, Shards, WorkerTask
 from tokenmill.spec.spec import Spec
 from tokenmill.store.columns import COLUMNS, HASH, ROW
-from tokenmill.store.losses import require_shard_coverage
 from tokenmill.store.manifest import StoreSettings
 from tokenmill.store.output import OutputFolder
 from tokenmill.store.reader import Stream
+from tokenmill.store.statistics import require_shard_coverage
 from tokenmill.store.text_hashes import Fragment, FragmentHasher, hash_texts
 from tokenmill.store.token_counts import TokenCounter
 from tokenmill.store.writer import Checkpoint, ShardWriter, StoreWriter, read_checkpoint
 from tokenmill.text.batch import Batch, Chunk, Shard
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 from tokenmill.types import Int64s
 
 CACHE_BYTES = 210 * MIB  # For every four threads, which share one cache.
@@ -37,7 +37,7 @@ def encoder_for(spec: Spec, settings: StoreSettings, resources: Resources, guard
     """`guarded` are the tokens whose spellings inside conversations stay text."""
     cache_bytes = min(int(resources.spare * CACHE_SHARE), CACHE_BYTES * -(-resources.threads // 4))
     if settings.chat:
-        from tokenmill.encode.chat.encoder import ChatEncoder
+        from tokenmill.chat.encoder import ChatEncoder
 
         return ChatEncoder(spec, guarded, dtype=settings.dtype, cache_bytes=cache_bytes)
     return Encoder(
@@ -54,7 +54,7 @@ def encoder_for(spec: Spec, settings: StoreSettings, resources: Resources, guard
 class EncodedBatch:
     """What a store takes of a batch. Documents that an earlier run stored are only read, and have no `lengths`."""
 
-    read: Ledger
+    read: Statistics
     source_bytes: int
     file_ends: list[list[int]]  # For each file that ends in it, its documents and rows up to there.
     schema: Any  # Of the kept columns.
@@ -69,7 +69,9 @@ class EncodedBatch:
         rows = list(batch.file_ends)
         documents = rows if batch.passed is None else np.flatnonzero(batch.passed).searchsorted(rows).tolist()
         schema = None if batch.columns is None else batch.columns.schema
-        return cls(encoder.ledger(batch), batch.source_bytes, [*map(list, zip(documents, rows, strict=True))], schema)
+        return cls(
+            encoder.statistics(batch), batch.source_bytes, [*map(list, zip(documents, rows, strict=True))], schema
+        )
 
     @classmethod
     def encode(cls, batch: Batch, encoder: Encoding, counter: TokenCounter | None = None) -> "EncodedBatch":
@@ -90,7 +92,7 @@ class ShardPosition:
     """Follows a shard's batches in order, and fills in what depends on those before."""
 
     def __init__(self) -> None:
-        self.read, self._hasher = Ledger(), FragmentHasher()
+        self.read, self._hasher = Statistics(), FragmentHasher()
         self.file_ends: list[list[int]] = []
 
     def advance(self, batch: EncodedBatch) -> None:
@@ -137,10 +139,10 @@ class StoreJob:
         with StoreWriter(output.folder, output.job, settings.dtype, resources, output.first_shard) as store:
             scheduler.run_shards(shards, work_on, resources)
 
-    def task(self) -> Task:
+    def task(self) -> WorkerTask:
         return replace(self, checkpoints={})._run_on_worker
 
-    def merge(self, results: Held) -> None:
+    def merge(self, results: RemoteResults) -> None:
         for checkpoints in results.map(dict):
             self.checkpoints |= checkpoints
 

@@ -16,8 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.storage.files import cache_folder, writing
-from tokenmill.storage.folders import Folder
+from tokenmill.files.folders import Folder
+from tokenmill.files.local import cache_folder, writing
 from tokenmill.store.checksums import CheckedFile, ColumnWriter
 from tokenmill.store.manifest import digest
 from tokenmill.text.columns import conform, unify_schemas, without_labels

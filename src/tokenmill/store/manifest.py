@@ -10,7 +10,7 @@ import orjson
 import xxhash
 
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.folders import Folder
+from tokenmill.files.folders import Folder
 from tokenmill.types import Json
 from tokenmill.version import __version__
 

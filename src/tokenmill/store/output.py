@@ -11,9 +11,8 @@ import orjson
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
-from tokenmill.storage.files import PARTIAL_SUFFIX, cache_folder
-from tokenmill.storage.folders import Folder, LocalFolder
-from tokenmill.storage.locks import exclusively
+from tokenmill.files.folders import Folder, LocalFolder
+from tokenmill.files.local import PARTIAL_SUFFIX, cache_folder, exclusively
 from tokenmill.store.checksums import CheckedFile
 from tokenmill.store.columns import COLUMNS, IDS, KEPT
 from tokenmill.store.inputs import Input, inputs_bytes, parse_inputs

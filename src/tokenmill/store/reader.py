@@ -14,7 +14,7 @@ from tokenmill.store.checksums import Piece, clear_vector_state
 from tokenmill.store.columns import COLUMNS, DOCUMENT, HASH, IDS, KEPT, ROW
 from tokenmill.store.manifest import Part, StoreSettings, digest
 from tokenmill.store.store import Store
-from tokenmill.types import Array, Int64s, Json
+from tokenmill.types import Array, Int64s, Json, as_arrow
 
 REQUESTS = 16  # To a remote store, at once.
 MAX_GAP = 1 << 17  # Bytes. Downloading so many for nothing costs less than another request.
@@ -236,15 +236,6 @@ def _locate_rows(store: Store, part: Part, first: int, stop: int, names: Sequenc
     distinct = pa.Array.from_buffers(pa.string(), len(files), list(map(pa.py_buffer, buffers)))
     places = np.arange(len(starts)).repeat(np.diff(starts, append=len(rows)))
     return {SOURCE_ROW: as_arrow(rows), SOURCE_FILE: distinct.take(as_arrow(places))}
-
-
-def as_arrow(numbers: Int64s) -> Any:
-    """`pyarrow.array` would import pandas."""
-    import pyarrow as pa
-
-    return pa.Array.from_buffers(
-        pa.int64(), len(numbers), [None, pa.py_buffer(np.ascontiguousarray(numbers, np.int64))]
-    )
 
 
 class Stream:

@@ -23,7 +23,7 @@ from tokenmill.store.reuse import ANOTHER_CORPUS, Differs, Match, name_input
 from tokenmill.store.sources import Sources
 from tokenmill.store.store import Store
 from tokenmill.text.batch import Chunk
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 from tokenmill.types import Array
 
 RUN = 1 << 14
@@ -80,7 +80,7 @@ def _encode(sources: Sources, encoder: Encoding, resources: Resources) -> Genera
         is_large = sum(shard.size or 0 for shard in shards) > resources.batch_bytes
         yield from ordered_map(encode, chunks, resources.threads if is_large else 1)
         if not is_files:
-            yield EncodedBatch(Ledger(), 0, [[0, 0]], None)
+            yield EncodedBatch(Statistics(), 0, [[0, 0]], None)
 
 
 class _Comparison:

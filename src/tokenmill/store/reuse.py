@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tokenmill.corpus.files import File
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.folders import Folder
+from tokenmill.files.folders import Folder
 from tokenmill.store.inputs import UNLISTED, Input, resolve
 from tokenmill.store.manifest import MANIFEST, READER_RULES, SPEC, StoreSettings
 from tokenmill.store.sources import Sources

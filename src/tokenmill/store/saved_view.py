@@ -12,14 +12,11 @@ from typing import BinaryIO
 import numpy as np
 
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.files import cache_folder
-from tokenmill.storage.folders import Folder, LocalFolder, RemoteFolder, folder_at
-from tokenmill.storage.locks import exclusively
-from tokenmill.storage.mapping import mapped
-from tokenmill.store.cache import cached, content_of
+from tokenmill.files.folders import Folder, LocalFolder, RemoteFolder, folder_at
+from tokenmill.files.local import cache_folder, exclusively, mapped
 from tokenmill.store.manifest import LOCK, digest, holds_store
 from tokenmill.store.reader import Reader
-from tokenmill.store.store import Store
+from tokenmill.store.store import Store, cached, content_of
 from tokenmill.store.view import View, number_type
 from tokenmill.types import Bytes, Json
 from tokenmill.version import __version__

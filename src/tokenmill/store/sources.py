@@ -11,15 +11,14 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.corpus.content import format_of
 from tokenmill.corpus.corpus import Corpus, fingerprint_in, require_passed, shards_by_source, sources_of
-from tokenmill.corpus.files import File
-from tokenmill.corpus.formats import FORMATS
+from tokenmill.corpus.files import FORMATS, File
 from tokenmill.corpus.sources import Files, Source
 from tokenmill.execution.resources import Resources
 from tokenmill.store.inputs import Input
 from tokenmill.store.manifest import digest
 from tokenmill.store.writer import Checkpoint
 from tokenmill.text.batch import Shard
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 from tokenmill.types import Json
 
 
@@ -82,7 +81,7 @@ class Sources:
         return shards_by_source(self._sources, resources.shard_bytes, memory=resources.memory, check=check)
 
     def require_passed(self, statistics: Json) -> None:
-        require_passed(self._sources, Ledger.parse(statistics))
+        require_passed(self._sources, Statistics.parse(statistics))
 
     def counted(self, shards: list[Sequence[Shard]], checkpoints: list[Checkpoint]) -> list[Input]:
         """The inputs with their numbers of documents and rows, once all `shards` are stored."""

@@ -1,26 +1,28 @@
-"""The files of one finished store, each checked against the manifest as it is read."""
+"""The files of one finished store, each checked against the manifest as it is read, and files cached beside them."""
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import orjson
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.folders import Folder, LocalFolder, file_at
-from tokenmill.storage.mapping import mapped_files
-from tokenmill.storage.remote import is_web
-from tokenmill.store.cache import cached, content_of
+from tokenmill.files.cache_files import is_sound, map_content, write_checked
+from tokenmill.files.folders import Folder, LocalFolder, file_at
+from tokenmill.files.local import cache_folder, exclusively, mapped_files, remove_partial_files
+from tokenmill.files.remote import is_web
 from tokenmill.store.checksums import STEP, CheckedFile, DamageError, Piece, locate_checksums, write_checksums
 from tokenmill.store.columns import COLUMNS, IDS, KEPT, ROW
 from tokenmill.store.inputs import Input, Origins, find_moved, parse_inputs
 from tokenmill.store.manifest import (
+    CACHE,
     CHECKSUMS,
     INDEX,
     JOB,
@@ -41,6 +43,31 @@ CHECKED_AT_OPEN = 2048  # A store of more parts has each checked at its first us
 MAX_SUBFOLDERS = 20  # That are searched for stores, to improve an error.
 
 _PARQUET = COLUMNS[KEPT].suffix
+
+
+def cached(folder: Folder, name: str, write: Callable[[BinaryIO], object]) -> Path:
+    """The file `name`, which must say all that its content depends on. One process writes it, while others wait."""
+    inside = folder.path / CACHE / name if isinstance(folder, LocalFolder) else None
+    if inside and is_sound(inside):
+        return inside
+    path = cache_folder() / "stores" / name
+    if is_sound(path):
+        return path
+    if inside and os.access(inside.parent if inside.parent.exists() else inside.parent.parent, os.W_OK):
+        path = inside
+    with exclusively(path.with_name(f"{name}.lock"), path):
+        if not is_sound(path):
+            remove_partial_files(path)
+            write_checked(path, write)
+    return path
+
+
+def content_of(path: Path) -> Bytes:
+    """What was written to a cached file, mapped into memory."""
+    try:
+        return map_content(path)
+    except OSError as error:
+        raise TokenmillError(f"cannot read {path}: {error.strerror}; open the store again") from error
 
 
 class Store:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import load8, load64, low_bits, shift_right, wrapping_add, wrapping_multiply
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.text.batch import Batch
 from tokenmill.types import Array, Bytes, Int64s
 

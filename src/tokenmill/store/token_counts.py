@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.encode.encoder import Encoded
-from tokenmill.jit.decorators import kernel
 from tokenmill.jit.intrinsics import BLOCK, count_bits, low_bits
+from tokenmill.jit.kernels import kernel
 from tokenmill.store.manifest import StoreSettings
 from tokenmill.store.statistics import CHARACTERS, DROPPED
 from tokenmill.text.batch import Batch
-from tokenmill.text.bits import continuations
+from tokenmill.text.bits import mask_continuations
 from tokenmill.text.strings import Strings
 from tokenmill.types import Bytes, Int64s
 
@@ -63,4 +63,4 @@ def _subtract_continuations(text: Bytes, offsets: Int64s, counts: Int64s) -> Non
     for document in range(len(counts)):
         end = offsets[document + 1]
         for position in range(offsets[document], end, BLOCK):
-            counts[document] -= count_bits(continuations(text, position) & low_bits(min(end - position, BLOCK)))
+            counts[document] -= count_bits(mask_continuations(text, position) & low_bits(min(end - position, BLOCK)))

@@ -15,14 +15,13 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.files import cache_folder, writing
-from tokenmill.storage.mapping import mapped
-from tokenmill.store.cache import cached, content_of
+from tokenmill.files.local import cache_folder, mapped, writing
 from tokenmill.store.columns import IDS
 from tokenmill.store.gathering import MAX_SPANS, STRIDE, Gatherer, Spans, ViewIndex, locate, read_nearby
 from tokenmill.store.manifest import digest
-from tokenmill.store.reader import Documents, Reader, Span, as_arrow, in_runs
-from tokenmill.types import Array, Int64s, Json
+from tokenmill.store.reader import Documents, Reader, Span, in_runs
+from tokenmill.store.store import cached, content_of
+from tokenmill.types import Array, Int64s, Json, as_arrow
 
 RUN = 1 << 16  # The documents that are looked at together. Their arrays stay in the processor's cache.
 SMALL = 1 << 10  # A view of so few documents needs no file, neither to be read nor to be pickled.

@@ -8,7 +8,7 @@ import orjson
 
 from tokenmill import progress
 from tokenmill.errors import UsageError
-from tokenmill.storage.folders import folder_at
+from tokenmill.files.folders import folder_at
 from tokenmill.store.manifest import SPEC, is_plain_name
 from tokenmill.store.store import Store
 

@@ -14,9 +14,9 @@ import xxhash
 
 from tokenmill.execution.resources import Resources
 from tokenmill.execution.threads import Pool
-from tokenmill.storage.direct import Buffers, DirectWriter
-from tokenmill.storage.files import writing
-from tokenmill.storage.folders import Folder
+from tokenmill.files.direct import Buffers, DirectWriter
+from tokenmill.files.folders import Folder
+from tokenmill.files.local import writing
 from tokenmill.store.checksums import CheckedFile, ColumnWriter, locate_checksums
 from tokenmill.store.columns import COLUMNS, IDS, KEPT, TOKEN
 from tokenmill.store.manifest import (

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tokenmill.text.ledger import Ledger
+from tokenmill.text.statistics import Statistics
 from tokenmill.text.strings import Strings
 from tokenmill.types import Array
 
@@ -46,10 +46,10 @@ class Batch:
         return len(self.documents) - self.continues if self.passed is None else len(self.passed)
 
     @property
-    def ledger(self) -> Ledger:
+    def statistics(self) -> Statistics:
         documents, empty = len(self.documents) - self.continues, int((self.documents.lengths == 0).sum())
         counts = documents, self.size, empty - self.skipped, self.skipped, self.replaced
-        return Ledger(*counts, self.guessed, filtered=self.rows_read - documents)
+        return Statistics(*counts, self.guessed, filtered=self.rows_read - documents)
 
     def split_at(self, count: int) -> tuple["Batch", "Batch"]:
         """Cuts a batch of whole documents after `count` of them. Rows that were rejected at the cut go to the rest.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline
 from tokenmill.jit.intrinsics import BLOCK, bytes_between, low_bits, lowest_bit, shift_right, unsigned, wrapping_add
+from tokenmill.jit.kernels import inline
 from tokenmill.types import Bits, Bytes
 
 
@@ -70,7 +70,7 @@ def extend_runs(seeds: int, through: int) -> int:
 
 
 @inline
-def continuations(text: Bytes, position: int) -> int:
+def mask_continuations(text: Bytes, position: int) -> int:
     """The bytes of a block that do not start a character."""
     return bytes_between(text, position, 0x80, 0xBF)
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel, operation
 from tokenmill.jit.intrinsics import (
     BLOCK,
     copy16,
@@ -27,6 +26,7 @@ from tokenmill.jit.intrinsics import (
     store64,
     store_widened,
 )
+from tokenmill.jit.kernels import inline, kernel, operation
 from tokenmill.text.bits import has_bit
 from tokenmill.text.strings import Strings
 from tokenmill.types import Bits, Bytes, Int32s, Int64s

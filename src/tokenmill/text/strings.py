@@ -1,4 +1,4 @@
-"""Many strings in one buffer: documents, words and vocabularies all travel this way."""
+"""Many strings of valid UTF-8 in one buffer, as documents, words and vocabularies travel, and their characters."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,12 +6,50 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokenmill.jit.decorators import kernel
-from tokenmill.jit.intrinsics import copy_bytes, prefetch
+from tokenmill.jit.intrinsics import copy_bytes, load8, prefetch
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.types import Array, Bytes, Int64s
+
+CODE_POINTS = 0x110000
 
 PADDING = 128  # Vector loads and blind stores may run this far past the last byte.
 _PREFETCH_DISTANCE = 16
+
+
+@inline
+def is_continuation(byte: int) -> bool:
+    return byte & 0xC0 == 0x80
+
+
+@inline
+def character_width(lead: int) -> int:
+    return 1 + (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0)
+
+
+@inline
+def read_character(text: Bytes, position: int) -> tuple[int, int]:
+    """The code point that starts at `position`, and its width in bytes.
+
+    The lead byte tells the width, and each later byte adds six bits: "é" is 110_00011 10_101001, so 00011_101001.
+    """
+    lead = load8(text, position)
+    if lead < 0x80:
+        return lead, 1
+    tail = load8(text, position + 1) & 0x3F
+    if lead < 0xE0:
+        return (lead & 0x1F) << 6 | tail, 2
+    tail = tail << 6 | load8(text, position + 2) & 0x3F
+    if lead < 0xF0:
+        return (lead & 0x0F) << 12 | tail, 3
+    return (lead & 0x07) << 18 | tail << 6 | load8(text, position + 3) & 0x3F, 4
+
+
+@inline
+def character_start(text: Bytes, position: int) -> int:
+    """The start of the character that holds the byte at `position`."""
+    while is_continuation(load8(text, position)):
+        position -= 1
+    return position
 
 
 def padded(size: int) -> Bytes:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import copy16, copy_bytes, load8, prefetch, rarely, unsigned
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.text.hashing import (
     BEGINS,
     FIRST,

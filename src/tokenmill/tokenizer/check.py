@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.execution.allocator import release_freed_memory
+from tokenmill.execution.resources import release_freed_memory
 from tokenmill.spec import library
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, number_tokens

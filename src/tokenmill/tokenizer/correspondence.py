@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import BYTE_CHARACTERS, BYTE_OF
-from tokenmill.spec.steps import SPACE, Metaspace, Replace, flatten
+from tokenmill.spec.steps import BYTE_CHARACTERS, BYTE_OF, SPACE, Metaspace, Replace, flatten
 
 ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask")
 _BYTE_TOKENS = {token: bytes([byte]) for byte, token in enumerate(BYTE_TOKENS)}

@@ -16,8 +16,8 @@ import orjson
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
+from tokenmill.files.local import atomic_file, remove_partial_files, writing
 from tokenmill.spec.definition import Definition
-from tokenmill.storage.files import atomic_file, remove_partial_files, writing
 from tokenmill.types import Json
 
 VERSION = 1

@@ -13,16 +13,15 @@ import orjson
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.files.remote import shown
 from tokenmill.spec import library
-from tokenmill.spec.config import GENERIC_CLASS, GENERIC_CLASSES, SENTENCEPIECE_RULES, Config
-from tokenmill.spec.definition import Definition
+from tokenmill.spec.definition import GENERIC_CLASS, GENERIC_CLASSES, SENTENCEPIECE_RULES, Config, Definition
 from tokenmill.spec.library import split_words
 from tokenmill.spec.models import Bpe
 from tokenmill.spec.presets import BERT_INPUTS, build_byte_level
 from tokenmill.spec.reading import read_spec
 from tokenmill.spec.spec import AddedToken, SentencePieceRules, Spec
 from tokenmill.spec.steps import QWEN2, QWEN3_5, SPACE, ByteLevel, Metaspace, Other, chain
-from tokenmill.storage.remote import shown
 from tokenmill.tokenizer import folder as files
 from tokenmill.tokenizer.convert import from_tiktoken, gguf_file
 from tokenmill.tokenizer.folder import (

@@ -12,16 +12,16 @@ from typing import Any
 
 import xxhash
 
-from tokenmill.encode.prepared import PreparedModel
+from tokenmill.encode.encoder import PreparedModel
 from tokenmill.execution.resources import Resources
+from tokenmill.files.cache_files import read_checked, try_write_checked
+from tokenmill.files.local import cache_folder
 from tokenmill.spec import library
-from tokenmill.spec.config import Config
+from tokenmill.spec.definition import Config
 from tokenmill.spec.spec import Spec
-from tokenmill.storage.cache_files import read_checked, try_write_checked
-from tokenmill.storage.files import cache_folder
 from tokenmill.tokenizer.folder import NEW_TOKENS, OLD_IDS, RECORD, VOCABULARY, read_bytes
 from tokenmill.tokenizer.loading import locate, warn_class_difference
-from tokenmill.tokenizer.tokenizer import Tokenizer, config_of, files_of, spec_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, files_of, get_config, get_spec
 
 CACHED_FROM_BYTES = 256 << 10  # Of a tokenizer.json. A smaller one loads as quickly as the cache does.
 MAX_CACHED = 16
@@ -52,7 +52,7 @@ class PreparedTokenizer:
 def load_within(source: Any, resources: Resources) -> tuple[Tokenizer, Resources]:
     """The tokenizer, and what it leaves of `resources`. One that would not fit is refused before it is parsed."""
     place, needed = estimate_loading(source)
-    resources = resources.holding(needed, f"the tokenizer {source}") if needed else resources
+    resources = resources.reserve(needed, f"the tokenizer {source}") if needed else resources
     return Tokenizer.load(place), resources
 
 
@@ -76,9 +76,9 @@ def prepare_tokenizer(
     if path and (content := read_checked(path)):
         found: PreparedTokenizer = pickle.loads(content)
         warn_class_difference(found.spec, found.config, file)
-        return found, resources.holding(2 * path.stat().st_size, f"the tokenizer {source}")
+        return found, resources.reserve(2 * path.stat().st_size, f"the tokenizer {source}")
     tokenizer, resources = load_within(source, resources)
-    spec, config, files = spec_of(tokenizer), config_of(tokenizer), files_of(tokenizer)
+    spec, config, files = get_spec(tokenizer), get_config(tokenizer), files_of(tokenizer)
     del files[RECORD]  # How a tokenizer came about does not make it another one.
     if path:
         spec = replace(spec, model=PreparedModel(spec, [*map(str, names), *spec.added], with_widths=chat))

@@ -12,15 +12,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tokenmill.encode.framing import Framing
+from tokenmill.encode.framing import Framing, Parsed, ParseSpecial, apply_parse_special, check_parse_special
 from tokenmill.encode.short import MAX_CHARACTERS, ShortEncoder
-from tokenmill.encode.specials import Parsed, ParseSpecial, apply_parse_special, parsed_specials
 from tokenmill.errors import TokenmillError, UsageError, local_path
 from tokenmill.execution.resources import BATCH_BYTES, Resources
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.forks import delaying_forks
-from tokenmill.spec.config import Config
-from tokenmill.spec.definition import Definition
+from tokenmill.spec.definition import Config, Definition
 from tokenmill.spec.library import is_failure
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, Unigram
 from tokenmill.spec.spec import Spec
@@ -183,18 +181,18 @@ class Tokenizer:
         return f"<tokenmill.Tokenizer: {self._definition.spec.model.name}, {self.vocab_size:,} tokens>"
 
     def _parsed(self, parse_special: object) -> Parsed:
-        return parsed_specials(self._definition.spec, parse_special)
+        return check_parse_special(self._definition.spec, parse_special)
 
 
-def definition_of(tokenizer: Tokenizer) -> Definition:
+def get_definition(tokenizer: Tokenizer) -> Definition:
     return tokenizer._definition
 
 
-def spec_of(tokenizer: Tokenizer) -> Spec:
+def get_spec(tokenizer: Tokenizer) -> Spec:
     return tokenizer._definition.spec
 
 
-def config_of(tokenizer: Tokenizer) -> Config:
+def get_config(tokenizer: Tokenizer) -> Config:
     return tokenizer._definition.config
 
 

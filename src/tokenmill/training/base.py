@@ -18,9 +18,9 @@ from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Model, Unigram, number_tokens
 from tokenmill.spec.presets import PRESETS, preset
 from tokenmill.spec.spec import FLAGS, AddedToken
-from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.spec.steps import BYTE_CHARACTERS
 from tokenmill.tokenizer.loading import read_tokenizer
-from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, get_definition
 from tokenmill.types import Json
 
 _SPARE = "<|reserved_special_token_{}|>"  # As Llama 3 spells them.
@@ -32,7 +32,7 @@ def load_base(like: Any) -> Definition:
     if isinstance(like, str) and like in PRESETS:
         base = preset(like)
     else:
-        base = definition_of(like) if isinstance(like, Tokenizer) else read_tokenizer(like, as_base=True)
+        base = get_definition(like) if isinstance(like, Tokenizer) else read_tokenizer(like, as_base=True)
     return base.as_base()
 
 
@@ -192,7 +192,7 @@ def _require_valid_jinja(template: str, place: str) -> None:
     """A slip would otherwise show only when the finished tokenizer meets its first conversation."""
     from jinja2 import TemplateSyntaxError
 
-    from tokenmill.encode.chat.sandbox import Sandbox
+    from tokenmill.chat.sandbox import Sandbox
 
     try:
         Sandbox(datetime.now(UTC)).from_string(template)

@@ -6,21 +6,19 @@ from collections.abc import Iterable
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.counts.counts import Counts, WordSettings, get_settings
+from tokenmill.counts.counts import Counts, Sources, WordSettings, get_settings
 from tokenmill.counts.mixture import count_mixture
 from tokenmill.counts.runs import WordCounts
-from tokenmill.counts.sources import Sources
 from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import UsageError
 from tokenmill.execution.compiling import expecting
-from tokenmill.jit.decorators import uses
+from tokenmill.jit.kernels import uses
 from tokenmill.models.algorithms import get_encoder_class, get_pruner, get_trainer
 from tokenmill.models.alphabet import ROLES, add_affixes, count_characters, rank_characters
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import BYTE_TOKENS, Model, WordPiece
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import BYTE_CHARACTERS
-from tokenmill.spec.steps import SPACE, Other
+from tokenmill.spec.steps import BYTE_CHARACTERS, SPACE, Other
 from tokenmill.tokenizer.check import check
 from tokenmill.tokenizer.tokenizer import Tokenizer
 from tokenmill.training.selection import Stage, estimate_keeping, require_memory

@@ -13,8 +13,7 @@ from tokenmill.counts.mixture import WordsExceedMemory
 from tokenmill.counts.runs import WordCounts
 from tokenmill.counts.sampling import PrioritySample
 from tokenmill.errors import TokenmillError
-from tokenmill.execution.allocator import release_freed_memory
-from tokenmill.execution.resources import MIB, Resources
+from tokenmill.execution.resources import MIB, Resources, release_freed_memory
 from tokenmill.models.algorithms import Recipe, get_trainer
 from tokenmill.progress import format_count
 from tokenmill.spec.definition import Definition
@@ -136,7 +135,7 @@ def load_base_within(like: Any, resources: Resources) -> tuple[Definition, Resou
 
 def _reserve_for_tokenizer(source: Any, cost: int, resources: Resources) -> Resources:
     later = _CHECKING_PER_LOADING * cost + _DEFAULT_WORDS_BYTES
-    return resources.holding(cost, f"the tokenizer {source}", later) if cost else resources
+    return resources.reserve(cost, f"the tokenizer {source}", later) if cost else resources
 
 
 def require_memory(stages: Sequence[Stage], resources: Resources) -> None:

@@ -10,20 +10,19 @@ from itertools import pairwise
 import numpy as np
 
 from tokenmill.corpus.corpus import fingerprint_of
-from tokenmill.counts.counts import Counts, WordSettings
-from tokenmill.counts.sources import Sources
+from tokenmill.counts.counts import Counts, Sources, WordSettings
 from tokenmill.counts.weights import is_number
 from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import UsageError
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.jit.decorators import uses
+from tokenmill.jit.kernels import uses
 from tokenmill.models.algorithms import Recipe, WordEncoder
 from tokenmill.models.bpe.train import fit, merge_more
+from tokenmill.pretokenize.regex.steps import SplitAtMatches
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import SUPERWORDS, ByteLevel, Regex, Split, chain, flatten
-from tokenmill.split.regex.steps import SplitAtMatches
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.training.selection import Stage, estimate_training

@@ -12,17 +12,15 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.counts.counter import Inspect
-from tokenmill.counts.counts import SPLITS, Counts, WordSettings, get_settings, get_statistics, iter_tallies
+from tokenmill.counts.counts import SPLITS, Counts, Sources, WordSettings, get_settings, get_statistics, iter_tallies
 from tokenmill.counts.mixture import Mixture, count_mixture
 from tokenmill.counts.runs import WordCounts
 from tokenmill.counts.sampling import PrioritySample
-from tokenmill.counts.sources import Sources
 from tokenmill.counts.weights import Weighting
 from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import local_path, require_choice, require_integer
 from tokenmill.execution.compiling import expecting
-from tokenmill.execution.options import RunOptions
-from tokenmill.execution.resources import MIB, Resources
+from tokenmill.execution.resources import MIB, Resources, RunOptions
 from tokenmill.execution.threads import ordered_map
 from tokenmill.models.algorithms import (
     Parity,
@@ -36,12 +34,12 @@ from tokenmill.models.algorithms import (
 from tokenmill.models.alphabet import choose_alphabet, count_characters
 from tokenmill.models.bpe.parity import ParityMerger
 from tokenmill.models.bpe.train import train_with_byte_fallback
+from tokenmill.pretokenize.word_rules import MAX_TOKEN_LENGTH
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import BYTE_CHARACTERS, TO_LATIN_1
-from tokenmill.split.word_rules import MAX_TOKEN_LENGTH
-from tokenmill.text.utf8 import CODE_POINTS
+from tokenmill.spec.steps import BYTE_CHARACTERS, TO_LATIN_1
+from tokenmill.text.strings import CODE_POINTS
 from tokenmill.tokenizer.check import check
 from tokenmill.tokenizer.folder import check_output
 from tokenmill.tokenizer.tokenizer import Tokenizer

@@ -14,18 +14,17 @@ from typing import Any
 
 from tokenmill.corpus.choosing import choose
 from tokenmill.corpus.chunks import AnyChunk, skipped_row
+from tokenmill.corpus.columns import SourceColumn
 from tokenmill.corpus.compression import unpacked
 from tokenmill.corpus.content import Content
 from tokenmill.corpus.files import File, FileRange
-from tokenmill.corpus.opening import open_seekable
 from tokenmill.corpus.options import ReadState
-from tokenmill.corpus.source_column import SourceColumn
-from tokenmill.corpus.streams import POISON, Stream
+from tokenmill.corpus.streams import POISON, Stream, open_seekable
 from tokenmill.corpus.tree import Tree
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.reservations import current_reservation
 from tokenmill.progress import format_count
-from tokenmill.text.ledger import LEFT_OUT
+from tokenmill.text.statistics import LEFT_OUT
 
 READ_AHEAD = 1 << 20  # Of a remote archive.
 

@@ -13,10 +13,10 @@ from tokenmill.corpus.columns import is_one_value
 from tokenmill.corpus.options import BadRow, ColumnPath, ReadState
 from tokenmill.corpus.readers import arrow_columns
 from tokenmill.corpus.readers.arrow_columns import WINDOW_ROWS, Rows
-from tokenmill.corpus.readers.fields import Selection, as_arrow
+from tokenmill.corpus.readers.fields import Selection
 from tokenmill.corpus.readers.rows import RowReader
 from tokenmill.text.strings import offsets_of
-from tokenmill.types import Int64s
+from tokenmill.types import Int64s, as_arrow
 
 PYTHON_ROWS = 128  # The rows that become Python values at a time.
 

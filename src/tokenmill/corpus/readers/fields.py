@@ -23,7 +23,7 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.text.batch import Batch
 from tokenmill.text.columns import LONG_INTEGER, label_columns, unify_types
 from tokenmill.text.strings import PADDING, Strings, padded
-from tokenmill.types import Array, Bytes, Int64s
+from tokenmill.types import Array, Bytes, Int64s, as_arrow
 
 _SCALARS = {type(None): pa.null(), str: pa.string(), float: pa.float64(), bool: pa.bool_(), bytes: pa.binary()}
 _OF_JSON = (pa.null(), pa.string(), pa.bool_(), pa.int64(), pa.float64(), LONG_INTEGER)  # By the kernel's kinds.
@@ -329,11 +329,6 @@ def without_stale_views(array: Any) -> Any:
     cleared = pa.py_buffer(views[array.offset :] * valid[:, None])
     bitmap = pa.py_buffer(np.packbits(valid, bitorder="little"))
     return pa.Array.from_buffers(array.type, len(array), [bitmap, cleared, *array.buffers()[2:]])
-
-
-def as_arrow(numbers: Int64s) -> Any:
-    """`pa.array` would import pandas."""
-    return pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(np.ascontiguousarray(numbers))])
 
 
 def null_columns(names: Sequence[str], count: int) -> Any:

@@ -20,7 +20,7 @@ from tokenmill.corpus.report import joined, reported
 from tokenmill.corpus.scanning import find_invalid
 from tokenmill.corpus.sources import already_read, digest_of
 from tokenmill.errors import TokenmillError
-from tokenmill.jit.decorators import uses
+from tokenmill.jit.kernels import uses
 from tokenmill.text.batch import Chunk, Shard
 
 DIGEST_BATCH_BYTES = 1 << 21  # Changing it changes the fingerprints of long documents.

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.corpus.scanning import holds_at, is_utf8
-from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_between,
@@ -23,6 +22,7 @@ from tokenmill.jit.intrinsics import (
     read_ahead,
     store64,
 )
+from tokenmill.jit.kernels import inline, kernel, subroutine
 from tokenmill.types import Bytes, Int64s
 
 DOUBT = -1

@@ -35,7 +35,7 @@ from tokenmill.corpus.report import parse_all
 from tokenmill.corpus.scanning import find_separators
 from tokenmill.corpus.streams import Stream
 from tokenmill.execution.reservations import current_reservation
-from tokenmill.jit.decorators import uses
+from tokenmill.jit.kernels import uses
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import PADDING, Strings, padded
 from tokenmill.types import Bytes, Int64s

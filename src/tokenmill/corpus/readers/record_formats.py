@@ -24,7 +24,7 @@ from tokenmill.corpus.readers.text import text_chunks
 from tokenmill.corpus.scanning import copy_records, find_separators
 from tokenmill.corpus.streams import PIECE_BYTES, POISON, Stream
 from tokenmill.errors import TokenmillError
-from tokenmill.jit.decorators import uses
+from tokenmill.jit.kernels import uses
 
 RECORD_END = b"\xfe\xfd\xf9\xfc\xfa\xfb\xf8\xf7"  # No UTF-8 has any of these bytes. Positions count the first.
 WET_FIELDS = {

@@ -13,12 +13,11 @@ import pyarrow as pa
 from tokenmill.corpus.chunks import AnyChunk, skipped_row
 from tokenmill.corpus.content import Content
 from tokenmill.corpus.files import File
-from tokenmill.corpus.opening import open_seekable
 from tokenmill.corpus.options import ColumnPath
 from tokenmill.corpus.readers.arrow_rows import TableRows
-from tokenmill.corpus.streams import Stream
+from tokenmill.corpus.streams import Stream, open_seekable
 from tokenmill.errors import TokenmillError
-from tokenmill.storage.files import cache_folder, writing
+from tokenmill.files.local import cache_folder, writing
 
 FAILURES = (pa.ArrowException, OSError, UnicodeDecodeError)
 PAGES = "pages"  # The purpose of these readers' reservations.

@@ -22,7 +22,7 @@ from tokenmill.corpus.scanning import find_invalid
 from tokenmill.corpus.sources import digest_of
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import BATCH_BYTES
-from tokenmill.jit.decorators import uses
+from tokenmill.jit.kernels import uses
 from tokenmill.text.batch import Chunk, Shard
 from tokenmill.text.strings import offsets_of
 

@@ -13,7 +13,7 @@ from tokenmill.corpus.options import ReadState
 from tokenmill.corpus.records import Position, Records, cut_records, line_end
 from tokenmill.corpus.scanning import copy_records, find_separators
 from tokenmill.corpus.streams import Stream
-from tokenmill.jit.decorators import uses
+from tokenmill.jit.kernels import uses
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings, padded
 

@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import least_of, low_bits, prefetch, unsigned
+from tokenmill.jit.kernels import inline, kernel, subroutine
 from tokenmill.models.bpe.ranks import NO_RANK, NO_SYMBOL, Ranks, find_rank, find_slot, pack_key, read_rank
 from tokenmill.types import Int32s, Int64s
 

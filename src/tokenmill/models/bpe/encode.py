@@ -11,16 +11,16 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TextError, TokenmillError
-from tokenmill.jit.decorators import kernel, uses
 from tokenmill.jit.intrinsics import BLOCK, load8, load64
+from tokenmill.jit.kernels import kernel, uses
 from tokenmill.models.algorithms import MAX_VOCABULARY, WordEncoder
 from tokenmill.models.bpe.apply import apply_merges
 from tokenmill.models.bpe.ranks import NO_RANK, build_ranks, find_last_merges
 from tokenmill.models.bpe.symbols import NO_ID, Symbols, read_bytes
+from tokenmill.pretokenize.pipeline import Pipeline
+from tokenmill.pretokenize.sections import Words
 from tokenmill.spec.models import Affixes, Bpe
-from tokenmill.spec.spelling import BYTE_CHARACTERS, BYTE_LEVEL, BYTE_OF
-from tokenmill.split.pipeline import Pipeline
-from tokenmill.split.sections import Words
+from tokenmill.spec.steps import BYTE_CHARACTERS, BYTE_LEVEL, BYTE_OF
 from tokenmill.text.bits import mask_multibyte_leads
 from tokenmill.text.hashing import StringIndex
 from tokenmill.text.strings import Strings

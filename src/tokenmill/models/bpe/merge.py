@@ -15,11 +15,11 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import prefetch, unsigned, wrapping_add, wrapping_multiply
+from tokenmill.jit.kernels import inline, kernel, subroutine
 from tokenmill.models.algorithms import Recipe
 from tokenmill.spec.models import BYTE_TOKENS
-from tokenmill.spec.spelling import BYTE_CHARACTERS
+from tokenmill.spec.steps import BYTE_CHARACTERS
 from tokenmill.types import Array, Ids, Int32s, Int64s
 
 GAP = -1

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel, subroutine
+from tokenmill.jit.kernels import inline, kernel, subroutine
 from tokenmill.models.algorithms import Parity, Recipe
 from tokenmill.models.bpe.merge import (
     COUNT,

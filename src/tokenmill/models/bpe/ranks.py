@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import load64, shift_right, unsigned, wrapping_add, wrapping_multiply
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.models.algorithms import MAX_VOCABULARY
 from tokenmill.text.hashing import mix
 from tokenmill.text.strings import offsets_of

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.decorators import inline, kernel, subroutine
 from tokenmill.jit.intrinsics import load8, unsigned
+from tokenmill.jit.kernels import inline, kernel, subroutine
 from tokenmill.models.alphabet import CONTINUES, ENDS, ROLES, add_affixes, get_role
 from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe
-from tokenmill.text.strings import Strings
-from tokenmill.text.utf8 import read_character
+from tokenmill.text.strings import Strings, read_character
 from tokenmill.types import Bytes, Int32s, Int64s
 
 NO_ID = -1

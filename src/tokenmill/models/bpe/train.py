@@ -12,8 +12,8 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
-from tokenmill.jit.decorators import kernel, uses
 from tokenmill.jit.intrinsics import prefetch, unsigned
+from tokenmill.jit.kernels import kernel, uses
 from tokenmill.models.algorithms import MAX_VOCABULARY, Decomposer, Recipe, WordEncoder
 from tokenmill.models.alphabet import ROLES, add_affixes, choose_alphabet, count_characters, get_role, rank_characters
 from tokenmill.models.bpe.encode import BpeEncoder, tabulate_merges
@@ -23,8 +23,7 @@ from tokenmill.models.bpe.symbols import NO_ID, index_characters
 from tokenmill.models.pruning import count_uses
 from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe, Model, number_tokens
 from tokenmill.spec.steps import SPACE
-from tokenmill.text.strings import Strings, offsets_of
-from tokenmill.text.utf8 import read_character
+from tokenmill.text.strings import Strings, offsets_of, read_character
 from tokenmill.types import Array, Bytes, Int32s, Int64s
 
 MAX_WORDS = {"auto": 4_000_000}

@@ -5,15 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.errors import TextError
-from tokenmill.jit.decorators import inline, kernel, subroutine, uses
 from tokenmill.jit.intrinsics import load8, unsigned
+from tokenmill.jit.kernels import inline, kernel, subroutine, uses
 from tokenmill.models.algorithms import WordEncoder
 from tokenmill.models.trie import NONE, ROOT, Trie, advance, build_trie, find_longest_prefix, get_last_piece
 from tokenmill.spec import library
 from tokenmill.spec.models import BYTE_TOKENS, Unigram
 from tokenmill.spec.spec import Spec
-from tokenmill.text.strings import Strings
-from tokenmill.text.utf8 import character_start, character_width
+from tokenmill.text.strings import Strings, character_start, character_width
 from tokenmill.types import Bytes, Floats, Ids, Int32s, Int64s
 
 UNKNOWN_PENALTY = 10.0  # An unknown character scores this much less than the worst piece.

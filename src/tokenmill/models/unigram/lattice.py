@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.execution.threads import ScratchPool, ordered_map
-from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import ldexp, load8, unsigned
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.models.trie import NONE, ROOT, advance, build_trie, get_last_piece
-from tokenmill.text.strings import Strings, offsets_of
-from tokenmill.text.utf8 import character_start, character_width, is_continuation
+from tokenmill.text.strings import Strings, character_start, character_width, is_continuation, offsets_of
 from tokenmill.types import Array, Bytes, Floats, Int32s, Int64s
 
 SEQUENCE_BYTES = 8192  # Bounds the scratch space of a thread, and lets threads share one giant word.

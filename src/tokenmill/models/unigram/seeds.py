@@ -13,11 +13,10 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
-from tokenmill.jit.decorators import inline, kernel
 from tokenmill.jit.intrinsics import prefetch, unsigned
+from tokenmill.jit.kernels import inline, kernel
 from tokenmill.models.unigram.lattice import TASK_CHARACTERS, Sequences, divide_work
-from tokenmill.text.strings import offsets_of
-from tokenmill.text.utf8 import CODE_POINTS, read_character
+from tokenmill.text.strings import CODE_POINTS, offsets_of, read_character
 from tokenmill.types import Array, Floats, Ids, Int32s, Int64s
 
 # A cell of the text holds a character's symbol in its low half, and the rank of its word's count in its high half.

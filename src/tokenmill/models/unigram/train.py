@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.jit.decorators import uses
+from tokenmill.jit.kernels import uses
 from tokenmill.models.algorithms import Decomposer, Recipe
 from tokenmill.models.alphabet import choose_alphabet, count_characters, rank_characters
 from tokenmill.models.pruning import prune_in_rounds

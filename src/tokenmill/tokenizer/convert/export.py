@@ -6,11 +6,11 @@ from typing import Any
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, local_path, require_choice
-from tokenmill.storage.files import write_file, writing
+from tokenmill.files.local import write_file, writing
 from tokenmill.tokenizer.check import Conversion, UnsupportedByFormat
 from tokenmill.tokenizer.convert import to_gguf, to_sentencepiece, to_tiktoken
 from tokenmill.tokenizer.folder import check_writable, read_bytes
-from tokenmill.tokenizer.tokenizer import Tokenizer, definition_of
+from tokenmill.tokenizer.tokenizer import Tokenizer, get_definition
 from tokenmill.types import Json
 
 _EXPORTERS = {"sentencepiece": to_sentencepiece, "tiktoken": to_tiktoken, "gguf": to_gguf}
@@ -33,7 +33,7 @@ def export_tokenizer(tokenizer: Any, out: str | os.PathLike[str], *, to: str, ov
     tokenizer = Tokenizer.load(tokenizer)
     try:
         with progress.phase(f"converting to {to}"):
-            conversion = exporter.convert(definition_of(tokenizer))
+            conversion = exporter.convert(get_definition(tokenizer))
         checker = conversion.checker or to
         ties = _compare(tokenizer, conversion, checker)
     except UnsupportedByFormat as reason:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.spec.config import Config
-from tokenmill.spec.definition import Definition
+from tokenmill.spec.definition import Config, Definition
 from tokenmill.spec.models import Bpe, WordPiece, number_tokens
 from tokenmill.spec.presets import build_byte_level, preset
 from tokenmill.spec.spec import AddedToken, Spec

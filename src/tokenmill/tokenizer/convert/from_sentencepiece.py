@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import TokenmillError
-from tokenmill.spec.config import SENTENCEPIECE_RULES, Config
+from tokenmill.spec.definition import SENTENCEPIECE_RULES, Config
 from tokenmill.spec.models import Bpe, Model, Unigram, number_tokens
 from tokenmill.spec.spec import AddedToken, SentencePieceRules, Spec
 from tokenmill.spec.steps import (

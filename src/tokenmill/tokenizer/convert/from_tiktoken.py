@@ -9,12 +9,11 @@ from pathlib import Path
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.spec.config import Config
+from tokenmill.spec.definition import Config
 from tokenmill.spec.models import Bpe, number_tokens
 from tokenmill.spec.presets import build_byte_level
 from tokenmill.spec.spec import AddedToken, Spec
-from tokenmill.spec.spelling import BYTE_CHARACTERS
-from tokenmill.spec.steps import LLAMA3, MATCH_ALL_TEXT, ByteLevel, Regex, Split, Template, chain
+from tokenmill.spec.steps import BYTE_CHARACTERS, LLAMA3, MATCH_ALL_TEXT, ByteLevel, Regex, Split, Template, chain
 from tokenmill.tokenizer.folder import read_settings
 from tokenmill.types import Json
 

@@ -13,8 +13,7 @@ from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Unigram, WordPiece
 from tokenmill.spec.presets import preset
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import BYTE_OF
-from tokenmill.spec.steps import GPT2, MATCH_ALL_TEXT, SPACE, ByteLevel, Other, Regex, Split, Step, flatten
+from tokenmill.spec.steps import BYTE_OF, GPT2, MATCH_ALL_TEXT, SPACE, ByteLevel, Other, Regex, Split, Step, flatten
 from tokenmill.tokenizer.check import WRITER, Conversion, UnsupportedByFormat, describe_step, make_trial_texts
 from tokenmill.tokenizer.convert import from_gguf, from_sentencepiece, to_sentencepiece
 from tokenmill.tokenizer.convert.from_sentencepiece import CONTROL, NORMAL, UNUSED, USER_DEFINED

@@ -9,8 +9,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.spelling import BYTE_CHARACTERS, BYTE_OF
-from tokenmill.spec.steps import GPT2, ByteLevel, Regex, Split, Step, flatten
+from tokenmill.spec.steps import BYTE_CHARACTERS, BYTE_OF, GPT2, ByteLevel, Regex, Split, Step, flatten
 from tokenmill.tokenizer.check import WRITER, Conversion, UnsupportedByFormat, describe_step, make_trial_texts
 from tokenmill.tokenizer.convert.from_tiktoken import WHOLE_TEXT
 
