@@ -16,7 +16,7 @@ from tokenmill import Tokenizer, TokenmillError, compare, tokenize
 from tokenmill.comparison.table import render_table
 from tokenmill.encode.encoder import Encoder
 from tokenmill.spec.steps import BYTE_CHARACTERS
-from tokenmill.store import statistics
+from tokenmill.store import token_counts
 from tokenmill.store.manifest import seal, unseal
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import Strings
@@ -118,7 +118,7 @@ def test_an_appended_file_is_judged_on_its_own(tmp_path):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_long_job_stops_at_its_first_bad_shard(tmp_path, monkeypatch, threads):
-    monkeypatch.setattr(statistics, "CHECKED_SHARD_BYTES", SMALL.shard_bytes // 2)
+    monkeypatch.setattr(token_counts, "CHECKED_SHARD_BYTES", SMALL.shard_bytes // 2)
     (corpus := tmp_path / "corpus").mkdir()
     for number in range(40):  # One file in 40 is under a tenth of the whole.
         lines = [json.dumps({"text": ENGLISH * 20 if number else GREEK * 10}, ensure_ascii=False)] * 68
@@ -138,7 +138,7 @@ def as_from_an_earlier_release(store):
 def test_an_unchecked_store_of_unknown_tokens_is_not_reused(tmp_path, monkeypatch):
     library = latin_only({"?": 29}, unk_token="?")
     with monkeypatch.context() as patched:
-        patched.setattr(statistics, "MAX_LOST_SHARE", 1)
+        patched.setattr(token_counts, "MAX_LOST_SHARE", 1)
         tokenize([GREEK], library, tmp_path)
     as_from_an_earlier_release(tmp_path)
     with pytest.raises(TokenmillError, match=r"before dropped characters were counted.*--overwrite"):

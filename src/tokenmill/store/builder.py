@@ -23,15 +23,9 @@ from tokenmill.store.output import REPLACE, OutputFolder, schema_in
 from tokenmill.store.rechecking import recheck
 from tokenmill.store.reuse import Differs, Match
 from tokenmill.store.sources import Sources
-from tokenmill.store.statistics import (
-    CoverageError,
-    combine_statistics,
-    format_amount,
-    may_hide_loss,
-    require_coverage,
-    sum_shards,
-)
+from tokenmill.store.statistics import combine_statistics, format_amount, sum_shards
 from tokenmill.store.store import Store
+from tokenmill.store.token_counts import CoverageError, may_hide_loss, require_coverage
 from tokenmill.store.writer import Checkpoint
 from tokenmill.types import Json
 from tokenmill.version import __version__

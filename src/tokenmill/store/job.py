@@ -19,9 +19,8 @@ from tokenmill.store.columns import COLUMNS, HASH, ROW
 from tokenmill.store.manifest import StoreSettings
 from tokenmill.store.output import OutputFolder
 from tokenmill.store.reader import Stream
-from tokenmill.store.statistics import require_shard_coverage
 from tokenmill.store.text_hashes import Fragment, FragmentHasher, hash_texts
-from tokenmill.store.token_counts import TokenCounter
+from tokenmill.store.token_counts import TokenCounter, require_shard_coverage
 from tokenmill.store.writer import Checkpoint, ShardWriter, StoreWriter, read_checkpoint
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.statistics import Statistics
