@@ -78,7 +78,7 @@ def test_a_worker_killed_inside_a_shard(cluster, corpus, tmp_path, monkeypatch):
     train(corpus, output=tmp_path / "local", **support.TRAINING)
     shards = counting.shards_of(tokenmill.Corpus(corpus), SIZES.shard_bytes)
     shards[3] = DeadlyShard(shards[3], tmp_path / "died", at=1)
-    monkeypatch.setattr(counting, "shards_of", lambda *_: shards)
+    monkeypatch.setattr(counting, "shards_of", lambda *_, **__: shards)
     train(corpus, output=tmp_path / "remote", cluster=cluster, **support.TRAINING)
     assert (tmp_path / "died").exists()
     assert files_in(tmp_path / "remote") == files_in(tmp_path / "local")

@@ -84,7 +84,7 @@ def test_what_workers_cannot_see_fails_at_once(cluster, corpus, tokenizer_file, 
     with pytest.raises(TokenmillError, match=r"worker tcp://.* cannot write to memory://"):
         tokenize(corpus, tokenizer_file, f"memory://{tmp_path.name}", cluster=cluster)
     list_shards = Sources.shards
-    monkeypatch.setattr(Sources, "shards", lambda *given: (list_shards(*given), corpus.unlink())[0])
+    monkeypatch.setattr(Sources, "shards", lambda *given, **more: (list_shards(*given, **more), corpus.unlink())[0])
     with pytest.raises(TokenmillError, match=r"worker tcp://.* cannot read the corpus .*corpus.jsonl"):
         tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster)
     assert not (tmp_path / "out").exists()
@@ -100,7 +100,7 @@ def test_from_a_bucket_to_a_bucket_on_workers(cluster, corpus, tokenizer_file, t
 def test_a_worker_killed_inside_a_shard(cluster, corpus, tokenizer_file, tmp_path, local, monkeypatch):
     shards = shards_of(Corpus(corpus), SMALL.shard_bytes)
     shards[1] = DeadlyShard(shards[1], tmp_path / "died", at=4)
-    monkeypatch.setattr(Sources, "shards", lambda *_: [shards])
+    monkeypatch.setattr(Sources, "shards", lambda *_, **__: [shards])
     tokenize(corpus, tokenizer_file, tmp_path / "out", cluster=cluster)
     assert (tmp_path / "died").exists()
     assert files_in(tmp_path / "out") == local
