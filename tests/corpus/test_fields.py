@@ -286,10 +286,44 @@ def test_arrow_types_are_made_plain(tmp_path):
 def test_cells_of_csv_keep_their_spelling(tmp_path):
     fill(tmp_path, {"a.csv": "text,zip,title,n,ok\n1 a,007,1984,1,True\nb,123,NA,NA,false\nc,,Emma, 2e1,\n"})
     assert [list(values.values()) for _, _, values in select(tmp_path, keep="zip,title,n,ok")[0]] == [
-        ["007", "1984", 1, True],
-        ["123", "NA", None, False],
-        [None, "Emma", 20, None],
+        ["007", "1984", "1", "True"],
+        ["123", "NA", "NA", "false"],
+        [None, "Emma", " 2e1", None],
     ]
+
+
+CELLS = [
+    "",
+    "NA",
+    "nan",
+    "inf",
+    "0",
+    "-0",
+    "7",
+    "007",
+    "+7",
+    "2.5",
+    "3.0",
+    "3.10",
+    "12e3",
+    "1e+16",
+    "0x1",
+    "true",
+    "True",
+]
+CELLS += map(str, [10**15, 2**53, 2**53 + 1, 2**64, 10**40])
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(CELLS), min_size=1, max_size=5))
+def test_cells_of_csv_come_back_whatever_the_batches(tmp_path_factory, cells):
+    (path := tmp_path_factory.mktemp("cells") / "a.csv").write_text("text,v\n" + "".join(f"a,{at}\n" for at in cells))
+    (documents, _, schema), (others, _, other_schema) = (select(path, size, keep="v") for size in (1, 4096))
+    assert (documents, schema) == (others, other_schema)
+    values = [kept["v"] for _, _, kept in documents]
+    spelled = [at if isinstance(at, str) else "" if at is None else str(at).lower().removesuffix(".0") for at in values]
+    assert spelled == cells
+    assert (schema.types != [pa.string()]) or not set(cells) <= {"", "0", "7", "2.5", str(10**15)}
 
 
 def wet(url, language, text):

@@ -108,7 +108,7 @@ def test_every_file_is_the_same_for_any_threads_and_batches(files, tokenizer_fil
     texts = [row["text"] for rows in files.values() for row in rows if row["lang"] == "en"]
     assert ([ids.tolist() for ids in tokens], origins(tokens)) == (expected_ids(texts), expected_origins(files))
     reader = reader_of(tokens)
-    table = pa.Table.from_batches(reader.table_batches(reader.schema.names, 3))
+    table = pa.Table.from_batches(reader.table_batches(reader.column_names, 3))
     assert table["n_tokens"].to_pylist() == tokens.lengths.tolist()
     assert table.drop_columns("n_tokens").rename_columns(list(tokens.origin(0))).to_pylist() == origins(tokens)
     # Other tools read the files as one table, since all have the same types.
@@ -155,7 +155,7 @@ def test_a_clash_of_types_names_both_sides(tokenizer_file, tmp_path, how):
             tokenize(paths[:2], tokenizer_file, tmp_path / "out", **options)
         if how == "join":
             tokenize(paths[2:], tokenizer_file, tmp_path / "other", **options)
-            assert reader_of(Tokens.open(tmp_path / "out", tmp_path / "other")).schema
+            Tokens.open(tmp_path / "out", tmp_path / "other").table()
         tokenize(paths, tokenizer_file, tmp_path / "out", append=True, **options)
 
 

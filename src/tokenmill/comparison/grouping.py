@@ -1,5 +1,6 @@
 """Which source each document of a comparison belongs to: that of its file, its corpus argument or a column's value."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -14,7 +15,7 @@ from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import SHARD_BYTES
 from tokenmill.text.batch import Batch, Shard
 from tokenmill.text.statistics import Statistics
-from tokenmill.types import Int64s
+from tokenmill.types import Int64s, Json
 
 MAX_VALUES = 1000
 NO_VALUE = "(none)"
@@ -77,6 +78,10 @@ class Grouping:
         # The empty segment after the last file has no source of its own.
         return np.minimum(np.arange(first, self._current + 1), len(self.names) - 1)
 
+    def arrange(self, sources: list[Json]) -> list[Json]:
+        """Puts the figures of the sources in the order in which they are listed."""
+        return sources
+
     def finish(self, read: Statistics) -> None:
         """Called after the last batch."""
         require_passed(self.inputs, read)
@@ -107,9 +112,20 @@ class ByColumn(Grouping):
             return np.array([self._number_of("") for _ in range(len(batch.documents))], np.int64)
         if table[0].type.num_fields:
             raise self._unfit("lists or objects for its values")
-        values = table[0].cast("string").combine_chunks().dictionary_encode("encode")
+        import pyarrow as pa
+
+        from tokenmill.text.columns import cast_values
+
+        values = cast_values(table[0], pa.string()).combine_chunks().dictionary_encode("encode")
         numbers = np.array([self._number_of(value or "") for value in values.dictionary.to_pylist()], np.int64)
         return numbers[np.from_dlpack(values.indices).astype(np.int64)]
+
+    def arrange(self, sources: list[Json]) -> list[Json]:
+        """Numbers ascend. Other values stay as they first came."""
+        try:
+            return sorted(sources, key=lambda source: math.inf if source["name"] == NO_VALUE else float(source["name"]))
+        except ValueError:
+            return sources
 
     def _number_of(self, value: str) -> int:
         if value not in self._numbers:

@@ -214,6 +214,7 @@ class Comparison:
                 {"name": each.name, **totals.figures(row, rows[0][0], source)}
                 for each, totals, row in zip(self._compared, self._totals, rows, strict=True)
             ]
+        sources = self._grouping.arrange(sources)
         vocabularies = [
             {
                 "name": each.name,

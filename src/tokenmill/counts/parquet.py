@@ -125,7 +125,7 @@ def _open_parquet(location: Location | File) -> Iterator[Any]:
     file = location if isinstance(location, File) else _require_file(location)
     with open_file(file) as read_range, open_table(file, None if file.seekable else read_range(0, END)) as source:
         try:
-            yield pq.ParquetFile(source, page_checksum_verification=True)
+            yield pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
         except (OSError, ValueError, KeyError, pa.ArrowException) as error:
             if not is_damage(error):
                 raise

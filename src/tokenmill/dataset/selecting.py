@@ -5,6 +5,7 @@ A seed's shuffle and a seed's sample must be the same in every release: tests/da
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from math import isqrt
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def select_indexes(parent: Documents, given: Any) -> View:
 def select_where(parent: Documents, sql: str, resources: Resources) -> View:
     from tokenmill.execution.sql import Condition
 
-    names = parent.schema.names
+    names = parent.column_names
     condition = Condition(sql, names)
 
     def masks(documents: Documents) -> Iterator[Array]:
@@ -102,22 +103,27 @@ def sort_by(parent: Documents, names: Sequence[str], resources: Resources) -> Vi
     import pyarrow as pa
 
     from tokenmill.execution.sql import connect
+    from tokenmill.text.cells import are_numbers
 
-    require_columns(parent, names)
-    names = list(dict.fromkeys(names))
-    fields = [(f"c{at}", parent.schema.field(name).type) for at, name in enumerate(names)]
+    fields, keys = [], []
+    for at, (name, kind) in enumerate(zip(names, find_types(parent, names), strict=True)):
+        fields.append((f"c{at}", kind))
+        if kind == pa.string() and are_numbers(values for (values,) in read_columns(parent, [name], RUN)):
+            keys += [f"nullif(try_cast(c{at} AS DOUBLE), 'nan')", f"try_cast(c{at} AS HUGEINT)"]  # For long integers.
+        else:
+            keys.append(f"c{at}")
     schema, errors = pa.schema([*fields, ("position", pa.int64())]), list[Exception]()
 
     def batches() -> Iterator[Any]:
         first = 0
         try:
-            for batch in parent.table_batches(names, SQL_ROWS):
-                yield pa.record_batch([*batch.columns, as_arrow(np.arange(first, first + len(batch)))], schema)
-                first += len(batch)
+            for columns in read_columns(parent, names, SQL_ROWS):
+                yield pa.record_batch([*columns, as_arrow(np.arange(first, first + len(columns[0])))], schema)
+                first += len(columns[0])
         except Exception as error:  # DuckDB would keep only its text.
             errors.append(error)
 
-    query = f"SELECT position FROM source ORDER BY {', '.join(f'{name} NULLS LAST' for name in schema.names)}"
+    query = f"SELECT position FROM source ORDER BY {', '.join(f'{key} NULLS LAST' for key in keys)}, position"
     with (
         progress.phase("sorting"),
         writing(cache_folder()),
@@ -138,13 +144,42 @@ def sort_by(parent: Documents, names: Sequence[str], resources: Resources) -> Vi
     return view
 
 
-def require_columns(documents: Documents, names: Sequence[object], *besides: str) -> None:
-    known = documents.schema.names
-    unknown = [name for name in names if name not in known]
-    if unknown or not names:
-        problem = f"{documents.name} has no column {unknown[0]!r}" if unknown else "name a column"
+def find_types(documents: Documents, names: Sequence[Any], *besides: str) -> list[Any]:
+    """The type of each column, or of a field inside one, such as `meta.score`. Raises if there is none."""
+    import pyarrow as pa
+
+    def refuse(problem: str) -> UsageError:
         others = "".join(f", or give {word!r}" for word in besides)
-        raise UsageError(f"{problem}; the columns are {list_names(known)}{others}")
+        return UsageError(f"{problem}; the columns are {list_names(documents.column_names)}{others}")
+
+    if not names:
+        raise refuse("name a column")
+    kinds = []
+    for name in names:
+        column, *steps = _find_path(documents, name)
+        kind = documents.schema_of([column]).types[0] if column in documents.column_names else None
+        for step in steps:
+            kind = kind[step].type if isinstance(kind, pa.StructType) and step in kind.names else None
+        if kind is None:
+            raise refuse(f"{documents.name} has no column {name!r}")
+        kinds.append(kind)
+    return kinds
+
+
+def read_columns(documents: Documents, names: Sequence[str], run: int) -> Iterator[list[Any]]:
+    """As `table_batches`, for the names that `find_types` knows."""
+    paths = [_find_path(documents, name) for name in names]
+    for batch in documents.table_batches(list(dict.fromkeys(path[0] for path in paths)), run):
+        yield [
+            reduce(lambda at, step: at.flatten()[at.type.names.index(step)], steps, batch[column])
+            for column, *steps in paths
+        ]
+
+
+def _find_path(documents: Documents, name: str) -> list[str]:
+    """The longest start of a name that is a column, and then the steps into that."""
+    starts = (str(name).rsplit(".", count) for count in range(str(name).count(".") + 1))
+    return next((path for path in starts if path[0] in documents.column_names), [name])
 
 
 def shuffle(parent: Documents, seed: int, source: int = 0) -> View:

@@ -11,7 +11,7 @@ from xxhash import xxh64_intdigest
 
 from tokenmill import progress
 from tokenmill.dataset.order import MAX_SEED, SPLITTING, Strata, draw, key_of
-from tokenmill.dataset.selecting import require_columns
+from tokenmill.dataset.selecting import find_types, read_columns
 from tokenmill.errors import UsageError, require_integer
 from tokenmill.store.reader import Documents, Stream
 from tokenmill.store.view import (
@@ -40,7 +40,7 @@ class Split:
         self._whole, self._share = whole, Fraction(str(share)).limit_denominator(MAX_DENOMINATOR)
         self._seed = require_integer("seed", seed, minimum=0, maximum=MAX_SEED)
         if by not in (TEXT, POSITION):
-            require_columns(whole, [by], TEXT, POSITION)
+            find_types(whole, [by], TEXT, POSITION)
         self.by = POSITION if by == TEXT and not whole.has_hashes else by
         if self.by != by:
             progress.note(
@@ -112,14 +112,14 @@ def _hash_column(documents: Documents, name: str) -> Iterator[Array]:
     """A value is hashed as text, so that 3 stays on its side if an append makes it 3.0. A null goes by its text."""
     import pyarrow as pa
 
-    if pa.types.is_nested(kind := documents.schema.field(name).type):
+    if pa.types.is_nested(kind := find_types(documents, [name])[0]):
         raise UsageError(f"cannot split by {name!r}, which holds {kind}; name a column of strings or numbers")
     as_text = pa.large_binary() if "binary" in str(kind) else pa.large_string()
     texts = Stream(documents.hashes(RUN)) if documents.has_hashes else None
-    for batch in documents.table_batches([name], RUN):
-        encoded = batch[0].cast(as_text).dictionary_encode()
+    for (values,) in read_columns(documents, [name], RUN):
+        encoded = values.cast(as_text).dictionary_encode()
         by_value = np.array(
             [*map(xxh64_intdigest, encoded.dictionary.cast(pa.large_binary()).to_pylist()), 0], np.uint64
         )
         indexes: Array = np.from_dlpack(encoded.indices.fill_null(-1))
-        yield np.where(indexes < 0, np.concatenate([*texts.take(len(batch))]) if texts else 0, by_value[indexes])
+        yield np.where(indexes < 0, np.concatenate([*texts.take(len(values))]) if texts else 0, by_value[indexes])

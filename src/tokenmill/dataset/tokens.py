@@ -126,7 +126,7 @@ class Tokens:
         """A `pyarrow.Table` with a row for each document: `n_tokens`, `source_file`, `source_row` and what was kept."""
         import pyarrow as pa
 
-        schema = self._reader.schema
+        schema = self._reader.schema_of(self._reader.column_names)
         return pa.Table.from_batches(self._reader.table_batches(schema.names, RUN), schema)
 
     def where(self, condition: str, *, threads: int | None = None, memory: int | str | None = None) -> "Tokens":

@@ -13,13 +13,19 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.errors import UsageError
-from tokenmill.text.columns import list_names
-from tokenmill.types import Array, Json
+from tokenmill.text.cells import find_readings, is_true, read_as
+from tokenmill.text.columns import group_rows, list_names
+from tokenmill.types import Array, Json, as_arrow
 
 _NOT_OF_ONE_ROW = {"SUBQUERY": "a subquery", "WINDOW": "a window", "STAR": "*", "PARAMETER": "a parameter"}
 # DuckDB marks these no differently from year(), which depends only on the time zone. Most are macros.
 _OF_THE_MOMENT = re.compile(r"now|today|ago|age|user|getvariable|(get_|txid_)?current_.*|transaction_.*|pg_.*")
 _TYPES_FOR_NULL = (pa.null(), pa.timestamp("us"), pa.string(), pa.float64())
+_ARITHMETIC = re.compile(
+    r"[-+*/%^&|]|//|\*\*|<<|>>|abs|round|floor|ceil(ing)?|trunc|sign|sqrt|exp|pow(er)?|ln|log\d*|mod"
+)
+_CHOICES = ("OPERATOR_COALESCE", "greatest", "least", "nullif")  # Each gives one of its operands.
+_ORDERINGS = ("LESSTHAN", "GREATERTHAN", "BETWEEN")
 
 
 def connect(memory: int | None = None, spill: Path | None = None, threads: int = 1) -> Any:
@@ -59,31 +65,48 @@ def _refused_functions() -> dict[str, str]:
 class Condition:
     """One SQL expression that is true or false of a row. Threads may share it.
 
-    `meta.score` and `"meta.score"` are the same column. Given the `known` columns, a name must be one of them, in any
-    case, or lead into one that is a struct. `columns` are those that it reads, and errors list the `listed` ones.
+    `meta.score` and `"meta.score"` are the same column. Given the `known` columns, a name must be one of them, or
+    lead into one that is a struct. `columns` are those that it reads, and errors list the `listed` ones.
+
+    Where a number is wanted, a string that spells one is read as it: `zip > 500 and zip like '00%'` is true of `00501`.
+    So each column is there twice, as c0 with its own values and as n0 with those numbers.
     """
 
     def __init__(self, text: str, known: Collection[str] | None = None) -> None:
         self.text, self.columns, self._known = text, list[str](), known
+        self._as_numbers: set[str] = set()
         if not isinstance(text, str) or not text.strip() or re.search("[\0\ud800-\udfff]", text):
             raise self._error("it must be a condition in SQL, such as \"language = 'en'\"")
         tree = self._parse(f"SELECT ({text}\n)")
         self._parse(f"SELECT {text}")  # The brackets above must not close any of its own.
-        self._visit(tree["statements"][0]["node"]["select_list"], frozenset())
+        self._visit(tree["statements"][0]["node"]["select_list"], frozenset(), True)
         ((self._select,),) = _query(f"SELECT json_deserialize_sql({_quote(json.dumps(tree))})")
 
     def mask(self, table: Any, listed: Iterable[str] = ()) -> Array:
         """Tells for each row of a table or record batch whether the condition is true. Null counts as false."""
+        names = [name for name in self._as_numbers if table[name].type == pa.string()]
+        if not names:
+            return self._mask_alike(table, {}, listed)
+        passed, readings = np.zeros(len(table), bool), {name: find_readings(table[name]) for name in names}
+        for rows in group_rows(readings.values(), np.arange(len(table))):
+            some = table.take(as_arrow(rows))
+            numbers = {name: read_as(some[name], readings[name][rows[0]]) for name in names}
+            passed[rows] = self._mask_alike(some, numbers, listed)
+        return passed
+
+    def _mask_alike(self, table: Any, numbers: dict[str, Any], listed: Iterable[str]) -> Array:
+        columns = [*(table[name] for name in self.columns), *(numbers.get(name, table[name]) for name in self.columns)]
+        names = [*(f"{letter}{number}" for letter in "cn" for number in range(len(self.columns))), "rows"]
         for null_type in _TYPES_FOR_NULL:  # A column with no values has no type, and year() cannot do without.
-            columns = (table[name] for name in self.columns)
             typed = [pa.nulls(len(table), null_type) if at.type == pa.null() else at for at in columns]
-            names = [f"c{number}" for number in range(len(typed) + 1)]
             try:
                 return self._evaluate(pa.Table.from_arrays([*typed, pa.nulls(len(table))], names), listed)
             except duckdb.Error as error:
                 problem = str(error).partition("\n")[0].partition("Error: ")[2] or str(error).partition("\n")[0]
                 if null_type == pa.null():
-                    first = re.sub(r"\bc(\d+)\b", self._name_of, problem).partition(". You might need")[0].rstrip(".!")
+                    first = (
+                        re.sub(r"\b[cn](\d+)\b", self._name_of, problem).partition(". You might need")[0].rstrip(".!")
+                    )
                     if "Could not choose" not in problem:
                         break
         raise self._error(first[:300], listed)
@@ -94,7 +117,7 @@ class Condition:
             (result,) = pa.RecordBatchReader.from_stream(cursor.sql(f"{self._select} FROM source")).read_all().columns
         if result.type not in (pa.bool_(), pa.null()):
             raise self._error("it is not true or false; compare it with something", listed)
-        return np.concatenate([np.zeros(0, bool), *map(_is_true, result.cast(pa.bool_()).chunks)])
+        return is_true(result.cast(pa.bool_()))
 
     def _name_of(self, found: re.Match[str]) -> str:
         return self.columns[int(found[1])] if int(found[1]) < len(self.columns) else found[0]
@@ -106,7 +129,7 @@ class Condition:
             raise self._error(f"this is not one expression of SQL ({cause or 'it has several statements'})")
         return tree
 
-    def _visit(self, node: Any, parameters: frozenset[str]) -> None:
+    def _visit(self, node: Any, parameters: frozenset[str], as_number: bool) -> None:
         """Checks a syntax tree, and renames its columns c0, c1 and so on. `parameters` are those of lambdas."""
         kind = node.get("class") if isinstance(node, dict) else None
         if kind in _NOT_OF_ONE_ROW or kind == "POSITIONAL_REFERENCE":
@@ -114,13 +137,15 @@ class Condition:
                 f"a condition is of one row's named columns, and cannot have {_NOT_OF_ONE_ROW.get(kind, '#')}"
             )
         if kind == "COLUMN_REF" and node["column_names"][0].lower() not in parameters:
-            node["column_names"] = self._rename(node["column_names"])
+            node["column_names"] = self._rename(node["column_names"], as_number)
         elif kind == "FUNCTION":
             self._check_function(node["function_name"].lower(), node["schema"])
         elif kind == "LAMBDA" and node.get("syntax_type") != "SINGLE_ARROW":  # That is JSON's operator.
             parameters |= set(_column_names(node["lhs"]))
-        for inner in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-            self._visit(inner, parameters)
+        if kind:
+            as_number = _wants_numbers(node) or (as_number and _is_choice(node))
+        for inner in _inside(node):
+            self._visit(inner, parameters, as_number)
 
     def _check_function(self, name: str, schema: str) -> None:
         if schema not in ("", "main"):
@@ -132,17 +157,18 @@ class Condition:
                 f"{name}() {problem}" + "; for a share, try md5_number(id::text) % 100 < 5" * (name == "random")
             )
 
-    def _rename(self, steps: list[str]) -> list[str]:
+    def _rename(self, steps: list[str], as_number: bool) -> list[str]:
         name, inside = ".".join(steps), list[str]()
         if self._known is not None:
-            known = {each.lower(): each for each in self._known} | {each: each for each in self._known}
             starts = ((".".join(steps[:count]), steps[count:]) for count in range(len(steps), 0, -1))
-            found = ((column, rest) for start, rest in starts if (column := known.get(start, known.get(start.lower()))))
-            if not (match := next(found, None)):
+            if not (match := next((each for each in starts if each[0] in self._known), None)):
+                if re.search(rf"\b{re.escape(name)}\b[\w\s,)]*->\s*[^\s>'\d]", self.text):
+                    raise self._error(f"write lambda {name}: ... for {name} -> ...")
                 raise self._error(f"there is no column {name!r}{quoting_hint(self.text, name)}")
             name, inside = match
         self.columns += [] if name in self.columns else [name]
-        return [f"c{self.columns.index(name)}", *inside]
+        self._as_numbers |= {name} if as_number else set()
+        return [f"{'n' if as_number else 'c'}{self.columns.index(name)}", *inside]
 
     def _error(self, problem: str, listed: Iterable[str] = ()) -> UsageError:
         names = list(listed or self._known or ())
@@ -158,14 +184,39 @@ def quoting_hint(text: str, name: str) -> str:
 def _column_names(node: Any) -> Iterator[str]:
     if isinstance(node, dict) and "column_names" in node:
         yield node["column_names"][0].lower()
-    for inner in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+    for inner in _inside(node):
         yield from _column_names(inner)
 
 
-def _is_true(array: Any) -> Array:
-    """Reads the bitmaps itself, since Arrow's conversions to NumPy import pandas."""
-    valid, values = (
-        np.unpackbits(np.frombuffer(buffer, np.uint8), bitorder="little")[array.offset :][: len(array)] if buffer else 1
-        for buffer in array.buffers()
+def _inside(node: Any) -> Iterable[Any]:
+    return node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+
+
+def _operands(node: Any) -> Iterator[Json]:
+    for inner in _inside(node):
+        yield from [inner] if isinstance(inner, dict) and "class" in inner else _operands(inner)
+
+
+def _is_choice(node: Json) -> bool:
+    return node["class"] == "CASE" or node.get("function_name", node["type"]) in _CHOICES
+
+
+def _is_number(node: Json) -> bool:
+    if node["class"] == "CONSTANT":
+        return node["literal"]["kind"] in ("INTEGER", "NUMERIC", "BOOLEAN")
+    return bool(_ARITHMETIC.fullmatch(node.get("function_name", ""))) or (
+        _is_choice(node) and any(map(_is_number, _operands(node)))
     )
-    return np.broadcast_to(valid & values, len(array)).astype(bool)
+
+
+def _has_string(node: Any) -> bool:
+    return node == "STRING" or any(map(_has_string, _inside(node)))
+
+
+def _wants_numbers(node: Json) -> bool:
+    """Whether its operands are numbers or booleans: so in `a + b`, `a = 3`, `a < b` and `not a`, but not in `a = b`."""
+    kind = node["type"]
+    if kind.startswith("COMPARE_"):
+        is_ordering = any(word in kind for word in _ORDERINGS)
+        return any(map(_is_number, _operands(node))) or (is_ordering and not _has_string(node))
+    return kind.startswith("CONJUNCTION_") or kind == "OPERATOR_NOT" or _is_number(node)

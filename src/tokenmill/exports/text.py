@@ -23,6 +23,7 @@ from tokenmill.store.gathering import Spans, copy_spans
 from tokenmill.store.reader import Documents, Stream
 from tokenmill.store.store import Store
 from tokenmill.store.vocabulary import tokenizer_of
+from tokenmill.text.columns import cast_values, replace_leaves
 from tokenmill.tokenizer.tokenizer import get_spec
 from tokenmill.types import Array, Json
 
@@ -33,7 +34,7 @@ TOKEN_BYTES = 200  # For each token of the longest document, in the tokenizer's 
 def write_documents(export: Export, split: str, documents: Documents) -> Json:
     kept = documents.kept_names
     column = next(name for name in ("text" + "_" * count for count in range(len(kept) + 1)) if name not in kept)
-    schema = pa.schema([(column, pa.large_string()), *map(documents.schema.field, kept)])
+    schema = pa.schema([(column, pa.large_string()), *documents.schema_of(kept)])
     longest = max(int(lengths.max()) for lengths in export.lengths(documents))
     export.resources.reserve(TOKEN_BYTES * longest, f"the text of a document of {longest:,} tokens")
     texts = _Texts(export, documents)
@@ -49,9 +50,15 @@ def write_documents(export: Export, split: str, documents: Documents) -> Json:
 
 
 def _write_jsonl(file: Any, schema: Any, batches: Iterator[tuple[list[str], Any]]) -> None:
+    kinds = [replace_leaves(kind, _without_nanoseconds) for kind in schema.types[1:]]
     for texts, columns in batches:
-        for row in zip(texts, *(column.to_pylist() for column in columns), strict=True):
+        for row in zip(texts, *(column.to_pylist() for column in map(cast_values, columns, kinds)), strict=True):
             file.write(orjson.dumps(dict(zip(schema.names, row, strict=True)), _spell, orjson.OPT_APPEND_NEWLINE))
+
+
+def _without_nanoseconds(kind: Any) -> Any:
+    """Python's times end at microseconds, so Arrow spells the finer ones."""
+    return pa.string() if getattr(kind, "unit", "") == "ns" and not pa.types.is_duration(kind) else kind
 
 
 def _spell(value: object) -> str:

@@ -47,6 +47,7 @@ def copy_documents(
         with staging(output, tokenizer) as stage, progress.phase("copying", documents.tokens, "tokens") as phase:
             inputs, checkpoint = _list_inputs(documents), Checkpoint()
             columns = _open_columns(documents, inputs, statistics, resources, phase)
+            schema = _add_kept(documents, columns)
             with StoreWriter(stage, output.job, settings.dtype, resources) as store:
                 writer = ShardWriter(store, 0, checkpoint)
                 for lengths in documents.lengths(RUN):
@@ -54,7 +55,7 @@ def copy_documents(
                     statistics["empty"] += int((lengths == 0).sum())
                 for stream in columns.values():
                     stream.finish()
-                writer.end(Checkpoint(read={}, schema=_encode_kept_schema(documents)))
+                writer.end(Checkpoint(read={}, schema=schema))
         return output.finish([checkpoint], statistics, inputs, None)
 
 
@@ -131,15 +132,24 @@ def _open_columns(
     columns: dict[str, Iterable[Any]] = {ROW: read_rows()}
     for name in filter(documents.has_column, COLUMNS.keys() - {ROW, KEPT}):
         columns[name] = read_tokens(name) if COLUMNS[name].per == TOKEN else documents.scan_column(name, RUN)
-    if documents.kept_names:
-        columns[KEPT] = documents.table_batches(documents.kept_names, RUN)
     return {name: Stream(runs) for name, runs in columns.items()}
 
 
-def _encode_kept_schema(documents: Documents) -> str | None:
+def _add_kept(documents: Documents, columns: dict[str, Stream]) -> str | None:
+    """Gives their encoded schema. The keys of objects are part of it, so those that these documents lack must go."""
+    if not (names := documents.kept_names):
+        return None
     import pyarrow as pa
 
     from tokenmill.store.kept import encode_schema
+    from tokenmill.text.columns import conform, find_used_type, label_columns, unify_types
 
-    names = documents.kept_names
-    return encode_schema(pa.schema(map(documents.schema.field, names))) if names else None
+    kinds = {field.name: field.type for field in documents.schema_of(names)}
+    if nested := [name for name in names if kinds[name].num_fields]:
+        kinds |= dict.fromkeys(nested, pa.null())
+        for batch in documents.table_batches(nested, RUN):
+            kinds |= {name: unify_types(kinds[name], find_used_type(batch[name]), name, "") for name in nested}
+    cells = {name for store in documents.stores for name in store.kept_cells}
+    schema = label_columns(pa.Table.from_batches([], pa.schema(kinds)), None, cells).schema
+    columns[KEPT] = Stream(conform(batch, schema) for batch in documents.table_batches(names, RUN))
+    return encode_schema(schema)

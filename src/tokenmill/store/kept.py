@@ -125,7 +125,8 @@ class KeptFile(io.RawIOBase):
 
     def read_groups(self, names: Sequence[str] | None = None, first: int = 0) -> Iterator[tuple[int, Any]]:
         """The row groups from the one with the row `first` on, each after the number of its own first row."""
-        reader, start = pq.ParquetFile(self).reader, 0
+        # Reading ahead leaves this object with Arrow's threads, which abort the process if they free it during exit.
+        reader, start = pq.ParquetFile(self, pre_buffer=False).reader, 0
         # `ParquetFile` would take the name `meta.score` for a path into a struct.
         leaves = [at for at, path in enumerate(reader.column_paths) if names is None or path[0] in names]
         for group in range(reader.num_row_groups):

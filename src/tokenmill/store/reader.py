@@ -51,8 +51,11 @@ class Documents(Protocol):
         return list({name: None for store in self.stores if store.kept_schema for name in store.kept_schema.names})
 
     @property
-    def schema(self) -> Any:
-        """The `pyarrow.Schema` of `table_batches`: n_tokens, source_file and source_row, then the kept columns."""
+    def column_names(self) -> list[str]:
+        return [N_TOKENS, SOURCE_FILE, SOURCE_ROW, *self.kept_names]
+
+    def schema_of(self, names: Sequence[str]) -> Any:
+        """The `pyarrow.Schema` of some columns. The types of the others may clash between the stores."""
         import pyarrow as pa
 
         from tokenmill.text.columns import label_columns, unify_schemas, without_labels
@@ -60,9 +63,9 @@ class Documents(Protocol):
         schema = pa.schema({N_TOKENS: pa.int64(), SOURCE_FILE: pa.string(), SOURCE_ROW: pa.int64()})
         for store in self.stores:
             if store.kept_schema:
-                kept = label_columns(pa.Table.from_batches([], store.kept_schema), str(store.folder))
-                schema = unify_schemas(schema, kept.schema)
-        return without_labels(schema)
+                kept = pa.Table.from_batches([], pa.schema(at for at in store.kept_schema if at.name in names))
+                schema = unify_schemas(schema, label_columns(kept, str(store.folder), store.kept_cells).schema)
+        return without_labels(map(schema.field, names))
 
     def document(self, number: int) -> Span:
         """Where a document lies."""
@@ -93,7 +96,7 @@ class Documents(Protocol):
         return in_runs(self.scan_column(HASH, run), run)
 
     def table_batches(self, names: Sequence[str], run: int) -> Iterator[Any]:
-        """Some columns of `schema`, as Arrow record batches of at most `run` documents, in order."""
+        """Some columns, as Arrow record batches of at most `run` documents, in order."""
 
 
 class Reader(Documents):
@@ -160,7 +163,7 @@ class Reader(Documents):
 
         from tokenmill.text.columns import conform
 
-        schema = pa.schema(map(self.schema.field, names))
+        schema = self.schema_of(names)
         kept = pa.schema({field.name: field.type for field in schema if field.name in self.kept_names})
         for store, part, start, stop in self._by_document(first, self.documents):
             index = store.open_index(part) if N_TOKENS in names else None

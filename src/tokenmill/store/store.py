@@ -212,6 +212,15 @@ class Store:
         with self._reading():
             return part and self._open_kept(part).read_schema()
 
+    @cached_property
+    def kept_cells(self) -> list[str]:
+        """The kept columns that came from CSV."""
+        from tokenmill.store.kept import decode_schema
+        from tokenmill.text.columns import find_cells
+
+        text = self.manifest.columns.get(KEPT, {}).get("schema")
+        return find_cells(decode_schema(text)) if text else []
+
     def read_kept(self, part: Part, names: Sequence[str] | None, first: int = 0) -> Iterator[tuple[int, Any]]:
         """As `KeptFile.read_groups`. A part may lack some of the columns, or have narrower types than the store."""
         with self._reading():

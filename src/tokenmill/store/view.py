@@ -305,7 +305,7 @@ def _reorder_rows(view: View, names: Sequence[str], run: int) -> Iterator[Any]:
     """The view's rows wait in a temporary Arrow file in the stores' order, from which they are read at random."""
     import pyarrow as pa
 
-    distinct, schema = _distinct(view), pa.schema(map(view.schema.field, names))
+    distinct, schema = _distinct(view), view.schema_of(names)
     with _temporary_file() as file:
         with pa.ipc.new_stream(file, schema) as writer:
             for batch in distinct.table_batches(names, RUN):

@@ -1,18 +1,21 @@
 """The types of kept columns, which may differ from batch to batch and from file to file.
 
 A missing field or a null fits any type, an integer beside a float is a float, and structs have the fields of both.
-Anything else is a clash. So that its error can name two files, each field's metadata says which file gave it its type.
+Cells of CSV that would clash are strings again. Anything else is a clash. So that its error can name two files, each
+field's metadata says which file gave it its type.
 This module loads PyArrow.
 """
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from tokenmill.errors import TokenmillError
+from tokenmill.types import Array, Int64s, as_arrow
 
 MAX_LISTED = 30
 MAX_EXACT = 1 << 53  # A float holds every integer up to here.
@@ -20,6 +23,7 @@ LONG_INTEGER = pa.decimal128(38, 0)  # For integers that int64 cannot hold, such
 
 _FILES = b"tokenmill.files"  # JSON: for the column and each path inside it, the first file that had a value there.
 _INEXACT = "\0"  # Among those paths, it stands for an integer beyond MAX_EXACT.
+_CELLS = "\1"  # And this for values that were read from cells of text.
 
 _Files = defaultdict[str, str | None]
 
@@ -29,13 +33,18 @@ def list_names(names: Iterable[str]) -> str:
     return ", ".join(listed[:MAX_LISTED]) + (", ..." if len(listed) > MAX_LISTED else "")
 
 
-def label_columns(table: Any, file: str) -> Any:
+def label_columns(table: Any, file: str | None, cells: Collection[str] = ()) -> Any:
     """Gives the table with the name of the file that it was read from in its schema."""
     fields = []
     for field, column in zip(table.schema, table.columns, strict=True):
-        paths = [*_typed_paths(field.type, ""), *[_INEXACT] * _has_inexact(column)]
+        paths = [*_typed_paths(field.type, ""), *[_INEXACT] * _has_inexact(column), *[_CELLS] * (field.name in cells)]
         fields.append(field.with_metadata({_FILES: json.dumps(dict.fromkeys(paths, file))}))
     return pa.Table.from_arrays(table.columns, schema=pa.schema(fields))
+
+
+def find_cells(schema: Any) -> list[str]:
+    """The columns that were labelled as `cells`."""
+    return [field.name for field in schema if _CELLS in _files_of(field)]
 
 
 def without_labels(schema: Any) -> Any:
@@ -51,8 +60,15 @@ def unify_schemas(first: Any, second: Any) -> Any:
     for field in second:
         known = fields.get(field.name, field)
         before, after = _files_of(known), _files_of(field)
-        kind = _unify(known.type, field.type, "", field.name, before, after)
-        if pa.types.is_floating(kind) and _INEXACT in before | after:
+        sorts = {describe_type(at.type) for at in (known, field) if at.type != pa.null()}
+        may_be_text = _CELLS in before | after and sorts <= {"numbers", "true or false", "strings"}
+        if may_be_text and len(sorts) > 1:
+            kind = pa.string()
+        else:
+            kind = _unify(known.type, field.type, "", field.name, before, after)
+        if pa.types.is_floating(kind) and _INEXACT in before | after and may_be_text:
+            kind = pa.string()
+        elif pa.types.is_floating(kind) and _INEXACT in before | after:
             of_floats, of_integers = (before, after) if pa.types.is_floating(known.type) else (after, before)
             places = of_integers[_INEXACT], of_floats.get("")
             raise _clash(field.name, ("integers too long for a float", "floats"), places)
@@ -71,8 +87,8 @@ def unify_types(first: Any, second: Any, name: str, file: str) -> Any:
 def conform(table: Any, schema: Any) -> Any:
     """Casts a table or record batch to a schema that its own was unified into. Gives a table."""
     present = set(table.schema.names)
-    columns = [_cast(table[at.name] if at.name in present else pa.nulls(len(table)), at.type) for at in schema]
-    return pa.Table.from_arrays(columns, schema=schema)
+    columns = (table[at.name] if at.name in present else pa.nulls(len(table)) for at in schema)
+    return pa.Table.from_arrays(list(map(cast_values, columns, schema.types)), schema=schema)
 
 
 def concatenate_tables(tables: Iterable[Any]) -> Any:
@@ -81,6 +97,16 @@ def concatenate_tables(tables: Iterable[Any]) -> Any:
     for table in tables:
         schema = unify_schemas(schema, table.schema)
     return pa.concat_tables([conform(table, schema) for table in tables]) if tables else None
+
+
+def group_rows(columns: Iterable[Array], rows: Int64s) -> list[Int64s]:
+    """Puts together those of the `rows` that agree in all columns, which hold small numbers."""
+    keys = np.zeros(len(rows), np.int64)
+    for kinds in (column[rows] for column in columns):
+        if len(kinds) and kinds.min() < kinds.max():
+            keys = np.unique(keys * (int(kinds.max()) + 1) + kinds, return_inverse=True)[1]
+    order = keys.argsort(kind="stable")
+    return np.split(rows[order], np.flatnonzero(np.diff(keys[order])) + 1) if len(rows) else []
 
 
 def _clash(name: str, kinds: tuple[str, str], files: tuple[str | None, str | None]) -> TokenmillError:
@@ -146,10 +172,58 @@ def _has_inexact(column: Any) -> bool:
     return any(abs(value) > MAX_EXACT for value in pc.min_max(column).as_py().values())
 
 
-def _cast(column: Any, kind: Any) -> Any:
-    if column.type == kind:
-        return column
+def replace_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
+    """Gives the type with `change` applied to all that is no struct or list."""
+    if pa.types.is_struct(kind):
+        return pa.struct({field.name: replace_leaves(field.type, change) for field in kind})
+    return pa.list_(replace_leaves(kind.value_type, change)) if pa.types.is_list(kind) else change(kind)
+
+
+def find_used_type(values: Any) -> Any:
+    """Gives an array's type without the keys of objects under which it has no value."""
+    if pa.types.is_struct(values.type):
+        fields = zip(values.type.names, values.flatten(), strict=True)
+        used = {name: find_used_type(inner) for name, inner in fields if inner.null_count < len(inner)}
+        return pa.struct(used) if used else pa.null()
+    return pa.list_(find_used_type(values.flatten())) if pa.types.is_list(values.type) else values.type
+
+
+def cast_values(values: Any, kind: Any) -> Any:
+    """As Arrow's `cast`, but a number keeps its digits: the float32 0.7 gives 0.7, and not 0.699999988."""
+    if values.type == kind:
+        return values
+    if isinstance(values, pa.ChunkedArray):
+        return pa.chunked_array([cast_values(chunk, kind) for chunk in values.chunks], kind)
+    if pa.null() in (values.type, kind):
+        return pa.nulls(len(values), kind)
+    if pa.types.is_struct(kind):
+        fields = dict(zip(values.type.names, values.flatten(), strict=True))
+        inner = [cast_values(fields.get(at.name, pa.nulls(len(values))), at.type) for at in kind]
+        return pa.StructArray.from_arrays(inner, fields=list(kind), mask=values.is_null())
+    if pa.types.is_list(kind):
+        values = pa.concat_arrays([values])  # A slice has the elements of the whole.
+        inner = [cast_values(values.values, kind.value_type)]
+        return pa.Array.from_buffers(kind, len(values), values.buffers()[:2], children=inner)
+    if values.type == pa.float32():
+        return cast_values(values.cast(pa.string()).cast(pa.float64()), kind)
+    if kind == pa.string():
+        return _spell(values)
     try:
-        return pa.nulls(len(column), kind) if column.type == pa.null() else column.cast(kind)
+        return values.cast(kind)
     except pa.ArrowInvalid as error:  # Inside a list or an object, no label says that an integer is long.
         raise TokenmillError(f"a kept column cannot be given one type ({error}); leave it out of --keep") from None
+
+
+def _spell(values: Any) -> Any:
+    """A float that may have been an integer is spelled as one, and a timestamp as in ISO 8601."""
+    import pyarrow.compute as pc
+
+    texts = values.cast(pa.string())
+    if pa.types.is_timestamp(values.type):
+        texts = pc.replace_substring(pc.replace_substring(texts, " ", "T"), "Z", "+0000")
+        return pc.replace_substring_regex(texts, r"([-+]\d\d)(\d\d)$", r"\1:\2")
+    if pa.types.is_floating(values.type):
+        limit = as_arrow(np.array([MAX_EXACT]))[0]
+        is_whole = pc.and_(pc.equal(pc.floor(values), values), pc.less_equal(pc.abs(values), limit))
+        return pc.if_else(is_whole, values.cast(pa.int64(), safe=False).cast(pa.string()), texts)
+    return texts

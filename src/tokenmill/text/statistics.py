@@ -1,5 +1,6 @@
 """What a job has read. Readers of stores import this module, so it loads no kernel."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ LEFT_OUT = "left_out"  # The names of files that were not read. They travel with
 DROPPED_REASONING = "dropped_reasoning"  # Messages whose reasoning the template left out.
 ADDED_STOPS = "added_stop_tokens"
 SKIPPED_FOR = "skipped_"  # With a cause after it, a share of `skipped`.
+_MORE = re.compile(r"/and [\d,]+ more$")  # Ends a long list of what was left out.
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Statistics:
     def to_json(self) -> dict[str, Any]:
         """For summaries and stored files. What follows the four counts is there only if it is not empty."""
         guessed: dict[str, list[str]] = {}
-        for what, value in sorted(self.guessed):
+        for what, value in sorted(self.guessed, key=lambda pair: (bool(_MORE.search(pair[1])), pair)):
             guessed.setdefault(what, []).append(value)
         counts = {"documents": self.documents, "bytes": self.bytes, "empty": self.empty, "skipped": self.skipped}
         counts |= sorted(self.figures.items())

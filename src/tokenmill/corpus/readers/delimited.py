@@ -13,7 +13,7 @@ from tokenmill.corpus.chunks import AnyChunk
 from tokenmill.corpus.columns import JOINT, refuse_duplicate_columns
 from tokenmill.corpus.content import Content
 from tokenmill.corpus.options import BadRow, ColumnPath, ReadState
-from tokenmill.corpus.readers.delimited_layout import Layout, find_layout, parse_cell
+from tokenmill.corpus.readers.delimited_layout import Layout, find_layout
 from tokenmill.corpus.readers.rows import RowReader
 from tokenmill.corpus.records import Position
 from tokenmill.corpus.streams import HEAD_BYTES, Stream
@@ -44,6 +44,8 @@ class _Rows(RowReader):
     Many TSV files are just fields joined by tabs, whatever quotes the fields hold. So unless `--quotes` says, the first
     row whose text depends on it decides for the whole file.
     """
+
+    has_cells = True
 
     def __init__(self, stream: Stream, layout: Layout, position: Position, options: ReadState) -> None:
         known: list[ColumnPath] = [(name.strip(),) for name in layout.header]
@@ -215,8 +217,7 @@ class _Rows(RowReader):
 
     def as_mapping(self, row: list[str]) -> dict[str, Any]:
         """An empty field is CSV's null."""
-        strings = self._layout.strings
-        return {name: row[at] or None if at in strings else parse_cell(row[at]) for name, at in self._fields.items()}
+        return {name: row[at] or None for name, at in self._fields.items()}
 
     def count_empty(self, row: list[str]) -> None:
         cells = zip(map(str.strip, self._layout.header), row, strict=False)

@@ -16,9 +16,6 @@ HEADER_ROWS = 30  # The header is among so many first rows.
 SAMPLE_ROWS = 100
 
 _NUMBER = re.compile(r"\s*([-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?|true|false|nan|)\s*", re.IGNORECASE)
-# Stricter, since a value must not change: 007 and 1,000 stay strings.
-_VALUE = re.compile(r"-?(?:0|[1-9][0-9]{0,37})(?P<float>(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?)")
-_WORDS = {"true": True, "false": False} | dict.fromkeys(["", "na", "n/a", "nan", "null", "none", "\\n"])
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[\r\n]')  # Excel's.
 
 
@@ -29,7 +26,6 @@ class Layout(NamedTuple):
     header: list[str]
     first_line: int  # Of the data, from 0.
     columns: list[int]
-    strings: set[int]  # The columns in which a first row has something that is no number or boolean.
 
 
 class _Row(NamedTuple):
@@ -62,26 +58,16 @@ def find_layout(head: str, file: File, options: ReadState) -> Layout:
         chosen = choose_columns(found, options, file.name, hint)
         refuse_duplicate_columns([name for (name,) in paths], chosen, file.name)
         columns = [paths.index(path) for path in chosen]
-    cells = (pair for row in data for pair in enumerate(row.cells)) if options.selects else ()
-    strings = {at for at, cell in cells if isinstance(parse_cell(cell), str)}
-    strings |= set() if options.convert else set(columns)
     if delimiter != delimiters[0]:
         options.guess("delimiter", delimiter)
     if options.no_header:
-        return Layout(delimiter, spaced, quotes, header, first.start, columns, strings)
+        return Layout(delimiter, spaced, quotes, header, first.start, columns)
     if not options.convert:
         _check_header(first._replace(cells=header), data, columns, file, options)
     if any(line.strip() for line in lines[bool(declared) : first.start]):
         line = f"line {first.start + 1}"
         options.guess("header", line, f"the header is on {line}; what is above it is left out")
-    return Layout(delimiter, spaced, quotes, header, first.stop, columns, strings)
-
-
-def parse_cell(cell: str) -> Any:
-    """Gives the number, boolean or null that a cell spells, or else the cell."""
-    if found := _VALUE.fullmatch(text := cell.strip()):
-        return float(text) if found["float"] else int(text)
-    return _WORDS.get(text.lower(), cell)
+    return Layout(delimiter, spaced, quotes, header, first.stop, columns)
 
 
 def _check_header(header: _Row, data: list[_Row], columns: list[int], file: File, options: ReadState) -> None:

@@ -21,7 +21,7 @@ from tokenmill.corpus.options import ReadState, parse_condition, parse_path
 from tokenmill.corpus.readers import json_kernels
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.text.batch import Batch
-from tokenmill.text.columns import LONG_INTEGER, label_columns, unify_types
+from tokenmill.text.columns import LONG_INTEGER, group_rows, label_columns, unify_types
 from tokenmill.text.strings import PADDING, Strings, padded
 from tokenmill.types import Array, Bytes, Int64s, as_arrow
 
@@ -43,8 +43,8 @@ class Column(Protocol):
 class Selector:
     """Applies `--where` and `--keep` to the rows of one file or object, whose columns include the `known` ones."""
 
-    def __init__(self, place: str, options: ReadState, known: Iterable[str] = ()) -> None:
-        self.place, self.options, self.known = place, options, tuple(known)
+    def __init__(self, place: str, options: ReadState, known: Iterable[str] = (), has_cells: bool = False) -> None:
+        self.place, self.options, self.known, self._has_cells = place, options, tuple(known), has_cells
         self.restore: Callable[[str], str] | None = None  # Gives a string of a long row's outline as it was.
         self._has_replaced = False
 
@@ -55,7 +55,7 @@ class Selector:
         if self.options.where:
             condition, is_readable = parse_condition(self.options.where), passed.copy()
             is_readable[list(unreadable)] = False
-            for rows in _group_by_kinds([columns[name] for name in condition.columns], np.flatnonzero(is_readable)):
+            for rows in group_rows([columns[name].kinds for name in condition.columns], np.flatnonzero(is_readable)):
                 table = self._take(columns, condition.columns, rows)
                 try:
                     passed[rows] = condition.mask(table, found)
@@ -64,7 +64,11 @@ class Selector:
         if not self.options.keep:
             return Selection(passed, None, found)
         kept = self._take(columns, self.options.keep, np.flatnonzero(passed))
-        return Selection(passed, label_columns(kept, self.place), found)
+        if self._has_cells:
+            from tokenmill.text.cells import narrow_cells
+
+            kept = pa.Table.from_arrays(list(map(narrow_cells, kept.columns)), kept.column_names)
+        return Selection(passed, label_columns(kept, self.place, self.options.keep if self._has_cells else ()), found)
 
     @staticmethod
     def selection_of(batch: Batch) -> "Selection":
@@ -181,15 +185,6 @@ class Selection:
             yield chunk.then(share.annotate) if isinstance(chunk, Deferred) else share.annotate(chunk)
         if row < len(self.passed):
             yield Batch(NO_DOCUMENTS, passed=self.passed[row:], found=self.found)
-
-
-def _group_by_kinds(columns: list[Column], rows: Int64s) -> list[Int64s]:
-    keys = np.zeros(len(rows), np.int64)
-    for kinds in (column.kinds[rows] for column in columns):
-        if len(kinds) and kinds.min() < kinds.max():
-            keys = np.unique(keys * (int(kinds.max()) + 1) + kinds, return_inverse=True)[1]
-    order = keys.argsort(kind="stable")
-    return np.split(rows[order], np.flatnonzero(np.diff(keys[order])) + 1) if len(rows) else []
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ class RowReader:
     `paths` lead to the text, and `known` are columns that the rows have. A subclass may have rows of another form.
     """
 
+    has_cells = False  # Whether every value is a string, though it may spell a number.
+
     def __init__(
         self, name: str, options: ReadState, paths: Sequence[ColumnPath], known: Iterable[ColumnPath] = ()
     ) -> None:
@@ -64,7 +66,7 @@ class RowReader:
     def selector(self) -> "Selector":
         from tokenmill.corpus.readers.fields import Selector
 
-        return Selector(self.name, self.options, map(spelled, self.known))
+        return Selector(self.name, self.options, map(spelled, self.known), self.has_cells)
 
     def chunks(
         self, rows: Iterable[tuple[Any, Any]], batch_bytes: int, table: Any = None, first: int = 0
