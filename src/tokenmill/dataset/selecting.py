@@ -190,12 +190,14 @@ def shuffle(parent: Documents, seed: int, source: int = 0) -> View:
     amounts = np.array([bits % side for bits in hashes], np.int32).reshape(ROUND_PAIRS, 2, side)
 
     def permute(positions: Int64s) -> Int64s:
-        rows = (positions // side).astype(np.int32)
-        columns = (positions - rows.astype(np.int64) * side).astype(np.int32)
+        """In place."""
+        rows, columns = np.empty((2, len(positions)), np.int32)
+        _place_in_grid(positions, side, rows, columns)
         for by_row, by_column in amounts:
             _rotate(columns, by_row, rows)
             _rotate(rows, by_column, columns)
-        return rows.astype(np.int64) * side + columns
+        _number_from_grid(rows, columns, side, positions)
+        return positions
 
     def runs() -> Iterator[Int64s]:
         with progress.phase("shuffling", count, "documents") as phase:
@@ -254,6 +256,23 @@ def _draw(key: int, first: int, out: Int64s) -> None:
         bits = wrapping_multiply(bits ^ shift_right(bits, 30), _SPLITMIX[1])
         bits = wrapping_multiply(bits ^ shift_right(bits, 27), _SPLITMIX[2])
         out[at] = bits ^ shift_right(bits, 31)
+
+
+@kernel
+def _place_in_grid(positions: Int64s, side: int, rows: Int32s, columns: Int32s) -> None:
+    """Divides only where a position is in another row than the one before."""
+    row = start = 0
+    for at in range(len(positions)):
+        if not start <= positions[at] < start + side:
+            row = positions[at] // side
+            start = row * side
+        rows[at], columns[at] = row, positions[at] - start
+
+
+@kernel
+def _number_from_grid(rows: Int32s, columns: Int32s, side: int, positions: Int64s) -> None:
+    for at in range(len(positions)):
+        positions[at] = rows[at] * side + columns[at]
 
 
 @kernel

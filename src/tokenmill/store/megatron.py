@@ -91,7 +91,12 @@ class Index:
         """The ids in each of the documents `first` to `stop`."""
         bounds: Array = self._first_sequences[first : stop + 1]
         sequences = self._lengths[bounds[0] : bounds[-1]].astype(np.int64)
-        if len(sequences) == stop - first and (bounds[1:] > bounds[:-1]).all():
-            return sequences  # No document is empty, so as many sequences as documents means that none is split.
+        has_ids = bounds[1:] > bounds[:-1]
+        if len(sequences) == np.count_nonzero(has_ids):  # Each document that has ids has one sequence.
+            if len(sequences) == stop - first:
+                return sequences
+            lengths = np.zeros(stop - first, np.int64)
+            lengths[has_ids] = sequences
+            return lengths
         starts: Int64s = np.concatenate([[0], sequences.cumsum()])[bounds - bounds[0]]
         return starts[1:] - starts[:-1]

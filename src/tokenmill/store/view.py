@@ -208,7 +208,8 @@ def keep(parent: Documents, masks: Iterable[Array], label: str) -> View:
     def indexes() -> Iterator[Int64s]:
         first = 0
         for mask in masks:
-            yield np.flatnonzero(mask) + first
+            for start in range(0, len(mask), RUN):  # Short runs stay in the processor's cache, and need no fresh pages.
+                yield np.flatnonzero(mask[start : start + RUN]) + (first + start)
             first += len(mask)
 
     return take(parent, indexes(), label)
