@@ -50,7 +50,7 @@ def tokenize(
     options is reused, and an unfinished one is completed. With `append`, a store of only some of the corpus's files
     gets the others after them. `overwrite` encodes everything again, and replaces any store.
 
-    `bos` and `eos` are None (the tokenizer's habit), a bool, or a token. A special token's spelling in the text
+    `bos` and `eos` are None (as the tokenizer does), a bool, or a token. A special token's text in a document
     becomes that token if `parse_special` is True or a collection that holds it. `fingerprint` names a corpus that can
     be read only once, such as a generator, so that it can be recognised.
 

@@ -44,7 +44,7 @@ class _Unprintable(Undefined):
 
 def make_missing_token(name: str) -> Undefined:
     """Stands for a token such as `bos_token` that has no value. A template may test for it, but fails to print it."""
-    advice = f"give its spelling with --template-arg {name}=TOKEN, or nothing after the = to do without"
+    advice = f"give its text with --template-arg {name}=TOKEN, or nothing after the = to do without"
     return _Unprintable(f"it prints {name}, which this tokenizer does not name: {advice}")
 
 

@@ -33,7 +33,7 @@ _building = threading.Lock()
 
 
 def encoder_for(spec: Spec, settings: StoreSettings, resources: Resources, guarded: Sequence[str] = ()) -> Encoding:
-    """`guarded` are the tokens whose spellings inside conversations stay text."""
+    """`guarded` are the tokens that stay text inside conversations."""
     cache_bytes = min(int(resources.spare * CACHE_SHARE), CACHE_BYTES * -(-resources.threads // 4))
     if settings.chat:
         from tokenmill.chat.encoder import ChatEncoder
