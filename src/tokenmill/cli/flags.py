@@ -157,9 +157,7 @@ def _tokenize(command: Parser) -> None:
     command.add_argument("--eos", action=either, help="end each document with EOS; default: yes")
     command.valued("--bos-token", "TOKEN", "the token to use as BOS")
     command.valued("--eos-token", "TOKEN", "the token to use as EOS")
-    command.switch(
-        _PARSE_SPECIAL, "turn special tokens in the text into their ids; with =TOKEN, repeatable, only those"
-    )
+    command.switch(_PARSE_SPECIAL, "turn special tokens in text into their ids; with =TOKEN, repeatable, only those")
     command.switch("--chat", "read each row as a conversation, and store a loss mask with its ids")
     command.valued("--chat-template", "FILE", "a Jinja template to use with --chat; default: the tokenizer's")
     about = "an argument for the chat template, such as enable_thinking=false; may be repeated"
