@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,8 @@ from tokenmill.errors import use_flags
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt, for which they would wait.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 use_flags()  # Tests match messages as the source has them. test_wording.py covers what Python callers see.
 
 
