@@ -22,7 +22,7 @@ TABLE = pa.table(
         ("meta.score >= 3", ["meta.score"], [0, 1, 0]),
         ('"meta.score" < 2.5 or meta.score is null -- a remark', ["meta.score"], [1, 0, 1]),
         ("not (info.n = 2)", ["info"], [1, 0, 0]),
-        ("len([t for t in tags if t > 'a']) > 0", ["Tags"], [0, 0, 1]),
+        ("len([t for t in Tags if t > 'a']) > 0", ["Tags"], [0, 0, 1]),
         ("year(none) > 2000 or \"it's\" in ('y', 'it''s')", ["none", "it's"], [0, 1, 0]),
         ("none", ["none"], [0, 0, 0]),
         ("1 + 1 = 2", [], [1, 1, 1]),
