@@ -8,13 +8,14 @@ import sys
 import threading
 import time
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
 from tokenmill.errors import for_caller
 
+MAX_LISTED = 30  # Names in one message.
 LISTED_ITEMS = 12
 
 BYTES = "B"
@@ -166,6 +167,11 @@ def phase(
         _open_phases.remove(current)
         if shown.is_set():
             _show(last_line, lasting=bool(last_line))
+
+
+def list_names(names: Iterable[str]) -> str:
+    listed = [repr(name[:60]) for name in names]
+    return ", ".join(listed[:MAX_LISTED]) + (", ..." if len(listed) > MAX_LISTED else "")
 
 
 def format_count(number: int, noun: str) -> str:

@@ -15,6 +15,7 @@ from tokenmill.corpus.streams import HEAD_BYTES
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.compiling import prepare_early
 from tokenmill.execution.resources import BATCH_BYTES, MIB
+from tokenmill.progress import list_names
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.strings import Strings
 
@@ -52,7 +53,6 @@ class _Evidence:
 
     def describe(self) -> str:
         from tokenmill.execution.sql import quoting_hint
-        from tokenmill.text.columns import list_names
 
         columns = f"the columns are {list_names(self.found)}" if self.found else "the corpus has no columns"
         if not self.missing:

@@ -10,12 +10,12 @@ from typing import Any
 
 from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, parse_path, spelled
 from tokenmill.errors import TokenmillError
+from tokenmill.progress import list_names
 
 NAMED = ""  # Stands for a column that was asked for, or that is named as text columns are.
 
 TEXT_NAMES = ("text", "content")
 COUNT_NAMES = ("count", "counts", "freq", "frequency")
-MAX_LISTED = 30
 MAX_LEVELS = 8
 JOINT = b"\n\n"  # Between the values of several columns.
 
@@ -120,8 +120,7 @@ def _is_chat(columns: Columns) -> bool:
 
 
 def list_columns(paths: Iterable[ColumnPath]) -> str:
-    names = [repr(spelled(path)[:60]) for path in paths]
-    return ", ".join(names[:MAX_LISTED]) + (", ..." if len(names) > MAX_LISTED else "") or "(it has none)"
+    return list_names(map(spelled, paths)) or "(it has none)"
 
 
 def columns_of(rows: Iterable[Any], *, lists: bool = True) -> Columns:

@@ -22,6 +22,7 @@ from tokenmill.corpus.sources import Files, Source
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import SHARD_BYTES
 from tokenmill.files.remote import shown
+from tokenmill.progress import list_names
 from tokenmill.text.batch import Shard
 from tokenmill.text.statistics import Statistics
 
@@ -112,8 +113,6 @@ def _with_condition(options: ReadOptions, where: str | None, things: Sequence[An
     try:
         return replace(options, where=where)
     except UsageError as error:
-        from tokenmill.text.columns import list_names
-
         columns: Sequence[str] = ()
         with suppress(TokenmillError, IndexError):
             corpus = Corpus([])

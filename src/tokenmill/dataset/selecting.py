@@ -21,10 +21,9 @@ from tokenmill.execution.threads import ordered_map
 from tokenmill.files.local import cache_folder, writing
 from tokenmill.jit.intrinsics import shift_right, unsigned, wrapping_add, wrapping_multiply
 from tokenmill.jit.kernels import kernel
-from tokenmill.progress import format_count
+from tokenmill.progress import format_count, list_names
 from tokenmill.store.reader import Documents
 from tokenmill.store.view import RUN, View, compute_in_any_order, keep, take
-from tokenmill.text.columns import list_names
 from tokenmill.types import Array, Int32s, Int64s, as_arrow
 
 SQL_ROWS = 1 << 18  # That are read at once.

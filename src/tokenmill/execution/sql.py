@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from tokenmill.errors import UsageError
+from tokenmill.progress import list_names
 from tokenmill.text.cells import find_readings, is_true, read_as
-from tokenmill.text.columns import group_rows, list_names
+from tokenmill.text.columns import group_rows
 from tokenmill.types import Array, Json, as_arrow
 
 _NOT_OF_ONE_ROW = {"SUBQUERY": "a subquery", "WINDOW": "a window", "STAR": "*", "PARAMETER": "a parameter"}

@@ -14,7 +14,8 @@ from tokenmill import progress
 from tokenmill.dataset.packing import IGNORED, labels_of
 from tokenmill.errors import TokenmillError
 from tokenmill.exports.blocks import Batch, BlockReader
-from tokenmill.exports.writing import TRAIN, VALIDATION, Export, Text, offsets_of
+from tokenmill.exports.writing import TRAIN, VALIDATION, Export, Text
+from tokenmill.text.strings import offsets_of
 from tokenmill.types import Array, Json
 
 MAX_ROW = 2**31 - 2**24  # A list column has 32-bit offsets, and a batch has other rows too.

@@ -11,12 +11,12 @@ from tokenmill.dataset.blocks import Blocks, numbers_of, packing_of
 from tokenmill.dataset.mixing import Mix, sources_of
 from tokenmill.errors import UsageError
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.exports.writing import offsets_of
 from tokenmill.files.local import writing
 from tokenmill.store.columns import IDS, MASK
 from tokenmill.store.gathering import MAX_SPANS, Gatherer, Spans, group_by
 from tokenmill.store.reader import Documents
 from tokenmill.store.view import GATHERED_BATCHES, View, base_of, map_offsets
+from tokenmill.text.strings import offsets_of
 from tokenmill.types import Array, Bytes, Int64s
 
 MAX_BLOCKS = 1 << 12  # In a batch, however small they are.

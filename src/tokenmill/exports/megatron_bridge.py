@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 
 from tokenmill.exports.arrow import build_lists
 from tokenmill.exports.blocks import Batch, BlockReader
-from tokenmill.exports.writing import Export, offsets_of
+from tokenmill.exports.writing import Export
+from tokenmill.text.strings import offsets_of
 from tokenmill.types import Json
 
 ROW_GROUPS = 1024  # In one file. The writer keeps a record of each in memory.

@@ -8,8 +8,9 @@ from itertools import chain
 import numpy as np
 import orjson
 
-from tokenmill.exports.writing import TRAIN, Export, Text, offsets_of
+from tokenmill.exports.writing import TRAIN, Export, Text
 from tokenmill.store.manifest import TOKENIZER
+from tokenmill.text.strings import offsets_of
 from tokenmill.types import Array, Int64s, Json
 
 TOKENIZER_CONFIG = "olmo_tokenizer.json"  # The fields of OLMo-core's `TokenizerConfig`.

@@ -15,7 +15,7 @@ from xxhash import xxh64_intdigest
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.exports.writing import Export, offsets_of
+from tokenmill.exports.writing import Export
 from tokenmill.progress import format_count
 from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.spec.steps import BYTE_OF
@@ -24,6 +24,7 @@ from tokenmill.store.reader import Documents, Stream
 from tokenmill.store.store import Store
 from tokenmill.store.vocabulary import tokenizer_of
 from tokenmill.text.columns import cast_values, replace_leaves
+from tokenmill.text.strings import offsets_of
 from tokenmill.tokenizer.tokenizer import get_spec
 from tokenmill.types import Array, Json
 

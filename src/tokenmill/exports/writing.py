@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
-import numpy as np
-
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import Resources
@@ -20,6 +18,7 @@ from tokenmill.store.manifest import LOCK, holds_store, is_plain_name, seal, uns
 from tokenmill.store.reader import Stream
 from tokenmill.store.saved_view import holds_view
 from tokenmill.store.store import Store
+from tokenmill.text.strings import offsets_of
 from tokenmill.types import Array, Int64s
 
 RECORD = ".tokenmill-export.json"  # Lists the files that `overwrite` may delete.
@@ -186,8 +185,3 @@ def batch_lengths(text: Text, tokens: int) -> Iterator[Int64s]:
             stop = min(int(offsets.searchsorted(offsets[first] + tokens)), len(lengths))
             yield lengths[first:stop]
             first = stop
-
-
-def offsets_of(lengths: Array) -> Int64s:
-    """Where each of several rows starts when they lie end to end, and where the last one stops."""
-    return np.concatenate([[0], lengths.cumsum()])

@@ -17,7 +17,6 @@ import pyarrow as pa
 from tokenmill.errors import TokenmillError
 from tokenmill.types import Array, Int64s, as_arrow
 
-MAX_LISTED = 30
 MAX_EXACT = 1 << 53  # A float holds every integer up to here.
 LONG_INTEGER = pa.decimal128(38, 0)  # For integers that int64 cannot hold, such as unsigned hashes.
 
@@ -26,11 +25,6 @@ _INEXACT = "\0"  # Among those paths, it stands for an integer beyond MAX_EXACT.
 _CELLS = "\1"  # And this for values that were read from cells of text.
 
 _Files = defaultdict[str, str | None]
-
-
-def list_names(names: Iterable[str]) -> str:
-    listed = [repr(name[:60]) for name in names]
-    return ", ".join(listed[:MAX_LISTED]) + (", ..." if len(listed) > MAX_LISTED else "")
 
 
 def label_columns(table: Any, file: str | None, cells: Collection[str] = ()) -> Any:

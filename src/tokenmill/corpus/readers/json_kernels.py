@@ -34,7 +34,6 @@ OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT = b"[]{}"
 PLUS, MINUS, POINT, ZERO, NINE, LETTER_E, LETTER_U = b"+-.09eu"
 LOWER_CASE = 0x20  # The bit that turns E into e, and also [ into { and ] into }.
 SPACES = 1 << SPACE | 1 << TAB | 1 << RETURN  # A set of bytes: bit 9 stands for a tab.
-OUTSIDE, IN_STRING, AFTER_BACKSLASH = range(3)
 UNICODE_ESCAPE = BACKSLASH | LETTER_U << 8
 NULL, TRUE, FALSE, NAN, INFINITY = (int.from_bytes(word, "little") for word in b"null true false NaN Infinity".split())
 NO_VALUE, STRING, BOOLEAN, INTEGER, FLOAT, LONG_INTEGER, OTHER = range(7)  # The kinds of values. OTHER needs Python.
@@ -367,44 +366,3 @@ def _skip_digits(raw: Bytes, position: int) -> int:
     while ZERO <= load8(raw, end) <= NINE:
         end += 1
     return end if end > position else DOUBT
-
-
-@kernel
-def one_value_a_line(
-    raw: Bytes, size: int, floor: int, depth: int, quoted: int, lines: Bytes
-) -> tuple[int, int, int, int]:
-    """Rewrites a piece of an array (`floor` 1), or of a run of objects (`floor` 0), as JSON Lines in `lines[2 * size]`.
-
-    `depth` counts the open brackets, and `quoted` starts as OUTSIDE. Stops after the array's end. Returns the bytes
-    read and written, and the `depth` and `quoted` for the next piece. Any bytes may end this input.
-    """
-    position = at = 0
-    while position < size and depth >= floor:
-        if quoted == IN_STRING:
-            marks = bytes_equal(raw, position, BACKSLASH) | bytes_equal(raw, position, QUOTE)
-            run = min(lowest_bit(marks | bytes_equal(raw, position, NEWLINE)), size - position - 1)
-            copy64(lines, at, raw, position)
-            position, at = position + run, at + run
-        byte = load8(raw, position)
-        if quoted:
-            if quoted == AFTER_BACKSLASH:
-                quoted = IN_STRING
-            else:
-                quoted = OUTSIDE if byte == QUOTE else AFTER_BACKSLASH if byte == BACKSLASH else IN_STRING
-            byte = RETURN if byte == NEWLINE else byte  # Just as illegal in a string, but it ends no row.
-        elif byte == QUOTE:
-            quoted = IN_STRING
-        elif byte | LOWER_CASE == OPEN_OBJECT:
-            depth += 1
-        elif byte | LOWER_CASE == CLOSE_OBJECT and (depth > floor or (floor and byte == CLOSE_ARRAY)):
-            depth -= 1
-            if depth == 0:
-                lines[at] = SPACE if floor else byte
-                at, byte = at + 1, NEWLINE
-        elif byte == COMMA and depth == floor:
-            byte = NEWLINE if floor else SPACE
-        elif byte == NEWLINE:
-            byte = SPACE
-        lines[at] = byte
-        position, at = position + 1, at + 1
-    return position, at, depth, quoted

@@ -1,4 +1,4 @@
-"""What the start of a JSON file tells: whether each line is a row, and which columns hold the text."""
+"""The layout of a JSON file: whether each line is a row, how to make it so, and which columns hold the text."""
 
 import json
 import re
@@ -10,14 +10,29 @@ from typing import Any
 from tokenmill.corpus import columns
 from tokenmill.corpus.files import File
 from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, parse_path, spelled
-from tokenmill.corpus.readers.json_kernels import NEWLINE, one_value_a_line
+from tokenmill.corpus.readers.json_kernels import (
+    BACKSLASH,
+    CLOSE_ARRAY,
+    CLOSE_OBJECT,
+    COMMA,
+    LOWER_CASE,
+    NEWLINE,
+    OPEN_OBJECT,
+    QUOTE,
+    RETURN,
+    SPACE,
+)
 from tokenmill.corpus.records import line_end
 from tokenmill.corpus.scanning import count_byte
 from tokenmill.corpus.streams import HEAD_BYTES, PIECE_BYTES, POISON, Stream
 from tokenmill.errors import TokenmillError
+from tokenmill.jit.intrinsics import bytes_equal, copy64, load8, lowest_bit
+from tokenmill.jit.kernels import kernel
 from tokenmill.text.strings import padded
+from tokenmill.types import Bytes
 
 MAX_NESTING = 500
+OUTSIDE, IN_STRING, AFTER_BACKSLASH = range(3)
 SEARCHES = ((HEAD_BYTES, 1), (HEAD_BYTES, 20), (1 << 22, 1000))  # The bytes and rows to look for the column in.
 BLANK = b" \t\r\n"
 
@@ -54,6 +69,47 @@ def as_json_lines(stream: Stream, file: File, options: ReadState) -> Iterator[An
         problem = "the JSON array is cut off" if depth else "more follows the end of the JSON array"
         options.skip_rest(f"{file.name}, row {rows + 1:,}: {problem}", "fix it")
         yield POISON if quoted or depth > floor else b"\n" + POISON
+
+
+@kernel
+def one_value_a_line(
+    raw: Bytes, size: int, floor: int, depth: int, quoted: int, lines: Bytes
+) -> tuple[int, int, int, int]:
+    """Rewrites a piece of an array (`floor` 1), or of a run of objects (`floor` 0), as JSON Lines in `lines[2 * size]`.
+
+    `depth` counts the open brackets, and `quoted` starts as OUTSIDE. Stops after the array's end. Returns the bytes
+    read and written, and the `depth` and `quoted` for the next piece. Any bytes may end this input.
+    """
+    position = at = 0
+    while position < size and depth >= floor:
+        if quoted == IN_STRING:
+            marks = bytes_equal(raw, position, BACKSLASH) | bytes_equal(raw, position, QUOTE)
+            run = min(lowest_bit(marks | bytes_equal(raw, position, NEWLINE)), size - position - 1)
+            copy64(lines, at, raw, position)
+            position, at = position + run, at + run
+        byte = load8(raw, position)
+        if quoted:
+            if quoted == AFTER_BACKSLASH:
+                quoted = IN_STRING
+            else:
+                quoted = OUTSIDE if byte == QUOTE else AFTER_BACKSLASH if byte == BACKSLASH else IN_STRING
+            byte = RETURN if byte == NEWLINE else byte  # Just as illegal in a string, but it ends no row.
+        elif byte == QUOTE:
+            quoted = IN_STRING
+        elif byte | LOWER_CASE == OPEN_OBJECT:
+            depth += 1
+        elif byte | LOWER_CASE == CLOSE_OBJECT and (depth > floor or (floor and byte == CLOSE_ARRAY)):
+            depth -= 1
+            if depth == 0:
+                lines[at] = SPACE if floor else byte
+                at, byte = at + 1, NEWLINE
+        elif byte == COMMA and depth == floor:
+            byte = NEWLINE if floor else SPACE
+        elif byte == NEWLINE:
+            byte = SPACE
+        lines[at] = byte
+        position, at = position + 1, at + 1
+    return position, at, depth, quoted
 
 
 def find_columns(

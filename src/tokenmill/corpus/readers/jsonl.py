@@ -21,13 +21,19 @@ from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, parse_
 from tokenmill.corpus.readers.json_kernels import (
     NEWLINE,
     Keys,
-    one_value_a_line,
     read_rows,
     read_rows_and_fields,
     read_values,
     unescape_string,
 )
-from tokenmill.corpus.readers.json_layout import BLANK, MAX_NESTING, as_json_lines, find_columns, load_row
+from tokenmill.corpus.readers.json_layout import (
+    BLANK,
+    MAX_NESTING,
+    as_json_lines,
+    find_columns,
+    load_row,
+    one_value_a_line,
+)
 from tokenmill.corpus.readers.json_outline import outline, restore_batch, restore_value
 from tokenmill.corpus.readers.rows import RowReader, Waiting
 from tokenmill.corpus.records import Position, Records, cut_records

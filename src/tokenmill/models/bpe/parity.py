@@ -14,15 +14,11 @@ import numpy as np
 from tokenmill.jit.kernels import inline, kernel, subroutine
 from tokenmill.models.algorithms import Parity, Recipe
 from tokenmill.models.bpe.merge import (
-    COUNT,
-    ENTRY,
     EXHAUSTED,
     GAP,
     HALF,
     LOW_HALF,
-    PAIR,
     QUEUED,
-    SLICE,
     TOKENS,
     VISITS_PER_CALL,
     CellLayout,
@@ -38,6 +34,7 @@ from tokenmill.models.bpe.merge import (
     merge_pair,
     recount,
 )
+from tokenmill.models.bpe.queue import COUNT, ENTRY, PAIR, SLICE
 from tokenmill.text.strings import offsets_of
 from tokenmill.types import Floats, Int32s, Int64s
 
