@@ -118,6 +118,13 @@ def test_reasoning_goes_by_any_of_its_names():
         assert len(texts) == 1 and b"Hm." in texts.pop()
 
 
+def test_reasoning_that_is_only_in_its_details_is_not_lost_in_silence():
+    render, details = renderer(trl_templates()["qwen3"]), [{"type": "reasoning.text", "text": "Hm."}]
+    with pytest.raises(BadRow, match="reasoning_details"):
+        render([ASK, ANSWER | {"reasoning_details": details}])
+    assert b"Hm." in render([ASK, ANSWER | {"reasoning_details": details, "reasoning": "Hm."}])
+
+
 THINKS_INLINE = CHATML.replace(
     "{{ m.content }}", "{{ '<think></think>' if m.role == 'assistant' and enable_thinking is false }}{{ m.content }}"
 )

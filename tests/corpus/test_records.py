@@ -74,6 +74,14 @@ def test_markup_is_refused_with_the_name_of_a_tool(tmp_path, content, tool):
     assert read(tmp_path, documents="file") == [content.decode()]
 
 
+@pytest.mark.parametrize("name", ["a.fasta", "a.txt"])
+@pytest.mark.parametrize("content", [fasta(["ACGT" * 20, "GG"]), wikiextractor(["one", "two"])], ids=range(2))
+def test_records_whose_lines_end_in_cr_alone_are_refused(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.replace(b"\n", b"\r"))
+    with pytest.raises(TokenmillError, match="carriage return alone"):
+        read(tmp_path, on_error="skip")
+
+
 @pytest.mark.parametrize("text", ["> a quote\nand its answer\n", ">hello\nworld\n", "<doc>\nhello\n</doc>\n"])
 def test_prose_is_not_taken_for_records(tmp_path, text):
     (tmp_path / "a.txt").write_text(text)

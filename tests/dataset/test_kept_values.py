@@ -83,6 +83,17 @@ def test_a_copy_has_no_key_of_a_removed_document(tmp_path, store):
     assert Tokens.open(tmp_path / "copy").table()["m"].to_pylist() == [kept[0] | {"empty": [None]}, None]
 
 
+def test_a_copy_has_no_key_of_a_removed_document_inside_a_map(tmp_path, store):
+    kind = pa.map_(pa.string(), pa.struct({"SECRET": pa.int64(), "k": pa.int64()}))
+    maps = pa.array([[("x", {"SECRET": 2})], [("y", {"k": 1})], None, [("z", None)]], kind)
+    pq.write_table(pa.table({"text": list("abcd"), "m": maps}), tmp_path / "a.parquet")
+    tokens = store(tmp_path / "a.parquet", keep="m")
+    for first, expected in ((1, [[("y", {"k": 1})], None, [("z", None)]]), (2, [None, [("z", None)]])):
+        tokens[first:].save(copy := tmp_path / f"copy{first}", copy=True)
+        assert not any(b"SECRET" in path.read_bytes() for path in copy.rglob("*") if path.is_file())
+        assert Tokens.open(copy).table()["m"].to_pylist() == expected
+
+
 def test_a_float32_beside_a_float64_keeps_its_digits(tmp_path, store):
     lists = pa.array([[0.1], [0.7]], pa.list_(pa.float32()))
     pq.write_table(pa.table({"text": ["a", "b"], "v": lists.flatten(), "l": lists}), tmp_path / "a.parquet")

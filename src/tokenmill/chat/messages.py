@@ -56,6 +56,9 @@ def read_message(given: Any) -> list[Json]:
     if isinstance(message.get("content"), list):
         message["content"], thought, more_calls, results = _sort_parts(message["content"], message["role"])
         reasoning, calls = reasoning + thought * (thought != reasoning), [*calls, *more_calls]
+    if not reasoning and message.get("reasoning_details"):  # OpenRouter's, which may be a summary, or encrypted.
+        remedy = f"put its text under {REASONING!r}, or remove it"
+        raise BadRow("a message has its reasoning only under 'reasoning_details', which no template reads", remedy)
     if reasoning:
         message |= {"thinking": reasoning, REASONING: reasoning}
     if calls:

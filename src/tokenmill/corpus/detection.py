@@ -7,6 +7,7 @@ from tokenmill.corpus.columns import named_column
 from tokenmill.corpus.files import FORMATS, File, match_signature
 from tokenmill.corpus.options import CONVERSATION_COLUMNS, ReadState
 from tokenmill.corpus.readers.json_layout import is_json_lines
+from tokenmill.corpus.records import line_end
 from tokenmill.errors import TokenmillError
 
 FASTA_EXTENSIONS = ("fasta", "fa", "fna", "faa", "ffn", "frn", "fas")
@@ -47,7 +48,8 @@ def text_format(head: bytes, file: File, options: ReadState) -> str:
     if named is None or (named == "text" and (options.column or options.convert)):
         named = _guess(head, file, options)
     if named == "text" and not (options.documents == "file" or options.separator):
-        named = match_signature(head, binary=False) or ("fasta" if _is_fasta(head, file) else named)
+        lines = head.replace(line_end(head), b"\n")
+        named = match_signature(lines, binary=False) or ("fasta" if _is_fasta(lines, file) else named)
     if named != (file.format or "text"):
         options.guess("format", named)
     if named in ("json", "jsonl"):

@@ -133,6 +133,8 @@ def _unify(first: Any, second: Any, path: str, name: str, before: _Files, after:
         return pa.struct(kinds)
     if pa.types.is_list(first) and pa.types.is_list(second):
         return pa.list_(_unify(first.value_type, second.value_type, f"{path}[]", name, before, after))
+    if pa.types.is_map(first) and pa.types.is_map(second) and first.key_type == second.key_type:
+        return pa.map_(first.key_type, _unify(first.item_type, second.item_type, f"{path}[]", name, before, after))
     if _is_number(first) and _is_number(second):
         if pa.types.is_floating(first) or pa.types.is_floating(second):
             return pa.float64()
@@ -179,6 +181,8 @@ def find_used_type(values: Any) -> Any:
         fields = zip(values.type.names, values.flatten(), strict=True)
         used = {name: find_used_type(inner) for name, inner in fields if inner.null_count < len(inner)}
         return pa.struct(used) if used else pa.null()
+    if pa.types.is_map(values.type):
+        return pa.map_(values.type.key_type, find_used_type(pa.concat_arrays([values]).items))
     return pa.list_(find_used_type(values.flatten())) if pa.types.is_list(values.type) else values.type
 
 
@@ -198,6 +202,11 @@ def cast_values(values: Any, kind: Any) -> Any:
         values = pa.concat_arrays([values])  # A slice has the elements of the whole.
         inner = [cast_values(values.values, kind.value_type)]
         return pa.Array.from_buffers(kind, len(values), values.buffers()[:2], children=inner)
+    if pa.types.is_map(kind):
+        values = pa.concat_arrays([values])
+        items = cast_values(values.items, kind.item_type)
+        entries = pa.StructArray.from_arrays([values.keys, items], fields=[kind.key_field, kind.item_field])
+        return pa.Array.from_buffers(kind, len(values), values.buffers()[:2], children=[entries])
     if values.type == pa.float32():
         return cast_values(values.cast(pa.string()).cast(pa.float64()), kind)
     if kind == pa.string():

@@ -49,6 +49,10 @@ class _Damage(Exception):
 @uses(find_separators, copy_records)
 def read(content: Content, batch_bytes: int) -> Iterator[AnyChunk]:
     file, options = content.file, content.options
+    if content.position.newline == b"\r" and content.format != "mediawiki":
+        raise TokenmillError(
+            f"{file.name} holds records whose lines end in a carriage return alone; save it with LF or CRLF line ends"
+        )
     stream = _rewrite(content.stream, content.format, file, options)
     if not options.selects:
         position = replace(content.position, newline=RECORD_END[:1], unit="record")
