@@ -9,7 +9,19 @@ import tokenmill
 SOURCE = Path(tokenmill.__file__).parent
 LAYERS = [
     *("version", "errors", "types", "progress", "files", "jit", "text", "execution", "spec", "corpus", "pretokenize"),
-    *("counts", "models", "encode", "chat", "tokenizer", "training", "store", "dataset", "exports", "comparison"),
+    *(
+        "counts",
+        "models",
+        "encode",
+        "chat",
+        "tokenizer",
+        "training",
+        "store",
+        "curate",
+        "dataset",
+        "exports",
+        "comparison",
+    ),
     *("api", "huggingface", "__init__", "cli", "__main__"),
 ]
 

@@ -19,6 +19,7 @@ FAILURE, USAGE = 1, 2
 _READING = ("column", "documents", "separator", "encoding", "on_error", "no_header", "quotes", "where")
 _MODULES = {  # In `api`, where it is not the command's name.
     "import": "tokenize",
+    "dedup": "curate",
     **dict.fromkeys(("extend", "prune"), "adapt"),
     **dict.fromkeys(("info", "show", "select"), "commands"),
 }
@@ -91,7 +92,10 @@ def _call(name: str, options: Options) -> Options:
     if name == "extend":
         options.setdefault("corpus", None)
     module, function = _MODULES.get(name, name), "import_files" if name == "import" else name
-    result = getattr(import_module(f"tokenmill.api.{module}"), function)(*given, **options)
+    job = getattr(import_module(f"tokenmill.api.{module}"), function)
+    if name in ("dedup", "decontaminate"):
+        job = partial(import_module("tokenmill.api.curate").curate_and_save, job)
+    result = job(*given, **options)
     summary: Options = result if isinstance(result, dict) else result.summary
     return summary
 

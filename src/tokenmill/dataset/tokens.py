@@ -129,6 +129,21 @@ class Tokens:
         schema = self._reader.schema_of(self._reader.column_names)
         return pa.Table.from_batches(self._reader.table_batches(schema.names, RUN), schema)
 
+    def removed(self) -> Any:
+        """What the `dedup` or `decontaminate` that gave these documents left out, as a `pyarrow.Table`.
+
+        Each row has the `document`'s index in that step's input, the `reason`, the `match` that it was removed for,
+        their `similarity`, and the `match_source` that `match` is an index in.
+        """
+        import pyarrow as pa
+
+        if not (read := getattr(self._reader, "removals", None)):
+            raise UsageError(
+                f"{self._reader.name} has no record of removals; call removed() on the very Tokens that dedup or "
+                "decontaminate gave, or on a view that was saved from it"
+            )
+        return pa.Table.from_batches(list(read()))
+
     def where(self, condition: str, *, threads: int | None = None, memory: int | str | None = None) -> "Tokens":
         """The documents for which a condition in SQL, on the columns of `table()`, is true. None is an error."""
         from tokenmill.dataset.selecting import select_where
@@ -255,6 +270,7 @@ class Tokens:
             view = as_view(reader)
             counts = {"documents": view.documents, "tokens": view.tokens}
             counts |= {"split": view.splits[-1]} if view.splits else {}
+            counts |= view.curation
             paths = {"path": view.path, "view_of": paths.get("paths", [str(folder)])} if view.path else paths
         return {
             **paths,
@@ -283,3 +299,8 @@ def _open_documents(folder: Folder) -> Documents:
 
 def reader_of(tokens: Tokens) -> Documents:
     return tokens._reader
+
+
+def with_reader(tokens: Tokens, reader: Documents) -> Tokens:
+    """Other documents, with the same padding."""
+    return Tokens(reader, tokens._pad_id)

@@ -4,18 +4,21 @@ import json
 import os
 import posixpath
 import re
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+from xxhash import xxh3_64
 
 from tokenmill.errors import TokenmillError
 from tokenmill.files.folders import Folder, LocalFolder, RemoteFolder, folder_at
 from tokenmill.files.local import cache_folder, exclusively, mapped
 from tokenmill.store.manifest import LOCK, digest, holds_store
 from tokenmill.store.reader import Reader
+from tokenmill.store.removals import write_parquet
 from tokenmill.store.store import Store, cached, content_of
 from tokenmill.store.view import View, number_type
 from tokenmill.types import Bytes, Json
@@ -23,9 +26,12 @@ from tokenmill.version import __version__
 
 FORMAT, VERSION = "tokenmill.view", 1
 RECORD = "view.json"  # Written last: a folder without it is no view.
+REMOVED = "removed.parquet"
 DOWNLOAD_BYTES = 1 << 26
 
-_OWN_FILE = re.compile(r"documents-[0-9a-f]{16}\.npy|\.(view\.json|documents-.*)\.[0-9a-f]{8}\.partial")
+_OWN_FILE = re.compile(
+    r"documents-[0-9a-f]{16}\.npy|\.(view\.json|removed\.parquet|documents-.*)\.[0-9a-f]{8}\.partial"
+)
 _REMAKE = "select its documents again"
 
 
@@ -38,6 +44,8 @@ def require_room(folder: Folder, overwrite: bool) -> None:
     if holds_store(folder):
         raise TokenmillError(f"{folder} is a token store; save the view in another folder")
     others = sorted(name for name in folder.sizes() if not name.startswith(".") and not _OWN_FILE.fullmatch(name))
+    if others == [REMOVED] and any(map(_OWN_FILE.fullmatch, folder.sizes())):  # The numbers are written before it.
+        return
     if RECORD in others and not overwrite:
         raise TokenmillError(f"{folder} already holds a view; use --overwrite, or choose another folder")
     if others and RECORD not in others:
@@ -66,8 +74,14 @@ def save_view(view: View, folder: Folder, overwrite: bool) -> None:
         ]
         record = {"format": FORMAT, "version": VERSION, "written_by": f"tokenmill {__version__}", "stores": stores}
         record |= {"documents": view.documents, "tokens": view.tokens, "splits": view.splits, "numbers_xxh3": checksum}
+        had_removals = holds_view(folder) and b"removed_xxh3" in folder.read(RECORD)
+        if view.removals:
+            with folder.create(REMOVED) as file:
+                write_parquet(view.removals(), file)
+            record |= {"curation": view.curation, "removed_xxh3": _checksum_removals(folder)}
         folder.write(RECORD, json.dumps(record | {"xxh3": _checksum(record)}, indent=2).encode() + b"\n")
         folder.remove(other for other in folder.sizes() if _OWN_FILE.fullmatch(other) and other != name)
+        folder.remove([REMOVED] if had_removals and not view.removals else [])
 
 
 def open_view(folder: Folder) -> View:
@@ -80,7 +94,26 @@ def open_view(folder: Folder) -> View:
         raise TokenmillError(f"{folder}/{name} is missing or damaged; restore it from a copy, or {_REMAKE}")
     view = View(base, numbers.view(dtype), str(folder), record["splits"], record["tokens"])
     view.path, view.recipe = str(folder), partial(open_view, folder)
+    if "removed_xxh3" in record:
+        view.removals, view.curation = partial(_read_removals, folder, record["removed_xxh3"]), record["curation"]
     return view
+
+
+def _read_removals(folder: Folder, checksum: str) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    if _checksum_removals(folder) != checksum:
+        raise TokenmillError(f"{folder}/{REMOVED} is missing, damaged or replaced; restore it, or run the job again")
+    file = pq.ParquetFile(pa.BufferReader(folder.read(REMOVED)))
+    yield from file.iter_batches() if file.metadata.num_rows else [pa.RecordBatch.from_pylist([], file.schema_arrow)]
+
+
+def _checksum_removals(folder: Folder) -> str:
+    size, checksum = folder.size(REMOVED) or 0, xxh3_64()
+    for at in range(0, size, DOWNLOAD_BYTES):
+        checksum.update(folder.read(REMOVED, at, min(at + DOWNLOAD_BYTES, size)))
+    return checksum.hexdigest()
 
 
 def _read_record(folder: Folder) -> Json:

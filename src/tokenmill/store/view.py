@@ -44,13 +44,17 @@ class View(Documents):
         self.members: Sequence[Documents] = ()  # What `join` made it of.
         self.path: str | None = None  # Of a saved view.
         self.recipe: Recipe | None = None  # Makes it again, if it can be put in a few bytes.
+        self.removals: Callable[[], Iterator[Any]] | None = None  # Of the step that made it, as Arrow record batches.
+        self.curation: Json = {}  # What that step adds to the summary.
         if tokens is not None:
             self.tokens = tokens
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The numbers go through the cache, so that the workers of a `DataLoader` share one copy."""
-        known = ("name", "splits", "members", "path", "recipe", "tokens", "identity", "is_ascending")
+        known = ("name", "splits", "members", "path", "recipe", "tokens", "identity", "is_ascending", "curation")
         state = {name: getattr(self, name) for name in known}
+        if self.path or self.curation.get("removed", {}).get("documents", 0) <= SMALL:
+            state["removals"] = self.removals
         if self.documents <= SMALL:
             return View, (self.base, np.array(self.numbers), self.name), state
         cached(self.stores[0].folder, name := f"{self.identity}-v1.view", lambda file: file.write(self.numbers.data))

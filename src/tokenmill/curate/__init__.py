@@ -1,0 +1,1 @@
+"""Chooses documents by their content: deduplicating, decontaminating and searching."""
