@@ -1,6 +1,7 @@
 """The package as users get it: in a clean environment, away from the checkout, with no extra."""
 
 import json
+import platform
 import re
 import shutil
 import subprocess
@@ -13,6 +14,9 @@ import pytest
 from support.command import run, write_jsonl
 from support.text import messy_documents, stdlib_documents
 
+from tokenmill.execution.compiling import all_kernels
+from tokenmill.files.cache_files import try_write_checked
+from tokenmill.jit import cache
 from tokenmill.jit.machine_code import usable_levels
 
 ROOT = Path(__file__).parents[1]
@@ -91,7 +95,7 @@ def test_the_wheel_never_compiles_and_an_install_from_git_gives_the_same_bytes(t
     """One test, since the second half saves a minute by taking over the environment of the first."""
     building = ROOT / "tools" / "make_wheel.py", "--level", usable_levels()[0].name, "--output", tmp_path
     wheel = Path(run(*building, command=[sys.executable]).stdout.strip())
-    assert not wheel.name.endswith("-any.whl")
+    assert "-manylinux_2_17_" in wheel.name if platform.libc_ver()[0] == "glibc" else "-any" not in wheel.name
     there = Install(tmp_path)
     there.install(wheel)
     installed, made = files_in(there.package), {}
@@ -117,11 +121,11 @@ def test_the_wheel_never_compiles_and_an_install_from_git_gives_the_same_bytes(t
     assert "counting words" not in training.rpartition("compiling kernels")[0]
     first_job = {path.name for path in tmp_path.glob("own/kernels/*")}
 
-    # Code is named for what it is made of, so the wheel can give all but two of the other kernels.
-    shutil.unpack_archive(wheel, tmp_path / "unpacked", "zip")
-    rest = {path.name for path in tmp_path.glob("unpacked/tokenmill/jit/shipped/kernels/*")} - first_job
-    for name in sorted(rest)[2:]:
-        shutil.copy(tmp_path / "unpacked/tokenmill/jit/shipped/kernels" / name, tmp_path / "own" / "kernels")
+    # Code is named for what it is made of, so this process can give all but two of the other kernels.
+    names = {cache.file_name(each, each.signature, usable_levels()[0]): each for each in all_kernels()}
+    for name in sorted(names.keys() - first_job)[2:]:
+        code = cache.find(names[name], names[name].signature, usable_levels()[0])
+        try_write_checked(tmp_path / "own" / "kernels" / name, cache.pack(code))
     summary = json.loads(there.run("compile", "--json", cache="own").stdout)
     assert summary["compiled"] >= 2 and len(first_job) < 0.75 * summary["kernels"]
     prepared = files_in(tmp_path / "own")

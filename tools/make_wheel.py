@@ -25,8 +25,9 @@ def gather(levels: list[Level], shipped: Path) -> None:
         if not kernel.signature:
             sys.exit(f"the annotations of {kernel.name} do not give its types exactly, so it cannot be shipped")
         for level in levels:
-            name = cache.file_name(kernel, kernel.signature, level)
-            write_checked(shipped / cache.KERNELS / name, methodcaller("write", cache.pack(cache.read(name))))
+            name = cache.file_name(kernel, kernel.signature, level, shipped=True)
+            code = cache.find(kernel, kernel.signature, level)
+            write_checked(shipped / cache.KERNELS / name, methodcaller("write", cache.pack(code)))
     learn = "from tokenmill.api.compile import learn_unicode; learn_unicode()"
     subprocess.run([sys.executable, "-c", learn], env=os.environ | {"TOKENMILL_CACHE": str(shipped)}, check=True)
 

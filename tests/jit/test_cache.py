@@ -101,6 +101,22 @@ def test_the_name_of_a_file_changes_with_all_that_its_code_depends_on(output, tm
     assert len(set(names)) == len(names)
 
 
+def test_a_wheels_code_serves_beside_another_numba(output, tmp_path):
+    ship = """
+from tokenmill.files.cache_files import try_write_checked
+from tokenmill.jit.machine_code import usable_levels
+cache.SHIPPED.mkdir()
+for each in (sums.add, sums.subtract):
+    name = cache.file_name(each, each.signature, usable_levels()[0], shipped=True)
+    try_write_checked(cache.SHIPPED / cache.KERNELS / name, cache.pack(each.find(each.signature)))
+"""
+    wheel = f"from tokenmill.jit import cache; cache.SHIPPED = cache.Path({str(tmp_path / 'shipped')!r}); "
+    assert output(wheel + CALL + ship, NUMBA_OPT="0") == COMPILED
+    (tmp_path / "numba").mkdir()
+    (tmp_path / "numba" / "__init__.py").write_text("raise ImportError")
+    assert output(f"import llvmlite; llvmlite.__version__ = '9'; {wheel}{CALL}") == CACHED
+
+
 def test_other_processes_compile_ahead_and_two_jobs_take_turns(output, tmp_path):
     variables = {"TOKENMILL_CACHE": str(tmp_path / "cache"), "NUMBA_OPT": "0"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -77,8 +77,7 @@ def compile_everything(levels: Sequence[Level], resources: Resources | None = No
     kernels = [kernel for kernel in all_kernels() if kernel.signature]
 
     def missing() -> list[Any]:
-        names = {each: [cache.file_name(each, each.signature or (), level) for level in levels] for each in kernels}
-        return [kernel for kernel in kernels if not all(map(cache.read, names[kernel]))]
+        return [each for each in kernels if not all(cache.find(each, each.signature or (), at) for at in levels)]
 
     if is_plain():
         raise TokenmillError(f"with {PLAIN_SWITCH} set, no compiled code is kept; unset it")
@@ -116,7 +115,7 @@ def compile_missing(kernels: Sequence[Kernel], processes: Callable[[], int]) -> 
         with _lock_cache():
             if wanted := missing():
                 if cache.SHIPPED.is_dir():
-                    progress.note("this wheel's code is for another processor, or other versions of Numba and llvmlite")
+                    progress.note("this wheel's code is for another processor, or for other settings of Numba")
                 progress.note(
                     f"compiling {len(wanted)} of its kernels for this kind of job, and keeping them in "
                     f"{cache_folder()}; `tokenmill compile` prepares every kind at once"

@@ -3,6 +3,9 @@
 A file's name holds a fingerprint of all that decides its code. That is taken from the objects in memory, which are what
 Numba compiles. So a file that changes after it was imported cannot give old code a new key, and an edit to a comment or
 to another function costs no compiling.
+
+The code stands alone, so a wheel's serves beside any Numba and llvmlite. Only the cache's names depend on those: an
+upgrade that mends the compiler must reach what it compiled.
 """
 
 import os
@@ -29,9 +32,10 @@ SHIPPED = Path(__file__).with_name("shipped")  # Laid out as the cache is. Only 
 KERNELS = "kernels"
 
 
-def file_name(source: Source, signature: Signature, level: Level) -> str:
+def file_name(source: Source, signature: Signature, level: Level, *, shipped: bool = False) -> str:
     """The name of a kernel's file. Code that does not fit has another, and so is never found."""
-    key = xxhash.xxh3_128_hexdigest(f"{toolchain()} {level} {fingerprint(source, signature)}".encode())
+    context = _runtime() if shipped else toolchain()
+    key = xxhash.xxh3_128_hexdigest(f"{context} {level} {fingerprint(source, signature)}".encode())
     return f"{source.function.__name__.strip('_')}-{key}.code"
 
 
@@ -40,9 +44,10 @@ def folders_to_read() -> list[Path]:
     return [SHIPPED, *([chosen_cache_folder()] if chosen_cache_folder() != cache_folder() else []), cache_folder()]
 
 
-def read(name: str) -> Code | None:
-    """None unless there is sound code of this name."""
-    for folder in folders_to_read():
+def find(source: Source, signature: Signature, level: Level) -> Code | None:
+    """None unless the wheel or the cache has sound code."""
+    for folder in filter(os.path.isdir, folders_to_read()):
+        name = file_name(source, signature, level, shipped=folder == SHIPPED)
         if content := read_checked(folder / KERNELS / name):
             head, _, object_file = bytes(content).partition(b"\n")
             return Code._make([*orjson.loads(head), object_file])
@@ -61,11 +66,17 @@ def pack(code: Code) -> bytes:
 
 @cache
 def toolchain() -> str:
-    """A digest of what all kernels depend on alike."""
+    """A digest of what all cached kernels depend on alike."""
+    return xxhash.xxh3_64_hexdigest(f"{_runtime()} {triple()} {llvmlite.__version__} {_IMPORTED_COMPILER}".encode())
+
+
+@cache
+def _runtime() -> str:
+    """What code needs of the process that runs it. The rest of the triple tells only who built LLVM."""
     python = sys.implementation.cache_tag, object.__basicsize__
-    versions = __version__, llvmlite.__version__, np.__version__.partition(".")[0], _IMPORTED_COMPILER
-    described = python, versions, triple(), os.environ.get("NUMBA_BOUNDSCHECK") or "0"
-    return xxhash.xxh3_64_hexdigest(repr(described).encode())
+    versions = __version__, np.__version__.partition(".")[0]
+    system = triple().partition("-")[0], sys.platform
+    return repr((python, versions, system, os.environ.get("NUMBA_BOUNDSCHECK") or "0"))
 
 
 def _compiler_digest() -> str:

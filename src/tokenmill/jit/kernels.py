@@ -69,7 +69,7 @@ class Kernel(Source):
     def find(self, signature: Signature) -> Code | None:
         """Code that this machine can run, from memory or from disk."""
         for level in usable_levels():
-            if signature not in self.codes and (code := cache.read(cache.file_name(self, signature, level))):
+            if signature not in self.codes and (code := cache.find(self, signature, level)):
                 self.codes[signature] = code
         return self.codes.get(signature)
 

@@ -107,27 +107,31 @@ def flatten(values: tuple[Any, ...], words: list[float]) -> Signature:
 
 def load(code: Code, signature: Signature, name: str) -> Routine:
     """A function that runs `code` on flattened arguments."""
-    if code.entry not in _addresses:
-        _engine().add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
-        _engine().finalize_object()
-        _addresses[code.entry] = _engine().get_function_address(code.entry)
-    enter = _ENTRY_TYPE(_addresses[code.entry])
-    arguments = struct.Struct("".join("d" if kind is float else "q" for kind in leaves(signature)))
+    enter, arguments = _ENTRY_TYPE(link(code)), argument_layout(signature)
     results, returns_tuple, start = struct.Struct(code.results), code.returns_tuple, result_words(code.results) * WORD
     new_frame = ctypes.c_char * (start + arguments.size)
 
     def routine(words: list[float]) -> Any:
         frame = new_frame()
         arguments.pack_into(frame, start, *words)
-        status = enter(frame)
-        if status == MISSHAPEN:
-            raise misshapen(name)
-        if status > 0:
-            raise IndexError(f"an index is out of bounds in {name}")
+        check(enter(frame), name)
         values = results.unpack_from(frame)
         return values if returns_tuple else values[0] if values else None
 
     return routine
+
+
+def link(code: Code) -> int:
+    """The address of the entry in this process."""
+    if code.entry not in _addresses:
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
+        _engine().finalize_object()
+        _addresses[code.entry] = _engine().get_function_address(code.entry)
+    return _addresses[code.entry]
+
+
+def argument_layout(signature: Signature) -> struct.Struct:
+    return struct.Struct("".join("d" if kind is float else "q" for kind in leaves(signature)))
 
 
 @cache
@@ -140,6 +144,13 @@ def _engine() -> Any:
 def result_words(results: str) -> int:
     """Numba writes a word even for None."""
     return max(len(results), 1)
+
+
+def check(status: int, name: str) -> None:
+    if status == MISSHAPEN:
+        raise misshapen(name)
+    if status > 0:
+        raise IndexError(f"an index is out of bounds in {name}")
 
 
 def misshapen(name: str) -> TypeError:
