@@ -29,10 +29,16 @@ def describe_document(reader: Documents, number: int) -> Json:
     return {"pieces": [_describe_piece(reader, number, 0, reader.document(number)[1])]}
 
 
-def describe_block(packing: Packing, number: int) -> Json:
+def describe_block(packing: Packing, number: int, epoch: int = 0) -> Json:
     places = [(each["document"], each["start"], each["stop"]) for each in packing.origin(number)]
     padding = packing.size - sum(stop - start for _, start, stop in places)
-    return {"block": number, "padding": padding, "pieces": [_describe_piece(packing.reader, *at) for at in places]}
+    pieces = [_describe_piece(packing.reader, *at) for at in places]
+    if packing.fim:
+        ids, lengths, _ = packing.examples([number], epoch)
+        padding, decode = packing.size - len(ids), _tokenizer_of(packing.reader.stores[0]).decode
+        for piece, example in zip(pieces, np.split(ids, lengths.cumsum()[:-1]), strict=True):
+            piece["text"] = decode(example)
+    return {"block": number, "padding": padding, "pieces": pieces}
 
 
 def _describe_piece(reader: Documents, number: int, start: int, stop: int) -> Json:
@@ -71,8 +77,8 @@ class Blocks:
     A slice is another `Blocks`.
     """
 
-    def __init__(self, packing: Packing, boundaries: bool, blocks: range | None = None) -> None:
-        self._packing, self._boundaries = packing, boundaries
+    def __init__(self, packing: Packing, boundaries: bool, blocks: range | None = None, epoch: int = 0) -> None:
+        self._packing, self._boundaries, self._epoch = packing, boundaries, epoch
         self._blocks = range(packing.blocks) if blocks is None else blocks
         self._is_guarded = boundaries or packing.reader.settings.chat is not None
         self._has_neighbours = boundaries and packing.packing != "document"
@@ -92,7 +98,7 @@ class Blocks:
         padding, and `lengths` has the tokens of each document in the block, then zeros.
         """
         if isinstance(index, slice):
-            return Blocks(self._packing, self._boundaries, self._blocks[index])
+            return Blocks(self._packing, self._boundaries, self._blocks[index], self._epoch)
         return self._read_items([index])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Item]:
@@ -110,28 +116,33 @@ class Blocks:
             if self._is_slice
             else f"{packing.dropped:,} dropped, {packing.padded:,} padded"
         )
+        rest += f", fim={packing.fim.options['fim']}" if packing.fim else ""
         return f"<Blocks at {packing.reader.name}: {len(self):,} of {packing.size:,} tokens, {packing.packing}, {rest}>"
 
     def origin(self, index: int) -> list[Json]:
-        """Where a block's ids come from, in order: each is `tokens[document][start:stop]`, from a `file` and `row`."""
+        """Where a block's ids come from, in order: each is `tokens[document][start:stop]`, from a `file` and `row`.
+
+        With `fim`, these are the ids before they are rearranged.
+        """
         return self._packing.origin(self._locate(index))
 
     def show(self, index: int) -> str:
         """A block as text for a terminal, with each document's boundaries, origin, kept values and targets."""
-
-        return render(describe_block(self._packing, self._locate(index)))
+        return render(describe_block(self._packing, self._locate(index), self._epoch))
 
     @property
     def summary(self) -> Json:
         """Ready for JSON. `kept` + `dropped` is the store's `tokens`, and `kept` + `padded` fills the blocks.
 
-        A slice has its own number of `blocks`, and those counts under `slice_of`.
+        A slice has its own number of `blocks`, and those counts under `slice_of`. With `fim`, `kept` counts stored
+        tokens, and `padded` includes what the markers and the cuts add.
         """
         counts = self._packing.summary
         if self._is_slice:
             options = {name: counts.pop(name) for name in ("block_size", "packing", "last", "pad_id")}
             counts = {"blocks": len(self), **options, "slice_of": counts}
-        return {"path": str(self._packing.reader.stores[0].folder), **counts, "boundaries": self._boundaries}
+        counts |= {"boundaries": self._boundaries} | (self._packing.fim.options if self._packing.fim else {})
+        return {"path": str(self._packing.reader.stores[0].folder), **counts}
 
     def to_datasets(self) -> Any:
         """The same items as a `datasets.Dataset`, which maps an Arrow file that is written at the first call.
@@ -163,10 +174,32 @@ class Blocks:
         return [{name: rows[at] for name, rows in columns.items()} for at in range(len(blocks))]
 
     def _read_columns(self, blocks: Sequence[int], dtype: type[np.integer]) -> dict[str, Array]:
-        columns = self._packing.columns(blocks, dtype, boundaries=self._boundaries)
+        columns = self._packing.columns(blocks, dtype, boundaries=self._boundaries, epoch=self._epoch)
         if self._boundaries:  # A model would predict a document's first token from the document before.
             columns["labels"][columns["position_ids"] == 0] = IGNORED
         return columns
+
+
+def at_epoch(blocks: Blocks, epoch: int) -> Blocks:
+    """As a mix reads them in an epoch, from 0. Fill-in-the-middle draws anew in each."""
+    return Blocks(blocks._packing, blocks._boundaries, blocks._blocks, epoch) if has_fim(blocks) else blocks
+
+
+def has_fim(blocks: Blocks) -> bool:
+    """If so, their ids are no spans of the store, and `read_examples` gives them."""
+    return blocks._packing.fim is not None
+
+
+def read_examples(blocks: Blocks, indices: Iterable[int]) -> tuple[Array, Int64s, Int64s]:
+    """As `Packing.examples`."""
+    return blocks._packing.examples(list(map(blocks._locate, indices)), blocks._epoch)
+
+
+def options_of(blocks: Blocks) -> Json:
+    """The arguments of `Tokens.blocks` that make them again, before any slice. Saved mixes hold these."""
+    packing = blocks._packing
+    options = {name: getattr(packing, name) for name in ("size", "packing", "last", "overlong", "pad_id")}
+    return options | {"boundaries": blocks._boundaries} | (packing.fim.options if packing.fim else {})
 
 
 def is_later_rank() -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from tokenmill.progress import format_count
 from tokenmill.store.columns import MASK
 from tokenmill.store.reader import Documents, Span
 from tokenmill.types import Array, Int64s, Json
+
+if TYPE_CHECKING:
+    from tokenmill.dataset.fim import Infilling
 
 PACKINGS = ("concat", "best-fit", "document")
 MAX_SIZE = 1 << 28
@@ -38,8 +41,9 @@ class Packing:
         pad_id: int | None,
         window: int = WINDOW,
         overlong: str | None = None,
+        fim: "Infilling | None" = None,
     ) -> None:
-        self.reader, self._window = reader, window
+        self.reader, self._window, self.fim = reader, window, fim
         is_chat = reader.settings.chat is not None
         packing = ("best-fit" if is_chat else "concat") if packing is None else packing
         last = ("pad" if is_chat else "drop") if last is None else last
@@ -55,20 +59,22 @@ class Packing:
         given = reader.settings.pad_id if pad_id is None else pad_id
         self.pad_id = require_integer("pad_id", given, minimum=0, maximum=MAX_ID)
         self._plan: Plan | None = None
-        if packing == "concat" and not is_chat:
+        if packing == "concat" and not is_chat and not fim:
             self.blocks = (reader.tokens + (self.size - 1) * (last == "pad")) // self.size
             self.kept = min(self.blocks * self.size, reader.tokens)
         else:
             self.last = "pad" if packing == "best-fit" else last
             kind = packing if packing == "best-fit" else f"{packing}-{last}"
-            self._plan = Plan(reader, self.size, kind, window, overlong)
+            longest, room = (fim.longest_stretch(self.size), fim.room) if fim else (self.size, 0)
+            self._plan = Plan(reader, longest, kind, window, overlong, room)
             self.blocks, self.kept = self._plan.blocks, self._plan.kept
         self.padded, self.dropped = self.blocks * self.size - self.kept, reader.tokens - self.kept
-        how = f"{packing}-{self.last}-{overlong}-{self.size}-{self.pad_id}"
+        how = f"{packing}-{self.last}-{overlong}-{self.size}-{self.pad_id}" + (f"-{fim.identity}" if fim else "")
         self.identity = f"{reader.identity}-{how}-v{VERSION}"  # Stands for the blocks, in the names of cached files.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Packing, (self.reader, self.size, self.packing, self.last, self.pad_id, self._window, self.overlong)
+        options = self.size, self.packing, self.last, self.pad_id, self._window, self.overlong, self.fim
+        return Packing, (self.reader, *options)
 
     @property
     def summary(self) -> Json:
@@ -99,7 +105,7 @@ class Packing:
             counts = (
                 f"{format_count(self.blocks, 'block')} of {self.size:,} from {self.reader.name}: "
                 f"{format_count(self.kept, 'token')} kept, {self.dropped:,} dropped, {self.padded:,} of padding"
-            )
+            ) + " and markers" * bool(self.fim)
             progress.note("; ".join([counts, *remarks]))
 
     def _describe_losses(self) -> list[str]:
@@ -145,13 +151,30 @@ class Packing:
                 position += taken
         return stretches
 
-    def columns(self, blocks: Sequence[int], dtype: type[np.integer], *, boundaries: bool) -> dict[str, Array]:
+    def examples(self, blocks: Sequence[int], epoch: int) -> tuple[Array, Int64s, Int64s]:
+        """The ids of some blocks without their padding, the length of each stretch, and the tokens in each block."""
+        starts, lengths, filled = self.stretches(blocks)
+        ids = self.reader.read(_merged(list(zip(starts.tolist(), lengths.tolist(), strict=True))))
+        return self.fim.apply(ids, lengths, filled, blocks, self.size, epoch) if self.fim else (ids, lengths, filled)
+
+    def columns(
+        self, blocks: Sequence[int], dtype: type[np.integer], *, boundaries: bool, epoch: int = 0
+    ) -> dict[str, Array]:
         """What the items of `Blocks` hold, in fresh arrays with a row for each of `blocks`."""
-        spans, filled = [], []
-        for block in blocks:
-            spans += (some := self.spans(block))
-            filled.append(sum(map(_LENGTH, some)))
-        labels = ids = self.reader.read(merged := _merged(spans))
+        spans: list[Span] = []
+        filled: list[int] = []
+        if self.fim:
+            ids, stretches, counts = self.examples(blocks, epoch)
+            filled = counts.tolist()
+        else:
+            for block in blocks:
+                spans += (some := self.spans(block))
+                filled.append(sum(map(_LENGTH, some)))
+            ids = self.reader.read(merged := _merged(spans))
+            if boundaries:
+                is_concat = self.packing == "concat"
+                stretches = self.reader.cuts(spans) if is_concat else np.array(list(map(_LENGTH, spans)))
+        labels = ids
         if self.reader.settings.chat:
             labels = labels_of(ids, self.reader.read(merged, column=MASK))
         # One allocation: glibc would give several back to the system after each batch, and fault them in again.
@@ -159,7 +182,6 @@ class Packing:
         _deal(ids, filled, self.pad_id, table[0])
         _deal(labels, filled, IGNORED, table[1])
         if boundaries:
-            stretches = self.reader.cuts(spans) if self.packing == "concat" else np.array(list(map(_LENGTH, spans)))
             self._mark_boundaries(stretches, np.array(filled), table[2], table[3])
         return dict(zip(COLUMNS, table, strict=False))
 
@@ -177,6 +199,8 @@ class Packing:
     def _hint(self) -> str:
         if self.reader.tokens < self.size and self.blocks <= 1:
             return "the corpus is shorter than one block, so choose a smaller size"
+        if self.fim and self.packing != "document" and self.dropped < self.padded:
+            return f"fim takes room for {self.fim.room} tokens in each document, which is much for short ones"
         if self.packing == "document":
             return 'packing="best-fit" drops nothing and pads little'
         return 'last="pad" drops nothing' if self.dropped else "a smaller block size would pad less"

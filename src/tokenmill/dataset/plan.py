@@ -92,7 +92,7 @@ class _Window(NamedTuple):
     steps: Int64s  # Flattened, as are the groups.
     groups: Int64s
 
-    def spans(self, block: int, size: int) -> list[Alike]:
+    def spans(self, block: int, size: int, room: int) -> list[Alike]:
         at = int(self.first_blocks.searchsorted(block, "right")) - 1
         within = block - self.first_blocks.item(at)
         if at < len(self.starts):
@@ -104,17 +104,21 @@ class _Window(NamedTuple):
             within += skipped
             step, skipped, length, each, first_piece = steps[step].tolist()
             first = first_piece + within * each
-            spans.append((self.piece_starts[first : first + each], length))
+            spans.append((self.piece_starts[first : first + each], length - room))
         return spans[::-1]
 
 
 class Plan:
-    """A plan on disk, mapped into memory. `kind` is `best-fit`, or `document` or `concat` with `-drop` or `-pad`."""
+    """A plan on disk, mapped into memory. `kind` is `best-fit`, or `document` or `concat` with `-drop` or `-pad`.
 
-    def __init__(self, reader: Documents, size: int, kind: str, window: int, overlong: str) -> None:
-        self._size = size
-        name = f"{reader.identity}-{kind}-{overlong}-{size}-{window}-v{VERSION}.plan"
-        path = cached(reader.stores[0].folder, name, lambda file: _write(file, reader, size, kind, window, overlong))
+    Each stretch takes up `room` more tokens than it has, in a block of `size + room`.
+    """
+
+    def __init__(self, reader: Documents, size: int, kind: str, window: int, overlong: str, room: int = 0) -> None:
+        self._size, self._room = size, room
+        name = f"{reader.identity}-{kind}-{overlong}-{size}{f'+{room}' if room else ''}-{window}-v{VERSION}.plan"
+        options = reader, size, kind, window, overlong, room
+        path = cached(reader.stores[0].folder, name, lambda file: _write(file, *options))
         numbers = content_of(path).view("<i8")
         counts = 2 + len(Losses._fields)  # A window's blocks, its tokens and its losses; then the sizes of its arrays.
         width = counts + len(_Window._fields)
@@ -127,18 +131,21 @@ class Plan:
 
     def spans(self, block: int) -> list[Alike]:
         at = bisect_right(self._first_blocks, block) - 1
-        return self._windows[at].spans(block - self._first_blocks[at], self._size)
+        return self._windows[at].spans(block - self._first_blocks[at], self._size, self._room)
 
 
-def _write(file: BinaryIO, reader: Documents, size: int, kind: str, documents: int, overlong: str) -> None:
-    spans, total = documents_in(reader, documents), reader.documents
-    if kind.startswith("concat"):  # The whole store is cut as one document would be.
+def _write(file: BinaryIO, reader: Documents, size: int, kind: str, documents: int, overlong: str, room: int) -> None:
+    spans = documents_in(reader, documents)
+    total: int | None = reader.documents
+    if kind.startswith("concat") and room:
+        spans, total, kind = _concatenate(spans, size, room, pads=kind.endswith("-pad")), None, "concat-pad"
+    elif kind.startswith("concat"):  # The whole store is cut as one document would be.
         spans, total = iter([(np.array([0]), np.array([reader.tokens]))]), 1
     rows = []
     with progress.phase("planning blocks", total, "documents") as phase:
         for starts, lengths in spans:
             kept_starts, kept_lengths, losses = fit_to_blocks(reader, starts, lengths, size, overlong)
-            window, kept = _plan(kept_starts, kept_lengths, size, kind)
+            window, kept = _plan(kept_starts, kept_lengths, size, kind, room)
             for array in window:
                 file.write(array.astype("<i8", copy=False).data)
             rows.append([window.first_blocks[-1], kept, *losses, *map(len, window)])
@@ -157,7 +164,28 @@ def documents_in(reader: Documents, run: int) -> Iterator[tuple[Int64s, Int64s]]
         yield starts, lengths
 
 
-def _plan(starts: Int64s, lengths: Int64s, size: int, kind: str) -> tuple[_Window, int]:
+def _concatenate(
+    documents: Iterator[tuple[Int64s, Int64s]], size: int, room: int, *, pads: bool
+) -> Iterator[tuple[Int64s, Int64s]]:
+    """The starts and lengths of blocks that are cut every `size` tokens, as if each document began with `room` more.
+
+    With a size of 5 and a room of 2:  . . a a a | a . . b . | . c c c c
+    """
+    seen = start = stop = 0  # The tokens so far, with their room; where the open block starts; the end of the ids.
+    for starts, lengths in documents:
+        starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+        if len(lengths):
+            bounds = seen + _running_totals(lengths + room)
+            cuts = np.arange(seen // size + 1, bounds[-1] // size + 1) * size
+            at = bounds.searchsorted(cuts) - 1
+            edges = np.append(start, starts[at] + np.maximum(cuts - bounds[at] - room, 0))
+            seen, start, stop = bounds.item(-1), edges.item(-1), starts.item(-1) + lengths.item(-1)
+            yield edges[:-1], np.diff(edges)
+    if pads:
+        yield np.array([start]), np.array([stop - start])
+
+
+def _plan(starts: Int64s, lengths: Int64s, size: int, kind: str, room: int) -> tuple[_Window, int]:
     """A window, and the number of tokens in its blocks. Uses up its arguments."""
     cut = np.flatnonzero(lengths >= (1 if kind.endswith("-pad") else size))
     cut_starts, cut_lengths = starts[cut], lengths[cut]
@@ -171,7 +199,7 @@ def _plan(starts: Int64s, lengths: Int64s, size: int, kind: str) -> tuple[_Windo
     starts[cut] += cut_lengths
     lengths[cut] -= cut_lengths
     order, distinct, counts = _sort(lengths)
-    steps, groups = (np.array(rows, np.int64).ravel() for rows in pack(distinct, counts, size))
+    steps, groups = (np.array(rows, np.int64).ravel() for rows in pack(distinct + room, counts, size + room))
     blocks = np.concatenate([blocks, groups.reshape(-1, len(Group._fields))[:, -1]])
     return _Window(cut_starts, cut_lengths, _running_totals(blocks), starts[order], steps, groups), kept
 

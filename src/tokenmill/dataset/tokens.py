@@ -231,6 +231,10 @@ class Tokens:
         overlong: str | None = None,
         pad_id: int | None = None,
         boundaries: bool | None = None,
+        fim: float | None = None,
+        fim_spm: float = 0.5,
+        fim_tokens: Sequence[str | int] | None = None,
+        seed: int = 0,
         quiet: bool = False,
     ) -> Blocks:
         """The store as a dataset of blocks of `size` tokens. No id is copied or rewritten.
@@ -246,12 +250,24 @@ class Tokens:
             pad_id: By default the tokenizer's padding token, else its EOS.
             boundaries: Adds `position_ids` and `lengths` to each item, for attention that stays inside a document.
                 The default is False, and for conversations True.
+            fim: The share of each block's documents that become examples of fill-in-the-middle.
+            fim_spm: The share of those in the order suffix, prefix, middle. The others are prefix, suffix, middle.
+            fim_tokens: The markers of the prefix, the suffix and the middle, and if wanted one that ends the middle.
+                By default those of StarCoder, Qwen, CodeGemma, DeepSeek or Code Llama, if the tokenizer has them.
+            seed: Chooses those documents and their cuts.
             quiet: Says nothing. Under torchrun, only the first rank speaks in any case.
         """
         pad_id = self._pad_id if pad_id is None else pad_id
         settings = self._reader.settings
         with progress.quietly(quiet or is_later_rank()):
-            packed = Packing(self._reader, size, packing, last, pad_id, overlong=overlong)
+            infilling = None
+            if fim is None and (fim_spm != 0.5 or fim_tokens is not None or seed != 0):
+                raise UsageError("fim_spm, fim_tokens and seed are about fill-in-the-middle, so give fim too")
+            if fim not in (None, 0):
+                from tokenmill.dataset.fim import Infilling
+
+                infilling = Infilling(self._reader, fim, fim_spm, fim_tokens, seed)
+            packed = Packing(self._reader, size, packing, last, pad_id, overlong=overlong, fim=infilling)
             if pad_id is not None and packed.padded and packed.pad_id >= (ids := settings.vocab_size):
                 progress.note(f"pad_id={pad_id} is past the tokenizer's {ids:,} ids, so the model needs a row for it")
             packed.report()
