@@ -87,8 +87,8 @@ def test_it_pickles_after_use_and_cannot_be_changed(gpt2):
         gpt2.vocab_size = 1
     public = [name for name in dir(gpt2) if not name.startswith("_")]
     assert public == [
-        *("bos_id", "decode", "encode", "encode_batch", "eos_id", "id_to_token", "load", "offsets", "pad_id", "save"),
-        *("summary", "token_to_id", "vocab_size"),
+        *("bos_id", "decode", "decode_batch", "encode", "encode_batch", "eos_id", "id_to_token", "load", "offsets"),
+        *("pad_id", "save", "summary", "token_to_id", "vocab_size"),
     ]
 
 
@@ -103,6 +103,11 @@ def test_it_pickles_after_use_and_cannot_be_changed(gpt2):
         (lambda tokenizer: tokenizer.decode([-100]), "no id -100"),
         (lambda tokenizer: tokenizer.decode([[1], [2]]), "one sequence"),
         (lambda tokenizer: tokenizer.decode([[1], [2, 3]]), "one sequence"),
+        (lambda tokenizer: tokenizer.decode(np.array([2**32 + 1])), "no id 4294967297"),
+        (lambda tokenizer: tokenizer.decode([1] * 5000 + [2**70]), f"no id {2**70}"),
+        (lambda tokenizer: tokenizer.decode(np.array([1.0])), "whole numbers"),
+        (lambda tokenizer: tokenizer.decode_batch([[1], [50257]]), "sequence 1: .* no id 50257"),
+        (lambda tokenizer: tokenizer.decode_batch([1, 2]), "sequence 0: .* one sequence"),
         (lambda tokenizer: tokenizer.decode([1.5]), "whole numbers"),
         (lambda tokenizer: tokenizer.decode([1], skip_special="no"), "True or False"),
         (lambda tokenizer: tokenizer.encode("b\ud800"), "character 1"),

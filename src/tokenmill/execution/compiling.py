@@ -43,12 +43,27 @@ Answer = dict[str, Code] | str  # Code by its file's name, or why there is none.
 COMPILER_BYTES = 300 * MIB  # Of one compiling process.
 CHECKING, READY, UNFIT = "checking", "ready", "unfit"  # What such a process says of its check of Numba.
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from tokenmill.execution.compiling import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from {0} import {1}; {1}()"
 _KILLED = (2, 9, 15)  # The signals that come from outside: SIGINT, SIGKILL and SIGTERM.
 _BYTECODE_PER_PROCESS = 6000  # About the compiling that takes as long as a process takes to start.
 _ALLOCATIONS_PER_COLLECTION = 500_000  # Compiling makes millions of objects, and little garbage.
 
 _expected = ContextVar[tuple[Resources | None, tuple[Any, ...]]]("expected", default=(None, ()))
+_refusing = ContextVar("refusing", default=False)
+
+
+class NotCompiled(Exception):
+    """Raised inside `refusing_to_compile`. Its arguments are the missing kernels."""
+
+
+@contextmanager
+def refusing_to_compile() -> Iterator[None]:
+    """In this block, `prepare` raises `NotCompiled` where it would compile."""
+    token = _refusing.set(True)
+    try:
+        yield
+    finally:
+        _refusing.reset(token)
 
 
 @contextmanager
@@ -109,10 +124,12 @@ def compile_missing(kernels: Sequence[Kernel], processes: Callable[[], int]) -> 
     def missing() -> list[Kernel]:
         return [kernel for kernel in kernels if kernel.signature and not kernel.find(kernel.signature)]
 
+    if _refusing.get() and (wanted := missing()):
+        raise NotCompiled(*wanted)
     with delaying_forks(), preparing:
         if is_plain() or not missing():
             return
-        with _lock_cache():
+        with lock_cache():
             if wanted := missing():
                 if cache.SHIPPED.is_dir():
                     progress.note("this wheel's code is for another processor, or for other settings of Numba")
@@ -146,8 +163,8 @@ def compile_kernels(kernels: Sequence[Kernel], levels: Sequence[Level], processe
     with progress.phase(PHASE, len(kernels), "kernels", steady=False) as phase, ExitStack() as stack:
         workers = []
         with suppress(OSError):  # Fewer will do, even none.
-            for _ in range(count if _runs_python() else 0):
-                workers.append(stack.enter_context(_start_process()))
+            for _ in range(count if runs_python() else 0):
+                workers.append(stack.enter_context(start_process(serve)))
         _run_on_threads(drive, workers)
     if statuses and not any(statuses):  # The same check would kill this process.
         fall_back_to_plain()
@@ -189,13 +206,13 @@ def _feed_process(
     return said != CHECKING or -process.wait() in _KILLED
 
 
-def _runs_python() -> bool:
+def runs_python() -> bool:
     """In a program that embeds Python, `sys.executable` may be that program."""
     return os.path.basename(sys.executable or "").lower().startswith("python") and not hasattr(sys, "frozen")
 
 
 @contextmanager
-def _start_process() -> Iterator["subprocess.Popen[bytes]"]:
+def start_process(main: Callable[[], None]) -> Iterator["subprocess.Popen[bytes]"]:
     """Starts a compiling process. Of the user's Numba settings it gets only bounds checks, as the cache's keys do.
 
     Numba need not optimise each subroutine on its own, since `assemble` optimises the whole kernel.
@@ -203,7 +220,7 @@ def _start_process() -> Iterator["subprocess.Popen[bytes]"]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment |= {"NUMBA_BOUNDSCHECK": os.environ.get("NUMBA_BOUNDSCHECK") or "0", "NUMBA_OPT": "0"}
     environment["OPENBLAS_NUM_THREADS"] = "1"
-    command = [sys.executable, "-c", _START, *map(str, sys.path)]
+    command = [sys.executable, "-c", _START.format(main.__module__, main.__name__), *map(str, sys.path)]
     pipe = subprocess.PIPE
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
     try:
@@ -229,7 +246,7 @@ def _run_on_threads(work: Callable[[Any], None], items: Sequence[Any]) -> None:
 
 
 @contextmanager
-def _lock_cache() -> Iterator[None]:
+def lock_cache() -> Iterator[None]:
     """Of the ranks or workers that share a cache, one compiles while the others wait. Without locks, all compile."""
     with ExitStack() as stack:
         with suppress(TokenmillError):

@@ -66,6 +66,13 @@ class Kernel(Source):
             return self._routines[given](words)
         return self._dispatchers[given](*self._convert_argument(arguments, self._choose_signature(given)))
 
+    def code_for(self, given: Signature) -> Code | None:
+        """The loaded code for arguments of these types. None if the kernel runs as a plain Numba function."""
+        if given not in self._routines:
+            with delaying_forks(), preparing:
+                self._prepare(given)
+        return self.codes[self._choose_signature(given)] if given in self._routines else None
+
     def find(self, signature: Signature) -> Code | None:
         """Code that this machine can run, from memory or from disk."""
         for level in usable_levels():
@@ -81,7 +88,7 @@ class Kernel(Source):
             return
         signature = self._choose_signature(given)
         self.called_with.add(signature)
-        if not _plain and (code := self.find(signature) or self._compile(signature)):
+        if not _plain and (code := self.find(signature) or self.compile(signature)):
             self._routines[given] = load(code, signature, self.name)
             return
         with progress.phase(PHASE):
@@ -90,8 +97,8 @@ class Kernel(Source):
             compiler.require_enabled()
             self._dispatchers[given] = compiler.compile_plain(self, signature)
 
-    def _compile(self, signature: Signature) -> Code | None:
-        """Compiles in this process, for a kernel that no job declared. None if its code cannot be called directly."""
+    def compile(self, signature: Signature) -> Code | None:
+        """Compiles in this process, and into the cache. None if its code cannot be called directly."""
         with progress.phase(PHASE):
             from tokenmill.jit import compiler
 

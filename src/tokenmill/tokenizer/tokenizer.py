@@ -15,6 +15,8 @@ import numpy as np
 from tokenmill.encode.framing import Framing, Parsed, ParseSpecial, apply_parse_special, check_parse_special
 from tokenmill.encode.short import MAX_CHARACTERS, ShortEncoder
 from tokenmill.errors import TokenmillError, UsageError, local_path
+from tokenmill.execution.compiling import prepare
+from tokenmill.execution.deferring import Deferred
 from tokenmill.execution.resources import BATCH_BYTES, Resources
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.forks import delaying_forks
@@ -27,6 +29,7 @@ from tokenmill.tokenizer.loading import read_tokenizer
 from tokenmill.types import Array, Int32s, Json
 
 if TYPE_CHECKING:
+    from tokenmill.encode.decoder import Decoder
     from tokenmill.encode.encoder import Encoder
     from tokenmill.text.batch import Batch, Chunk
 
@@ -163,16 +166,28 @@ class Tokenizer:
         """The text of `ids`, with their special tokens unless `skip_special`."""
         if skip_special not in (False, True):
             raise UsageError(f"skip_special must be True or False, not {skip_special!r}")
-        try:
-            numbers = list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
-        except TypeError as error:
-            raise UsageError(f"decode takes one sequence of whole numbers ({error})") from error
-        tokens = self._encoders.tokens()
+        if type(ids) is not list and not (type(ids) is np.ndarray and ids.ndim == 1 and ids.dtype.kind in "iu"):
+            ids = _check_ids(ids)
+        decoder = self._encoders.decoder.built or self._encoders.decoder.poll(len(ids))
+        if decoder and (text := decoder.decode(ids, skip_special)) is not None:
+            return text
+        numbers, tokens = _check_ids(ids), self._encoders.tokens()
         if not all(map(tokens.__contains__, numbers)):
             unknown = min(number for number in numbers if number not in tokens)
             raise TokenmillError(f"this tokenizer has no id {unknown}; were the ids made by another one?")
-        text: str = self._encoders.library().decode(numbers, skip_special_tokens=bool(skip_special))
-        return text
+        return str(self._encoders.library().decode(numbers, skip_special_tokens=bool(skip_special)))
+
+    def decode_batch(self, sequences: Iterable[Iterable[int]], skip_special: bool = False) -> list[str]:
+        """`decode` for each sequence of ids, such as the rows of an array."""
+        if not isinstance(sequences, Iterable):
+            raise UsageError(f"decode_batch takes sequences of ids, not {type(sequences).__name__}")
+        texts: list[str] = []
+        for ids in sequences:
+            try:
+                texts.append(self.decode(ids, skip_special))
+            except TokenmillError as error:
+                raise type(error)(f"sequence {len(texts)}: {error}") from error
+        return texts
 
     def __reduce__(self) -> tuple[type["Tokenizer"], tuple[Definition]]:
         return Tokenizer, (self._definition,)
@@ -209,6 +224,13 @@ def _check_texts(texts: Iterable[str]) -> list[str]:
         if not isinstance(text, str):
             raise UsageError(f"text {index} is {type(text).__name__}, not str; decode it or leave it out")
     return texts
+
+
+def _check_ids(ids: Any) -> list[int]:
+    try:
+        return list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
+    except TypeError as error:
+        raise UsageError(f"decode takes one sequence of whole numbers ({error})") from error
 
 
 def _encode_all(encoder: "Encoder", texts: list[str]) -> list[Int32s]:
@@ -257,6 +279,17 @@ class _LazyEncoders:
         self._lock = threading.RLock()
         self._short: dict[Parsed, ShortEncoder] = {}
         self._built: dict[str, dict[Parsed, Any]] = {"short": self._short}
+        self.decoder = Deferred(lambda: self._once("decoder", self._build_decoder))
+
+    def _build_decoder(self) -> "Decoder | None":
+        from tokenmill.encode.decoder import Decoder, build_decoder
+
+        prepare(Decoder)
+        spec = self._spec
+        # Some versions of the library decode the normalized text of such a token.
+        normalized = [token.id for token in spec.added_tokens if token.normalized and spec.normalizer]
+        tokens = self.tokens() | {index: self.library().id_to_token(index) for index in normalized}
+        return build_decoder(spec.decoder, tokens, spec.specials)
 
     def encoder(self, parsed: Parsed) -> "Encoder":
         def build() -> "Encoder":
