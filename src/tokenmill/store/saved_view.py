@@ -4,11 +4,11 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64
@@ -24,7 +24,6 @@ from tokenmill.store.view import View, number_type
 from tokenmill.types import Bytes, Json
 from tokenmill.version import __version__
 
-FORMAT, VERSION = "tokenmill.view", 1
 RECORD = "view.json"  # Written last: a folder without it is no view.
 REMOVED = "removed.parquet"
 DOWNLOAD_BYTES = 1 << 26
@@ -33,6 +32,17 @@ _OWN_FILE = re.compile(
     r"documents-[0-9a-f]{16}\.npy|\.(view\.json|removed\.parquet|documents-.*)\.[0-9a-f]{8}\.partial"
 )
 _REMAKE = "select its documents again"
+
+
+class Kind(NamedTuple):
+    """Of saved thing: a view or a mix. Its record is `{name}.json`, in the format `tokenmill.{name}`."""
+
+    name: str
+    version: int
+    remedy: str
+
+
+VIEW = Kind("view", 1, _REMAKE)
 
 
 def holds_view(folder: Folder) -> bool:
@@ -54,39 +64,30 @@ def require_room(folder: Folder, overwrite: bool) -> None:
 
 def save_view(view: View, folder: Folder, overwrite: bool) -> None:
     """An earlier view stays whole until the record is replaced, since other numbers get another file name."""
-    for store in view.stores:
-        if store.manifest.settings.made_by == "import" and Path(str(store.folder)).parent.parent == cache_folder():
-            raise TokenmillError(
-                "what Tokens.from_megatron opens is recorded only in the cache, which a saved view cannot rely on; "
-                "make a store of it with `tokenmill import`, and choose from that; or save with --copy"
-            )
+    require_lasting(view.stores, VIEW)
     require_room(folder, overwrite)
-    with _lock(folder):
+    with lock_folder(folder):
         require_room(folder, overwrite)  # Another process may have been first.
         checksum = digest(view.numbers.data)
         with folder.create(name := _name_numbers(checksum)) as file:
             header = {"descr": view.numbers.dtype.str, "fortran_order": False, "shape": (view.documents,)}
             np.lib.format.write_array_header_1_0(file, header)
             file.write(view.numbers.data)
-        stores = [
-            {"path": _refer(folder, store.folder), "identity": store.identity, "parts": len(store.manifest.parts)}
-            for store in view.stores
-        ]
-        record = {"format": FORMAT, "version": VERSION, "written_by": f"tokenmill {__version__}", "stores": stores}
+        record: Json = {"stores": pin_stores(folder, view.stores)}
         record |= {"documents": view.documents, "tokens": view.tokens, "splits": view.splits, "numbers_xxh3": checksum}
         had_removals = holds_view(folder) and b"removed_xxh3" in folder.read(RECORD)
         if view.removals:
             with folder.create(REMOVED) as file:
                 write_parquet(view.removals(), file)
             record |= {"curation": view.curation, "removed_xxh3": _checksum_removals(folder)}
-        folder.write(RECORD, json.dumps(record | {"xxh3": _checksum(record)}, indent=2).encode() + b"\n")
+        write_record(folder, VIEW, record)
         folder.remove(other for other in folder.sizes() if _OWN_FILE.fullmatch(other) and other != name)
         folder.remove([REMOVED] if had_removals and not view.removals else [])
 
 
 def open_view(folder: Folder) -> View:
-    record = _read_record(folder)
-    base = Reader(*(_open_store(folder, each) for each in record["stores"]))
+    record = read_record(folder, VIEW)
+    base = open_stores(folder, record["stores"], VIEW)
     name, dtype = _name_numbers(record["numbers_xxh3"]), number_type(base)
     size = folder.size(name) or 0
     header = size - record["documents"] * dtype.itemsize
@@ -116,34 +117,63 @@ def _checksum_removals(folder: Folder) -> str:
     return checksum.hexdigest()
 
 
-def _read_record(folder: Folder) -> Json:
+def write_record(folder: Folder, kind: Kind, body: Json) -> None:
+    record = {"format": f"tokenmill.{kind.name}", "version": kind.version, "written_by": f"tokenmill {__version__}"}
+    record |= body
+    folder.write(f"{kind.name}.json", json.dumps(record | {"xxh3": _checksum(record)}, indent=2).encode() + b"\n")
+
+
+def read_record(folder: Folder, kind: Kind) -> Json:
     """Not with orjson, which takes no path that is not UTF-8."""
+    name = f"{kind.name}.json"
     with suppress(ValueError, TypeError, KeyError):
-        record: Json = json.loads(folder.read(RECORD))
-        if record["format"] == FORMAT and record["version"] > VERSION:
+        record: Json = json.loads(folder.read(name))
+        if record["format"] == f"tokenmill.{kind.name}" and record["version"] > kind.version:
             raise TokenmillError(
-                f"{folder}/{RECORD} has format version {record['version']}, newer than the version {VERSION} "
+                f"{folder}/{name} has format version {record['version']}, newer than the version {kind.version} "
                 "that this tokenmill reads; upgrade tokenmill"
             )
         if record.pop("xxh3") == _checksum(record):
             return record
-    raise TokenmillError(f"{folder}/{RECORD} is damaged, or is not a view's; restore it from a copy, or {_REMAKE}")
+    raise TokenmillError(
+        f"{folder}/{name} is damaged, or is not a {kind.name}'s; restore it from a copy, or {kind.remedy}"
+    )
 
 
-def _open_store(view: Folder, pinned: Json) -> Store:
-    """As it was when the view was saved: what was appended since stays out of sight."""
-    folder = _resolve(view, pinned["path"])
+def require_lasting(stores: Sequence[Store], kind: Kind) -> None:
+    for store in stores:
+        if store.manifest.settings.made_by == "import" and Path(str(store.folder)).parent.parent == cache_folder():
+            raise TokenmillError(
+                f"what Tokens.from_megatron opens is recorded only in the cache, which a saved {kind.name} cannot rely "
+                "on; make a store of it with `tokenmill import`, and choose from that; or save the Tokens with --copy"
+            )
+
+
+def pin_stores(folder: Folder, stores: Sequence[Store]) -> list[Json]:
+    return [
+        {"path": _refer(folder, store.folder), "identity": store.identity, "parts": len(store.manifest.parts)}
+        for store in stores
+    ]
+
+
+def open_stores(folder: Folder, pinned: Sequence[Json], kind: Kind) -> Reader:
+    """As they were when they were pinned: what was appended since stays out of sight."""
+    return Reader(*(_open_store(folder, each, kind) for each in pinned))
+
+
+def _open_store(saved: Folder, pinned: Json, kind: Kind) -> Store:
+    folder, name = _resolve(saved, pinned["path"]), kind.name
     if not holds_store(folder):
         raise TokenmillError(
-            f"{view} is a view of the token store {folder}, which is not there; a view moves only together with its "
-            f"stores, so put that one at {pinned['path']} from the view, or {_REMAKE}"
+            f"{saved} is a {name} of the token store {folder}, which is not there; a {name} moves only together with "
+            f"its stores, so put that one at {pinned['path']} from the {name}, or {kind.remedy}"
         )
     Store(folder)  # Says so if the store is unfinished, damaged or too new.
     try:
         return Store.as_of(folder, pinned["identity"], pinned["parts"])
     except TokenmillError:
         raise TokenmillError(
-            f"{view} is a view of {folder}, which was replaced after the view was saved; {_REMAKE}"
+            f"{saved} is a {name} of {folder}, which was replaced after the {name} was saved; {kind.remedy}"
         ) from None
 
 
@@ -181,7 +211,7 @@ def _map_file(folder: Folder, name: str, size: int) -> Bytes:
     return content_of(cached(folder, name, download))
 
 
-def _lock(folder: Folder) -> AbstractContextManager[None]:
+def lock_folder(folder: Folder) -> AbstractContextManager[None]:
     return exclusively(folder.path / LOCK, folder) if isinstance(folder, LocalFolder) else nullcontext()
 
 

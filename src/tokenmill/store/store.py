@@ -330,6 +330,8 @@ class Store:
 def _why_no_store(folder: Folder) -> str:
     if folder.size(JOB) is not None:
         return "is an unfinished token store; run the same command again to finish it"
+    if folder.size("mix.json") is not None:
+        return "is a saved mix, not a token store; give it alone to info, show or export, or open it with Mix.load"
     with suppress(TokenmillError):  # Not every server lists its folders.
         subfolders = sorted(name for name, size in folder.sizes().items() if size is None)[:MAX_SUBFOLDERS]
         if stores := [name for name in subfolders if folder.size(f"{name}/{MANIFEST}")]:
