@@ -66,12 +66,13 @@ class Kernel(Source):
             return self._routines[given](words)
         return self._dispatchers[given](*self._convert_argument(arguments, self._choose_signature(given)))
 
-    def code_for(self, given: Signature) -> Code | None:
-        """The loaded code for arguments of these types. None if the kernel runs as a plain Numba function."""
+    def code_for(self, given: Signature) -> tuple[Signature, Code | None]:
+        """The compiled types and the code for arguments of these types. It has no code under plain Numba."""
         if given not in self._routines:
             with delaying_forks(), preparing:
                 self._prepare(given)
-        return self.codes[self._choose_signature(given)] if given in self._routines else None
+        signature = self._choose_signature(given)
+        return signature, self.codes[signature] if given in self._routines else None
 
     def find(self, signature: Signature) -> Code | None:
         """Code that this machine can run, from memory or from disk."""

@@ -13,7 +13,8 @@ _ENTRY_WITH_GIL = ctypes.PYFUNCTYPE(ctypes.c_int32)  # Its argument is not decla
 def bind_with_gil(function: Callable[..., int], *fixed: Any) -> Callable[[int], int]:
     """Fixes all arguments of a kernel but the last, an `int`. One thread at a time may call it, and keeps the GIL."""
     bound, words = cast(Kernel, function), list[float]()
-    if not (code := bound.code_for(signature := flatten((*fixed, 0), words))):
+    signature, code = bound.code_for(flatten((*fixed, 0), words))
+    if not code:
         return lambda last: function(*fixed, last)
     frame = bytearray(bytes(WORD * result_words(code.results)) + argument_layout(signature).pack(*words))
     enter, pointer = _ENTRY_WITH_GIL(link(code)), ctypes.byref(ctypes.c_char.from_buffer(frame))
