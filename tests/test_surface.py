@@ -15,6 +15,7 @@ NAMES = {
     *("train", "count", "extend", "tokenize", "compare", "train_from_iterator", "train_new_from_iterator"),
     *("Corpus", "Counts", "Tokenizer", "Tokens", "Blocks", "TokenmillError"),
     *("mix", "Mix", "collate", "collate_for", "prepare", "prune", "transplant", "export"),
+    "decontaminate",
 }
 READING = "--column --documents --separator --encoding --on-error --no-header --quotes --where"
 RUNNING = "--threads --memory --overwrite --quiet --json"
@@ -30,6 +31,8 @@ FLAGS = {
     "tokenize": "-o --output --tokenizer --bos --no-bos --eos --no-eos --bos-token --eos-token --parse-special "
     f"--chat --chat-template --template-arg --loss --fingerprint --keep --append --cluster {READING} {RUNNING}",
     "select": f"-o --output --where --tokens --shuffle --seed --copy {RUNNING}",
+    "decontaminate": f"-o --output --against --ngram --cluster {READING} {RUNNING}",
+    "search": "--phrase --ignore-case --limit --threads --memory --cluster --quiet --json",
     "export": f"-o --output --to --block-size --packing --last --overlong --weights --seed --validation "
     f"--tokenizer-name --on-error {RUNNING}",
     "import": "--tokenizer -o --output --overwrite --quiet --json",
@@ -46,6 +49,7 @@ POSITIONAL = {
     "transplant": ["model", "old", "new"],
     "tokenize": ["corpus", "tokenizer", "out"],
     "export": ["source", "output"],
+    "decontaminate": ["source"],
     "compare": [],
     "mix": ["sources"],
     "Corpus": [],

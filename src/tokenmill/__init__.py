@@ -20,6 +20,7 @@ _HOMES = {
     "collate_for": "huggingface.layouts",
     "compare": "api.compare",
     "count": "api.count",
+    "decontaminate": "api.decontaminate",
     "export": "api.export",
     "extend": "api.adapt",
     "mix": "dataset.mixing",
@@ -44,6 +45,7 @@ __all__ = [
     "collate_for",
     "compare",
     "count",
+    "decontaminate",
     "export",
     "extend",
     "mix",
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
     from tokenmill.api.adapt import extend, prune
     from tokenmill.api.compare import compare
     from tokenmill.api.count import count
+    from tokenmill.api.decontaminate import decontaminate
     from tokenmill.api.export import export
     from tokenmill.api.tokenize import tokenize
     from tokenmill.api.train import train

@@ -32,6 +32,8 @@ JOBS = {
     "count with a filter": lambda: tokenmill.count("a.jsonl", where="length(text) > 9"),
     "compare": lambda: tokenmill.compare("llama3", "unigram", "bert", on="a.jsonl"),
     "tokenize with columns": lambda: tokenmill.tokenize("a.jsonl", "llama3", "kept", keep=["text"]),
+    "decontaminate": lambda: tokenmill.decontaminate("store", against="a.jsonl"),
+    "search": lambda: tokenmill.Tokens.open("store").search("import"),
     "tokenize a table": lambda: tokenmill.tokenize(pa.table({"text": DOCUMENTS}), "llama3", "table"),
 }
 # These first check the columns, or load the counts.
@@ -51,6 +53,7 @@ def folder(tmp_path_factory):
     for like in ("llama3", "unigram", "bert"):
         tokenmill.train(DOCUMENTS, like=like, vocab_size=SIZE, output=folder / like)
     tokenmill.count(DOCUMENTS, like="gpt2", output=folder / "counts")
+    tokenmill.tokenize(DOCUMENTS, folder / "llama3", folder / "store")
     return folder
 
 

@@ -62,6 +62,11 @@ def _run(arguments: list[str]) -> int:
         from tokenmill.dataset.blocks import render
 
         print(render(summary), flush=True)
+    elif name == "search":
+        from tokenmill.api.search import render_hits
+
+        sys.stdout.writelines(f"{line}\n" for line in render_hits(summary))
+        sys.stdout.flush()
     elif name == "compare":
         from tokenmill.comparison.table import render_table
 
@@ -87,7 +92,7 @@ def _call(name: str, options: Options) -> Options:
     given: list[str] = []
     if name == "compare":
         given, options["on"] = _tokenizers_and_corpus(options.pop("tokenizers", []), options["on"])
-    for key in options.keys() & {"corpus", "on"}:
+    for key in options.keys() & {"corpus", "on", "against"}:
         options[key] = _corpus(options[key], options)
     if name == "extend":
         options.setdefault("corpus", None)

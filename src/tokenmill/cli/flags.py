@@ -16,7 +16,7 @@ _FORMATS = (
     "for tokens: arrow, megatron, megatron-bridge, olmo, nanotron, llmc, nanogpt; for their text: jsonl, parquet; "
     "for a tokenizer: sentencepiece, tiktoken, gguf"
 )
-_TAKE_TEXT = ("--separator", "--special", "--pad-token", "--bos-token", "--eos-token")
+_TAKE_TEXT = ("--separator", "--special", "--pad-token", "--bos-token", "--eos-token", "--phrase")
 _PARSE_SPECIAL = "--parse-special"
 _SHIELD = "\0"  # No argument can hold one. In front of a value such as `---`, it keeps argparse from seeing a flag.
 
@@ -88,7 +88,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     top = Parser(prog="tokenmill", description=about)
     top.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    of_stores = (_tokenize, _import, _select, _export, _show)
+    of_stores = (_tokenize, _import, _select, _decontaminate, _search, _export, _show)
     for define in (_train, _count, _extend, _prune, *of_stores, _compare, _info, _compile):
         command = commands.add_parser(define.__name__[1:], help=define.__doc__, description=define.__doc__)
         define(command)
@@ -188,6 +188,27 @@ def _select(command: Parser) -> None:
     command.valued("--seed", "N", "of the sample and the shuffle; default: 0")
     command.switch("--copy", "write a store of its own, with no trace of the other documents")
     _running(command, cluster=False)
+
+
+def _decontaminate(command: Parser) -> None:
+    """Save token stores as views without the documents that hold evaluation items."""
+    command.valued("stores", "STORE", "token stores or saved views; several give a subfolder each", nargs="+")
+    command.output("output", "DIR", "the folder or URL to save in")
+    about = "the evaluation items: files, folders, globs or URLs, to which the reading options apply"
+    command.valued("--against", "CORPUS", about, nargs="+", action="extend", required=True)
+    command.usage = "%(prog)s STORE [STORE ...] --against CORPUS [CORPUS ...] -o DIR [options]"
+    command.valued("--ngram", "N", "remove a document that shares a run of so many words with an item; default: 13")
+    _reading(command)
+    _running(command, cluster=True)
+
+
+def _search(command: Parser) -> None:
+    """Print where a phrase occurs in the text of token stores, with its context."""
+    command.valued("stores", "STORE", "a token store or a saved view; several are joined", nargs="+")
+    command.valued("--phrase", "TEXT", "the text to find, wherever the tokens' edges lie", required=True)
+    command.switch("--ignore-case", "let upper and lower case match")
+    command.valued("--limit", "N", "stop after so many hits; default: find all")
+    _running(command, cluster=True, writes=False)
 
 
 def _export(command: Parser) -> None:
@@ -295,9 +316,10 @@ def _reading(command: Parser) -> None:
     command.valued("--on-error", "fail|skip|replace", "what to do with a bad row; default: fail")
 
 
-def _running(command: Parser, *, cluster: bool) -> None:
+def _running(command: Parser, *, cluster: bool, writes: bool = True) -> None:
     command.valued("--threads", "N", "default: all cores")
     command.valued("--memory", "SIZE", "the budget, such as 2G; default: from the machine")
     if cluster:
         command.valued("--cluster", "ADDRESS", "a Dask scheduler to run on")
-    command.switch("--overwrite", "replace an earlier output")
+    if writes:
+        command.switch("--overwrite", "replace an earlier output")

@@ -15,7 +15,7 @@ from tokenmill.dataset.blocks import Blocks, is_later_rank
 from tokenmill.dataset.order import MAX_SEED
 from tokenmill.dataset.packing import Packing
 from tokenmill.errors import TokenmillError, UsageError, require_count, require_integer
-from tokenmill.execution.resources import Resources
+from tokenmill.execution.resources import Resources, RunOptions
 from tokenmill.files.folders import Folder, Location, folder_at
 from tokenmill.progress import format_count
 from tokenmill.store.manifest import TOKENIZER
@@ -143,6 +143,29 @@ class Tokens:
                 "decontaminate gave, or on a view that was saved from it"
             )
         return pa.Table.from_batches(list(read()))
+
+    def search(
+        self,
+        phrase: str,
+        *,
+        ignore_case: bool = False,
+        limit: int | None = None,
+        threads: int | None = None,
+        memory: int | str | None = None,
+        cluster: Any = None,
+        quiet: bool = False,
+    ) -> Any:
+        """Where `phrase` occurs in the text, wherever the tokens' edges lie, or its first `limit` places.
+
+        Gives a `pyarrow.Table` with a row for each hit, in order: the `document`, whose source `origin` tells; `start`
+        and `stop` in characters of its text, without BOS; and the `context`, with 40 characters on each side.
+        """
+        from tokenmill.curate.search import as_table, find_phrase
+
+        with progress.quietly(quiet):
+            return as_table(
+                *find_phrase(self._reader, phrase, ignore_case, limit, RunOptions.of(threads, memory, cluster))
+            )
 
     def where(self, condition: str, *, threads: int | None = None, memory: int | str | None = None) -> "Tokens":
         """The documents for which a condition in SQL, on the columns of `table()`, is true. None is an error."""

@@ -1,0 +1,232 @@
+"""The text of stored documents, from a table of each token's text, and outside text as a store would hold it.
+
+A tokenizer may lower-case, normalize or lose characters. So what is looked for goes through the same tokenizer and the
+same table first. The table follows the encoding steps, and so needs no decoder.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from tokenmill.curate.scan import IdBatch
+from tokenmill.jit.intrinsics import copy16, copy_bytes, load8, rarely, unsigned
+from tokenmill.jit.kernels import inline, kernel
+from tokenmill.spec.models import BYTE_TOKENS
+from tokenmill.spec.spec import Spec
+from tokenmill.spec.steps import BYTE_OF, TO_LATIN_1, ByteLevel, Metaspace, Replace, Split, flatten
+from tokenmill.store.manifest import SPEC
+from tokenmill.store.reader import Documents
+from tokenmill.store.store import cached, content_of
+from tokenmill.store.vocabulary import tokenizer_of
+from tokenmill.text.batch import Batch
+from tokenmill.text.strings import PADDING, Strings, is_continuation, offsets_of, padded, read_character
+from tokenmill.types import Bytes, Ids, Int64s
+
+WINDOW_TOKENS = 1 << 19  # That are decoded at once. Their text stays in the processor's cache.
+ENCODED_BYTES = 1 << 20  # Of outside text, at once.
+UNKNOWN = 0xFFFD  # The character that stands for an unknown token, and for a byte that is not UTF-8.
+
+_COPY = 16  # The bytes of one vector copy.
+_SPACE = ord(" ")
+_DROP_SPACES = ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")
+
+
+class Traits(NamedTuple):
+    is_exact: bool  # Whether every text comes back as it was.
+    adds_space: bool  # Whether a space is put before a text.
+    drops_spaces: bool  # Whether the ids do not tell where words end, as in BPE with no mark for a space.
+
+
+class _Table(NamedTuple):
+    text: Bytes
+    offsets: Int64s
+    adds_space: bool
+
+
+class Texts:
+    """Decodes the documents of one tokenizer. Special tokens are spelled, but for a document's BOS and EOS."""
+
+    def __init__(self, documents: Documents) -> None:
+        self._store, settings = documents.stores[0], documents.settings
+        name = f"{settings.tokenizer[SPEC]}-{settings.vocab_size}-v1.texts"
+        content = content_of(cached(self._store.folder, name, self._write_table))
+        start = len(Traits._fields) + settings.vocab_size + 2
+        numbers = content[: 8 * start].view(np.int64)
+        self.traits = Traits(*map(bool, numbers[: len(Traits._fields)]))
+        self._table = _Table(content[8 * start :], numbers[len(self.traits) :], self.traits.adds_space)
+        every = [store.manifest.settings for store in documents.stores]  # Joined stores may differ in these.
+        self._bos = sorted({tuple(each.bos) for each in every if each.bos}, key=len)
+        self._eos = sorted({tuple(each.eos) for each in every if each.eos}, key=len)
+
+    def windows(self, batch: IdBatch) -> Iterator[tuple[int, Batch]]:
+        """The batch's text, in pieces, each with the index of its first document. A long one comes in fragments."""
+        offsets, at = batch.offsets, 0
+        while at < len(batch):
+            start = offsets.item(at)
+            stop = int(offsets.searchsorted(start + WINDOW_TOKENS, "right")) - 1
+            if stop > at:
+                yield (
+                    batch.first + at,
+                    Batch(self._decode(batch.read(start, offsets.item(stop)), offsets[at : stop + 1] - start)),
+                )
+            else:
+                stop = at + 1
+                yield from ((batch.first + at, each) for each in self._fragments(batch, start, offsets.item(stop)))
+            at = stop
+
+    def as_stored(self, texts: Strings) -> tuple[Strings, Any]:
+        """The texts as they come back from the store's tokenizer, and for each the characters that it lost."""
+        if self.traits.is_exact:
+            return texts, np.zeros(len(texts), np.int64)
+        from tokenmill.encode.encoder import Encoder
+        from tokenmill.tokenizer.tokenizer import get_spec
+
+        spec, settings = get_spec(tokenizer_of(self._store)), self._store.manifest.settings
+        encoder = Encoder(spec, parse_special=settings.chat is not None or settings.parse_special, cache_bytes=8 << 20)
+        cuts = np.unique([*texts.offsets.searchsorted(np.arange(0, texts.size, ENCODED_BYTES)), 0, len(texts)])
+        parts, lost = [], [np.empty(0, np.int64)]
+        for first, stop in pairwise(cuts.tolist()):
+            encoded = encoder.encode(Batch(texts.slice(first, stop)))
+            offsets = offsets_of(encoded.lengths)
+            parts.append(self._join(encoded.ids, offsets[:-1], offsets[1:], self._table))
+            unknown = np.diff(offsets_of(np.isin(encoded.ids, spec.model.unknown_ids))[offsets])
+            lost.append(unknown if encoded.dropped is None else unknown + encoded.dropped)
+        return Strings.concatenate(parts), np.concatenate(lost)
+
+    def _decode(self, ids: Ids, offsets: Int64s) -> Strings:
+        return self._join(ids, *self._strip_framing(ids, offsets[:-1], offsets[1:]), self._table)
+
+    def _fragments(self, batch: IdBatch, start: int, stop: int) -> Iterator[Batch]:
+        """Each ends with a whole character, though a token may not."""
+        frame = min(max(map(len, self._bos + self._eos), default=0), stop - start)
+        ends = np.concatenate([batch.read(start, start + frame), batch.read(stop - frame, stop)])
+        begins, stops = self._strip_framing(ends, np.array([0]), np.array([len(ends)]))
+        start, stop, held = start + begins.item(), stop - len(ends) + stops.item(), b""
+        for at in range(start, stop, WINDOW_TOKENS):
+            ids, continues = batch.read(at, min(at + WINDOW_TOKENS, stop)), at + WINDOW_TOKENS < stop
+            table = self._table if at == start else self._table._replace(adds_space=False)
+            text = held + self._join(ids, np.array([0]), np.array([len(ids)]), table)[0]
+            leads = (back for back in range(1, min(len(text), 3) + 1) if text[-back] >= 0xC0)
+            cut = len(text) - next(leads, 0) * continues
+            held = text[cut:]
+            yield Batch(Strings.of([memoryview(text)[:cut]]), continued=at > start, continues=continues)
+
+    def _strip_framing(self, ids: Ids, begins: Int64s, stops: Int64s) -> tuple[Int64s, Int64s]:
+        """The longest BOS and EOS that each document has."""
+        inner_begins, inner_stops = begins, stops
+        for bos in self._bos if len(ids) else ():
+            inner_begins = np.where(_lies_at(ids, begins, bos), np.minimum(begins + len(bos), stops), inner_begins)
+        for eos in self._eos if len(ids) else ():
+            inner_stops = np.where(_lies_at(ids, stops - len(eos), eos), stops - len(eos), inner_stops)
+        return inner_begins, np.maximum(inner_stops, inner_begins)
+
+    def _join(self, ids: Ids, begins: Int64s, stops: Int64s, table: _Table) -> Strings:
+        offsets, spare = np.zeros(len(begins) + 1, np.int64), len(ids)
+        while not _join_texts(table, ids, begins, stops, text := padded(_COPY * len(ids) + spare), spare, offsets):
+            spare *= 4
+        return Strings(text, offsets)
+
+    def _write_table(self, file: BinaryIO) -> None:
+        from tokenmill.tokenizer.tokenizer import get_spec
+
+        tokenizer = tokenizer_of(self._store)
+        spec = get_spec(tokenizer)
+        texts = _list_token_texts(spec, self._store.manifest.settings.vocab_size)
+        steps = flatten(spec.pre_tokenizer)
+        is_exact = spec.is_byte_level and not (spec.normalizer or spec.may_drop or spec.may_skip)
+        is_exact &= not (spec.model.unk_token or any(spec.model.affixes))
+        is_exact &= all(map(_keeps_text, steps)) and not any(at.lstrip or at.rstrip for at in spec.added_tokens)
+        probe = b"a a" if is_exact else b"".join(texts[number] for number in _encode_probe(spec))
+        strings, traits = Strings.of(texts), Traits(is_exact, probe.startswith(b" "), b" " not in probe.strip())
+        file.writelines(
+            [np.array(traits, np.int64).data, strings.offsets.data, strings.text[: strings.size + PADDING].data]
+        )
+
+
+def _keeps_text(step: object) -> bool:
+    if isinstance(step, ByteLevel):
+        return not step.add_prefix_space
+    return isinstance(step, Split) and step.behavior != "Removed"
+
+
+def _encode_probe(spec: Spec) -> list[int]:
+    ids: list[int] = spec.in_library().encode("a a", add_special_tokens=False).ids
+    return ids
+
+
+def _list_token_texts(spec: Spec, count: int) -> list[bytes]:
+    """For each id and one more, the bytes that it stands for. `▁a`, `Ġa` and WordPiece's `a` are all " a"."""
+    model, steps = spec.model, flatten(spec.normalizer, spec.pre_tokenizer)
+    (prefix, suffix), is_byte_level = model.affixes, spec.is_byte_level
+    marks = [step.replacement for step in steps if isinstance(step, Metaspace)]
+    marks += [step.content for step in steps if isinstance(step, Replace) and step.pattern == " " and step.content]
+    needs_space = bool(prefix or not model.has_pieces) and not (marks or suffix)
+    needs_space &= not is_byte_level or any(step.name in _DROP_SPACES for step in steps)
+
+    def text_of(token: str) -> bytes:
+        before = b" " * (needs_space and not (prefix and token.startswith(prefix) and token != prefix))
+        after = b" " * bool(suffix and token.endswith(suffix))
+        token = token if before else token.removeprefix(prefix)
+        token = token.removesuffix(suffix)
+        if is_byte_level and BYTE_OF.keys() >= set(token):
+            return before + token.translate(TO_LATIN_1).encode("latin-1") + after
+        return before + (token.replace(marks[0], " ") if marks else token).encode() + after
+
+    texts, ids = [chr(UNKNOWN).encode()] * (count + 1), model.ids
+    numbered = enumerate(piece for piece, _ in model.vocab) if isinstance(model.vocab, list) else None
+    for number, token in numbered or zip(ids.values(), ids, strict=True):
+        texts[number] = text_of(token)
+    for added in spec.added_tokens:
+        content = added.content.replace(marks[0], " ") if marks and not added.special else added.content
+        texts[added.id] = b" " * needs_space + content.encode()
+    for byte, token in enumerate(BYTE_TOKENS):
+        if model.byte_fallback and token in ids:
+            texts[ids[token]] = bytes([byte])
+    for number in model.unknown_ids:
+        texts[number] = b" " * needs_space + chr(UNKNOWN).encode()
+    return texts
+
+
+def _lies_at(ids: Ids, places: Int64s, wanted: tuple[int, ...]) -> Any:
+    return (ids.take(places[:, None] + np.arange(len(wanted)), mode="clip") == wanted).all(axis=1)
+
+
+@inline
+def read_any_character(text: Bytes, position: int, stop: int) -> tuple[int, int]:
+    """As `read_character`, for imported ids, whose text need not be UTF-8. A stray byte is `UNKNOWN`."""
+    code, width = read_character(text, position)
+    is_sound = position + width <= stop and not is_continuation(load8(text, position))
+    for later in range(1, width):
+        is_sound &= is_continuation(load8(text, position + later))
+    return (code, width) if is_sound else (UNKNOWN, 1)
+
+
+@kernel
+def _join_texts(
+    table: _Table, ids: Ids, begins: Int64s, stops: Int64s, text: Bytes, spare: int, offsets: Int64s
+) -> bool:
+    """Writes the text of each range of ids. `text` has room for one vector copy for each id, and `spare` bytes more.
+
+    False if the longer tokens need more than that.
+    """
+    size, last = 0, len(table.offsets) - 2
+    for document in range(len(begins)):
+        for at in range(begins[document], stops[document]):
+            token = min(np.int64(ids[unsigned(at)]), last)
+            source = table.offsets[unsigned(token)]
+            length = table.offsets[unsigned(token + 1)] - source
+            copy16(text, size, table.text, source)
+            if rarely(length > _COPY):
+                spare -= length - _COPY
+                if spare < 0:
+                    return False
+                copy_bytes(text, size, table.text, source, length)
+            size += length
+        begin = offsets[document]
+        if table.adds_space and size > begin and text[begin] == _SPACE:
+            size -= 1
+            copy_bytes(text, begin, text, begin + 1, size - begin)
+        offsets[document + 1] = size
+    return True
