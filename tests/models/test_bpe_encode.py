@@ -7,8 +7,9 @@ import pytest
 from support import pipelines as p
 
 from tokenmill.encode.encoder import Encoder
+from tokenmill.jit.kernels import kernel
 from tokenmill.models.algorithms import MAX_VOCABULARY
-from tokenmill.models.bpe.apply import apply_merges
+from tokenmill.models.bpe.apply import MergeScratch, apply_merges
 from tokenmill.models.bpe.ranks import build_ranks
 from tokenmill.spec.steps import BYTE_CHARACTERS
 
@@ -62,6 +63,11 @@ def test_hidden_tokens_are_as_if_the_model_lacked_them(ignore_merges):
         assert p.our_ids(encoder, words) == p.library_ids(library, words), seed
 
 
+@kernel
+def merge_pairs(ranks, symbols, offsets, lengths, scratch):
+    apply_merges(ranks, symbols, offsets, lengths, scratch)
+
+
 @pytest.mark.parametrize("count", [0, 1, 2, 5, 100, 4095, 4096, 70_000])
 def test_the_table_has_each_pair_and_no_other(count):
     rng, highest = np.random.default_rng(count), MAX_VOCABULARY - 1
@@ -70,6 +76,6 @@ def test_the_table_has_each_pair_and_no_other(count):
     results = {(left, right): [result] for left, right, result in merges.tolist()}  # Of equal pairs, the last.
     pairs = [(left, right) for left in ids.tolist() for right in ids.tolist()]
     symbols, offsets = np.array(pairs, np.int32).ravel(), np.arange(0, 2 * len(pairs) + 1, 2)
-    apply_merges(build_ranks(merges), symbols, offsets, np.diff(offsets))
+    merge_pairs(build_ranks(merges), symbols, offsets, np.diff(offsets), MergeScratch.of(2))
     found = [word.tolist() for word in np.split(symbols[: offsets[-1]], offsets[1:-1])]
     assert found == [results.get(pair, list(pair)) for pair in pairs]

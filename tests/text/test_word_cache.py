@@ -59,15 +59,15 @@ def test_threads_share_a_cache_while_it_grows_or_starts_afresh(size):
 
 
 @pytest.mark.parametrize("longest_first", [False, True])
-def test_joints_go_between_the_values_of_many_rounds(longest_first):
-    """A round has room for 32,768 new words. Values that grow make the result outgrow what was foreseen."""
+def test_separators_go_between_the_values_of_many_rounds(longest_first):
+    """A round has room for 2,048 new words. Values that grow make the result outgrow what was foreseen."""
     rng = random.Random(0)
     words = [str(number * 4 + 1 + number // 40_000) * rng.choice([1, 1, 5]) for number in range(120_000)]
     words = words[::-1] if longest_first else words
-    joints = [rng.choice(["", "|", "<" * 40]) for _ in range(len(words) + 1)]
+    separators = [rng.choice(["", "|", "<" * 40]) for _ in range(len(words) + 1)]
     cache = WordCache(lambda words: Strings.of(map(value_of, words.to_list())), 64 << 20)
-    expected = [value_of(word) + joint for word, joint in zip(words, joints[1:], strict=True)]
-    expected[0] = joints[0] + expected[0]
+    expected = [value_of(word) + separator for word, separator in zip(words, separators[1:], strict=True)]
+    expected[0] = separators[0] + expected[0]
     for _ in range(2):
         layout = Words.whole(Sections.of(Batch(Strings.of(words)))).layout
-        assert cache.translate(layout, Strings.of(joints)).to_list() == expected
+        assert cache.translate(layout, Strings.of(separators)).to_list() == expected

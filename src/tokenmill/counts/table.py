@@ -19,7 +19,6 @@ from tokenmill.text.hashing import (
     SECOND,
     SLOT,
     SLOT_BYTES,
-    WordLayout,
     at,
     get_key_length,
     hash_to_slot,
@@ -31,6 +30,7 @@ from tokenmill.text.hashing import (
     same_bytes,
 )
 from tokenmill.text.strings import PADDING, Strings, padded
+from tokenmill.text.word_groups import WordLayout
 from tokenmill.types import Bytes, Int64s
 
 _COUNT, _ARENA_PLACE = FIRST, SECOND  # Only a long word has a place in the arena.

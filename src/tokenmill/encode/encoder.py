@@ -9,7 +9,8 @@ from numpy.typing import DTypeLike
 from tokenmill.encode.framing import ParseSpecial, apply_parse_special
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.compiling import prepare
-from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, count_bits, low_bits, store64
+from tokenmill.jit.calls import NO_CALL, Call, run_call
+from tokenmill.jit.intrinsics import BLOCK, bytes_between, bytes_equal, count_bits, low_bits, store64, unsigned
 from tokenmill.jit.kernels import inline, kernel, uses
 from tokenmill.models.algorithms import WordEncoder, build_word_encoder, get_encoder_class
 from tokenmill.pretokenize.pipeline import Pipeline
@@ -19,10 +20,10 @@ from tokenmill.spec.models import BYTE_TOKENS, Model
 from tokenmill.spec.spec import Spec
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.bits import mask_continuations
-from tokenmill.text.hashing import WordLayout
 from tokenmill.text.statistics import Statistics
-from tokenmill.text.strings import Strings, offsets_of, padded
-from tokenmill.text.word_cache import MAX_SEPARATOR_BYTES, WordCache
+from tokenmill.text.strings import NewWords, Strings, offsets_of, padded
+from tokenmill.text.word_cache import MAX_SEPARATOR_BYTES, Translator, WordCache
+from tokenmill.text.word_groups import WordLayout
 from tokenmill.types import Array, Bytes, Ids, Int32s, Int64s
 
 BYTES_PER_BYTE = 32  # To encode one giant word.
@@ -144,7 +145,8 @@ class Encoder:
         if len(prefix) + len(suffix) >= (limit := MAX_SEPARATOR_BYTES // self._dtype.itemsize):
             raise TokenmillError(f"this tokenizer adds {limit:,} tokens or more to a text; mend its post-processor")
         self._replacements = _build_replacements(spec, self._dtype)
-        self._cache = WordCache(self._encode_words, cache_bytes)
+        self._compact_model = self._model.for_compact(self._pipeline)
+        self._cache = WordCache(self._encode_words, cache_bytes, None if self._replacements else self._bind)
 
     def chunks(self, shard: Shard, batch_bytes: int, memory: int | None = None) -> Iterator[Chunk]:
         """The shard's chunks, with long documents cut only where their ids cannot change."""
@@ -174,14 +176,40 @@ class Encoder:
         return Encoded(found, lengths, sections.special_spellings, dropped=dropped)
 
     def _encode_words(self, words: Strings) -> Strings:
-        encode = self._drops.encode_marking if self._drops else self._model.encode_compact
-        ids, offsets = encode(words, self._pipeline)
+        if self._compact_model:
+            ids, offsets = self._compact_model.encode(words)
+        else:
+            encode = self._drops.encode_marking if self._drops else self._model.encode
+            ids, offsets = encode(self._pipeline.map_bytes(words))
         if self._replacements:
             replaced = self._replacements.take(ids)
             return Strings(replaced.text, replaced.offsets[offsets])
         values = Strings(padded(len(ids) * self._dtype.itemsize), offsets * self._dtype.itemsize)
         values.text[: values.size].view(self._dtype)[:] = ids
         return values
+
+    def _bind(self, words: NewWords) -> Translator:
+        """The usual case of `_encode_words`, as one kernel."""
+        mapped, mapping = (words, None) if self._compact_model else self._pipeline.byte_mapper.bind(words)
+        model, width = (self._compact_model or self._model).bind(mapped, len(mapped.text)), self._dtype.itemsize
+        values = Strings(padded(len(model.ids) * width), np.zeros_like(words.offsets))
+        calls = mapping.frame if mapping else NO_CALL, model.call.frame
+        arguments = *calls, words.count, model.ids, model.ends, width, values.text, values.offsets
+        return Translator(Call(_encode_new_words, *arguments), values, (mapping, model))
+
+
+@kernel
+def _encode_new_words(
+    mapping: Int64s, model: Int64s, count: Int64s, ids: Ids, ends: Int64s, width: int, values: Bytes, offsets: Int64s
+) -> bool:
+    """Calls the byte map, if there is one, and the model. Then writes the model's `ids` in `width` bytes each."""
+    if (len(mapping) > 0 and not run_call(mapping)) or not run_call(model):
+        return False
+    for word in range(count[0] + 1):
+        offsets[word] = ends[word] * width
+    for index in range(ends[count[0]]):
+        store64(values, index * width, ids[unsigned(index)])
+    return True
 
 
 def _build_replacements(spec: Spec, dtype: DTypeLike) -> Strings | None:
@@ -249,9 +277,9 @@ class DropCounter:
         self._marker = np.iinfo(self.cached_dtype.name).max
         self._has_marked = False  # Until it has, no batch is searched.
 
-    def encode_marking(self, words: Strings, pipeline: Pipeline) -> tuple[Ids, Int64s]:
-        """As `WordEncoder.encode_compact`, with the markers."""
-        ids, offsets, dropped = self._model.encode_counting(pipeline.map_bytes(words))
+    def encode_marking(self, words: Strings) -> tuple[Ids, Int64s]:
+        """As `WordEncoder.encode`, with the markers."""
+        ids, offsets, dropped = self._model.encode_counting(words)
         if not dropped.any():
             return ids, offsets
         self._has_marked = True

@@ -6,11 +6,12 @@ A small model is one module. A large one is a package with `encode.py` and `trai
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from tokenmill.errors import UsageError, require_integer
+from tokenmill.jit.calls import Call
 from tokenmill.spec.models import Model
-from tokenmill.text.strings import Strings
+from tokenmill.text.strings import NewWords, Strings
 from tokenmill.types import Array, Ids, Int64s
 
 if TYPE_CHECKING:
@@ -67,6 +68,14 @@ class Recipe:
         return cls(vocab_size, min_frequency=rarest, max_token_length=longest)
 
 
+class BoundEncoder(NamedTuple):
+    """A kernel's call on some `NewWords`. It returns False if a word has an error or loses a character."""
+
+    call: Call
+    ids: Ids
+    ends: Int64s  # The offsets of each word's ids.
+
+
 class WordEncoder:
     """Gives the ids of the `tokenizers` library, for distinct words."""
 
@@ -76,9 +85,13 @@ class WordEncoder:
         """All ids, and the offsets of each word's. Thread-safe."""
         raise NotImplementedError
 
-    def encode_compact(self, words: Strings, pipeline: "Pipeline") -> tuple[Ids, Int64s]:
-        """The same for words as `pipeline` has split them, before its byte map."""
-        return self.encode(pipeline.map_bytes(words))
+    def bind(self, words: NewWords, longest: int) -> BoundEncoder:
+        """Readies one thread's call for whatever the buffer `words` will hold, in words of up to `longest` bytes."""
+        raise NotImplementedError
+
+    def for_compact(self, pipeline: "Pipeline") -> "WordEncoder | None":
+        """An encoder of words as `pipeline` has split them, before its byte map, if this model has one."""
+        return None
 
     def add_cuts(self, pipeline: "Pipeline") -> None:
         """Has `pipeline` split words further, wherever that cannot change this model's ids."""

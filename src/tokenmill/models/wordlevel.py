@@ -4,11 +4,12 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TextError, TokenmillError
-from tokenmill.jit.kernels import uses
-from tokenmill.models.algorithms import Recipe, WordEncoder
+from tokenmill.jit.calls import Call
+from tokenmill.jit.kernels import kernel, uses
+from tokenmill.models.algorithms import BoundEncoder, Recipe, WordEncoder
 from tokenmill.spec.models import WordLevel
-from tokenmill.text.hashing import ABSENT, StringIndex
-from tokenmill.text.strings import Strings
+from tokenmill.text.hashing import ABSENT, StringIndex, StringTable, find_string
+from tokenmill.text.strings import NewWords, Strings
 from tokenmill.types import Ids, Int64s
 
 MAX_WORDS = {"auto": 4_000_000}
@@ -25,13 +26,30 @@ class WordLevelEncoder(WordEncoder):
         self._ids = np.array([*vocab.values(), model.vocab.get(model.unk_token, ABSENT)])  # ABSENT is the last.
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
-        ids = self._ids[self._index.find(words)]
-        if len(unknown := np.flatnonzero(ids == ABSENT)):
+        call, ids, ends = self.bind(NewWords.of(words), words.size)
+        if not call():
+            unknown = np.flatnonzero(self._index.find(words) == ABSENT)
             raise TextError(
                 f"this tokenizer has no token for {words[int(unknown[0])].decode()[:40]!r}, and its unknown token is "
                 "not in its vocabulary; add that token to it"
             )
-        return ids.astype(np.uint32), np.arange(len(words) + 1)
+        return ids, ends
+
+    def bind(self, words: NewWords, longest: int) -> BoundEncoder:
+        ids, ends = np.empty(len(words.offsets) - 1, np.uint32), np.arange(len(words.offsets))
+        return BoundEncoder(Call(_encode, self._index.table, self._ids, words, ids), ids, ends)
+
+
+@kernel
+def _encode(table: StringTable, known_ids: Int64s, words: NewWords, ids: Ids) -> bool:
+    """Fills `ids` [words]. It stops at a word that needs a missing unknown token."""
+    for word in range(words.count[0]):
+        begin = words.offsets[word]
+        found = known_ids[find_string(table, words.text, begin, words.offsets[word + 1] - begin)]
+        if found == ABSENT:
+            return False
+        ids[word] = found
+    return True
 
 
 def estimate_memory(words: int, size: int, recipe: Recipe) -> int:

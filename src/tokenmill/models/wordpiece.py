@@ -6,14 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.errors import TextError
+from tokenmill.jit.calls import Call
 from tokenmill.jit.intrinsics import load8
 from tokenmill.jit.kernels import inline, kernel, uses
-from tokenmill.models.algorithms import Decomposer, Recipe, WordEncoder
+from tokenmill.models.algorithms import BoundEncoder, Decomposer, Recipe, WordEncoder
 from tokenmill.models.bpe import train as bpe
 from tokenmill.models.pruning import prune_in_rounds
 from tokenmill.models.trie import NONE, ROOT, Trie, build_trie, find_longest_prefix, find_node
 from tokenmill.spec.models import Bpe, WordPiece
-from tokenmill.text.strings import Strings, is_continuation
+from tokenmill.text.strings import NewWords, Strings, is_continuation
 from tokenmill.types import Array, Bytes, Ids, Int64s
 
 MAX_WORDS = bpe.MAX_WORDS
@@ -43,23 +44,28 @@ class WordPieceEncoder(WordEncoder):
         self._rules = _Rules(ids, prefix_node, prefix.size, unknown, min(model.max_input_chars_per_word, _NO_LIMIT))
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
-        ids, ends = np.empty(words.size, np.uint32), np.zeros(len(words) + 1, np.int64)
-        done = _encode(self._trie, self._rules, words.text, words.offsets, ids, ends)
-        if done < len(words):
+        call, ids, ends = self.bind(NewWords.of(words), words.size)
+        if not call():
+            done = int(np.argmax(ends[1:] == NONE))
             raise TextError(
                 f"cannot encode {words[done].decode()[:40]!r}: it needs the unknown token {self._unk_token!r}, "
                 "which the WordPiece vocabulary lacks; add that token to the vocabulary"
             )
         return ids[: ends[-1]], ends
 
+    def bind(self, words: NewWords, longest: int) -> BoundEncoder:
+        ids, ends = np.empty(len(words.text), np.uint32), np.zeros_like(words.offsets)
+        return BoundEncoder(Call(_encode, self._trie, self._rules, words, ids, ends), ids, ends)
+
 
 @kernel
-def _encode(trie: Trie, rules: _Rules, text: Bytes, offsets: Int64s, ids: Ids, ends: Int64s) -> int:
+def _encode(trie: Trie, rules: _Rules, words: NewWords, ids: Ids, ends: Int64s) -> bool:
     """Writes each word's ids to `ids[ends[word] : ends[word + 1]]`.
 
-    Returns the number of words done: it stops at one that needs a missing unknown token.
+    It stops at a word that needs a missing unknown token, and gives that the end NONE.
     """
-    for word in range(len(offsets) - 1):
+    text, offsets = words.text, words.offsets
+    for word in range(words.count[0]):
         position, end, count = offsets[word], offsets[word + 1], ends[word]
         node = NONE if _is_too_long(text, position, end, rules.max_characters) else ROOT
         depth = 0
@@ -72,11 +78,12 @@ def _encode(trie: Trie, rules: _Rules, text: Bytes, offsets: Int64s, ids: Ids, e
             node, depth = rules.prefix_node, rules.prefix_length
         if position < end:
             if rules.unknown == NONE:
-                return word
+                ends[word + 1] = NONE
+                return False
             ids[ends[word]] = rules.unknown
             count = ends[word] + 1
         ends[word + 1] = count
-    return len(offsets) - 1
+    return True
 
 
 @inline

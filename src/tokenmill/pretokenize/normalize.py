@@ -23,9 +23,9 @@ from tokenmill.spec.library import DAMAGED, explaining_panics
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Step
 from tokenmill.text.bits import mask_continuations, new_bits, set_bit
-from tokenmill.text.hashing import WordLayout
 from tokenmill.text.strings import Strings, character_start, padded, read_character
 from tokenmill.text.word_cache import WordCache
+from tokenmill.text.word_groups import WordLayout
 from tokenmill.types import Bits, Bytes, Int64s
 
 WHITESPACE = 1  # Its number in a table of classes.

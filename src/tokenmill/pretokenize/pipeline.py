@@ -92,7 +92,7 @@ class Pipeline:
         undoes_cut_candidates = any(not {step.pattern, step.content} <= {" ", SPACE} for step in replaces)
         # Then a cut candidate alone does not make a cut safe.
         self.has_unbounded_context = has_unbounded_step or undoes_cut_candidates
-        self._byte_mapper = ByteMapper(self.byte_map)
+        self.byte_mapper = ByteMapper(self.byte_map)
 
     @property
     def uses(self) -> list[Any]:
@@ -117,7 +117,7 @@ class Pipeline:
 
     def map_bytes(self, words: Strings) -> Strings:
         """Words that `split` found, after the byte map: as the library and a vocabulary have them."""
-        return self._byte_mapper.strings(words)
+        return self.byte_mapper.strings(words)
 
 
 class _StepCompiler:

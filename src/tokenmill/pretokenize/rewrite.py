@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.jit.calls import Call
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_equal,
@@ -20,8 +21,9 @@ from tokenmill.pretokenize import unicode
 from tokenmill.pretokenize.sections import Words
 from tokenmill.spec.steps import AS_IS, BYTE_CHARACTERS, BYTE_LEVEL, ByteMap
 from tokenmill.text.bits import find_next_bit, has_bit, new_bits, set_bit
-from tokenmill.text.hashing import WordLayout, same_bytes
-from tokenmill.text.strings import Strings, padded
+from tokenmill.text.hashing import same_bytes
+from tokenmill.text.strings import NewWords, Strings, padded
+from tokenmill.text.word_groups import WordLayout
 from tokenmill.types import Bits, Bytes, Int64s
 
 # Which words get the prefix. The last two pass over a word that starts with a space once the replacing is done.
@@ -129,11 +131,18 @@ class ByteMapper:
         self._lengths = np.array([len(piece) for piece in byte_map], np.uint8)
 
     def strings(self, words: Strings) -> Strings:
+        mapped, call = self.bind(NewWords.of(words))
+        if call:
+            call()
+        return Strings(mapped.text, mapped.offsets)
+
+    def bind(self, words: NewWords) -> tuple[NewWords, Call | None]:
+        """A buffer for the mapped form of whatever `words` will hold, and the call that fills it, if any is needed."""
         if not self._changes:
-            return words
-        mapped = Strings(padded(words.size * int(self._lengths.max())), np.zeros_like(words.offsets))
-        _map_bytes(words.text, words.offsets, self._replacements, self._lengths, mapped.text, mapped.offsets)
-        return mapped
+            return words, None
+        text = padded(len(words.text) * int(self._lengths.max()))
+        mapped = NewWords(words.count, text, np.zeros_like(words.offsets))
+        return mapped, Call(_map_bytes, words, self._replacements, self._lengths, mapped)
 
     def words(self, words: Words) -> Words:
         """A step that applies the byte map to all text, for a next step that cannot work on the compact form."""
@@ -153,14 +162,13 @@ def to_compact_class(byte_map: ByteMap, ranges: unicode.Ranges) -> unicode.Range
 
 
 @kernel
-def _map_bytes(
-    text: Bytes, offsets: Int64s, replacements: Int64s, lengths: Bytes, target: Bytes, new_offsets: Int64s
-) -> None:
-    """Writes each byte to `target` as the first `lengths[byte]` bytes of `replacements[byte]`. Fills `new_offsets`."""
+def _map_bytes(words: NewWords, replacements: Int64s, lengths: Bytes, mapped: NewWords) -> bool:
+    """Writes each byte to `mapped` as the first `lengths[byte]` bytes of `replacements[byte]`."""
     size = 0
-    for word in range(len(offsets) - 1):
-        for position in range(offsets[word], offsets[word + 1]):
-            byte = load8(text, position)
-            store64(target, size, load64(replacements, byte * 8))
+    for word in range(words.count[0]):
+        for position in range(words.offsets[word], words.offsets[word + 1]):
+            byte = load8(words.text, position)
+            store64(mapped.text, size, load64(replacements, byte * 8))
             size += load8(lengths, byte)
-        new_offsets[word + 1] = size
+        mapped.offsets[word + 1] = size
+    return True

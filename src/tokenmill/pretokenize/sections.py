@@ -11,8 +11,8 @@ from tokenmill.jit.intrinsics import BLOCK
 from tokenmill.jit.kernels import kernel
 from tokenmill.text.batch import Batch
 from tokenmill.text.bits import new_bits, set_bit
-from tokenmill.text.hashing import WordLayout
 from tokenmill.text.strings import Strings
+from tokenmill.text.word_groups import WordLayout
 from tokenmill.types import Bits, Bytes, Int64s
 
 NO_TOKEN = -1

@@ -29,7 +29,7 @@ from tokenmill.jit.intrinsics import (
 from tokenmill.jit.kernels import inline, kernel, operation
 from tokenmill.text.bits import has_bit
 from tokenmill.text.strings import Strings
-from tokenmill.types import Bits, Bytes, Int32s, Int64s
+from tokenmill.types import Bytes, Int32s, Int64s
 
 ABSENT = -1
 _PREFETCH_DISTANCE = 8
@@ -109,7 +109,7 @@ def _hash_all(text: Bytes, offsets: Int64s, hashes: Int64s) -> None:
         hashes[index] = hash_bytes(text, offsets[index], offsets[index + 1] - offsets[index]) & low_bits(63)
 
 
-class _Table(NamedTuple):
+class StringTable(NamedTuple):
     text: Bytes
     offsets: Int64s
     slots: Int32s  # Open addressing: the index of a string, or ABSENT.
@@ -120,7 +120,7 @@ class StringIndex:
 
     def __init__(self, strings: Strings) -> None:
         slots = np.full(4 << len(strings).bit_length(), ABSENT, np.int32)
-        self._table = _Table(strings.text, strings.offsets, slots)
+        self.table = StringTable(strings.text, strings.offsets, slots)
         self._probe(strings, insert=True)
 
     def find(self, strings: Strings) -> Int32s:
@@ -129,38 +129,41 @@ class StringIndex:
 
     def _probe(self, strings: Strings, *, insert: bool) -> Int32s:
         found = np.empty(len(strings), np.int32)
-        _probe(self._table, strings.text, strings.offsets, insert, found)
+        _probe(self.table, strings.text, strings.offsets, insert, found)
         return found
 
 
 @kernel
-def _probe(table: _Table, text: Bytes, offsets: Int64s, insert: bool, found: Int32s) -> None:
+def _probe(table: StringTable, text: Bytes, offsets: Int64s, insert: bool, found: Int32s) -> None:
     """Fills `found` [n] with the index in `table` of each string at `offsets` [n + 1], or else inserts them."""
     mask = len(table.slots) - 1
     for index in range(len(found)):
         soon = min(index + _PREFETCH_DISTANCE, len(found) - 1)
         prefetch(table.slots, 4 * (hash_bytes(text, offsets[soon], offsets[soon + 1] - offsets[soon]) & mask))
-        begin, length = offsets[index], offsets[index + 1] - offsets[index]
-        slot = hash_bytes(text, begin, length) & mask
-        while table.slots[slot] != ABSENT:
-            known = table.slots[slot]
-            start = table.offsets[known]
-            if table.offsets[known + 1] - start == length and same_bytes(table.text, start, text, begin, length):
-                break
-            slot = (slot + 1) & mask
+        slot = _find_slot(table, text, offsets[index], offsets[index + 1] - offsets[index])
         found[index] = table.slots[slot]
         if insert:
             table.slots[slot] = index
 
 
-class WordLayout(NamedTuple):
-    """Words, as kernels take them. A word runs from one bit of `starts` to the next."""
+@inline
+def find_string(table: StringTable, text: Bytes, begin: int, length: int) -> int:
+    """The index of a string in the table's list, or ABSENT."""
+    return int(table.slots[_find_slot(table, text, begin, length)])
 
-    text: Bytes
-    begins: Int64s
-    ends: Int64s
-    starts: Bits  # Set at every section's begin and end too.
-    gaps: Bits  # The bytes that belong to no word, such as dropped whitespace. Empty if there are none.
+
+@inline
+def _find_slot(table: StringTable, text: Bytes, begin: int, length: int) -> int:
+    """The string's slot, or the empty one that it would take."""
+    mask = len(table.slots) - 1
+    slot = hash_bytes(text, begin, length) & mask
+    while table.slots[slot] != ABSENT:
+        known = table.slots[slot]
+        start = table.offsets[known]
+        if table.offsets[known + 1] - start == length and same_bytes(table.text, start, text, begin, length):
+            break
+        slot = (slot + 1) & mask
+    return slot
 
 
 def new_group() -> Int64s:
@@ -213,7 +216,7 @@ def move_slot(old: Int64s, source: int, slots: Int64s) -> int:
 
 
 @inline
-def load_group(words: WordLayout, position: int, end: int, slots: Int64s, group: Int64s) -> tuple[int, int]:
+def load_group(words: Any, position: int, end: int, slots: Int64s, group: Int64s) -> tuple[int, int]:
     """Fills `group` with the next words from `position` towards `end`. Returns their number and where they stop."""
     count = _list_bounds(words, position, end, group)
     stop, ends = at(group, BEGINS + count), BEGINS + 1
@@ -245,7 +248,7 @@ def hash_to_slot(slots: Int64s, low: int, high: int) -> int:
 
 
 @inline
-def _list_bounds(words: WordLayout, position: int, end: int, group: Int64s) -> int:
+def _list_bounds(words: Any, position: int, end: int, group: Int64s) -> int:
     """Writes `position` and the word ends after it to BEGINS. Returns their number.
 
     Each eight bits write eight places, of which only the first few count. That saves every branch:
@@ -269,7 +272,7 @@ def _list_bounds(words: WordLayout, position: int, end: int, group: Int64s) -> i
 
 
 @inline
-def _drop_gaps(words: WordLayout, count: int, group: Int64s) -> int:
+def _drop_gaps(words: Any, count: int, group: Int64s) -> int:
     kept = 0
     for index in range(count):
         begin = at(group, BEGINS + index)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -120,6 +121,18 @@ class Strings:
     def to_list(self) -> list[str]:
         text = self.text[: self.size].tobytes()
         return [text[begin:end].decode() for begin, end in pairwise(self.offsets.tolist())]
+
+
+class NewWords(NamedTuple):
+    """The first `count[0]` strings of a buffer. A kernel that is bound to it takes whatever it holds at the time."""
+
+    count: Int64s
+    text: Bytes
+    offsets: Int64s
+
+    @classmethod
+    def of(cls, words: Strings) -> "NewWords":
+        return cls(np.array([len(words)]), words.text[: words.size + PADDING], words.offsets)
 
 
 @kernel

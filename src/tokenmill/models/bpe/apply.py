@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.jit.intrinsics import least_of, low_bits, prefetch, unsigned
-from tokenmill.jit.kernels import inline, kernel, subroutine
+from tokenmill.jit.kernels import inline, subroutine
 from tokenmill.models.bpe.ranks import NO_RANK, NO_SYMBOL, Ranks, find_rank, find_slot, pack_key, read_rank
 from tokenmill.types import Int32s, Int64s
 
@@ -42,7 +42,7 @@ _PLACE_BITS = 40
 _NO_LONG_MERGE = NO_RANK << _PLACE_BITS
 
 
-class Lanes(NamedTuple):
+class _Lanes(NamedTuple):
     cells: Int32s
     lists: Int64s
 
@@ -54,26 +54,28 @@ class _Tournament(NamedTuple):
     merges: Int64s  # From the word's length on, the rank and place of each pair; below, the least of each two.
 
 
-def apply_merges(ranks: Ranks, symbols: Int32s, offsets: Int64s, lengths: Int64s) -> None:
-    """Replaces the symbols of each word by its tokens, and brings `offsets` up to date. It overwrites `lengths`."""
-    longest = int(lengths.max(initial=0))
-    tournament = _Tournament(np.empty(longest, np.int32), np.empty(2 * longest, np.int64))
-    _apply(ranks, symbols, offsets, lengths, new_lanes(), tournament)
+class MergeScratch(NamedTuple):
+    lanes: _Lanes
+    tournament: _Tournament
+
+    @classmethod
+    def of(cls, longest: int) -> "MergeScratch":
+        """For words of up to `longest` symbols."""
+        lanes = _Lanes(np.empty(_CELLS_END, np.int32), np.empty(_LISTS_END, np.int64))
+        return cls(lanes, _Tournament(np.empty(longest, np.int32), np.empty(2 * longest, np.int64)))
 
 
-@kernel
-def _apply(
-    ranks: Ranks, symbols: Int32s, offsets: Int64s, lengths: Int64s, lanes: Lanes, tournament: _Tournament
-) -> None:
+@subroutine
+def apply_merges(ranks: Ranks, symbols: Int32s, offsets: Int64s, lengths: Int64s, scratch: MergeScratch) -> None:
     """Merges the `lengths[w]` symbols from `offsets[w]` on, and packs the tokens to the front, in place.
 
     A word has no more tokens than symbols, so nothing is overwritten before it is read.
     """
-    merge_short(ranks, symbols, offsets, lengths, lanes)
+    _merge_short(ranks, symbols, offsets, lengths, scratch.lanes)
     size = begin = 0
     for word in range(len(lengths)):
         if lengths[word] > LONGEST:
-            size = _merge_long(ranks, symbols, begin, lengths[word], tournament, size)
+            size = _merge_long(ranks, symbols, begin, lengths[word], scratch.tournament, size)
         else:
             for place in range(begin, begin + lengths[word]):
                 symbols[unsigned(size)] = symbols[unsigned(place)]
@@ -81,12 +83,8 @@ def _apply(
         begin, offsets[word + 1] = offsets[word + 1], size
 
 
-def new_lanes() -> Lanes:
-    return Lanes(np.empty(_CELLS_END, np.int32), np.empty(_LISTS_END, np.int64))
-
-
 @subroutine
-def merge_short(ranks: Ranks, symbols: Int32s, offsets: Int64s, lengths: Int64s, lanes: Lanes) -> None:
+def _merge_short(ranks: Ranks, symbols: Int32s, offsets: Int64s, lengths: Int64s, lanes: _Lanes) -> None:
     """Merges each word of up to LONGEST symbols where it stands, and brings its item of `lengths` up to date."""
     width, shortest = _NARROWEST, 2
     while width <= _WIDEST:
@@ -102,7 +100,7 @@ def merge_short(ranks: Ranks, symbols: Int32s, offsets: Int64s, lengths: Int64s,
 
 @subroutine
 def _merge_words(
-    ranks: Ranks, symbols: Int32s, offsets: Int64s, lengths: Int64s, lanes: Lanes, count: int, width: int
+    ranks: Ranks, symbols: Int32s, offsets: Int64s, lengths: Int64s, lanes: _Lanes, count: int, width: int
 ) -> None:
     """Merges the first `count` of WORDS."""
     cells, lists = lanes
@@ -137,7 +135,7 @@ def _set_rank(cells: Int32s, cell: int, rank: int) -> None:
 
 
 @inline
-def _choose_merges(ranks: Ranks, lanes: Lanes, count: int, width: int) -> int:
+def _choose_merges(ranks: Ranks, lanes: _Lanes, count: int, width: int) -> int:
     """Finds the next merge of the first `count` of BASES. Keeps those that have one, and returns their number."""
     lists, unfinished = lanes.lists, 0
     for index in range(count):
@@ -157,7 +155,7 @@ def _find_least(cells: Int32s, position: int, width: int) -> int:
 
 
 @inline
-def _merge_once_per_lane(ranks: Ranks, lanes: Lanes, count: int) -> None:
+def _merge_once_per_lane(ranks: Ranks, lanes: _Lanes, count: int) -> None:
     cells, lists = lanes
     for index in range(count):
         best = lists[unsigned(_BESTS + index)]
@@ -172,7 +170,7 @@ def _merge_once_per_lane(ranks: Ranks, lanes: Lanes, count: int) -> None:
 
 
 @inline
-def _join(lanes: Lanes, cell: int, token: int, pair: int) -> None:
+def _join(lanes: _Lanes, cell: int, token: int, pair: int) -> None:
     """Makes `token` of the one at `cell` and the next. Lists its pairs with its two neighbours, from `pair` on."""
     cells, lists = lanes
     absorbed = cell + cells[unsigned(_SPANS + cell)]

@@ -3,45 +3,59 @@
 Words are first split further, wherever no merge can reach across. Short words repeat, and so hit the word cache.
 """
 
+from copy import copy
 from dataclasses import replace
 from itertools import chain
 from operator import add, itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TextError, TokenmillError
-from tokenmill.jit.intrinsics import BLOCK, load8, load64
+from tokenmill.jit.calls import Call
+from tokenmill.jit.intrinsics import BLOCK, load8, load64, unsigned
 from tokenmill.jit.kernels import kernel, uses
-from tokenmill.models.algorithms import MAX_VOCABULARY, WordEncoder
-from tokenmill.models.bpe.apply import apply_merges
-from tokenmill.models.bpe.ranks import NO_RANK, build_ranks, find_last_merges
-from tokenmill.models.bpe.symbols import NO_ID, Symbols, read_bytes
+from tokenmill.models.algorithms import MAX_VOCABULARY, BoundEncoder, WordEncoder
+from tokenmill.models.bpe.apply import MergeScratch, apply_merges
+from tokenmill.models.bpe.ranks import NO_RANK, Ranks, build_ranks, find_last_merges
+from tokenmill.models.bpe.symbols import NO_ID, Symbols, read_symbols
 from tokenmill.pretokenize.pipeline import Pipeline
 from tokenmill.pretokenize.sections import Words
 from tokenmill.spec.models import Affixes, Bpe
 from tokenmill.spec.steps import BYTE_CHARACTERS, BYTE_LEVEL, BYTE_OF
 from tokenmill.text.bits import mask_multibyte_leads
-from tokenmill.text.hashing import StringIndex
-from tokenmill.text.strings import Strings
+from tokenmill.text.hashing import ABSENT, StringIndex, StringTable, find_string
+from tokenmill.text.strings import NewWords, Strings
 from tokenmill.types import Array, Bits, Bytes, Ids, Int32s, Int64s
 
 _LONGEST_TRIED = 256  # Bytes of a token whose last merge is looked for.
 
 
-class _WholeWords:
-    """Words that are one token, whatever the merges would make of them."""
-
-    def __init__(self, ids: dict[str, int] | dict[bytes, int]) -> None:
-        self._index = StringIndex(Strings.of(ids)) if ids else None
-        self._ids = np.array([*ids.values(), NO_ID], np.int32)
-
-    def find(self, words: Strings) -> Int32s:
-        """The id of each word, or NO_ID."""
-        return self._ids[self._index.find(words)] if self._index else np.full(len(words), NO_ID, np.int32)
+class _Tables(NamedTuple):
+    symbols: Symbols
+    byte_ids: Int32s  # Empty, unless each byte of the words is a symbol.
+    whole: StringTable  # Words that are one token, whatever the merges would make of them,
+    whole_ids: Int32s  # and their ids.
+    ranks: Ranks
 
 
-@uses(apply_merges, build_ranks, read_bytes, StringIndex)
+class _Work(NamedTuple):
+    """By word, but for `symbols`."""
+
+    symbols: Int32s
+    ends: Int64s
+    lengths: Int64s
+    dropped: Int64s  # The characters that have no symbol,
+    examples: Int64s  # and the code point of one of them.
+    merging: MergeScratch
+
+
+def _index_whole_words(ids: dict[str, int] | dict[bytes, int]) -> tuple[StringTable, Int32s]:
+    return StringIndex(Strings.of(ids)).table, np.array([*ids.values()], np.int32)
+
+
+@uses(build_ranks, Symbols, StringIndex)
 class BpeEncoder(WordEncoder):
     def __init__(self, model: Bpe, hidden: frozenset[int]) -> None:
         self._unk_token, vocab, affixes = model.unk_token, model.vocab, model.affixes
@@ -59,15 +73,15 @@ class BpeEncoder(WordEncoder):
             merges, unmade = _find_needed_merges(self._symbols, merges, vocab)
             whole = unmade if model.ignore_merges else {}
         whole = {token: index for token, index in whole.items() if index not in hidden}
-        self._ranks, self._whole = build_ranks(merges), _WholeWords(whole)
+        self._tables = _Tables(self._symbols, np.empty(0, np.int32), *_index_whole_words(whole), build_ranks(merges))
         self._joinable_pairs = find_joinable_pairs(vocab, merges) if is_plain and not model.ignore_merges else None
         byte_ids = np.array([self._symbols.id_of(character) for character in BYTE_CHARACTERS], np.int32)
-        self._by_bytes = None
+        self._by_bytes: _Tables | None = None
         if is_plain and NO_ID not in byte_ids:
             compact = {
                 bytes(map(BYTE_OF.__getitem__, each)): whole[each] for each in whole if {*each} <= BYTE_OF.keys()
             }
-            self._by_bytes = byte_ids, _WholeWords(compact)
+            self._by_bytes = _Tables(self._symbols, byte_ids, *_index_whole_words(compact), self._tables.ranks)
 
     def add_cuts(self, pipeline: Pipeline) -> None:
         if self._joinable_pairs is not None:
@@ -79,7 +93,9 @@ class BpeEncoder(WordEncoder):
 
     def encode_counting(self, words: Strings) -> tuple[Ids, Int64s, Int64s]:
         """As `encode`, and the number of characters that each word lost."""
-        symbols, offsets, dropped, example = self._symbols.read(words, self._whole.find(words))
+        work = self._new_work(new := NewWords.of(words), int(words.lengths.max(initial=0)))
+        _encode(self._tables, new, work)
+        dropped, example = work.dropped, int(work.examples.max(initial=0))
         if self._unk_token is not None and dropped.any():
             raise TextError(
                 f"cannot encode {_describe_character(example)}: it needs the unknown token {self._unk_token!r}, "
@@ -91,20 +107,48 @@ class BpeEncoder(WordEncoder):
                 f"this tokenizer has no token for {_describe_character(example)}, no byte fallback for it and no "
                 "unknown token; such characters are left out, as in the tokenizers library"
             )
-        return *self._merged(symbols, offsets, np.diff(offsets)), dropped
+        return work.symbols[: work.ends[-1]].view(np.uint32), work.ends, dropped
 
-    def encode_compact(self, words: Strings, pipeline: Pipeline) -> tuple[Ids, Int64s]:
+    def bind(self, words: NewWords, longest: int) -> BoundEncoder:
+        work = self._new_work(words, longest)
+        return BoundEncoder(Call(_encode, self._tables, words, work), work.symbols.view(np.uint32), work.ends)
+
+    def for_compact(self, pipeline: Pipeline) -> "BpeEncoder | None":
         """In a byte-level vocabulary each byte is a symbol, so the byte map need not be applied."""
         if not self._by_bytes or pipeline.byte_map != BYTE_LEVEL:
-            return super().encode_compact(words, pipeline)
-        symbols, whole, lengths = read_bytes(words, self._by_bytes[0]), self._by_bytes[1].find(words), words.lengths
-        found = np.flatnonzero(whole != NO_ID)
-        symbols[words.offsets[found]], lengths[found] = whole[found], 1
-        return self._merged(symbols, words.offsets.copy(), lengths)
+            return None
+        compact = copy(self)
+        compact._tables = self._by_bytes
+        return compact
 
-    def _merged(self, symbols: Int32s, offsets: Int64s, lengths: Int64s) -> tuple[Ids, Int64s]:
-        apply_merges(self._ranks, symbols, offsets, lengths)
-        return symbols[: offsets[-1]].view(np.uint32), offsets
+    def _new_work(self, words: NewWords, longest: int) -> _Work:
+        per_byte, by_word = self._symbols.per_byte, np.zeros((3, len(words.offsets) - 1), np.int64)
+        symbols, ends = np.empty(len(words.text) * per_byte, np.int32), np.zeros_like(words.offsets)
+        return _Work(symbols, ends, *by_word, MergeScratch.of(longest * per_byte))
+
+
+@kernel
+def _encode(tables: _Tables, words: NewWords, work: _Work) -> bool:
+    """Writes each word's ids to `symbols[ends[word] : ends[word + 1]]`. Returns whether no character was dropped."""
+    count, size, dropped = words.count[0], 0, 0
+    for word in range(count):
+        begin, end, first = words.offsets[word], words.offsets[word + 1], size
+        whole = find_string(tables.whole, words.text, begin, end - begin) if len(tables.whole_ids) else ABSENT
+        work.dropped[word] = 0
+        if whole != ABSENT:
+            work.symbols[size] = tables.whole_ids[whole]
+            size += 1
+        elif len(tables.byte_ids):
+            for position in range(begin, end):
+                work.symbols[unsigned(size)] = tables.byte_ids[unsigned(load8(words.text, position))]
+                size += 1
+        else:
+            read = read_symbols(tables.symbols, words.text, begin, end, work.symbols, size)
+            size, work.dropped[word], work.examples[word] = read
+            dropped += work.dropped[word]
+        work.ends[word + 1], work.lengths[word] = size, size - first
+    apply_merges(tables.ranks, work.symbols, work.ends, work.lengths[:count], work.merging)
+    return dropped == 0
 
 
 def _describe_character(code: int) -> str:
@@ -127,7 +171,7 @@ def _find_needed_merges(symbols: Symbols, merges: Int32s, vocab: dict[str, int])
     """
     tokens, ids = Strings.of(vocab), np.fromiter(vocab.values(), np.int32)
     is_tried = tokens.lengths <= _LONGEST_TRIED
-    read, offsets, *_ = symbols.read(tokens, np.where(is_tried, NO_ID, ids))
+    read, offsets = symbols.read(tokens, np.where(is_tried, NO_ID, ids))
     last = find_last_merges(build_ranks(merges), read, offsets, ids)
     is_needed = np.isin(merges[:, 2], ids[~is_tried])
     is_needed[last[last != NO_RANK]] = True

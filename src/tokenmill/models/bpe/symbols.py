@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.jit.intrinsics import load8, unsigned
+from tokenmill.jit.intrinsics import load8
 from tokenmill.jit.kernels import inline, kernel, subroutine
 from tokenmill.models.alphabet import CONTINUES, ENDS, ROLES, add_affixes, get_role
 from tokenmill.spec.models import BYTE_TOKENS, Affixes, Bpe
@@ -43,16 +43,16 @@ class Symbols(NamedTuple):
         is_listed = len(character) == 1 and ord(character) * ROLES < len(self.character_ids)
         return int(self.character_ids[ord(character) * ROLES]) if is_listed else NO_ID
 
-    def read(self, words: Strings, whole: Int32s) -> tuple[Int32s, Int64s, Int64s, int]:
-        """The symbols of all words, and their offsets. A word with an id in `whole` is that one symbol.
+    @property
+    def per_byte(self) -> int:
+        """The most symbols that a byte of text becomes."""
+        return 1 + self.prefix_length + self.suffix_length
 
-        Then come the number of characters that each word dropped, and the code point of one of those.
-        """
-        per_byte = 1 + self.prefix_length + self.suffix_length
-        symbols, offsets = np.empty(words.size * per_byte + 1, np.int32), np.zeros(len(words) + 1, np.int64)
-        dropped = np.zeros(len(words), np.int64)
-        example = _read_words(self, words.text, words.offsets, whole, symbols, offsets, dropped)
-        return symbols, offsets, dropped, example
+    def read(self, words: Strings, whole: Int32s) -> tuple[Int32s, Int64s]:
+        """The symbols of all words, and their offsets. A word with an id in `whole` is that one symbol."""
+        symbols, offsets = np.empty(words.size * self.per_byte + 1, np.int32), np.zeros(len(words) + 1, np.int64)
+        _read_words(self, words.text, words.offsets, whole, symbols, offsets)
+        return symbols, offsets
 
 
 def index_characters(vocab: dict[str, int], affixes: Affixes, hidden: frozenset[int]) -> Int32s:
@@ -68,42 +68,17 @@ def index_characters(vocab: dict[str, int], affixes: Affixes, hidden: frozenset[
     return table
 
 
-def read_bytes(words: Strings, ids: Int32s) -> Int32s:
-    """The symbols of compact words, where each of the 256 bytes has one of `ids`. They keep the words' offsets."""
-    symbols = np.empty(words.size, np.int32)
-    _read_bytes(words.text, ids, symbols)
-    return symbols
-
-
 @kernel
-def _read_bytes(text: Bytes, ids: Int32s, symbols: Int32s) -> None:
-    """Fills `symbols` [n] from `ids` [256]. NumPy's `take` would first widen each byte to eight."""
-    for position in range(len(symbols)):
-        symbols[position] = ids[unsigned(load8(text, position))]
-
-
-@kernel
-def _read_words(
-    model: Symbols, text: Bytes, offsets: Int64s, whole: Int32s, symbols: Int32s, ends: Int64s, dropped: Int64s
-) -> int:
-    """Writes each word's first symbols, or its id in `whole`, to `symbols[ends[word] : ends[word + 1]]`.
-
-    `dropped` [words] gets the number of characters that have no symbol. Returns the code point of one of them.
-    """
-    count = example = 0
+def _read_words(model: Symbols, text: Bytes, offsets: Int64s, whole: Int32s, symbols: Int32s, ends: Int64s) -> None:
+    """Writes each word's first symbols, or its id in `whole`, to `symbols[ends[word] : ends[word + 1]]`."""
     for index in range(len(whole)):
-        if whole[index] != NO_ID:
-            symbols[count] = whole[index]
-            count += 1
-        else:
-            count, dropped[index], code = _read_symbols(model, text, offsets[index], offsets[index + 1], symbols, count)
-            example = max(example, code)
-        ends[index + 1] = count
-    return example
+        symbols[ends[index]], ends[index + 1] = whole[index], ends[index] + 1
+        if whole[index] == NO_ID:
+            ends[index + 1] = read_symbols(model, text, offsets[index], offsets[index + 1], symbols, ends[index])[0]
 
 
 @inline
-def _read_symbols(
+def read_symbols(
     model: Symbols, text: Bytes, begin: int, end: int, symbols: Int32s, count: int
 ) -> tuple[int, int, int]:
     """Writes one word's symbols. Returns the new count, the number of dropped characters, and the last of those.

@@ -5,14 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.errors import TextError
+from tokenmill.jit.calls import Call
 from tokenmill.jit.intrinsics import load8, unsigned
 from tokenmill.jit.kernels import inline, kernel, subroutine, uses
-from tokenmill.models.algorithms import WordEncoder
+from tokenmill.models.algorithms import BoundEncoder, WordEncoder
 from tokenmill.models.trie import NONE, ROOT, Trie, advance, build_trie, find_longest_prefix, get_last_piece
 from tokenmill.spec import library
 from tokenmill.spec.models import BYTE_TOKENS, Unigram
 from tokenmill.spec.spec import Spec
-from tokenmill.text.strings import Strings, character_start, character_width
+from tokenmill.text.strings import NewWords, Strings, character_start, character_width
 from tokenmill.types import Bytes, Floats, Ids, Int32s, Int64s
 
 UNKNOWN_PENALTY = 10.0  # An unknown character scores this much less than the worst piece.
@@ -46,16 +47,19 @@ class UnigramEncoder(WordEncoder):
         self._rules = _Rules(scores, byte_ids, unknown, float(scores.min(initial=np.inf)) - UNKNOWN_PENALTY)
 
     def encode(self, words: Strings) -> tuple[Ids, Int64s]:
-        ids, ends = np.empty(words.size, np.uint32), np.zeros(len(words) + 1, np.int64)
-        capacity = int(words.lengths.max(initial=0)) + 1
-        paths = _Paths(np.zeros(capacity), np.empty(capacity, np.int32))
-        done = _encode(self._trie, self._rules, paths, words.text, words.offsets, ids, ends)
-        if done < len(words):
+        call, ids, ends = self.bind(NewWords.of(words), int(words.lengths.max(initial=0)))
+        if not call():
+            done = int(np.argmax(ends[1:] == NONE))
             raise TextError(
                 f"cannot encode {words[done].decode()[:40]!r}: it has a character that the Unigram vocabulary lacks, "
                 "and the model has no unknown token; set the model's unk_id"
             )
         return ids[: ends[-1]], ends
+
+    def bind(self, words: NewWords, longest: int) -> BoundEncoder:
+        ids, ends = np.empty(len(words.text), np.uint32), np.zeros_like(words.offsets)
+        paths = _Paths(np.zeros(longest + 1), np.empty(longest + 1, np.int32))
+        return BoundEncoder(Call(_encode, self._trie, self._rules, paths, words, ids, ends), ids, ends)
 
 
 def _read_scores(scores: list[float]) -> Floats:
@@ -66,15 +70,17 @@ def _read_scores(scores: list[float]) -> Floats:
 
 
 @kernel
-def _encode(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, offsets: Int64s, ids: Ids, ends: Int64s) -> int:
+def _encode(trie: Trie, rules: _Rules, paths: _Paths, words: NewWords, ids: Ids, ends: Int64s) -> bool:
     """Writes each word's ids to `ids[ends[word] : ends[word + 1]]`.
 
-    Returns the number of words done: it stops at one that needs a missing unknown token.
+    It stops at a word that needs a missing unknown token, and gives that the end NONE.
     """
-    for word in range(len(offsets) - 1):
+    text, offsets = words.text, words.offsets
+    for word in range(words.count[0]):
         begin, end = offsets[word], offsets[word + 1]
         if not _run_viterbi(trie, rules, paths, text, begin, end):
-            return word
+            ends[word + 1] = NONE
+            return False
         # Ids come out last first. A word has no more ids than bytes, so they fit in the word's own range.
         first = _backtrack(trie, rules, paths, text, begin, end, ids)
         count = ends[word]
@@ -82,7 +88,7 @@ def _encode(trie: Trie, rules: _Rules, paths: _Paths, text: Bytes, offsets: Int6
             ids[unsigned(count)] = ids[unsigned(index)]
             count += 1
         ends[word + 1] = count
-    return len(offsets) - 1
+    return True
 
 
 @inline
