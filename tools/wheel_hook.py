@@ -5,7 +5,7 @@ import os
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from packaging.tags import sys_tags
 
-# The code links to no library. It looks up a few functions of ISO C by name alone, and any glibc has them.
+# The code links to no library. It looks up a few functions of ISO C and POSIX by name alone, and any glibc has them.
 MANYLINUX = "manylinux_2_17_"
 
 

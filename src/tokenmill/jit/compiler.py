@@ -25,7 +25,7 @@ from tokenmill.jit.source import Signature, Source, leaves, names_in
 from tokenmill.types import Floats, Int32s
 
 _I8, _I32, _I64, _DOUBLE = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType()
-_C_LIBRARY = {"ldexp", "memcpy", "memmove", "memset"}
+_C_LIBRARY = {"ldexp", "memcpy", "memmove", "memset", "pread"}
 # Scanners shift bits from one mask into the next, and AMD emulates the instruction for that.
 _X86_TUNING = ",+slow-shld"
 _POINTER = re.compile(r".*\*|ptr")
