@@ -32,7 +32,7 @@ JOBS = {
     "count with a filter": lambda: tokenmill.count("a.jsonl", where="length(text) > 9"),
     "compare": lambda: tokenmill.compare("llama3", "unigram", "bert", on="a.jsonl"),
     "tokenize with columns": lambda: tokenmill.tokenize("a.jsonl", "llama3", "kept", keep=["text"]),
-    "decontaminate": lambda: tokenmill.decontaminate("store", against="a.jsonl"),
+    "decontaminate": lambda: tokenmill.decontaminate(tokenmill.Tokens.open("store")[::2], against="a.jsonl"),
     "search": lambda: tokenmill.Tokens.open("store").search("import"),
     "tokenize a table": lambda: tokenmill.tokenize(pa.table({"text": DOCUMENTS}), "llama3", "table"),
 }
