@@ -34,11 +34,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 # For example: make bench BENCH="--scale 0.02 tokenize"
-bench: .venv/.dev .venv-peers/.ready .venv-trimbed/.ready
+bench: .venv/.dev .venv-peers/.ready .venv-trimbed/.ready .venv-decon/.ready
 	$(BIN)/python -m benchmarks $(BENCH)
 
 clean:
-	rm -rf .venv .venv-v1 .venv-peers .venv-trimbed build dist
+	rm -rf .venv .venv-v1 .venv-peers .venv-trimbed .venv-decon build dist
 
 .venv/.package: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -69,3 +69,7 @@ clean:
 TRIMBED_PYTHON ?= python3.12
 .venv-trimbed/.ready:
 	-$(TRIMBED_PYTHON) -m venv .venv-trimbed && .venv-trimbed/bin/python -m pip install --quiet trimbed==0.0.4 && touch $@
+
+# So does decontaminate, AI2's decon.
+.venv-decon/.ready:
+	-$(TRIMBED_PYTHON) -m venv .venv-decon && .venv-decon/bin/python -m pip install --quiet decontaminate==0.3.0.post4 && touch $@
