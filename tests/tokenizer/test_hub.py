@@ -12,6 +12,7 @@ import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from support.pipelines import json_of
@@ -36,23 +37,38 @@ def attempt(load, name):
 loaders = (lambda name: load_base(name).config.settings, lambda name: tokenmill.Tokenizer.load(name).vocab_size)
 print(json.dumps({name: [attempt(load, name) for load in loaders] for name in sys.argv[1:]}))
 """
+RECORDING = """
+import json, sys, tokenmill
+name, folder = sys.argv[1:]
+tokenmill.Tokenizer.load(name).save(folder)
+print(json.dumps({"saved": tokenmill.Tokenizer.load(folder).summary["hub"]}))
+"""
 FILES = {
     "tokenizer.json": json.dumps(json_of(load_base("qwen2"))).encode(),
     "tokenizer_config.json": b'{"eos_token": "<|im_end|>"}',
     "chat_template.jinja": b"{{ messages }}",
 }
 SENTENCEPIECE = {"tokenizer.model": mistral_model().read_bytes()}
+NEW, OLD = "0" * 40, "1" * 40
+COMMITS = {"main": NEW, NEW: NEW, "v1.0": OLD, "refs/pr/1": OLD, OLD: OLD}
+FILES_AT = {NEW: FILES, OLD: {"tokenizer.json": json.dumps(json_of(load_base("gpt2"))).encode()}}
 FAILURES = Counter()  # For a path, how many more requests get a 503.
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        repository, _, name = self.path[1:].partition("/resolve/main/")
-        content = {"open/empty": {}, "open/pieces": SENTENCEPIECE}.get(repository, FILES).get(name, b"")
+        repository, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        commit = COMMITS.get(unquote(revision))
+        content = {"open/empty": {}, "open/pieces": SENTENCEPIECE}.get(repository, FILES_AT.get(commit, {})).get(
+            name, b""
+        )
         content *= repository.startswith("open/")
         if FAILURES[self.path] > 0:
             FAILURES[self.path] -= 1
             status, problem, content = 503, "", b""
+        elif rest and not commit:
+            status, problem = 404, "RevisionNotFound"
         elif content:
             status, problem = 200, ""
         elif repository.startswith("open/"):
@@ -61,7 +77,7 @@ class Hub(BaseHTTPRequestHandler):
             status, problem = (401, "GatedRepo") if repository.startswith("gated/") else (404, "RepoNotFound")
         self.send_response(status)
         self.send_header("X-Error-Code", problem)
-        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("X-Repo-Commit", commit or "")
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -82,8 +98,8 @@ def ask(tmp_path_factory):
         kept |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path_factory.mktemp("hf"))}
         kept |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
 
-        def run(*names, **env):
-            done = subprocess.run([sys.executable, "-c", CLIENT, *names], env=kept | env, capture_output=True)
+        def run(*names, client=CLIENT, **env):
+            done = subprocess.run([sys.executable, "-c", client, *names], env=kept | env, capture_output=True)
             assert done.returncode == 0, done.stderr.decode()
             return json.loads(done.stdout) | {"stderr": done.stderr.decode()}
 
@@ -98,6 +114,20 @@ def test_a_model_loads_with_its_configuration_and_then_offline(ask):
     offline = ask("open/model", "open/uncached", HF_HUB_OFFLINE="1")
     assert offline["open/model"] == online
     assert "connection" in offline["open/uncached"][0]
+
+
+def test_a_revision_pins_every_file_also_offline(ask, tmp_path):
+    pinned = ["open/moved@v1.0", "open/moved@refs/pr/1", f"open/moved@{OLD}"]
+    online = ask("open/moved", *pinned, "open/moved@v9", "open/moved@")
+    assert online["open/moved"][1] == 3
+    for config, size in map(online.get, pinned):
+        assert size == 1 and "chat_template" not in config and config["eos_token"] != "<|im_end|>"
+    assert all("open/moved@v9 names a revision that the Hub does not have" in at for at in online["open/moved@v9"])
+    assert "does not exist" in online["open/moved@"][1]
+    offline = ask(*pinned, "open/moved@v2", HF_HUB_OFFLINE="1")
+    assert [offline[name] for name in pinned] == [online[name] for name in pinned]
+    assert "connection" in offline["open/moved@v2"][1]  # No other revision stands in for it.
+    assert ask(pinned[0], tmp_path, client=RECORDING)["saved"] == pinned[2]
 
 
 def test_a_failed_request_is_retried_and_never_taken_for_a_missing_file(ask):

@@ -10,7 +10,7 @@ from tokenmill.version import __version__
 
 _BASES = (
     "llama3 (default), gpt2, o200k, qwen2, qwen3.5, deepseek, tekken, llama2, mistral, gemma, bert, bert-cased, "
-    "unigram, a path or a Hub id"
+    "unigram, a path, or a Hub id as NAME or NAME@REVISION"
 )
 _FORMATS = (
     "for tokens: arrow, megatron, megatron-bridge, olmo, nanotron, llmc, nanogpt; for their text: jsonl, parquet; "
@@ -268,7 +268,9 @@ def _corpus(command: Parser) -> None:
 
 
 def _tokenizer(command: Parser) -> None:
-    command.valued("--tokenizer", "T", "a tokenizer's folder, its tokenizer.json, or a Hub id", required=True)
+    command.valued(
+        "--tokenizer", "T", "a tokenizer's folder or file, or a Hub id as NAME or NAME@REVISION", required=True
+    )
 
 
 def _counting(command: Parser) -> None:

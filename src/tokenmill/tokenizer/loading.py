@@ -42,8 +42,11 @@ from tokenmill.tokenizer.folder import (
 from tokenmill.types import Json
 
 _HUB_ID = re.compile(
-    r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.model)(?<!\.tiktoken)(?<!\.gguf)(?<!\.spm)(?<!\.txt)", re.ASCII
+    r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.model)(?<!\.tiktoken)(?<!\.gguf)(?<!\.spm)(?<!\.txt)"
+    r"(@(?!.*\.\.)\w[\w./+-]*)?",  # A revision.
+    re.ASCII,
 )
+_IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})/[^/]+$")
 _MAIN_FILES = ("*.model", TEKKEN, "*.tiktoken", "*.spm", VOCABULARY, WORD_PIECES, "*.gguf")  # In order of preference.
 _SPEC_START = re.compile(rb'(?s).*"model"\s*:\s*\{|\s*\{\s*"version"\s*:\s*"')  # A tokenizer.json may have any name.
 _HEAD_BYTES = 1 << 16
@@ -95,7 +98,10 @@ def read_tokenizer(source: Any, *, as_base: bool = False) -> Definition:
 
 def _read_place(source: str | os.PathLike[str], as_base: bool) -> Definition:
     place, file, config = locate(source, as_base=as_base)
-    return _read_file(file, config, is_named=place == file)
+    loaded = _read_file(file, config, is_named=place == file)
+    if cached := _IN_HUB_CACHE.search(file.as_posix()):  # A branch may move on, so the commit is what is recorded.
+        return replace(loaded, history=loaded.history | {"hub": f"{cached[1].replace('--', '/')}@{cached[2]}"})
+    return loaded
 
 
 def locate(source: str | os.PathLike[str], *, as_base: bool = False) -> tuple[Path, Path, Config]:
