@@ -1,6 +1,7 @@
 """Imports point one way: between packages in the order below, and between the modules of one package in no circle."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -58,3 +59,11 @@ def test_a_package_imports_only_from_those_before_it():
 
 def test_no_modules_import_each_other():
     assert set(TopologicalSorter(graph()).static_order()) == set(modules())
+
+
+def test_only_the_library_modules_import_tokenizers():
+    """So that no other module depends on its major version."""
+    importing = re.compile(r"(?m)^\s*(import|from) tokenizers\b")
+    users = {name for name, path in modules().items() if importing.search(path.read_text())}
+    assert users == {"spec.library", "spec.library_v1"}
+    assert [name for name, imported in graph().items() if "spec.library_v1" in imported] == ["spec.library"]

@@ -62,6 +62,7 @@ def train_new_from_iterator(
     `text_iterator` yields texts or batches of them, or is a `Corpus` or `Counts`. `kwargs` are the options of the
     library's trainer for this model. `split` defaults to "auto", and the other named keywords are those of `train`.
     """
+    library.require_0x("train_new_from_iterator, unlike tokenmill.train,")
     try:
         from transformers import PreTrainedTokenizerFast
     except ImportError as error:
@@ -103,11 +104,12 @@ def train_from_iterator(
     `iterator` yields texts or batches of them, or is a `Corpus` or `Counts`. `split` defaults to "pipeline", and the
     other keywords are those of `train`.
     """
+    library.require_0x("train_from_iterator, unlike tokenmill.train,")
     if unknown:
         raise UsageError(
             f"{min(unknown)} is not an option here; give it to the trainer, or use {', '.join(_OWN_OPTIONS)}"
         )
-    if isinstance(tokenizer, library.Wrapper):
+    if library.is_wrapper(tokenizer):
         if trainer is None:
             raise UsageError(f"a {type(tokenizer).__name__} makes its own trainer; give one from tokenizers.trainers")
         tokenizer = tokenizer._tokenizer

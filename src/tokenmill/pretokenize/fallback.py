@@ -28,7 +28,7 @@ class LibraryPreTokenizer:
     def __call__(self, words: Words) -> Words:
         strings, firsts = words.to_strings()
         with explaining_panics(self.name):
-            split = [_pre_tokenize(self._pre_tokenizer, library.NormalizedString(word)) for word in strings.to_list()]
+            split = [library.pre_tokenize(self._pre_tokenizer, word) for word in strings.to_list()]
             pieces, first_pieces = _flatten_words(split)
         return Words.of_strings(words.sections, pieces, first_pieces[firsts])
 
@@ -43,6 +43,8 @@ class LibrarySteps:
     growth = 4  # Not known. That of the library's ByteLevel is 2.
 
     def __init__(self, name: str, normalizer: Any, pre_tokenizer: Any = None, added: AddedTokens | None = None) -> None:
+        if pre_tokenizer is not None:  # 1.0 does not keep track of where a word began.
+            library.require_0x(f"running {name}")
         self.name, self._normalizer, self._pre_tokenizer = name, normalizer, pre_tokenizer
         self._added = added
 
@@ -56,6 +58,9 @@ class LibrarySteps:
 
     def _split(self, sections: Sections) -> Words:
         contents = Strings.gather(sections.text, sections.begins, sections.ends - sections.begins).to_list()
+        if not library.IS_0X:
+            texts = Strings.of(text and self._normalizer.normalize_str(text) for text in contents)
+            return Words.whole(sections.rewritten(texts))
         normal = [self._normalize(text, leading) for text, leading in zip(contents, sections.leading, strict=True)]
         parts, followers, firsts, left_as_text = self._cut_added(normal, sections)
         spellings = sections.special_spellings + np.diff(offsets_of(left_as_text)[sections.documents])
@@ -64,7 +69,8 @@ class LibrarySteps:
 
     def _normalize(self, text: str, leading: bool) -> Any:
         """The library's string remembers where it began, which Metaspace's `first` asks."""
-        string = library.NormalizedString(text) if leading or not text else library.NormalizedString(" " + text)[1:]
+        new = library.new_aligned_string
+        string = new(text) if leading or not text else new(" " + text)[1:]
         if self._normalizer is not None and text:
             self._normalizer.normalize(string)
             if string.normalized:
@@ -82,12 +88,7 @@ class LibrarySteps:
 def _pre_tokenize(pre_tokenizer: Any, string: Any) -> list[str]:
     if string is None or not string.normalized:
         return []
-    if pre_tokenizer is None:
-        return [string.normalized]
-    pieces = library.PreTokenizedString(" ")
-    pieces.split(lambda _index, _placeholder: [string])
-    pre_tokenizer.pre_tokenize(pieces)
-    return [word for word, _, _ in pieces.get_splits(offset_referential="normalized", offset_type="byte")]
+    return [string.normalized] if pre_tokenizer is None else library.pre_tokenize_aligned(pre_tokenizer, string)
 
 
 def _flatten_words(lists: list[list[str]]) -> tuple[Strings, Int64s]:

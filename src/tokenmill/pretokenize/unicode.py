@@ -4,8 +4,7 @@ Each class is learned by letting the library split a string of every character, 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 import orjson
@@ -161,14 +160,7 @@ def _find_matched(pattern: str, candidates: Iterator[Int64s]) -> Ranges:
 
 
 def _build_splitter(pre_tokenizer: Json) -> Callable[[str], list[str]]:
-    component: Any = library.build_components({"pre_tokenizer": pre_tokenizer}).pre_tokenizer
-
-    def split(text: str) -> list[str]:
-        pieces = library.PreTokenizedString(text)
-        component.pre_tokenize(pieces)  # `pre_tokenize_str` spends most of its time on offsets in characters.
-        return [piece for piece, _, _ in pieces.get_splits(offset_referential="normalized", offset_type="byte")]
-
-    return split
+    return partial(library.pre_tokenize, library.build_components({"pre_tokenizer": pre_tokenizer}).pre_tokenizer)
 
 
 def _find_removed(pre_tokenizer: Json) -> Ranges:

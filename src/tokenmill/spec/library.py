@@ -1,5 +1,8 @@
 """The one door to the `tokenizers` library: the reference for exactness, and the way to run unknown pipelines.
 
+The rest of tokenmill sees the interface of 0.x. With 1.0 installed, `library_v1.py` provides what it can of that, and
+all else calls `require_0x`.
+
 A panic of the library becomes an error of one line. Rust prints a panic to the process's standard error before Python
 sees the exception, and offers no switch for that. So while a risky call runs, descriptor 2 points at a temporary file.
 All that is not the panic is passed on afterwards. Only a pipeline with a known hazard pays for this at each call.
@@ -20,10 +23,13 @@ import tokenizers
 
 from tokenmill.errors import TextError, TokenmillError
 from tokenmill.jit.forks import delaying_forks
+from tokenmill.spec import library_v1
+from tokenmill.spec.defaults import fill_defaults
 from tokenmill.spec.steps import Other, Prepend, Regex, Replace, Split, Step
 from tokenmill.types import Json
 
-VERSION: str = tokenizers.__version__
+VERSION: str = tokenizers.__version__  # Part of the name of all that is learned from the library and kept.
+IS_0X = VERSION.startswith("0.")
 
 _QUOTED_CHARACTERS = 60
 # A place in the JSON that the library was handed, which is not the user's file.
@@ -36,6 +42,13 @@ _explaining = ContextVar("explaining", default=False)
 _STAGES = ("normalizer", "pre_tokenizer", "model", "decoder")
 _MAY_BE_EMPTY = re.compile(r"[*?^$|]|\{[0,]|\\[bBAzZGKyY]|\(\)")  # A pattern with none of these takes a character.
 _MAY_BACKTRACK = re.compile(r"\)[*+{]|(?:[*+](?!\+)[^|*+]*){3}")  # A repeated group, or three repeats in a row.
+# What the regex engine of 1.0 reads differently from Oniguruma, for which a tokenizer.json's patterns are written.
+_READ_DIFFERENTLY = re.compile(
+    r"\[:\^?[a-z]+:\]|\\[pP]\{\^?(?i:word|graph|print)\}"  # POSIX classes.
+    r"|\(\?i?m|\{\d+\}\?|(?<!\\)\[[^\]]*(?:~~|--)"  # (?m), a{2}?, and operators on sets.
+    # With case ignored: properties, and letters that fold to several, as ß does to ss.
+    r"|\(\?i(?:\).*|:(?:[^()]|\([^()]*\))*?(?:\([^()]*?)?)(?:\\[pP]|(?ai:s[st]|f[fil])|[^\0-\x7f])"
+)
 
 _BACKTRACKS = "a pattern backtracks too much on this text, so write it without one repeat inside another"
 _EMPTY_MATCH = "if a Replace pattern can match the empty string, change it so that it cannot"
@@ -47,32 +60,55 @@ def quote_pattern(pattern: str) -> str:
     return orjson.dumps(pattern[:_QUOTED_CHARACTERS]).decode() + "…" * (len(pattern) > _QUOTED_CHARACTERS)
 
 
+def require_0x(what: str) -> None:
+    if not IS_0X:
+        library_v1.refuse(what)
+
+
 def load(spec: Json, way_out: str = DAMAGED) -> Any:
     """The `tokenizers.Tokenizer` that a tokenizer.json describes. `way_out` is the advice if that panics."""
+    if not IS_0X:
+        for pattern in filter(_READ_DIFFERENTLY.search, _iter_patterns(spec)):
+            require_0x(f"the pattern {quote_pattern(pattern)}, to keep its meaning,")
+        return library_v1.Tokenizer(spec)
     try:
         with explaining_panics("loading this tokenizer", way_out):
             return tokenizers.Tokenizer.from_buffer(orjson.dumps(spec))
     except TextError as error:
         raise TokenmillError(*error.args) from None  # No text is to blame.
     except Exception as error:
-        cause = next(
-            _find_bad_patterns([spec.get(stage) for stage in ("normalizer", "pre_tokenizer", "decoder")]), None
-        )
-        cause = cause or _PLACE.sub("", str(error))
+        cause = next(_find_bad_patterns(spec), None) or _PLACE.sub("", str(error))
         raise TokenmillError(f"the tokenizers library cannot load this tokenizer: {cause}") from error
 
 
-def _find_bad_patterns(part: Any) -> Iterator[str]:
-    """What is wrong with each regex, at any depth, that the library refuses."""
-    match part:
-        case {"Regex": str(pattern)}:
-            try:
-                tokenizers.Regex(pattern)
-            except Exception as error:
-                yield f"the pattern {quote_pattern(pattern)} is invalid ({error}); mend it"
-        case dict() | list():
-            for member in part.values() if isinstance(part, dict) else part:
-                yield from _find_bad_patterns(member)
+def _find_bad_patterns(spec: Json) -> Iterator[str]:
+    """What is wrong with each regex that the library refuses."""
+    for pattern in _iter_patterns(spec):
+        try:
+            tokenizers.Regex(pattern)
+        except Exception as error:
+            yield f"the pattern {quote_pattern(pattern)} is invalid ({error}); mend it"
+
+
+def _iter_patterns(spec: Json) -> Iterator[str]:
+    parts = [spec.get(stage) for stage in ("normalizer", "pre_tokenizer", "decoder")]
+    for part in parts:  # It grows meanwhile.
+        match part:
+            case {"Regex": str(pattern)}:
+                yield pattern
+            case dict() | list():
+                parts += part.values() if isinstance(part, dict) else part
+
+
+def check_and_complete(spec: Json) -> Json:
+    """A tokenizer.json that the library loads, with its defaults filled in."""
+    if IS_0X:
+        return describe(load(spec))
+    spec = fill_defaults(spec)
+    with explaining_panics("loading this tokenizer", DAMAGED):
+        # 1.0 wants the tokens for these two, and the caller may have left the vocabulary out.
+        _ = load(spec | {"model": spec["model"] | {"unk_token": None, "byte_fallback": False}}).compiled
+    return spec
 
 
 def describe(tokenizer: Any) -> Json:
@@ -92,14 +128,33 @@ def split_words(tokenizer: Any, text: str) -> list[str]:
     return [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)] if tokenizer.pre_tokenizer else [text]
 
 
+def pre_tokenize(pre_tokenizer: Any, text: str) -> list[str]:
+    """The words of a long text. In 0.x, `pre_tokenize_str` spends most of its time on offsets in characters."""
+    if not IS_0X:
+        return [word for word, _ in pre_tokenizer.pre_tokenize_str(text)]
+    return pre_tokenize_aligned(pre_tokenizer, new_aligned_string(text))
+
+
+def new_aligned_string(text: str) -> Any:
+    """A `NormalizedString` of 0.x, which remembers where each of its characters came from."""
+    return tokenizers.NormalizedString(text)
+
+
+def pre_tokenize_aligned(pre_tokenizer: Any, string: Any) -> list[str]:
+    pieces = tokenizers.PreTokenizedString(" ")
+    pieces.split(lambda _index, _placeholder: [string])
+    pre_tokenizer.pre_tokenize(pieces)
+    return [word for word, _, _ in pieces.get_splits(offset_referential="normalized", offset_type="byte")]
+
+
 def new_trainer(model_type: str, options: Json) -> Any:
     """The library's trainer for a type of model, which checks `options` and fills in its defaults."""
     return getattr(tokenizers.trainers, f"{'Bpe' if model_type == 'BPE' else model_type}Trainer")(**options)
 
 
-Wrapper = tokenizers.implementations.BaseTokenizer  # Of `ByteLevelBPETokenizer` and its kin.
-NormalizedString = tokenizers.NormalizedString
-PreTokenizedString = tokenizers.PreTokenizedString
+def is_wrapper(tokenizer: object) -> bool:
+    """Whether it is a `ByteLevelBPETokenizer` of 0.x, or one of its kin."""
+    return isinstance(tokenizer, tokenizers.implementations.BaseTokenizer)
 
 
 def build_components(stages: Json) -> Any:

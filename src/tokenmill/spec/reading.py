@@ -7,7 +7,7 @@ from typing import Any
 from tokenmill.errors import TokenmillError
 from tokenmill.spec import library, steps
 from tokenmill.spec.library import DAMAGED, explaining_panics
-from tokenmill.spec.models import Bpe, parse_model
+from tokenmill.spec.models import Bpe, Unigram, parse_model
 from tokenmill.spec.spec import AddedToken, Spec
 from tokenmill.spec.steps import (
     GPT2,
@@ -52,8 +52,8 @@ def read_spec(raw: Any, place: object) -> Spec:
 def _canonicalize(raw: Json) -> Spec:
     """The library checks the pipeline and fills in its defaults. It is spared the vocabulary, which it loads slowly."""
     model = parse_model(raw["model"])
-    hollow = model.blank((), model.unk_token) if isinstance(model, Bpe) else Bpe()
-    outline = Spec.parse(library.describe(library.load({**raw, "model": hollow.to_json()})))
+    hollow = model.blank((), model.unk_token) if isinstance(model, Bpe) else Unigram(0, [("<unk>", 0.0)])
+    outline = Spec.parse(library.check_and_complete({**raw, "model": hollow.to_json()}))
     for step in flatten(outline.normalizer):
         if step.name == "Precompiled":  # The library takes a broken map on trust, and panics when it looks in it.
             with explaining_panics("the Precompiled normalizer", DAMAGED):

@@ -1,0 +1,156 @@
+"""tokenmill beside tokenizers 1.0, which a child process finds first on its path, against tokenmill beside 0.x."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+from support import pipelines as p
+from support.command import run, write_jsonl
+from support.real import hub_file
+from support.retraining import run_with_tokenizers_1
+from support.text import messy_documents, stdlib_documents
+
+from tokenmill.spec import library
+from tokenmill.spec.defaults import fill_defaults
+from tokenmill.spec.models import BYTE_TOKENS, Bpe, number_tokens
+from tokenmill.spec.spec import Spec
+from tokenmill.spec.steps import BYTE_CHARACTERS
+
+TEXTS = messy_documents(0, 60, ["<s>", "</s>", "[SEP]"])
+BYTES = Bpe(vocab=number_tokens(BYTE_TOKENS), byte_fallback=True).to_json()
+BYTE_LEVEL = Bpe(vocab=number_tokens(BYTE_CHARACTERS)).to_json()
+
+JOBS = """
+result = []
+for number, like in enumerate(data["bases"]):
+    tokenizer = tokenmill.train(data["corpus"], like=like, vocab_size=1000, output=f"{number}/tok", quiet=True)
+    tokens = tokenmill.tokenize(data["corpus"], f"{number}/tok", f"{number}/tokens", eos=False, quiet=True)
+    tokens.where("n_tokens > 20").save(f"{number}/long", copy=True)
+    for parse in (False, True):
+        encoded = [tokenizer.encode(text, parse_special=parse).tolist() for text in data["texts"]]
+        result += [encoded, [tokenizer.decode(ids, skip_special=parse) for ids in encoded]]
+tokenmill.extend(data["texts"] * 2, "0/tok", add=20, output="extended", quiet=True)
+tokenmill.prune(data["corpus"], "3/tok", vocab_size=900, output="pruned", quiet=True)
+"""
+STEPS = """
+from tokenmill.spec.reading import read_spec
+result = []
+for raw in data["specs"]:
+    loaded = read_spec(raw, "this").in_library()
+    result.append([library.split_words(loaded, text) for text in data["texts"]])
+    result.append([[token.id for token in loaded.model.tokenize(text)] for text in data["texts"]])
+    result.append([loaded.decode(list(text.encode())) for text in data["texts"]])
+"""
+REFUSALS = """
+def attempt(call, *arguments, **options):
+    try:
+        call(*arguments, **options)
+    except tokenmill.TokenmillError as error:
+        return str(error)
+
+def use(raw):
+    with open("tokenizer.json", "w") as file:
+        json.dump(raw, file)
+    tokenmill.train(["some text"], like="tokenizer.json", vocab_size=300, quiet=True)
+
+tokenizer = tokenmill.train(["some text"], like="gpt2", vocab_size=260, quiet=True)
+blank = tokenizers.Tokenizer(tokenizers.models.BPE())
+result = {
+    "train_from_iterator": attempt(tokenmill.train_from_iterator, blank, ["some text"]),
+    "offsets": attempt(tokenizer.offsets, "some text"),
+    "html=": attempt(tokenmill.compare, tokenizer, on=["some text"], html="page.html", quiet=True),
+    "'\\\\t'": attempt(lambda: library.load(data["raw tab"]).encode("a")),
+}
+result |= {name: attempt(use, raw) for name, raw in data["specs"].items()}
+"""
+
+
+@pytest.fixture(scope="module")
+def beside(tmp_path_factory):
+    """Runs a script, which turns `data` into `result`, in `folder` with one major version."""
+    path = tmp_path_factory.mktemp("path")
+    (path / "tokenizers").symlink_to(Path(run_with_tokenizers_1("result = tokenizers.__file__", None)).parent)
+
+    def run_script(major, script, data, folder):
+        folder.mkdir(exist_ok=True)
+        head = "import json, sys, tokenizers, tokenmill\nfrom tokenmill.spec import library"
+        program = f"{head}\nassert library.VERSION[0] == '{major}'\ndata = json.load(sys.stdin)\n{script}"
+        places = [str(path)] * major + [os.environ.get("PYTHONPATH", "")]
+        options = {"input": json.dumps(data), "cwd": folder, "env": {"PYTHONPATH": os.pathsep.join(places)}}
+        return json.loads(
+            run("-c", f"{program}\nprint(json.dumps(result))", command=[sys.executable], **options).stdout
+        )
+
+    return run_script
+
+
+def test_jobs_write_the_same_bytes(beside, tmp_path):
+    corpus = write_jsonl(tmp_path / "corpus.jsonl", [*stdlib_documents(60_000), *TEXTS, *TEXTS[::3]])
+    uncompiled = p.make_spec(p.replace(r"(\d)\1", "#", kind="Regex"), p.split(r"(?<=ab)c|\w+"), model=BYTES)
+    (tmp_path / "uncompiled.json").write_text(json.dumps(uncompiled))
+    bases = ["llama3", "mistral", "bert", "unigram", str(tmp_path / "uncompiled.json")]
+    data = {"corpus": str(corpus), "texts": TEXTS, "bases": bases}
+    results, files = [], []
+    for major in (0, 1):
+        results.append(beside(major, JOBS, data, folder := tmp_path / str(major)))
+        made = [*folder.rglob("tokenizer*.json"), *folder.rglob("*.bin"), *folder.rglob("*.idx")]
+        files.append({path.relative_to(folder): path.read_bytes() for path in made})
+    assert results[0] == results[1]
+    assert len(files[0]) > 50 and files[0].keys() == files[1].keys()
+    assert [name for name in files[0] if files[0][name] != files[1][name]] == []
+
+
+def test_each_step_gives_the_same_words(beside, tmp_path):
+    stages = [(step, None) for step in p.NORMALIZERS] + [(None, step) for step in p.PRE_TOKENIZERS]
+    stages += [(None, facts["pre_tokenizer"]) for facts in p.PUBLISHED.values()]
+    specs = [p.make_spec(*each, model=BYTE_LEVEL if "ByteLevel" in str(each) else BYTES) for each in stages]
+    data = {"specs": specs, "texts": list(filter(None, TEXTS))[:25]}
+    assert beside(1, STEPS, data, tmp_path) == beside(0, STEPS, data, tmp_path)
+
+
+def test_each_version_keeps_its_own_unicode_tables_in_one_cache(beside, tmp_path):
+    """U+061D is punctuation since Unicode 14, which only 1.0 knows. Ids follow the library that is installed."""
+    script = "from tokenmill.pretokenize.unicode import *\nresult = contains(punctuation(), data).tolist()"
+    answers = [beside(major, script, [ord("!"), 0x61D], tmp_path) for major in (0, 1, 0)]
+    assert answers == [[True, False], [True, True], [True, False]]
+
+
+def test_what_needs_0x_says_so(beside, tmp_path):
+    strip = {"type": "Strip", "strip_left": True, "strip_right": True}
+    stages = {
+        "Metaspace with prepend_scheme 'first'": (strip, p.metaspace("first")),
+        "`Metaspace` pre-tokenizer": (None, p.sequence("pretokenizers", p.split("a"), p.metaspace())),
+    }
+    patterns = ["[[:alpha:]]+", "(?m:.)", "a{2}?", "(?i:x|(?:y|st))", "(?i)ß", "[a~~b]", r"(?i:\p{Lu})", r"\p{Word}"]
+    stages |= {library.quote_pattern(pattern): (None, p.split(pattern)) for pattern in patterns}
+    data = {"specs": {name: p.make_spec(*each, model=BYTES) for name, each in stages.items()}}
+    data["raw tab"] = p.make_spec(None, p.byte_level(), [p.added("<s>")], BYTE_LEVEL | {"vocab": {"ĉ": 0, "\t": 1}})
+    for name, refusal in beside(1, REFUSALS, data, tmp_path).items():
+        assert name in refusal and "pip install 'tokenizers<1'" in refusal
+
+
+def test_defaults_are_filled_in_as_0x_does():
+    """On old files, on steps that leave out all that they may, and on every type of step with its keys reversed."""
+    specs = [json.loads(hub_file(name).read_bytes()) for name in ("openai-community/gpt2", "google-t5/t5-small")]
+    specs = [spec | {"model": BYTES} for spec in specs]
+    bare = [{"type": "Punctuation"}, {"type": "FixedLength"}, {"type": "Metaspace", "replacement": "_"}]
+    specs.append({"model": BYTES, "pre_tokenizer": p.sequence("pretokenizers", *bare)})
+    full = p.in_library(
+        p.make_spec(p.sequence("normalizers", *p.NORMALIZERS), p.sequence("pretokenizers", *p.PRE_TOKENIZERS))
+    )
+    names = "BPEDecoder", "ByteFallback", "ByteLevel", "CTC", "Fuse", "Metaspace", "Strip", "WordPiece"
+    decoders, processors, ends = tokenizers.decoders, tokenizers.processors, [("b", 1), ("a", 0)]
+    full.decoder = decoders.Sequence([decoders.Replace("a", "b"), *(getattr(decoders, name)() for name in names)])
+    template = processors.TemplateProcessing("b $A a", special_tokens=ends)
+    others = processors.BertProcessing(*ends), processors.RobertaProcessing(*ends), processors.ByteLevel()
+    full.post_processor = processors.Sequence([template, *others])
+    full.enable_padding()
+    full.enable_truncation(9)
+    specs.append(json.loads(full.to_str(), object_pairs_hook=lambda pairs: dict(reversed(pairs))))
+    for spec in specs:
+        filled, saved = fill_defaults(spec), library.describe(library.load(spec))
+        ours, theirs = (json.dumps(Spec.parse(each | {"added_tokens": []}).to_json()) for each in (filled, saved))
+        assert ours == theirs
