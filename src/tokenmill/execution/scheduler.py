@@ -25,6 +25,7 @@ from tokenmill.execution.reservations import Reservation, reading_under
 from tokenmill.execution.resources import Resources
 from tokenmill.execution.threads import Pool
 from tokenmill.text.batch import Chunk, Shard
+from tokenmill.text.buffers import reusing_buffers
 
 Shards = Mapping[int, Shard]  # By their number in the corpus, ascending.
 Advance = Callable[[int], None]  # Reports bytes of source as done. Raises if the job has failed elsewhere.
@@ -150,8 +151,9 @@ class _Shard:
 
 def run_shards(shards: Shards, work_on: Callable[[int, Shard], ShardWork], resources: Resources) -> None:
     """Returns when all is done. Raises the error that one thread would have met first."""
-    for _, run in groupby(shards.items(), key=lambda numbered: numbered[1].pinned):
-        _Scheduler(dict(run), work_on, resources).run()
+    with reusing_buffers(4 * resources.batch_bytes, 6 * resources.batch_bytes * resources.threads):
+        for _, run in groupby(shards.items(), key=lambda numbered: numbered[1].pinned):
+            _Scheduler(dict(run), work_on, resources).run()
 
 
 class _Scheduler:

@@ -45,21 +45,34 @@ class DamageError(TokenmillError):
     """A file is not what the manifest says."""
 
 
+CrcPages = Callable[[memoryview, int], "array[int]"]
+
+
+def crc_pages(content: memoryview, crc: int) -> "array[int]":
+    """The CRC at the end of each whole page of `content`, going on from `crc`."""
+    stops = range(PAGE, len(content) + 1, PAGE)
+    return array("I", [crc := crc32(content[stop - PAGE : stop], crc) for stop in stops])
+
+
 class Checksummer:
     """Follows a file as it is written."""
 
     def __init__(self) -> None:
         self.pages = array("I", [0])
+        self.crc_pages: CrcPages = crc_pages
         self._whole, self._crc, self._size = xxhash.xxh3_64(), 0, 0
 
     def update(self, content: Any) -> None:
         view = memoryview(content).cast("B")
         self._whole.update(view)
-        crc, start, append = self._crc, 0, self.pages.append
-        for stop in range(PAGE - self._size % PAGE, len(view) + 1, PAGE):
-            append(crc := crc32(view[start:stop], crc))
-            start = stop
-        self._crc, self._size = crc32(view[start:], crc), self._size + len(view)
+        missing, self._size = -self._size % PAGE, self._size + len(view)
+        if 0 < missing <= len(view):
+            self._crc, view = crc32(view[:missing], self._crc), view[missing:]
+            self.pages.append(self._crc)
+        if whole := len(view) - len(view) % PAGE:
+            self.pages += self.crc_pages(view, self._crc)
+            self._crc = self.pages[-1]
+        self._crc = crc32(view[whole:], self._crc)
         clear_vector_state()
 
     def finish(self) -> PartFile:

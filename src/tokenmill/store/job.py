@@ -18,6 +18,7 @@ from tokenmill.spec.spec import Spec
 from tokenmill.store.columns import COLUMNS, HASH, ROW
 from tokenmill.store.manifest import StoreSettings
 from tokenmill.store.output import OutputFolder
+from tokenmill.store.page_crcs import crc_pages_in_kernel
 from tokenmill.store.reader import Stream
 from tokenmill.store.text_hashes import Fragment, FragmentHasher, hash_texts
 from tokenmill.store.token_counts import TokenCounter, require_shard_coverage
@@ -122,7 +123,7 @@ class StoreJob:
 
     def encoder(self, shards: Iterable[Shard], resources: Resources) -> Encoding:
         """The first call builds it, and compiles all that is missing to read and encode such shards."""
-        with _building, expecting(resources, list(shards), TokenCounter, hash_texts):
+        with _building, expecting(resources, list(shards), TokenCounter, hash_texts, crc_pages_in_kernel):
             self._encoder = self._encoder or encoder_for(self.spec, self.output.settings, resources, self.guarded)
         return self._encoder
 
@@ -135,7 +136,8 @@ class StoreJob:
             show = self.show if number == min(shards) else None
             return _ShardEncoding(self, shard, stored, encoder, counter, writer, resources, advance, show)
 
-        with StoreWriter(output.folder, output.job, settings.dtype, resources, output.first_shard) as store:
+        place = output.folder, output.job, settings.dtype
+        with StoreWriter(*place, resources, output.first_shard, crc_pages_in_kernel) as store:
             scheduler.run_shards(shards, work_on, resources)
 
     def task(self) -> WorkerTask:

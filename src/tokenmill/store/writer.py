@@ -17,7 +17,7 @@ from tokenmill.execution.threads import Pool
 from tokenmill.files.direct import Buffers, DirectWriter
 from tokenmill.files.folders import Folder
 from tokenmill.files.local import writing
-from tokenmill.store.checksums import CheckedFile, ColumnWriter, locate_checksums
+from tokenmill.store.checksums import CheckedFile, ColumnWriter, CrcPages, crc_pages, locate_checksums
 from tokenmill.store.columns import COLUMNS, IDS, KEPT, TOKEN
 from tokenmill.store.manifest import (
     CHECKSUMS,
@@ -126,9 +126,10 @@ class _IdsWriter(ColumnWriter):
 class _PartWriter:
     """A thread of its own waits for the disk, and then for the upload, so that no thread that encodes does."""
 
-    def __init__(self, folder: Folder, name: str, buffers: Buffers) -> None:
+    def __init__(self, folder: Folder, name: str, buffers: Buffers, crc_pages: CrcPages) -> None:
         self._folder, self._name, self._closing, self.thread = folder, name, ExitStack(), Pool(1)
         ids = _IdsWriter(folder, f"{name}.{COLUMNS[IDS].suffix}", self._closing, buffers, self.thread)
+        ids.checksummer.crc_pages = crc_pages
         self._columns: dict[str, ColumnWriter] = {IDS: ids}
         self._lengths = bytearray()  # One buffer, since a batch may hold a single document.
         self.documents = self.tokens = 0
@@ -176,7 +177,16 @@ class _PartWriter:
 class StoreWriter:
     """What the writers of all shards share. Leaving its block waits until every full part is sealed."""
 
-    def __init__(self, folder: Folder, job: str, dtype: str, resources: Resources, first_shard: int = 0) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        job: str,
+        dtype: str,
+        resources: Resources,
+        first_shard: int = 0,
+        crc_pages: CrcPages = crc_pages,
+    ) -> None:
+        self._crc_pages = crc_pages
         self.first_shard = first_shard  # The number that the job's first shard has in the names of parts.
         self.folder, self.job, self.dtype, self.resources = folder, job, dtype, resources
         self._buffers = Buffers(resources.write_bytes, resources.queued_writes)
@@ -196,7 +206,7 @@ class StoreWriter:
                 part.close()
 
     def open(self, name: str) -> _PartWriter:
-        self._open.add(part := _PartWriter(self.folder, name, self._buffers))
+        self._open.add(part := _PartWriter(self.folder, name, self._buffers, self._crc_pages))
         return part
 
     def seal_later(self, part: _PartWriter, call: Callable[[], None]) -> Future[None]:

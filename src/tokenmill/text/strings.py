@@ -9,6 +9,7 @@ import numpy as np
 
 from tokenmill.jit.intrinsics import copy_bytes, load8, prefetch
 from tokenmill.jit.kernels import inline, kernel
+from tokenmill.text.buffers import new_buffer
 from tokenmill.types import Array, Bytes, Int64s
 
 CODE_POINTS = 0x110000
@@ -55,7 +56,7 @@ def character_start(text: Bytes, position: int) -> int:
 
 def padded(size: int) -> Bytes:
     """A buffer for `size` bytes. What lies past them is arbitrary, and no result may depend on it."""
-    return np.empty(size + PADDING, np.uint8)
+    return new_buffer(size + PADDING)
 
 
 def offsets_of(lengths: Array) -> Int64s:
