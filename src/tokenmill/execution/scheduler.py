@@ -12,12 +12,14 @@ So the number of open files follows what decompressing costs. Results and errors
 """
 
 import threading
+from bisect import insort
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, Protocol
 
 from tokenmill.errors import TextError, TokenmillError
@@ -35,6 +37,7 @@ REQUESTS = 8  # Further threads, which only wait for a network.
 RESULT_BYTES = 1 << 12  # What a result takes besides its arrays.
 
 Step = Callable[[], None]
+_by_place = attrgetter("place")
 
 
 def resources_for_shards(resources: Resources, shards: Shards) -> Resources:
@@ -125,21 +128,23 @@ class _Slot:
 
 @dataclass(eq=False)
 class _Piece:
+    shard: "_Shard"
+    place: tuple[int, int]  # Its shard's number, and its own.
     tasks: Iterator[Task] | None  # None once it is read to the end.
     reservation: Reservation
     slots: deque[_Slot] = field(default_factory=deque)
     nbytes: int = 0  # Of the results in its slots.
-    busy: bool = False
-    is_large: bool = False  # Whether it may hold more than its share of the memory.
 
 
 @dataclass(eq=False)
 class _Shard:
+    place: int
     source: Shard
     work: ShardWork
-    unopened: deque[Iterator[Task]] = field(default_factory=deque)
+    unopened: deque[tuple[int, Iterator[Task]]] = field(default_factory=deque)
     pieces: deque[_Piece] = field(default_factory=deque)  # Those opened, until all their results are delivered.
-    busy: bool = True
+    busy: bool = True  # Whether a step of its own is running or waiting.
+    dropped: bool = False  # Whether it is finished or given up.
 
     def has_results(self) -> bool:
         """Whether the next result is there, or the end of a piece or of the shard."""
@@ -157,7 +162,10 @@ def run_shards(shards: Shards, work_on: Callable[[int, Shard], ShardWork], resou
 
 
 class _Scheduler:
-    """All state is under one lock. A step is chosen under it, and runs outside it."""
+    """All state is under one lock. A step is chosen under it, and runs outside it.
+
+    What could be done next is kept in sorted lists, so that a choice takes no longer with more threads.
+    """
 
     def __init__(self, shards: Shards, work_on: Callable[[int, Shard], ShardWork], resources: Resources) -> None:
         self._coming, self._work_on = deque(shards.items()), work_on
@@ -171,9 +179,16 @@ class _Scheduler:
         share, budget_for = max(held, shared // self._threads), partial(resources.budget_for_reader, foreseen=held)
         self._reservation = partial(Reservation, share, resources.reader_limit, budget_for)
         self._error: Exception | None = None
-        self._shards: list[_Shard] = []
+        self._shards: dict[int, _Shard] = {}
+        self._deliverable: list[_Shard] = []
+        self._openable: list[_Shard] = []  # Those with unopened pieces.
+        self._readable: list[_Piece] = []  # Open, and not being read.
+        self._large: _Piece | None = None  # The one that may hold more than its share of the memory.
         self._ready: deque[tuple[_Piece, _Slot, Task]] = deque()
         self._reading = self._running = self._waiting_bytes = self._heavy_bytes = 0
+        self._open = 0  # Pieces that are not read to the end.
+        self._first_bytes = 0  # The part of the waiting bytes that is of a shard's first piece.
+        self._ready_heavy_bytes = 0
         self._lock = threading.Lock()
         self._idle, self._idle_caller = threading.Condition(self._lock), threading.Condition(self._lock)
         self._turn = threading.Condition(self._lock)
@@ -203,10 +218,23 @@ class _Scheduler:
 
     def _stop(self) -> None:
         with self._lock:
-            self._shards, self._coming = [], deque()
+            self._drop_from(0)
             self._idle.notify_all()
-            self._turn.notify_all()
             self._idle_caller.notify()
+
+    def _drop_from(self, place: int) -> None:
+        """Gives up the shards from this one on."""
+        for shard in [shard for shard in self._shards.values() if shard.place >= place]:
+            self._shards.pop(shard.place).dropped = True
+        pieces = [piece for shard in self._shards.values() for piece in shard.pieces]
+        self._coming, self._open = deque(), sum(piece.tasks is not None for piece in pieces)
+        self._first_bytes = sum(piece.nbytes for piece in pieces if piece is piece.shard.pieces[0])
+        self._waiting_bytes = sum(piece.nbytes for piece in pieces)
+        self._deliverable = [shard for shard in self._deliverable if not shard.dropped]
+        self._openable = [shard for shard in self._openable if not shard.dropped]
+        self._readable = [piece for piece in self._readable if not piece.shard.dropped]
+        self._large = self._large if self._large in pieces else None
+        self._turn.notify_all()
 
     def _next_step(self, is_caller: bool) -> Step | None:
         with self._lock:
@@ -226,12 +254,15 @@ class _Scheduler:
                 (self._idle_caller if is_caller else self._idle).wait()
         return None
 
+    def _offer_results(self, shard: _Shard) -> None:
+        if not (shard.busy or shard.dropped) and shard.has_results():
+            shard.busy = True
+            insort(self._deliverable, shard, key=_by_place)
+
     def _choose_delivery(self) -> Step | None:
-        for shard in self._shards:
-            if not shard.busy and shard.has_results():
-                shard.busy = True
-                return partial(self._run_shard_step, self._deliver_result, shard)
-        return None
+        if not self._deliverable:
+            return None
+        return partial(self._run_shard_step, self._deliver_result, self._deliverable.pop(0))
 
     def _choose_task(self) -> Step | None:
         if not self._ready or self._running >= self._cores:
@@ -241,6 +272,7 @@ class _Scheduler:
             return None
         self._running += 1
         self._heavy_bytes += extra
+        self._ready_heavy_bytes -= extra
         return partial(self._run, *self._ready.popleft())
 
     def _choose_read(self) -> Step | None:
@@ -250,32 +282,37 @@ class _Scheduler:
         """
         if len(self._ready) + self._reading >= self._threads:
             return None
-        if self._heavy_bytes + sum(_extra_bytes(task) for _, _, task in self._ready) > self._heavy_limit:
+        if self._heavy_bytes + self._ready_heavy_bytes > self._heavy_limit:
             return None
-        first_bytes = sum(shard.pieces[0].nbytes for shard in self._shards if shard.pieces)
-        room_ahead = self._waiting_bytes - first_bytes < self._waiting_limit
-        unread = [(shard, piece) for shard in self._shards for piece in shard.pieces if piece.tasks is not None]
-        for shard, piece in unread:
-            room_first = first_bytes < self._waiting_limit or not piece.slots
-            if not piece.busy and (room_first if piece is shard.pieces[0] else room_ahead):
+        room_ahead = self._waiting_bytes - self._first_bytes < self._waiting_limit
+        for piece in self._readable:  # Only while memory is short is any passed over.
+            room_first = self._first_bytes < self._waiting_limit or not piece.slots
+            if room_first if piece is piece.shard.pieces[0] else room_ahead:
+                self._readable.remove(piece)
                 return self._start_read(piece)
-        if len(unread) >= self._max_open:
+        if self._open >= self._max_open:
             return None
-        for shard in self._shards:
-            if shard.unopened and (room_ahead or not shard.pieces):
-                shard.pieces.append(piece := _Piece(shard.unopened.popleft(), self._reservation()))
-                if not self._pinned:  # Its one reader must never wait.
-                    piece.reservation.wait_for_turn = partial(self._wait_for_turn, shard, piece)
-                return self._start_read(piece)
+        for shard in self._openable:
+            if room_ahead or not shard.pieces:
+                return self._start_read(self._open_piece(shard))
         # The user's own iterables are read one after another: the second may go on from the first.
         if not self._coming or len(self._shards) >= (1 if self._pinned else self._threads):
             return None
         number, source = self._coming.popleft()
-        self._shards.append(_Shard(source, self._work_on(number, source)))
-        return partial(self._run_shard_step, self._list_pieces, self._shards[-1])
+        self._shards[number] = _Shard(number, source, self._work_on(number, source))
+        return partial(self._run_shard_step, self._list_pieces, self._shards[number])
+
+    def _open_piece(self, shard: _Shard) -> _Piece:
+        number, tasks = shard.unopened.popleft()
+        shard.pieces.append(piece := _Piece(shard, (shard.place, number), tasks, self._reservation()))
+        self._open += 1
+        if not shard.unopened:
+            self._openable.remove(shard)
+        if not self._pinned:  # Its one reader must never wait.
+            piece.reservation.wait_for_turn = partial(self._wait_for_turn, piece)
+        return piece
 
     def _start_read(self, piece: _Piece) -> Step:
-        piece.busy = True
         self._reading += 1
         return partial(self._read, piece)
 
@@ -287,28 +324,30 @@ class _Scheduler:
         except Exception as error:
             slot.done, slot.error = True, error
         with self._lock:
-            piece.busy = False
             self._reading -= 1
+            if piece.shard.dropped:
+                return
             if task or slot.error:
                 piece.slots.append(slot)
             if task:
                 self._ready.append((piece, slot, task))
+                self._ready_heavy_bytes += _extra_bytes(task)
+                insort(self._readable, piece, key=_by_place)
             else:
-                piece.tasks = None
+                piece.tasks, self._open = None, self._open - 1
+                self._offer_results(piece.shard)
 
-    def _wait_for_turn(self, shard: _Shard, piece: _Piece) -> None:
+    def _wait_for_turn(self, piece: _Piece) -> None:
         """Lets one piece at a time hold more than its share, until its results are delivered.
 
         It must be its shard's first, since any other could stall with the memory while the first waits for that.
         """
         with self._lock:
-            while not piece.is_large:
-                if shard not in self._shards:
+            while self._large is not piece:
+                if piece.shard.dropped:
                     raise CancelledError
-                if piece is shard.pieces[0] and not any(
-                    each.pieces[0].is_large for each in self._shards if each.pieces
-                ):
-                    piece.is_large = True
+                if piece is piece.shard.pieces[0] and not self._large:
+                    self._large = piece
                 else:
                     self._idle.notify()  # This thread may have been the one to go on with the others.
                     self._turn.wait()
@@ -321,10 +360,16 @@ class _Scheduler:
             slot.error = error
         with self._lock:
             slot.done = True
-            piece.nbytes += slot.nbytes
-            self._waiting_bytes += slot.nbytes
+            self._add_waiting(piece, slot.nbytes)
             self._running -= 1
             self._heavy_bytes -= _extra_bytes(task)
+            self._offer_results(piece.shard)
+
+    def _add_waiting(self, piece: _Piece, nbytes: int) -> None:
+        if not piece.shard.dropped:
+            piece.nbytes += nbytes
+            self._waiting_bytes += nbytes
+            self._first_bytes += nbytes * (piece is piece.shard.pieces[0])
 
     def _run_shard_step(self, step: Callable[[_Shard], None], shard: _Shard) -> None:
         """Runs a step. If it fails, only the shards before go on, since one of them may hold an earlier error."""
@@ -332,29 +377,34 @@ class _Scheduler:
             step(shard)
         except Exception as error:
             with self._lock:
-                if shard in self._shards:
-                    self._error, self._coming = error, deque()
-                    del self._shards[self._shards.index(shard) :]
-                    self._turn.notify_all()
+                if not shard.dropped:
+                    self._error = error
+                    self._drop_from(shard.place)
         with self._lock:
             shard.busy = False
+            self._offer_results(shard)
 
     def _list_pieces(self, shard: _Shard) -> None:
-        pieces = deque(shard.work.pieces())
+        pieces = deque(enumerate(shard.work.pieces()))
         with self._lock:
             shard.unopened = pieces
+            if pieces and not shard.dropped:
+                insort(self._openable, shard, key=_by_place)
 
     def _deliver_result(self, shard: _Shard) -> None:
         """Gives the shard's work its next result, or else ends a piece or the shard."""
         if not shard.pieces:
             shard.work.finish()
             with self._lock:
-                self._shards = [other for other in self._shards if other is not shard]
+                shard.dropped = True
+                self._shards.pop(shard.place, None)
             return
         piece = shard.pieces[0]
         if not piece.slots:
             with self._lock:
                 shard.pieces.popleft()
+                self._first_bytes += shard.pieces[0].nbytes if shard.pieces and not shard.dropped else 0
+                self._large = None if self._large is piece else self._large
                 self._turn.notify_all()
             return
         if error := piece.slots[0].error:
@@ -363,6 +413,4 @@ class _Scheduler:
             raise error
         shard.work.take(piece.slots[0].result)
         with self._lock:
-            nbytes = piece.slots.popleft().nbytes
-            piece.nbytes -= nbytes
-            self._waiting_bytes -= nbytes
+            self._add_waiting(piece, -piece.slots.popleft().nbytes)

@@ -21,6 +21,7 @@ from tokenmill.types import Array, Bytes
 
 SYNC_BYTES = 32 << 20  # A disk has a cache too. Emptying it as we go leaves little to wait for at the end.
 _HUGE_PAGE = 2 << 20
+_BLOCK = 1 << 16  # A multiple of any disk's.
 _BUFFERS_AT_ONCE = 8  # Past 32 MB, malloc never reuses small pages, and NumPy asks for huge ones.
 
 Submit = Callable[[Callable[[], None]], Future[None]]  # Runs calls in order, on a thread that may wait for the disk.
@@ -55,6 +56,7 @@ class DirectWriter:
         self._file, self._buffers, self._submit = file, buffers, submit
         self._writing: deque[Future[None]] = deque()
         self._buffer, self._used, self._unsynced = buffers.take(), 0, 0
+        self._is_direct: bool | None = None  # Until the first write, which finds out what the file system allows.
 
     def append(self, array: Array) -> None:
         rest = array.view(np.uint8)
@@ -73,12 +75,15 @@ class DirectWriter:
         """Waits for the disk, and writes the rest."""
         while self._writing:
             self._writing.popleft().result()
-        _write(self._file, self._buffer[: self._used], direct=False)
+        blocks = self._used - self._used % _BLOCK if self._used >= _HUGE_PAGE else 0
+        self._write(self._buffer[:blocks])
+        self._set_direct(False)
+        self._write(self._buffer[blocks : self._used])
         self._buffers.idle.append(self._buffer)
 
     def _write_queued(self, buffer: Bytes) -> None:
         try:
-            _write(self._file, buffer, direct=True)
+            self._write(buffer)
             self._unsynced += len(buffer)
             if self._unsynced >= SYNC_BYTES:
                 self._unsynced = 0
@@ -87,23 +92,22 @@ class DirectWriter:
             self._buffers.idle.append(buffer)
             self._buffers.room.release()
 
+    def _write(self, content: Bytes) -> None:
+        while len(content):
+            if self._is_direct is None:
+                self._set_direct(True)
+            try:
+                content = content[os.write(self._file.fileno(), content.data) :]
+            except OSError as error:
+                if not self._is_direct or error.errno != errno.EINVAL:  # Some file systems refuse only now.
+                    raise
+                self._set_direct(False)
 
-def _write(file: BinaryIO, content: Bytes, direct: bool) -> None:
-    _set_direct(file, direct)
-    while len(content):
-        try:
-            content = content[os.write(file.fileno(), content.data) :]
-        except OSError as error:
-            if not direct or error.errno != errno.EINVAL:  # Some file systems refuse only now.
-                raise
-            direct = False
-            _set_direct(file, direct)
+    def _set_direct(self, direct: bool) -> None:
+        self._is_direct = direct
+        if sys.platform == "linux":
+            import fcntl
 
-
-def _set_direct(file: BinaryIO, direct: bool) -> None:
-    if sys.platform == "linux":
-        import fcntl
-
-        flags = fcntl.fcntl(file, fcntl.F_GETFL) & ~os.O_DIRECT
-        with suppress(OSError):
-            fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT * direct)
+            flags = fcntl.fcntl(self._file, fcntl.F_GETFL) & ~os.O_DIRECT
+            with suppress(OSError):
+                fcntl.fcntl(self._file, fcntl.F_SETFL, flags | os.O_DIRECT * direct)

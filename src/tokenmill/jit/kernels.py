@@ -81,13 +81,6 @@ class Kernel(Source):
                 self.codes[signature] = code
         return self.codes.get(signature)
 
-    def code_for(self, given: Signature) -> tuple[Signature, Code | None]:
-        """The signature that takes arguments of the `given` types, and its code, unless Numba runs it."""
-        with delaying_forks(), preparing:
-            self._prepare(given)
-        signature = self._choose_signature(given)
-        return signature, self.codes[signature] if given in self._routines else None
-
     def _choose_signature(self, given: Signature) -> Signature:
         return self.signature if self.signature and fits(given, self.signature) else given
 

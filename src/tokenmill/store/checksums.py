@@ -88,7 +88,7 @@ class ColumnWriter:
         self.checksummer = Checksummer()
         self.file: BinaryIO | None = None
         self.fields: Json = {}  # What the manifest says of the part because of this column.
-        self._folder, self._name, self._closing = folder, name, closing
+        self._folder, self._name, self._closing, self._place = folder, name, closing, f"{folder}/{name}"
 
     def append(self, values: Any) -> None:
         self.write(np.ascontiguousarray(values).view(np.uint8))
@@ -98,7 +98,7 @@ class ColumnWriter:
 
     def write(self, content: Any) -> None:
         self.file = self.file or self._closing.enter_context(self._folder.create(self._name))
-        with writing(f"{self._folder}/{self._name}"):
+        with writing(self._place):
             self._write_to(self.file, content)
         self.checksummer.update(content)
 

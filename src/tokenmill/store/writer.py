@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 import xxhash
 
-from tokenmill.execution.resources import Resources
+from tokenmill.execution.resources import BATCH_BYTES, Resources
 from tokenmill.execution.threads import Pool
 from tokenmill.files.direct import Buffers, DirectWriter
 from tokenmill.files.folders import Folder
@@ -115,7 +115,7 @@ class _IdsWriter(ColumnWriter):
 
     def finish(self) -> None:
         if self._direct:
-            with writing(f"{self._folder}/{self._name}"):
+            with writing(self._place):
                 self._direct.finish()
 
     def _write_to(self, file: BinaryIO, content: Any) -> None:
@@ -189,7 +189,9 @@ class StoreWriter:
         self._crc_pages = crc_pages
         self.first_shard = first_shard  # The number that the job's first shard has in the names of parts.
         self.folder, self.job, self.dtype, self.resources = folder, job, dtype, resources
-        self._buffers = Buffers(resources.write_bytes, resources.queued_writes)
+        scale = max(resources.batch_bytes // (2 * BATCH_BYTES), 1)  # Larger writes take less Python for each byte.
+        queued = max(resources.queued_writes // scale, min(resources.threads + 1, resources.queued_writes))
+        self._buffers = Buffers(resources.write_bytes * scale, queued)
         self._open: set[_PartWriter] = set()
         self._sealing: deque[tuple[_PartWriter, Future[None]]] = deque()
         self._lock = threading.Lock()
@@ -277,7 +279,8 @@ class ShardWriter:
 
     def _count(self, counts: Mapping[str, Int64s], first: int, stop: int) -> None:
         for name, each in counts.items():
-            self._counts[name] += int(each[first:stop].sum())
+            if np.count_nonzero(each):  # Most are all 0, and this is far quicker than a sum.
+                self._counts[name] += int(each[first:stop].sum())
 
     def _current(self) -> _PartWriter:
         self._part = self._part or self._store.open(part_name(self._store.first_shard + self._shard, self._number))

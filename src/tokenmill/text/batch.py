@@ -47,7 +47,8 @@ class Batch:
 
     @property
     def statistics(self) -> Statistics:
-        documents, empty = len(self.documents) - self.continues, int((self.documents.lengths == 0).sum())
+        documents = len(self.documents) - self.continues
+        empty = len(self.documents) - int(np.count_nonzero(self.documents.lengths))
         counts = documents, self.size, empty - self.skipped, self.skipped, self.replaced
         return Statistics(*counts, self.guessed, filtered=self.rows_read - documents)
 

@@ -104,11 +104,11 @@ class Strings:
     @property
     def size(self) -> int:
         """The bytes in all strings."""
-        return int(self.offsets[-1])
+        return self.offsets.item(-1)
 
     @property
     def lengths(self) -> Int64s:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     def slice(self, start: int, stop: int) -> "Strings":
         """Strings `start` to `stop`, sharing this buffer."""
