@@ -53,6 +53,9 @@ def test_shares_epochs_and_phases(sources, seed):
             "blocks": blocks,
             "items": len(taken),
             "tokens": 4 * len(taken),
+            "real_tokens": 4 * len(taken),
+            "target_tokens": 2 * len(taken),
+            "padding_tokens": 0,
             "share": len(taken) / 400,
             "epochs": len(taken) / blocks,
         }
@@ -129,7 +132,10 @@ def test_the_mix_ends_where_a_source_would_pass_its_epochs(sources, max_epochs, 
     options = {"weights": {"web": 3, "code": 1, "math": 2}, "max_epochs": max_epochs}
     data = mix(sources, **options)
     assert data.summary["sources"]["math"]["epochs"] == max_epochs
-    assert f"ends after {len(data)} items, when 'math' reaches max_epochs" in capsys.readouterr().err
+    assert (
+        f"ends after {len(data)} items ({4 * len(data)} tokens), when 'math' reaches max_epochs"
+        in capsys.readouterr().err
+    )
     assert origins(mix(sources, length=len(data), **options)) == origins(data)
     with pytest.raises(
         TokenmillError, match=f"needs {max_epochs + 0.25} epochs of the source 'math'.* {len(data)} items"
@@ -137,9 +143,53 @@ def test_the_mix_ends_where_a_source_would_pass_its_epochs(sources, max_epochs, 
         mix(sources, length=len(data) + 1, **options)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_counts_of_tokens_round_up_to_whole_blocks(sources, seed):
+    rng, late = random.Random(seed), {"code": 1, "math": 1}
+    start, tokens = rng.randrange(1, 500), rng.randrange(500, 999)
+    data = mix(sources, weights=[("0", SIZES), (str(start), late)], tokens=f"0.{tokens}K", max_epochs=99)
+    length, first = math.ceil(tokens / 4), math.ceil(start / 4)
+    assert origins(data) == origins(mix(sources, weights=[(0, SIZES), (first, late)], length=length, max_epochs=99))
+    assert 0 <= data.summary["tokens"] - tokens < 4 and 0 <= data.summary["phases"][1]["first_token"] - start < 4
+
+
+@pytest.mark.parametrize(
+    ("max_epochs", "last"),
+    [({"math": 3}, "math"), ({"math": math.inf}, "code"), ({"math": 99, "code": 9, "web": 0.5}, "web")],
+)
+def test_each_source_has_its_own_epochs(sources, max_epochs, last):
+    options = {"weights": dict.fromkeys(SIZES, 1), "max_epochs": max_epochs}
+    data = mix(sources, **options)
+    epochs = {name: each["epochs"] for name, each in data.summary["sources"].items()}
+    assert epochs[last] == max_epochs.get(last, 1) and all(epochs[name] <= max_epochs.get(name, 1) for name in SIZES)
+    with pytest.raises(UsageError, match=f"epochs of the source '{last}'"):
+        mix(sources, tokens=4 * len(data) + 1, **options)
+
+
+def test_the_summary_prints_as_a_table(stores):
+    sources = {"网": stores["web"].blocks(7, last="pad", boundaries=True)}
+    sources["a\x1bb"] = stores["math"].blocks(7, packing="document", last="pad", boundaries=True)
+    data = mix(sources, weights=[(0, {"网": 1}), ("203", {"a\x1bb": 1})], tokens=315, max_epochs={"a\x1bb": 2})
+    assert str(data.summary).splitlines() == [
+        "mix: 45 blocks of 7 tokens, seed 0",
+        "  source  items   share  epochs  tokens  real  targets  padding",
+        "  网         29   64.4%    1.00     203   200       86        3",
+        "  a\\x1bb     16   35.6%    2.00     112    32       16       80",
+        "  total      45                     315   232      102       83",
+        "phase 0, from token 0 (item 0)",
+        "  网         29  100.0%    1.00     203   200       86        3",
+        "  a\\x1bb      0    0.0%    0.00       0     0        0        0",
+        "  total      29                     203   200       86        3",
+        "phase 1, from token 203 (item 29)",
+        "  网          0    0.0%    0.00       0     0        0        0",
+        "  a\\x1bb     16  100.0%    2.00     112    32       16       80",
+        "  total      16                     112    32       16       80",
+    ]
+
+
 def test_a_phase_that_is_never_reached_is_said(sources, capsys):
     mix(sources, weights=[(0, SIZES), (500, {"math": 1})])
-    assert "ends after 75 items, before the phase that starts at item 500" in capsys.readouterr().err
+    assert "ends after 75 items (300 tokens), before the phase that starts at item 500" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -153,6 +203,15 @@ def test_a_phase_that_is_never_reached_is_said(sources, capsys):
         ({"weights": []}, "must be a dict"),
         ({"weights": [(1, SIZES)]}, "start at item 0"),
         ({"weights": [(0, SIZES), (9, SIZES), (9, SIZES)]}, "cannot start at item 9"),
+        ({"weights": [(0, SIZES), ("5", SIZES), ("8", SIZES)]}, "item 2, which is where '8' tokens end in blocks of 4"),
+        ({"weights": [(0, SIZES), (1e3, SIZES)]}, "at an item, as an int, or at tokens"),
+        ({"weights": [(0, SIZES), ("soon", SIZES)]}, "the start of a phase"),
+        ({"tokens": "1G"}, "tokens must be a whole number"),
+        ({"tokens": 8, "length": 2}, "give one of them"),
+        ({"tokens": "1K"}, r"250 items \(1,000 tokens\) needs .* at most 75 items \(300 tokens\)"),
+        ({"max_epochs": {"wbe": 2}}, "max_epochs names 'wbe'"),
+        ({"max_epochs": {"web": 0}}, r"max_epochs\['web'\] must be more than 0"),
+        ({"max_epochs": {"web": math.inf}, "weights": [(0, SIZES), (9, {"web": 1})]}, "never end"),
         ({"length": 1e6}, "length must be a whole number"),
         ({"seed": -1}, "seed"),
         ({"max_epochs": 0}, "max_epochs"),

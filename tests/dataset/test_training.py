@@ -4,6 +4,7 @@
 import json
 import os
 import random
+import runpy
 import socket
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ RUNS = """if True:
     import functools, json, multiprocessing, pathlib, shutil, sys
     import torch._dynamo
     from torch import distributed
+    import tokenmill
     from train_distributed import train
     folder, arguments = pathlib.Path(sys.argv[1]), sys.argv[2:]
 
@@ -33,7 +35,7 @@ RUNS = """if True:
         distributed.init_process_group = functools.partial(
             distributed.init_process_group, init_method=f"file://{folder}/{name}.met", rank=rank, world_size=ranks
         )
-        run = train(folder / name, steps, *arguments)
+        run = train(folder / name, steps, *([] if name == "one" else arguments))
         seen = [(step, batch["input_ids"].tolist(), loss) for step, batch, loss in run]
         (folder / f"{name}-{rank}.json").write_text(json.dumps(seen))
 
@@ -41,6 +43,9 @@ RUNS = """if True:
         if name != "stopped":
             left_out = shutil.ignore_patterns("*.pt") if name == "unbroken" else None
             shutil.copytree(folder / "stopped", folder / name, ignore=left_out)
+        if name == "one":  # It resumes from the saved mix, after an append.
+            grown = tokenmill.Corpus(arguments[1], arguments[2])
+            tokenmill.tokenize(grown, arguments[0], folder / name / "big", append=True, quiet=True)
         fork = multiprocessing.get_context("fork")
         processes = [fork.Process(target=work, args=(name, steps, rank, ranks)) for rank in range(ranks)]
         for process in processes:
@@ -63,7 +68,11 @@ def test_a_run_resumes_on_any_number_of_ranks(tokenizer_file, tmp_path):
     paths = os.pathsep.join(filter(None, [str(EXAMPLES), os.environ.get("PYTHONPATH")]))
     env = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
     said = run("-c", RUNS, tmp_path, tokenizer_file, *corpora, command=[sys.executable], env=env).stderr
-    assert (said.count("tokenmill: wrote"), said.count("tokenmill: reusing")) == (2, 2 * 8 - 2)
+    assert (said.count("tokenmill: wrote"), said.count("tokenmill: reusing")) == (2, 2 * 7 - 2)
+
+    save_mix = runpy.run_path(str(EXAMPLES / "train_distributed.py"))["save_mix"]
+    with pytest.raises(TokenmillError, match="the sources were 'big', 'small', and are now 'small', 'big'"):
+        save_mix(tmp_path / "three", tokenizer_file, *corpora[::-1])
 
     def steps_of(name):
         """The number, the global batch and the loss of each."""

@@ -1,10 +1,13 @@
 """Shuffled exports against a naive order, and the bulk reader against the plain one."""
 
 import heapq
+import json
 import random
 import re
+from collections import Counter
 from fractions import Fraction
 from itertools import chain
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -93,10 +96,7 @@ def test_a_mix_is_exported_item_by_item(mixed, tmp_path, monkeypatch, batches, s
     assert len(fingerprints) == 3
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_a_trainer_that_cuts_its_own_blocks_gets_the_whole_documents_of_a_mix(mixed, tmp_path):
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
-
     data, blocks, sources = mixed
     expected = [
         sources[item["source"]][stretch["document"]].tolist()
@@ -104,22 +104,60 @@ def test_a_trainer_that_cuts_its_own_blocks_gets_the_whole_documents_of_a_mix(mi
         for stretch in blocks[item["source"]].origin(item["index"])
         if stretch["start"] == 0
     ]
-    exported = IndexedDataset(run(data, tmp_path / "out", "megatron")["prefix"])
-    assert [ids.tolist() for ids in exported[:]] == expected
+    run(data, tmp_path / "out", "llmc")
+    assert ids_in(tmp_path / "out") == list(chain(*expected))
+
+
+def make_phases(blocks):
+    return tokenmill.mix(blocks, weights=[(0, {"a": 1, "b": 0}), ("72", {"a": 1, "b": 5})], length=80, max_epochs=3)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_megatron_trains_on_the_items_of_each_phase(mixed, tmp_path):
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+    from megatron.core.datasets.utils import Split
+
+    data = make_phases(mixed[1]).save(tmp_path / "mix")
+    assert data.summary["sources"]["b"]["epochs"] > 1
+    phases = run(tmp_path / "mix", tmp_path / "out", "megatron")["phases"]
+    assert [(phase["first_item"], phase["blocks"]) for phase in phases] == [(0, 9), (9, 71)]
+    options = dict.fromkeys(["reset_position_ids", "reset_attention_mask", "eod_mask_loss"], False)
+    options |= {"tokenizer": SimpleNamespace(eod=0, vocab_size=1000, unique_identifiers={}), "split": "1,0,0"}
+    for phase in phases:
+        items = [item["input_ids"].tolist() for item in data[phase["first_item"] :][: phase["blocks"]]]
+        prefix, count = phase["prefix"], len(items)
+        exported = IndexedDataset(prefix)
+        assert [ids.tolist() for ids in exported[:]] == items
+        config = GPTDatasetConfig(0, 8, ([prefix], None), path_to_cache=str(tmp_path), **options)
+        samples = GPTDataset(exported, prefix, np.arange(count, dtype=np.int32), count, Split.train, config)
+        # It keeps one token over for the last label, so it takes its last sample from a second pass.
+        seen = Counter(tuple(samples[at]["tokens"].tolist()) for at in range(count - 1))
+        assert seen < Counter(map(tuple, items))
 
 
 @pytest.mark.parametrize("to", [name for name, form in FORMATS.items() if not form.text])
-def test_phases_are_kept_or_refused(mixed, tmp_path, to):
-    data = tokenmill.mix(mixed[1], weights=[(0, {"a": 1, "b": 0}), (9, {"a": 0, "b": 1})], length=18)
-    for at, phase in enumerate([data[:9], data[9:]]):
-        run(phase, tmp_path / str(at), to)
-    if to == "nanotron":
-        run(data, tmp_path / "out", to)
+def test_each_phase_is_exported_as_its_slice_would_be(mixed, tmp_path, to):
+    data = make_phases(mixed[1])
+    for _ in range(2):
+        summary = run(data, tmp_path / "out", to, overwrite=True)
+    assert summary["path"] == str(tmp_path / "out")
+    slices = [run(phase, tmp_path / str(at), to)["files"] for at, phase in enumerate([data[:9], data[9:]])]
+    if to == "nanotron":  # It does not shuffle.
         first, second, whole = ((tmp_path / name / "data.ds").read_bytes() for name in ("0", "1", "out"))
         assert whole == first + second
-    else:
-        with pytest.raises(UsageError, match="undo the phases"):
-            run(data, tmp_path / "out", to)
+        return
+    for at, names in enumerate(slices):
+        for name in (name for name in names if "tokenizer" not in name):
+            assert (tmp_path / f"out/phase_{at}" / name).read_bytes() == (tmp_path / str(at) / name).read_bytes()
+    if to == "olmo":
+        config = json.loads((tmp_path / "out/phase_1/olmo_tokenizer.json").read_text())
+        assert config["identifier"] == summary["tokenizer"] == str(tmp_path / "out/tokenizer")
+    if to == "arrow":
+        from datasets import load_from_disk
+
+        rows = [ids for phase in load_from_disk(tmp_path / "out").values() for ids in phase["input_ids"]]
+        assert rows == [item["input_ids"].tolist() for item in data]
 
 
 def test_sources_that_cannot_be_exported(mixed, tmp_path):

@@ -5,9 +5,11 @@ import os
 from tokenmill import progress
 from tokenmill.counts.counts import read_summary
 from tokenmill.counts.parquet import is_counts_file
-from tokenmill.dataset.blocks import describe_block, describe_document
+from tokenmill.dataset.blocks import describe_block, describe_document, numbers_of, packing_of
+from tokenmill.dataset.mixing import Mix, sources_of
 from tokenmill.dataset.order import MAX_SEED
 from tokenmill.dataset.packing import Packing
+from tokenmill.dataset.saved_mix import holds_mix
 from tokenmill.dataset.tokens import Tokens, reader_of
 from tokenmill.errors import TokenmillError, UsageError, require_count, require_integer
 from tokenmill.execution.resources import Resources
@@ -70,6 +72,14 @@ def show(
     quiet: bool = False,
 ) -> Json:
     """Each of the `pieces` has its origin, its `text` and any kept `columns`; a conversation's has its `runs` too."""
+    paths = [stores] if isinstance(stores, str) else stores
+    if len(paths) == 1 and is_saved_mix(paths[0]):
+        if block is None or (document, block_size, packing) != (None, None, None):
+            raise UsageError(
+                f"{paths[0]} is a saved mix, which has its own blocks; give only --block N, for its item N"
+            )
+        with progress.quietly(quiet):
+            return {"path": str(folder_at(paths[0]))} | _describe_item(Mix.load(paths[0]), block)
     if (document is None) == (block is None):
         raise UsageError("give either --document N, or --block N with --block-size N")
     if block is None and (block_size, packing) != (None, None):
@@ -77,11 +87,19 @@ def show(
     if block is not None and block_size is None:
         raise UsageError("--block needs the --block-size that the blocks were made with")
     with progress.quietly(quiet):
-        reader = reader_of(Tokens.open(*([stores] if isinstance(stores, str) else stores)))
+        reader = reader_of(Tokens.open(*paths))
         if block_size is None:
             return {"path": reader.name} | describe_document(reader, _existing(document, reader.documents, "document"))
         packed = Packing(reader, block_size, packing, None, None)
         return {"path": reader.name} | describe_block(packed, _existing(block, packed.blocks, "block"))
+
+
+def _describe_item(data: Mix, index: int) -> Json:
+    origin = data.origin(item := _existing(index, len(data), "item"))
+    blocks = sources_of(data)[origin["source"]]
+    return {"item": item, **origin} | describe_block(
+        packing_of(blocks), numbers_of(blocks)[origin["index"]], origin["epoch"]
+    )
 
 
 def _existing(index: int | None, count: int, what: str) -> int:
@@ -92,15 +110,21 @@ def _existing(index: int | None, count: int, what: str) -> int:
 
 
 def info(path: str, *, quiet: bool = False) -> Json:
-    """The summary of a token store, a saved view, a counts file or a tokenizer."""
+    """The summary of a token store, a saved view or mix, a counts file or a tokenizer."""
     with progress.quietly(quiet):
         if path.endswith(".parquet") or ("://" not in path and is_counts_file(path)):
             return read_summary(path)
+        if is_saved_mix(path):
+            return Mix.load(path).summary
         if is_token_store(path):
             return Tokens.open(path).summary
         if os.path.isdir(path) and not any(name.endswith((SPEC, RECORD, ".model")) for name in os.listdir(path)):
             raise TokenmillError(f"{path} holds no tokenizer and no token store; give the -o of an earlier command")
         return Tokenizer.load(path).summary
+
+
+def is_saved_mix(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and bool(os.fspath(source)) and holds_mix(folder_at(source))
 
 
 def is_token_store(path: str) -> bool:

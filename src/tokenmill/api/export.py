@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenmill import progress
-from tokenmill.api.commands import is_token_store
-from tokenmill.dataset.blocks import Blocks
-from tokenmill.dataset.mixing import Mix
+from tokenmill.api.commands import is_saved_mix, is_token_store
+from tokenmill.dataset.blocks import Blocks, packing_of
+from tokenmill.dataset.mixing import Mix, sources_of
 from tokenmill.dataset.tokens import Tokens, reader_of
 from tokenmill.errors import UsageError, require_choice
 from tokenmill.execution.resources import Resources
@@ -44,8 +44,9 @@ def export(
     """Writes `source` for another tool, and gives a summary that is ready for JSON.
 
     Args:
-        source: For a trainer's format: the path of a store or view, a list of such, `Tokens`, `Blocks` or a `Mix`. For
-            a tokenizer's format: whatever `Tokenizer.load` takes, or a store, which gives its own tokenizer.
+        source: For a trainer's format: the path of a store or view, a list of such, the path of a saved mix, `Tokens`,
+            `Blocks` or a `Mix`. For a tokenizer's format: whatever `Tokenizer.load` takes, or any of those, which gives
+            its own tokenizer.
         to: `"arrow"`, `"megatron"`, `"megatron-bridge"`, `"olmo"`, `"nanotron"`, `"llmc"` or `"nanogpt"`; for text
             with its kept columns, `"jsonl"` or `"parquet"`; or `"sentencepiece"`, `"tiktoken"` or `"gguf"`.
         block_size: Writes blocks of so many tokens, filled by `packing`, `last` and `overlong` as in `Tokens.blocks`.
@@ -61,6 +62,8 @@ def export(
     options |= {"on_error": on_error}
     sources = list(source) if isinstance(source, list | tuple) and source else [source]
     with progress.quietly(quiet):
+        if len(sources) == 1 and is_saved_mix(sources[0]):
+            sources = [Mix.load(sources[0])]
         resources = Resources.of(threads, memory)
         if require_choice("--to", to, (*TOKEN_FORMATS, *TOKENIZER_FORMATS)) in TOKEN_FORMATS:
             return export_tokens(_open(sources), output, to=to, overwrite=overwrite, resources=resources, **options)
@@ -85,4 +88,8 @@ def _find_tokenizer(source: Any) -> Any:
         if not holds_view(folder_at(source)):
             return os.path.join(source, TOKENIZER)
         source = Tokens.open(source)
+    if isinstance(source, Mix):
+        source = next(iter(sources_of(source).values()))
+    if isinstance(source, Blocks):
+        return tokenizer_of(packing_of(source).reader.stores[0])
     return tokenizer_of(reader_of(source).stores[0]) if isinstance(source, Tokens) else source

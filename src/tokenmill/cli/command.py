@@ -57,11 +57,12 @@ def _run(arguments: list[str]) -> int:
     if as_json:
         print(json.dumps(summary, indent=2), flush=True)
     elif name == "info":
-        print(describe(summary), flush=True)
+        print(summary if "phases" in summary else describe(summary), flush=True)  # A mix's prints as a table.
     elif name == "show":
         from tokenmill.dataset.blocks import render
+        from tokenmill.dataset.mixing import format_origin
 
-        print(render(summary), flush=True)
+        print(*[format_origin(summary)] if "item" in summary else [], render(summary), sep="\n", flush=True)
     elif name == "search":
         from tokenmill.api.search import render_hits
 

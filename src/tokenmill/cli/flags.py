@@ -213,7 +213,7 @@ def _search(command: Parser) -> None:
 
 def _export(command: Parser) -> None:
     """Write token stores or a tokenizer in another tool's format."""
-    command.valued("source", "DIR", "one or more token stores or saved views, or a tokenizer", nargs="+")
+    command.valued("source", "DIR", "one or more token stores or saved views, or one saved mix or tokenizer", nargs="+")
     command.output("output", "OUT", "where to write")
     command.valued("--to", "FORMAT", _FORMATS, required=True)
     command.valued("--block-size", "N", "write blocks of this many tokens, not documents")
@@ -231,10 +231,10 @@ def _export(command: Parser) -> None:
 
 
 def _show(command: Parser) -> None:
-    """Print a document or a block of a token store as text, with where it came from."""
-    command.valued("stores", "STORE", "a token store or a saved view; several are joined", nargs="+")
+    """Print a document or a block of a token store, or an item of a saved mix, as text, with where it came from."""
+    command.valued("stores", "STORE", "token stores or saved views, which are joined; or a saved mix", nargs="+")
     command.valued("--document", "N", "the document to print, from 0")
-    command.valued("--block", "N", "the block to print, from 0")
+    command.valued("--block", "N", "the block to print, or the item of a saved mix, from 0")
     command.valued("--block-size", "N", "the tokens in a block")
     command.valued(
         "--packing", "concat|best-fit|document", "how blocks are filled; default: concat, or best-fit for chat"
@@ -253,7 +253,7 @@ def _compare(command: Parser) -> None:
 
 
 def _info(command: Parser) -> None:
-    """Describe a tokenizer, a counts file, a token store or a saved view."""
+    """Describe a tokenizer, a counts file, a token store, a saved view or a saved mix."""
     command.valued("path", "PATH", "what an earlier command wrote, or any tokenizer")
 
 

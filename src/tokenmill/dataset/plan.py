@@ -107,6 +107,16 @@ class _Window(NamedTuple):
             spans.append((self.piece_starts[first : first + each], length - room))
         return spans[::-1]
 
+    def count_spans(self, size: int, room: int) -> tuple[Int64s, Int64s]:
+        """The tokens and the spans in each block. The blocks of a group are alike."""
+        totals = {NEW: (0, 0)}
+        for step, (earlier, _, length, each, _) in enumerate(self.steps.reshape(-1, len(Step._fields)).tolist()):
+            totals[step] = totals[earlier][0] + each * (length - room), totals[earlier][1] + each
+        alike = [(size, 1)] * len(self.starts) + [totals[step] for step in self.groups[:: len(Group._fields)].tolist()]
+        tokens, spans = np.array(alike, np.int64).reshape(-1, 2).repeat(np.diff(self.first_blocks), axis=0).T
+        tokens[self.first_blocks[1 : len(self.starts) + 1] - 1] = (self.lengths - 1) % size + 1
+        return tokens, spans
+
 
 class Plan:
     """A plan on disk, mapped into memory. `kind` is `best-fit`, or `document` or `concat` with `-drop` or `-pad`.
@@ -132,6 +142,10 @@ class Plan:
     def spans(self, block: int) -> list[Alike]:
         at = bisect_right(self._first_blocks, block) - 1
         return self._windows[at].spans(block - self._first_blocks[at], self._size, self._room)
+
+    def count_spans(self) -> Iterator[tuple[Int64s, Int64s]]:
+        """The tokens and the spans in each block, for a run of blocks at a time."""
+        return (window.count_spans(self._size, self._room) for window in self._windows)
 
 
 def _write(file: BinaryIO, reader: Documents, size: int, kind: str, documents: int, overlong: str, room: int) -> None:

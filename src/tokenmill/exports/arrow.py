@@ -14,7 +14,7 @@ from tokenmill import progress
 from tokenmill.dataset.packing import IGNORED, labels_of
 from tokenmill.errors import TokenmillError
 from tokenmill.exports.blocks import Batch, BlockReader
-from tokenmill.exports.writing import TRAIN, VALIDATION, Export, Text
+from tokenmill.exports.writing import TRAIN, VALIDATION, Export, Staging, Text
 from tokenmill.text.strings import offsets_of
 from tokenmill.types import Array, Json
 
@@ -106,8 +106,12 @@ def _write_split(export: Export, split: str, batches: Generator[Columns]) -> int
     export.target.write(f"{folder}dataset_info.json", b"{}")
     export.target.write(f"{folder}state.json", orjson.dumps(state, option=orjson.OPT_INDENT_2))
     if split == VALIDATION:
-        export.target.write("dataset_dict.json", orjson.dumps({"splits": [TRAIN, VALIDATION]}))
+        write_dataset_dict(export.target, [TRAIN, VALIDATION])
     return rows
+
+
+def write_dataset_dict(target: Staging, subfolders: list[str]) -> None:
+    target.write("dataset_dict.json", orjson.dumps({"splits": subfolders}))
 
 
 def build_lists(values: Array, offsets: Array) -> Any:

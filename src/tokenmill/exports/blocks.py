@@ -1,4 +1,4 @@
-"""`Blocks` or a `Mix`, read in large batches: as they are, or as their documents."""
+"""`Blocks` or a `Mix`, read in large batches: as they are, as one row of ids, or as their documents."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.dataset.blocks import Blocks, numbers_of, packing_of
+from tokenmill.dataset.blocks import Blocks, has_fim, numbers_of, packing_of
 from tokenmill.dataset.mixing import Mix, sources_of
+from tokenmill.dataset.packing import COLUMNS, IGNORED
 from tokenmill.errors import UsageError
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.files.local import writing
@@ -21,6 +22,7 @@ from tokenmill.types import Array, Bytes, Int64s
 
 MAX_BLOCKS = 1 << 12  # In a batch, however small they are.
 TOKEN_BYTES = 16  # For each token of a batch: its id and mask, and three columns made of them.
+EXAMPLE_BYTES = 48  # More, where fill-in-the-middle gives the columns of items.
 STRETCH_BYTES = 80  # For each document of a batch.
 SPARE_PER_BATCH = 64 * MIB  # Of the budget, for each batch that is read at once.
 
@@ -69,19 +71,32 @@ class BlockReader:
         self._blocks = list(map(numbers_of, named.values()))
         self._data, self._resources = data, resources
         self._numbers = {name: number for number, name in enumerate(named)}
-        self._step = min(max(resources.batch_bytes // self.size, 1), MAX_BLOCKS)
+        self.blocks, self.has_fim = len(data), any(map(has_fim, named.values()))
+        tokens = resources.batch_bytes // (1 + self.has_fim * EXAMPLE_BYTES // TOKEN_BYTES)
+        self._step = min(max(tokens // self.size, 1), MAX_BLOCKS)
 
     def map(self, convert: Callable[[Batch], Result], *, padded: bool, token_bytes: int = 0) -> Generator[Result]:
         """Converts each batch in turn, or refuses if the budget cannot hold one and `token_bytes` for each token."""
+        with progress.phase("exporting", self.blocks, "blocks") as phase:
+            for batch in self.read(padded=padded, token_bytes=token_bytes):
+                phase.advance(len(batch.filled))
+                yield convert(batch)
+                del batch  # Or it would stay in memory while the next is read.
+
+    def read(self, *, padded: bool, token_bytes: int = 0) -> Iterator[Batch]:
         stretches = min(self.size, sum(source.documents for source in self.sources))
-        needed = (TOKEN_BYTES + token_bytes) * self.size + STRETCH_BYTES * stretches
+        needed = (TOKEN_BYTES + EXAMPLE_BYTES * self.has_fim + token_bytes) * self.size + STRETCH_BYTES * stretches
         resources = self._resources.reserve(needed, f"a block of {self.size:,} tokens")
         gatherer = _Sources(self.sources, resources.threads)
+        pad_id = max(packing.pad_id for packing in self.packings)
+        if padded and pad_id > np.iinfo(gatherer.dtype).max:
+            raise UsageError(f"pad_id={pad_id} is not a token of the tokenizer; export blocks without it")
+        if self.has_fim:
+            yield from (self._read_examples(indices, gatherer.dtype, padded) for indices in self._batch_indices())
+            return
         batches = min(max(resources.spare // SPARE_PER_BATCH, 1), GATHERED_BATCHES)
-        with progress.phase("exporting", len(self._data), "blocks") as phase:
-            for rows, items in self._locate_reads(batches * resources.batch_bytes):
-                yield from map(convert, self._read(gatherer, rows, items, padded))
-                phase.advance(items.item(-1) + 1)
+        for rows, items in self._locate_reads(batches * resources.batch_bytes):
+            yield from self._read(gatherer, rows, items, padded)
 
     def stretches(self) -> Iterator[Rows]:
         """Those of all blocks, in order."""
@@ -91,15 +106,35 @@ class BlockReader:
         everything = range(len(self._data))
         return (everything[first : first + self._step] for first in everything[:: self._step])
 
-    def _locate(self, indices: range) -> tuple[Rows, Int64s]:
-        """The stretches of some items in order, and for each the item that it is in, counted from the first."""
-        sources, blocks = np.zeros(len(indices), np.int64), np.array(indices)
+    def _find_blocks(self, indices: range) -> Iterator[tuple[int, int, Int64s, list[int]]]:
+        """For each source and epoch: where its items stand among `indices`, and their numbers in its packing."""
+        (sources, epochs), blocks = np.zeros((2, len(indices)), np.int64), np.array(indices)
         if isinstance(self._data, Mix):
             origins = map(self._data.origin, indices)
-            sources, blocks = np.array([(self._numbers[each["source"]], each["index"]) for each in origins]).T
+            sources, blocks, epochs = np.array(
+                [(self._numbers[at["source"]], at["index"], at["epoch"]) for at in origins]
+            ).T
+        for key, places in group_by(epochs * self.has_fim * len(self.sources) + sources):
+            epoch, source = divmod(key, len(self.sources))
+            yield source, epoch, places, list(map(self._blocks[source].__getitem__, blocks[places].tolist()))
+
+    def _read_examples(self, indices: range, dtype: np.dtype[np.integer], padded: bool) -> Batch:
+        """From the columns of the items, since the examples of fill-in-the-middle lie in no store."""
+        ids, labels, positions, lengths = table = np.empty((len(COLUMNS), len(indices), self.size), np.int32)
+        for source, epoch, places, numbers in self._find_blocks(indices):
+            columns = self.packings[source].columns(numbers, np.int32, boundaries=True, epoch=epoch)
+            for rows, name in zip(table, COLUMNS, strict=True):
+                rows[places] = columns[name]
+        filled = lengths.sum(axis=1)
+        is_real = np.arange(self.size) < filled[:, None]
+        kept = np.full_like(is_real, padded) | is_real
+        starts = np.flatnonzero(((positions == 0) & is_real)[kept])
+        return Batch(ids[kept].astype(dtype), (labels != IGNORED)[kept].view(np.uint8), starts, filled)
+
+    def _locate(self, indices: range) -> tuple[Rows, Int64s]:
+        """The stretches of some items in order, and for each the item that it is in, counted from the first."""
         rows, items = [], []
-        for source, places in group_by(sources):
-            numbers = list(map(self._blocks[source].__getitem__, blocks[places].tolist()))
+        for source, _, places, numbers in self._find_blocks(indices):
             starts, lengths, filled = self.packings[source].stretches(numbers)
             rows.append(np.column_stack([np.full_like(starts, source), starts, lengths]))
             items.append(places[filled.cumsum().searchsorted(lengths.cumsum())])
@@ -126,8 +161,6 @@ class BlockReader:
         if padded:
             targets += (numbers * self.size - targets[firsts])[items]
             pad_ids = np.array([packing.pad_id for packing in self.packings])[sources[firsts]]
-            if pad_ids.max() > np.iinfo(gatherer.dtype).max:
-                raise UsageError(f"pad_id={pad_ids.max()} is not a token of the tokenizer; export blocks without it")
             ids = pad_ids.astype(gatherer.dtype).repeat(self.size)
         else:
             ids = np.empty(filled.sum(), gatherer.dtype)
@@ -137,6 +170,20 @@ class BlockReader:
         return Batch(ids, mask, targets, filled).split(
             self._step, np.full_like(filled, self.size) if padded else filled
         )
+
+
+class Sequences:
+    """A `Text` in which each block, with its padding, stands for a document."""
+
+    def __init__(self, blocks: BlockReader) -> None:
+        self._blocks, self.size = blocks, blocks.size
+        self.name, self.documents, self.tokens = "the export", blocks.blocks, blocks.blocks * blocks.size
+
+    def lengths(self, run: int) -> Iterator[Int64s]:
+        return (np.full(min(run, self.documents - at), self.size) for at in range(0, self.documents, run))
+
+    def stream(self, batch_bytes: int, threads: int = 1, *, column: str = IDS) -> Iterator[Array]:
+        return (batch.ids if column == IDS else batch.mask for batch in self._blocks.read(padded=True))
 
 
 class Unpacked:

@@ -11,7 +11,7 @@ from tokenmill.types import Json
 
 def write_documents(export: Export, split: str, text: Text) -> Json:
     """The reader searches subfolders too, so neither split's folder may lie inside the other's."""
-    name, tokenizer = f"{export.folder(split)}data.ds", export.tokenizer_name or str(export.target.path / TOKENIZER)
+    name, tokenizer = f"{export.folder(split)}data.ds", export.tokenizer_name or str(export.target.root / TOKENIZER)
     if "|" in tokenizer or "\n" in tokenizer:
         raise UsageError(f"nanotron's metadata cannot name a tokenizer with '|' or a line end: {tokenizer!r}")
     export.write_ids(name, text)

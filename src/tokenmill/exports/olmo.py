@@ -27,7 +27,7 @@ def write_documents(export: Export, split: str, text: Text) -> Json:
             documents += _write_shard(export, folder, f"part_{shard:04d}", chain([first], batches), dtype)
     if split == TRAIN:
         config = {"vocab_size": settings.vocab_size, "eos_token_id": eos.id, "pad_token_id": settings.pad_id}
-        config_bytes = orjson.dumps({**config, "identifier": str(export.target.path / TOKENIZER)})
+        config_bytes = orjson.dumps({**config, "identifier": str(export.target.root / TOKENIZER)})
         export.target.write(TOKENIZER_CONFIG, config_bytes)
     return {"documents": documents, "dtype": dtype.name}
 

@@ -1,6 +1,7 @@
 """From stores, blocks or a mix to an export: what goes into each split, and in what order."""
 
 from collections.abc import Mapping, Sequence, Sized
+from dataclasses import replace
 from fractions import Fraction
 from importlib import import_module
 from itertools import accumulate
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple
 
 from tokenmill import progress
 from tokenmill.dataset.blocks import Blocks, packing_of
-from tokenmill.dataset.mixing import Mix, exact, has_phases, mix
+from tokenmill.dataset.mix_summary import summarize
+from tokenmill.dataset.mixing import Mix, exact, mix, parts_of
 from tokenmill.dataset.order import MAX_SEED
 from tokenmill.dataset.split import TEXT, Split
 from tokenmill.dataset.tokens import Tokens, reader_of
 from tokenmill.errors import TokenmillError, UsageError, require_choice, require_integer
 from tokenmill.execution.resources import Resources
-from tokenmill.exports.blocks import BlockReader, Unpacked
+from tokenmill.exports.blocks import BlockReader, Sequences, Unpacked
 from tokenmill.exports.eos import choose_eos, require_same_eos, write_tokenizer
 from tokenmill.exports.interleaving import interleave
 from tokenmill.exports.writing import FORMATS, TRAIN, VALIDATION, Export, Staging, Text, staging
@@ -82,20 +84,15 @@ def export_tokens(
         )
     elif not len(data):
         raise TokenmillError(f"{data!r} is empty, so there is nothing to export")
-    elif isinstance(data, Mix) and has_phases(data) and not form.keeps_order:
-        raise UsageError(
-            f"the trainers that read {to} shuffle it, which would undo the phases of this mix; "
-            "export the slice of each phase, such as data[:1000] and data[1000:], and train on them in turn"
-        )
-    else:
-        packed = {TRAIN: _Split(BlockReader(data, resources), {"blocks": len(data), **data.summary})}
     has_masks = any(store.manifest.settings.chat for store in stores)
     with staging(out, overwrite) as target:
         splits = packed or {name: _order(each) for name, each in choices.items()}
         whole: Text = sources[0]
-        if not isinstance(data, Tokens) and not form.blocks:
-            whole = _unpack(BlockReader(data, resources), to, target)
-            splits = {TRAIN: _Split(whole, {"tokens": whole.tokens})}
+        phases: dict[str, _Split] = {}
+        if not isinstance(data, Tokens):
+            content, whole = _choose_content(data, to, target, resources)
+            splits = {TRAIN: _Split(content, _describe(data, content))}
+            phases = {} if form.keeps_order else _split_phases(data, content, target, resources)
         eos = choose_eos(whole, stores[0], to, has_masks, resources) if form.splits_at_eos else None
         summary: Json = {"path": str(target.path), "format": to}
         if eos:
@@ -106,12 +103,32 @@ def export_tokens(
         export = Export(
             to, target, stores[0], resources, has_masks, VALIDATION in splits, tokenizer_name, eos, on_error
         )
-        module, summaries = import_module(f"tokenmill.exports.{form.module}"), {}
-        for name, (content, known) in splits.items():
-            write = module.write_blocks if isinstance(content, BlockReader) else module.write_documents
-            summaries[name] = known | write(export, name, content)
+        if phases:
+            summaries = {TRAIN: splits[TRAIN].summary | {"phases": _write_phases(export, phases)}}
+        else:
+            summaries = {name: _write(export, name, split) for name, split in splits.items()}
     _report(summaries, to, target)
     return {**summary, **summaries.pop(TRAIN), **summaries, "files": target.names}
+
+
+def _write(export: Export, name: str, split: _Split) -> Json:
+    module = import_module(f"tokenmill.exports.{FORMATS[export.to].module}")
+    write = module.write_blocks if isinstance(split.content, BlockReader) else module.write_documents
+    written: Json = write(export, name, split.content)
+    return split.summary | written
+
+
+def _write_phases(export: Export, phases: dict[str, _Split]) -> list[Json]:
+    """Each in a subfolder, since a trainer that shuffles one export of them all would undo them."""
+    summaries = []
+    for name, split in phases.items():
+        inner = replace(export, target=export.target.within(name))
+        summaries.append({"path": str(inner.target.path)} | _write(inner, TRAIN, split))
+    if export.to == "arrow":
+        import_module("tokenmill.exports.arrow").write_dataset_dict(export.target, list(phases))
+    flag = ", with `--phase-transition-iterations`" if export.to == "megatron" else ""
+    progress.note(f"the trainers that read {export.to} shuffle, so train on {', '.join(phases)} in turn{flag}")
+    return summaries
 
 
 def _check_stores(stores: list[Store], to: str, tokenizer_name: str | None) -> None:
@@ -215,7 +232,7 @@ def _pack(choice: _Choice, size: int, filling: Json, resources: Resources) -> _S
     named = {f"{at + 1}: {source.name}": packed[at] for at, source in enumerate(sources)}
     with progress.quietly(True):  # It would speak of `max_epochs`, which an export does not take.
         data = mix(named, weights=dict(zip(named, shares, strict=True)) if shares else None, seed=seed)
-    summary = {"blocks": len(data), **data.summary}
+    summary = {"blocks": len(data), **summarize(*parts_of(data), is_brief=True)}
     for source, given in zip(sources, summary["sources"].values(), strict=True):
         _note_left_out(source, given["blocks"] - given["items"], "block")
     return _Split(BlockReader(data, resources), summary)
@@ -226,14 +243,64 @@ def _note_left_out(source: Documents, count: int, unit: str) -> None:
         progress.note(f"to keep to the weights, left out {format_count(count, unit)} of {source.name}")
 
 
-def _unpack(blocks: BlockReader, to: str, target: Staging) -> Unpacked:
-    """The documents of some blocks, for a trainer that cuts its own. Pieces would run into each other, with no EOS."""
+def _choose_content(
+    data: Blocks | Mix, to: str, target: Staging, resources: Resources
+) -> tuple[Text | BlockReader, Text]:
+    """What the format gets of some blocks, and the documents whose ends show the EOS.
+
+    Blocks that lie end to end are misread at another sequence length: pieces run into each other, with no EOS. So most
+    trainers that cut their own blocks get whole documents, unless that would lose fill-in-the-middle.
+    """
+    form, blocks = FORMATS[to], BlockReader(data, resources)
+    if form.blocks:
+        return blocks, blocks.sources[0]
     split = [at for at, each in enumerate(blocks.packings) if each.overlong == "split"]
     if any(blocks.sources[at].settings.chat for at in split):
         raise UsageError(f"{to} needs whole conversations; make their blocks with the default packing and overlong")
-    if split:
-        progress.note(f"{to} cuts its own blocks, so each document is written whole, where the blocks begin it")
-    return Unpacked(blocks, target.scratch("order"))
+    if blocks.has_fim and form.sample_offset is None:
+        raise UsageError(
+            f"{to} reads from random places, which would split the examples of fill-in-the-middle; use --to llmc, "
+            "or blocks without fim"
+        )
+    documents = Unpacked(blocks, target.scratch("order"))
+    if not (blocks.has_fim or form.takes_blocks):
+        if split:
+            progress.note(f"{to} cuts its own blocks, so each document is written whole, where the blocks begin it")
+        return documents, documents
+    advice = f"give {to} a sequence length of {blocks.size + (form.sample_offset or 0)}"
+    if to == "megatron" and any(packing.padded for packing in blocks.packings):
+        advice += ", and `--eod-mask-loss` unless the tokenizer has a padding token of its own"
+    progress.note(f"the blocks are written as they are, so {advice}")
+    return Sequences(blocks), documents if documents.tokens else blocks.sources[0]
+
+
+def _split_phases(
+    data: Blocks | Mix, whole: Text | BlockReader, target: Staging, resources: Resources
+) -> dict[str, _Split]:
+    """By the names of their subfolders, and in the form of the `whole`. None if there is only one."""
+    if not isinstance(data, Mix):
+        return {}
+    _, schedule, items = parts_of(data)
+    slices, phases = schedule.split_phases(items), {}
+    for number, some in slices.items() if len(slices) > 1 else ():
+        name, blocks = f"phase_{number:0{len(str(max(slices)))}d}", BlockReader(data[some], resources)
+        content: Text | BlockReader = Sequences(blocks) if isinstance(whole, Sequences) else blocks
+        if isinstance(whole, Unpacked):
+            content = Unpacked(blocks, target.scratch(name))
+        start = {"phase": number, "first_item": some.start, "first_token": some.start * blocks.size}
+        known = {key: value for key, value in _describe(data[some], content).items() if key != "phases"}
+        phases[name] = _Split(content, start | known)
+    return phases
+
+
+def _describe(data: Blocks | Mix, content: Text | BlockReader) -> Json:
+    if isinstance(content, Unpacked):
+        if not content.tokens:
+            raise TokenmillError(f"no document begins in {data!r}, so there is nothing to export; use --to arrow")
+        return {"tokens": content.tokens}
+    known = summarize(*parts_of(data), is_brief=True) if isinstance(data, Mix) else data.summary
+    known = {key: value for key, value in known.items() if key != "path"}
+    return {"blocks": len(data), **known} | ({"tokens": content.tokens} if isinstance(content, Sequences) else {})
 
 
 def _report(summaries: dict[str, Json], to: str, target: Staging) -> None:

@@ -4,11 +4,13 @@ import os
 import shutil
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 from tokenmill import progress
+from tokenmill.dataset.saved_mix import holds_mix
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import Resources
 from tokenmill.files.folders import LocalFolder, Location, folder_at
@@ -28,23 +30,32 @@ TRAIN, VALIDATION = "train", "validation"
 
 
 class Staging:
-    def __init__(self, path: Path, owned: list[str]) -> None:
-        self.path, self._owned = path, owned
-        self.names: list[str] = []
+    def __init__(self, root: Path, owned: list[str]) -> None:
+        self.root, self._owned, self._prefix = root, owned, ""
+        self.names: list[str] = []  # From the root.
+
+    @property
+    def path(self) -> Path:
+        return self.root / self._prefix
+
+    def within(self, subfolder: str) -> "Staging":
+        inner = copy(self)
+        inner._prefix = f"{subfolder}/"
+        return inner
 
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
-        if os.path.lexists(self.path / name) and name not in self._owned:
+        if os.path.lexists(self.path / name) and self._prefix + name not in self._owned:
             raise TokenmillError(
                 f"{self.path / name} is in the way, and no export wrote it; move it, or choose another folder"
             )
-        self.names.append(name)
-        return LocalFolder(self.path / STAGE).create(name)
+        self.names.append(self._prefix + name)
+        return LocalFolder(self.root / STAGE).create(self._prefix + name)
 
     def scratch(self, name: str) -> Path:
         """A place for a file that goes when the export ends."""
-        with writing(self.path / STAGE):
-            (self.path / STAGE).mkdir(exist_ok=True)
-        return self.path / STAGE / f".{name}"
+        with writing(self.root / STAGE):
+            (self.root / STAGE).mkdir(exist_ok=True)
+        return self.root / STAGE / f".{name}"
 
     def write(self, name: str, content: bytes) -> None:
         with self.create(name) as file:
@@ -57,8 +68,8 @@ def staging(out: Location, overwrite: bool) -> Iterator[Staging]:
     folder = folder_at(out)
     if not isinstance(folder, LocalFolder):
         raise UsageError(f"an export is written to a local folder, not to {folder}; copy it there afterwards")
-    if holds_store(folder) or holds_view(folder):
-        raise TokenmillError(f"{folder} is a token store or a view of one; export to another folder")
+    if holds_store(folder) or holds_view(folder) or holds_mix(folder):
+        raise TokenmillError(f"{folder} is a token store or a view of one, or a saved mix; export to another folder")
     with exclusively(folder.path / LOCK, folder):
         record = unseal(folder.read(RECORD), f"{folder}/{RECORD}") if folder.size(RECORD) else None
         owned = list(filter(is_plain_name, record["files"])) if record else []
@@ -88,6 +99,9 @@ class Format(NamedTuple):
     masks: bool = False
     splits_at_eos: bool = False  # The trainer takes each EOS, and nothing else, for the end of a document.
     keeps_order: bool = False  # The trainer does not shuffle.
+    # Its samples are the blocks, if those lie end to end and its sequence length is their size plus this.
+    sample_offset: int | None = 0
+    takes_blocks: bool = False  # It gets blocks so even without fill-in-the-middle, in place of their documents.
     names_tokenizer: bool = False
     text: bool = False  # It holds the text, not the ids.
     max_vocab_size: int | None = None
@@ -95,12 +109,12 @@ class Format(NamedTuple):
 
 FORMATS = {
     "arrow": Format("arrow", blocks=True, masks=True),
-    "megatron": Format("megatron", splits_at_eos=True),
+    "megatron": Format("megatron", splits_at_eos=True, takes_blocks=True),
     "megatron-bridge": Format("megatron_bridge", documents=False, blocks=True, masks=True),
     "olmo": Format("olmo", masks=True, splits_at_eos=True),
-    "nanotron": Format("nanotron", splits_at_eos=True, keeps_order=True, names_tokenizer=True),
+    "nanotron": Format("nanotron", splits_at_eos=True, keeps_order=True, sample_offset=-1, names_tokenizer=True),
     "llmc": Format("llmc"),
-    "nanogpt": Format("nanogpt", max_vocab_size=1 << 16),
+    "nanogpt": Format("nanogpt", sample_offset=None, max_vocab_size=1 << 16),
     "jsonl": Format("text", text=True),
     "parquet": Format("text", text=True),
 }

@@ -133,7 +133,7 @@ class RemoteFolder:
             with open(staged := os.path.join(staging, "upload"), "w+b") as file:
                 yield file
             try:
-                request("write", self._url_of(name), lambda system, path: _upload(system, staged, path))
+                request("write", self.url_of(name), lambda system, path: _upload(system, staged, path))
             except FileNotFoundError as error:
                 raise TokenmillError(f"cannot write {self}/{name}: {error}; create the bucket first") from error
 
@@ -142,19 +142,17 @@ class RemoteFolder:
             file.write(content)
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        return (
-            b"" if start == stop else request("read", self._url_of(name), partial(read_range, start=start, stop=stop))
-        )
+        return b"" if start == stop else request("read", self.url_of(name), partial(read_range, start=start, stop=stop))
 
     def size(self, name: str) -> int | None:
         try:
-            return _size_of(request("read", self._url_of(name), lambda system, path: system.info(path)))
+            return _size_of(request("read", self.url_of(name), lambda system, path: system.info(path)))
         except FileNotFoundError:
             return None
 
     def modified(self, name: str) -> float | None:
         with suppress(FileNotFoundError, TokenmillError):
-            return float(request("read", self._url_of(name), lambda system, path: system.modified(path)).timestamp())
+            return float(request("read", self.url_of(name), lambda system, path: system.modified(path)).timestamp())
         return None
 
     def sizes(self, subfolder: str = "") -> dict[str, int | None]:
@@ -164,16 +162,16 @@ class RemoteFolder:
             return {f"{subfolder}/{os.path.basename(key)}".lstrip("/"): _size_of(entries[key]) for key in entries}
 
         try:
-            return request("list", self._url_of(subfolder), children)
+            return request("list", self.url_of(subfolder), children)
         except FileNotFoundError:
             return {}
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
             with suppress(FileNotFoundError):
-                request("delete", self._url_of(name), lambda system, path: system.rm_file(path))
+                request("delete", self.url_of(name), lambda system, path: system.rm_file(path))
 
-    def _url_of(self, name: str) -> str:
+    def url_of(self, name: str) -> str:
         first, chain, rest = self.url.partition("?" if is_web(self.url) else "::")
         return f"{first}{'' if first.endswith('/') or not name else '/'}{name}{chain}{rest}"
 

@@ -35,7 +35,8 @@ def prepare(trainer: Trainer) -> Trainer:
 
     It replaces the collator with the one that is right for the model, as `collate_for` finds it. It keeps the columns
     that hold the boundaries, and reads a `Mix` in order. Then it checks a batch from the trainer's own loader. The
-    weights, the mode and the random state stay as they were.
+    weights, the mode and the random state stay as they were. Each checkpoint records what the data was, and resuming on
+    other data is an error that names the difference.
 
     Raises:
         TokenmillError: If the model, or the way that it is spread over devices, cannot keep packed documents apart;
@@ -89,6 +90,7 @@ def _set_up(trainer: Any) -> None:
         _read_in_order(trainer)
     if trainer.train_dataset is not None:
         _check_loader(trainer)
+    _record_data(trainer)
 
 
 def _require_plain_collator(collator: Any) -> None:
@@ -206,6 +208,13 @@ def _read_in_order(trainer: Any) -> None:
         from torch.utils.data import SequentialSampler
 
         trainer._get_train_sampler = SequentialSampler
+
+
+def _record_data(trainer: Any) -> None:
+    from tokenmill.huggingface.resuming import TokenmillData
+
+    trainer.remove_callback(TokenmillData)  # Of an earlier call.
+    trainer.add_callback(TokenmillData)
 
 
 def _check_loader(trainer: Any) -> None:
