@@ -28,6 +28,7 @@ DEFAULT_SHARE = 0.8  # Of the machine's or the cgroup's limit.
 MAX_THREADS = 1024
 BATCH_BYTES = 2 * MIB
 MAX_BATCH_SCALE = 8
+SOURCE_PER_SCALE = 100 * MIB
 BATCHES_PER_THREAD = 10
 SHARD_BYTES = 128 * MIB  # Of the source.
 QUEUED_WRITES = 8  # Disks take writes unevenly. With fewer, the threads wait through each slow spell.
@@ -117,10 +118,12 @@ class Resources:
     def for_source(self, size: int) -> "Resources":
         """Enlarges the batches, as far as memory allows and `size` bytes of source still keep every thread busy.
 
-        Python takes about a millisecond for a batch of any size, and only one thread at a time can run it.
+        Python takes about a millisecond for a batch of any size, and only one thread at a time can run it. But
+        larger batches touch more memory, once. The sum of both costs is least if they grow as the root of the source.
         """
         affordable = self.free // (4 * self.threads * THREAD_BYTES)
         scale = min(size // (self.threads * BATCHES_PER_THREAD * BATCH_BYTES), affordable, MAX_BATCH_SCALE)
+        scale = min(scale, 1 + math.isqrt(size // SOURCE_PER_SCALE))
         return replace(self, batch_bytes=self.batch_bytes * max(scale, 1))
 
     @property

@@ -51,7 +51,6 @@ MAX_SEPARATOR_BYTES = MAX_GROUP * MAX_STORED  # The most that one step adds to `
 
 _FIRST_SLOTS = 1 << 13
 _PLANNED_SLOTS = 1 << 20  # A long batch shows that the corpus is large. Its table starts with up to so many.
-_GROWTH = 4
 _ROUND_BYTES, _ROUND_MISSED_BYTES = 128 << 10, 32 << 10
 _MAX_MISSES, _ROUND_SECTIONS = HEADROOM, 2048
 _NEW_BYTES = 2 * _ROUND_MISSED_BYTES  # A round with more in its new words is left to Python.
@@ -162,7 +161,7 @@ class WordCache:
             return
         try:
             if self.table is old:
-                slots = min(slots or _GROWTH * old.size, self._max_slots)
+                slots = min(slots or old.size * (4 if old.size < _PLANNED_SLOTS else 2), self._max_slots)
                 can_grow = slots > old.size and old.has_arena_room
                 self.table = old.grown(slots) if can_grow else Table.empty(old.size, self._max_slots)
         finally:
