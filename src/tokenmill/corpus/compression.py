@@ -20,6 +20,7 @@ from tokenmill.progress import format_size
 from tokenmill.types import Bytes
 
 USUAL_WINDOW, MAX_ZSTD_WINDOW = 1 << 23, 1 << 31  # Of `zstd -19` and `xz -6`, and of `zstd --long=31`.
+PACKED_BYTES = 1 << 20  # Are read at a time. Each read takes some Python.
 MAX_RATIO = 1 << 15  # In zstd, four bytes can stand for a block of 128 KiB. xz packs less tightly.
 MAX_XZ_WINDOW = 3 << 29  # The largest dictionary that xz writes.
 
@@ -91,7 +92,7 @@ def _reader(packed: Stream, compression: str, file: File, reservation: Reservati
     """A file of the content. After a failure, its `tell` counts what was unpacked before the damage."""
     if compression == "gzip":
         # Over twice as fast as zlib. `igzip.open` wraps this in a reader that copies every byte again, with the GIL.
-        return isal_zlib._GzipReader(packed, PIECE_BYTES)
+        return isal_zlib._GzipReader(packed, PACKED_BYTES)
     if compression == "zstd":
         window, room = window_of(packed.peek(), file), max(reservation.room_for(_WINDOW), USUAL_WINDOW)
         reservation.reserve(_WINDOW, window, f"{file.name} was packed with a zstd window of {format_size(window)}")
@@ -155,7 +156,7 @@ class _ZstdFrames:
             return raw[:size] if size else own_frame.read(1)  # Given whole, old releases may skip to it.
 
         unpacker = zstandard.ZstdDecompressor(max_window_size=max_window)
-        self._reader = unpacker.stream_reader(cast(BinaryIO, SimpleNamespace(read=read)), PIECE_BYTES)
+        self._reader = unpacker.stream_reader(cast(BinaryIO, SimpleNamespace(read=read)), PACKED_BYTES)
 
     def tell(self) -> int:
         return self._done
