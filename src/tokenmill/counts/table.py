@@ -4,39 +4,39 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokenmill.jit.intrinsics import copy16, copy_bytes, prefetch, rarely, unsigned
+from tokenmill.jit.intrinsics import copy16, copy_bytes, prefetch, rarely, store64, unsigned
 from tokenmill.jit.kernels import inline, kernel
-from tokenmill.text.hashing import (
+from tokenmill.text.hashing import same_bytes
+from tokenmill.text.strings import PADDING, Strings, padded
+from tokenmill.text.word_groups import (
     BEGINS,
     FIRST,
     FIRST_PROBES,
     HIGH,
     HIGHS,
-    LONG_KEY,
+    LENGTHS,
     LOW,
     LOWS,
     MAX_GROUP,
     SECOND,
     SLOT,
     SLOT_BYTES,
+    WordLayout,
     at,
-    get_key_length,
     hash_to_slot,
+    is_long,
     load_group,
-    move_slot,
     new_group,
     new_slots,
     next_slot,
-    same_bytes,
 )
-from tokenmill.text.strings import PADDING, Strings, padded
-from tokenmill.text.word_groups import WordLayout
 from tokenmill.types import Bytes, Int64s
 
-_COUNT, _ARENA_PLACE = FIRST, SECOND  # Only a long word has a place in the arena.
+_COUNT, _PLACE = FIRST, SECOND  # A long word's place in the arena, or a short word's length.
 _SECTION, _POSITION, _WORDS, _WORD_BYTES, _USED_ARENA, _WANTED_ARENA, _COUNTERS = range(7)
 _MIN_SLOTS = 4 * MAX_GROUP
-_FIRST_SLOTS = 1 << 15
+_FIRST_SLOTS = 1 << 16
+_QUADRUPLED_SLOTS = 1 << 18  # Up to this size a table grows fourfold, which saves rehashing and touching pages.
 _FIRST_ARENA = 1 << 20
 _PREFETCH_DISTANCE = 16 * SLOT
 
@@ -76,7 +76,9 @@ class WordTable:
         elif 2 * self._slots.nbytes + used > self._size:
             self.flush()
         else:
-            old, self._slots = self._slots, new_slots(2 * len(self._slots) // SLOT)
+            old, count = self._slots, len(self._slots) // SLOT
+            growth = 4 if count <= _QUADRUPLED_SLOTS and 4 * old.nbytes + used <= self._size else 2
+            self._slots = new_slots(growth * count)
             _rehash(old, self._slots)
 
 
@@ -96,45 +98,56 @@ def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: WordLayout, gro
             return False
         for index in range(count):
             slot, low, high = at(group, FIRST_PROBES + index), at(group, LOWS + index), at(group, HIGHS + index)
-            if rarely((at(slots, slot + LOW) ^ low) | (at(slots, slot + HIGH) ^ high) or high >= LONG_KEY):
-                slot = _find_or_add(slots, arena, counters, words.text, at(group, BEGINS + index), slot, low, high)
+            if rarely((at(slots, slot + LOW) ^ low) | (at(slots, slot + HIGH) ^ high) or is_long(low)):
+                slot = _find_or_add(slots, arena, counters, words.text, group, index)
             slots[unsigned(slot + _COUNT)] += 1
         position = stop
     return True
 
 
 @inline
-def _find_or_add(
-    slots: Int64s, arena: Bytes, counters: Int64s, text: Bytes, begin: int, slot: int, low: int, high: int
-) -> int:
-    length = get_key_length(high)
-    while slots[unsigned(slot + HIGH)]:
-        same_key = slots[unsigned(slot + LOW)] == low and slots[unsigned(slot + HIGH)] == high
-        if same_key and (high < LONG_KEY or same_bytes(arena, slots[slot + _ARENA_PLACE], text, begin, length)):
-            return slot
+def _find_or_add(slots: Int64s, arena: Bytes, counters: Int64s, text: Bytes, group: Int64s, index: int) -> int:
+    slot, low, high = at(group, FIRST_PROBES + index), at(group, LOWS + index), at(group, HIGHS + index)
+    begin, length, first_probe = at(group, BEGINS + index), at(group, LENGTHS + index), slot
+    while at(slots, slot + LOW):
+        same_key = at(slots, slot + LOW) == low and at(slots, slot + HIGH) == high
+        if same_key and (not is_long(low) or same_bytes(arena, at(slots, slot + _PLACE), text, begin, length)):
+            return _promote(slots, slot, first_probe)
         slot = next_slot(slots, slot)
-    slots[slot + LOW], slots[slot + HIGH] = low, high
+    slots[slot + LOW], slots[slot + HIGH], slots[slot + _PLACE] = low, high, length
     counters[_WORDS] += 1
     counters[_WORD_BYTES] += length
-    if high >= LONG_KEY:
-        slots[slot + _ARENA_PLACE] = counters[_USED_ARENA]
+    if is_long(low):
+        slots[slot + _PLACE] = counters[_USED_ARENA]
         copy_bytes(arena, counters[_USED_ARENA], text, begin, length)
         counters[_USED_ARENA] += length
     return slot
 
 
+@inline
+def _promote(slots: Int64s, slot: int, first_probe: int) -> int:
+    """Gives a word its first probe if it is commoner than the word there, and returns its slot.
+
+    The other word is still found, as there is no empty slot between the two.
+    """
+    if at(slots, slot + _COUNT) <= at(slots, first_probe + _COUNT):
+        return slot
+    for field in range(SLOT):
+        own, other = unsigned(slot + field), unsigned(first_probe + field)
+        slots[own], slots[other] = slots[other], slots[own]
+    return first_probe
+
+
 @kernel
 def _rehash(old: Int64s, slots: Int64s) -> None:
-    """Fills a larger table. Of two words with the same first probe, the commoner gets that slot."""
+    """Fills a larger table."""
     for source in range(0, len(old), SLOT):
-        if old[source + HIGH]:
-            slot, first_probe = (
-                move_slot(old, source, slots),
-                hash_to_slot(slots, old[source + LOW], old[source + HIGH]),
-            )
-            if slots[slot + _COUNT] > slots[first_probe + _COUNT]:
-                for field in range(SLOT):
-                    slots[slot + field], slots[first_probe + field] = slots[first_probe + field], slots[slot + field]
+        if at(old, source + LOW):
+            slot = hash_to_slot(slots, at(old, source + LOW), at(old, source + HIGH))
+            while at(slots, slot + LOW):
+                slot = next_slot(slots, slot)
+            copy16(slots, 8 * (slot + LOW), old, 8 * (source + LOW))
+            copy16(slots, 8 * (slot + FIRST), old, 8 * (source + FIRST))
 
 
 @kernel
@@ -142,14 +155,16 @@ def _move_out(slots: Int64s, arena: Bytes, text: Bytes, offsets: Int64s, counts:
     """Empties the table into a list of strings and their counts."""
     word = size = 0
     for slot in range(0, len(slots), SLOT):
-        prefetch(arena, slots[((slot + _PREFETCH_DISTANCE) & (len(slots) - SLOT)) + _ARENA_PLACE])
-        high = slots[slot + HIGH]
-        if high:
-            if high >= LONG_KEY:
-                copy_bytes(text, size, arena, slots[slot + _ARENA_PLACE], get_key_length(high))
+        prefetch(arena, at(slots, ((slot + _PREFETCH_DISTANCE) & (len(slots) - SLOT)) + _PLACE))
+        low, high = at(slots, slot + LOW), at(slots, slot + HIGH)
+        if low:
+            if is_long(low):
+                copy_bytes(text, size, arena, slots[slot + _PLACE], high)
+                size += high
             else:
-                copy16(text, size, slots, slot * 8)
-            size += get_key_length(high)
+                store64(text, size, ~low)
+                store64(text, size + 8, ~high)
+                size += slots[slot + _PLACE]
             counts[word], offsets[word + 1] = slots[slot + _COUNT], size
             word += 1
-            slots[slot + HIGH] = slots[slot + _COUNT] = 0
+            slots[slot + LOW] = slots[slot + _COUNT] = 0
