@@ -33,7 +33,7 @@ from tokenmill.models.algorithms import (
 )
 from tokenmill.models.alphabet import choose_alphabet, count_characters
 from tokenmill.models.bpe.parity import ParityMerger
-from tokenmill.models.bpe.train import train_with_byte_fallback
+from tokenmill.models.bpe.train import order_by_count, train_with_byte_fallback
 from tokenmill.pretokenize.word_rules import MAX_TOKEN_LENGTH
 from tokenmill.spec.definition import Definition
 from tokenmill.spec.models import Bpe, Model
@@ -204,7 +204,7 @@ def describe_vowel_sign_harm(spec: Spec, words: WordCounts) -> str | None:
         harm = "cuts them at each vowel sign, which takes far more tokens; --like o200k keeps them whole"
     else:
         return None
-    common = words.take(np.argpartition(-words.counts, min(_COMMON_WORDS, len(words.counts) - 1))[:_COMMON_WORDS])
+    common = words.take(order_by_count(words.counts)[-_COMMON_WORDS:])
     texts = common.words.to_list()
     if spec.is_byte_level:
         texts = [text.translate(TO_LATIN_1).encode("latin-1", "ignore").decode(errors="ignore") for text in texts]

@@ -15,13 +15,14 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.jit.intrinsics import prefetch, unsigned, wrapping_add, wrapping_multiply
+from tokenmill.jit.intrinsics import copy_bytes, load64, prefetch, unsigned, wrapping_add, wrapping_multiply
 from tokenmill.jit.kernels import inline, kernel, subroutine
 from tokenmill.models.algorithms import Recipe
 from tokenmill.models.bpe.queue import ENTRY, PAIR, SLICE, push, remove_head, replace_head
 from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.spec.steps import BYTE_CHARACTERS
-from tokenmill.types import Array, Ids, Int32s, Int64s
+from tokenmill.text.bits import new_bits, set_bit
+from tokenmill.types import Array, Bits, Ids, Int32s, Int64s
 
 GAP = -1
 UNLIMITED = 1 << 62
@@ -30,7 +31,7 @@ HALF = 32  # A pair is `left << HALF | right`, and a slice of the arena `start <
 LOW_HALF = (1 << HALF) - 1
 TOKENS, QUEUED, _ARENA_USED, _NEXT_SYMBOL, EXHAUSTED, _COUNTERS = range(6)
 _WEIGHT_BLOCK_BITS = 6
-_PREFETCH_DISTANCE = 12
+_PREFETCH_DISTANCE = 24
 VISITS_PER_CALL = 1 << 23
 _HASH_BASE = 0x2545F4914F6CDD1D
 
@@ -52,11 +53,12 @@ class Cells(NamedTuple):
 
     symbols: Int32s
     word_ends: Int64s
-    counts: Int64s  # Of each word, in rising order within each language.
+    counts: Int64s  # Of each word, best in rising order within each language.
 
 
 class CellLayout(NamedTuple):
     cells: Int32s
+    inner: Bits  # The cells that start no token. Unlike the cells, these bits fit in the processor's cache.
     # Words are ordered by count, so that equal counts form a few long bands.
     band_ends: Int64s
     band_weights: Int64s
@@ -111,7 +113,8 @@ class Merger:
         band_lasts = np.flatnonzero(np.diff(counts, append=-1))
         band_ends = np.append(word_ends[band_lasts], len(cells))
         block_bands = np.searchsorted(band_ends, np.arange(0, len(cells), 1 << _WEIGHT_BLOCK_BITS), side="right")
-        self._words = CellLayout(cells, band_ends, np.append(counts[band_lasts], 0), block_bands.astype(np.int32))
+        band_weights = np.append(counts[band_lasts], 0)
+        self._words = CellLayout(cells, new_bits(len(cells)), band_ends, band_weights, block_bands.astype(np.int32))
         texts = [symbol.text for symbol in symbols] if recipe.words_per_token else []
         self._tokens = TokenTable(
             np.ones(len(symbols), np.int32),
@@ -205,17 +208,19 @@ def _hash_texts(texts: Iterable[str]) -> Int64s:
 def _group_by_symbol(cells: Int32s, ends: Int64s, arena: Ids) -> None:
     """Lists in `arena` the places where a pair starts, by their symbol: a counting sort.
 
+    The arena's second half gets the symbol after each, which saves coming back to the cells in another order.
     `ends[symbol]` finishes as the end of that symbol's places. `a | b >= 0` says that neither cell is a GAP.
     """
     for place in range(len(cells) - 1):
         if cells[place] | cells[place + 1] >= 0:
-            ends[cells[place] + 1] += 1
+            ends[unsigned(cells[place] + 1)] += 1
     for symbol in range(1, len(ends)):
         ends[symbol] += ends[symbol - 1]
     for place in range(len(cells) - 1):
         if cells[place] | cells[place + 1] >= 0:
-            arena[ends[cells[place]]] = place
-            ends[cells[place]] += 1
+            index = ends[unsigned(cells[place])]
+            arena[unsigned(index)], arena[unsigned(len(cells) + index)] = place, cells[place + 1]
+            ends[unsigned(cells[place])] = index + 1
 
 
 @kernel
@@ -226,9 +231,8 @@ def _queue_symbols(words: CellLayout, tokens: TokenTable, pairs: Pairs, scratch:
         symbol = pairs.counters[_NEXT_SYMBOL]
         start = ends[symbol - 1] if symbol else 0
         count = ends[symbol] - start
-        for index in range(count):
-            place = scratch.right_places[index] = pairs.arena[start + index]
-            scratch.right_tokens[index] = words.cells[place + 1]
+        copy_bytes(scratch.right_places, 0, pairs.arena, 4 * start, 4 * count)
+        copy_bytes(scratch.right_tokens, 0, pairs.arena, 4 * (len(words.cells) + start), 4 * count)
         _queue_pairs(words, tokens, pairs, scratch, symbol, count > 0, count, start)
         pairs.counters[_NEXT_SYMBOL] += 1
         visits += count
@@ -245,7 +249,7 @@ def _merge_some(words: CellLayout, tokens: TokenTable, pairs: Pairs, scratch: Sc
         pair, start, size = queue[PAIR], queue[SLICE] >> HALF & LOW_HALF, queue[SLICE] & LOW_HALF
         left, right = pair >> HALF, pair & LOW_HALF
         visits += size
-        count, size = recount(words, pairs.arena, left, right, tokens.spans[left], start, size)
+        count, size = recount(words, tokens, pairs.arena, pair, start, size)
         if count >= tokens.min_count:
             replace_head(queue, counters[QUEUED], count, pair, start << HALF | size)
             if queue[PAIR] != pair:
@@ -272,13 +276,21 @@ def get_weight(words: CellLayout, place: int) -> int:
 
 
 @inline
-def recount(words: CellLayout, arena: Ids, left: int, right: int, span: int, start: int, size: int) -> tuple[int, int]:
-    """Drops the dead occurrences from a slice. A cell's id only ever grows, so it cannot come back to life."""
-    count = kept = 0
+def _load_bits(words: CellLayout, place: int) -> int:
+    return load64(words.inner, place >> 6 << 3) >> (place & 63)
+
+
+@inline
+def recount(words: CellLayout, tokens: TokenTable, arena: Ids, pair: int, start: int, size: int) -> tuple[int, int]:
+    """Drops the dead occurrences from a slice. Returns the weight and the number of the others.
+
+    A merge only ever removes a boundary between tokens. So an occurrence lives while its three boundaries are there.
+    """
+    middle = tokens.spans[pair >> HALF] + 0
+    end, count, kept = middle + tokens.spans[pair & LOW_HALF], 0, 0
     for index in range(size):
-        prefetch(words.cells, arena[unsigned(start + min(index + _PREFETCH_DISTANCE, size - 1))] * 4)
         place = arena[unsigned(start + index)] + 0
-        alive = (words.cells[unsigned(place)] == left) & (words.cells[unsigned(place + span)] == right)
+        alive = ~(_load_bits(words, place) | _load_bits(words, place + middle) | _load_bits(words, place + end)) & 1
         arena[unsigned(start + kept)] = place
         kept += alive
         count += get_weight(words, place) * alive
@@ -324,12 +336,15 @@ def merge_pair(
 ) -> None:
     cells, left, span = words.cells, tokens.lefts[token], tokens.spans[token]
     lefts = rights = 0
+    for index in range(min(size, _PREFETCH_DISTANCE)):
+        prefetch(cells, pairs.arena[unsigned(start + index)] * 4)
     for index in range(size):
         prefetch(cells, pairs.arena[unsigned(start + min(index + _PREFETCH_DISTANCE, size - 1))] * 4)
         place = pairs.arena[unsigned(start + index)] + 0
         if cells[unsigned(place)] != left:  # The occurrence before overlapped this one, as in `aaa`.
             continue
         cells[unsigned(place + tokens.spans[left])] = GAP
+        set_bit(words.inner, place + tokens.spans[left])
         cells[unsigned(place)] = cells[unsigned(place + span - 1)] = token
         earlier, later = cells[unsigned(place - 1)], cells[unsigned(place + span)]
         scratch.left_places[unsigned(lefts)] = place - tokens.spans[unsigned(max(earlier, 0))]

@@ -1,11 +1,13 @@
 """The priority queue of the pairs that wait to be merged: a 4-ary max-heap. The caller keeps its size."""
 
-from tokenmill.jit.intrinsics import unsigned
+from tokenmill.jit.intrinsics import prefetch, unsigned
 from tokenmill.jit.kernels import inline, subroutine
 from tokenmill.types import Int64s
 
 COUNT, PAIR, SLICE, ENTRY = range(4)  # An entry is a count, two ids in one number, and a start and a length in one.
 _ARITY = 4
+_GRANDCHILDREN_BYTES = _ARITY * _ARITY * ENTRY * 8
+_CACHE_LINE = 64
 
 
 @inline
@@ -42,6 +44,8 @@ def replace_head(queue: Int64s, size: int, count: int, pair: int, places: int) -
     node = 0
     while node * _ARITY + 1 < size:
         best = first = node * _ARITY + 1
+        for offset in range(0, _GRANDCHILDREN_BYTES + _CACHE_LINE, _CACHE_LINE):
+            prefetch(queue, (first * _ARITY + 1) * ENTRY * 8 + offset)
         for child in range(first + 1, min(first + _ARITY, size)):
             if _outranks(queue, child, queue[best * ENTRY + COUNT], queue[best * ENTRY + PAIR]):
                 best = child

@@ -70,7 +70,7 @@ def fit(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe) -> Bpe:
         table = np.full(max(symbols, default=0) + 2, GAP if byte_fallback else _SKIPPED, np.int32)
         table[list(symbols)] = [vocab[token] for token in symbols.values()]
         check_size(words.size + len(words) + 1, recipe)
-        order = np.argsort(counts, kind="stable")
+        order = order_by_count(counts)
         if recipe.parity:
             languages = np.repeat(np.arange(len(recipe.parity.words)), recipe.parity.words)
             order = order[np.argsort(languages[order], kind="stable")]
@@ -80,6 +80,20 @@ def fit(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe) -> Bpe:
     return learn_merges(
         replace(model, vocab=vocab, merges=[]), Cells(cells[:size], ends, counts[order]), symbol_texts, recipe
     )
+
+
+def order_by_count(counts: Int64s) -> Int64s:
+    """The indices by rising count, and then in order. Counts so high that the index has no room beside them are equal.
+
+    Sorting the two as one number takes a fifth of the time of a stable `argsort`.
+    """
+    bits = len(counts).bit_length()
+    keys = np.minimum(counts, (1 << 63 - bits) - 1)
+    keys <<= bits
+    keys |= np.arange(len(counts))
+    keys.sort()
+    keys &= (1 << bits) - 1
+    return keys
 
 
 def learn_merges(model: Bpe, words: Cells, symbols: list[SymbolText], recipe: Recipe) -> Bpe:
@@ -242,7 +256,7 @@ def choose_new_characters(model: Model, words: Strings, counts: Int64s, recipe: 
 def merge_more(model: Bpe, encoder: WordEncoder, words: Strings, counts: Int64s, recipe: Recipe, threads: int) -> Bpe:
     """Learns merges between the tokens that `encoder` gives. Its fallback tokens for missing characters never merge."""
     with progress.phase("encoding words with the old vocabulary"):
-        order = np.argsort(counts, kind="stable")
+        order = order_by_count(counts)
         tasks = np.array_split(order, len(order) // _WORDS_PER_TASK + 1)
         parts = list(ordered_map(lambda task: encoder.encode(words.take(task)), tasks, threads))
         ids = np.concatenate([ids for ids, _ in parts]).view(np.int32)
