@@ -6,7 +6,7 @@ import pytest
 from support import unigram
 from support.words import LETTERS, as_arrays, random_words
 
-from tokenmill.models.unigram import lattice, seeds
+from tokenmill.models.unigram import expectation, lattice, seeds
 from tokenmill.models.unigram.lattice import Lattice, cut_words
 
 pytestmark = pytest.mark.kernels
@@ -22,12 +22,11 @@ def lattice_of(counted, pieces):
 
 def check_against_enumeration(lattice, counted, probabilities):
     values = np.array([*probabilities.values()])
-    expected, likelihood = unigram.expect(counted, probabilities)
+    expected = unigram.expect(counted, probabilities)
     reports = []
-    found, found_likelihood = lattice.expect(values, reports.append)
+    found = lattice.expect(values, reports.append)
     assert sum(reports) == sum(map(len, counted))
     assert found.tolist() == pytest.approx([*expected.values()], rel=1e-9, abs=1e-9)
-    assert found_likelihood == pytest.approx(likelihood, rel=1e-12)
     for piece, score, size in zip(probabilities, *lattice.alternatives(np.log(values)), strict=True):
         others = [split for split in unigram.splits(piece, probabilities) if len(split) > 1]
         scored = [(sum(math.log(probabilities[part]) for part in split), len(split)) for split in others]
@@ -35,7 +34,7 @@ def check_against_enumeration(lattice, counted, probabilities):
 
 
 @pytest.mark.parametrize("power", [1, 30])  # The higher one reaches sums that need an exponent of their own.
-def test_counts_likelihood_and_alternatives_agree_with_enumeration_before_and_after_pruning(power):
+def test_counts_and_alternatives_agree_with_enumeration_before_and_after_pruning(power):
     rng = random.Random(power)
     for _ in range(100):
         letters = rng.sample(LETTERS, rng.randint(1, 3))
@@ -53,14 +52,26 @@ def test_counts_likelihood_and_alternatives_agree_with_enumeration_before_and_af
 @pytest.mark.parametrize("probability", [1e-40, 0.01, 1e40])
 def test_a_word_whose_probability_is_out_of_the_range_of_floats(probability):
     lattice = lattice_of({"ab" * 2000: 3}, ["a", "b", "ab"])
-    counts, likelihood = lattice.expect(np.array([probability, probability, 3 * probability**2]), [].append)
+    counts = lattice.expect(np.array([probability, probability, 3 * probability**2]), [].append)
     assert counts.tolist() == pytest.approx([1500, 1500, 4500])
-    assert likelihood == pytest.approx(6000 * math.log(4 * probability**2))
+
+
+@pytest.mark.parametrize("max_rows", [1, 40, expectation.MAX_ROWS])
+@pytest.mark.parametrize("power", [1, 12])  # With the higher one, many words are too improbable for a batch.
+def test_batches_give_the_counts_of_the_loop_over_edges_to_the_last_bit(monkeypatch, max_rows, power):
+    rng = random.Random(power)
+    counted = {word: rng.randint(1, 9) for word in [*random_words(rng, "ab", 300, 150), "a" * 128, "a" * 129]}
+    pieces = sorted({"a", "b", *("a" * length for length in range(2, 20)), *random_words(rng, "ab", 300, 12)})
+    probabilities = np.array([rng.uniform(0.001, 0.5) ** (power * math.sqrt(len(piece))) for piece in pieces])
+    monkeypatch.setattr(expectation, "MAX_ROWS", max_rows)
+    in_batches = lattice_of(counted, pieces).expect(probabilities, [].append)
+    monkeypatch.setattr(expectation, "_SHORT", 0)
+    assert in_batches.tolist() == lattice_of(counted, pieces).expect(probabilities, [].append).tolist()
 
 
 def test_long_words_are_cut_between_characters_and_lose_nothing():
     counted = {"a": 2, "a" + "中😀" * 5000: 3, "b" * lattice.SEQUENCE_BYTES: 5, "é" * 4096 + "c": 7}
-    counts, _ = lattice_of(counted, "abcé中😀").expect(np.full(6, 0.1), [].append)
+    counts = lattice_of(counted, "abcé中😀").expect(np.full(6, 0.1), [].append)
     assert counts.tolist() == pytest.approx([5, 5 * lattice.SEQUENCE_BYTES, 7, 7 * 4096, 15_000, 15_000])
 
 

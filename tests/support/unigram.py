@@ -13,16 +13,15 @@ def splits(word, pieces):
 
 
 def expect(counted, probabilities):
-    """The expected count of each piece, and the log-likelihood."""
-    expected, likelihood = dict.fromkeys(probabilities, 0.0), 0.0
+    """The expected count of each piece."""
+    expected = dict.fromkeys(probabilities, 0.0)
     for word, count in counted.items():
         paths = [(split, math.prod(map(probabilities.get, split))) for split in splits(word, probabilities)]
         total = sum(probability for _, probability in paths)
-        likelihood += count * math.log(total)
         for split, probability in paths:
             for piece in split:
                 expected[piece] += count * probability / total
-    return expected, likelihood
+    return expected
 
 
 def substrings(counted, letters, max_length, branching):

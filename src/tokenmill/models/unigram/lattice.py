@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.execution.threads import ScratchPool, ordered_map
-from tokenmill.jit.intrinsics import ldexp, load8, unsigned
-from tokenmill.jit.kernels import inline, kernel
+from tokenmill.execution.threads import ordered_map
+from tokenmill.jit.intrinsics import load8, unsigned
+from tokenmill.jit.kernels import kernel, uses
 from tokenmill.models.trie import NONE, ROOT, advance, build_trie, get_last_piece
+from tokenmill.models.unigram.expectation import EStep, Matches, Suffixes
 from tokenmill.text.strings import Strings, character_start, character_width, is_continuation, offsets_of
 from tokenmill.types import Array, Bytes, Floats, Int32s, Int64s
 
@@ -22,11 +23,8 @@ SEQUENCE_BYTES = 8192  # Bounds the scratch space of a thread, and lets threads 
 TASK_CHARACTERS = 1 << 16
 
 
-# A sum of path probabilities that leaves this range moves its binary exponent into an integer.
-_SMALL, _LARGE = 2.0**-400, 2.0**400
-_FRACTION_BITS, _EXPONENT_BIAS = 52, 1023  # Of a float.
+_E_STEP_CHARACTERS = 2 * TASK_CHARACTERS
 _FIXED_POINT_RANGE = 2.0**62
-_PIECE, _BEGIN, _END, _EDGE = range(4)
 
 
 class Sequences(NamedTuple):
@@ -66,27 +64,6 @@ def _cut(text: Bytes, word_offsets: Int64s, offsets: Int64s, starts: Int64s) -> 
             offsets[sequence], starts[sequence] = stop, characters
 
 
-class _Matches(NamedTuple):
-    longest: Int32s  # For each character.
-    starts: Int64s  # Of each sequence in `longest`.
-
-
-class _Pieces(NamedTuple):
-    lengths: Int32s  # In characters.
-    shorter: Int32s
-
-
-class _Sums(NamedTuple):
-    """A thread's running totals, and its scratch space for one sequence."""
-
-    totals: Int64s  # Expected counts in fixed point: integers add up the same in any order.
-    mantissas: Floats  # With `exponents`, the probability of each prefix.
-    exponents: Int64s
-    flows: Floats  # The expected number of splits that have a boundary after each prefix.
-    edges: Int32s  # Rows of _EDGE numbers.
-    terms: Floats  # For each edge, the probability of the prefix before it, times its own.
-
-
 class Splits(NamedTuple):
     """The best splits of some texts: the total score of each, and its number of pieces."""
 
@@ -94,15 +71,18 @@ class Splits(NamedTuple):
     sizes: Int64s
 
 
+@uses(EStep)
 class Lattice:
     """The pieces are distinct, and every character of the text and of the pieces is one of them."""
 
     def __init__(self, sequences: Sequences, pieces: list[str], threads: int) -> None:
         self._threads = threads
-        symbol_texts = Strings.of(pieces)
-        trie = build_trie(symbol_texts)
         lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
-        self._pieces = _Pieces(lengths, trie.shorter)
+        joined = Strings.of(["".join(pieces)])  # Far quicker than encoding each.
+        characters = np.append(np.flatnonzero(joined.text[: joined.size] & 0xC0 != 0x80), joined.size)
+        symbol_texts = Strings(joined.text, characters[offsets_of(lengths)])
+        trie = build_trie(symbol_texts)
+        self._pieces = Suffixes(lengths, trie.shorter)
         self._text = self._match(trie.nodes, sequences)
         insides = Sequences(symbol_texts.text, symbol_texts.offsets, offsets_of(lengths), sequences.counts)
         self._insides = self._match(trie.nodes, insides)
@@ -111,29 +91,16 @@ class Lattice:
         self._unit = 2.0 ** math.floor(math.log2(_FIXED_POINT_RANGE / max(float((counts * sizes).sum()), 1.0)))
         self._weights = counts * self._unit  # In fixed point. The unit is a power of two, so this is exact.
 
-    def expect(self, probabilities: Floats, report: Callable[[int], object]) -> tuple[Floats, float]:
-        """How often each piece is expected in the text, and the text's log-likelihood. Reports characters done."""
-        prefixes, edges = self._widest + 1, self._widest * np.count_nonzero(np.bincount(self._pieces.lengths))
-        sums = ScratchPool(
-            lambda: _Sums(
-                totals=np.zeros(len(probabilities), np.int64),
-                mantissas=np.ones(prefixes),
-                exponents=np.zeros(prefixes, np.int64),
-                flows=np.empty(prefixes),
-                edges=np.empty(edges * _EDGE, np.int32),
-                terms=np.empty(edges),
-            )
-        )
+    def expect(self, probabilities: Floats, report: Callable[[int], object]) -> Floats:
+        """How often each piece is expected in the text. Reports characters done."""
+        step = EStep(self._text, self._weights, self._widest, self._pieces, probabilities)
 
-        def add_up(task: tuple[int, int]) -> float:
-            with sums.borrow() as own:
-                likelihood = _run_e_step(self._text, self._pieces, probabilities, self._weights, *task, own)
+        def add_up(task: tuple[int, int]) -> None:
+            step.add(*task)
             report(int(self._text.starts[task[1]] - self._text.starts[task[0]]))
-            return likelihood
 
-        likelihood = sum(ordered_map(add_up, divide_work(self._text.starts), self._threads))
-        totals = sum((own.totals for own in sums.recall()), np.zeros(len(probabilities), np.int64))
-        return totals / self._unit, likelihood / self._unit
+        list(ordered_map(add_up, divide_work(self._text.starts, _E_STEP_CHARACTERS), self._threads))
+        return step.sum() / self._unit
 
     def alternatives(self, scores: Floats) -> Splits:
         """Each piece's best split into other pieces. A character has the score -inf and the size 0."""
@@ -154,12 +121,12 @@ class Lattice:
         while len(lost := np.flatnonzero(~kept[fallbacks])):
             fallbacks[lost] = shorter[fallbacks[lost]]
         numbers = np.append((np.cumsum(kept) - 1)[fallbacks], NONE).astype(np.int32)
-        self._pieces = _Pieces(lengths[kept], numbers[shorter[kept]])
-        self._insides = _Matches(self._insides.longest[np.repeat(kept, lengths)], offsets_of(lengths[kept]))
+        self._pieces = Suffixes(lengths[kept], numbers[shorter[kept]])
+        self._insides = Matches(self._insides.longest[np.repeat(kept, lengths)], offsets_of(lengths[kept]))
         parts = [*np.array_split(self._text.longest, self._threads), self._insides.longest]
         list(ordered_map(lambda part: _renumber(part, numbers), parts, self._threads))
 
-    def _match(self, nodes: Int32s, sequences: Sequences) -> _Matches:
+    def _match(self, nodes: Int32s, sequences: Sequences) -> Matches:
         """For each character of sequences `first` to `last`, puts the longest piece that ends there in `longest`."""
         longest = np.empty(sequences.starts[-1], np.int32)
         list(
@@ -167,7 +134,7 @@ class Lattice:
                 lambda task: _match(nodes, sequences, *task, longest), divide_work(sequences.starts), self._threads
             )
         )
-        return _Matches(longest, sequences.starts)
+        return Matches(longest, sequences.starts)
 
 
 @kernel
@@ -189,67 +156,8 @@ def _renumber(longest: Int32s, numbers: Int32s) -> None:
 
 
 @kernel
-def _run_e_step(
-    text: _Matches, pieces: _Pieces, probabilities: Floats, weights: Floats, first: int, last: int, sums: _Sums
-) -> float:
-    """The E-step on sequences `first` to `last`: adds expected counts to `sums.totals`. Returns the log-likelihood."""
-    likelihood = 0.0
-    for sequence in range(first, last):
-        start = text.starts[sequence]
-        size = text.starts[sequence + 1] - start
-        edges = _run_forward(text.longest, start, size, pieces, probabilities, sums)
-        likelihood += weights[sequence] * (math.log(sums.mantissas[size]) + sums.exponents[size] * math.log(2.0))
-        sums.flows[0], sums.flows[size] = 0.0, weights[sequence]
-        _run_backward(edges, sums)
-    return likelihood
-
-
-@inline
-def _run_forward(longest: Int32s, start: int, size: int, pieces: _Pieces, probabilities: Floats, sums: _Sums) -> int:
-    """Finds the probability of each prefix, and lists the edges of the lattice. Returns their number."""
-    edges = exponent = 0
-    for end in range(1, size + 1):
-        piece, total = longest[unsigned(start + end - 1)], 0.0
-        while piece != NONE:
-            begin = unsigned(end - pieces.lengths[unsigned(piece)])
-            term = sums.mantissas[begin] * probabilities[unsigned(piece)]
-            if sums.exponents[begin] == exponent:
-                total += term
-            elif sums.exponents[begin] > exponent or total == 0.0:
-                total, exponent = ldexp(total, exponent - sums.exponents[begin]) + term, sums.exponents[begin]
-            else:
-                total += ldexp(term, sums.exponents[begin] - exponent)
-            row = edges * _EDGE
-            sums.edges[unsigned(row + _PIECE)], sums.edges[unsigned(row + _BEGIN)] = piece, begin
-            sums.edges[unsigned(row + _END)], sums.terms[unsigned(edges)] = end, term
-            edges += 1
-            piece = pieces.shorter[unsigned(piece)]
-        if not _SMALL < total < _LARGE:
-            # The bits of 1.5 * 2**-500 are [0|523|fraction], and 523 - 1023 is -500.
-            shift = int(np.float64(total).view(np.int64) >> _FRACTION_BITS) - _EXPONENT_BIAS
-            total, exponent = ldexp(total, -shift), exponent + shift
-        sums.mantissas[unsigned(end)], sums.exponents[unsigned(end)] = total, exponent
-        sums.flows[unsigned(end)] = 0.0
-    return edges
-
-
-@inline
-def _run_backward(edges: int, sums: _Sums) -> None:
-    """Divides the flow through each boundary among the pieces that end there, by their part in its probability."""
-    for edge in range(edges - 1, -1, -1):
-        row = edge * _EDGE
-        begin, end = np.uint32(sums.edges[unsigned(row + _BEGIN)]), np.uint32(sums.edges[unsigned(row + _END)])
-        share = sums.terms[unsigned(edge)] / sums.mantissas[end]
-        if sums.exponents[begin] != sums.exponents[end]:
-            share = ldexp(share, sums.exponents[begin] - sums.exponents[end])
-        flow = share * sums.flows[end]
-        sums.flows[begin] += flow
-        sums.totals[np.uint32(sums.edges[unsigned(row + _PIECE)])] += np.int64(flow)
-
-
-@kernel
 def _split_pieces(
-    insides: _Matches, pieces: _Pieces, scores: Floats, first: int, last: int, prefixes: Splits, wholes: Splits
+    insides: Matches, pieces: Suffixes, scores: Floats, first: int, last: int, prefixes: Splits, wholes: Splits
 ) -> None:
     """Viterbi inside pieces `first` to `last`: fills `wholes` by piece, using `prefixes` by length as scratch."""
     best, steps = prefixes

@@ -5,7 +5,6 @@ one substring. A group too light to be among the best is dropped at once, since 
 """
 
 import threading
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,10 +24,13 @@ _SYMBOL = (1 << _HALF) - 1
 _STOP = 0  # The symbol between words, and of characters that no seed may hold.
 _COUNT_BITS = 11  # Counts rounded to so many significant bits have few enough ranks.
 
-_PREFETCH_DISTANCE = 12
+_PREFETCH_DISTANCE = 24
 _STEPS_PER_CALL = 1 << 23
-
-_SEED = np.dtype([("weight", np.float64), ("place", np.int64), ("length", np.int64)])
+_PLACE_BITS = 32
+_PLACE = (1 << _PLACE_BITS) - 1
+_SEPARATOR = 0xD800  # A surrogate, which no text has.
+_SLACK = 1.25  # Seeds are trimmed when there are this many times too many.
+_INDEX_TASKS = 16
 
 
 class _Text(NamedTuple):
@@ -58,8 +60,7 @@ class _Followers(NamedTuple):
 
 class _Found(NamedTuple):
     weights: Floats
-    places: Int64s
-    lengths: Int64s
+    seeds: Int64s  # `length << _PLACE_BITS | place`.
 
 
 class _TopSeeds:
@@ -68,29 +69,35 @@ class _TopSeeds:
     def __init__(self, limit: int, min_weight: float) -> None:
         self.min_weight = min_weight
         self._limit = limit
-        self._parts = [np.empty(0, _SEED)]
+        self._parts = [(np.empty(0), np.empty(0, np.int64))]
         self._size = 0
         self._lock = threading.Lock()
 
     def add(self, found: _Found, count: int) -> None:
-        part = np.empty(count, _SEED)
-        part["weight"], part["place"], part["length"] = (column[:count] for column in found)
         with self._lock:
-            self._parts.append(part)
+            self._parts.append((found.weights[:count].copy(), found.seeds[:count].copy()))
             self._size += count
-            if self._size > 1.5 * self._limit:
+            if self._size > _SLACK * self._limit:
                 self.trim()
 
-    def trim(self) -> Array:
+    def trim(self) -> _Found:
         """Keeps the heaviest; of equals the shortest, and then the earliest."""
-        seeds = np.concatenate(self._parts)
+        weights, seeds = map(np.concatenate, zip(*self._parts, strict=True))
         if len(seeds) > self._limit:
-            self.min_weight = float(np.partition(seeds["weight"], -self._limit)[-self._limit])
-            heavier, tied = seeds[seeds["weight"] > self.min_weight], seeds[seeds["weight"] == self.min_weight]
-            chosen = np.argsort(tied["length"] << 32 | tied["place"])[: self._limit - len(heavier)]
-            seeds = np.concatenate([heavier, tied[chosen]])
-        self._parts, self._size = [seeds], len(seeds)
-        return seeds
+            kept = find_highest(weights, seeds, self._limit)
+            weights, seeds = weights[kept], seeds[kept]
+            self.min_weight = float(weights.min())
+        self._parts, self._size = [(weights, seeds)], len(seeds)
+        return _Found(weights, seeds)
+
+
+def find_highest(values: Floats, ranks: Array, count: int) -> Int64s:
+    """The indices of the `count` highest values, in no order. Of equals the lowest rank wins, and then the first."""
+    if not 0 < count < len(values):
+        return np.arange(min(count, len(values)))
+    least = np.sort(values)[-count]  # Quicker than `partition`, where many are equal.
+    higher, tied = np.flatnonzero(values > least), np.flatnonzero(values == least)
+    return np.concatenate([higher, tied[np.argsort(ranks[tied], kind="stable")[: count - len(higher)]]])
 
 
 def find_seeds(
@@ -110,7 +117,7 @@ def find_seeds(
     always goes on in the same way: "becaus" is of little use beside "because".
     """
     letters = letters[:_SYMBOL]
-    text, bounds, weights = _build_index(sequences, letters, max_length)
+    text, bounds = _build_index(sequences, letters, max_length, threads)
     best = _TopSeeds(limit, float(min_count))
 
     def search(task: tuple[int, int]) -> None:
@@ -123,10 +130,10 @@ def find_seeds(
         )
         pending = last - first
         groups.begins[:pending], groups.ends[:pending] = bounds[first:last], bounds[first + 1 : last + 1]
-        groups.weights[:pending] = weights[first:last]
-        sizes, kinds = np.zeros((2, symbols), np.int64)
+        groups.weights[:pending] = np.inf
+        sizes, kinds = np.zeros((2, symbols + 1), np.int64)
         followers = _Followers(sizes, np.zeros(symbols), kinds, np.empty(size, np.uint32))
-        found = _Found(np.empty(task_size // 2), *np.empty((2, task_size // 2), np.int64))
+        found = _Found(np.empty(task_size // 2), np.empty(task_size // 2, np.int64))
         while pending:
             pending, count = _search(text, groups, pending, followers, found, best.min_weight, branching)
             best.add(found, count)
@@ -134,15 +141,16 @@ def find_seeds(
 
     with progress.phase("finding candidate pieces", int(bounds[-1]), "characters") as phase:
         list(ordered_map(search, divide_work(bounds, task_size), threads))
-    seeds = best.trim()
-    seeds = seeds[np.lexsort((seeds["length"] << 32 | seeds["place"], -seeds["weight"]))]
-    return dict(zip(_decode_seeds(text.cells, letters, seeds), seeds["weight"].tolist(), strict=True))
+    weights, seeds = best.trim()
+    order = np.argsort(seeds)
+    order = order[np.argsort(-weights[order], kind="stable")]
+    return dict(zip(_decode_seeds(text.cells, letters, seeds[order]), weights[order].tolist(), strict=True))
 
 
-def _build_index(sequences: Sequences, letters: Int64s, max_length: int) -> tuple[_Text, Int64s, Floats]:
-    """Also returns where each letter's places begin, and their weight."""
+def _build_index(sequences: Sequences, letters: Int64s, max_length: int, threads: int) -> tuple[_Text, Int64s]:
+    """Also returns where each letter's places begin."""
     size = int(sequences.starts[-1]) + len(sequences.counts) + 1
-    if size >> 32:
+    if size >> _PLACE_BITS:
         raise TokenmillError(f"Unigram cannot train on {size:,} characters of distinct words; lower --max-words")
     counts = sequences.counts.astype(np.float64)
     distinct = np.unique(counts)
@@ -151,49 +159,71 @@ def _build_index(sequences: Sequences, letters: Int64s, max_length: int) -> tupl
         distinct = np.unique(np.ldexp(np.floor(np.ldexp(fractions, _COUNT_BITS)), exponents - _COUNT_BITS))
     symbols = np.full(CODE_POINTS, _STOP, np.int32)
     symbols[letters] = np.arange(1, len(letters) + 1)
-    text = _Text(np.full(size, _STOP, np.uint32), distinct, np.empty(size, np.uint32), max_length)
-    sizes, weights = np.zeros(len(letters) + 1, np.int64), np.zeros(len(letters) + 1)
-    _fill_cells(text, sequences, np.searchsorted(distinct, counts, "right") - 1, symbols, sizes, weights)
-    bounds = offsets_of(sizes[1:])
-    _fill_places(text, bounds.copy())
-    return text, bounds, weights[1:]
+    text = _Text(np.zeros(size, np.uint32), distinct, np.empty(size, np.uint32), max_length)
+    tasks = list(divide_work(sequences.starts, size // _INDEX_TASKS + 1))
+    sizes = np.zeros((len(tasks), len(letters) + 1), np.int64)
+
+    def fill_cells(task: int) -> None:
+        first, last = tasks[task]
+        ranks = np.searchsorted(distinct, counts[first:last], "right") - 1
+        _fill_cells(text, sequences, first, ranks, symbols, sizes[task])
+
+    def fill_places(task: int) -> None:
+        begin, end = (int(sequences.starts[sequence]) + sequence for sequence in tasks[task])
+        _fill_places(text, begin, end, bounds[:-1] + sizes[:task, 1:].sum(axis=0))
+
+    list(ordered_map(fill_cells, range(len(tasks)), threads))
+    bounds = offsets_of(sizes[:, 1:].sum(axis=0))
+    list(ordered_map(fill_places, range(len(tasks)), threads))
+    return text, bounds
 
 
-def _decode_seeds(cells: Ids, letters: Int64s, seeds: Array) -> list[str]:
-    offsets = offsets_of(seeds["length"])
-    places = np.repeat(seeds["place"] - offsets[:-1], seeds["length"])
-    places += np.arange(len(places))
-    joined = letters.astype("<u4")[(cells[places] & _SYMBOL) - 1].tobytes().decode("utf-32-le")
-    return [joined[begin:end] for begin, end in pairwise(offsets.tolist())]
+def _decode_seeds(cells: Ids, letters: Int64s, seeds: Int64s) -> list[str]:
+    codes = np.empty((seeds >> _PLACE_BITS).sum() + len(seeds), np.uint32)
+    _spell_seeds(cells, letters, seeds, codes)
+    return codes.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass").split(chr(_SEPARATOR))[1:]
 
 
 @kernel
-def _fill_cells(
-    text: _Text, sequences: Sequences, ranks: Int64s, symbols: Int32s, sizes: Int64s, weights: Floats
-) -> None:
-    """Writes a cell for each character, with a _STOP between sequences. Sums `sizes` and `weights` by symbol."""
-    place = 0
-    for sequence in range(len(ranks)):
+def _spell_seeds(cells: Ids, letters: Int64s, seeds: Int64s, codes: Ids) -> None:
+    """Fills `codes` with a _SEPARATOR and the code points of each seed."""
+    size = 0
+    for index in range(len(seeds)):
+        prefetch(cells, cells.itemsize * (seeds[min(index + _PREFETCH_DISTANCE, len(seeds) - 1)] & _PLACE))
+        place, length = seeds[index] & _PLACE, seeds[index] >> _PLACE_BITS
+        codes[size] = _SEPARATOR
+        for step in range(length):
+            codes[size + 1 + step] = letters[(cells[place + step] & _SYMBOL) - 1]
+        size += 1 + length
+
+
+@kernel
+def _fill_cells(text: _Text, sequences: Sequences, first: int, ranks: Int64s, symbols: Int32s, sizes: Int64s) -> None:
+    """Writes a cell for each character of the sequences from `first`, and leaves a _STOP before each sequence.
+
+    `ranks` has an item for each of them. `sizes` gets the number of cells by symbol.
+    """
+    place = sequences.starts[first] + first
+    for sequence in range(first, first + len(ranks)):
         place += 1
-        position, rank = sequences.offsets[sequence], ranks[sequence]
+        position, rank = sequences.offsets[sequence], ranks[sequence - first]
         while position < sequences.offsets[sequence + 1]:
             code, width = read_character(sequences.text, position)
             symbol = symbols[unsigned(code)]
             text.cells[unsigned(place)] = rank << _HALF | symbol
             sizes[unsigned(symbol)] += 1
-            weights[unsigned(symbol)] += text.counts[rank]
             position += width
             place += 1
 
 
 @kernel
-def _fill_places(text: _Text, free: Int64s) -> None:
-    """Groups the places by their symbol. `free[symbol - 1]` starts as the beginning of that symbol's group."""
-    for place in range(len(text.cells)):
-        symbol = text.cells[place] & _SYMBOL
+def _fill_places(text: _Text, begin: int, end: int, free: Int64s) -> None:
+    """Groups a range of places by their symbol. `free[symbol - 1]` is where the next one of that symbol goes."""
+    for place in range(begin, end):
+        symbol = text.cells[unsigned(place)] & _SYMBOL
         if symbol != _STOP:
-            text.places[free[symbol - 1]] = place
-            free[symbol - 1] += 1
+            text.places[unsigned(free[unsigned(symbol - 1)])] = place
+            free[unsigned(symbol - 1)] += 1
 
 
 @kernel
@@ -202,7 +232,7 @@ def _search(
 ) -> tuple[int, int]:
     """Splits groups off the stack for a while, listing seeds in `found`. Returns its new height and their number."""
     count = steps = 0
-    while pending and count < len(found.places) and steps < _STEPS_PER_CALL:
+    while pending and count < len(found.seeds) and steps < _STEPS_PER_CALL:
         pending -= 1
         begin, end = groups.begins[pending], groups.ends[pending]
         length, weight = groups.lengths[pending], groups.weights[pending]
@@ -215,7 +245,7 @@ def _search(
             extends = kinds == 1 and followers.symbols[0] != _STOP
             pending = _split(text, groups, pending, followers, kinds, min_weight)
         if length > 1 and not (branching and extends):
-            found.weights[count], found.places[count], found.lengths[count] = weight, first_place, length
+            found.weights[count], found.seeds[count] = weight, length << _PLACE_BITS | first_place
             count += 1
     return pending, count
 
@@ -224,14 +254,15 @@ def _search(
 def _count_followers(text: _Text, begin: int, end: int, length: int, followers: _Followers) -> int:
     """Returns how many different symbols follow the group's text."""
     kinds = 0
+    for index in range(begin, min(begin + _PREFETCH_DISTANCE, end)):
+        prefetch(text.cells, (text.places[unsigned(index)] + length) * text.cells.itemsize)
     for index in range(begin, end):
         ahead = text.places[unsigned(min(index + _PREFETCH_DISTANCE, end - 1))]
         prefetch(text.cells, (ahead + length) * text.cells.itemsize)
         place = text.places[unsigned(index)]
         symbol = unsigned(text.cells[unsigned(place + length)] & _SYMBOL)
-        if followers.sizes[symbol] == 0:
-            followers.symbols[kinds] = symbol
-            kinds += 1
+        followers.symbols[unsigned(kinds)] = symbol
+        kinds += followers.sizes[symbol] == 0
         followers.sizes[symbol] += 1
         followers.weights[symbol] += text.counts[unsigned(text.cells[place] >> _HALF)]
     return kinds

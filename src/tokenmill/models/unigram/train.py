@@ -6,7 +6,7 @@ Training finds many candidate pieces, and keeps the most useful by expectation-m
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from operator import itemgetter
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tokenmill.models.alphabet import choose_alphabet, count_characters, rank_ch
 from tokenmill.models.pruning import prune_in_rounds
 from tokenmill.models.unigram.encode import UNKNOWN_PENALTY, UnigramEncoder
 from tokenmill.models.unigram.lattice import Lattice, Sequences, cut_words
-from tokenmill.models.unigram.seeds import find_seeds
+from tokenmill.models.unigram.seeds import find_highest, find_seeds
 from tokenmill.spec.models import BYTE_TOKENS, Unigram
 from tokenmill.spec.spec import Spec
 from tokenmill.text.strings import Strings
@@ -95,8 +95,11 @@ def find_candidates(text: Sequences, letters: list[str], wanted: int, recipe: Re
     for min_count, branching in ((2, True), (1, False)):
         if len(candidates) < wanted:
             seeds = search(min_count=max(min_count, recipe.min_frequency), branching=branching)
-            candidates |= {seed: count for seed, count in seeds.items() if seed not in barred}
-    candidates = dict(islice(candidates.items(), limit))
+            for token in barred:
+                seeds.pop(token, None)
+            candidates = candidates | seeds if candidates else seeds
+    while len(candidates) > limit:
+        candidates.popitem()
     if len(candidates) < wanted:
         often = f" that occur {recipe.min_frequency:,} times or more" if recipe.min_frequency > 1 else ""
         cause = f"the text has no more pieces of up to {length} characters{often}"
@@ -132,7 +135,7 @@ def fit(
                 if repeat and phase.total:
                     phase.total += characters
                 before = counts
-                counts, _ = lattice.expect(np.exp(scores_of(before, _COUNT_FLOOR) - TOKEN_COST), phase.advance)
+                counts = lattice.expect(np.exp(scores_of(before, _COUNT_FLOOR) - TOKEN_COST), phase.advance)
                 if np.abs(counts - before).sum() <= CONVERGED_SHARE * counts.sum():
                     break
             if size is not None:
@@ -143,8 +146,8 @@ def fit(
                 lattice.keep(kept)
                 alive, counts = alive[kept], counts[kept]
     scores = _finalize_scores(lattice, scores_of(counts, MIN_COUNT), len(frozen))
-    learned = ((pieces[alive[index]], float(scores[index])) for index in range(len(frozen), len(alive)))
-    return dict(sorted(learned, key=lambda item: (-item[1], item[0])))
+    learned = zip(map(pieces.__getitem__, alive[len(frozen) :].tolist()), scores[len(frozen) :].tolist(), strict=True)
+    return dict(sorted(sorted(learned, key=itemgetter(0)), key=itemgetter(1), reverse=True))
 
 
 def _schedule_sizes(size: int, wanted: int, shrinking_factor: float) -> list[int]:
@@ -168,10 +171,11 @@ def _choose(gains: Floats, counts: Floats, occurrences: Floats, wanted: int, siz
     A short piece is little used while longer ones cover it, but is needed once they go, and a pruned piece never comes
     back. So for the reserves, a share of all occurrences counts as uses.
     """
-    order = np.argsort(-gains * counts, kind="stable")
-    rest = order[wanted:]
+    losses = gains * counts
+    best = find_highest(losses, np.zeros(len(losses)), wanted)
+    rest = np.delete(np.arange(len(losses)), best)
     prospects = gains[rest] * (counts[rest] + RESERVE_SHARE * occurrences[rest])
-    return np.concatenate([order[:wanted], rest[np.argsort(-prospects, kind="stable")[: size - wanted]]])
+    return np.concatenate([best, rest[find_highest(prospects, -losses[rest], size - wanted)]])
 
 
 def _finalize_scores(lattice: Lattice, scores: Floats, first: int) -> Floats:
