@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from typing import Any
 
 from tokenmill import progress
@@ -29,7 +30,7 @@ def search(
     with progress.quietly(quiet):
         reader = reader_of(Tokens.open(*stores))
         found, length = find_phrase(reader, phrase, ignore_case, limit, options)
-        locate = cache(lambda document: {key: reader.origin(document)[key] for key in ("file", "row")})
+        locate = cache(lambda document: dict(islice(reader.origin(document).items(), 2)))  # Its file and row.
         hits = [
             {"document": at, "start": start, "stop": start + length, "context": text.decode(errors="replace")}
             | locate(at)

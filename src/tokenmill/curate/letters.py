@@ -10,15 +10,27 @@ in quarters of a word: in a script without spaces, each character is a word or a
 
 import unicodedata
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
 from tokenmill.curate.texts import read_any_character
 from tokenmill.files.cache_files import read_checked, try_write_checked
 from tokenmill.files.local import cache_folder
-from tokenmill.jit.intrinsics import copy16, load8, rarely, store64, unsigned
-from tokenmill.jit.kernels import kernel
+from tokenmill.jit.intrinsics import (
+    BLOCK,
+    bytes_between,
+    clear_lowest,
+    copy16,
+    load8,
+    low_bits,
+    lowest_bit,
+    store64,
+    unsigned,
+)
+from tokenmill.jit.kernels import inline, kernel, operation
+from tokenmill.text.bits import after, before
 from tokenmill.text.strings import Strings, padded
 from tokenmill.types import Bytes, Int64s
 
@@ -42,6 +54,7 @@ _UNSPACED = {WORD: _HAN, WORD // 2: _KANA, WORD // 4: _SOUTHEAST_ASIAN}
 _ROW, _LENGTH, _KIND = 16, 14, 15
 _GAP = 0x80  # Parts words. Accents and invisible characters do not, and have no letters either.
 _CHARACTERS = _HAN[-1][1] + 1  # The last row serves all later ones, of which none is a letter.
+_LOWER = 0x20
 _GROWTH = 5  # The most bytes of letters for a byte of text.
 
 
@@ -55,18 +68,16 @@ class Letters(NamedTuple):
         return self.offsets.item(-1)
 
 
-def fold(texts: Strings, before: Letters | None = None, kept: int = 0, continues: bool = False) -> Letters:
-    """For a fragment of a document, the result starts with the last `kept` letters of the one `before`."""
+def fold(texts: Strings, earlier: Letters | None = None, kept: int = 0, continues: bool = False) -> Letters:
+    """For a fragment of a document, the result starts with the last `kept` letters of the `earlier` one."""
+    kept = min(kept, earlier.size) if earlier else 0
     room = kept + _GROWTH * texts.size + len(texts)
     folded = Letters(padded(room), padded(room), np.zeros(len(texts) + 1, np.int64))
     folded.edges[0] = WORD
-    if before:
-        kept = min(kept, size := before.size)
-        folded.letters[:kept], folded.edges[: kept + 1] = (
-            before.letters[size - kept : size],
-            before.edges[size - kept : size + 1],
-        )
-    _fold(*_get_tables(), texts.text, texts.offsets, folded, kept if before else 0, continues)
+    if earlier:
+        last = slice(earlier.size - kept, earlier.size + 1)
+        folded.letters[: kept + 1], folded.edges[: kept + 1] = earlier.letters[last], earlier.edges[last]
+    _fold(_get_table(), texts.text, texts.offsets, folded, kept, continues)
     return folded
 
 
@@ -84,13 +95,11 @@ def _is_ignored(character: str) -> bool:
 
 
 @cache
-def _get_tables() -> tuple[Bytes, Bytes]:
-    """The letter of each ASCII byte or 0, and the rows of all characters."""
+def _get_table() -> Bytes:
     path = cache_folder() / "unicode" / f"letters-{unicodedata.unidata_version}-v1"
     if not (content := read_checked(path)):
         try_write_checked(path, content := _build_table().data)
-    rows = np.frombuffer(content, np.uint8)
-    return rows[: 0x80 * _ROW : _ROW].copy(), rows
+    return np.frombuffer(content, np.uint8)
 
 
 def _build_table() -> Bytes:
@@ -110,32 +119,57 @@ def _build_table() -> Bytes:
     return np.frombuffer(rows, np.uint8)
 
 
+@operation
+def _copy_lowered(builder: Any, target: Any, at: Any, source: Any, position: Any) -> None:
+    """Copies a block, with the bit of lower case set. Digits have it already."""
+    kind = ir.VectorType(ir.IntType(8), BLOCK)
+    lowered = builder.or_(source.load(position, kind, BLOCK), kind([_LOWER] * BLOCK))
+    builder.store(lowered, target.pointer(at, kind, BLOCK), align=1)
+
+
+@inline
+def _fold_ascii(text: Bytes, at: int, count: int, out: Letters, size: int, edge: int) -> tuple[int, int]:
+    """Folds up to a block, a word at a time. Gives the new `size` and `edge`."""
+    mask = (
+        bytes_between(text, at, 0x30, 0x39) | bytes_between(text, at, 0x41, 0x5A) | bytes_between(text, at, 0x61, 0x7A)
+    )
+    mask &= low_bits(count)
+    firsts, lasts = mask & ~after(mask, 0), mask & ~before(mask, 0)
+    for step in range(0, BLOCK, 8):
+        store64(out.edges, size + step, 0)
+    while firsts:
+        first = lowest_bit(firsts)
+        _copy_lowered(out.letters, size, text, at + first)
+        out.edges[unsigned(size)] = WORD if first else edge
+        size += lowest_bit(lasts) + 1 - first
+        firsts, lasts = clear_lowest(firsts), clear_lowest(lasts)
+    return size, 0 if mask >> (count - 1) & 1 else WORD
+
+
 @kernel
-def _fold(ascii: Bytes, rows: Bytes, text: Bytes, offsets: Int64s, out: Letters, size: int, continues: bool) -> None:
-    """Writes after the `size` letters that `out` has. ASCII takes no branch: what is no letter is written over."""
-    letters, edges = out.letters, out.edges
-    edge = load8(edges, size)
+def _fold(rows: Bytes, text: Bytes, offsets: Int64s, out: Letters, size: int, continues: bool) -> None:
+    """Writes after the `size` letters that `out` has. `edge` is what the next letter gets."""
+    edge = load8(out.edges, size)
     for document in range(len(offsets) - 1):
         at, stop = offsets[document], offsets[document + 1]
         while at < stop:
-            byte = load8(text, at)
-            if rarely(byte >= 0x80):
-                code, width = read_any_character(text, at, stop)
-                row, at = min(code, _CHARACTERS - 1) * _ROW, at + width
-                length, kind = load8(rows, row + _LENGTH), load8(rows, row + _KIND)
-                if length:
-                    copy16(letters, size, rows, row)
-                    store64(edges, size, kind if kind else edge)
-                    store64(edges, size + 8, 0)
-                    size, edge = size + length, 0
-                if kind:
-                    edge = WORD
-            else:
-                letter = load8(ascii, byte)
-                letters[unsigned(size)], edges[unsigned(size)] = letter, edge
-                size, edge, at = size + (letter != 0), WORD * (letter == 0), at + 1
+            if load8(text, at) < 0x80:
+                count = min(lowest_bit(bytes_between(text, at, 0x80, 0xFF)), stop - at)
+                size, edge = _fold_ascii(text, at, count, out, size, edge)
+                at += count
+                continue
+            code, width = read_any_character(text, at, stop)
+            row, at = min(code, _CHARACTERS - 1) * _ROW, at + width
+            length, kind = load8(rows, row + _LENGTH), load8(rows, row + _KIND)
+            if length:
+                copy16(out.letters, size, rows, row)
+                store64(out.edges, size, kind if kind else edge)
+                store64(out.edges, size + 8, 0)
+                size, edge = size + length, 0
+            if kind:
+                edge = WORD
         if not continues:
-            letters[size], edges[size] = END, WORD
+            out.letters[size], out.edges[size] = END, WORD
             size, edge = size + 1, WORD
         out.offsets[document + 1] = size
-    edges[size] = edge
+    out.edges[size] = edge

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill.curate.prefilter import Prefilter
 from tokenmill.curate.scan import IdBatch, scan
 from tokenmill.curate.texts import Texts, read_any_character
 from tokenmill.errors import TokenmillError, UsageError, require_integer
@@ -29,7 +30,7 @@ CASES = 4  # The most forms of one letter: i, I, ı and İ.
 HIT_BYTES = 600  # What a hit takes until it is in the table, beside three copies of the phrase.
 
 _WIDEST = 4  # The bytes of a character.
-_SAMPLE_BYTES = 1 << 14  # Of a batch's text, which say what bytes are rare.
+_SAMPLE_BYTES = 1 << 12  # Of a batch's text, which say what bytes are rare.
 _CASED_CHARACTERS = 0x1F000  # No later one has a case.
 _DOCUMENT, _START, _BEGIN, _END, _FIELDS = range(5)  # Of a hit as the kernel writes it. Its context is begin..end.
 
@@ -58,7 +59,8 @@ def find_phrase(
         texts = Texts(documents)
         phrase = _as_stored(phrase, texts, documents.name)
     room = options.resources.free // 2 // (HIT_BYTES + 3 * len(phrase.encode()))
-    finder = _Finder(texts, _list_cases(phrase, ignore_case), min(limit or room + 1, room + 1))
+    forms = _list_cases(phrase, ignore_case)
+    finder = _Finder(texts, forms, Prefilter(texts.table, forms), min(limit or room + 1, room + 1))
     parts, key, count = [], "" if limit else f"search {finder.forms!a} {finder.limit}", 0
     for result in filter(len, scan(documents, finder, np.uint8, options, "searching", key)):
         parts.append(pickle.loads(result.data))
@@ -118,11 +120,12 @@ def _join(parts: list[Hits]) -> Hits:
     return Hits(documents, starts, [context for part in parts for context in part.contexts])
 
 
-@uses(Texts)
+@uses(Texts, Prefilter)
 @dataclass(frozen=True, eq=False)
 class _Finder:
     texts: Texts
     forms: list[str]
+    prefilter: Prefilter
     limit: int
 
     def __call__(self, batch: IdBatch) -> Bytes:
@@ -136,11 +139,11 @@ class _Finder:
 
     def _find(self, batch: IdBatch) -> Iterator[Hits]:
         """A hit that starts near the end of a fragment is left to the next, which gets enough text for its context."""
-        phrase, held, first_start, characters = None, b"", 0, 0
-        for first, window in self.texts.windows(batch):
-            text = Strings.of([held + window.documents[0]]) if held else window.documents
+        phrase, first_start, characters, reach = None, 0, 0, _WIDEST * (len(self.forms) + CONTEXT)
+        for first, window in self.texts.windows(batch, overlap := reach + _WIDEST * CONTEXT, self.prefilter):
+            text = window.documents
             phrase = phrase or self._choose_anchor(text.text[: min(text.size, _SAMPLE_BYTES)])
-            last_start = max(text.size - _WIDEST * (len(self.forms) + CONTEXT) * window.continues, first_start)
+            last_start = max(text.size - reach * window.continues, first_start)
             found, count = np.empty(0, np.int64), 1 << 10
             while min(count, self.limit) * _FIELDS > len(found):
                 found = np.empty(min(count, self.limit) * _FIELDS, np.int64)
@@ -152,9 +155,9 @@ class _Finder:
                     bytes(content[begin:end]) for begin, end in zip(begins.tolist(), ends.tolist(), strict=True)
                 ]
                 yield Hits(documents + first, starts + characters, contexts)
-            cut = max(last_start - _WIDEST * CONTEXT, 0)
-            held, first_start = (text[0][cut:], last_start - cut) if window.continues else (b"", 0)
-            characters = characters + int(np.count_nonzero(text.text[:cut] & 0xC0 != 0x80)) if window.continues else 0
+            cut = max(text.size - overlap, 0)
+            first_start = last_start - cut if window.continues else 0
+            characters = characters + _count_characters(text.text, 0, cut) if window.continues else 0
 
     def _choose_anchor(self, sample: Bytes) -> _Phrase:
         forms = [(each * CASES)[:CASES] for each in self.forms]
@@ -163,6 +166,14 @@ class _Finder:
         anchor = int((counts[lasts[:-1]].sum(axis=1) * counts[firsts[1:]].sum(axis=1)).argmin()) if forms[1:] else 0
         pair = np.concatenate([lasts[anchor], *firsts[anchor + 1 : anchor + 2]], dtype=np.int64)
         return _Phrase(np.array([ord(each) for some in forms for each in some], np.int64), anchor, pair)
+
+
+@kernel
+def _count_characters(text: Bytes, begin: int, end: int) -> int:
+    count = 0
+    for at in range(begin, end, BLOCK):
+        count += count_bits(~mask_continuations(text, at) & low_bits(end - at))
+    return count
 
 
 @inline
@@ -222,9 +233,7 @@ def _find_phrase(
                 continue
             end = _match(phrase.codes, text, start, stop)
             if end and (count + 1) * _FIELDS <= len(found):
-                for at in range(counted, start, BLOCK):
-                    characters += count_bits(~mask_continuations(text, at) & low_bits(start - at))
-                counted = start
+                counted, characters = start, characters + _count_characters(text, counted, start)
                 for _ in range(CONTEXT):
                     end += read_any_character(text, end, stop)[1] if end < stop else 0
                 hit = count * _FIELDS

@@ -4,14 +4,14 @@ A tokenizer may lower-case, normalize or lose characters. So what is looked for 
 same table first. The table follows the encoding steps, and so needs no decoder.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from tokenmill.curate.scan import IdBatch
-from tokenmill.jit.intrinsics import copy16, copy_bytes, load8, rarely, unsigned
+from tokenmill.jit.intrinsics import BLOCK, copy16, copy64, copy_bytes, load8, rarely, unsigned
 from tokenmill.jit.kernels import inline, kernel
 from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.spec.spec import Spec
@@ -22,15 +22,18 @@ from tokenmill.store.store import cached, content_of
 from tokenmill.store.vocabulary import tokenizer_of
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import PADDING, Strings, is_continuation, offsets_of, padded, read_character
-from tokenmill.types import Bytes, Ids, Int64s
+from tokenmill.types import Array, Bytes, Ids, Int64s
 
 WINDOW_TOKENS = 1 << 19  # That are decoded at once. Their text stays in the processor's cache.
 ENCODED_BYTES = 1 << 20  # Of outside text, at once.
+LENGTH_BITS = 24
 UNKNOWN = 0xFFFD  # The character that stands for an unknown token, and for a byte that is not UTF-8.
 
 _COPY = 16  # The bytes of one vector copy.
 _SPACE = ord(" ")
 _DROP_SPACES = ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")
+
+Filter = Callable[[Ids, Int64s, Int64s], Array]  # From ranges of ids to a mask.
 
 
 class Traits(NamedTuple):
@@ -39,9 +42,9 @@ class Traits(NamedTuple):
     drops_spaces: bool  # Whether the ids do not tell where words end, as in BPE with no mark for a space.
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
     text: Bytes
-    offsets: Int64s
+    rows: Int64s  # For each id and one more: where its text begins, above its length.
     adds_space: bool
 
 
@@ -50,30 +53,39 @@ class Texts:
 
     def __init__(self, documents: Documents) -> None:
         self._store, settings = documents.stores[0], documents.settings
-        name = f"{settings.tokenizer[SPEC]}-{settings.vocab_size}-v1.texts"
+        name = f"{settings.tokenizer[SPEC]}-{settings.vocab_size}-v1.text"
         content = content_of(cached(self._store.folder, name, self._write_table))
-        start = len(Traits._fields) + settings.vocab_size + 2
+        start = len(Traits._fields) + settings.vocab_size + 1
         numbers = content[: 8 * start].view(np.int64)
         self.traits = Traits(*map(bool, numbers[: len(Traits._fields)]))
-        self._table = _Table(content[8 * start :], numbers[len(self.traits) :], self.traits.adds_space)
+        self.table = Table(content[8 * start :], numbers[len(self.traits) :], self.traits.adds_space)
         every = [store.manifest.settings for store in documents.stores]  # Joined stores may differ in these.
         self._bos = sorted({tuple(each.bos) for each in every if each.bos}, key=len)
         self._eos = sorted({tuple(each.eos) for each in every if each.eos}, key=len)
 
-    def windows(self, batch: IdBatch) -> Iterator[tuple[int, Batch]]:
-        """The batch's text, in pieces, each with the index of its first document. A long one comes in fragments."""
+    def windows(self, batch: IdBatch, overlap: int = 0, is_wanted: Filter | None = None) -> Iterator[tuple[int, Batch]]:
+        """The batch's text in pieces, each with the index of its first document.
+
+        A long document comes in fragments, of which each repeats the last `overlap` bytes of the one before. A
+        document of which `is_wanted` is false has no text.
+        """
         offsets, at = batch.offsets, 0
         while at < len(batch):
             start = offsets.item(at)
             stop = int(offsets.searchsorted(start + WINDOW_TOKENS, "right")) - 1
             if stop > at:
-                yield (
-                    batch.first + at,
-                    Batch(self._decode(batch.read(start, offsets.item(stop)), offsets[at : stop + 1] - start)),
-                )
+                ids, bounds = batch.read(start, offsets.item(stop)), offsets[at : stop + 1] - start
+                begins, stops = self._strip_framing(ids, bounds[:-1], bounds[1:])
+                stops = np.where(is_wanted(ids, begins, stops), stops, begins) if is_wanted else stops
+                yield batch.first + at, Batch(self._join(ids, begins, stops))
             else:
                 stop = at + 1
-                yield from ((batch.first + at, each) for each in self._fragments(batch, start, offsets.item(stop)))
+                end = offsets.item(stop)
+                pieces = (
+                    batch.read(to, min(to + WINDOW_TOKENS + overlap, end)) for to in range(start, end, WINDOW_TOKENS)
+                )
+                if not is_wanted or any(is_wanted(ids, np.array([0]), np.array([len(ids)])) for ids in pieces):
+                    yield from ((batch.first + at, each) for each in self._fragments(batch, start, end, overlap))
             at = stop
 
     def as_stored(self, texts: Strings) -> tuple[Strings, Any]:
@@ -90,28 +102,25 @@ class Texts:
         for first, stop in pairwise(cuts.tolist()):
             encoded = encoder.encode(Batch(texts.slice(first, stop)))
             offsets = offsets_of(encoded.lengths)
-            parts.append(self._join(encoded.ids, offsets[:-1], offsets[1:], self._table))
+            parts.append(self._join(encoded.ids, offsets[:-1], offsets[1:]))
             unknown = np.diff(offsets_of(np.isin(encoded.ids, spec.model.unknown_ids))[offsets])
             lost.append(unknown if encoded.dropped is None else unknown + encoded.dropped)
         return Strings.concatenate(parts), np.concatenate(lost)
 
-    def _decode(self, ids: Ids, offsets: Int64s) -> Strings:
-        return self._join(ids, *self._strip_framing(ids, offsets[:-1], offsets[1:]), self._table)
-
-    def _fragments(self, batch: IdBatch, start: int, stop: int) -> Iterator[Batch]:
+    def _fragments(self, batch: IdBatch, start: int, stop: int, overlap: int) -> Iterator[Batch]:
         """Each ends with a whole character, though a token may not."""
         frame = min(max(map(len, self._bos + self._eos), default=0), stop - start)
         ends = np.concatenate([batch.read(start, start + frame), batch.read(stop - frame, stop)])
         begins, stops = self._strip_framing(ends, np.array([0]), np.array([len(ends)]))
-        start, stop, held = start + begins.item(), stop - len(ends) + stops.item(), b""
+        start, stop, held = start + begins.item(), stop - len(ends) + stops.item(), None
         for at in range(start, stop, WINDOW_TOKENS):
             ids, continues = batch.read(at, min(at + WINDOW_TOKENS, stop)), at + WINDOW_TOKENS < stop
-            table = self._table if at == start else self._table._replace(adds_space=False)
-            text = held + self._join(ids, np.array([0]), np.array([len(ids)]), table)[0]
-            leads = (back for back in range(1, min(len(text), 3) + 1) if text[-back] >= 0xC0)
-            cut = len(text) - next(leads, 0) * continues
-            held = text[cut:]
-            yield Batch(Strings.of([memoryview(text)[:cut]]), continued=at > start, continues=continues)
+            joined = self._join(ids, np.array([0]), np.array([len(ids)]), held)
+            text, size = joined.text, joined.size
+            leads = (lead for lead in reversed(range(max(size - 3, 0), size)) if text[lead] >= 0xC0)
+            cut = next(leads, size) if continues else size
+            held = text[max(cut - overlap, 0) : size]
+            yield Batch(Strings(text, np.array([0, cut])), continued=at > start, continues=continues)
 
     def _strip_framing(self, ids: Ids, begins: Int64s, stops: Int64s) -> tuple[Int64s, Int64s]:
         """The longest BOS and EOS that each document has."""
@@ -122,10 +131,15 @@ class Texts:
             inner_stops = np.where(_lies_at(ids, stops - len(eos), eos), stops - len(eos), inner_stops)
         return inner_begins, np.maximum(inner_stops, inner_begins)
 
-    def _join(self, ids: Ids, begins: Int64s, stops: Int64s, table: _Table) -> Strings:
-        offsets, spare = np.zeros(len(begins) + 1, np.int64), len(ids)
-        while not _join_texts(table, ids, begins, stops, text := padded(_COPY * len(ids) + spare), spare, offsets):
+    def _join(self, ids: Ids, begins: Int64s, stops: Int64s, held: Bytes | None = None) -> Strings:
+        """The first text goes on from the `held` one."""
+        table = self.table if held is None else self.table._replace(adds_space=False)
+        offsets, spare, size = np.zeros(len(begins) + 1, np.int64), len(ids), 0 if held is None else len(held)
+        while not _join_texts(
+            table, ids, begins, stops, text := padded(size + _COPY * len(ids) + spare), size, offsets
+        ):
             spare *= 4
+        text[:size] = 0 if held is None else held
         return Strings(text, offsets)
 
     def _write_table(self, file: BinaryIO) -> None:
@@ -140,9 +154,8 @@ class Texts:
         is_exact &= all(map(_keeps_text, steps)) and not any(at.lstrip or at.rstrip for at in spec.added_tokens)
         probe = b"a a" if is_exact else b"".join(texts[number] for number in _encode_probe(spec))
         strings, traits = Strings.of(texts), Traits(is_exact, probe.startswith(b" "), b" " not in probe.strip())
-        file.writelines(
-            [np.array(traits, np.int64).data, strings.offsets.data, strings.text[: strings.size + PADDING].data]
-        )
+        rows = strings.offsets[:-1] << LENGTH_BITS | strings.lengths
+        file.writelines([np.array(traits, np.int64).data, rows.data, strings.text[: strings.size + PADDING].data])
 
 
 def _keeps_text(step: object) -> bool:
@@ -203,30 +216,47 @@ def read_any_character(text: Bytes, position: int, stop: int) -> tuple[int, int]
     return (code, width) if is_sound else (UNKNOWN, 1)
 
 
-@kernel
-def _join_texts(
-    table: _Table, ids: Ids, begins: Int64s, stops: Int64s, text: Bytes, spare: int, offsets: Int64s
-) -> bool:
-    """Writes the text of each range of ids. `text` has room for one vector copy for each id, and `spare` bytes more.
+@inline
+def _row_of(rows: Int64s, ids: Ids, at: int) -> int:
+    row: int = rows[unsigned(min(np.int64(ids[unsigned(at)]), len(rows) - 1))]
+    return row
 
-    False if the longer tokens need more than that.
+
+@inline
+def _append(text: Bytes, size: int, spare: int, source: Bytes, row: int) -> tuple[int, int]:
+    """Gives the new `size` and `spare`. Once that is negative, no more long tokens are written."""
+    begin, length = row >> LENGTH_BITS, row & ((1 << LENGTH_BITS) - 1)
+    copy16(text, size, source, begin)
+    if rarely(length > _COPY):
+        spare -= length - _COPY
+        length *= spare >= 0
+        for done in range(0, length, BLOCK):
+            copy64(text, size + done, source, begin + done)
+    return size + length, spare
+
+
+@kernel
+def _join_texts(table: Table, ids: Ids, begins: Int64s, stops: Int64s, text: Bytes, size: int, offsets: Int64s) -> bool:
+    """Writes the text of each range of ids, after the first `size` bytes. False if the long tokens need more room.
+
+    Four ids are looked up before any is copied, since a read may have to wait until all earlier writes have a place.
     """
-    size, last = 0, len(table.offsets) - 2
+    rows, spare = table.rows, len(text) - PADDING - size - _COPY * len(ids)
     for document in range(len(begins)):
-        for at in range(begins[document], stops[document]):
-            token = min(np.int64(ids[unsigned(at)]), last)
-            source = table.offsets[unsigned(token)]
-            length = table.offsets[unsigned(token + 1)] - source
-            copy16(text, size, table.text, source)
-            if rarely(length > _COPY):
-                spare -= length - _COPY
-                if spare < 0:
-                    return False
-                copy_bytes(text, size, table.text, source, length)
-            size += length
+        start, stop = begins[document], stops[document]
+        rest = stop - (stop - start) % 4
+        for at in range(start, rest, 4):
+            first, second = _row_of(rows, ids, at), _row_of(rows, ids, at + 1)
+            third, fourth = _row_of(rows, ids, at + 2), _row_of(rows, ids, at + 3)
+            size, spare = _append(text, size, spare, table.text, first)
+            size, spare = _append(text, size, spare, table.text, second)
+            size, spare = _append(text, size, spare, table.text, third)
+            size, spare = _append(text, size, spare, table.text, fourth)
+        for at in range(rest, stop):
+            size, spare = _append(text, size, spare, table.text, _row_of(rows, ids, at))
         begin = offsets[document]
         if table.adds_space and size > begin and text[begin] == _SPACE:
             size -= 1
             copy_bytes(text, begin, text, begin + 1, size - begin)
         offsets[document + 1] = size
-    return True
+    return spare >= 0
