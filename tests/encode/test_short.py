@@ -1,15 +1,18 @@
-"""A short string takes another way than a batch. Its ids must be the same, and its offsets the library's."""
+"""A short string gets a batch's ids, by a replay or from the library, and the library's offsets."""
 
 import random
 
+import numpy as np
 import pytest
 import tokenizers
 from support import pipelines as p
 from support import real
-from support.text import every_character, messy_documents, stdlib_documents
+from support.text import messy_documents, stdlib_documents
 
 from tokenmill import Tokenizer, TokenmillError
-from tokenmill.encode.short import MAX_CHARACTERS, ShortEncoder, build_short_splitter
+from tokenmill.encode.encoder import Encoder
+from tokenmill.encode.lines import MAX_BYTES, LineEncoder
+from tokenmill.jit.kernels import is_plain
 from tokenmill.spec.steps import BYTE_CHARACTERS
 from tokenmill.tokenizer.tokenizer import get_spec
 
@@ -20,13 +23,20 @@ def load(*components, **parts):
     return Tokenizer.load(p.in_library(p.make_spec(*components, **parts)))
 
 
-def assert_any_length_agrees(tokenizer, texts, parse_special):
-    """Returns the share of `texts` that needed no kernel."""
-    for text, ids in zip(texts, tokenizer.encode_batch(texts, parse_special=parse_special), strict=True):
-        assert tokenizer.encode(text, parse_special=parse_special).tolist() == ids.tolist(), text
+def assert_any_way_agrees(tokenizer, texts, parse_special):
+    """Returns the shares of `texts` that a replay and the library answer."""
+    batch, parsed = tokenizer.encode_batch(texts, parse_special=parse_special), tokenizer._parsed(parse_special)
+    lines, reference, answered = tokenizer._encoders.lines[parsed], tokenizer._encoders.reference(parsed), []
+    for text, ids in zip(texts, batch, strict=True):
+        ways = [
+            lines.encode(text.encode()),
+            reference.encode(text),
+            tokenizer.encode(text, parse_special=parse_special),
+        ]
+        assert all(each is None or each.tolist() == ids.tolist() for each in ways), text
         assert len(tokenizer.offsets(text, parse_special=parse_special)) == len(ids), text
-    short = tokenizer._encoders.short_encoder(tokenizer._parsed(parse_special))
-    return sum(short.encode(text) is not None for text in texts) / len(texts)
+        answered.append([ways[0] is not None or is_plain(), ways[1] is not None])
+    return np.mean(answered, axis=0)
 
 
 @pytest.mark.parametrize("name", [real.GPT2, real.SMOLLM2, real.T5, real.BERT_UNCASED, "mistral"])
@@ -34,13 +44,15 @@ def test_published_tokenizers(name):
     path = real.mistral_folder() / "tokenizer.json" if name == "mistral" else real.hub_file(name)
     tokenizer, library = Tokenizer.load(path), tokenizers.Tokenizer.from_file(str(path))
     specials = list(tokenizer.summary["special_tokens"])[:4]
-    texts = [*messy_documents(5, 200, [*specials, "＜/s＞"]), *LINES, "a b" * MAX_CHARACTERS]
+    texts = [*messy_documents(5, 200, [*specials, "＜/s＞"]), *LINES]
+    texts += ["!a" * size + tail for size in (96, MAX_BYTES // 2) for tail in ("", "é")]
     for parse_special in (False, True, specials[-1:]):
-        assert assert_any_length_agrees(tokenizer, texts, parse_special) > 0.6
+        assert min(assert_any_way_agrees(tokenizer, texts, parse_special)) > 0.6
     for text in texts:
         assert tokenizer.offsets(text, parse_special=True) == library.encode(text, add_special_tokens=False).offsets
 
 
+@pytest.mark.kernels
 def test_random_pipelines():
     rng = random.Random(0)
     vocab = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *BYTE_CHARACTERS, "▁", "▁▁", "ĠĠ", "th", "'s"]
@@ -48,31 +60,23 @@ def test_random_pipelines():
     ids = {token: index for index, token in enumerate(vocab)}
     model = {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True, "unk_token": "<unk>"}
     added = [p.added("<s>", special=True), p.added("The", normalized=True), p.added("fox", lstrip=True)]
-    for seed in range(40):
+    shares = []
+    for seed in range(60):
         tokenizer = load(*p.random_components(rng), added_tokens=added, model=model)
-        assert assert_any_length_agrees(tokenizer, messy_documents(seed, 30, ["<s>"]), seed % 2 == 0) > 0.3
+        texts = [*messy_documents(seed, 30, ["<s>"]), *rng.sample(LINES, 20)]
+        shares.append(assert_any_way_agrees(tokenizer, texts, seed % 2 == 0))
+    assert min(np.mean(shares, axis=0)) > 0.5
 
 
-SPLITTERS = [
-    *(p.FAMILIES[name][1] for name in ("gpt2", "llama3", "qwen2", "o200k")),
-    p.byte_level(prefix=True),
-    *map(p.metaspace, ("always", "first", "never")),
-    p.sequence("pretokenizers", {"type": "WhitespaceSplit"}, p.metaspace()),
-]
-
-
-@pytest.mark.parametrize("pre_tokenizer", SPLITTERS)
-def test_words_are_the_librarys(pre_tokenizer):
-    spec = p.make_spec(None, pre_tokenizer)
-    splitter, library = build_short_splitter(p.typed(spec)), p.in_library(spec).pre_tokenizer
-    characters = every_character()[: 0x10000 - 0x800]
-    texts = [f"a{each}1 {each}'{each}A{each}\n" for each in characters[:0x3100]]
-    texts += ["".join(characters[at : at + 64]) for at in range(0, len(characters), 64)]
-    texts += [*filter(None, messy_documents(1, 1000)), *LINES]
-    split = {text: words for text in texts if (words := splitter.split(text)) is not None}
-    assert len(split) > 0.9 * len(texts)
-    for text, words in split.items():
-        assert list(map(splitter.map_bytes, words)) == [word for word, _ in library.pre_tokenize_str(text)], text
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", p.PUBLISHED)
+def test_published_pipelines_replay_lines(name):
+    vocab = {token: index for index, token in enumerate(["<unk>", *BYTE_CHARACTERS, "▁", "▁▁", "ĠĠ", "th"])}
+    model = {"type": "BPE", "vocab": vocab, "merges": [["▁", "▁"], ["Ġ", "Ġ"], ["t", "h"]], "unk_token": "<unk>"}
+    stages = (p.PUBLISHED[name].get(stage) for stage in ("normalizer", "pre_tokenizer"))
+    tokenizer = load(*stages, [p.added("<s>", special=True)], model)
+    assert assert_any_way_agrees(tokenizer, [*LINES, "<s>a <s><s> b<s>"], True)[0] == 1
+    assert_any_way_agrees(tokenizer, [*messy_documents(2, 50, ["<s>"]), "<s>" * 60], True)
 
 
 def test_offsets_of_a_special_token_that_stays_text():
@@ -97,12 +101,16 @@ def test_what_the_kernels_would_say_is_said(capsys):
         load(model={"type": "Unigram", "vocab": [["a", -1.0]], "unk_id": None}).encode("aba")
 
 
-def test_a_full_cache_starts_afresh():
+@pytest.mark.skipif(is_plain(), reason="nothing is replayed")
+def test_replays_follow_a_cache_that_fills_up():
     spec = get_spec(Tokenizer.load(real.hub_file(real.GPT2)))
-    library = spec.in_library()
-    encoder = ShortEncoder(spec, library, cached_words=5)
-    assert [encoder.encode(line).tolist() for line in LINES] == p.library_ids(library, LINES)
-    assert 0 < len(encoder._ids_of_match.__self__) <= 5
+    lines, texts = LineEncoder(Encoder(spec, dtype=np.int32, cache_bytes=0)), [f"a {at}" for at in range(20_000)]
+    stops = 0
+    for text, expected in zip(texts, p.library_ids(spec.in_library(), texts), strict=True):
+        if (ids := lines.encode(text.encode())) is None:
+            stops, [ids] = stops + 1, p.our_ids(lines.encoder, [text])
+        assert list(ids) == expected
+    assert 0 < stops < 30
 
 
 def test_a_fault_of_the_library_gives_the_right_ids_or_an_error():

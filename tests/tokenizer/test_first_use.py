@@ -12,7 +12,6 @@ from support.retraining import library_ids, library_tokenizer
 
 from tokenmill import Tokenizer
 from tokenmill.encode.encoder import Encoder
-from tokenmill.encode.short import ShortEncoder
 
 THREADS = 16
 FORKING = """
@@ -35,18 +34,29 @@ for pause in (0.005, 0.02, 0.02, 0.02):
     print(os.wait()[1])
 stop.set()
 """
+KEEPS_DECODING = """
+import sys, time, tokenmill
+tokenizer, texts = tokenmill.Tokenizer.load(sys.argv[1]), set()
+while not tokenizer._encoders.decoder.built:
+    time.sleep(0.1)
+    texts.update(tokenizer.decode_batch([[15496, 995]] * 1000))
+print(texts, "numba" in sys.modules)
+"""
 
 
-@pytest.mark.parametrize(("kind", "repeats"), [(ShortEncoder, 1), (Encoder, 500)])
-def test_many_threads_build_one_encoder(kind, repeats, monkeypatch):
-    built, build = [], kind.__init__
-    monkeypatch.setattr(kind, "__init__", lambda *args, **options: built.append(build(*args, **options)))
+@pytest.mark.parametrize("repeats", [1, 500])
+def test_many_threads_build_one_encoder(repeats, monkeypatch):
+    Tokenizer.load(hub_file(T5)).encode_batch(["Compiled."])
+    built, build = [], Encoder.__init__
+    monkeypatch.setattr(Encoder, "__init__", lambda *args, **options: built.append(build(*args, **options)))
     tokenizer, barrier = Tokenizer.load(hub_file(T5)), threading.Barrier(THREADS)
     texts = [f"Thread {number} says déjà vu. " * repeats for number in range(THREADS)]
 
     def encode(text):
         barrier.wait()
-        return tokenizer.encode(text).tolist()
+        [ids] = {tuple(tokenizer.encode(text)) for _ in range(500 // repeats)}
+        assert {tokenizer.decode(list(ids)) for _ in range(500 // repeats)} == {text.strip()}
+        return list(ids)
 
     with ThreadPoolExecutor(THREADS) as pool:
         assert list(pool.map(encode, texts)) == library_ids(library_tokenizer(hub_file(T5)), texts)
@@ -62,6 +72,14 @@ def test_a_fork_while_other_threads_encode(repeats):
 
 
 def test_a_short_string_compiles_nothing(tmp_path):
-    script = "import sys, tokenmill; print(*tokenmill.Tokenizer.load(sys.argv[1]).encode('Hello world'))"
+    script = "import sys, tokenmill; t = tokenmill.Tokenizer.load(sys.argv[1]); ids = t.encode('Hello world');"
+    script += "print(*ids, t.decode(ids))"
     done = run("-c", script, hub_file(GPT2), command=[sys.executable], env={"TOKENMILL_CACHE": str(tmp_path)})
-    assert (done.stdout, done.stderr, list(tmp_path.iterdir())) == ("15496 995\n", "", [])
+    assert (done.stdout, done.stderr, list(tmp_path.iterdir())) == ("15496 995 Hello world\n", "", [])
+
+
+def test_many_calls_have_their_kernel_compiled_in_the_background(tmp_path):
+    variables = {"TOKENMILL_CACHE": str(tmp_path)}
+    done = run("-c", KEEPS_DECODING, hub_file(GPT2), command=[sys.executable], env=variables, timeout=300)
+    assert (done.stdout, done.stderr) == ("{'Hello world'} False\n", "")
+    assert len(list(tmp_path.glob("kernels/*"))) == 1

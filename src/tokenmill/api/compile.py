@@ -3,7 +3,6 @@
 import inspect
 
 from tokenmill import progress
-from tokenmill.encode.short import build_short_splitter
 from tokenmill.execution.compiling import compile_everything
 from tokenmill.execution.resources import Resources
 from tokenmill.files.local import cache_folder
@@ -39,5 +38,3 @@ def learn_unicode() -> None:
     for name in PRESETS:
         spec = preset(name).spec
         Pipeline(spec, parse_special=True, word_rules=True).split(Batch(Strings.of([_SAMPLE])))
-        if splitter := build_short_splitter(spec):
-            splitter.split(_SAMPLE)

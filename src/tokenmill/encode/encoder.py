@@ -15,7 +15,7 @@ from tokenmill.jit.kernels import inline, kernel, uses
 from tokenmill.models.algorithms import WordEncoder, build_word_encoder, get_encoder_class
 from tokenmill.pretokenize.pipeline import Pipeline
 from tokenmill.pretokenize.safe_cuts import recut
-from tokenmill.pretokenize.sections import NO_TOKEN, Words
+from tokenmill.pretokenize.sections import NO_TOKEN, Sections, Words
 from tokenmill.spec.models import BYTE_TOKENS, Model
 from tokenmill.spec.spec import Spec
 from tokenmill.text.batch import Batch, Chunk, Shard
@@ -132,55 +132,61 @@ class Encoder:
         cache_bytes: int = 64 << 20,
     ) -> None:
         spec = apply_parse_special(spec, parse_special)
-        self._pipeline = Pipeline(spec, parse_special=False)
+        self.pipeline = Pipeline(spec, parse_special=False)
         model = spec.model if isinstance(spec.model, PreparedModel) else PreparedModel(spec, None)
-        prepare(Encoder, self._pipeline, model.encoder_class)
+        prepare(Encoder, self.pipeline, model.encoder_class)
         self._model = model.encoder(hidden.union(spec.specials.values()))
-        self._model.add_cuts(self._pipeline)
+        self._model.add_cuts(self.pipeline)
         self._prefix, self._suffix = np.array(prefix, np.int64), np.array(suffix, np.int64)
         highest = max([spec.id_count - 1, *prefix, *suffix])
-        self._drops = DropCounter(cast(DroppingEncoder, self._model), dtype, highest) if spec.may_drop else None
+        self.drops = DropCounter(cast(DroppingEncoder, self._model), dtype, highest) if spec.may_drop else None
         self._may_skip, self._is_byte_level = spec.may_skip, spec.is_byte_level
-        self._dtype = self._drops.cached_dtype if self._drops else np.dtype(dtype)
+        self._dtype = self.drops.cached_dtype if self.drops else np.dtype(dtype)
         if len(prefix) + len(suffix) >= (limit := MAX_SEPARATOR_BYTES // self._dtype.itemsize):
             raise TokenmillError(f"this tokenizer adds {limit:,} tokens or more to a text; mend its post-processor")
         self._replacements = _build_replacements(spec, self._dtype)
-        self._compact_model = self._model.for_compact(self._pipeline)
-        self._cache = WordCache(self._encode_words, cache_bytes, None if self._replacements else self._bind)
+        self._compact_model = self._model.for_compact(self.pipeline)
+        self.cache = WordCache(self._encode_words, cache_bytes, None if self._replacements else self._bind)
 
     def chunks(self, shard: Shard, batch_bytes: int, memory: int | None = None) -> Iterator[Chunk]:
         """The shard's chunks, with long documents cut only where their ids cannot change."""
-        return recut(self._pipeline, shard, batch_bytes, memory, BYTES_PER_BYTE)
+        return recut(self.pipeline, shard, batch_bytes, memory, BYTES_PER_BYTE)
 
     def statistics(self, batch: Batch) -> Statistics:
         return batch.statistics
 
     def encode(self, batch: Batch, as_text: Int64s | None = None) -> Encoded:
         """`as_text` is as for `Pipeline.split`."""
-        words = self._pipeline.split(batch, as_text)
-        sections, width, count = words.sections, self._dtype.itemsize, len(batch.documents)
+        words = self.pipeline.split(batch, as_text)
+        sections, width = words.sections, self._dtype.itemsize
+        separator_ids, prefixes = self.write_separator_ids(sections, batch)
+        ids = self.cache.translate(words.layout, separator_ids)
+        ends = ids.offsets[sections.documents] - prefixes
+        ends[0] = 0
+        found, lengths, dropped = ids.text[: ids.size].view(self._dtype), np.diff(ends) // width, None
+        if self.drops:
+            found, lengths, dropped = self.drops.remove_markers(found, lengths)
+        if self._may_skip:
+            dropped = count_unmatched(words, self._is_byte_level) + (0 if dropped is None else dropped)
+        return Encoded(found, lengths, sections.special_spellings, dropped=dropped)
+
+    def write_separator_ids(self, sections: Sections, batch: Batch) -> tuple[Strings, Int64s]:
+        """The ids that go before the first section and after each, and the size of each document's prefix."""
+        width, count = self._dtype.itemsize, len(batch.documents)
         places = sections.followers, sections.documents, batch.documents.offsets
         frame = _Frame(width, self._prefix, self._suffix, *places, bool(batch.continued), bool(batch.continues))
         most = len(sections.begins) + count * (len(self._prefix) + len(self._suffix))
         separator_ids = Strings(padded(width * most), np.zeros(len(sections.begins) + 2, np.int64))
         prefixes = np.zeros(count + 1, np.int64)
         _write_separator_ids(frame, separator_ids.text, separator_ids.offsets, prefixes)
-        ids = self._cache.translate(words.layout, separator_ids)
-        ends = ids.offsets[sections.documents] - prefixes
-        ends[0] = 0
-        found, lengths, dropped = ids.text[: ids.size].view(self._dtype), np.diff(ends) // width, None
-        if self._drops:
-            found, lengths, dropped = self._drops.remove_markers(found, lengths)
-        if self._may_skip:
-            dropped = count_unmatched(words, self._is_byte_level) + (0 if dropped is None else dropped)
-        return Encoded(found, lengths, sections.special_spellings, dropped=dropped)
+        return separator_ids, prefixes
 
     def _encode_words(self, words: Strings) -> Strings:
         if self._compact_model:
             ids, offsets = self._compact_model.encode(words)
         else:
-            encode = self._drops.encode_marking if self._drops else self._model.encode
-            ids, offsets = encode(self._pipeline.map_bytes(words))
+            encode = self.drops.encode_marking if self.drops else self._model.encode
+            ids, offsets = encode(self.pipeline.map_bytes(words))
         if self._replacements:
             replaced = self._replacements.take(ids)
             return Strings(replaced.text, replaced.offsets[offsets])
@@ -190,7 +196,7 @@ class Encoder:
 
     def _bind(self, words: NewWords) -> Translator:
         """The usual case of `_encode_words`, as one kernel."""
-        mapped, mapping = (words, None) if self._compact_model else self._pipeline.byte_mapper.bind(words)
+        mapped, mapping = (words, None) if self._compact_model else self.pipeline.byte_mapper.bind(words)
         model, width = (self._compact_model or self._model).bind(mapped, len(mapped.text)), self._dtype.itemsize
         values = Strings(padded(len(model.ids) * width), np.zeros_like(words.offsets))
         calls = mapping.frame if mapping else NO_CALL, model.call.frame
@@ -275,20 +281,20 @@ class DropCounter:
         has_capacity = highest_id < np.iinfo(self._dtype.name).max
         self.cached_dtype = self._dtype if has_capacity else np.dtype(np.uint32)
         self._marker = np.iinfo(self.cached_dtype.name).max
-        self._has_marked = False  # Until it has, no batch is searched.
+        self.has_marked = False  # Until it has, no batch is searched.
 
     def encode_marking(self, words: Strings) -> tuple[Ids, Int64s]:
         """As `WordEncoder.encode`, with the markers."""
         ids, offsets, dropped = self._model.encode_counting(words)
         if not dropped.any():
             return ids, offsets
-        self._has_marked = True
+        self.has_marked = True
         return np.insert(ids, np.repeat(offsets[1:], dropped), self._marker), offsets + offsets_of(dropped)
 
     def remove_markers(self, ids: Array, lengths: Int64s) -> tuple[Array, Int64s, Int64s]:
         """The ids and lengths of some documents without the markers, and how many each document had."""
         dropped = np.zeros(len(lengths), np.int64)
-        if self._has_marked and (is_marker := ids == self._marker).any():
+        if self.has_marked and (is_marker := ids == self._marker).any():
             starts, is_filled = offsets_of(lengths)[:-1], lengths > 0
             dropped[is_filled] = np.add.reduceat(is_marker, starts[is_filled], dtype=np.int64)
             ids = ids[~is_marker]

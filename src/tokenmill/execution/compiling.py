@@ -67,9 +67,9 @@ def refusing_to_compile() -> Iterator[None]:
 
 
 @contextmanager
-def expecting(resources: Resources, *parts: Any) -> Iterator[None]:
+def expecting(resources: Resources | None, *parts: Any) -> Iterator[None]:
     """Adds `parts` to any `prepare` in this block, so that the later steps of a job need no phase of their own."""
-    token = _expected.set((resources, (*_expected.get()[1], *parts)))
+    token = _expected.set((resources or _expected.get()[0], (*_expected.get()[1], *parts)))
     try:
         yield
     finally:
@@ -80,6 +80,12 @@ def prepare(*parts: Any) -> None:
     """Compiles what is missing of the kernels that these functions, classes and objects declare."""
     resources, expected = _expected.get()
     compile_missing(find_kernels([*parts, *expected]), lambda: _count_processes(resources or Resources.of()))
+
+
+def require(*parts: Any) -> None:
+    """Raises `NotCompiled` now, if a later `prepare` of these parts would."""
+    if _refusing.get():
+        prepare(*parts)
 
 
 def prepare_early(*parts: Any) -> None:

@@ -34,27 +34,31 @@ class Deferred(Generic[Thing]):
 
     def __init__(self, build: Callable[[], Thing]) -> None:
         self.built: Thing | None = None
+        self._missing: set[Kernel] = set()
         self._build, self._calls, self._next_attempt = build, 0, 0
 
     def poll(self, items: int) -> Thing | None:
         """The thing, if it can be had without compiling. Otherwise the caller does its `items` the slower way."""
-        is_first = not self._next_attempt
         self._calls += 1 + items // _ITEMS_PER_CALL
-        if self._calls >= self._next_attempt:
-            self._next_attempt = self._calls + CALLS_PER_ATTEMPT
-            try:
-                with refusing_to_compile():
-                    self.built = self._build()
-            except NotCompiled as missing:
-                if not is_first:
-                    _compile_in_background(set(missing.args))
-            for process in _processes:
-                process.poll()  # Collects one that has ended.
+        if self._calls < self._next_attempt:
+            return self.built
+        is_first = not self._next_attempt
+        self._missing = {kernel for kernel in self._missing if not kernel.find(kernel.signature or ())}
+        try:
+            with refusing_to_compile():
+                self.built = self.built if self._missing else self._build()
+        except NotCompiled as missing:
+            self._missing = set(missing.args)
+        self._next_attempt = self._calls + CALLS_PER_ATTEMPT  # Only now, so that other threads share a first build.
+        if not is_first:
+            _compile_in_background(self._missing)
         return self.built
 
 
 def _compile_in_background(kernels: set[Kernel]) -> None:
     """Each kernel is tried once. If that fails, the slower way stays."""
+    for process in _processes:
+        process.poll()  # Collects one that has ended.
     if (new := kernels - _requested) and runs_python() and not is_plain():
         _requested.update(new)
         with suppress(OSError):

@@ -39,7 +39,7 @@ class Call:
 
 
 @operation
-def _enter(builder: Any, frame: Any) -> Any:
+def enter(builder: Any, frame: Any) -> Any:
     """Gives the status, which is 0 unless a bounds check failed."""
     word = ir.IntType(8 * WORD)
     entry = ir.FunctionType(ir.IntType(32), [word.as_pointer()]).as_pointer()
@@ -50,4 +50,4 @@ def _enter(builder: Any, frame: Any) -> Any:
 @inline
 def run_call(frame: Int64s) -> bool:
     """Runs a `Call` whose kernel returns a `bool`. False too if it cannot run, so that Python does that work."""
-    return len(frame) > 0 and _enter(frame) == 0 and load64(frame, WORD) & 1 == 1
+    return len(frame) > 0 and enter(frame) == 0 and load64(frame, WORD) & 1 == 1

@@ -21,6 +21,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cached_property, partial, update_wrapper
 from types import FunctionType, MethodType
 from typing import Any, TypeVar, cast
@@ -37,6 +38,7 @@ PHASE = "compiling kernels"
 PLAIN_SWITCH = "TOKENMILL_PLAIN_NUMBA"
 
 preparing = threading.RLock()  # Held, inside `delaying_forks`, to compile or load.
+recorded = ContextVar[list[tuple[Any, ...]] | None]("recorded", default=None)  # See `replay.py`.
 _plain = os.environ.get(PLAIN_SWITCH, "0") not in ("", "0")
 
 
@@ -55,6 +57,9 @@ class Kernel(Source):
         return declared_signature(self.function)
 
     def __call__(self, *arguments: Any) -> Any:
+        if (calls := recorded.get()) is not None:
+            calls.append((self, *arguments))
+            return 0
         words: list[float] = []
         given = flatten(arguments, words)
         if routine := self._routines.get(given):

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.jit import replay
 from tokenmill.jit.intrinsics import BLOCK, bytes_equal, clear_lowest, load8, low_bits, lowest_bit, read_ahead
-from tokenmill.jit.kernels import inline, kernel, subroutine
+from tokenmill.jit.kernels import inline, kernel, only_for, subroutine
+from tokenmill.jit.replay import replayable
 from tokenmill.pretokenize import unicode
 from tokenmill.pretokenize.normalize import WHITESPACE, strip_back, strip_forward
 from tokenmill.pretokenize.sections import NO_TOKEN, Sections, Words
@@ -18,6 +20,7 @@ from tokenmill.types import Bytes, Int32s, Int64s
 _SINGLE_WORD, _LSTRIP, _RSTRIP, _STAYS_TEXT = 1, 2, 4, 8
 _WORD_CHARACTER = WHITESPACE + 1
 _ROOT = 0
+_SPARE_SECTIONS = 4
 _BEGIN, _END, _FOLLOWER, _FIELDS = range(4)
 
 
@@ -33,6 +36,7 @@ class _Tokens(NamedTuple):
     classes: Bytes  # By code point; empty unless a flag needs them.
 
 
+@replayable
 class AddedTokens:
     """A step that cuts added tokens out of sections. A special token that stays text is counted instead."""
 
@@ -61,7 +65,7 @@ class AddedTokens:
         self._tokens = _Tokens(first_bytes, columns, width, children, ids, flags, classes)
 
     def __call__(self, words: Words) -> Words:
-        return Words.whole(self.cut(words.sections))
+        return Words.whole(self._record_cut(words.sections) if replay.is_recording() else self.cut(words.sections))
 
     def cut(self, sections: Sections) -> Sections:
         firsts, as_text = np.empty((2, len(sections.begins) + 1), np.int64)
@@ -81,6 +85,31 @@ class AddedTokens:
             documents=firsts[sections.documents],
             special_spellings=sections.special_spellings + np.diff(as_text[sections.documents]),
         )
+
+    def _record_cut(self, sections: Sections) -> Sections:
+        """A recording has one document, and a fixed number of sections. Those that a text does not need are empty."""
+        firsts, as_text = np.empty((2, len(sections.begins) + 1), np.int64)
+        count = len(sections.begins) + _SPARE_SECTIONS + sections.size // BLOCK
+        rows, (begins, ends, followers) = np.empty(count * _FIELDS, np.int64), np.full((_FIELDS, count), sections.size)
+        _cut(self._tokens, sections.text, sections.begins, sections.ends, sections.followers, rows, firsts, as_text)
+        fill_sections(rows, firsts[-1:], begins, ends, followers)
+        replay.expect(0)
+        return replace(sections, begins=begins, ends=ends, followers=followers, documents=np.array([0, count]))
+
+
+@only_for(replay.Recording)
+@kernel
+def fill_sections(rows: Int64s, count: Int64s, begins: Int64s, ends: Int64s, followers: Int64s) -> int:
+    """Copies `count[0]` of `_cut`'s rows to the columns, and adds empty sections. Returns how many do not fit."""
+    for section in range(len(begins)):
+        if section < count[0]:
+            row = section * _FIELDS
+            begins[section], ends[section] = rows[row + _BEGIN], rows[row + _END]
+            followers[section] = rows[row + _FOLLOWER]
+        else:
+            begins[section] = ends[section] = ends[section - 1]
+            followers[section] = NO_TOKEN
+    return int(max(count[0] - len(begins), 0))
 
 
 def _pack_flags(token: AddedToken, parse_special: bool) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.jit import replay
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_above,
@@ -18,6 +19,7 @@ from tokenmill.jit.intrinsics import (
     unsigned,
 )
 from tokenmill.jit.kernels import inline, kernel, only_for
+from tokenmill.jit.replay import replayable
 from tokenmill.pretokenize import unicode
 from tokenmill.pretokenize.sections import Sections, Words
 from tokenmill.text.bits import after, mask_continuations, mask_multibyte_leads, new_bits
@@ -52,7 +54,7 @@ class Classifier:
 
     def planes(self, sections: Sections) -> Planes:
         blocks = sections.size // BLOCK + 2
-        planes = Planes(np.zeros(self._count * blocks, np.int64), blocks)
+        planes = Planes(replay.zeros(self._count * blocks), blocks)
         _classify(sections.text, sections.size, self._passes, self._table, self._only_bytes, planes)
         return planes
 
@@ -68,6 +70,7 @@ def _plan_passes(number: int, ranges: unicode.Ranges, limit: int) -> list[tuple[
     return [(number, *tests[at], *tests[min(at + 1, len(tests) - 1)]) for at in range(0, len(tests), 2)]
 
 
+@replayable
 class SplitAtClasses:
     """A step that splits where characters of some classes stand, each with a behaviour of the library's."""
 
@@ -77,9 +80,9 @@ class SplitAtClasses:
         self._bytewise = bytewise
 
     def __call__(self, words: Words) -> Words:
-        sections, starts, gaps = words.sections, words.starts.copy(), words.gaps
+        sections, starts, gaps = words.sections, replay.copy(words.starts), words.gaps
         if _REMOVED in self._behaviors:
-            gaps = gaps.copy() if len(gaps) else new_bits(sections.size)
+            gaps = replay.copy(gaps) if len(gaps) else new_bits(sections.size)
         planes = self._classifier.planes(sections)
         for number, behavior in enumerate(self._behaviors, 1):
             _split_at_class(sections.text, planes, number, behavior, self._bytewise, starts, gaps)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.jit import replay
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_between,
@@ -17,13 +18,14 @@ from tokenmill.jit.intrinsics import (
     unsigned,
 )
 from tokenmill.jit.kernels import inline, kernel, only_for, subroutine, uses
+from tokenmill.jit.replay import replayable
 from tokenmill.pretokenize import unicode
-from tokenmill.pretokenize.sections import Sections, Words
+from tokenmill.pretokenize.sections import Sections, Words, new_text
 from tokenmill.spec.library import DAMAGED, explaining_panics
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Step
 from tokenmill.text.bits import mask_continuations, new_bits, set_bit
-from tokenmill.text.strings import Strings, character_start, padded, read_character
+from tokenmill.text.strings import Strings, character_start, read_character
 from tokenmill.text.word_cache import WordCache
 from tokenmill.text.word_groups import WordLayout
 from tokenmill.types import Bits, Bytes, Int64s
@@ -67,6 +69,7 @@ def _classify_code_points(normalizer: Step) -> Bytes:
     return unicode.build_table(combining, plain + ((0, _ASCII),) * (normalizer.name in _KEEP_CONTROLS))
 
 
+@replayable
 @uses(WordCache)
 class LocalNormalizer:
     """NFC and its kin, Lowercase, BertNormalizer, Precompiled and so on.
@@ -89,10 +92,12 @@ class LocalNormalizer:
     def __call__(self, words: Words) -> Words:
         sections = words.sections
         runs, starts = _list_units(sections, self._kinds)
+        replay.expect(0)  # All of the text is plain.
         if not len(runs.begins) and self._keeps_plain:
             return words
-        normal = self._cache.translate(WordLayout(sections.text, runs.begins, runs.ends, starts, np.empty(0, np.int64)))
-        result = Strings(padded(sections.size + normal.size), np.zeros(len(sections.begins) + 1, np.int64))
+        units = WordLayout(sections.text, runs.begins, runs.ends, starts, np.empty(0, np.int64))
+        normal = self._cache.translate(units) if len(runs.begins) else Strings.of([])
+        result = new_text(sections, sections.size + normal.size)
         table = self._plain[:0] if self._keeps_plain else self._plain
         whole = _Runs(sections.begins, sections.ends)
         _assemble(sections.text, whole, runs, table, normal.text, normal.offsets, result.text, result.offsets)
@@ -212,6 +217,7 @@ def _copy_plain(text: Bytes, begin: int, end: int, table: Bytes, target: Bytes, 
     return size + end - begin
 
 
+@replayable
 class Strip:
     growth = 1
 
@@ -221,7 +227,7 @@ class Strip:
 
     def __call__(self, words: Words) -> Words:
         sections = words.sections
-        begins, ends, count = sections.begins.copy(), sections.ends.copy(), len(sections.begins)
+        begins, ends, count = replay.copy(sections.begins), replay.copy(sections.ends), len(sections.begins)
         first_left = int(sections.continued) if self._left else count
         stop_right = count - sections.continues if self._right else 0
         _strip(self._classes, sections.text, begins, ends, first_left, stop_right)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.jit import replay
 from tokenmill.jit.calls import Call
 from tokenmill.jit.intrinsics import (
     BLOCK,
@@ -17,8 +18,9 @@ from tokenmill.jit.intrinsics import (
     store64,
 )
 from tokenmill.jit.kernels import inline, kernel, only_for
+from tokenmill.jit.replay import replayable
 from tokenmill.pretokenize import unicode
-from tokenmill.pretokenize.sections import Words
+from tokenmill.pretokenize.sections import Words, new_text
 from tokenmill.spec.steps import AS_IS, BYTE_CHARACTERS, BYTE_LEVEL, ByteMap
 from tokenmill.text.bits import find_next_bit, has_bit, new_bits, set_bit
 from tokenmill.text.hashing import same_bytes
@@ -41,6 +43,7 @@ class _Rules(NamedTuple):
     prefixed: int
 
 
+@replayable
 class Rewrite:
     def __init__(self, *, pattern: bytes = b"", content: bytes = b"", prefix: bytes = b"", on: int = NO_WORD) -> None:
         pattern = pattern or _NEVER_IN_TEXT
@@ -54,10 +57,13 @@ class Rewrite:
         """Gaps are left out of the new text."""
         sections = words.sections
         word_count = int(np.bitwise_count(words.starts.view(np.uint64)).sum())
+        if is_recorded := replay.is_recording():  # Only a normalizer gives EVERY_WORD, while each section is one.
+            word_count = sections.size if self._rules.prefixed == BARE_WORDS else len(sections.begins)
         capacity = sections.size * self.growth + word_count * self._prefix_bytes
-        text, starts, offsets = padded(capacity), new_bits(capacity), np.zeros(len(sections.begins) + 1, np.int64)
-        size = _rewrite(self._rules, words.layout, sections.leading, sections.continued, text, starts, offsets)
-        return Words(sections.rewritten(Strings(text, offsets)), starts[: size // BLOCK + 2], np.empty(0, np.int64))
+        new, starts = new_text(sections, capacity), new_bits(capacity)
+        size = _rewrite(self._rules, words.layout, sections.leading, sections.continued, new.text, starts, new.offsets)
+        starts = starts if is_recorded else starts[: size // BLOCK + 2]
+        return Words(sections.rewritten(new), starts, np.empty(0, np.int64))
 
 
 @only_for(Rewrite)

@@ -7,11 +7,12 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from tokenmill.jit import replay
 from tokenmill.jit.intrinsics import BLOCK
 from tokenmill.jit.kernels import kernel
 from tokenmill.text.batch import Batch
 from tokenmill.text.bits import new_bits, set_bit
-from tokenmill.text.strings import Strings
+from tokenmill.text.strings import Strings, padded
 from tokenmill.text.word_groups import WordLayout
 from tokenmill.types import Bits, Bytes, Int64s
 
@@ -55,6 +56,8 @@ class Sections:
 
     def rewritten(self, strings: Strings) -> "Sections":
         """The same sections with new contents."""
+        if replay.is_recording():
+            replay.clear_past(strings.text, strings.offsets[-1:])
         return replace(self, text=strings.text, begins=strings.offsets[:-1], ends=strings.offsets[1:])
 
     def narrowed(self, begin: int, end: int) -> "Sections":
@@ -132,6 +135,13 @@ class Words:
             items += [text[begin:end] for begin, end in pairwise(offsets[first : stop + 1])]
             items += [] if follower == NO_TOKEN else [follower]
         return items
+
+
+def new_text(sections: Sections, capacity: int) -> Strings:
+    """Room for a kernel to write the sections anew. Until it has, they fill that room, as a recording needs."""
+    offsets = np.zeros(len(sections.begins) + 1, np.int64)
+    offsets[1:] = capacity
+    return Strings(padded(capacity), offsets)
 
 
 CompiledStep = Callable[[Words], Words]  # Until the first splitter, each section is one word.

@@ -1,7 +1,6 @@
 """Bitmaps with one bit for each byte of a text. Examples show the lowest bit first, in the order of the text."""
 
-import numpy as np
-
+from tokenmill.jit import replay
 from tokenmill.jit.intrinsics import BLOCK, bytes_between, low_bits, lowest_bit, shift_right, unsigned, wrapping_add
 from tokenmill.jit.kernels import inline
 from tokenmill.types import Bits, Bytes
@@ -9,7 +8,7 @@ from tokenmill.types import Bits, Bytes
 
 def new_bits(size: int) -> Bits:
     """Zeros for positions 0 to `size`, and one more block to look ahead into."""
-    return np.zeros(size // BLOCK + 2, np.int64)
+    return replay.zeros(size // BLOCK + 2)
 
 
 @inline

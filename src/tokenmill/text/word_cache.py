@@ -117,7 +117,7 @@ class WordCache:
         separators = separators or Strings(padded(0), np.zeros(sections + 2, np.int64))
         size = words.ends.item(-1) if sections else 0
         if self._bind and self.table.size < min(size // 2, _PLANNED_SLOTS, self._max_slots):
-            self._replace_table(self.table, min(1 << (size // 2).bit_length(), _PLANNED_SLOTS))
+            self.replace_table(self.table, min(1 << (size // 2).bit_length(), _PLANNED_SLOTS))
         try:
             scratch, translator = self._idle.pop()
         except IndexError:
@@ -132,7 +132,7 @@ class WordCache:
                 while not _finish_round(table, scratch, words.text, *found, result, offsets):
                     result = _enlarge(result, scratch, size)
             if table.is_full:
-                self._replace_table(table)
+                self.replace_table(table)
         self._idle.append((scratch, translator))
         return Strings(result, offsets)
 
@@ -156,7 +156,7 @@ class WordCache:
         )
         return scratch, translator
 
-    def _replace_table(self, old: Table, slots: int | None = None) -> None:
+    def replace_table(self, old: Table, slots: int | None = None) -> None:
         if not self._replacing.acquire(blocking=False):
             return
         try:

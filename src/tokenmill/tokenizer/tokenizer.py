@@ -6,37 +6,36 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from tokenmill.encode.framing import Framing, Parsed, ParseSpecial, apply_parse_special, check_parse_special
-from tokenmill.encode.short import MAX_CHARACTERS, ShortEncoder
 from tokenmill.errors import TokenmillError, UsageError, local_path
-from tokenmill.execution.compiling import prepare
+from tokenmill.execution.compiling import expecting, prepare, require
 from tokenmill.execution.deferring import Deferred
 from tokenmill.execution.resources import BATCH_BYTES, Resources
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.forks import delaying_forks
 from tokenmill.spec.definition import Config, Definition
 from tokenmill.spec.library import is_failure
-from tokenmill.spec.models import BYTE_TOKENS, Bpe, Model, Unigram
+from tokenmill.spec.models import Unigram
 from tokenmill.spec.spec import Spec
 from tokenmill.tokenizer.folder import render_folder, write_folder
 from tokenmill.tokenizer.loading import read_tokenizer
+from tokenmill.tokenizer.reference import Reference, build_span_tokenizer
 from tokenmill.types import Array, Int32s, Json
 
 if TYPE_CHECKING:
     from tokenmill.encode.decoder import Decoder
     from tokenmill.encode.encoder import Encoder
+    from tokenmill.encode.lines import LineEncoder
     from tokenmill.text.batch import Batch, Chunk
-
-_NEVER_IN_TEXT = "\U0010ffff\ufffe" * 4  # Two code points that Unicode reserves for a program's own use.
 
 Thing = TypeVar("Thing")
 
+MAX_UNWAITED = 1 << 16  # For a longer text, `encode` waits until the kernels are compiled.
 _MAX_CHOICES = 4  # Of `parse_special`, whose encoders are kept. Each may take a hundred megabytes.
 
 
@@ -121,8 +120,14 @@ class Tokenizer:
         if not isinstance(text, str):
             raise UsageError(f"encode takes one str, not {type(text).__name__}; for many texts, use encode_batch")
         parsed = parse_special if parse_special is False or parse_special is True else self._parsed(parse_special)
-        if len(text) <= MAX_CHARACTERS and (ids := self._encoders.short_encoder(parsed).encode(text)) is not None:
-            return ids
+        if len(text) <= MAX_UNWAITED:
+            lines = self._encoders.lines.get(parsed) or self._encoders.poll_lines(parsed, len(text))
+            try:
+                ids = lines.encode(text.encode()) if lines else self._encoders.reference(parsed).encode(text)
+            except UnicodeEncodeError:  # The long way says where.
+                ids = None
+            if ids is not None:
+                return ids
         with delaying_forks():
             return _encode_all(self._encoders.encoder(parsed), [text])[0]
 
@@ -140,17 +145,17 @@ class Tokenizer:
         if not isinstance(text, str):
             raise UsageError(f"offsets takes one str, not {type(text).__name__}")
         parsed, engines = self._parsed(parse_special), self._encoders
-        short_encoder = engines.short_encoder(parsed)
+        reference = engines.reference(parsed)
         try:
             encoding = engines.library().encode(text, add_special_tokens=False)
-            if not short_encoder.agrees_with(encoding):
+            if not reference.agrees_with(encoding):
                 encoding = engines.library_parsing(parsed).encode(text, add_special_tokens=False)
         except BaseException as error:
             if not is_failure(error):
                 raise
             self.encode(text, parse_special=parsed)  # If that fails too, it says why.
             raise TokenmillError(f"the tokenizers library finds no offsets for this text: {error}") from error
-        if not short_encoder.trusts_library and encoding.ids != self.encode(text, parse_special=parsed).tolist():
+        if not reference.is_exact and encoding.ids != self.encode(text, parse_special=parsed).tolist():
             if rules := self._definition.spec.sentencepiece:
                 raise TokenmillError(
                     f"the tokenizers library finds no offsets for {rules.describe()}; use sentencepiece"
@@ -277,8 +282,8 @@ class _LazyEncoders:
     def __init__(self, definition: Definition) -> None:
         self._spec, self._config = definition.spec, definition.config
         self._lock = threading.RLock()
-        self._short: dict[Parsed, ShortEncoder] = {}
-        self._built: dict[str, dict[Parsed, Any]] = {"short": self._short}
+        self.lines: dict[Parsed, LineEncoder] = {}
+        self._built: dict[str, dict[Parsed, Any]] = {"lines": self.lines}
         self.decoder = Deferred(lambda: self._once("decoder", self._build_decoder))
 
     def _build_decoder(self) -> "Decoder | None":
@@ -292,28 +297,36 @@ class _LazyEncoders:
         return build_decoder(spec.decoder, tokens, spec.specials)
 
     def encoder(self, parsed: Parsed) -> "Encoder":
-        def build() -> "Encoder":
+        return self._line_encoder(parsed).encoder
+
+    def poll_lines(self, parsed: Parsed, characters: int) -> "LineEncoder | None":
+        """None while its kernels are not compiled."""
+        deferred = self._once("deferred", lambda: Deferred(lambda: bool(self._line_encoder(parsed))), parsed)
+        return self._line_encoder(parsed) if deferred.poll(characters) else None
+
+    def _line_encoder(self, parsed: Parsed) -> "LineEncoder":
+        def build() -> "LineEncoder":
             from tokenmill.encode.encoder import Encoder
+            from tokenmill.encode.lines import LineEncoder
 
-            return Encoder(self._spec, parse_special=parsed, dtype=np.int32)
+            require(LineEncoder)  # Before the pipeline is built, which may have to learn Unicode tables.
+            with expecting(None, LineEncoder):
+                return LineEncoder(Encoder(self._spec, parse_special=parsed, dtype=np.int32))
 
-        return self._once("encoder", build, parsed)
+        return self._once("lines", build, parsed)
 
-    def short_encoder(self, parsed: Parsed) -> ShortEncoder:
-        """A microsecond counts here, hence the shortcut."""
-        return self._short.get(parsed) or self._new_short_encoder(parsed)
+    def reference(self, parsed: Parsed) -> Reference:
+        def build() -> Reference:
+            return Reference(apply_parse_special(self._spec, parsed), self.library())
 
-    def _new_short_encoder(self, parsed: Parsed) -> ShortEncoder:
-        return self._once(
-            "short", lambda: ShortEncoder(apply_parse_special(self._spec, parsed), self.library()), parsed
-        )
+        return self._once("reference", build, parsed)
 
     def library(self) -> Any:
         return self._once("library", self._spec.in_library)
 
     def library_parsing(self, parsed: Parsed) -> Any:
         """One that parses only these special tokens, for its spans."""
-        return self._once("spans", lambda: _build_span_tokenizer(apply_parse_special(self._spec, parsed)), parsed)
+        return self._once("spans", lambda: build_span_tokenizer(apply_parse_special(self._spec, parsed)), parsed)
 
     def roles(self) -> dict[str, int | None]:
         """The ids of "bos", "eos" and "pad". The post-processor's word counts first, as it does in `tokenize`."""
@@ -358,33 +371,3 @@ class _LazyEncoders:
                     del built[next(iter(built))]
             thing = built[parsed]
         return thing
-
-
-def _build_span_tokenizer(spec: Spec) -> Any:
-    """A library tokenizer that leaves special tokens as text as tokenmill does. Its spans are right, its ids are not.
-
-    The library's own switch stops it from cutting a special token out. But its model may then find the same token in
-    its vocabulary, as T5's finds `</s>`. So the model's copy gets another name.
-    """
-    tokenizer = replace(spec, model=_hide_tokens(spec.model, set(spec.specials))).in_library()
-    tokenizer.encode_special_tokens = True
-    return tokenizer
-
-
-def _hide_tokens(model: Model, hidden: set[str]) -> Model:
-    if model.byte_fallback:
-        hidden = hidden - set(BYTE_TOKENS)
-    elif isinstance(model, Bpe) and not model.unk_token:  # Nothing else could stand for such a character.
-        hidden = {token for token in hidden if len(token) > 1}
-
-    def renamed(token: Any) -> Any:
-        return _NEVER_IN_TEXT + token if token in hidden else token
-
-    if isinstance(model, Unigram):
-        return replace(model, vocab=[(renamed(piece), score) for piece, score in model.vocab])
-    changes = {"vocab": {renamed(token): index for token, index in model.vocab.items()}}
-    changes["unk_token"] = renamed(model.unk_token)
-    if isinstance(model, Bpe):
-        join = model.affixes.join
-        model = replace(model, merges=[pair for pair in model.merges if hidden.isdisjoint([*pair, join(*pair)])])
-    return type(model)(**vars(model) | changes)

@@ -13,6 +13,7 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.errors import TextError, TokenmillError
+from tokenmill.jit import replay
 from tokenmill.jit.calls import Call
 from tokenmill.jit.intrinsics import BLOCK, load8, load64, unsigned
 from tokenmill.jit.kernels import kernel, uses
@@ -200,8 +201,9 @@ def add_safe_cuts(pipeline: Pipeline, joinable_pairs: set[tuple[str, str]], sure
     if pipeline.byte_map != BYTE_LEVEL:
         cuts[0x80:0xC0] = False  # Never inside a character.
 
+    @replay.replayable
     def cut(words: Words) -> Words:
-        starts = words.starts.copy()
+        starts = replay.copy(words.starts)
         _cut(words.sections.text, words.sections.size, cuts.ravel(), pipeline.splits, starts)
         return replace(words, starts=starts)
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
+from tokenmill.jit import replay
 from tokenmill.jit.intrinsics import BLOCK, clear_lowest, count_bits, load8, lowest_bit, shift_right, unsigned
 from tokenmill.jit.kernels import inline, kernel, operation, subroutine
 from tokenmill.pretokenize.classes import Classifier, Planes, get_plane, is_in_class
@@ -70,7 +71,7 @@ class Matcher:
 
     def find(self, words: Words) -> Matches:
         text, (backward, forward), tiles = self._text(words), self._automata, words.sections.size // TILE + 1
-        found = np.zeros((len(Matches._fields), tiles * TILE // BLOCK + 1), np.int64)
+        found = replay.zeros(len(Matches._fields) * (tiles * TILE // BLOCK + 1)).reshape(len(Matches._fields), -1)
         futures = np.empty(tiles * TILE, np.uint16)
         live = self._live.planes(words.sections) if self._live else None
         if live and _estimate_run_cost(live, self._shortest) < text.size:

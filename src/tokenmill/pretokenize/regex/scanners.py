@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tokenmill.jit import replay
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_between,
@@ -13,6 +14,7 @@ from tokenmill.jit.intrinsics import (
     shift_right,
 )
 from tokenmill.jit.kernels import inline, kernel, only_for
+from tokenmill.jit.replay import replayable
 from tokenmill.pretokenize.classes import Classifier, Planes, get_plane, is_in_class
 from tokenmill.pretokenize.regex.masks import (
     APOSTROPHE,
@@ -39,20 +41,23 @@ _LAST_ASCII = 0x7F
 _ONLY_CLASS = 1
 
 
+@replayable
 def split_gpt2(classifier: Classifier, words: Words) -> Words:
     """The classes are letters, numbers and whitespace."""
-    text, starts = words.sections.text, words.starts.copy()
+    text, starts = words.sections.text, replay.copy(words.starts)
     _scan_gpt2(text, words.sections.size, classifier.planes(words.sections), words.starts, starts)
     return replace(words, starts=starts)
 
 
+@replayable
 def split_llama3(classifier: Classifier, most_digits: int, words: Words) -> Words:
     """The classes are letters, numbers and whitespace."""
-    text, starts = words.sections.text, words.starts.copy()
+    text, starts = words.sections.text, replay.copy(words.starts)
     _scan_llama3(text, words.sections.size, classifier.planes(words.sections), words.starts, most_digits, starts)
     return replace(words, starts=starts)
 
 
+@replayable
 def split_cased(classifier: Classifier, most_digits: int, contractions: bool, words: Words) -> Words:
     """For o200k and Tekken, which split words by case.
 
@@ -61,28 +66,31 @@ def split_cased(classifier: Classifier, most_digits: int, contractions: bool, wo
 
     The classes are letters without case, numbers, whitespace, upper case, lower case and marks.
     """
-    starts, planes = words.starts.copy(), classifier.planes(words.sections)
+    starts, planes = replay.copy(words.starts), classifier.planes(words.sections)
     _scan_cased(words.sections.text, planes, words.starts, most_digits, contractions, starts)
     return replace(words, starts=starts)
 
 
+@replayable
 def split_deepseek(classifier: Classifier, words: Words) -> Words:
     """The classes are letters, symbols and whitespace."""
-    starts = words.starts.copy()
+    starts = replay.copy(words.starts)
     _scan_deepseek(words.sections.text, classifier.planes(words.sections), words.starts, starts)
     return replace(words, starts=starts)
 
 
+@replayable
 def split_groups(classifier: Classifier, most_digits: int, words: Words) -> Words:
     """The one class is the digits."""
-    starts = words.starts.copy()
+    starts = replay.copy(words.starts)
     _scan_groups(words.sections.text, classifier.planes(words.sections), words.starts, most_digits, starts)
     return replace(words, starts=starts)
 
 
+@replayable
 def split_spaced(classifier: Classifier, words: Words) -> Words:
     """The one class is what words are made of."""
-    starts = words.starts.copy()
+    starts = replay.copy(words.starts)
     _scan_spaced(words.sections.text, classifier.planes(words.sections), words.starts, starts)
     return replace(words, starts=starts)
 

@@ -7,6 +7,7 @@ from math import ceil
 
 import numpy as np
 
+from tokenmill.jit import replay
 from tokenmill.jit.intrinsics import (
     BLOCK,
     bytes_equal,
@@ -18,15 +19,16 @@ from tokenmill.jit.intrinsics import (
     unsigned,
 )
 from tokenmill.jit.kernels import inline, kernel, only_for, uses
+from tokenmill.jit.replay import is_recording, replayable
 from tokenmill.pretokenize import unicode
 from tokenmill.pretokenize.classes import Classifier, SplitAtClasses
 from tokenmill.pretokenize.regex.families import find_scanner
 from tokenmill.pretokenize.regex.matcher import Matcher, Matches
 from tokenmill.pretokenize.regex.syntax import Chars, Choice, Node, Repeat, Series, find_min_length
-from tokenmill.pretokenize.sections import CUT_PUNCTUATION, CUT_WHITESPACE, CompiledStep, Sections, Words
+from tokenmill.pretokenize.sections import CUT_PUNCTUATION, CUT_WHITESPACE, CompiledStep, Sections, Words, new_text
 from tokenmill.text.bits import after, before, clear_bit, has_bit, set_bit
 from tokenmill.text.hashing import same_bytes
-from tokenmill.text.strings import Strings, padded
+from tokenmill.text.strings import Strings
 from tokenmill.types import Bits, Bytes, Int64s
 
 _FIXED_WORD = re.compile(f"(?:(?![{re.escape(CUT_PUNCTUATION)}])[!-~])+")  # Visible ASCII that spans no cut candidate.
@@ -57,9 +59,10 @@ class SplitAtMatches:
         to_previous, to_next = behavior == "MergedWithPrevious", behavior == "MergedWithNext"
         into_match, out_of_match = (to_next, to_previous) if invert else (to_previous, to_next)
         self._joins = into_match, behavior == "Contiguous", out_of_match
+        self.is_replayable = not self._removes
 
     def __call__(self, words: Words) -> Words:
-        found, starts, gaps = self._matcher.find(words), words.starts.copy(), words.gaps
+        found, starts, gaps = self._matcher.find(words), replay.copy(words.starts), words.gaps
         _start_words(found, *self._joins, starts)
         if self._removes:
             removed = ~found.inside if self._invert else found.inside
@@ -70,6 +73,7 @@ class SplitAtMatches:
         return self(words).narrowed(*self._matcher.find_stable_span(words))
 
 
+@replayable
 @uses(Matcher, Classifier)
 class ReplaceMatches:
     def __init__(self, tree: Node, content: str) -> None:
@@ -93,7 +97,7 @@ class ReplaceMatches:
         if length == 1:
             _drop_no_op_matches(sections.text, sections.size, int(content[0]), found)
         count = int(np.bitwise_count(found.begins.view(np.uint64)).sum()) + len(sections.begins)
-        result = Strings(padded(sections.size + count * length), np.zeros(len(sections.begins) + 1, np.int64))
+        result = new_text(sections, sections.size * self.growth if is_recording() else sections.size + count * length)
         _replace(sections.text, sections.begins, sections.ends, found, content, length, result.text, result.offsets)
         return Words.whole(sections.rewritten(result))
 
@@ -101,7 +105,7 @@ class ReplaceMatches:
 def _find_class_runs(classifier: Classifier, words: Words) -> Matches:
     r"""The matches of a pattern such as `\s+`, which need no automaton."""
     planes = classifier.planes(words.sections)
-    found = Matches(np.zeros_like(words.starts), planes.masks[planes.blocks :], np.zeros_like(words.starts))
+    found = Matches(replay.zeros(len(words.starts)), planes.masks[planes.blocks :], np.zeros_like(words.starts))
     _begin_runs(words.starts, found)
     return found
 
@@ -234,6 +238,7 @@ def _get_character(node: Node) -> str:
     return " "
 
 
+@replayable
 @uses(SplitAtClasses)
 class _WithFixedWords:
     def __init__(self, by_class: CompiledStep, fixed: list[str]) -> None:
