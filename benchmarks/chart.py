@@ -11,10 +11,10 @@ HEADLINES = {
     "Train GPT-2-style BPE, code": ("train-gpt2-code", 0),
     "Train WordPiece, prose": ("train-wordpiece", 0),
     "Train parity BPE, 26 languages": ("parity", 0),
-    "Tokenize code, Llama 3": ("models-llama3", 1),
-    "Tokenize code, Tekken": ("models-tekken", 1),
-    "Tokenize code, Mistral": ("tokenize-code-mistral", 0),
-    "Tokenize code, GPT-2": ("tokenize-code-gpt2", 0),
+    "Tokenize code, Llama 3": ("tokenize-llama3", 3),
+    "Tokenize code, Tekken": ("tokenize-tekken", 3),
+    "Tokenize code, Mistral": ("tokenize-mistral", 0),
+    "Tokenize code, GPT-2": ("tokenize-gpt2", 0),
 }
 WIDTH, TOP, ROW_HEIGHT = 840, 66, 44
 BARS_LEFT, BARS_WIDTH, BAR_HEIGHT = 250, 340, 14

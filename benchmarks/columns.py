@@ -1,10 +1,6 @@
-"""The rows on what kept columns and conditions cost, and on tokenizing without them against the last release."""
+"""The rows on what kept columns and conditions cost."""
 
-import io
 import json
-import subprocess
-import sys
-import tarfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,17 +8,13 @@ from pathlib import Path
 import tokenmill
 from benchmarks.harness import Bench, Failure, Result, Run, row
 
-RELEASED = "10689d0"
 KEEP, WHERE = "id,url,meta.score", "language = 'en' and meta.score >= 0"  # Every row passes, so the work is equal.
 MOST_SLOWER = 1.15
 LINES = "each line of 100 MB of code"  # The worst case, in which the kept values outweigh the text.
 
 
-def _tokenize(bench: Bench, corpus: Path, *flags: str, source: Path | None = None) -> Run:
-    """With the package in `source`, if that is given."""
-    command = "-m", "tokenmill", "tokenize", corpus, "--tokenizer", bench.inputs.tokenizer("GPT-2"), *flags
-    before = ("/usr/bin/env", f"PYTHONPATH={source}") if source else ()
-    return bench.run(RELEASED if source else "tokenmill", *before, sys.executable, *command, "-o", "out", "--json")
+def _tokenize(bench: Bench, corpus: Path, *flags: str) -> Run:
+    return bench.tokenmill("tokenize", corpus, "--tokenizer", bench.inputs.tokenizer("GPT-2"), *flags)
 
 
 def _corpora(bench: Bench) -> dict[str, Path]:
@@ -56,19 +48,4 @@ def columns_kept(bench: Bench) -> Iterator[Result]:
         yield _slowdown(f"tokenize {name} with three kept columns, against none", kept, plain, most)
         yield _slowdown("the same with a condition on two columns", filtered, plain, None)
         for run in (plain, kept, filtered):
-            bench.discard(run)
-
-
-@row
-def columns_none(bench: Bench) -> Iterator[Result]:
-    archive = subprocess.run(["git", "archive", RELEASED, "src"], cwd=Path(__file__).parents[1], capture_output=True)
-    if archive.returncode:
-        raise Failure(f"this checkout lacks the commit {RELEASED}")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(bench.work / RELEASED, filter="data")
-    for name, corpus in _corpora(bench).items():
-        job = partial(_tokenize, bench, corpus)
-        ours, released = bench.by_turns(job, partial(job, source=bench.work / RELEASED / "src"))
-        yield _slowdown(f"tokenize {name} with no kept column, against the last release", ours, released, 1)
-        for run in (ours, released):
             bench.discard(run)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.checks import require_exact, same_ids
 from benchmarks.harness import GB, Bench, Entrants, Failure, Result, Run, row, speedup
-from benchmarks.inputs import MB
+from benchmarks.inputs import FORMS, MB
 from benchmarks.peers import documents_of
 
 ENCODERS = {
@@ -16,6 +16,8 @@ ENCODERS = {
     "tokenizers 1.0": "encode_tokenizers",
     "tokie": "encode_tokie",
 }
+NAMES = {"qwen3.5": "Qwen 3.5", "deepseek-v3": "DeepSeek"}
+FILES_PER_CALL = 3  # Of 20 MB each. With 2 or 6, gigatoken is as fast.
 NOISE = 1.25  # A ratio can move by this much from run to run.
 AS_PEERS_DO = ("--parse-special", "--no-bos", "--no-eos")
 
@@ -29,49 +31,77 @@ def tokenize(bench: Bench, corpus: Path, model: str, *flags: object, keep: bool 
 
 
 def _entrants(bench: Bench, source: Path, model: str) -> Entrants:
-    """Only gigatoken can read compressed files or Parquet."""
-    able = list(ENCODERS) if source.suffix in (".jsonl", ".txt") else ["gigatoken"]
-    return {who: (ENCODERS[who], source, bench.inputs.tokenizer(model) / "tokenizer.json") for who in able}
+    """Only gigatoken can read compressed files or Parquet. It gets a folder both in parts and at once."""
+    able = list(ENCODERS) if source.name.endswith(("jsonl", ".txt")) else ["gigatoken"]
+    entrants = {who: (ENCODERS[who], source, bench.inputs.tokenizer(model) / "tokenizer.json") for who in able}
+    few = {"gigatoken (in parts)": (*entrants["gigatoken"], FILES_PER_CALL)} if source.is_dir() else {}
+    return few | entrants
 
 
-def race(
-    bench: Bench, corpus: Path, model: str, form: Path | None = None, *, plain: bool = False
-) -> tuple[Run, list[Run], list[str]]:
+def race(bench: Bench, corpus: Path, model: str, form: Path | None = None) -> tuple[Run, list[Run], list[str]]:
     """tokenmill's run, the peers' with the fastest first, and notes.
 
-    All read `corpus`, or else that `form` of it. With `plain`, the peers are spared the parsing of JSON.
+    All read `corpus`, or else that `form` of it.
     """
     job, folder = partial(tokenize, bench, form or corpus, model), bench.inputs.tokenizer(model)
-    theirs = bench.inputs.separated(corpus) if plain else form or corpus
-    ours, peers, notes = bench.race(job, lambda _: _entrants(bench, theirs, model), lambda run: max(8 * run.seconds, 5))
+    ours, peers, notes = bench.race(
+        job, lambda _: _entrants(bench, theirs, model), lambda run: max(12 * run.seconds, 5)
+    )
     return ours, peers, notes + [same_ids(ours, peer, folder, corpus) for peer in peers if not peer.stopped]
 
 
-def _code(bench: Bench, model: str) -> Iterator[Result]:
-    ours, peers, notes = race(bench, bench.inputs.whole("code"), model)
-    yield speedup(f"tokenize code, {model}", ours, peers[0], 2, notes, under=GB)
+def _in_files(bench: Bench, name: str, model: str, times: float, form: str = "jsonl") -> Result:
+    corpus = bench.inputs.whole(name)
+    ours, peers, notes = race(bench, corpus, model, bench.inputs.as_files(corpus, form))
+    bench.discard(ours)
+    job = f"tokenize {name}, {NAMES.get(model, model)}" + f", {FORMS[form]}" * (form != "jsonl")
+    return speedup(job, ours, peers[0], times, notes, under=GB)
+
+
+def _in_all_forms(bench: Bench, model: str) -> Iterator[Result]:
+    for name in ("prose", "code"):
+        for form, times in (("jsonl", 2.25), ("zst", 2.25), ("parquet", 1.75)):
+            yield _in_files(bench, name, model, times, form)
 
 
 @row
-def tokenize_code_gpt2(bench: Bench) -> Iterator[Result]:
-    yield from _code(bench, "GPT-2")
-    ours, peers, notes = race(bench, bench.inputs.whole("code"), "GPT-2", plain=True)
-    yield speedup("the same, the peers given plain text in place of JSON", ours, peers[0], None, notes)
+def tokenize_llama3(bench: Bench) -> Iterator[Result]:
+    return _in_all_forms(bench, "Llama 3")
 
 
 @row
-def tokenize_code_mistral(bench: Bench) -> Iterator[Result]:
-    return _code(bench, "Mistral")
+def tokenize_qwen(bench: Bench) -> Iterator[Result]:
+    return _in_all_forms(bench, "qwen3.5")
 
 
 @row
-def tokenize_code_t5(bench: Bench) -> Iterator[Result]:
-    return _code(bench, "T5")
+def tokenize_deepseek(bench: Bench) -> Iterator[Result]:
+    return _in_all_forms(bench, "deepseek-v3")
 
 
 @row
-def tokenize_code_bert(bench: Bench) -> Iterator[Result]:
-    return _code(bench, "BERT")
+def tokenize_tekken(bench: Bench) -> Iterator[Result]:
+    return _in_all_forms(bench, "Tekken")
+
+
+@row
+def tokenize_gpt2(bench: Bench) -> Iterator[Result]:
+    yield _in_files(bench, "code", "GPT-2", 3)
+
+
+@row
+def tokenize_mistral(bench: Bench) -> Iterator[Result]:
+    yield _in_files(bench, "code", "Mistral", 8)
+
+
+@row
+def tokenize_t5(bench: Bench) -> Iterator[Result]:
+    yield _in_files(bench, "code", "T5", 6)
+
+
+@row
+def tokenize_bert(bench: Bench) -> Iterator[Result]:
+    yield _in_files(bench, "code", "BERT", 6)
 
 
 def _steady(bench: Bench, name: str) -> Iterator[Result]:
@@ -110,17 +140,15 @@ def tokenize_multi(bench: Bench) -> Iterator[Result]:
 def tokenize_hard(bench: Bench) -> Iterator[Result]:
     """The inputs that encoders do worst on."""
     inputs = bench.inputs
-    prose = inputs.whole("prose")
     cases = {
-        "20 MB of DNA": (inputs.dna(20), None),
-        "each line of 60 MB of prose as a document": (inputs.by_line(inputs.head("prose", 60)), None),
-        "prose in gzip": (prose, inputs.gzipped(prose)),
-        "prose in Parquet": (prose, inputs.parquet(prose)),
-        "one short document (start-up)": (inputs.crumb("prose"), None),
+        "20 MB of DNA, GPT-2": (inputs.dna(20), "GPT-2", 1),
+        "each line of 60 MB of prose, GPT-2": (inputs.by_line(inputs.head("prose", 60)), "GPT-2", None),
+        "one short document, GPT-2": (inputs.crumb("prose"), "GPT-2", 1),
+        "one short document, Llama 3": (inputs.crumb("prose"), "Llama 3", 1),
     }
-    for name, (corpus, form) in cases.items():
-        ours, peers, notes = race(bench, corpus, "GPT-2", form)
-        yield speedup(f"tokenize {name}, GPT-2", ours, peers[0], None, notes)
+    for name, (corpus, model, times) in cases.items():
+        ours, peers, notes = race(bench, corpus, model)
+        yield speedup(f"tokenize {name}", ours, peers[0], times, notes)
 
 
 @row

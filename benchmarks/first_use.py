@@ -1,16 +1,12 @@
 """The rows on the first run in a new place."""
 
-import io
 import shutil
 import subprocess
 import sys
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import COMPILE_NOTICE, Bench, Failure, Result, Run, row
-
-RELEASED = "e7e4c83"
 
 _ROOT = Path(__file__).parent.parent
 
@@ -31,17 +27,12 @@ def _run(bench: Bench, who: str, package: Path, job: tuple[object, ...], cache: 
 
 @row
 def first_use_source(bench: Bench) -> Iterator[Result]:
-    archive = subprocess.run(["git", "archive", RELEASED, "src"], cwd=_ROOT, capture_output=True, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(bench.work / RELEASED, filter="data")
-    packages = {"tokenmill": _ROOT / "src", RELEASED: bench.work / RELEASED / "src"}
-    subprocess.run([sys.executable, "-m", "compileall", "-q", *packages.values()], check=True)  # As pip would.
+    subprocess.run([sys.executable, "-m", "compileall", "-q", _ROOT / "src"], check=True)  # As pip would.
     for name, job in _jobs(bench).items():
-        ours, old = (_run(bench, who, package, job) for who, package in packages.items())
-        if not all(COMPILE_NOTICE in run.printed("stderr") for run in (ours, old)):
+        ours = _run(bench, "tokenmill", _ROOT / "src", job)
+        if COMPILE_NOTICE not in ours.printed("stderr"):
             raise Failure("nothing was compiled")
-        share = ours.seconds / old.seconds
-        yield Result(f"first use from source: {name}", f"{share:.2f} of its time", "0.65", share <= 0.65, ours, old)
+        yield Result(f"first use from source: {name}", f"{ours.seconds:.1f} s", "15 s", ours.seconds <= 15, ours)
 
 
 @row

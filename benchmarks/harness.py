@@ -119,7 +119,7 @@ class Bench:
 
     def peer(self, who: str, job: str, *arguments: object, limit: float = LIMIT_SECONDS) -> Run:
         """A function of peers.py, in the environment that has its package."""
-        apart = who in ("gigabpe", "gigatoken", "rustbpe", "snaptokens", "tokie", "tokenizers 1.0")
+        apart = who.partition(" (")[0] in ("gigabpe", "gigatoken", "rustbpe", "snaptokens", "tokie", "tokenizers 1.0")
         python = self.peers_python if apart else sys.executable
         return self.run(who, python, "-m", "benchmarks.peers", job, *arguments, limit=limit)
 

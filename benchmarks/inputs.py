@@ -20,7 +20,7 @@ HELD_OUT_BYTES = 2 * MB
 SMALLEST_SLICE = 300_000
 SMALLEST_VOCABULARY = 4_000
 FILES = 60
-FORMS = {"zst": f"{FILES} zstd files", "gz": f"{FILES} gzip files", "parquet": f"{FILES} Parquet files"}
+FORMS = {"jsonl": "JSON Lines", "zst": "zstd", "gz": "gzip", "parquet": "Parquet"}
 HUB = {
     "GPT-2": "openai-community/gpt2",
     "T5": "google-t5/t5-small",
@@ -143,6 +143,8 @@ class Inputs:
                 if form == "parquet":
                     table = pyarrow.table({"text": [orjson.loads(line)["text"] for line in rows]})
                     pyarrow.parquet.write_table(table, folder / f"{number:02}.parquet")
+                elif form == "jsonl":
+                    (folder / f"{number:02}.jsonl").write_bytes(b"".join(rows))
                 else:
                     codec = pyarrow.Codec("zstd", 3) if form == "zst" else pyarrow.Codec("gzip", 6)
                     (folder / f"{number:02}.jsonl.{form}").write_bytes(codec.compress(b"".join(rows)))

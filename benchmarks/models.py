@@ -7,50 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.checks import same_merges, shared_tokens
-from benchmarks.encoding import race, tokenize
+from benchmarks.encoding import tokenize
 from benchmarks.harness import GB, Bench, Entrants, Result, Run, row, speedup
-from benchmarks.inputs import FORMS, PIPELINES
+from benchmarks.inputs import PIPELINES
 
 LARGE = 128_000
 SLOWEST_PEER = 8  # Times tokenmill's time. A training peer is stopped there.
-
-
-def _prose_and_code(bench: Bench, model: str) -> Iterator[Result]:
-    for name in ("prose", "code"):
-        ours, peers, notes = race(bench, bench.inputs.whole(name), model)
-        yield speedup(f"tokenize {name}, {model}", ours, peers[0], 1.5, notes, under=GB)
-        bench.discard(ours)
-
-
-@row
-def models_llama3(bench: Bench) -> Iterator[Result]:
-    yield from _prose_and_code(bench, "Llama 3")
-    ours, peers, notes = race(bench, bench.inputs.crumb("prose"), "Llama 3")
-    yield speedup("tokenize one short document, Llama 3", ours, peers[0], 1, notes)
-
-
-@row
-def models_tekken(bench: Bench) -> Iterator[Result]:
-    return _prose_and_code(bench, "Tekken")
-
-
-@row
-def models_qwen(bench: Bench) -> Iterator[Result]:
-    return _prose_and_code(bench, "qwen3.5")
-
-
-@row
-def models_deepseek(bench: Bench) -> Iterator[Result]:
-    return _prose_and_code(bench, "deepseek-v3")
-
-
-@row
-def models_formats(bench: Bench) -> Iterator[Result]:
-    code = bench.inputs.whole("code")
-    for form in ("zst", "parquet"):
-        ours, peers, notes = race(bench, code, "Llama 3", bench.inputs.as_files(code, form))
-        yield speedup(f"tokenize code as {FORMS[form]}, Llama 3", ours, peers[0], 1.5, notes, under=GB)
-        bench.discard(ours)
 
 
 @row

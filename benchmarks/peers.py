@@ -106,18 +106,23 @@ def retrain_transformers(corpus: str, base: str, size: str) -> None:
     new.save_pretrained(OUT)
 
 
-def encode_gigatoken(source: str, tokenizer: str) -> None:
-    """It reads every format itself."""
+def encode_gigatoken(source: str, tokenizer: str, files_per_call: str = "") -> None:
+    """It reads every format itself. It holds all ids of a call, so a few files for each call take far less memory."""
     import awkward
     import gigatoken
 
-    paths = sorted(map(str, Path(source).glob("*"))) or [source]
-    if source.endswith(".txt"):
-        files = gigatoken.TextFileSource(paths, separator=SEPARATOR)
-    else:
-        files = (gigatoken.ParquetFileSource if source.endswith("parquet") else gigatoken.JsonlFileSource)(paths)
-    encoded = gigatoken.Tokenizer(tokenizer).encode_files(files)
-    _save_ids(awkward.to_numpy(awkward.flatten(encoded)), awkward.to_numpy(awkward.num(encoded)))
+    paths, loaded = _paths(source), gigatoken.Tokenizer(tokenizer)
+    step = int(files_per_call or len(paths))
+
+    def encode(paths: list[str]) -> tuple:
+        if source.endswith(".txt"):
+            files = gigatoken.TextFileSource(paths, separator=SEPARATOR)
+        else:
+            files = (gigatoken.ParquetFileSource if source.endswith("parquet") else gigatoken.JsonlFileSource)(paths)
+        encoded = loaded.encode_files(files)
+        return awkward.to_numpy(awkward.flatten(encoded)), awkward.to_numpy(awkward.num(encoded))
+
+    _save_batches(encode(paths[at : at + step]) for at in range(0, len(paths), step))
 
 
 def encode_tokie(source: str, tokenizer: str) -> None:
@@ -186,18 +191,23 @@ def map_datasets(dataset: str, tokenizer: str, block_size: str, processes: str) 
     )
 
 
+def _paths(source: str) -> list[str]:
+    return sorted(map(str, Path(source).glob("*"))) or [source]
+
+
 def _batches(source: str) -> Iterator[list[str]]:
     """The documents of JSON Lines, or of plain text with separators."""
-    with open(source, "rb", buffering=1 << 20) as file:
-        if source.endswith(".jsonl"):
-            import orjson
+    for path in _paths(source):
+        with open(path, "rb", buffering=1 << 20) as file:
+            if path.endswith(".jsonl"):
+                import orjson
 
-            while lines := file.readlines(BATCH_BYTES):
-                yield [orjson.loads(line)["text"] for line in lines]
-        rest = b""
-        while block := file.read(BATCH_BYTES):
-            *documents, rest = (rest + block).split(SEPARATOR)
-            yield [document.decode() for document in documents]
+                while lines := file.readlines(BATCH_BYTES):
+                    yield [orjson.loads(line)["text"] for line in lines]
+            rest = b""
+            while block := file.read(BATCH_BYTES):
+                *documents, rest = (rest + block).split(SEPARATOR)
+                yield [document.decode() for document in documents]
 
 
 def _save_batches(batches: Iterable[tuple]) -> None:

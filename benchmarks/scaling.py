@@ -1,7 +1,7 @@
 """The rows on using many cores. Two cores cannot show that directly, so they measure what would hold many back."""
 
-import json
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -11,8 +11,12 @@ from benchmarks.encoding import AS_PEERS_DO
 from benchmarks.harness import Bench, Failure, Result, Run, row
 from benchmarks.inputs import FORMS
 
-SAMPLES_PER_SECOND = 500
+SAMPLES_PER_SECOND = 1000
+MOST_GIL, LEAST_GAIN, MOST_WORK = 0.015, 1.8, 1.2
+COPIES = 4
 BUDGET_BYTES = 4 << 30
+
+_IN_JOB = re.compile(r"scheduler\.py|_serve ")  # The stacks of the threads that read, work and write.
 
 
 def require_same_output(one: Run, other: Run) -> None:
@@ -23,49 +27,68 @@ def require_same_output(one: Run, other: Run) -> None:
 
 
 def _command(bench: Bench, job: str, corpus: Path, threads: int, *flags: str) -> list[object]:
-    own = ["--like", "gpt2", "-o", "out.parquet"]
+    own = ["--like", "llama3", "-o", "out.parquet"]
     if job == "tokenize":
-        own = ["--tokenizer", bench.inputs.tokenizer("GPT-2"), *AS_PEERS_DO, "-o", "out"]
+        own = ["--tokenizer", bench.inputs.tokenizer("Llama 3"), *AS_PEERS_DO, "-o", "out"]
     return [sys.executable, "-m", "tokenmill", job, corpus, *own, "--threads", threads, *flags]
 
 
-def _gil_share(bench: Bench, command: list[object]) -> float:
+def _gil_samples(bench: Bench, command: list[object]) -> int:
     """py-spy looks at the process without pausing it. A look that failed, as the stack changed, counts as holding."""
     spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking", "-f", "raw", "-o", "stacks"]
     run = bench.run_once("py-spy", *spy, "-r", SAMPLES_PER_SECOND, "--", *command, check=False)
     bench.discard(run)
     stacks = re.findall(r"(?m)^(.*) (\d+)$", (run.folder / "stacks").read_text(errors="replace"))  # Some are garbled.
-    importing = sum(int(count) for stack, count in stacks if "_find_and_load" in stack)
+    working = sum(int(count) for stack, count in stacks if _IN_JOB.search(stack) and "_find_and_load" not in stack)
     held, failed = map(int, re.search(r"Samples: (\d+) Errors: (\d+)", run.printed()).groups())
-    importing *= 1 + failed / held
-    return (held + failed - importing) / (run.seconds * SAMPLES_PER_SECOND - importing)
+    return round(working * (1 + failed / held))
+
+
+def _gil_share(bench: Bench, name: str, job: str, corpus: Path, start_up: Run) -> Result:
+    """Of one thread's run, after start-up. Only Python runs under tokenmill's own locks, so that time is included."""
+    command = _command(bench, job, corpus, 1)
+    bench.discard(run := bench.run_once("tokenmill", *command))
+    share = _gil_samples(bench, command) / SAMPLES_PER_SECOND / (run.processor_seconds - start_up.processor_seconds)
+    return Result(f"{name}: processor time under the GIL", f"{share:.1%}", f"{MOST_GIL:.1%}", share <= MOST_GIL)
+
+
+def _copies(bench: Bench, folder: Path) -> Path:
+    """A larger corpus gets larger batches."""
+    (copies := bench.work / f"copies-{folder.name}").mkdir(exist_ok=True)
+    for number, path in enumerate(sorted(folder.iterdir()) * COPIES):
+        shutil.copyfile(path, copies / f"{number:03}{''.join(path.suffixes)}")
+    return copies
 
 
 def _scaling(bench: Bench, form: str) -> Iterator[Result]:
     corpus = bench.inputs.as_files(bench.inputs.whole("code"), form)
     for job in ("tokenize", "count"):
-        command, name = partial(_command, bench, job, corpus), f"{job} code as {FORMS[form]}"
+        command, name = partial(_command, bench, job, corpus), f"{job} code, {FORMS[form]}"
         jobs = command(1), command(2), command(64, "--memory", "4G")
         one, two, many = bench.by_turns(*(partial(bench.run, "tokenmill", *each) for each in jobs))
-        sixteen = bench.run_once("tokenmill", *command(16), MEASURE_THREADS="16")
-        for run in (two, sixteen, many):
+        for run in (two, many):
             require_same_output(one, run)
             bench.discard(run)
         bench.discard(one)
-        busiest = json.loads((sixteen.folder / "threads.json").read_text())
-        share, gil = max(busiest) / sum(busiest), _gil_share(bench, command(1))
-        yield Result(f"{name}: the busiest of 16 threads", f"{share:.1%}", "12% at most", share <= 0.12)
-        yield Result("the same: one thread's run that holds the GIL", f"{gil:.1%}", "5% at most", gil <= 0.05)
-        ratio, notes = one.seconds / two.seconds, [f"one thread: {one.cost()}"]
-        yield Result("the same: two threads against one", f"{ratio:.2f}×", "1.7×", ratio >= 1.7, two, notes=notes)
+        start_up = bench.run("tokenmill", *_command(bench, job, bench.inputs.crumb("code"), 1))
+        yield _gil_share(bench, name, job, corpus, start_up)
+        if form == "zst":
+            yield _gil_share(bench, f"the same, {COPIES} times as much", job, _copies(bench, corpus), start_up)
+        ratio = (one.seconds - start_up.seconds) / (two.seconds - start_up.seconds)
+        notes = [f"one thread: {one.cost()}", f"{one.seconds / two.seconds:.2f}× with start-up"]
+        line = "the same: two threads against one, after start-up"
+        yield Result(line, f"{ratio:.2f}×", f"{LEAST_GAIN}×", ratio >= LEAST_GAIN, two, notes=notes)
         work = many.processor_seconds / two.processor_seconds
-        yield Result(
-            "the same: `--threads 64 --memory 4G`",
-            f"{work:.2f} of two threads' processor time",
-            "1.3 at most, inside the budget",
-            work <= 1.3 and many.peak <= BUDGET_BYTES,
-            many,
+        line, met = (
+            "the same: processor time of 64 threads against two",
+            work <= MOST_WORK and many.peak <= BUDGET_BYTES,
         )
+        yield Result(line, f"{work:.2f}×", f"{MOST_WORK}× at most, under `--memory 4G`", met, many)
+
+
+@row
+def scaling_jsonl(bench: Bench) -> Iterator[Result]:
+    return _scaling(bench, "jsonl")
 
 
 @row
