@@ -44,9 +44,8 @@ def race(bench: Bench, corpus: Path, model: str, form: Path | None = None) -> tu
     All read `corpus`, or else that `form` of it.
     """
     job, folder = partial(tokenize, bench, form or corpus, model), bench.inputs.tokenizer(model)
-    ours, peers, notes = bench.race(
-        job, lambda _: _entrants(bench, theirs, model), lambda run: max(12 * run.seconds, 5)
-    )
+    entrants = _entrants(bench, form or corpus, model)
+    ours, peers, notes = bench.race(job, lambda _: entrants, lambda run: max(12 * run.seconds, 5))
     return ours, peers, notes + [same_ids(ours, peer, folder, corpus) for peer in peers if not peer.stopped]
 
 

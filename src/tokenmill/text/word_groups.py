@@ -28,6 +28,7 @@ from tokenmill.jit.intrinsics import (
     lowest_bit,
     prefetch,
     rarely,
+    read_ahead,
     shift_right,
     store64,
     store_widened,
@@ -187,6 +188,7 @@ def _list_bounds(words: WordLayout, position: int, end: int, group: Int64s) -> i
     mask = words.starts[block] & ~low_bits((position & 63) + 1)
     while True:
         base = block * BLOCK
+        read_ahead(words.text, base)
         mask &= low_bits(end - base + 1)
         if mask:
             for shift in range(0, BLOCK, 8):
