@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-_SWITCHES = ("overwrite", "append", "chat", "parse_special", "no_header", "copy")
+_SWITCHES = ("overwrite", "append", "chat", "parse_special", "no_header", "copy", "dry_run")
 _KEYWORDS = {"bos_token": "bos", "eos_token": "eos"}
 # The word after a flag is its value if it has a digit, is quoted, is in capitals, or is one of these.
 _CHOICES = (

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from time import perf_counter
 from typing import Any, Unpack
 
 from tokenmill import progress
@@ -38,6 +39,7 @@ def tokenize(
     fingerprint: str | None = None,
     append: bool = False,
     overwrite: bool = False,
+    dry_run: bool = False,
     threads: int | None = None,
     memory: int | str | None = None,
     cluster: Any = None,
@@ -59,7 +61,11 @@ def tokenize(
     The template gets `template_args` for all rows, such as `{"enable_thinking": False}`.
 
     A `datasets.DatasetDict` gives a dict of `Tokens`, each in a subfolder that is named as its split is.
+
+    A `dry_run` writes nothing, and raises what would stop the job at its start. In place of `Tokens` it gives a dict
+    with estimates of `documents`, `tokens`, `disk_bytes` and `seconds`, and the relative `margin` of the tokens.
     """
+    began = perf_counter()
     check_keywords(tokenize, reading)
     with progress.quietly(quiet):
         if fingerprint is not None and not (isinstance(fingerprint, str) and fingerprint):
@@ -77,7 +83,7 @@ def tokenize(
         texts = {} if chat else {place: as_text(each, **reading) for place, each in places.items()}
         loaded, resources = prepare_tokenizer(tokenizer, run.resources, parse_special, bos, eos, chat=bool(chat))
         spec, files, run = loaded.spec, loaded.files, replace(run, resources=resources)
-        framing, made = Framing(spec, loaded.config), []
+        framing, made = Framing(spec, loaded.config), list[Any]()
         parsed = check_parse_special(spec, parse_special)
         bos, eos = (False, False) if chat else (bos, eos)
         for place, each in places.items():
@@ -103,9 +109,15 @@ def tokenize(
                 pad_id=framing.pad(framing.eos(eos)),
                 chat=chat_settings,
             )
-            outcome = StoreBuilder(place, settings, sources, spec, files, run, append, overwrite, renderer).build()
-            made.append(Tokens(Reader(outcome.store), settings.pad_id))
-            _report(outcome, spec)
+            builder = StoreBuilder(place, settings, sources, spec, files, run, append, overwrite, renderer)
+            if dry_run:
+                from tokenmill.store.dry_run import preview_job
+
+                made.append(preview_job(builder, began))
+                began = perf_counter()
+            else:
+                made.append(Tokens(Reader((outcome := builder.build()).store), settings.pad_id))
+                _report(outcome, spec)
         loaded.save()
         return made[0] if splits is None else dict(zip(splits, made, strict=True))
 

@@ -56,7 +56,7 @@ def _run(arguments: list[str]) -> int:
     summary = process.supervise(partial(_call, name, options), quiet="quiet" in options)
     if as_json:
         print(json.dumps(summary, indent=2), flush=True)
-    elif name == "info":
+    elif name == "info" or "dry_run" in options:
         print(summary if "phases" in summary else describe(summary), flush=True)  # A mix's prints as a table.
     elif name == "show":
         from tokenmill.dataset.blocks import render

@@ -166,6 +166,8 @@ def _tokenize(command: Parser) -> None:
     command.valued("--keep", "NAMES", "columns to store beside the ids, such as id,url,meta.score", action="append")
     command.valued("--fingerprint", "NAME", "name what comes from a pipe, so that a rerun can resume or reuse it")
     command.switch("--append", "encode only the files that the store lacks, and put them after its documents")
+    about = "check the job, and estimate its documents, tokens, disk and time from a sample; write nothing"
+    command.switch("--dry-run", about)
     _reading(command)
     _running(command, cluster=True)
 

@@ -202,9 +202,14 @@ def shards_by_source(
     """With `check`, it looks for the columns that `keep` and `where` name, within a budget of `memory` bytes."""
     shard_bytes = max(shard_bytes, sum(source.size or 0 for source in sources) // max_shards)
     every = [source.shards(shard_bytes) for source in sources]
+    return check_shards(sources, every, memory) if check else every
+
+
+def check_shards(sources: Sequence[Source], every: list[Sequence[Shard]], memory: int | None) -> list[Sequence[Shard]]:
+    """Takes and gives the shards of each source. Some that can be read only once are checked as they are read."""
     groups = defaultdict[ReadOptions, list[Shard]](list)
     for source, shards in zip(sources, every, strict=True):
-        if check and source.options.selects:
+        if source.options.selects:
             groups[ReadOptions(keep=source.options.keep, where=source.options.where)] += shards
     checked = {
         old: new for options, shards in groups.items() for old, new in check_fields(shards, options, memory).items()

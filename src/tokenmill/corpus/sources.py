@@ -100,6 +100,9 @@ class FileShard(Shard):
     def preview(self) -> "FileShard | None":
         return None if self.parts[0].file.is_pipe else FileShard(self.parts, self.options, set(), set())
 
+    def with_parts(self, parts: Sequence[FileRange]) -> "FileShard":
+        return FileShard(parts, self.options, self._drained, self._said).within(self._memory)
+
     def within(self, memory: int | None) -> "FileShard":
         shard = copy(self)
         shard._memory = memory
@@ -115,7 +118,7 @@ class FileShard(Shard):
                 size = 0
             runs[-1].append(part)
             size += part.size or 0
-        pieces = [FileShard(run, self.options, self._drained, self._said).within(self._memory) for run in runs]
+        pieces = list(map(self.with_parts, runs))
         pieces[0].left_out = self.left_out
         return pieces
 

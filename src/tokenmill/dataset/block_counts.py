@@ -60,8 +60,8 @@ def _count_text(packing: Packing, boundaries: bool) -> Iterator[tuple[Int64s, In
 
 def _count_spans(packing: Packing) -> Iterator[tuple[Int64s, Int64s]]:
     """As `Plan.count_spans`."""
-    if packing._plan:
-        yield from packing._plan.count_spans()
+    if packing.plan:
+        yield from packing.plan.count_spans()
         return
     for first in range(0, packing.blocks, RUN_TOKENS):
         starts = np.arange(first, min(first + RUN_TOKENS, packing.blocks)) * packing.size

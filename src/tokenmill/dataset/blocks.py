@@ -186,13 +186,8 @@ def at_epoch(blocks: Blocks, epoch: int) -> Blocks:
 
 
 def has_fim(blocks: Blocks) -> bool:
-    """If so, their ids are no spans of the store, and `read_examples` gives them."""
+    """If so, their ids are no spans of the store."""
     return blocks._packing.fim is not None
-
-
-def read_examples(blocks: Blocks, indices: Iterable[int]) -> tuple[Array, Int64s, Int64s]:
-    """As `Packing.examples`."""
-    return blocks._packing.examples(list(map(blocks._locate, indices)), blocks._epoch)
 
 
 def options_of(blocks: Blocks) -> Json:

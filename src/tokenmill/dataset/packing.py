@@ -58,7 +58,7 @@ class Packing:
             )
         given = reader.settings.pad_id if pad_id is None else pad_id
         self.pad_id = require_integer("pad_id", given, minimum=0, maximum=MAX_ID)
-        self._plan: Plan | None = None
+        self.plan: Plan | None = None
         if packing == "concat" and not is_chat and not fim:
             self.blocks = (reader.tokens + (self.size - 1) * (last == "pad")) // self.size
             self.kept = min(self.blocks * self.size, reader.tokens)
@@ -66,8 +66,8 @@ class Packing:
             self.last = "pad" if packing == "best-fit" else last
             kind = packing if packing == "best-fit" else f"{packing}-{last}"
             longest, room = (fim.longest_stretch(self.size), fim.room) if fim else (self.size, 0)
-            self._plan = Plan(reader, longest, kind, window, overlong, room)
-            self.blocks, self.kept = self._plan.blocks, self._plan.kept
+            self.plan = Plan(reader, longest, kind, window, overlong, room)
+            self.blocks, self.kept = self.plan.blocks, self.plan.kept
         self.padded, self.dropped = self.blocks * self.size - self.kept, reader.tokens - self.kept
         how = f"{packing}-{self.last}-{overlong}-{self.size}-{self.pad_id}" + (f"-{fim.identity}" if fim else "")
         self.identity = f"{reader.identity}-{how}-v{VERSION}"  # Stands for the blocks, in the names of cached files.
@@ -85,9 +85,9 @@ class Packing:
     @property
     def _losses(self) -> Json:
         """What became of the documents that are longer than a block, and of conversations without a target."""
-        if not self._plan:
+        if not self.plan:
             return {}
-        long, emptied, bare = self._plan.losses
+        long, emptied, bare = self.plan.losses
         is_chat, losses = self.reader.settings.chat is not None, dict[str, Any]()
         if self.overlong == "drop":
             losses = {"overlong": "drop", "dropped_documents": long}
@@ -109,7 +109,7 @@ class Packing:
             progress.note("; ".join([counts, *remarks]))
 
     def _describe_losses(self) -> list[str]:
-        long, emptied, bare = self._plan.losses if self._plan else (0, 0, 0)
+        long, emptied, bare = self.plan.losses if self.plan else (0, 0, 0)
         remarks = []
         if long > emptied:
             verb = "dropped" if self.overlong == "drop" else "truncated"
@@ -123,14 +123,14 @@ class Packing:
 
     def spans(self, block: int) -> list[Span]:
         """Where a block's ids lie. Each span is one stretch, except under `concat`."""
-        if self._plan:
-            return [(start, length) for starts, length in self._plan.spans(block) for start in starts.tolist()]
+        if self.plan:
+            return [(start, length) for starts, length in self.plan.spans(block) for start in starts.tolist()]
         return [(block * self.size, min(self.size, self.kept - block * self.size))]
 
     def stretches(self, blocks: Sequence[int]) -> tuple[Int64s, Int64s, Int64s]:
         """The starts and lengths of all stretches in some blocks, and the tokens in each block."""
-        if self._plan and self.packing != "concat":
-            by_block = list(map(self._plan.spans, blocks))
+        if self.plan and self.packing != "concat":
+            by_block = list(map(self.plan.spans, blocks))
             starts, lengths = zip(*chain(*by_block), strict=True)
             filled = [sum(len(some) * length for some, length in alike) for alike in by_block]
             return np.concatenate(starts), np.repeat(lengths, list(map(len, starts))), np.array(filled)

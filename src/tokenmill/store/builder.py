@@ -2,9 +2,10 @@
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import orjson
 
@@ -18,7 +19,7 @@ from tokenmill.files.folders import Folder, LocalFolder
 from tokenmill.spec.spec import Spec
 from tokenmill.store import reuse
 from tokenmill.store.job import StoreJob, encoder_for
-from tokenmill.store.manifest import MANIFEST, Manifest, StoreSettings, digest, shard_of
+from tokenmill.store.manifest import MANIFEST, Manifest, StoreSettings, digest, holds_store, shard_of
 from tokenmill.store.output import REPLACE, OutputFolder, schema_in
 from tokenmill.store.rechecking import recheck
 from tokenmill.store.reuse import Differs, Match
@@ -27,6 +28,7 @@ from tokenmill.store.statistics import combine_statistics, format_amount, sum_sh
 from tokenmill.store.store import Store
 from tokenmill.store.token_counts import CoverageError, may_hide_loss, require_coverage
 from tokenmill.store.writer import Checkpoint
+from tokenmill.text.batch import Shard
 from tokenmill.types import Json
 from tokenmill.version import __version__
 
@@ -45,6 +47,25 @@ class ExistingStore(NamedTuple):
     store: Store
     match: Match  # Empty if the corpus is plainly the same.
     tokenizer_difference: str | None
+
+
+class _WouldWrite(Exception):
+    pass
+
+
+class _ReadOnly:
+    """Stands in for a folder, and ends a step at its first change, which comes after all its checks."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def __str__(self) -> str:
+        return str(self._folder)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("read", "size", "sizes", "modified"):
+            raise _WouldWrite
+        return getattr(self._folder, name)
 
 
 @dataclass
@@ -78,8 +99,34 @@ class StoreBuilder:
         except Differs as found:
             raise found.as_error(f"{self.folder} holds a token store", REPLACE) from None
 
+    def preview(self) -> tuple[str, Manifest | None, Sources]:
+        """What `build` would do, the store that it would keep, and what it would encode. Raises as `build` would."""
+        try:
+            existing = self._find_existing()
+        except Differs as found:
+            raise found.as_error(f"{self.folder} holds a token store", REPLACE) from None
+        if existing:
+            self._remark_on(existing)
+            match = existing.match
+            if changed := len({*match.touched, *match.doubtful}):
+                files = progress.format_count(changed, "input")
+                progress.note(f"the job would first encode {files} again, and stop unless the store has the same ids")
+            return "append" if match.new else "reuse", existing.store.manifest, self.sources.only(match.new)
+        output, difference = OutputFolder(self.folder, self.settings, self.overwrite), None
+        if unfinished := output.find_unfinished():
+            with progress.quietly(True):
+                output, _, _, difference = self._lay_out(None, list(range(len(self.sources.inputs))))
+        with suppress(_WouldWrite):
+            replace(output, folder=cast(Folder, _ReadOnly(self.folder))).prepare(self.tokenizer, [], difference)
+        is_replaced = self.overwrite and holds_store(self.folder)
+        return (
+            "overwrite" if is_replaced else "resume" if unfinished and not difference else "write",
+            None,
+            self.sources,
+        )
+
     @property
-    def _guarded(self) -> tuple[str, ...]:
+    def guarded(self) -> tuple[str, ...]:
         return self.renderer.guarded if self.renderer else ()
 
     def _find_existing(self) -> ExistingStore | None:
@@ -109,7 +156,7 @@ class StoreBuilder:
 
     def _reuse(self, existing: ExistingStore) -> Outcome:
         manifest = existing.store.manifest
-        _require_usable(manifest.statistics, self.sources, is_added=False)  # It may be an older one.
+        require_usable(manifest.statistics, self.sources, is_added=False)  # It may be an older one.
         with suppress(TokenmillError):  # The folder may be read-only.
             OutputFolder(self.folder, manifest.settings).tidy_after_kill()
         self._remark_on(existing)
@@ -131,7 +178,7 @@ class StoreBuilder:
                     store,
                     match,
                     self.sources,
-                    lambda: encoder_for(self.spec, self.settings, resources, self._guarded),
+                    lambda: encoder_for(self.spec, self.settings, resources, self.guarded),
                     resources,
                 )
                 with suppress(TokenmillError):
@@ -157,10 +204,11 @@ class StoreBuilder:
                 return positions, unfinished[0], None
         return wanted, None, None
 
-    def _write(self, existing: ExistingStore | None) -> Outcome | None:
-        """Encodes what `existing` lacks. Gives None if the folder has changed meanwhile, or if more is left to do."""
+    def _lay_out(
+        self, existing: ExistingStore | None, wanted: list[int]
+    ) -> tuple[OutputFolder, Sources, list[Sequence[Shard]], Differs | None]:
+        """The output for the next of the `wanted` inputs, those, their shards, and how a stopped run's differ."""
         resources, base = self.run.resources, existing.store.manifest if existing else None
-        wanted = existing.match.new if existing else list(range(len(self.sources.inputs)))
         chosen, begun_as, difference = self._choose_inputs(wanted)
         sources = self.sources.only(chosen) if base or chosen != wanted else self.sources
         settings, first_shard = replace(self.settings, corpus=sources.fingerprint), 0
@@ -168,11 +216,21 @@ class StoreBuilder:
             settings = self._renew(base, existing.match.positions + chosen)
             first_shard = shard_of(base.parts[-1].name) + 1 if base.parts else 0
         grouped = sources.shards(resources, check=not base)
-        shards = [shard for some in grouped for shard in some]
-        after = existing and existing.store.identity
-        sizes = [resources.part_tokens, resources.part_documents, *(shard.size for shard in shards)]
-        layout = digest(orjson.dumps([__version__, after, sizes]))
-        output = OutputFolder(self.folder, settings, self.overwrite, layout, first_shard, begun_as)
+        sizes = [resources.part_tokens, resources.part_documents, *(shard.size for some in grouped for shard in some)]
+        layout = digest(orjson.dumps([__version__, existing and existing.store.identity, sizes]))
+        return (
+            OutputFolder(self.folder, settings, self.overwrite, layout, first_shard, begun_as),
+            sources,
+            grouped,
+            difference,
+        )
+
+    def _write(self, existing: ExistingStore | None) -> Outcome | None:
+        """Encodes what `existing` lacks. Gives None if the folder has changed meanwhile, or if more is left to do."""
+        resources, base = self.run.resources, existing.store.manifest if existing else None
+        wanted = existing.match.new if existing else list(range(len(self.sources.inputs)))
+        output, sources, grouped, difference = self._lay_out(existing, wanted)
+        shards, after = [shard for some in grouped for shard in some], existing and existing.store.identity
         with executor_for(self.run, shards) as executor, output.locked():
             now = self._find_existing()
             if (now and now.store.identity) != after or (now and not now.match.new):
@@ -191,15 +249,15 @@ class StoreBuilder:
                     job.encoder(shards, resources_for_shards(resources, dict(enumerate(shards))))
             try:
                 execute(executor, job, shards, {at for at, each in enumerate(checkpoints) if each.read}, "tokenizing")
-                added = sum_shards(checkpoints := list(job.checkpoints.values()), settings)
-                _require_usable(added, sources, is_added=bool(base))
+                added = sum_shards(checkpoints := list(job.checkpoints.values()), output.settings)
+                require_usable(added, sources, is_added=bool(base))
             except (CoverageError, NoRows):
                 output.discard(base)
                 raise
             inputs = (existing.match.kept if existing else []) + sources.counted(grouped, checkpoints)
             statistics = combine_statistics([base.statistics, added]) if base else added
             store = output.finish(checkpoints, statistics, inputs, base, resources.threads)
-        if len(chosen) < len(wanted):
+        if len(sources.inputs) < len(wanted):
             return None
         if not existing:
             return Outcome(store, "wrote")
@@ -209,7 +267,7 @@ class StoreBuilder:
     def _make_job(
         self, output: OutputFolder, checkpoints: dict[int, Checkpoint], sources: Sources, base: Manifest | None
     ) -> StoreJob:
-        job = StoreJob(output, self.spec, checkpoints, self._guarded, accepts_loss=sources.skips)
+        job = StoreJob(output, self.spec, checkpoints, self.guarded, accepts_loss=sources.skips)
         if schema := schema_in(base):
             from tokenmill.store.kept import decode_schema
 
@@ -230,7 +288,7 @@ def _find_launch_time() -> float:
     return float("inf")
 
 
-def _require_usable(statistics: Json, sources: Sources, *, is_added: bool) -> None:
+def require_usable(statistics: Json, sources: Sources, *, is_added: bool) -> None:
     """Fails if what a run stored is no use for training. What `is_added` to a store may be empty."""
     if not sources.skips:
         require_coverage(statistics)

@@ -26,7 +26,7 @@ class Sources:
     """Each file is an input, and so is each other source. `name` is the user's `fingerprint`."""
 
     def __init__(self, sources: list[Source], identities: list[object], name: str | None) -> None:
-        self._sources, self._identities, self._name = sources, identities, name
+        self.each, self._identities, self._name = sources, identities, name
 
     @classmethod
     def of(cls, corpus: Corpus, name: str | None) -> "Sources":
@@ -36,21 +36,21 @@ class Sources:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        return fingerprint_in(self._sources, self._identities, self._name)
+        return fingerprint_in(self.each, self._identities, self._name)
 
     @property
     def skips(self) -> bool:
-        return all(source.options.skips for source in self._sources)
+        return all(source.options.skips for source in self.each)
 
     @property
     def are_files(self) -> list[bool]:
         """For each source."""
-        return [isinstance(source, Files) for source in self._sources]
+        return [isinstance(source, Files) for source in self.each]
 
     @cached_property
     def inputs(self) -> list[Input]:
         inputs: list[Input] = []
-        for source, identity in zip(self._sources, self._identities, strict=True):
+        for source, identity in zip(self.each, self._identities, strict=True):
             named = {"fingerprint": self._name} if self._name else {}
             options = json.dumps(source.options.chosen | named, sort_keys=True)
             if isinstance(source, Files):
@@ -68,7 +68,7 @@ class Sources:
         sources: list[Source] = []
         identities = []
         for at, places in groupby((self._places[position] for position in positions), key=lambda place: place[0]):
-            source, identity = self._sources[at], self._identities[at]
+            source, identity = self.each[at], self._identities[at]
             if isinstance(source, Files):
                 source = replace(source, files=[source.files[number] for _, number in places])
                 identity = source.identity()
@@ -78,10 +78,10 @@ class Sources:
 
     def shards(self, resources: Resources, *, check: bool) -> list[Sequence[Shard]]:
         """Those of each source. Appended ones get no `check`: they may lack a column, or a row that passes."""
-        return shards_by_source(self._sources, resources.shard_bytes, memory=resources.memory, check=check)
+        return shards_by_source(self.each, resources.shard_bytes, memory=resources.memory, check=check)
 
     def require_passed(self, statistics: Json) -> None:
-        require_passed(self._sources, Statistics.parse(statistics))
+        require_passed(self.each, Statistics.parse(statistics))
 
     def counted(self, shards: list[Sequence[Shard]], checkpoints: list[Checkpoint]) -> list[Input]:
         """The inputs with their numbers of documents and rows, once all `shards` are stored."""
@@ -98,7 +98,7 @@ class Sources:
     def is_read_differently(self, position: int) -> bool:
         """Whether a file may give other documents now than it gave stores 1 and 2. This looks at its first bytes."""
         at, number = self._places[position]
-        source = self._sources[at]
+        source = self.each[at]
         if not isinstance(source, Files) or not source.files[number].seekable:
             return True
         found = format_of(source.files[number], source.options)
@@ -108,7 +108,7 @@ class Sources:
     @cached_property
     def _places(self) -> list[tuple[int, int]]:
         """For each input, its source and its number there."""
-        counts = (len(source.files) if isinstance(source, Files) else 1 for source in self._sources)
+        counts = (len(source.files) if isinstance(source, Files) else 1 for source in self.each)
         return [(at, number) for at, count in enumerate(counts) for number in range(count)]
 
 

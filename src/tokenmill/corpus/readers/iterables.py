@@ -71,6 +71,14 @@ class Items(Shard):
     def is_stored(self) -> bool:
         return self._stored or _is_stored(self._items)
 
+    @property
+    def is_iterator(self) -> bool:
+        return isinstance(self._items, Iterator)
+
+    def count_rows(self) -> int:
+        """It must be stored."""
+        return sum(1 for _ in self._reader(self.state).rows_in(elements(self._items)))
+
     def identity(self) -> object | None:
         if not self.is_stored:
             return None
