@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import zipfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ SOURCES, ITEMS = 2000, 500_000_000
 BLEND_SLICE = 1_000_000  # Of the items. Megatron's loop takes the same time for each.
 BLOCK_SIZE = 8192
 FILES = 100
+FIM_RELEASE = "0.19.2"
 
 
 def _job(bench: Bench, who: str, *arguments: object) -> tuple[Run, dict]:
@@ -54,6 +56,29 @@ def shuffled_blocks(bench: Bench) -> Iterator[Result]:
         job, times = f"read shuffled blocks of {BLOCK_SIZE:,}, against {peer}", 1 if peer == "megatron-core" else 5
         notes = [f"{ours:,.0f} against {rate:,.0f} blocks/s"]
         yield Result(job, f"{ours / rate:.2f}×", f"{times}×", ours >= times * rate, notes=notes)
+
+
+@row
+def fim_blocks(bench: Bench) -> Iterator[Result]:
+    """`GPTFIMDataset` is only in releases that need Python 3.12, so its one file is taken from such a wheel."""
+
+    def download(path: Path) -> None:
+        flags = "--no-deps", "--only-binary", ":all:", "--python-version", "3.12", "-d", "."
+        run = bench.run_once("pip", sys.executable, "-m", "pip", "download", *flags, f"megatron-core=={FIM_RELEASE}")
+        with zipfile.ZipFile(next(run.folder.glob("*.whl"))) as wheel:
+            path.write_bytes(wheel.read("megatron/training/datasets/fim_dataset.py"))
+
+    source = bench.inputs._made(f"fim_dataset-{FIM_RELEASE}.py", download)
+    markers = (flag for name in ("prefix", "suffix", "middle") for flag in ("--special", f"<fim_{name}>"))
+    tokenizer = bench.tokenmill("extend", "--tokenizer", bench.inputs.tokenizer("GPT-2"), *markers).out
+    flags = "--tokenizer", tokenizer, "--eos-token", "<|endoftext|>"
+    store = bench.tokenmill("tokenize", bench.inputs.head("code", 125), *flags).out
+    prefix = bench.tokenmill("export", store, "--to", "megatron").out / "data_text_document"
+    rates = _job(bench, "both", "read_fim", store, prefix, BLOCK_SIZE, source)[1]
+    ours, theirs = rates["tokenmill"], rates["megatron-core"]
+    job = f"read shuffled blocks of {BLOCK_SIZE:,} with fim=0.5, against GPTFIMDataset"
+    notes = [f"{ours:,.0f} against {theirs:,.0f} blocks/s", f"the class of megatron-core {FIM_RELEASE}"]
+    yield Result(job, f"{ours / theirs:.1f}×", "10×", ours >= 10 * theirs, notes=notes)
 
 
 @row

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import runpy
 import shutil
 import sys
 from functools import partial
@@ -16,7 +17,7 @@ import tokenmill
 
 TURNS = 5
 BATCH = 8
-READS = 800
+READS, FIM_READS = 800, 200
 
 
 def _weights(sources: int) -> list[float]:
@@ -41,19 +42,18 @@ def blend(sources: str, items: str) -> dict:
     return {"seconds": timeit(partial(build_blending_indices, *arguments), number=1)}
 
 
-def _megatron(prefix: str, block_size: int) -> object:
-    """With no attention mask, which is its fastest setting."""
+def _megatron(prefix: str, block_size: int, classes: tuple | None = None, **options: object) -> object:
+    """With no attention mask, which is its fastest setting. `classes` are another dataset and its configuration."""
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.indexed_dataset import IndexedDataset
     from megatron.core.datasets.utils import Split
 
-    tokenizer = SimpleNamespace(eod=50256, vocab_size=50257, unique_identifiers={})
+    dataset, configuration = classes or (GPTDataset, GPTDatasetConfig)
+    options.setdefault("tokenizer", SimpleNamespace(eod=50256, vocab_size=50257, unique_identifiers={}))
     off = dict.fromkeys(["reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"], False)
-    config = GPTDatasetConfig(
-        0, block_size, ([prefix], None), split="1,0,0", path_to_cache="cache", tokenizer=tokenizer, **off
-    )
+    config = configuration(0, block_size, ([prefix], None), split="1,0,0", path_to_cache="cache", **off, **options)
     stored = IndexedDataset(prefix)
-    return GPTDataset(stored, prefix, np.arange(len(stored), dtype=np.int32), None, Split.train, config)
+    return dataset(stored, prefix, np.arange(len(stored), dtype=np.int32), None, Split.train, config)
 
 
 def read(store: str, prefix: str, block_size: str) -> dict:
@@ -69,16 +69,47 @@ def read(store: str, prefix: str, block_size: str) -> dict:
     return _read_by_turns(readers, int(block_size))
 
 
-def _read_by_turns(readers: dict, block_size: int) -> dict:
-    reads = min(READS, *map(len, readers.values())) // BATCH * BATCH
+def read_fim(store: str, prefix: str, block_size: str, source: str) -> dict:
+    """As `read`. `source` is the file of `GPTFIMDataset`.
 
-    def fetch_all(data: object) -> None:
-        for first in range(0, reads, BATCH):
+    It gets the `tokenizers` library directly, without Megatron's wrapper of transformers, which would slow it down.
+    """
+    from tokenizers import Tokenizer
+
+    peer, tokens = runpy.run_path(source), tokenmill.Tokens.open(store)
+    blocks, library = tokens.blocks(int(block_size), fim=0.5), Tokenizer.from_file(f"{store}/tokenizer/tokenizer.json")
+
+    class Dataset(peer["GPTFIMDataset"]):
+        def _query_document_sample_shuffle_indices(self, index: int) -> tuple:
+            return super()._query_document_sample_shuffle_indices(index)[:2]  # The older base class takes two.
+
+    methods = SimpleNamespace(
+        tokens_to_ids=lambda names: list(map(library.token_to_id, names)),
+        ids_to_text=lambda ids, **_: library.decode(ids.tolist()),
+        text_to_ids=lambda text: library.encode(text, add_special_tokens=False).ids,
+    )
+    eod = tokens.summary["eos"][0]
+    tokenizer = SimpleNamespace(eod=eod, vocab_size=library.get_vocab_size(), unique_identifiers={}, _tokenizer=methods)
+    names = [*blocks.summary["fim_tokens"], *[library.id_to_token(eod)] * 2]
+    markers = dict(zip(("prefix", "suffix", "middle", "pad", "eod"), names, strict=True))
+    options = {"tokenizer": tokenizer, "fim_rate": 0.5, "fim_spm_rate": 0.5, "fim_extra_tokens": markers}
+    theirs = _megatron(prefix, int(block_size), (Dataset, peer["GPTFIMDatasetConfig"]), **options)
+    readers = {"tokenmill": tokenmill.mix({"all": blocks}), "megatron-core": theirs}
+    return _read_by_turns(readers, int(block_size), FIM_READS, fresh=True)
+
+
+def _read_by_turns(readers: dict, block_size: int, reads: int = READS, *, fresh: bool = False) -> dict:
+    """If `fresh`, each turn reads other blocks, so that no cache of words has seen them."""
+    reads = min(reads, *(len(data) // (TURNS if fresh else 1) for data in readers.values())) // BATCH * BATCH
+
+    def fetch_all(data: object, start: int) -> None:
+        for first in range(start, start + reads, BATCH):
             indices = list(range(first, first + BATCH))
             batch = data.__getitems__(indices) if hasattr(data, "__getitems__") else [data[at] for at in indices]
             assert len(batch[-1]["labels"]) == block_size
 
-    turns = [{who: timeit(partial(fetch_all, data), number=1) for who, data in readers.items()} for _ in range(TURNS)]
+    starts = [turn * reads * fresh for turn in range(TURNS)]
+    turns = [{who: timeit(partial(fetch_all, data, at), number=1) for who, data in readers.items()} for at in starts]
     return {who: reads / min(turn[who] for turn in turns) for who in readers}
 
 

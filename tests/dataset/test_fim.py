@@ -192,6 +192,25 @@ def test_an_item_depends_only_on_the_seed_its_index_and_the_epoch(store):
     assert [row["input_ids"] for row in tokens.blocks(128, fim=0.5, seed=4).to_datasets()] != expected
 
 
+def test_a_seed_gives_the_same_items_in_every_release(tmp_path):
+    """Saved mixes rely on it. The vocabulary is fixed, and so small that the items can be read."""
+    vocabulary = {token: number for number, token in enumerate(["a", "b", " ", "ab", "abab"])}
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [("a", "b"), ("ab", "ab")]))
+    tokenizer.add_special_tokens([".", "P", "S", "M"])
+    texts = ["abab abab", "ab" * 50, "b a", "ababab ab"]
+    tokens = tokenmill.tokenize(texts, tokenizer, tmp_path, eos=".")
+    blocks = tokens.blocks(32, last="pad", fim=0.75, fim_tokens=list("PSM"), seed=7, quiet=True)
+    items = (item for epoch in (0, 1) for item in at_epoch(blocks, epoch))
+    assert ["|".join(map(tokenizer.id_to_token, item["labels"][item["labels"] >= 0])) for item in items] == [
+        "P|abab| |ab|S|b|M|a|.|P|S|b|abab|abab|abab|M|abab|abab|abab|abab|ab|a",
+        "abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|.",
+        "P|S|a|M|b| |.|P|S|ab| |ab|M|ab|a|b|.",
+        "abab| |abab|.|abab|abab|abab|abab|abab|abab|abab|abab",
+        "abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|abab|.",
+        "P|b| |a|S|M|.|abab|ab| |ab|.",
+    ]
+
+
 def test_workers_give_the_same_items(store):
     from torch.utils.data import DataLoader
 

@@ -74,14 +74,14 @@ def write(form, folder, documents):
         pq.write_table(table, path, row_group_size=20)
     elif form == "arrow":
         with pa.ipc.new_stream(path, table.schema) as stream:
-            stream.write(table, 20)
+            stream.write_table(table, 20)
     elif form == "csv":
         with path.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("id", "text"), *enumerate(documents)])
     elif form in ("gz", "zst", "texts"):
-        step = 20 if form == "gz" else 50
+        step, each = 20 if form == "gz" else 50, lines.splitlines(keepends=True)
         for first in range(0, len(documents), step):
-            some = b"".join(lines.splitlines(keepends=True)[first : first + step])
+            some = b"".join(each[first : first + step])
             packed = gzip.compress(some, 1) if form == "gz" else zstandard.compress(some, 1) if form == "zst" else some
             (folder / f"{first:05}.{'txt' if form == 'texts' else f'jsonl.{form}'}").write_bytes(packed)
         return folder
@@ -157,7 +157,7 @@ def test_conversations_are_estimated_and_shown_with_their_targets(both, tmp_path
     (corpus := tmp_path / "chat.jsonl").write_text("".join(json.dumps({"messages": each}) + "\n" for each in turns))
     ticks(looks)
     dry, real = both(corpus, chat=True, chat_template=TEMPLATE)
-    assert dry["first_document"]["text"] == f"user: Why?{EOS}assistant:⟦ Why?.{EOS}⟧"
+    assert dry["first_document"]["text"] == f"user: Why?{EOS}assistant: ⟦Why?.{EOS}⟧"
     assert (dry["margin"] == 0) == (rows == 20)
     for name in ("tokens", "target_tokens", "documents"):
         assert dry[name] == pytest.approx(real[name], rel=0.08 if dry["margin"] else 0)
