@@ -29,7 +29,8 @@ FLAGS = {
     "prune": "-o --output --tokenizer --vocab-size --split --max-words --weights --alpha --work-dir "
     f"--cluster {READING} {RUNNING}",
     "tokenize": "-o --output --tokenizer --bos --no-bos --eos --no-eos --bos-token --eos-token --parse-special "
-    f"--chat --chat-template --template-arg --loss --fingerprint --keep --append --dry-run --cluster {READING} {RUNNING}",
+    f"--chat --chat-template --template-arg --loss --fingerprint --keep --append --dry-run --cluster "
+    f"{READING} {RUNNING}",
     "select": f"-o --output --where --tokens --shuffle --seed --copy {RUNNING}",
     "decontaminate": f"-o --output --against --ngram --cluster {READING} {RUNNING}",
     "search": "--phrase --ignore-case --limit --threads --memory --cluster --quiet --json",
