@@ -20,6 +20,7 @@ import xxhash
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.threads import ordered_map
 from tokenmill.files.local import writing
+from tokenmill.jit.intrinsics import low_bits
 from tokenmill.jit.kernels import inline, kernel
 from tokenmill.text.hashing import hash_strings, same_bytes
 from tokenmill.text.strings import Strings, offsets_of, padded
@@ -111,7 +112,8 @@ def sum_tallies(tallies: Sequence[WordCounts]) -> WordCounts:
     """Ordered by hash, then by bytes."""
     words, counts = WordCounts.concatenate(tallies)
     hashes = hash_strings(words)
-    order = np.argsort(hashes)
+    order = np.empty(len(hashes), np.int64)
+    _sort_roughly(hashes, np.zeros(len(hashes) + 2, np.int64), order)
     order = order[: _sum_equal(words.text, words.offsets, hashes, order, counts)]
     if (np.diff(hashes[order]) == 0).any():
         order = np.array(sorted(order.tolist(), key=lambda word: (hashes[word], words[word])))
@@ -119,21 +121,43 @@ def sum_tallies(tallies: Sequence[WordCounts]) -> WordCounts:
 
 
 @kernel
+def _sort_roughly(hashes: Int64s, ends: Int64s, order: Int64s) -> None:
+    """A counting sort into as many ranges as there are hashes. They are spread evenly, so few share a range."""
+    least, most, shift = low_bits(63), 0, 0
+    for hashed in hashes:
+        least, most = min(least, hashed), max(most, hashed)
+    while (most - least) >> shift > len(hashes):
+        shift += 1
+    for hashed in hashes:
+        ends[((hashed - least) >> shift) + 1] += 1
+    for index in range(1, len(ends)):
+        ends[index] += ends[index - 1]
+    for word in range(len(hashes)):
+        order[ends[(hashes[word] - least) >> shift]] = word
+        ends[(hashes[word] - least) >> shift] += 1
+
+
+@kernel
 def _sum_equal(text: Bytes, offsets: Int64s, hashes: Int64s, order: Int64s, counts: Int64s) -> int:
     """Keeps in `order` the first of each set of equal words, gives it their counts, and returns how many it kept.
 
-    `hashes` and `counts` have an item for each word, and `order` lists the words by hash.
+    `hashes` and `counts` have an item for each word. `order` lists the words roughly by hash, and in the end exactly.
     """
     kept = 0
     for index in range(len(order)):
-        word, earlier = order[index], kept - 1
+        word, place = order[index], kept
+        while place and hashes[order[place - 1]] > hashes[word]:
+            place -= 1
+        earlier = place - 1
         while earlier >= 0 and hashes[order[earlier]] == hashes[word]:
             if _is_same_word(text, offsets, order[earlier], word):
                 counts[order[earlier]] += counts[word]
                 break
             earlier -= 1
         else:
-            order[kept] = word
+            for later in range(kept, place, -1):
+                order[later] = order[later - 1]
+            order[place] = word
             kept += 1
     return kept
 

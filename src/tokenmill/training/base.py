@@ -100,8 +100,14 @@ def add_specials(base: Definition, specials: list[AddedToken]) -> Definition:
     return replace(base, spec=replace(base.spec, model=model)).with_specials(specials)
 
 
+def name_base(base: Definition) -> Json:
+    """For the history of what is made from `base`: the commit of the Hub that it was read from, if any."""
+    return {"base": hub} if (hub := base.history.get("hub")) else {}
+
+
 def assemble(base: Definition, model: Model, history: Json, old: Definition | None = None) -> Definition:
     """`base` round a trained model. If that extends an `old` one, each new token is decomposed into old ids."""
+    history = history | name_base(base)
     made = Definition(base.spec.with_model(model), base.config, history)
     if old is None:
         return made

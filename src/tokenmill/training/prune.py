@@ -21,6 +21,7 @@ from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import BYTE_CHARACTERS, SPACE, Other
 from tokenmill.tokenizer.check import check
 from tokenmill.tokenizer.tokenizer import Tokenizer
+from tokenmill.training.base import name_base
 from tokenmill.training.selection import Stage, estimate_keeping, require_memory
 from tokenmill.training.train import TrainingOptions, describe_words
 from tokenmill.types import Json
@@ -98,7 +99,7 @@ def prune_definition(base: Definition, words: WordCounts, size: int, threads: in
     if not _has_bytes(spec) and (lost := len(_list_characters(model) - _list_characters(smaller))):
         progress.note(f"characters that the corpus lacks have lost their tokens, and are now unknown: {lost:,}")
     moved = {old: new for new, old in enumerate(old_ids)}
-    history = history | {"pruned_from": spec.id_count}
+    history = history | {"pruned_from": spec.id_count} | name_base(base)
     return Definition(spec.with_model(smaller, moved=moved), base.config, history, old_ids=old_ids)
 
 

@@ -53,7 +53,7 @@ class Cells(NamedTuple):
 
     symbols: Int32s
     word_ends: Int64s
-    counts: Int64s  # Of each word, best in rising order within each language.
+    counts: Int64s  # Of each word, in rising order within each language.
 
 
 class CellLayout(NamedTuple):

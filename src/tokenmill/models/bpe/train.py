@@ -36,6 +36,7 @@ _MORE_PER_PARITY_BYTE = 8  # A copy of the cells, and the languages' queues.
 BYTES_PER_TOKEN = 800  # The finished vocabulary is checked in tokenmill's encoder and in the library's at once.
 _BYTES_PER_TOKEN_BYTE = 5  # In a large vocabulary, tokens are nearly as long as words.
 _SKIPPED = -2
+_SMALL_COUNTS = (1 << 16) - 1
 _PREFETCH_DISTANCE = 8
 
 _WORDS_PER_TASK = 1 << 16
@@ -83,17 +84,11 @@ def fit(model: Bpe, words: Strings, counts: Int64s, recipe: Recipe) -> Bpe:
 
 
 def order_by_count(counts: Int64s) -> Int64s:
-    """The indices by rising count, and then in order. Counts so high that the index has no room beside them are equal.
-
-    Sorting the two as one number takes a fifth of the time of a stable `argsort`.
-    """
-    bits = len(counts).bit_length()
-    keys = np.minimum(counts, (1 << 63 - bits) - 1)
-    keys <<= bits
-    keys |= np.arange(len(counts))
-    keys.sort()
-    keys &= (1 << bits) - 1
-    return keys
+    """A stable `argsort`. Most counts fit in 16 bits, and NumPy sorts those by radix, several times as fast."""
+    order = np.argsort(np.minimum(counts, _SMALL_COUNTS).astype(np.uint16), kind="stable")
+    large = order[np.count_nonzero(counts < _SMALL_COUNTS) :]
+    large[:] = large[np.argsort(counts[large], kind="stable")]
+    return order
 
 
 def learn_merges(model: Bpe, words: Cells, symbols: list[SymbolText], recipe: Recipe) -> Bpe:

@@ -29,7 +29,6 @@ _SHORT = 128  # The characters of a sequence that goes into a batch.
 _BATCH = 1 << 9  # Prefixes, about.
 _PREFIXES = _ROW + _BATCH + _SHORT + _ROW  # At most, with a row's reach to either side.
 _EDGE_FLOWS = _PREFIXES
-_PREFETCH_DISTANCE = 16
 # In a batch, the empty prefix has this probability in place of 1. A power of two changes no digit of any result, and
 # doubles the length at which a prefix falls so low that digits could be lost.
 _BATCH_START, _BATCH_SMALL = 2.0**800, 2.0**-800
@@ -114,7 +113,7 @@ class EStep:
 
 
 def _new_scratch(model: _Model, widest: int, edges_per_character: int) -> tuple[_Batch, _Alone, _Totals]:
-    longest, places = np.zeros((2, _PREFIXES + _PREFETCH_DISTANCE), np.int32)
+    longest, places = np.zeros((2, _PREFIXES), np.int32)
     mantissas, flows = np.empty((2, widest + 1))
     edges = widest * edges_per_character
     return (
@@ -167,7 +166,7 @@ def _run_e_step(
     """Adds the expected counts of sequences `first` to `last` to `totals`."""
     while first < last:
         stop, prefixes = _lay_out_batch(text, first, last, model, batch)
-        has_small, prefix = _run_forward_in_batch(prefixes, model, batch), _ROW
+        has_small, prefix = _run_forward_in_batch(prefixes, model, batch, totals), _ROW
         for sequence in range(first, stop):
             start = text.starts[unsigned(sequence)]
             size = text.starts[unsigned(sequence + 1)] - start
@@ -195,6 +194,7 @@ def _lay_out_batch(text: Matches, first: int, last: int, model: _Model, batch: _
         first, prefix = first + 1, prefix + size + 1
     for index in range(_ROW, prefix):
         batch.places[unsigned(index)] = model.places[unsigned(batch.longest[unsigned(index)] + 1)]
+        prefetch(model.rows, 8 * _get_row(batch, index))
     batch.flows[:prefix] = 0.0
     batch.sums[_EDGE_FLOWS + _ROW * prefix : _EDGE_FLOWS + _ROW * (prefix + _ROW)] = 0.0
     return first, prefix
@@ -207,11 +207,11 @@ def _get_row(batch: _Batch, prefix: int) -> int:
 
 
 @subroutine
-def _run_forward_in_batch(prefixes: int, model: _Model, batch: _Batch) -> bool:
+def _run_forward_in_batch(prefixes: int, model: _Model, batch: _Batch, totals: _Totals) -> bool:
     """Finds the probability of each prefix. Returns whether any is too small to be exact."""
     sums, (lengths, shorter), previous, least = batch.sums, model.pieces, 0.0, _BATCH_START
     for end in range(_ROW, prefixes):
-        prefetch(model.rows, 8 * _get_row(batch, end + _PREFETCH_DISTANCE))
+        prefetch(totals.rows, 8 * _get_row(batch, end))  # For the way back.
         row = batch.places[unsigned(end)] + 0
         total = _BATCH_START * (row == 0)
         if rarely(row < 0):
@@ -241,7 +241,6 @@ def _run_backward_in_batch(prefixes: int, model: _Model, batch: _Batch, totals: 
     """The flow through a boundary is that of the edges that begin there, and is divided among those that end there."""
     sums, (lengths, shorter), previous = batch.sums, model.pieces, 0.0
     for end in range(prefixes - 1, _ROW - 1, -1):
-        prefetch(totals.rows, 8 * _get_row(batch, max(end - _PREFETCH_DISTANCE, 0)))
         flow, row = batch.flows[unsigned(end)], _get_row(batch, end)
         for length in range(_ROW, 1, -1):
             flow += sums[unsigned(_EDGE_FLOWS + _ROW * (end + length) + _ROW - length)]

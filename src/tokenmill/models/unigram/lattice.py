@@ -12,11 +12,19 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill.execution.threads import ordered_map
-from tokenmill.jit.intrinsics import load8, unsigned
+from tokenmill.jit.intrinsics import load8, low_bits, prefetch, unsigned
 from tokenmill.jit.kernels import kernel, uses
 from tokenmill.models.trie import NONE, ROOT, advance, build_trie, get_last_piece
 from tokenmill.models.unigram.expectation import EStep, Matches, Suffixes
-from tokenmill.text.strings import Strings, character_start, character_width, is_continuation, offsets_of
+from tokenmill.text.hashing import mix
+from tokenmill.text.strings import (
+    Strings,
+    character_start,
+    character_width,
+    is_continuation,
+    offsets_of,
+    read_character,
+)
 from tokenmill.types import Array, Bytes, Floats, Int32s, Int64s
 
 SEQUENCE_BYTES = 8192  # Bounds the scratch space of a thread, and lets threads share one giant word.
@@ -25,6 +33,8 @@ TASK_CHARACTERS = 1 << 16
 
 _E_STEP_CHARACTERS = 2 * TASK_CHARACTERS
 _FIXED_POINT_RANGE = 2.0**62
+_HASHED_CHARACTERS, _NEXT_BITS = 3, 5
+_PREFETCH_DISTANCE = 4
 
 
 class Sequences(NamedTuple):
@@ -83,13 +93,13 @@ class Lattice:
         symbol_texts = Strings(joined.text, characters[offsets_of(lengths)])
         trie = build_trie(symbol_texts)
         self._pieces = Suffixes(lengths, trie.shorter)
-        self._text = self._match(trie.nodes, sequences)
-        insides = Sequences(symbol_texts.text, symbol_texts.offsets, offsets_of(lengths), sequences.counts)
-        self._insides = self._match(trie.nodes, insides)
+        order = _group_by_start(sequences)
         counts, sizes = sequences.counts.astype(np.float64), np.diff(sequences.starts)
+        self._text = self._match(trie.nodes, sequences.text, sequences.offsets[order], sizes[order])
+        self._insides = self._match(trie.nodes, symbol_texts.text, symbol_texts.offsets, lengths)
         self._widest = int(sizes.max(initial=0))
         self._unit = 2.0 ** math.floor(math.log2(_FIXED_POINT_RANGE / max(float((counts * sizes).sum()), 1.0)))
-        self._weights = counts * self._unit  # In fixed point. The unit is a power of two, so this is exact.
+        self._weights = counts[order] * self._unit  # In fixed point. The unit is a power of two, so this is exact.
 
     def expect(self, probabilities: Floats, report: Callable[[int], object]) -> Floats:
         """How often each piece is expected in the text. Reports characters done."""
@@ -126,26 +136,45 @@ class Lattice:
         parts = [*np.array_split(self._text.longest, self._threads), self._insides.longest]
         list(ordered_map(lambda part: _renumber(part, numbers), parts, self._threads))
 
-    def _match(self, nodes: Int32s, sequences: Sequences) -> Matches:
-        """For each character of sequences `first` to `last`, puts the longest piece that ends there in `longest`."""
-        longest = np.empty(sequences.starts[-1], np.int32)
-        list(
-            ordered_map(
-                lambda task: _match(nodes, sequences, *task, longest), divide_work(sequences.starts), self._threads
-            )
-        )
-        return Matches(longest, sequences.starts)
+    def _match(self, nodes: Int32s, text: Bytes, begins: Int64s, sizes: Array) -> Matches:
+        """Of the sequences that have so many characters from these bytes on."""
+        starts = offsets_of(sizes)
+        matches = Matches(np.empty(starts[-1], np.int32), starts)
+        list(ordered_map(lambda task: _match(nodes, text, begins, *task, matches), divide_work(starts), self._threads))
+        return matches
+
+
+def _group_by_start(sequences: Sequences) -> Int64s:
+    """An order in which neighbours start alike, and so find their pieces in the processor's cache."""
+    keys = np.empty(len(sequences.counts), np.int32)
+    _hash_starts(sequences.text, sequences.offsets, keys)
+    return np.argsort(keys.astype(np.uint16), kind="stable")
 
 
 @kernel
-def _match(nodes: Int32s, sequences: Sequences, first: int, last: int, longest: Int32s) -> None:
+def _hash_starts(text: Bytes, offsets: Int64s, keys: Int32s) -> None:
+    """A key is a hash of a sequence's first characters, followed by some bits of the next one."""
+    for sequence in range(len(keys)):
+        position, hashed, code = offsets[sequence], 0, 0
+        for _ in range(_HASHED_CHARACTERS + 1):
+            if position < offsets[sequence + 1]:
+                hashed = mix(hashed, code)
+                code, width = read_character(text, position)
+                position += width
+        keys[sequence] = (hashed & low_bits(16 - _NEXT_BITS)) << _NEXT_BITS | code & low_bits(_NEXT_BITS)
+
+
+@kernel
+def _match(nodes: Int32s, text: Bytes, begins: Int64s, first: int, last: int, matches: Matches) -> None:
+    """Fills `matches.longest` for sequences `first` to `last`."""
     for sequence in range(first, last):
-        node, position = ROOT, sequences.offsets[sequence]
-        for character in range(sequences.starts[sequence], sequences.starts[sequence + 1]):
-            for _ in range(character_width(load8(sequences.text, position))):
-                node = advance(nodes, node, load8(sequences.text, position))
+        prefetch(text, begins[min(sequence + _PREFETCH_DISTANCE, last - 1)])
+        node, position = ROOT, begins[sequence]
+        for character in range(matches.starts[sequence], matches.starts[sequence + 1]):
+            for _ in range(character_width(load8(text, position))):
+                node = advance(nodes, node, load8(text, position))
                 position += 1
-            longest[unsigned(character)] = get_last_piece(nodes, node)
+            matches.longest[unsigned(character)] = get_last_piece(nodes, node)
 
 
 @kernel

@@ -95,7 +95,7 @@ def find_highest(values: Floats, ranks: Array, count: int) -> Int64s:
     """The indices of the `count` highest values, in no order. Of equals the lowest rank wins, and then the first."""
     if not 0 < count < len(values):
         return np.arange(min(count, len(values)))
-    least = np.sort(values)[-count]  # Quicker than `partition`, where many are equal.
+    least = np.partition(values, -count)[-count]
     higher, tied = np.flatnonzero(values > least), np.flatnonzero(values == least)
     return np.concatenate([higher, tied[np.argsort(ranks[tied], kind="stable")[: count - len(higher)]]])
 
