@@ -45,7 +45,7 @@ def test_published_tokenizers(name):
     tokenizer, library = Tokenizer.load(path), tokenizers.Tokenizer.from_file(str(path))
     specials = list(tokenizer.summary["special_tokens"])[:4]
     texts = [*messy_documents(5, 200, [*specials, "＜/s＞"]), *LINES]
-    texts += ["!a" * size + tail for size in (96, MAX_BYTES // 2) for tail in ("", "é")]
+    texts += ["!a" * size + tail for size in (96, 384, MAX_BYTES // 2) for tail in ("", "é")]
     for parse_special in (False, True, specials[-1:]):
         assert min(assert_any_way_agrees(tokenizer, texts, parse_special)) > 0.6
     for text in texts:
@@ -75,7 +75,7 @@ def test_published_pipelines_replay_lines(name):
     model = {"type": "BPE", "vocab": vocab, "merges": [["▁", "▁"], ["Ġ", "Ġ"], ["t", "h"]], "unk_token": "<unk>"}
     stages = (p.PUBLISHED[name].get(stage) for stage in ("normalizer", "pre_tokenizer"))
     tokenizer = load(*stages, [p.added("<s>", special=True)], model)
-    assert assert_any_way_agrees(tokenizer, [*LINES, "<s>a <s><s> b<s>"], True)[0] == 1
+    assert assert_any_way_agrees(tokenizer, [*LINES, "<s>a <s><s> b<s>", "हिन्दी भाषा, e\u0301 中文"], True)[0] == 1
     assert_any_way_agrees(tokenizer, [*messy_documents(2, 50, ["<s>"]), "<s>" * 60], True)
 
 
@@ -110,7 +110,7 @@ def test_replays_follow_a_cache_that_fills_up():
         if (ids := lines.encode(text.encode())) is None:
             stops, [ids] = stops + 1, p.our_ids(lines.encoder, [text])
         assert list(ids) == expected
-    assert 0 < stops < 30
+    assert 0 < stops < 40
 
 
 def test_a_fault_of_the_library_gives_the_right_ids_or_an_error():

@@ -4,7 +4,7 @@ Code that calls kernels runs once while it is recorded, on buffers of a fixed si
 noted with its arguments, and gives 0. A replay makes all those calls from one kernel, on what the buffers hold by then.
 
 So the code must leave all work on the buffers' content to kernels, and to `zeros` and `copy`. Where it would act on a
-kernel's result, it names the usual one to `expect`. Any other ends the replay, and its caller takes the ordinary way.
+kernel's result, it gives a `limit` for it. A greater one ends the replay, and its caller takes the ordinary way.
 """
 
 import ctypes
@@ -21,12 +21,14 @@ from tokenmill.jit.machine_code import WORD, argument_layout, check, flatten, li
 from tokenmill.types import Bytes, Int64s
 
 Code = TypeVar("Code")
+Calls = list[tuple[Any, ...]]
 
 STOPPED = -1
 
 # A program has these for each call, and then its frame.
-_LENGTH, _HAS_EXPECTED, _EXPECTED, _FRAME = range(4)
+_LENGTH, _LIMIT, _FRAME = range(3)
 _RESULT = _FRAME + 1
+_NO_LIMIT = np.iinfo(np.int64).max
 _ENTRY_WITH_GIL = ctypes.PYFUNCTYPE(ctypes.c_int32)  # Its argument is not declared, so no call has to convert it.
 
 
@@ -58,40 +60,37 @@ def copy(numbers: Int64s) -> Int64s:
     return copied
 
 
-def expect(result: int) -> None:
-    """A replay goes on only if the last kernel that was called gives this result."""
+def limit(result: int, keeping: object = None) -> None:
+    """A replay goes on only if the last kernel gives at most this `int`. `keeping` lives as long as the recording."""
     if calls := recorded.get():
-        calls.append((None, result))
+        calls.append((None, result, keeping))
 
 
-class Recording:
-    def __init__(self) -> None:
-        self._calls: list[tuple[Any, ...]] = []
+@contextmanager
+def recording(calls: Calls | None) -> Iterator[None]:
+    """In this block, calls of kernels are added to `calls`. With None they run."""
+    token = recorded.set(calls)
+    try:
+        yield
+    finally:
+        recorded.reset(token)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        token = recorded.set(self._calls)
-        try:
-            yield
-        finally:
-            recorded.reset(token)
 
-    def bind(self, given: Int64s, result: Int64s) -> Callable[[int], int]:
-        """A function that puts its argument in `given[0]`, replays, and returns `result[0]` or STOPPED.
+def bind_replay(calls: Calls, given: Int64s, result: Int64s) -> Callable[[int], int]:
+    """A function that puts its argument in `given[0]`, replays, and returns `result[0]` or STOPPED.
 
-        One thread at a time may call it. Under plain Numba it always stops.
-        """
-        parts: list[Any] = []
-        for called, *arguments in self._calls:
-            if called is None:
-                parts[-1][[_HAS_EXPECTED, _EXPECTED]] = True, *arguments
-            elif len(frame := Call(called, *arguments).frame):
-                parts.append(np.concatenate([[_FRAME + len(frame), False, 0], frame]))
-            else:
-                return lambda _: STOPPED
-        replay = bind_with_gil(_replay, np.concatenate(parts), given, result)
-        vars(replay)["calls"] = self._calls  # The frames have only the addresses of their arguments.
-        return replay
+    One thread at a time may call it. Kernels must not be running as plain Numba.
+    """
+    parts: list[Any] = []
+    for called, *arguments in calls:
+        if called is None:
+            parts[-1][_LIMIT] = arguments[0]
+        else:
+            frame = Call(called, *arguments).frame
+            parts.append(np.concatenate([[_FRAME + len(frame), _NO_LIMIT], frame]))
+    replay = bind_with_gil(_replay, np.concatenate(parts), given, result)
+    vars(replay)["calls"] = calls  # The frames have only the addresses of their arguments.
+    return replay
 
 
 @kernel
@@ -100,7 +99,7 @@ def _replay(program: Int64s, given: Int64s, result: Int64s, value: int) -> int:
     while at < len(program):
         if enter(program[at + _FRAME : at + program[at + _LENGTH]]):
             return STOPPED
-        if program[at + _HAS_EXPECTED] and program[at + _RESULT] != program[at + _EXPECTED]:
+        if program[at + _RESULT] > program[at + _LIMIT]:
             return STOPPED
         at += program[at + _LENGTH]
     return int(result[0])

@@ -93,11 +93,11 @@ class AddedTokens:
         rows, (begins, ends, followers) = np.empty(count * _FIELDS, np.int64), np.full((_FIELDS, count), sections.size)
         _cut(self._tokens, sections.text, sections.begins, sections.ends, sections.followers, rows, firsts, as_text)
         fill_sections(rows, firsts[-1:], begins, ends, followers)
-        replay.expect(0)
+        replay.limit(0)
         return replace(sections, begins=begins, ends=ends, followers=followers, documents=np.array([0, count]))
 
 
-@only_for(replay.Recording)
+@only_for(replay.bind_replay)
 @kernel
 def fill_sections(rows: Int64s, count: Int64s, begins: Int64s, ends: Int64s, followers: Int64s) -> int:
     """Copies `count[0]` of `_cut`'s rows to the columns, and adds empty sections. Returns how many do not fit."""

@@ -53,6 +53,7 @@ _PLAIN_RANGES = ((_TAB, _LINE_FEED + 1), (_SPACE, _TILDE + 1))
 _ASCII = 0x80
 _KEEP_CONTROLS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase")  # These neither change nor join an ASCII control.
 _CACHE_BYTES = 12 << 20
+_BYTES_PER_RUN = 8  # Few texts have more runs than that, even in a script of many marks.
 
 
 class _Runs(NamedTuple):
@@ -91,12 +92,11 @@ class LocalNormalizer:
 
     def __call__(self, words: Words) -> Words:
         sections = words.sections
-        runs, starts = _list_units(sections, self._kinds)
-        replay.expect(0)  # All of the text is plain.
+        runs, starts = (_record_units if replay.is_recording() else _list_units)(sections, self._kinds)
         if not len(runs.begins) and self._keeps_plain:
             return words
         units = WordLayout(sections.text, runs.begins, runs.ends, starts, np.empty(0, np.int64))
-        normal = self._cache.translate(units) if len(runs.begins) else Strings.of([])
+        normal = self._cache.record(units, sections.size) if replay.is_recording() else self._cache.translate(units)
         result = new_text(sections, sections.size + normal.size)
         table = self._plain[:0] if self._keeps_plain else self._plain
         whole = _Runs(sections.begins, sections.ends)
@@ -124,6 +124,15 @@ def _list_units(sections: Sections, kinds: Bytes) -> tuple[_Runs, Bits]:
     scratch = _Runs(*np.empty((2, sections.size // 2 + len(sections.begins)), np.int64))
     count = _find_units(sections.text, sections.begins, sections.ends, kinds, scratch, starts)
     return _Runs(scratch.begins[:count], scratch.ends[:count]), starts
+
+
+def _record_units(sections: Sections, kinds: Bytes) -> tuple[_Runs, Bits]:
+    """A recording has a fixed number of runs. Those that a text does not need are empty, and lie past its end."""
+    starts, count = new_bits(sections.size), sections.size // _BYTES_PER_RUN
+    runs = _Runs(*(replay.copy(np.full(sections.size // 2 + len(sections.begins), sections.size)) for _ in range(2)))
+    _find_units(sections.text, sections.begins, sections.ends, kinds, runs, starts)
+    replay.limit(count)
+    return _Runs(runs.begins[:count], runs.ends[:count]), starts
 
 
 @only_for(LocalNormalizer)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenmill.jit import replay
 from tokenmill.jit.calls import NO_CALL, Call, run_call
 from tokenmill.jit.intrinsics import copy_bytes, shift_right, unsigned
 from tokenmill.jit.kernels import inline, kernel, subroutine, uses
@@ -95,6 +96,8 @@ class WordCache:
     `translate` takes any words. `bind`, if given, makes each thread's `Translator`, which spares most calls of it.
     """
 
+    generation = 0  # Goes up whenever any cache's table is replaced, which outdates the recordings that hold it.
+
     def __init__(
         self,
         translate: Callable[[Strings], Strings],
@@ -117,11 +120,11 @@ class WordCache:
         separators = separators or Strings(padded(0), np.zeros(sections + 2, np.int64))
         size = words.ends.item(-1) if sections else 0
         if self._bind and self.table.size < min(size // 2, _PLANNED_SLOTS, self._max_slots):
-            self.replace_table(self.table, min(1 << (size // 2).bit_length(), _PLANNED_SLOTS))
+            self._replace_table(self.table, min(1 << (size // 2).bit_length(), _PLANNED_SLOTS))
         try:
             scratch, translator = self._idle.pop()
         except IndexError:
-            scratch, translator = self.new_scratch()
+            scratch, translator = self._new_scratch()
         result, offsets = padded(int(size * _USUAL_RESULT) + separators.size), np.empty(sections + 1, np.int64)
         given, resume = (scratch, words, separators.text, separators.offsets), False
         while status := translate_words(table := self.table, *given, result, offsets, resume):
@@ -132,11 +135,24 @@ class WordCache:
                 while not _finish_round(table, scratch, words.text, *found, result, offsets):
                     result = _enlarge(result, scratch, size)
             if table.is_full:
-                self.replace_table(table)
+                self._replace_table(table)
         self._idle.append((scratch, translator))
         return Strings(result, offsets)
 
-    def new_scratch(self) -> tuple[_Scratch, Translator | None]:
+    def record(self, words: WordLayout, room: int, separators: Strings | None = None) -> Strings:
+        """`translate` for a recording, with `room` bytes for the result. A replay stops where that would need Python.
+
+        It keeps the present table, which stays right when it is replaced, but stops each replay that has a new word.
+        """
+        with replay.recording(None):
+            scratch, translator = self._new_scratch()
+        separators = separators or Strings(padded(0), np.zeros(len(words.begins) + 2, np.int64))
+        result, offsets = padded(room), np.full(len(words.begins) + 1, room)
+        translate_words(self.table, scratch, words, separators.text, separators.offsets, result, offsets, False)
+        replay.limit(DONE, keeping=translator)
+        return Strings(result, offsets)
+
+    def _new_scratch(self) -> tuple[_Scratch, Translator | None]:
         """The translator must live as long as the scratch space does."""
         new = NewWords(np.zeros(1, np.int64), padded(_NEW_BYTES), np.zeros(_MAX_MISSES + 1, np.int64))
         translator = self._bind(new) if self._bind else None
@@ -156,7 +172,7 @@ class WordCache:
         )
         return scratch, translator
 
-    def replace_table(self, old: Table, slots: int | None = None) -> None:
+    def _replace_table(self, old: Table, slots: int | None = None) -> None:
         if not self._replacing.acquire(blocking=False):
             return
         try:
@@ -164,6 +180,7 @@ class WordCache:
                 slots = min(slots or old.size * (4 if old.size < _PLANNED_SLOTS else 2), self._max_slots)
                 can_grow = slots > old.size and old.has_arena_room
                 self.table = old.grown(slots) if can_grow else Table.empty(old.size, self._max_slots)
+                WordCache.generation += 1
         finally:
             self._replacing.release()
 
