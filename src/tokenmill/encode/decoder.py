@@ -179,7 +179,8 @@ def _to_bytes(
     steps: Sequence[Step], firsts: list[str], others: list[str]
 ) -> tuple[list[bytes], list[bytes], str] | None:
     """The tokens after the last steps, which join them, and the `errors` of a `Decoder`. None for unknown steps."""
-    convert, errors, stripped = str.encode, "strict", b""
+    convert: Callable[[str], bytes] = str.encode
+    errors, stripped = "strict", b""
     match steps:
         case [ByteLevel(), *_]:
             convert, errors, steps = _read_byte_level, "replace", steps[1:]
