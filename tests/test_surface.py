@@ -15,7 +15,7 @@ NAMES = {
     *("train", "count", "extend", "tokenize", "compare", "train_from_iterator", "train_new_from_iterator"),
     *("Corpus", "Counts", "Tokenizer", "Tokens", "Blocks", "TokenmillError"),
     *("mix", "Mix", "collate", "collate_for", "prepare", "prune", "transplant", "export"),
-    "decontaminate",
+    *("dedup", "decontaminate"),
 }
 READING = "--column --documents --separator --encoding --on-error --no-header --quotes --where"
 RUNNING = "--threads --memory --overwrite --quiet --json"
@@ -34,6 +34,7 @@ FLAGS = {
     "select": f"-o --output --where --tokens --shuffle --seed --copy {RUNNING}",
     "decontaminate": f"-o --output --against --ngram --cluster {READING} {RUNNING}",
     "search": "--phrase --ignore-case --limit --threads --memory --cluster --quiet --json",
+    "dedup": f"-o --output --near --cluster {RUNNING}",
     "export": f"-o --output --to --block-size --packing --last --overlong --weights --seed --validation "
     f"--tokenizer-name --on-error {RUNNING}",
     "import": "--tokenizer -o --output --overwrite --quiet --json",
@@ -51,6 +52,7 @@ POSITIONAL = {
     "tokenize": ["corpus", "tokenizer", "out"],
     "export": ["source", "output"],
     "decontaminate": ["source"],
+    "dedup": ["source"],
     "compare": [],
     "mix": ["sources"],
     "Corpus": [],

@@ -21,6 +21,7 @@ _HOMES = {
     "compare": "api.compare",
     "count": "api.count",
     "decontaminate": "api.decontaminate",
+    "dedup": "api.curate",
     "export": "api.export",
     "extend": "api.adapt",
     "mix": "dataset.mixing",
@@ -46,6 +47,7 @@ __all__ = [
     "compare",
     "count",
     "decontaminate",
+    "dedup",
     "export",
     "extend",
     "mix",
@@ -62,6 +64,7 @@ if TYPE_CHECKING:
     from tokenmill.api.adapt import extend, prune
     from tokenmill.api.compare import compare
     from tokenmill.api.count import count
+    from tokenmill.api.curate import dedup
     from tokenmill.api.decontaminate import decontaminate
     from tokenmill.api.export import export
     from tokenmill.api.tokenize import tokenize

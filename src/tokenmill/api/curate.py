@@ -2,19 +2,56 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, overload
 
 from tokenmill import progress
 from tokenmill.dataset.tokens import Tokens, reader_of, with_reader
 from tokenmill.errors import UsageError
-from tokenmill.files.folders import folder_at
+from tokenmill.execution.resources import RunOptions
+from tokenmill.files.folders import Location, folder_at
 from tokenmill.store.reader import Documents
 from tokenmill.store.saved_view import require_room
 from tokenmill.store.view import View
 from tokenmill.store.vocabulary import require_one_tokenizer
 from tokenmill.types import Json
 
+MIN_NEAR = 0.5  # Below it, signatures of this size would make too many documents candidates.
+
+Source = Tokens | Location
 Sources = Mapping[str | None, Documents]  # By name, in order. A lone source has the name None.
+
+
+@overload
+def dedup(source: Source, *, near: float | None = ..., **running: Any) -> Tokens: ...
+@overload
+def dedup(source: Mapping[str, Source], *, near: float | None = ..., **running: Any) -> dict[str, Tokens]: ...
+def dedup(  # type: ignore[misc]
+    source: Any,
+    *,
+    near: float | None = None,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    cluster: Any = None,
+    quiet: bool = False,
+) -> Any:
+    """Gives a view without the documents that repeat an earlier one. Its `removed()` says which went, and for which.
+
+    A document goes only after it was compared with one that stays.
+
+    Args:
+        source: A `Tokens`, or the path of a store or view. A dict of those gives a dict, and an earlier source wins.
+        near: Also removes a document whose token 5-grams have at least this Jaccard similarity, from 0.5 to 1, with
+            those of an earlier one. BOS, EOS and what a chat template prints do not count.
+        cluster: A Dask scheduler's address or a `distributed.Client`, whose workers compute the signatures.
+    """
+    from tokenmill.curate.duplicates import remove_duplicates
+
+    if near is not None and (isinstance(near, bool) or not isinstance(near, Real) or not MIN_NEAR <= near <= 1):
+        raise UsageError(f"--near must be a Jaccard similarity from {MIN_NEAR} to 1, such as 0.8, not {near!r}")
+    options = RunOptions.of(threads, memory, cluster)
+    with progress.quietly(quiet):
+        return curate(source, lambda sources: remove_duplicates(sources, near and float(near), options))
 
 
 def curate(source: Any, job: Callable[[Sources], Sequence[View]]) -> Any:

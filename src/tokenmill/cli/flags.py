@@ -88,7 +88,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     top = Parser(prog="tokenmill", description=about)
     top.add_argument("--version", action="version", version=f"tokenmill {__version__}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    of_stores = (_tokenize, _import, _select, _decontaminate, _search, _export, _show)
+    of_stores = (_tokenize, _import, _select, _dedup, _decontaminate, _search, _export, _show)
     for define in (_train, _count, _extend, _prune, *of_stores, _compare, _info, _compile):
         command = commands.add_parser(define.__name__[1:], help=define.__doc__, description=define.__doc__)
         define(command)
@@ -211,6 +211,15 @@ def _search(command: Parser) -> None:
     command.switch("--ignore-case", "let upper and lower case match")
     command.valued("--limit", "N", "stop after so many hits; default: find all")
     _running(command, cluster=True, writes=False)
+
+
+def _dedup(command: Parser) -> None:
+    """Save a view of token stores without their duplicates, and a list of what was removed."""
+    command.valued("stores", "STORE", "token stores or saved views; of two duplicates, the earlier stays", nargs="+")
+    command.output("output", "DIR", "the folder or URL to save in; several stores get a subfolder each")
+    about = "also remove documents whose token 5-grams have this Jaccard similarity, from 0.5 to 1, such as 0.8"
+    command.add_argument("--near", metavar="J", type=float, help=about)
+    _running(command, cluster=True)
 
 
 def _export(command: Parser) -> None:

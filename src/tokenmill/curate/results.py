@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tokenmill import progress
+from tokenmill.curate.spill import Spill
+from tokenmill.execution.resources import MIN_MEMORY, Resources
 from tokenmill.progress import format_count
 from tokenmill.store.reader import Documents
-from tokenmill.store.removals import Removals
-from tokenmill.store.view import RUN, View, keep, scratch_array
+from tokenmill.store.removals import Removals, Rows
+from tokenmill.store.view import RUN, View, keep
 from tokenmill.types import Array, Json
 
 SHOWN = 3  # Pairs, and largest groups.
@@ -27,7 +29,7 @@ def remove(
     view = keep(documents, _mask_kept(rows, documents.documents), label)
     counts = np.zeros(len(removals.reasons), np.int64)
     for first in range(0, len(rows), RUN):
-        counts += np.bincount(rows["reason"][first : first + RUN], minlength=len(counts))
+        counts += np.bincount(rows[first : first + RUN]["reason"], minlength=len(counts))
     reasons = dict(zip(removals.reasons, counts.tolist(), strict=True))
     removed = {"documents": len(rows), "tokens": documents.tokens - view.tokens, "reasons": reasons}
     view.removals, view.curation = removals.batches, {"removed": removed, **(details or {})}
@@ -37,8 +39,8 @@ def remove(
         f"{documents.name}: removed {len(rows):,} of {format_count(documents.documents, 'document')}"
         + (f" ({causes}), with {removed['tokens']:,} of {format_count(documents.tokens, 'token')}" if causes else "")
     )
-    for row in rows[:: max(len(rows) // SHOWN, 1)][:SHOWN].tolist():
-        document, match, similarity, _, source = row
+    for at in range(len(rows))[:: max(len(rows) // SHOWN, 1)][:SHOWN]:
+        document, match, similarity, _, source = rows[at : at + 1].item()
         progress.note(f"  {describe(documents, document)} matches {describe_match(source, match)}: {similarity:.2f}")
     if 2 * len(rows) > documents.documents or 2 * view.tokens < documents.tokens:
         progress.note(f"that is over half of {documents.name}, so look into removed(); its largest groups are:")
@@ -52,28 +54,26 @@ def describe(documents: Documents, index: int) -> str:
     return f"document {index}" + (f" (row {origin['row']} of {origin['file']})" if origin["file"] else "")
 
 
-def _mask_kept(rows: Array, count: int) -> Iterator[Array]:
+def _mask_kept(rows: Rows, count: int) -> Iterator[Array]:
     done = 0
     for first in range(0, count, RUN):
-        mask, coming = np.ones(min(RUN, count - first), bool), rows["document"][done : done + RUN]
+        mask, coming = np.ones(min(RUN, count - first), bool), rows[done : done + RUN]["document"]
         removed = coming[coming < first + RUN]
         mask[removed - first], done = False, done + len(removed)
         yield mask
 
 
-def _find_largest_groups(rows: Array) -> list[tuple[int, int, int]]:
+def _find_largest_groups(rows: Rows) -> list[tuple[int, int, int]]:
     """The size, source and match of those with the most removals."""
-    keys = scratch_array(len(rows), np.int64)
-    for first in range(0, len(rows), RUN):
+    runs = range(0, len(rows), RUN)
+    highest = max(int(rows[first : first + RUN]["match"].max()) for first in runs)
+    groups = Spill(1, 0, highest + 1 << SOURCE_BITS, len(rows), Resources(1, MIN_MEMORY))
+    for first in runs:
         some = rows[first : first + RUN]
-        keys[first : first + RUN] = some["match"] << SOURCE_BITS | some["match_source"]
-    keys.sort()
+        groups.add((some["match"] << SOURCE_BITS | some["match_source"])[:, None])
     largest: list[tuple[int, int]] = []
-    first = 0
-    while first < len(keys):  # Each step ends with the whole of its last group.
-        found, sizes = np.unique(keys[first : first + RUN], return_counts=True)
-        stop = int(keys.searchsorted(found[-1], "right"))
-        sizes[-1], first = sizes[-1] + stop - first - sizes.sum(), stop
+    for partition in groups.partitions():
+        keys, sizes = np.unique(partition.read(), return_counts=True)
         top = (-sizes).argsort(kind="stable")[:SHOWN]
-        largest = sorted([*largest, *zip((-sizes[top]).tolist(), found[top].tolist(), strict=True)])[:SHOWN]
+        largest = sorted([*largest, *zip((-sizes[top]).tolist(), keys[top].tolist(), strict=True)])[:SHOWN]
     return [(-size, key % (1 << SOURCE_BITS), key >> SOURCE_BITS) for size, key in largest]

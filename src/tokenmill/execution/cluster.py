@@ -2,6 +2,7 @@
 
 import pickle
 import queue
+import threading
 import uuid
 import zlib
 from bisect import bisect_left
@@ -68,6 +69,27 @@ def _open_each(shards: Sequence[Shard]) -> None:
         next(shard.chunks(PROBE_BYTES), None)
 
 
+_served: dict[str, Callable[[Any], Any]] = {}  # On a worker, whose threads share one copy.
+_loading = threading.Lock()
+
+
+def _serve(name: str, version: str, packed: bytes, argument: Any) -> Any:
+    from distributed import get_worker
+
+    guard_profiler()
+    worker.require_version(get_worker().address, worker.CODE_VERSION, version)  # It may have joined after the check.
+    with _loading:
+        if name not in _served:
+            _served.clear()  # What a killed driver left. Another that still runs has its function loaded again.
+            _served[name] = pickle.loads(zlib.decompress(packed))
+        function = _served[name]
+    return function(argument)
+
+
+def _forget(name: str) -> None:
+    _served.pop(name, None)
+
+
 class _WorkerLost(Exception):
     """A worker died with results that were being merged. Dask makes them again."""
 
@@ -112,6 +134,23 @@ class Cluster:
                 with suppress(_WorkerLost):
                     job.merge(_DaskResults(self, self._client, results, threads))
                     results = []
+
+    @contextmanager
+    def serving(self, function: Callable[[Any], Any]) -> Iterator[tuple[Callable[[Any], Any], int]]:
+        """Gives what any thread can call to have a worker run `function`, and the number of the workers' threads."""
+        client, name = self._client, f"tokenmill-{uuid.uuid4().hex}"
+        shared = client.submit(bytes, zlib.compress(pickle.dumps(function), 1), key=f"{name}-task")
+
+        def call(argument: Any) -> Any:
+            self.wait([future := client.submit(_serve, name, worker.CODE_VERSION, shared, argument, pure=False)])
+            return self.gather([future])[0]
+
+        try:
+            yield call, max(sum(client.nthreads().values()), 1)
+        finally:
+            with suppress(Exception):  # The cluster may be gone, and the first error says so.
+                client.cancel([shared])
+                client.run(_forget, name, on_error="ignore", callback_timeout=2 * worker.STOP_SECONDS)
 
     def _run_tasks(self, task: WorkerTask, groups: Sequence[Shards], advance: Advance) -> list[Any]:
         """Finished futures, in order. When a worker dies its tasks run again, even those whose results it held."""

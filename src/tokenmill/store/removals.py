@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
@@ -15,9 +15,16 @@ REMOVAL = np.dtype(
 BATCH_ROWS = 1 << 18
 
 
+class Rows(Protocol):
+    """An array, or a file that reads as one in slices."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, which: slice, /) -> Array: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Removals:
-    rows: Array  # Of `REMOVAL`, by ascending document.
+    rows: Rows  # Of `REMOVAL`, by ascending document.
     reasons: Sequence[str]
     sources: Sequence[str | None]
 

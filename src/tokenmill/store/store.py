@@ -62,6 +62,12 @@ def cached(folder: Folder, name: str, write: Callable[[BinaryIO], object]) -> Pa
     return path
 
 
+def is_cached(folder: Folder, name: str) -> bool:
+    """Whether `cached` has such a file, sound or not."""
+    is_inside = isinstance(folder, LocalFolder) and (folder.path / CACHE / name).exists()
+    return is_inside or (cache_folder() / "stores" / name).exists()
+
+
 def content_of(path: Path) -> Bytes:
     """What was written to a cached file, mapped into memory."""
     try:
