@@ -119,6 +119,16 @@ def test_a_sample_of_a_skewed_corpus_is_within_its_margin(both, tmp_path, ticks,
     assert dry["documents"] == pytest.approx(real["documents"], rel=0.2)
 
 
+@pytest.mark.parametrize("place", [0, 1000, 2000, 3000])
+def test_one_giant_document_is_neither_counted_twice_nor_overlooked(both, tmp_path, ticks, place):
+    documents = skewed_documents()[:5000]
+    documents.insert(place, "".join(skewed_documents()[-1000:]))
+    ticks(250)
+    dry, real = both(write("jsonl", tmp_path / "corpus", documents))
+    assert dry["read_share"] < 0.9 and dry["bytes"] == pytest.approx(real["bytes"], rel=0.05)
+    assert dry["margin"] is None or abs(dry["tokens"] / real["tokens"] - 1) < dry["margin"]
+
+
 def test_a_file_that_cannot_be_entered_is_judged_by_its_start_and_says_so(both, tmp_path, ticks, capsys):
     documents = random.Random(0).sample(skewed_documents()[:5000] * 6, 30_000)
     rows = write_jsonl(tmp_path / "plain", documents)
@@ -128,6 +138,13 @@ def test_a_file_that_cannot_be_entered_is_judged_by_its_start_and_says_so(both, 
     assert 0.2 < dry["assumed_share"] == pytest.approx(1 - dry["read_share"])
     assert dry["tokens"] == pytest.approx(real["tokens"], rel=0.05)
     assert "if files go on as they begin" in capsys.readouterr().err
+
+
+def test_a_file_that_is_too_slow_for_a_fair_sample_gets_a_wide_margin(both, tmp_path, ticks):
+    corpus = write("csv", tmp_path / "corpus", skewed_documents()[:5000])
+    ticks(1)
+    dry, real = both(corpus)
+    assert not dry["at_least"] and abs(dry["tokens"] / real["tokens"] - 1) < 0.9 < dry["margin"]
 
 
 def test_a_long_list_is_judged_by_its_start(both, ticks):

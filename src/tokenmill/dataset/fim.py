@@ -148,7 +148,8 @@ class Infilling:
         (prefix, middle, suffix), (pre, suf, mid, *end) = parts, ([marker] for marker in self._vocabulary.markers)
         order = [pre, suf, suffix, mid, prefix, middle] if is_spm else [pre, prefix, suf, suffix, mid, middle]
         end = [] if end == [eos[:1].tolist()] else end
-        return np.concatenate([bos, *order, *end, eos], dtype=bos.dtype, casting="unsafe")
+        pieces: list[Any] = [bos, *order, *end, eos]
+        return np.concatenate(pieces, dtype=bos.dtype, casting="unsafe")
 
 
 def _number_within(rows: Int64s) -> Int64s:

@@ -103,7 +103,7 @@ def preview_job(builder: StoreBuilder, began: float) -> Json:
         "seconds": round(seconds, 1),
         "margin": estimate.margin,
         "at_least": estimate.is_open,
-        "read_share": estimate.read,
+        "read_share": None if estimate.is_open else estimate.read,
         "assumed_share": estimate.assumed,
     }
 
@@ -199,7 +199,7 @@ def _estimate_disk(found: Json, settings: StoreSettings, batches: Sequence[Batch
     size += found["documents"] * (DOCUMENT_BYTES + ROW_BYTES * bool(found.get("filtered")))
     if tables := [batch.columns for batch in batches if batch.columns is not None and len(batch.columns)]:
         size += found["documents"] * sum(map(_measure_kept, tables)) / sum(map(len, tables))
-    return round(size * (1 + CRC_BYTES / PAGE))
+    return int(size * (1 + CRC_BYTES / PAGE))
 
 
 def _measure_kept(table: Any) -> int:

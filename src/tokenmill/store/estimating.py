@@ -171,24 +171,18 @@ class Sampler:
         return {"tokens": len(encoded.ids)} | {name: int(each.sum()) for name, each in counts.items()}
 
     def _combine(self, samples: list[_Sample], streams: list[_Sample], regions: Regions) -> Estimate:
-        """Each region counts for itself, and for as many unread ones as it had less than a sure chance to be drawn.
-
-        That is the Horvitz-Thompson estimator, in its ratio form: the weights are scaled to add up to the source.
-        """
-        is_covered = sum(at.region.size for at in samples) == regions.size
-        rest = 0 if is_covered else regions.weight - sum(at.region.weight for at in samples)
-        odds = np.array([regions.weight / max(regions.points * at.region.weight, 1) - 1 for at in samples]).clip(1e-6)
-        sources, tokens = (np.array([at.figures.get(name, 0) for at in samples]) for name in (SOURCE, "tokens"))
-        sources = sources * [at.region.weight / max(at.region.size, 1) for at in samples]
-        odds *= rest / max(odds @ sources, 1e-9)
-        residuals = tokens - sources * (odds @ tokens) / max(rest, 1)
-        weights, every = [*(odds + 1).tolist(), *[1.0] * len(streams)], samples + streams
+        weights, rest, variance = _weigh(samples, regions)
+        weights, every = weights + [1.0] * len(streams), samples + streams
         figures = _add([_scale(at.figures, weight) for at, weight in zip(every, weights, strict=True)])
-        variance = (odds * (odds + 1)) @ residuals**2 + np.square(weights) @ [at.variance for at in every]
+        variance += np.square(weights) @ [at.variance for at in every]
         is_open, is_read = any(at.is_open for at in every), not rest and not any(at.unread for at in every)
         margin: float | None = DEVIATIONS * math.sqrt(variance) / max(figures.get("tokens", 0), 1)
         # The variance of a few values says little. Under a rare condition, few regions have any.
-        if is_open or (rest and np.count_nonzero(tokens) < MIN_REGIONS) or not (is_read or margin):
+        if (
+            is_open
+            or (rest and sum(bool(at.figures.get("tokens")) for at in samples) < MIN_REGIONS)
+            or not (is_read or margin)
+        ):
             margin = None
         sizes = [at.region.weight / regions.weight if regions.weight else 1 / len(every) for at in every]
         read = sum(size * (1 - at.unread) for size, at in zip(sizes, every, strict=True))
@@ -224,6 +218,26 @@ def cut_windows(documents: Strings, count: int, size: int) -> Strings:
     return Strings(documents.text, cuts).take(np.flatnonzero(edges.searchsorted(cuts[:-1], "right") % 2))
 
 
+def _weigh(samples: Sequence[_Sample], regions: Regions) -> tuple[list[float], float, float]:
+    """How often each sample counts, the weight that none of them has, and the variance of the tokens in that.
+
+    Each counts for itself, and for more the less likely it was to be drawn. That is the Horvitz-Thompson estimator in
+    its ratio form: all are scaled to add up to the source.
+    """
+    if sum(at.region.size for at in samples) == regions.size:
+        return [1.0] * len(samples), 0, 0
+    sizes, weights = np.array([(at.region.size, at.region.weight) for at in samples]).T
+    sources, tokens = (np.array([at.figures.get(name, 0) for at in samples]) for name in (SOURCE, "tokens"))
+    sources = sources * weights / sizes.clip(1)  # A region's last record may end far beyond it.
+    rest = max(regions.weight - sources.sum(), 1)
+    odds = (regions.weight / (regions.points * weights).clip(1) - 1).clip(1e-6)
+    # Regions that lie inside a long record have nothing. Unless its start was drawn too, it may be unlike the others.
+    unseen = max(1 - (odds @ sources) / max(odds @ weights, 1e-9), 0)
+    odds *= rest / max(odds @ sources, 1e-9)
+    residuals = tokens - sources * (odds @ tokens) / rest
+    return (odds + 1).tolist(), rest, (odds * (odds + 1)) @ residuals**2 + (SPREAD * unseen * (odds @ tokens)) ** 2
+
+
 def _extrapolate(region: Region, steps: Sequence[Mapping[str, float]], variance: float) -> _Sample:
     """For a region that was not read to its end. Its rest may differ from its start as one step does from another."""
     figures, inner, shard = _add(steps), steps[1:-1], region.shard
@@ -231,6 +245,7 @@ def _extrapolate(region: Region, steps: Sequence[Mapping[str, float]], variance:
         scale = max(shard.count_rows() / max(figures["documents"] + figures.get("filtered", 0), 1), 1)
         variance = (SPREAD * figures.get("tokens", 0) * (scale - 1)) ** 2 + variance * scale**2
         return _Sample(region, _scale(figures, scale), variance, 1 - 1 / scale)
+    inner = inner or (steps if 0 < figures[SOURCE] < region.size else ())
     if not (region.size and inner):
         return _Sample(region, figures, variance, is_open=True)
     typical, unread = _add(inner), max(1 - figures[SOURCE] / region.size, 1 / region.size)
