@@ -28,6 +28,7 @@ SECONDS = 1.7
 PATIENCE = 4  # It may take so many times as long to get the least sample that says anything.
 MAX_HEADS = 128  # The time is shared among at most so many regions that are too long to read through.
 MAX_WHOLE = 16  # But a region is read through if the time would do for so many like it.
+GIANT = 4  # A record that so many points of the sample would hit stands only for itself.
 MIN_REGIONS = 10  # With tokens, for a margin.
 MAX_THREADS = 8
 THREAD_BYTES = 512 * MIB  # Each may hold Parquet pages or a zstd window.
@@ -232,10 +233,11 @@ def _weigh(samples: Sequence[_Sample], regions: Regions) -> tuple[list[float], f
     rest = max(regions.weight - sources.sum(), 1)
     odds = (regions.weight / (regions.points * weights).clip(1) - 1).clip(1e-6)
     # Regions that lie inside a long record have nothing. Unless its start was drawn too, it may be unlike the others.
-    unseen = max(1 - (odds @ sources) / max(odds @ weights, 1e-9), 0)
+    unseen = max(min(odds @ (weights - sources), odds @ (weights * (sources == 0))), 0) / max(odds @ weights, 1e-9)
+    odds[sources > np.maximum(GIANT * regions.weight / regions.points, 2 * weights)] = 1e-6
     odds *= rest / max(odds @ sources, 1e-9)
     residuals = tokens - sources * (odds @ tokens) / rest
-    return (odds + 1).tolist(), rest, (odds * (odds + 1)) @ residuals**2 + (SPREAD * unseen * (odds @ tokens)) ** 2
+    return (odds + 1).tolist(), rest, (odds * (odds + 1)) @ residuals**2 + (unseen * (odds @ tokens)) ** 2
 
 
 def _extrapolate(region: Region, steps: Sequence[Mapping[str, float]], variance: float) -> _Sample:
