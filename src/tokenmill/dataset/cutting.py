@@ -19,6 +19,7 @@ import numpy as np
 
 from tokenmill.encode.encoder import Encoder
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.compiling import prepare
 from tokenmill.jit.forks import delaying_forks
 from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.spec.spec import Spec
@@ -54,6 +55,7 @@ class Cutter:
         texts, self._encoder = _spell_tokens(spec, ids, markers), None
         self._id_of: dict[bytes, int] = {}
         with delaying_forks():
+            prepare(Strings)  # Now, and not in each worker.
             self._texts = Strings.of(texts)
             if _keeps_spaces(spec, texts):
                 hidden = frozenset(markers)
