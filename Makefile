@@ -5,14 +5,15 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 DEMO := build/demo
-STDLIB = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
 
 .PHONY: demo wheel test test-plain lint bench clean
 
 demo: .venv/.package
-	$(BIN)/tokenmill train "$(STDLIB)/*.py" --like mistral --vocab-size 8192 -o $(DEMO)/tokenizer --overwrite
-	$(BIN)/tokenmill tokenize "$(STDLIB)/*.py" --tokenizer $(DEMO)/tokenizer -o $(DEMO)/tokens --overwrite
-	$(BIN)/python examples/show_blocks.py $(DEMO)/tokenizer $(DEMO)/tokens
+	rm -rf $(DEMO)
+	$(BIN)/python examples/write_raw_files.py $(DEMO)/raw
+	$(BIN)/tokenmill train $(DEMO)/raw/code $(DEMO)/raw/prose --like mistral --vocab-size 4096 -o $(DEMO)/tokenizer
+	$(BIN)/python examples/from_files_to_model.py $(DEMO)/raw $(DEMO)/tokenizer $(DEMO)/run
+	$(BIN)/tokenmill show $(DEMO)/run/mix --block 0
 
 wheel: .venv/.package
 	$(BIN)/python tools/make_wheel.py

@@ -205,3 +205,15 @@ def test_the_commands_take_a_saved_mix(project):
     ]:
         with pytest.raises(TokenmillError, match=message):
             call()
+
+
+def test_the_released_sample(tmp_path):
+    for name in ("0.3/tokens", "0.4/mix"):
+        shutil.copytree(Path(__file__).parents[1] / "released" / name, tmp_path / name)
+    data = Mix.load(tmp_path / "0.4/mix")
+    assert [tuple(data.origin(at).values()) for at in (0, 3, 7)] == [("all", 1, 0), ("all", 1, 1), ("some", 0, 2)]
+    assert [item["input_ids"].tolist() for item in data[2:5]] == [
+        [307, 282, 291, 2, 1, 306, 301, 309],
+        [279, 63, 275, 65, 291, 293, 292, 2],
+        [1, 289, 305, 308, 291, 261, 304, 289],
+    ]

@@ -165,6 +165,8 @@ def test_sources_that_cannot_be_exported(mixed, tmp_path):
     for source, options in [(data, {"seed": 1}), (blocks["a"], {"block_size": 4}), ([], {}), (sources, {}), (None, {})]:
         with pytest.raises(UsageError):
             run(source, tmp_path / "out", "arrow", **options)
+    with pytest.raises(UsageError, match="cannot load a revision"):
+        run(data, tmp_path / "out", "nanotron", tokenizer_name="org/model@main")
     with pytest.raises(TokenmillError, match="is empty"):
         run(data[:0], tmp_path / "out", "arrow")
     assert not (tmp_path / "out").exists()

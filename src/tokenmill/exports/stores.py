@@ -1,5 +1,7 @@
 """From stores, blocks or a mix to an export: what goes into each split, and in what order."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from fractions import Fraction
@@ -146,6 +148,8 @@ def _check_stores(stores: list[Store], to: str, tokenizer_name: str | None) -> N
         )
     if tokenizer_name is not None and not (form.names_tokenizer and tokenizer_name):
         raise UsageError("--tokenizer-name takes the Hub id or path to record for --to nanotron; else leave it out")
+    if tokenizer_name and re.fullmatch(r"[\w.-]+(/[\w.-]+)?@.+", tokenizer_name) and not os.path.exists(tokenizer_name):
+        raise UsageError("nanotron cannot load a revision; leave out --tokenizer-name, and it loads the export's copy")
     if form.max_vocab_size and vocab_size > form.max_vocab_size:
         raise TokenmillError(
             f"{to} reads {(form.max_vocab_size - 1).bit_length()}-bit ids, and this tokenizer's go up to "
