@@ -93,6 +93,12 @@ def test_shuffled_data_resumes_only_in_its_order(sources, train, form):
         train(convert(sources["web"][::-1]), 2, 3)
 
 
+def test_going_through_a_mix_again_is_said(sources, train, capsys):
+    for steps in (2, 3):
+        train(mix(sources, length=4), 0, steps)
+        assert ("start the mix 2 times" in capsys.readouterr().err) == (steps == 3)
+
+
 def test_a_checkpoint_without_a_record_resumes_with_a_message(sources, train, tmp_path, capsys):
     train(data := mix(sources), 0, 1)
     state = json.loads((path := tmp_path / "checkpoint-1/trainer_state.json").read_text())

@@ -108,6 +108,12 @@ def test_a_trainer_that_cuts_its_own_blocks_gets_the_whole_documents_of_a_mix(mi
     assert ids_in(tmp_path / "out") == list(chain(*expected))
 
 
+def test_megatron_gets_no_blocks_that_are_much_padding(mixed, tmp_path):
+    tokens = mixed[2]["a"]
+    run(tokens.blocks(32, packing="document", last="pad"), tmp_path / "out", "megatron")
+    assert np.fromfile(tmp_path / "out/data_text_document.bin", "<u2").tolist() == np.concatenate([*tokens]).tolist()
+
+
 def make_phases(blocks):
     return tokenmill.mix(blocks, weights=[(0, {"a": 1, "b": 0}), ("72", {"a": 1, "b": 5})], length=80, max_epochs=3)
 

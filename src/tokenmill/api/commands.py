@@ -1,6 +1,8 @@
 """The commands that open a stored thing and call its methods, and so have no Python function: info, show, select."""
 
 import os
+from contextlib import suppress
+from typing import Any
 
 from tokenmill import progress
 from tokenmill.counts.counts import read_summary
@@ -123,8 +125,10 @@ def info(path: str, *, quiet: bool = False) -> Json:
         return Tokenizer.load(path).summary
 
 
-def is_saved_mix(source: object) -> bool:
-    return isinstance(source, str | os.PathLike) and bool(os.fspath(source)) and holds_mix(folder_at(source))
+def is_saved_mix(source: Any) -> bool:
+    with suppress(TokenmillError):  # It is no path, or a server refuses to say that a file is missing.
+        return holds_mix(folder_at(source))
+    return False
 
 
 def is_token_store(path: str) -> bool:

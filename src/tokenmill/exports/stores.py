@@ -14,6 +14,7 @@ from tokenmill.dataset.blocks import Blocks, packing_of
 from tokenmill.dataset.mix_summary import summarize
 from tokenmill.dataset.mixing import Mix, exact, mix, parts_of
 from tokenmill.dataset.order import MAX_SEED
+from tokenmill.dataset.packing import HIGH_LOSS
 from tokenmill.dataset.split import TEXT, Split
 from tokenmill.dataset.tokens import Tokens, reader_of
 from tokenmill.errors import TokenmillError, UsageError, require_choice, require_integer
@@ -267,8 +268,14 @@ def _choose_content(
             "or blocks without fim"
         )
     documents = Unpacked(blocks, target.scratch("order"))
-    if not (blocks.has_fim or form.takes_blocks):
-        if split:
+    is_sparse = any(each.padded > HIGH_LOSS * each.blocks * each.size for each in blocks.packings)
+    if not blocks.has_fim and (is_sparse or not form.takes_blocks):
+        if form.takes_blocks:
+            progress.note(
+                f"over {HIGH_LOSS:.0%} of a source's blocks is padding, which {to} would train on, so each document is "
+                "written whole, where the blocks begin it; blocks with less padding are written as they are"
+            )
+        elif split:
             progress.note(f"{to} cuts its own blocks, so each document is written whole, where the blocks begin it")
         return documents, documents
     advice = f"give {to} a sequence length of {blocks.size + (form.sample_offset or 0)}"

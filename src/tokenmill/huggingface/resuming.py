@@ -47,6 +47,11 @@ class TokenmillData(TrainerCallback):  # type: ignore[misc]
                 record["first_step"] = step
             elif step:
                 _require_same(state.stateful_callbacks.get(type(self).__name__), record, step)
+            if record["kind"] == "a Mix" and state.num_train_epochs > 1 and not args.ignore_data_skip:
+                progress.note(
+                    f"these arguments start the mix {state.num_train_epochs:,} times, so its items and phases repeat; "
+                    "to go through it once, give them num_train_epochs=1 and no max_steps"
+                )
         state.stateful_callbacks[type(self).__name__] = record
 
 
