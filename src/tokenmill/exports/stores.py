@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tokenmill import progress
 from tokenmill.dataset.blocks import Blocks, packing_of
 from tokenmill.dataset.mix_summary import summarize
-from tokenmill.dataset.mixing import Mix, exact, mix, parts_of
+from tokenmill.dataset.mixing import Mix, exact, mix, parts_of, sources_of
 from tokenmill.dataset.order import MAX_SEED
 from tokenmill.dataset.packing import HIGH_LOSS
 from tokenmill.dataset.split import TEXT, Split
@@ -268,11 +268,10 @@ def _choose_content(
             "or blocks without fim"
         )
     documents = Unpacked(blocks, target.scratch("order"))
-    is_sparse = any(each.padded > HIGH_LOSS * each.blocks * each.size for each in blocks.packings)
-    if not blocks.has_fim and (is_sparse or not form.takes_blocks):
+    if not blocks.has_fim and (not form.takes_blocks or _estimate_padding(data) > HIGH_LOSS):
         if form.takes_blocks:
             progress.note(
-                f"over {HIGH_LOSS:.0%} of a source's blocks is padding, which {to} would train on, so each document is "
+                f"over {HIGH_LOSS:.0%} of these blocks is padding, which {to} would train on, so each document is "
                 "written whole, where the blocks begin it; blocks with less padding are written as they are"
             )
         elif split:
@@ -283,6 +282,15 @@ def _choose_content(
         advice += ", and `--eod-mask-loss` unless the tokenizer has a padding token of its own"
     progress.note(f"the blocks are written as they are, so {advice}")
     return Sequences(blocks), documents if documents.tokens else blocks.sources[0]
+
+
+def _estimate_padding(data: Blocks | Mix) -> float:
+    """Its share of the tokens, from that in all the blocks of each source."""
+    if isinstance(data, Blocks):
+        packing = packing_of(data)
+        return packing.padded / max(packing.blocks * packing.size, 1)
+    rows = summarize(*parts_of(data), is_brief=True)["sources"]
+    return sum(float(rows[name]["share"]) * _estimate_padding(blocks) for name, blocks in sources_of(data).items())
 
 
 def _split_phases(
