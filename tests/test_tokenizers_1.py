@@ -29,6 +29,10 @@ for number, like in enumerate(data["bases"]):
     tokenizer = tokenmill.train(data["corpus"], like=like, vocab_size=1000, output=f"{number}/tok", quiet=True)
     tokens = tokenmill.tokenize(data["corpus"], f"{number}/tok", f"{number}/tokens", eos=False, quiet=True)
     tokens.where("n_tokens > 20").save(f"{number}/long", copy=True)
+    for near in (None, 0.8):
+        kept = tokenmill.dedup(tokens, near=near, quiet=True)
+        assert 0 < len(kept) < len(tokens)
+        kept.save(f"{number}/kept-{near}", copy=True)
     for parse in (False, True):
         encoded = [tokenizer.encode(text, parse_special=parse).tolist() for text in data["texts"]]
         result += [encoded, [tokenizer.decode(ids, skip_special=parse) for ids in encoded]]
