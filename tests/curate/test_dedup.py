@@ -167,7 +167,7 @@ def test_bad_arguments(tmp_path):
 
 def test_a_failed_task_stops_those_that_wait_for_it(tmp_path, monkeypatch):
     tokens, plan = make_store(tmp_path, [list(range(1 + 7 * at, 105 + 7 * at)) for at in range(400)]), verify._plan
-    monkeypatch.setattr(verify, "_plan", lambda links: plan(links) if links[:, 0].min() > 5 else 1 / 0)
+    monkeypatch.setattr(verify, "_plan", lambda links, *rest: plan(links, *rest) if links[:, 0].min() > 5 else 1 / 0)
     with pytest.raises(ZeroDivisionError):
         tokenmill.dedup(tokens, near=0.8, memory=TINY)
 

@@ -11,7 +11,7 @@ from tokenmill.curate.scan import ID_BYTES, IdBatch, cut_batches
 from tokenmill.curate.shingles import PAD, SHINGLE, count_slots, index_shingles
 from tokenmill.curate.spill import WORD, ScratchSpace, write_at
 from tokenmill.errors import TokenmillError
-from tokenmill.execution.resources import MIB, THREAD_BYTES, Resources
+from tokenmill.execution.resources import MIB, THREAD_BYTES, Resources, RunOptions
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.intrinsics import copy_bytes
 from tokenmill.jit.kernels import kernel
@@ -46,6 +46,15 @@ def fit_threads(resources: Resources, longest: int, is_near: bool) -> Resources:
             f"allowed; give --memory {(resources.memory + lacking) // MIB + 1}M"
         )
     return replace(resources, threads=min(resources.threads, resources.free // (size + THREAD_BYTES)))
+
+
+def find_longest(documents: Documents) -> int:
+    return max((int(lengths.max()) for lengths in documents.lengths(RUN)), default=0)
+
+
+def fit_scan(documents: Documents, options: RunOptions) -> RunOptions:
+    """For a scan that reads each document whole."""
+    return replace(options, resources=fit_threads(options.resources, find_longest(documents), False))
 
 
 def copy_candidates(

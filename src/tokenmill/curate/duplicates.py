@@ -17,7 +17,7 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.curate.buckets import EXACT, NEAR, STAYS, find_buckets
-from tokenmill.curate.candidates import copy_candidates, fit_threads
+from tokenmill.curate.candidates import copy_candidates, fit_scan
 from tokenmill.curate.content import Content
 from tokenmill.curate.results import describe, remove
 from tokenmill.curate.scan import IdBatch, scan
@@ -90,12 +90,6 @@ def _join(members: list[Documents]) -> Documents:
     return join(members) if members[1:] else members[0]
 
 
-def _fit_longest(documents: Documents, options: RunOptions) -> RunOptions:
-    """For a scan that reads each document whole."""
-    longest = max((int(lengths.max()) for lengths in documents.lengths(RUN)), default=0)
-    return replace(options, resources=fit_threads(options.resources, longest, False))
-
-
 def _list_hashes(documents: Documents, content: Content, options: RunOptions) -> Spill:
     """The stores' hashes of the texts spare reading the ids. Without them, the ids are hashed."""
     keys = Spill(2, 0, MAX_KEY + 1, documents.documents, options.resources)
@@ -103,7 +97,7 @@ def _list_hashes(documents: Documents, content: Content, options: RunOptions) ->
     if documents.has_hashes:
         hashes = documents.hashes(step)
     else:
-        work, fitted = partial(_hash_batch, content), _fit_longest(documents, options)
+        work, fitted = partial(_hash_batch, content), fit_scan(documents, options)
         hashes = in_runs(scan(documents, work, np.int64, fitted, "hashing documents", "hashes"), step)
 
     def add(numbered: tuple[int, Array]) -> None:
@@ -124,7 +118,7 @@ def _hash_batch(content: Content, batch: IdBatch) -> Int64s:
 
 
 def _list_bands(documents: Documents, content: Content, status: Bytes, bands: Int64s, options: RunOptions) -> Spill:
-    signatures = find_signatures(documents, content, _fit_longest(documents, options))
+    signatures = find_signatures(documents, content, options)
     keys = Spill(2, 0, MAX_KEY + 1, len(bands) * documents.documents, options.resources)
     step = rows_for_task(options.resources)
     staying = (np.flatnonzero(status[at : at + step] == STAYS) + at for at in range(0, len(status), step))

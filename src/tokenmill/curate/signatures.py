@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from tokenmill import progress
+from tokenmill.curate.candidates import find_longest, fit_scan
 from tokenmill.curate.content import Content
 from tokenmill.curate.scan import IdBatch, Workers, cut_batches, open_workers
 from tokenmill.curate.shingles import HASHES, MULTIPLIERS, SHINGLE, hash_bands, sign
@@ -26,6 +27,7 @@ from tokenmill.types import Bytes, Int64s
 RECALL = 0.98  # Of the pairs that are just at the threshold, so many share a band.
 MIN_BAND, MAX_BAND = 4, 16  # Bytes. With fewer, the documents of a large corpus would share bands by chance.
 SMALL_VIEW = 8  # A view with less than this fraction of its stores' tokens does not have all of theirs computed.
+GIANT_TOKENS = 1 << 21  # Nor does one that leaves out a longer document, for which the budget may have no room.
 SUFFIX = "-v1.minhash"
 
 
@@ -46,7 +48,7 @@ def choose_bands(threshold: float) -> Int64s:
 class Signatures(NamedTuple):
     """Files of `HASHES` bytes for each document."""
 
-    paths: list[Path | None]  # None where no document is wanted.
+    paths: list[Path]
     firsts: list[int]  # The number of each file's first document, and the end.
     by_index: bool  # Whether those numbers are a view's own, and not its base's.
 
@@ -55,7 +57,7 @@ class Signatures(NamedTuple):
         at = int(np.searchsorted(self.firsts, first, "right")) - 1
         try:
             return np.fromfile(
-                str(self.paths[at]), np.uint8, (stop - first) * HASHES, offset=(first - self.firsts[at]) * HASHES
+                self.paths[at], np.uint8, (stop - first) * HASHES, offset=(first - self.firsts[at]) * HASHES
             )
         except OSError as error:
             raise TokenmillError(f"cannot read {self.paths[at]}: {error.strerror}; run the job again") from error
@@ -84,11 +86,13 @@ def find_signatures(documents: Documents, content: Content, options: RunOptions)
         name = digest(f"{part.documents} {sorted(part.files.items())} {boilerplate.identity}".encode())
         files.append(_File(store, part, name + SUFFIX, first, start))
     source: Documents = base
-    if documents.tokens * SMALL_VIEW < base.tokens and not all(is_cached(at.store.folder, at.name) for at in files):
+    is_small = documents.tokens * SMALL_VIEW < base.tokens
+    leaves_out_giants = documents is not base and find_longest(base) > max(find_longest(documents), GIANT_TOKENS)
+    if (is_small or leaves_out_giants) and not all(is_cached(at.store.folder, at.name) for at in files):
         name = digest(f"{documents.identity} {content.identity}".encode())
         source, files, firsts = documents, [_File(base.stores[0], None, name + SUFFIX, 0, 0)], [0, documents.documents]
     with (
-        open_workers(source, partial(_sign_batch, content), options) as workers,
+        open_workers(source, partial(_sign_batch, content), fit_scan(documents, options)) as workers,
         progress.phase("computing signatures", source.tokens, "tokens") as phase,
     ):
         # Files are written side by side, since one thread could not write for many that compute.

@@ -89,8 +89,10 @@ def require_read(result: int) -> int:
 
 
 @operation
-def _pread(builder: Any, descriptor: Any, position: Any, target: Any, at: Any, size: Any) -> Any:
-    """Gives the bytes that it read, or -1."""
+def fetch_some(builder: Any, address: Any, size: Any, target: Any, at: Any) -> Any:
+    """One `pread` of up to `size` bytes. Gives their number, or -1."""
+    descriptor = builder.lshr(address, address.type(POSITION_BITS))
+    position = builder.and_(address, address.type((1 << POSITION_BITS) - 1))
     arguments = [builder.trunc(descriptor, ir.IntType(32)), target.span(at, size), size, position]
     kind = ir.FunctionType(size.type, [argument.type for argument in arguments])
     return builder.call(builder.module.globals.get("pread") or ir.Function(builder.module, kind, "pread"), arguments)
@@ -100,7 +102,7 @@ def _pread(builder: Any, descriptor: Any, position: Any, target: Any, at: Any, s
 def fetch(address: int, size: int, target: Array, at: int) -> bool:
     """Copies `size` bytes to the byte `at` of `target`. Gives False if it cannot."""
     while size > 0:
-        count = _pread(address >> POSITION_BITS, address & (1 << POSITION_BITS) - 1, target, at, min(size, MAX_READ))
+        count = fetch_some(address, min(size, MAX_READ), target, at)
         if count <= 0:
             return False
         address, at, size = address + count, at + count, size - count

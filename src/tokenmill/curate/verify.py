@@ -16,7 +16,18 @@ from tokenmill.curate.buckets import ADDRESS, EXACT, LEADER, LINK_WIDTH, NEAR, O
 from tokenmill.curate.candidates import PLACE_BYTES, SIZE_BITS, Candidates, fit_threads
 from tokenmill.curate.scan import ID_BYTES
 from tokenmill.curate.shingles import count_common, count_slots, index_shingles
-from tokenmill.curate.spill import FAILED, WORD, Partition, ScratchSpace, distribute, fetch, require_read, write_at
+from tokenmill.curate.spill import (
+    FAILED,
+    WORD,
+    Partition,
+    ScratchSpace,
+    distribute,
+    fetch,
+    fetch_some,
+    read_at,
+    require_read,
+    write_at,
+)
 from tokenmill.execution.resources import Resources
 from tokenmill.execution.threads import ScratchPool, ordered_map
 from tokenmill.jit.intrinsics import copy_bytes, unsigned
@@ -28,7 +39,10 @@ WINDOW = 256  # Of the earlier members of a bucket, a document looks at so many 
 MAX_COMPARED = 32  # In each bucket, it is compared with at most so many that stay.
 
 MATCH = np.dtype([("match", "<i8"), ("similarity", "<f8")])
-LOADED, LENGTH, SHINGLES, MASK, CROWDED = range(5)  # The items of `Scratch.state`.
+AHEAD_BYTES = 1 << 13
+CACHE_LINES, LINE_WORDS = 1 << 14, 32
+LOADED, LENGTH, SHINGLES, MASK, CROWDED, AHEAD_START, AHEAD_STOP = _STATE = range(7)  # The items of `Scratch.state`.
+_LOW_BITS = (1 << SIZE_BITS) - 1
 
 
 class Scratch(NamedTuple):
@@ -36,9 +50,10 @@ class Scratch(NamedTuple):
     other: Ids
     table: Int64s
     seen: Bytes
+    ahead: Bytes
     window: Int64s
     candidates: Int64s
-    place: Int64s
+    cache: Int64s
     state: Int64s
 
 
@@ -48,6 +63,7 @@ class Task(NamedTuple):
     first: int
     starts: Int64s  # Its first link.
     links: Int64s
+    places: Int64s  # Two for each.
     tried: Int64s  # All candidates before this one have been compared.
     matches: Int64s
     similarities: Floats
@@ -65,11 +81,14 @@ def verify(
     def make_scratch() -> Scratch:
         own, other = np.empty((2, longest), np.uint32)
         table, seen = np.empty(count_slots(longest) if threshold else 0, np.int64), np.empty(longest, np.uint8)
-        return Scratch(own, other, table, seen, *(np.zeros(n, np.int64) for n in (WINDOW, bands * MAX_COMPARED, 2, 5)))
+        sizes = WINDOW, bands * MAX_COMPARED, CACHE_LINES * LINE_WORDS, len(_STATE)
+        return Scratch(
+            own, other, table, seen, np.empty(AHEAD_BYTES, np.uint8), *(np.zeros(n, np.int64) for n in sizes)
+        )
 
     def decide(partition: Partition) -> int:
         with turns, pool.borrow() as scratch:
-            task, scratch.state[CROWDED] = _plan(partition.read()), 0
+            task, scratch.state[CROWDED] = _plan(partition.read(), candidates), 0
             turns.repeat(lambda: require_read(_decide(task, status, candidates.places.start, threshold, scratch)))
             matches = np.empty(len(task.matches), MATCH)
             matches["match"], matches["similarity"] = task.matches, task.similarities
@@ -82,12 +101,13 @@ def verify(
         return found, sum(ordered_map(decide, buckets.links.partitions(), threads))
 
 
-def _plan(links: Int64s) -> Task:
+def _plan(links: Int64s, candidates: Candidates) -> Task:
     first = int(links[:, 0].min())
     count = int(links[:, 0].max()) + 1 - first
     starts, ordered = np.empty(count + 1, np.int64), np.empty(links.size, np.int64)
     distribute(links.ravel(), LINK_WIDTH, first, 0, starts, ordered)
-    return Task(first, starts, ordered, np.zeros(count, np.int64), np.zeros(count, np.int64), np.zeros(count))
+    places = read_at(candidates.places.start + first * PLACE_BYTES, 2 * count, np.int64)
+    return Task(first, starts, ordered, places, np.zeros(count, np.int64), np.zeros(count, np.int64), np.zeros(count))
 
 
 class _Turns:
@@ -143,7 +163,9 @@ def _decide(task: Task, status: Bytes, places: int, threshold: float, scratch: S
             else:
                 count, stop, is_crowded = _list_candidates(links, document, task.tried[at], status, scratch)
             for candidate in scratch.candidates[: max(count, 0)]:
-                similarity = _compare(document, candidate, places, threshold, scratch)
+                if scratch.state[LOADED] != document and not _load_own(task, at, scratch):
+                    return FAILED
+                similarity = _compare(candidate, places, threshold, scratch)
                 if similarity < 0:
                     return FAILED
                 if similarity > 0:
@@ -208,29 +230,48 @@ def _insert(ordered: Int64s, count: int, value: int) -> int:
 
 
 @subroutine
-def _compare(document: int, candidate: int, places: int, threshold: float, scratch: Scratch) -> float:
-    """Their similarity if it reaches the threshold, or else 0. `FAILED` if they cannot be read."""
-    state, place, low_bits = scratch.state, scratch.place, (1 << SIZE_BITS) - 1
-    if state[LOADED] != document:
-        if not fetch(places + document * PLACE_BYTES, PLACE_BYTES, place, 0):
+def _load_own(task: Task, at: int, scratch: Scratch) -> bool:
+    """A task's documents follow each other in the files, so one read serves many short ones."""
+    state, address, sizes = scratch.state, task.places[2 * at], task.places[2 * at + 1]
+    state[LOADED], state[LENGTH], state[SHINGLES], state[MASK] = (
+        task.first + at,
+        sizes >> SIZE_BITS,
+        sizes & _LOW_BITS,
+        0,
+    )
+    size = state[LENGTH] * ID_BYTES
+    if size > AHEAD_BYTES // 4:
+        return fetch(address, size, scratch.own, 0)
+    if address < state[AHEAD_START] or address + size > state[AHEAD_STOP]:
+        state[AHEAD_START], state[AHEAD_STOP] = address, address + fetch_some(address, AHEAD_BYTES, scratch.ahead, 0)
+    copy_bytes(scratch.own, 0, scratch.ahead, address - state[AHEAD_START], size)
+    return bool(address + size <= state[AHEAD_STOP])
+
+
+@subroutine
+def _compare(candidate: int, places: int, threshold: float, scratch: Scratch) -> float:
+    """Its similarity to the loaded document if that reaches the threshold, or else 0. `FAILED` if it cannot be read.
+
+    A few documents are the candidates of most others, and reading a short one costs more than comparing it. So a line
+    of the cache has a candidate's number plus 1, its place, whether its ids follow, and those.
+    """
+    state, cache, line = scratch.state, scratch.cache, (candidate & CACHE_LINES - 1) * LINE_WORDS
+    if cache[line] != candidate + 1:
+        cache[line], cache[line + 3] = candidate + 1, False
+        if not fetch(places + candidate * PLACE_BYTES, PLACE_BYTES, cache, (line + 1) * WORD):
             return FAILED
-        state[LOADED], state[LENGTH], state[SHINGLES], state[MASK] = (
-            document,
-            place[1] >> SIZE_BITS,
-            place[1] & low_bits,
-            0,
-        )
-        if not fetch(place[0], state[LENGTH] * ID_BYTES, scratch.own, 0):
-            return FAILED
-    if not fetch(places + candidate * PLACE_BYTES, PLACE_BYTES, place, 0):
-        return FAILED
-    length, shingles = place[1] >> SIZE_BITS, place[1] & low_bits
+    address, length, shingles = cache[line + 1], cache[line + 2] >> SIZE_BITS, cache[line + 2] & _LOW_BITS
     # With c in common, the similarity is c / (a + b - c). Rounding down only lets more pairs be counted to the end.
     needed = np.int64(threshold * (state[SHINGLES] + shingles) / (1 + threshold))
     if min(state[SHINGLES], shingles) < max(needed, 1) if threshold else length != state[LENGTH]:
         return 0.0
-    if not fetch(place[0], length * ID_BYTES, scratch.other, 0):
+    if cache[line + 3]:
+        copy_bytes(scratch.other, 0, cache, (line + 4) * WORD, length * ID_BYTES)
+    elif not fetch(address, length * ID_BYTES, scratch.other, 0):
         return FAILED
+    elif length * ID_BYTES <= (LINE_WORDS - 4) * WORD:
+        copy_bytes(cache, (line + 4) * WORD, scratch.other, 0, length * ID_BYTES)
+        cache[line + 3] = True
     if not threshold:
         differences = 0
         for at in range(length):
