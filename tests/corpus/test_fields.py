@@ -127,7 +127,7 @@ OBJECTS = {
 class Echo:
     """Stands for a chat template."""
 
-    columns = ("messages",)
+    columns, growth = ("messages",), (1, 0)
 
     def __call__(self, row, columns):
         if not row.get("label", True):

@@ -26,7 +26,7 @@ from tokenmill.types import Json
 MAX_FORMS = 1 << 14  # The results that are kept.
 SWITCH_LENGTH = 16  # An argument of a row that is longer is taken for text, and not for a switch such as "high".
 
-_PLACEHOLDERS = {"tools": [TOOL], "documents": [{"title": "Title", "text": "Text"}]}
+PLACEHOLDERS = {"tools": [TOOL], "documents": [{"title": "Title", "text": "Text"}]}
 _WORDS = re.compile(r"\w+")
 _CUT_AT = re.compile(rf"""split\(\s*["']({MARKER.pattern})""")
 _SWITCH = re.compile(rf"""["'](/\w+|{MARKER.pattern})["']""")
@@ -158,7 +158,7 @@ def _make_placeholders(variables: Json) -> Json:
     """Keeps what may steer a template in a row's variables, and leaves out their text, so that forms recur."""
     kept = {name: value for name, value in variables.items() if not isinstance(value, list | dict)}
     kept = {name: "text" if isinstance(at, str) and len(at) > SWITCH_LENGTH else at for name, at in kept.items()}
-    return kept | {name: placeholder for name, placeholder in _PLACEHOLDERS.items() if name in variables}
+    return kept | {name: placeholder for name, placeholder in PLACEHOLDERS.items() if name in variables}
 
 
 def _check_words(messages: list[Json], printed: set[str]) -> int:

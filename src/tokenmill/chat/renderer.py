@@ -15,11 +15,13 @@ through whatever templates do to text: JSON, `repr`, trimming, changes of case. 
 """
 
 import json
+import pickle
 import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
+from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -27,7 +29,7 @@ import orjson
 import xxhash
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from tokenmill.chat.checking import RowChecker
+from tokenmill.chat.checking import PLACEHOLDERS, RowChecker
 from tokenmill.chat.messages import WEIGHT
 from tokenmill.chat.probes import TOOL, describe_form, probe
 from tokenmill.chat.rows import COLUMNS, Conversation, read_conversation
@@ -50,6 +52,8 @@ LOSSES = ("assistant", "last", "all")
 DEFAULT, WITH_TOOLS = "default", "tool_use"  # The names of a model's templates.
 
 _ANOTHER = "pass another with --chat-template"
+_ATTACHMENTS = [{name: value} for name, value in PLACEHOLDERS.items()]
+_EXCHANGE_BYTES = 80  # A probe's question and answer, as JSON.
 
 _analysis_lock = threading.Lock()
 
@@ -119,8 +123,22 @@ class Renderer:
     hashes: bool = False  # Whether marked text ends with a hash, which a store needs.
     _cache: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
-    def __getstate__(self) -> Json:
-        return vars(self) | {"_cache": {}}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_renderer, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return pickle.dumps({each.name: getattr(self, each.name) for each in fields(self) if each.init})
+
+    @cached_property
+    def growth(self) -> tuple[float, int]:
+        """Measured on probes: from what one more exchange adds, and from the longest text round a short one."""
+        per_byte, per_row = 1.0, 0
+        for traits in (self.analyze(name).traits for name in self.templates):
+            for variables in ({}, {"enable_thinking": True}, {"enable_thinking": False}, *_ATTACHMENTS):
+                one, two = (len(traits.trace("user assistant " * n, **variables).text.encode()) for n in (1, 2))
+                per_byte, per_row = max(per_byte, (two - one) / _EXCHANGE_BYTES), max(per_row, one)
+        return per_byte, per_row + len(HASH) + 16
 
     def __call__(self, row: Any, columns: Sequence[str] = ()) -> bytes:
         """A null row, or one without messages, is an empty document."""
@@ -277,6 +295,12 @@ class Renderer:
             return Conversation(escape(messages), escape(variables), context)
         except RecursionError:
             raise BadRow("it is nested too deeply") from None
+
+
+@lru_cache(4)
+def _load_renderer(pickled: bytes) -> Renderer:
+    """Each batch brings its renderer to a process, which analyses the templates only once."""
+    return Renderer(**pickle.loads(pickled))
 
 
 def hash_messages(messages: list[Json]) -> bytes:

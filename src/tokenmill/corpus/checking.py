@@ -130,7 +130,7 @@ class _Checked(Shard):
     def __init__(self, shard: Shard, evidence: _Evidence, left: set[Shard], memory: int | None = None) -> None:
         self._shard, self._evidence, self._left, self._memory = shard, evidence, left, memory
         self.name, self.size, self.pinned, self.page_bytes = shard.name, shard.size, shard.pinned, shard.page_bytes
-        self.library_bytes = shard.library_bytes
+        self.library_bytes, self.process_bytes = shard.library_bytes, shard.process_bytes
 
     def within(self, memory: int | None) -> Shard:
         return _Checked(self._shard, self._evidence, self._left, memory)

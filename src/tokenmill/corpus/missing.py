@@ -51,6 +51,11 @@ class MissingText:
                 self._missing += rows
                 self._others.update(others)
 
+    @property
+    def findings(self) -> tuple[int, Mapping[ColumnPath, int]]:
+        """For `add_missing` of another."""
+        return self._missing, self._others
+
     def defer(self, parse: Callable[[], Batch]) -> Callable[[], Batch]:
         """`parse`, made to count its rows. Whoever finishes last, a batch or the reader, judges the whole."""
         with self._lock:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError, require_choice
+from tokenmill.execution.processes import make_room
 from tokenmill.execution.resources import MIB, PROCESS_BYTES
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ EACH = "[]"  # The step of a path that goes into a list.
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation", "completion", "instruction")  # A row has one.
 MARK_INVALID = "tokenmill.mark"  # An error handler for codecs.
 ARROW_BYTES, DUCKDB_BYTES = 80 * MIB, 50 * MIB  # What each adds to a job's peak, as measured.
+PYTHON_BYTES = 80 * MIB  # A process that converts rows, without those.
 
 ColumnPath = tuple[str, ...]  # A step for each level of nesting: `a[].b` is ("a", "[]", "b").
 
@@ -61,11 +63,15 @@ class Reading(TypedDict, total=False):
 
 
 class Converter(Protocol):
-    """Makes one document of a whole row, for a job that needs more of it than text."""
+    """Makes one document of a whole row, for a job that needs more of it than text. It pickles."""
 
     @property
     def columns(self) -> Collection[str]:
         """Those that it may read."""
+
+    @property
+    def growth(self) -> tuple[float, int]:
+        """About the most bytes that it makes for each byte of a row, and the most that it adds to a row."""
 
     def __call__(self, row: Any, columns: Sequence[str]) -> bytes:
         """`row` is plain JSON data, and `columns` are the user's, if any. May raise `BadRow`."""
@@ -144,6 +150,13 @@ class ReadOptions:
     @property
     def library_bytes(self) -> int:
         return ARROW_BYTES * self.selects + DUCKDB_BYTES * bool(self.where)
+
+    def process_bytes(self, *, has_tables: bool = False, has_cells: bool = False) -> int:
+        """What a process takes to convert rows, which may be in Arrow tables or in CSV. 0 if kernels read them."""
+        names = (*self.columns, *self.fields)
+        if not (has_cells or self.convert or self.columns[1:] or any(EACH in name for name in names if name)):
+            return 0
+        return PYTHON_BYTES + max(self.library_bytes, ARROW_BYTES * has_tables)
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -225,6 +238,8 @@ class ReadState(ReadOptions):
         self.guesses["", message] = message
 
     def fits(self, size: int) -> bool:
+        """Whether a long row may take `size` bytes. The job's other processes give way to it."""
+        make_room(size)
         return self.memory is None or PROCESS_BYTES + size <= self.memory
 
     def require_room(self, size: int, problem: object, other_remedy: str = "") -> None:

@@ -68,6 +68,9 @@ class FileShard(Shard):
         self.left_out: Sequence[str] = ()  # The files that its source left out, which one shard reports.
         self.window_bytes, self.library_bytes = max(part.window for part in parts), options.library_bytes
         self.page_bytes = max(max(part.pages, PAGE_BYTES * (part.file.format == "parquet")) for part in parts)
+        formats = {part.file.format for part in parts}
+        has_tables, has_cells = bool(formats & {"parquet", "arrow"}), bool(formats & {"csv", "tsv"})
+        self.process_bytes = options.process_bytes(has_tables=has_tables, has_cells=has_cells)
         file, span = parts[0].file, parts[0].span
         self.name = file.name + (f" [{span[0]}:{span[1]}]" if span else "")
         self.name += f" and {len(parts) - 1:,} more" if parts[1:] else ""

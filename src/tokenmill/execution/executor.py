@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tokenmill import progress
+from tokenmill.execution.processes import process_pool
 from tokenmill.execution.resources import Resources, RunOptions
 from tokenmill.execution.scheduler import Advance, Job, Shards, resources_for_shards
 from tokenmill.text.batch import Shard
@@ -26,7 +27,9 @@ class _Threads:
         """There is no other process."""
 
     def run(self, job: Job, shards: Shards, advance: Advance) -> None:
-        job.run(shards, resources_for_shards(self.resources, shards), advance)
+        resources = resources_for_shards(self.resources, shards)
+        with process_pool(resources, sum(shard.size or 0 for shard in shards.values() if shard.process_bytes)):
+            job.run(shards, resources, advance)
 
 
 @contextmanager

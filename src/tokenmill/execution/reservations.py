@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.processes import make_room
 from tokenmill.execution.resources import MIB, PROCESS_BYTES
 
 
@@ -43,6 +44,7 @@ class Reservation:
     def wait_if_large(self, size: int) -> None:
         """Returns once this piece may hold `size` bytes: at once, unless they are more than its share."""
         if size > self.share:
+            make_room(size)
             self.wait_for_turn()
 
     def release(self, purpose: object) -> None:

@@ -31,6 +31,7 @@ MAX_BATCH_SCALE = 8
 SOURCE_PER_SCALE = 100 * MIB
 BATCHES_PER_THREAD = 10
 SHARD_BYTES = 128 * MIB  # Of the source.
+PROCESS_BATCHES = 10  # What a process of the pool holds, besides its libraries.
 QUEUED_WRITES = 8  # Disks take writes unevenly. With fewer, the threads wait through each slow spell.
 MORE_WRITES = 24  # At most: one for each SPARE_PER_WRITE. Its buffer is touched only when the disk falls behind.
 SPARE_PER_WRITE = 128 * MIB
@@ -70,6 +71,8 @@ class Resources:
     batch_bytes: int = BATCH_BYTES
     reserved_bytes: int = 0  # For large things that the job keeps.
     reader_bytes: int = 0  # The part of that which is for the piece that is being read.
+    processes: int = 0  # The most that may convert rows in Python,
+    process_bytes: int = 0  # and what is reserved for each.
     shard_bytes: int = SHARD_BYTES
     write_bytes: int = 4 * MIB  # Of one write to a store.
     part_tokens: int = 1 << 27  # A part of a store ends with the first document that takes it to either limit.
@@ -126,15 +129,33 @@ class Resources:
         scale = min(scale, 1 + math.isqrt(size // SOURCE_PER_SCALE))
         return replace(self, batch_bytes=self.batch_bytes * max(scale, 1))
 
+    def with_processes(self, library_bytes: int) -> "Resources":
+        """Reserves up to half of the spare memory for processes that each load `library_bytes`, unless that is 0.
+
+        Smaller batches are better than fewer processes. A single process would be no faster than this one.
+        """
+        if not library_bytes:
+            return self
+        wanted, each = min(self.threads, available_cores()), library_bytes + PROCESS_BATCHES * self.batch_bytes
+        count = min(wanted, self.spare // 2 // each)
+        if count < wanted and self.batch_bytes >= 2 * BATCH_BYTES:
+            return replace(self, batch_bytes=self.batch_bytes - BATCH_BYTES).with_processes(library_bytes)
+        return replace(self, processes=count, process_bytes=each) if count > 1 else self
+
     @property
     def spare(self) -> int:
         """The bytes left for a job's own tables, over all threads."""
-        return max(self.free - self.threads * THREAD_BYTES * -(-self.batch_bytes // BATCH_BYTES), 0)
+        of_threads = self.threads * THREAD_BYTES * -(-self.batch_bytes // BATCH_BYTES)
+        return max(self.free - of_threads - self.processes * self.process_bytes, 0)
 
     @property
     def reader_limit(self) -> int:
-        """The most that one piece's readers may hold: their own, half of the spare, and what no tokenizer has taken."""
-        return self.reader_bytes + self.spare // 2 + max(TOKENIZER_BYTES - self.reserved_bytes, 0)
+        """The most that one piece's readers may hold: their own, half of the spare, and what no tokenizer has taken.
+
+        Processes do not lower it, since they end when a reader needs their memory.
+        """
+        spare = self.spare + self.processes * self.process_bytes
+        return self.reader_bytes + spare // 2 + max(TOKENIZER_BYTES - self.reserved_bytes, 0)
 
     def budget_for_reader(self, size: int, foreseen: int) -> int:
         """A budget whose `reader_limit` is `size` at least, however many threads it lets run.

@@ -48,7 +48,8 @@ def resources_for_shards(resources: Resources, shards: Shards) -> Resources:
     rest = resources.reserve(window, "the compression window of the corpus") if window else resources
     spared = rest.try_reserve(pages)
     spared = replace(spared, reader_bytes=window + rest.free - spared.free)
-    return spared.for_source(sum(shard.size or 0 for shard in shards.values()))
+    sized = spared.for_source(sum(shard.size or 0 for shard in shards.values()))
+    return sized.with_processes(max((shard.process_bytes for shard in shards.values()), default=0))
 
 
 class RemoteResults(Protocol):

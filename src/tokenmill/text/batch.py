@@ -92,6 +92,7 @@ class Shard:
     window_bytes = 0  # What each of its open pieces holds for a large zstd window, beside the usual buffers.
     page_bytes = 0  # What each of its open pieces may hold for decoded pages. Unlike a window, it is an estimate.
     library_bytes = 0  # What the libraries for `--keep` and `--where` take, once for the process.
+    process_bytes = 0  # If Python converts its rows, what a process takes to load the libraries for that.
     name: str  # Where it comes from, for messages.
     size: int | None  # Its bytes at the source, if known: the measure of progress.
 

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tokenmill.corpus.chunks import AnyChunk
+from tokenmill.corpus.chunks import AnyChunk, Deferred
 from tokenmill.corpus.columns import is_one_value
 from tokenmill.corpus.options import BadRow, ColumnPath, ReadState
 from tokenmill.corpus.readers import arrow_columns
@@ -23,8 +23,35 @@ PYTHON_ROWS = 128  # The rows that become Python values at a time.
 _PRINTED_AS_JSON = ("arguments", "parameters", "input", "input_schema")  # Of tool calls and tools.
 
 
+class _Block(NamedTuple):
+    table: Any
+    first: int  # The rows before it.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Arrow's own pickle of a slice holds the whole array."""
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.table.schema) as writer:
+            writer.write(self.table)
+        return _load_block, (sink.getvalue(), self.first)
+
+
+def _load_block(content: Any, first: int) -> _Block:
+    return _Block(pa.ipc.open_stream(content).read_all(), first)
+
+
+def _is_portable(kind: Any) -> bool:
+    """Whether a slice of this type holds just its own values, and means the same without the user's imports."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return isinstance(kind, pa.JsonType) and _is_portable(kind.storage_type)
+    if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType | pa.UnionType) or "_view" in str(kind).split("<")[0]:
+        return False
+    return all(_is_portable(kind.field(at).type) for at in range(kind.num_fields))
+
+
 class TableRows(RowReader):
     """Reads tables or record batches that have a `schema`'s columns, or those of them that are needed."""
+
+    local = (*RowReader.local, "_schema")
 
     def __init__(self, name: str, options: ReadState, schema: Any, paths: list[ColumnPath]) -> None:
         super().__init__(name, options, paths, list(arrow_columns.all_paths(schema)) if options.selects else ())
@@ -32,15 +59,37 @@ class TableRows(RowReader):
 
     def read(self, table: Any, first: int, batch_bytes: int) -> Iterator[AnyChunk]:
         """`first` rows came before these."""
-        if self.options.convert:
-            rows = rows_of(table.select([path[0] for path in self.paths]))
-            yield from self.chunks(enumerate(rows, first), batch_bytes, table, first)
-        elif not is_one_value(self.paths):
-            values = arrow_columns.python_rows(table, self.paths)
-            yield from self.chunks(enumerate(values, first), batch_bytes, table, first)
+        if self.options.convert or not is_one_value(self.paths):
+            wanted = {path[0] for path in (*self.paths, *arrow_columns.field_paths(table.schema, self.options))}
+            table = table.select([at for at, name in enumerate(table.schema.names) if name in wanted])
+            if all(map(_is_portable, table.schema.types)):
+                yield from self._blocks(table.replace_schema_metadata(), first, batch_bytes)
+            else:
+                yield from self.chunks(self._rows(table, first), batch_bytes, table, first)
         else:
             for texts in arrow_columns.rows_in_order(arrow_columns.column_at(table, self.paths[0]), first):
                 yield from self.read_text(texts, lambda start, stop: table[start - first : stop - first], batch_bytes)
+
+    def chunks_in(self, block: _Block) -> Iterator[AnyChunk]:
+        return self.whole_chunks(self._rows(*block), *block)
+
+    def _blocks(self, table: Any, first: int, batch_bytes: int) -> Iterator[AnyChunk]:
+        """Cuts the table until each part is about a batch. One row that is more may have to come in fragments."""
+        size = int(self.weigh(stored := table.nbytes, len(table)))
+        if size <= 1.5 * batch_bytes:
+            yield Deferred(partial(self.parse_block, _Block(table, first), size), size, stored)
+        elif len(table) <= 1:
+            yield from self.chunks(self._rows(table, first), batch_bytes, table, first)
+        else:
+            step = -(-len(table) // round(size / batch_bytes))
+            for at in range(0, len(table), step):
+                yield from self._blocks(table.slice(at, step), first + at, batch_bytes)
+
+    def _rows(self, table: Any, first: int) -> Iterator[tuple[int, Any]]:
+        if self.options.convert:
+            return enumerate(rows_of(table.select([path[0] for path in self.paths])), first)
+        slices = (table.slice(at, PYTHON_ROWS) for at in range(0, len(table), PYTHON_ROWS))
+        return enumerate((row for some in slices for row in arrow_columns.python_rows(some, self.paths)), first)
 
     def read_text(self, rows: Rows, fields: Callable[[int, int], Any], batch_bytes: int) -> Iterator[AnyChunk]:
         """One column of text, with no Python object for a row. `fields` gives a table of a range of rows."""

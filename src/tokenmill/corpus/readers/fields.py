@@ -46,7 +46,7 @@ class Selector:
     def __init__(self, place: str, options: ReadState, known: Iterable[str] = (), has_cells: bool = False) -> None:
         self.place, self.options, self.known, self._has_cells = place, options, tuple(known), has_cells
         self.restore: Callable[[str], str] | None = None  # Gives a string of a long row's outline as it was.
-        self._has_replaced = False
+        self.replaced_in = ""  # The first field in which a character was replaced.
 
     def select(self, columns: Mapping[str, Column], count: int, unreadable: Sequence[int] = ()) -> "Selection":
         """`columns` has each field of `count` documents. No condition can judge the `unreadable` ones, so they pass."""
@@ -112,10 +112,13 @@ class Selector:
             return text
         if self.options.on_error == "fail":
             raise self._refuse(name, "it is not valid Unicode", "pass --on-error skip to put U+FFFD in such values")
-        if not self._has_replaced:
-            self._has_replaced = True
-            progress.note(f"{self.place}: U+FFFD stands for what is not valid Unicode in {name!r}")
+        self.note_replacement(name)
         return "".join("\ufffd" if "\ud800" <= character <= "\udfff" else character for character in text)
+
+    def note_replacement(self, name: str) -> None:
+        if not self.replaced_in:
+            self.replaced_in = name
+            progress.note(f"{self.place}: U+FFFD stands for what is not valid Unicode in {name!r}")
 
     def column_of_values(self, name: str, values: list[Any]) -> Column:
         """Each value comes from `copy_value`."""

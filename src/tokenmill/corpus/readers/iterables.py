@@ -58,6 +58,7 @@ class Items(Shard):
         self.name, self.options, self._items, self._stored = name, options, items, stored
         self._batched = batched and EACH not in (options.columns[0] or "")
         self.state, self.library_bytes = ReadState.of(options), options.library_bytes
+        self.process_bytes = options.process_bytes() if options.convert and not options.selects else 0
         self._started: Iterator[Any] | None = None
         self._paths = list(paths)
         self._is_read = False
@@ -131,16 +132,40 @@ class Items(Shard):
 class _ItemRows(RowReader):
     """Of joined columns, some may first appear late. They are looked for in `later` items."""
 
+    local = (*RowReader.local, "_later")
+
     def __init__(self, name: str, options: ReadState, paths: list[ColumnPath], batched: bool, later: Any) -> None:
         super().__init__(name, options, paths)
         self._batched, self._later = batched, later
 
     def read(self, items: Iterable[Any], batch_bytes: int) -> Iterator[AnyChunk]:
+        if self.options.convert and not self.options.selects:
+            yield from self._blocks(self.rows_in(items), batch_bytes)
+            return
         count = 0
         for chunk in self.chunks(self.rows_in(items), batch_bytes):
             count += chunk.parse().rows_read
             yield chunk
         self.missing.finish(count)
+
+    def chunks_in(self, block: list[tuple[int, bytes | BadRow]]) -> Iterator[AnyChunk]:
+        return self.whole_chunks((number, _Copy(None, data)) for number, data in block)
+
+    def _blocks(self, rows: Iterable[tuple[int, "_Copy"]], batch_bytes: int) -> Iterator[AnyChunk]:
+        block: list[tuple[int, bytes | BadRow]] = []
+        size = 0
+        try:
+            for number, (_, data) in rows:
+                block.append((number, data))
+                size += int(self.weigh(len(data) if isinstance(data, bytes) else 0, 1))
+                if size >= batch_bytes:
+                    yield self.defer(block, size)
+                    block, size = [], 0
+        except Exception:  # A bad row among these comes before the iterable's own error.
+            yield self.defer(block, size)
+            raise
+        if block:
+            yield self.defer(block, size)
 
     def rows_in(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         if self.options.convert:

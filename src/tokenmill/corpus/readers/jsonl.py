@@ -1,7 +1,6 @@
 """JSON Lines. Arrays and indented objects are first rewritten as JSON Lines."""
 
 import json
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
@@ -52,8 +51,6 @@ SHORT_STRING_BYTES = 1 << 12  # Such strings of a long row are parsed in place.
 
 _EIGHT_DIGITS = 0x0101010101010101
 _NO_ROW = object()
-
-_turn = threading.Lock()  # Parsing and converting hold the GIL, so two threads at it would only interrupt each other.
 
 # The kernels that parse rows: for their text alone, and with `keep` or `where`.
 TEXT_KERNELS = (read_rows,)
@@ -107,24 +104,27 @@ class JsonRows(RowReader):
     def read(self, stream: Stream, position: Position, batch_bytes: int) -> Iterator[AnyChunk]:
         long_rows = 0
         for records in cut_records(stream, b"\n", position, batch_bytes):
-            if self.options.convert:
-                yield from self._conversations(records, batch_bytes)
+            if isinstance(records, Records) and not self._by_kernel:
+                yield from self._blocks(records, batch_bytes)
             elif isinstance(records, Records):
                 yield Deferred(self.missing.defer(partial(self._parse, records)), records.weight)
+            elif self.options.convert:
+                yield from self.chunks(self._rows(self._join(records)), batch_bytes)
             else:
                 yield from self._long_row(next(records), records, batch_bytes)
                 long_rows += 1
         self.missing.finish(long_rows)
 
-    def _conversations(self, records: Records | Iterator[Records], batch_bytes: int) -> Iterator[AnyChunk]:
-        """Converts rows as they are read, since only then is their size known: a template may add far more text."""
-        chunks = self.chunks(self._rows(records if isinstance(records, Records) else self._join(records)), batch_bytes)
-        while True:
-            with _turn:
-                chunk = next(chunks, None)
-            if chunk is None:
-                return
-            yield chunk
+    def chunks_in(self, block: Records) -> Iterator[AnyChunk]:
+        return self.whole_chunks(self._rows(block))
+
+    def _blocks(self, records: Records, batch_bytes: int) -> Iterator[AnyChunk]:
+        raw, ends, position = records.raw, records.ends, records.position
+        for start, stop, weight in self.find_blocks(ends, batch_bytes):
+            begin = int(ends[start - 1]) + 1 if start else 0
+            size = min(int(ends[stop - 1]) + 1, records.size) - begin
+            yield self.defer(Records(raw[begin : begin + size], size, ends[start:stop] - begin, position), weight)
+            position = position.after(raw[begin : begin + size]) if stop < len(ends) else position
 
     def _join(self, parts: Iterator[Records]) -> Records:
         first, line = next(parts), bytearray()

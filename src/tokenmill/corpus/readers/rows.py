@@ -1,15 +1,25 @@
-"""Makes batches of rows that are Python values. Each reader that has no kernel for a job hands its rows to this one."""
+"""Makes batches of rows that are Python values. Each reader that has no kernel for a job hands its rows to this one.
 
+A reader cuts its input into *blocks*: runs of whole rows, not parsed yet. Any thread or process can convert one.
+"""
+
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from copy import copy
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from tokenmill import progress
 from tokenmill.corpus import columns
-from tokenmill.corpus.chunks import ROW_BYTES, AnyChunk, batches_of
+from tokenmill.corpus.chunks import ROW_BYTES, AnyChunk, Deferred, batches_of
 from tokenmill.corpus.missing import MissingText
 from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, parse_path, spelled
+from tokenmill.corpus.report import parse_all
+from tokenmill.execution.processes import is_serving, run_python
+from tokenmill.text.batch import Batch
+from tokenmill.types import Array, Int64s
 
 if TYPE_CHECKING:
     from tokenmill.corpus.readers.fields import Selector
@@ -34,6 +44,7 @@ class RowReader:
     """
 
     has_cells = False  # Whether every value is a string, though it may spell a number.
+    local: tuple[str, ...] = ("missing", "selector", "_portable")  # The attributes that stay out of a portable copy.
 
     def __init__(
         self, name: str, options: ReadState, paths: Sequence[ColumnPath], known: Iterable[ColumnPath] = ()
@@ -68,6 +79,45 @@ class RowReader:
 
         return Selector(self.name, self.options, map(spelled, self.known), self.has_cells)
 
+    def weigh(self, size: Any, rows: Any) -> Any:
+        """About the most bytes in the batch of so many `rows`, which take `size` bytes now. Takes arrays too."""
+        per_byte, per_row = self.options.convert.growth if self.options.convert else (1, 0)
+        return per_byte * size + (per_row + ROW_BYTES) * rows
+
+    def find_blocks(self, ends: Int64s, batch_bytes: int) -> Iterator[tuple[int, int, int]]:
+        """Shares out the rows that stop at `ends` evenly. Gives each block's first row, its stop, and its weight."""
+        weights: Array = self.weigh(np.append(0, ends), np.arange(len(ends) + 1))
+        count = max(round(weights[-1] / batch_bytes), 1)
+        cuts = np.unique(np.append(weights.searchsorted(np.arange(count) * (weights[-1] / count)), len(ends)))
+        return zip(cuts[:-1].tolist(), cuts[1:].tolist(), np.diff(weights[cuts]).astype(int).tolist(), strict=True)
+
+    def chunks_in(self, block: Any) -> Iterator[AnyChunk]:
+        """Converts a block, with `whole_chunks`."""
+        raise NotImplementedError
+
+    def whole_chunks(self, rows: Iterable[tuple[Any, Any]], table: Any = None, first: int = 0) -> Iterator[AnyChunk]:
+        return self.chunks(rows, sys.maxsize, table, first)
+
+    def defer(self, block: Any, size: int) -> Deferred:
+        """The chunk of a block that weighs `size`, whose rows count towards those that may lack their text."""
+        return Deferred(self.missing.defer(partial(self.parse_block, block, size)), size)
+
+    def parse_block(self, block: Any, size: int) -> Batch:
+        batch, missing, replaced_in = run_python(partial(_convert_block, self._portable, block), size, self.name)
+        self.missing.add_missing(*missing)
+        if replaced_in:
+            self.selector.note_replacement(replaced_in)
+        return batch
+
+    @cached_property
+    def _portable(self) -> Self:
+        """A copy that pickles, and shares nothing that changes."""
+        other = copy(self)
+        for name in self.local:
+            vars(other).pop(name, None)
+        other.options = ReadState.of(self.options, self.options.memory)
+        return other
+
     def chunks(
         self, rows: Iterable[tuple[Any, Any]], batch_bytes: int, table: Any = None, first: int = 0
     ) -> Iterator[AnyChunk]:
@@ -94,8 +144,8 @@ class RowReader:
 
     def refuse(self, bad: BadRow, number: Any) -> None:
         """Raises, unless bad rows are skipped."""
-        if not self.options.skips:
-            raise bad.at(self.locate(number)) from None
+        if not self.options.skips:  # The job's own process finds the place, which may take reading the file again.
+            raise bad if is_serving() else bad.at(self.locate(number)) from None
 
     def convert(self, rows: Iterable[tuple[Any, Any]]) -> Iterator[bytes | None]:
         """Yields None for each row that is skipped."""
@@ -144,6 +194,15 @@ class RowReader:
         if row is not None:
             self.count_empty(row)
         return text
+
+
+def _convert_block(portable: RowReader, block: Any) -> tuple[Batch, tuple[int, Mapping[ColumnPath, int]], str]:
+    """Gives the batch, the rows that lack their text, and any field in which characters were replaced."""
+    reader = copy(portable)
+    reader.missing = MissingText(reader.name, reader.paths, reader.options)
+    with progress.quietly(True):
+        batch = parse_all(reader.chunks_in(block))
+    return batch, reader.missing.findings, reader.selector.replaced_in if reader.options.selects else ""
 
 
 def _groups(documents: Iterable[Waiting], most: int, batch_bytes: int) -> Iterator[list[Waiting]]:

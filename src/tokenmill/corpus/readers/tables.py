@@ -29,6 +29,7 @@ from tokenmill.text.strings import offsets_of
 # Every rank reads a dataset at every start, to tell whether it has changed. Past these sizes, its files tell instead.
 MAX_DIGEST_BYTES = 4 << 30
 MAX_PYTHON_DIGEST_BYTES = 1 << 30  # Where rows become Python values.
+MAX_WINDOW_ROWS = 1 << 12  # Such rows are gathered at a time. A shuffled dataset's are copied.
 
 
 class Table:
@@ -60,8 +61,9 @@ class Table:
             for rows in self._rows(start, stop):
                 yield from reader.read_text(rows, lambda a, b: self._slice(self._of_fields, a, b), batch_bytes)
             return
-        for at in range(start, stop, PYTHON_ROWS):
-            yield from reader.read(self._slice(self._of_rows, at, min(at + PYTHON_ROWS, stop)), at, batch_bytes)
+        step = min(max(batch_bytes * len(self) // max(self.size, 1), PYTHON_ROWS), MAX_WINDOW_ROWS)
+        for at in range(start, stop, step):
+            yield from reader.read(self._slice(self._of_rows, at, min(at + step, stop)), at, batch_bytes)
 
     def shards(self, shard_bytes: int) -> list["TableShard"]:
         """A shard starts with the first row past each multiple of `shard_bytes`, however the column is chunked."""
@@ -150,6 +152,7 @@ class TableShard(Shard):
         self.table, self.start, self.stop, self._said = table, start, stop, said
         self.name, self.size = f"{table.name} [{start}:{stop}]", size
         self.library_bytes = table.options.library_bytes
+        self.process_bytes = table.options.process_bytes(has_tables=True)
 
     def chunks(self, batch_bytes: int) -> Iterator[Chunk]:
         table, done = self.table, 0
