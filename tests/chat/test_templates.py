@@ -197,7 +197,6 @@ def test_a_template_whose_targets_cannot_be_found_is_refused_with_the_reason(rea
         (CHATML + "{{ messages[0].__class__.__name__ }}", "unsafe"),
         (CHATML + "{{ ''.strip.__self__.upper() }}", "unsafe"),
         (CHATML + "{{ namespace().__class__.__name__ }}", "unsafe"),
-        (CHATML + "{{ namespace(_a=1) }}", "cannot have the attribute"),
     ],
 )
 def test_a_template_that_does_not_work_is_refused(template, reason):

@@ -216,7 +216,7 @@ def test_damage_is_left_for_the_reader_to_report(tmp_path, monkeypatch, name):
 
 
 def test_pages_and_a_budget_that_a_refusal_names_leave_room_for_tables():
-    shard = SimpleNamespace(window_bytes=0, page_bytes=900 * MIB, library_bytes=0, size=1 << 30)
+    shard = SimpleNamespace(window_bytes=0, page_bytes=900 * MIB, library_bytes=0, process_bytes=0, size=1 << 30)
     assert resources_for_shards(Resources.of(8, "400M"), {0: shard}).spare >= LEAST_SPARE
     with pytest.raises(TokenmillError) as caught:
         Resources.of(8, "400M").reserve(2 << 30, "a window")

@@ -100,15 +100,16 @@ class RowChecker:
     def _check_texts(self, messages: list[Json], trace: Trace) -> int:
         """Gives the number of messages that lost the reasoning at the start of their content."""
         text, dropped = trace.text, 0
-        parts = {id(part[0]): part for part in trace.parts}
+        spans, whole = {id(message): (start, stop) for message, start, stop in trace.parts}, (0, len(text))
         for number, message in enumerate(messages):
-            _, start, stop = parts.get(id(message)) or (None, 0, len(text))
-            content = message["content"]
-            # `find` takes long to prepare for a long string. So it gets the start, and the rest must follow.
-            found = text.find((content := content.strip())[:5], start, stop) if type(content) is str else -1
+            start, stop = spans.get(id(message), whole)
+            content, head, found = message["content"], "", -1
+            if type(content) is str:
+                # `find` takes long to prepare for a long string. So it gets the start, and the rest must follow.
+                found = text.find(head := (content := content.strip())[:5], start, stop)
             if found < 0 or not text.startswith(content, found, stop):
                 dropped += self._check_content(number, message, text, start, stop)
-            if type(content) is str and content.startswith("<think>") and id(message) in parts:
+            if head == "<thin" and content.startswith("<think>") and id(message) in spans:
                 _require_one_block(number, message, text[start:stop])
             if "tool_calls" in message:
                 for value in _list_arguments(message["tool_calls"]):

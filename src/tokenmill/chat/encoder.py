@@ -4,36 +4,32 @@ A conversation is encoded whole, as transformers does, since tokens may merge ac
 overlaps a target is one. Edges and tokens are compared by *width*: the bytes of the text as the vocabulary writes it.
 """
 
-from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import DTypeLike
 
-from tokenmill.chat.renderer import AS_TEXT, COUNT, EDGE, HASH
+from tokenmill.chat.marks import count_marks, read_endings, remove_marks
 from tokenmill.chat.targets import MARKER
 from tokenmill.encode.encoder import Encoded, Encoder, PreparedModel, measure_token_widths
+from tokenmill.jit.intrinsics import load64, low_bits, unsigned
+from tokenmill.jit.kernels import kernel, uses
+from tokenmill.pretokenize.normalize import LocalNormalizer
+from tokenmill.pretokenize.sections import Sections, Words
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import flatten
 from tokenmill.text.batch import Batch, Chunk, Shard
 from tokenmill.text.statistics import SKIPPED_FOR, Statistics
 from tokenmill.text.strings import Strings, offsets_of
-from tokenmill.types import Array, Bytes, Int64s
+from tokenmill.types import Array, Bytes, Ids, Int32s, Int64s
 
 CONTEXT_BYTES = 64  # Further than any normalizer, or any added token that strips white space, is taken to look.
 
-
-class _Unmarked(NamedTuple):
-    """Text without its marks, and the places in it where they stood."""
-
-    documents: Strings
-    edges: Int64s
-    as_text: Int64s  # The last byte of the first character of each escaped token.
+_UNICODE_FORMS = ("NFC", "NFD", "NFKC", "NFKD")
 
 
+@uses(read_endings)
 class ChatEncoder:
     """Encodes batches on any number of threads. Special tokens are parsed, but for those that a mark protects."""
 
@@ -50,96 +46,71 @@ class ChatEncoder:
         self._widths = spec.model.widths if isinstance(spec.model, PreparedModel) else measure_token_widths(spec)
         self._encoder = Encoder(spec, parse_special=True, hidden=hidden, dtype=dtype, cache_bytes=cache_bytes)
         adds_space = any(getattr(step, "add_prefix_space", False) for step in flatten(spec.pre_tokenizer))
-        self._never_grows = (
-            spec.is_byte_level and spec.normalizer is None and not adds_space and not spec.model.unknown_ids
-        )
+        steps = flatten(spec.normalizer)
+        is_form = len(steps) == 1 and steps[0].name in _UNICODE_FORMS
+        self._normalizer = LocalNormalizer(steps[0]) if is_form else None
+        self._never_grows = spec.is_byte_level and (is_form or not steps) and not (adds_space or spec.model.unknown_ids)
 
     def chunks(self, shard: Shard, batch_bytes: int, memory: int | None = None) -> Iterator[Chunk]:
         """A conversation never comes in fragments."""
         return shard.within(memory).chunks(batch_bytes)
 
     def statistics(self, batch: Batch) -> Statistics:
-        marked, figures = split_counts(batch.documents)
+        (stops, _, figures), begins = read_endings(batch.documents), batch.documents.offsets[:-1]
+        lengths, marks, read = stops - begins, count_marks(batch.documents.text, begins, stops), batch.statistics
         skipped = batch.skipped + sum(count for name, count in figures.items() if name.startswith(SKIPPED_FOR))
-        statistics = replace(batch, documents=marked, skipped=skipped).statistics
-        return replace(statistics, bytes=statistics.bytes - len(_find_marks(marked)), figures=figures)
+        empty = len(lengths) - int(np.count_nonzero(lengths)) - skipped
+        return replace(read, bytes=int(lengths.sum()) - marks, empty=empty, skipped=skipped, figures=figures)
 
     def encode(self, batch: Batch) -> Encoded:
-        marked, _ = split_counts(batch.documents)
-        text = _remove_marks(marked)
-        ids, lengths, _, _, dropped, _ = self._encoder.encode(Batch(text.documents), text.as_text)
-        bounds = offsets_of(self._widths[ids])  # Token `i` runs from `bounds[i]` to `bounds[i + 1]`.
-        if self._never_grows and bounds[-1] == text.documents.size:  # Nor did it shrink, so widths are bytes.
-            edges = text.edges
-        else:
-            edges = self._measure_edges(marked, bounds[offsets_of(lengths)])
-        firsts, stops = bounds[1:].searchsorted(edges[::2], "right"), bounds[:-1].searchsorted(edges[1::2], "left")
-        spellings = np.diff(text.as_text.searchsorted(text.documents.offsets))
-        return Encoded(
-            ids, lengths, spellings, _build_mask(len(ids), firsts, stops), dropped, _read_hashes(batch.documents)
-        )
+        marked, (stops, hashes, _) = batch.documents, read_endings(batch.documents)
+        text = remove_marks(marked.text, marked.offsets[:-1], stops)
+        encoded, offsets = self._encoder.encode(Batch(text.documents), text.as_text), text.documents.offsets
+        ids = np.asarray(encoded.ids, np.uint32)
+        starts = self._sum_widths(ids, encoded.lengths)
+        owners = marked.offsets.searchsorted(text.marked_edges, "right") - 1
+        edges = text.edges + (starts - offsets)[owners]
+        if (is_unsure := ~self._has_byte_widths(text.documents, starts)[owners]).any():
+            edges[is_unsure] = self._measure_edges(marked, text.marked_edges[is_unsure], starts)
+        _mark_targets(ids, self._widths, edges, mask := np.zeros(len(ids), np.uint8))
+        spellings = np.diff(text.as_text.searchsorted(offsets))
+        return Encoded(encoded.ids, encoded.lengths, spellings, mask, encoded.dropped, hashes.view(np.uint64))
 
-    def _measure_edges(self, marked: Strings, starts: Int64s) -> Int64s:
-        """The width before each edge, where normalising may have changed it. `starts` has that before each document.
+    def _sum_widths(self, ids: Array, lengths: Int64s) -> Int64s:
+        """The width before each document, and that of all."""
+        _sum_widths(np.asarray(ids, np.uint32), lengths, self._widths, starts := np.zeros(len(lengths) + 1, np.int64))
+        return starts
+
+    def _has_byte_widths(self, documents: Strings, starts: Int64s) -> Array:
+        """For each document, whether nothing in it grew, and so, if its width is its size, nothing shrank either.
+
+        A Unicode form that leaves a text as it is leaves every part of it so too.
+        """
+        is_same: Array = (np.diff(starts) == documents.lengths) & self._never_grows
+        if self._normalizer and self._never_grows:
+            normal = self._normalizer(Words.whole(Sections.of(Batch(documents)))).sections
+            is_same &= normal.ends - normal.begins == documents.lengths
+            if normal.text is not documents.text:
+                _clear_changed(documents.text, documents.offsets, normal.text, normal.begins, is_same.view(np.uint8))
+        return is_same
+
+    def _measure_edges(self, marked: Strings, edges: Int64s, starts: Int64s) -> Int64s:
+        """The width before all `edges` of some documents, where normalising may have changed it.
 
         Encoding all that comes before each edge would take quadratic time. So each stretch between two edges is
         encoded after a little of what precedes it, and the width of that context alone is taken off again.
         """
-        edges = np.flatnonzero(marked.text[: marked.size] == ord(EDGE))
         documents = marked.offsets.searchsorted(edges, "right") - 1
         begins = marked.offsets[documents]
         previous = np.maximum(np.concatenate([[0], edges[:-1]]), begins)
-        contexts = _find_character_starts(marked.text, np.maximum(previous - CONTEXT_BYTES, begins))
-        both = Strings.gather(
-            marked.text, np.tile(contexts, 2), np.concatenate([edges, previous]) - np.tile(contexts, 2)
-        )
-        pieces = _remove_marks(both)
-        ids, lengths, *_ = self._encoder.encode(Batch(pieces.documents), pieces.as_text)
-        with_context, context = np.diff(offsets_of(self._widths[ids])[offsets_of(lengths)]).reshape(2, -1)
+        contexts = np.tile(_find_character_starts(marked.text, np.maximum(previous - CONTEXT_BYTES, begins)), 2)
+        stops = np.concatenate([edges, previous])
+        pieces = remove_marks(marked.text, contexts, stops)
+        encoded = self._encoder.encode(Batch(pieces.documents), pieces.as_text)
+        with_context, context = np.diff(self._sum_widths(encoded.ids, encoded.lengths)).reshape(2, -1)
         totals = offsets_of(with_context - context)
         widths: Int64s = totals[1:] - totals[documents.searchsorted(documents)] + starts[documents]
         return widths.clip(starts[documents], starts[documents + 1])
-
-
-def split_counts(documents: Strings) -> tuple[Strings, Counter[str]]:
-    """Takes the counts off the ends of marked texts, and adds them up."""
-    marks = np.flatnonzero(documents.text[: documents.size] == ord(COUNT))
-    if not len(marks):
-        return documents, Counter()
-    counted, firsts = np.unique(documents.offsets.searchsorted(marks, "right") - 1, return_index=True)
-    starts, lengths = documents.offsets[:-1], documents.lengths
-    lengths[counted] = marks[firsts] - starts[counted]
-    counts = Strings.gather(documents.text, marks[firsts], documents.offsets[counted + 1] - marks[firsts])
-    names = counts.text[: counts.size].tobytes().split(COUNT)[1:]
-    return Strings.gather(documents.text, starts, lengths), Counter(
-        name.decode() for name in names if name[:1] != HASH[1:]
-    )
-
-
-def _read_hashes(marked: Strings) -> Array:
-    """Those at the ends of marked texts. A row without messages has none, and gets that of no text."""
-    hashes = np.full(len(marked), xxhash.xxh64_intdigest(b""), np.uint64)
-    long = np.flatnonzero(marked.lengths >= len(HASH) + 16)
-    endings = marked.text[marked.offsets[long + 1, None] + np.arange(-len(HASH) - 16, 0)]
-    has_hash = (endings[:, : len(HASH)] == list(HASH)).all(axis=1)
-    hashes[long[has_hash]] = np.frombuffer(bytes.fromhex(endings[has_hash, len(HASH) :].tobytes().decode()), ">u8")
-    return hashes
-
-
-def _find_marks(marked: Strings) -> Int64s:
-    return np.flatnonzero(marked.text[: marked.size] >= ord(AS_TEXT))
-
-
-def _remove_marks(marked: Strings) -> _Unmarked:
-    marks = _find_marks(marked)
-    begins = np.concatenate([[0], marks + 1])
-    between = Strings.gather(marked.text, begins, np.append(marks, marked.size) - begins)
-    places, is_edge = between.offsets[1:-1], marked.text[marks] == ord(EDGE)
-    offsets = marked.offsets - marks.searchsorted(marked.offsets)
-    as_text = marks[~is_edge]
-    # A mark protects the character before it, unless that was cut off.
-    is_first = marked.offsets[marked.offsets.searchsorted(as_text, "right") - 1] == as_text
-    return _Unmarked(Strings(between.text, offsets), places[is_edge], places[~is_edge][~is_first] - 1)
 
 
 def _find_character_starts(text: Bytes, places: Int64s) -> Int64s:
@@ -149,7 +120,37 @@ def _find_character_starts(text: Bytes, places: Int64s) -> Int64s:
     return places
 
 
-def _build_mask(tokens: int, firsts: Int64s, stops: Int64s) -> Bytes:
-    """1 for the tokens in some ascending ranges, which may overlap or be empty, and 0 for the others."""
-    bounds = np.maximum.accumulate(np.concatenate([[0], np.column_stack([firsts, stops]).ravel(), [tokens]]))
-    return np.repeat((np.arange(len(bounds) - 1) & 1).astype(np.uint8), np.diff(bounds))
+@kernel
+def _sum_widths(ids: Ids, lengths: Int64s, widths: Int32s, starts: Int64s) -> None:
+    total = token = 0
+    for document in range(len(lengths)):
+        for _ in range(lengths[document]):
+            total += widths[ids[unsigned(token)]]
+            token += 1
+        starts[document + 1] = total
+
+
+@kernel
+def _clear_changed(text: Bytes, offsets: Int64s, normal: Bytes, begins: Int64s, is_same: Bytes) -> None:
+    """Clears `is_same` [documents] where a document differs from the text of its size at `begins` in `normal`."""
+    for document in range(len(is_same)):
+        begin, size = offsets[document], offsets[document + 1] - offsets[document]
+        for at in range(0, size if is_same[document] else 0, 8):
+            if (load64(text, begin + at) ^ load64(normal, begins[document] + at)) & low_bits(8 * (size - at)):
+                is_same[document] = 0
+                break
+
+
+@kernel
+def _mark_targets(ids: Ids, widths: Int32s, edges: Int64s, mask: Bytes) -> None:
+    """Sets `mask` [ids] for each token that overlaps a target. `edges` has the start and stop of each, in order."""
+    token = before = 0  # The width before `token`.
+    for target in range(0, len(edges) - 1, 2):
+        start, stop = edges[target], edges[target + 1]
+        while token < len(ids) and before + widths[ids[unsigned(token)]] <= start:
+            before += widths[ids[unsigned(token)]]
+            token += 1
+        while token < len(ids) and before < stop:
+            mask[unsigned(token)] = 1
+            before += widths[ids[unsigned(token)]]
+            token += 1

@@ -32,11 +32,21 @@ _TRAIN_FLAGS = (WEIGHT, "loss_weight", "loss_scale", "step_loss_mask", "train", 
 _UNCLEAR_FLAGS = ("mask", "loss_mask", "train_detail", "training_detail")
 
 
+def is_plain(given: Any) -> bool:
+    """Whether a message is just a usual role and its text."""
+    return (
+        type(given) is dict
+        and len(given) == 2
+        and type(given.get("content")) is str
+        and given.get("role") in USUAL_ROLES
+    )
+
+
 def read_message(given: Any) -> list[Json]:
     """Makes fresh dicts without nulls. There are several only if the message has tool results among its parts."""
     if type(given) is not dict:
         given = decode(given, "each message", dict)
-    if len(given) == 2 and type(given.get("content")) is str and given.get("role") in USUAL_ROLES:
+    if is_plain(given):
         return [dict(given)]
     message: Json = {key: value for key, value in given.items() if value is not None}
     if "role" not in message and isinstance(message.get("from"), str):

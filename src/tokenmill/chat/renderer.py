@@ -73,7 +73,8 @@ class TokenEscaper:
         self._searches = [(ord(first), re.compile(pattern.encode("latin-1")).search) for first, pattern in groups]
 
     def may_be_in(self, row_json: bytes) -> bool:
-        return any(first in row_json and search(row_json) for first, search in self._searches)
+        """A search starts at its first byte, which `find` reaches far sooner."""
+        return any((at := row_json.find(first)) >= 0 and search(row_json, at) for first, search in self._searches)
 
     def are_in(self, text: str) -> bool:
         return self._find(text) is not None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tokenmill.chat.messages import MEDIA, PYTHON_REPR, decode, list_fields, order_results, read_message
+from tokenmill.chat.messages import MEDIA, PYTHON_REPR, decode, is_plain, list_fields, order_results, read_message
 from tokenmill.corpus.options import BadRow
 from tokenmill.types import Json
 
@@ -141,7 +141,10 @@ def _read_messages(value: Any, name: str) -> list[Json]:
         with suppress(ValueError):  # A `Sequence` of dicts, which `datasets` stores as a dict of lists.
             value = [dict(zip(value, fields, strict=True)) for fields in zip(*value.values(), strict=True)]
     given = () if value is None else decode(value, name, list)
-    return order_results([message for each in given for message in read_message(each)])
+    for each in given:
+        if not is_plain(each):
+            return order_results([message for each in given for message in read_message(each)])
+    return list(map(dict.copy, given))
 
 
 def _require_no_other_answer(row: Json, messages: list[Json]) -> None:

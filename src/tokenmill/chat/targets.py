@@ -91,12 +91,13 @@ class TargetFinder:
                 if has_tags and (not self.role_header or text.find(self.role_header, begins, start) >= 0):
                     start = _include_reasoning(self.block, text, begins, start)
                 elif (prompt := prompts.before(message)) == self.role_header != "" and text.startswith(prompt, begins):
-                    start = max(start, begins + len(prompt))
+                    start = after if (after := begins + len(prompt)) > start else start
                 else:  # Tags that enclose the header do not make it a target.
                     start = max(start, self._skip_prompt(trace, index, prompt))
             if targets and start < targets[-1].stop:
                 start = targets[-1].stop
-            targets.append(Target(message, start, *self._find_end(trace, index, start, max(start, stop))))
+            stop, added = self._find_end(trace, index, start, stop if stop > start else start)
+            targets.append(tuple.__new__(Target, (message, start, stop, added)))  # `Target()` takes twice as long.
         return targets
 
     def _skip_prompt(self, trace: Trace, index: int, prompt: str) -> int:

@@ -79,21 +79,26 @@ def _build_trace(output: Iterator[Any], messages: list[Json]) -> Trace:
     parts: list[Part] = []
     tags: list[int] = []
     owners: list[Json | None] = [None]  # The message of the top level, and of each loop that is running.
-    owner, start, size, numbers = None, 0, 0, set(map(id, messages))  # The text from `start` on is `owner`'s.
+    owner = current = None  # The text from `start` on is `owner`'s, and `current` is the last of the owners.
+    start = size = 0
+    numbers: set[int] = set()  # The ids of the messages, once they are needed.
     for piece in output:
         if type(piece) is not tuple:
-            if owners[-1] is not owner and piece:
+            if current is not owner and piece:
                 if size:
-                    parts.append(Part(owner, start, size))
-                owner, start = owners[-1], size
+                    parts.append(tuple.__new__(Part, (owner, start, size)))  # `Part()` takes twice as long.
+                owner, start = current, size
             pieces.append(piece)
             size += len(piece)
         elif piece:
             item = piece[1] if len(piece) == 2 else _item_at(*piece[1:])
             del owners[piece[0] + 1 :]
-            # A template may loop over messages that it has made itself. But inside a message, such a dict is just data.
-            is_message = type(item) is dict and "role" in item and (owners[-1] is None or id(item) in numbers)
-            owners.append(item if is_message else owners[-1])
+            current = owners[-1]
+            if type(item) is dict and "role" in item:
+                # A template may loop over messages of its own making. But inside a message, such a dict is just data.
+                is_message = current is None or id(item) in (numbers := numbers or set(map(id, messages)))
+                current = item if is_message else current
+            owners.append(current)
         else:
             tags.append(size)
     if size:

@@ -50,13 +50,14 @@ class TemplateTraits:
 
     def normalize(self, messages: list[Json]) -> list[Json]:
         """Makes the changes that alter a conversation's form: of its roles, and of where its reasoning stands."""
+        roles, moves_reasoning = self.roles, self.reasoning_is_inline or self.reasoning_is_field
         for message in messages:
-            if (role := message["role"]) not in self.roles:
+            if (role := message["role"]) not in roles:
                 if role not in _RARE_ROLES:
                     known = ", ".join(sorted(self.roles))
                     raise BadRow(f"the role {role[:40]!r} is unknown", f"change it to one of {known}")
                 message["role"] = _RARE_ROLES[role]
-            elif (self.reasoning_is_inline or self.reasoning_is_field) and role == "assistant":
+            elif moves_reasoning and role == "assistant":
                 self._move_reasoning(message)
         return messages
 

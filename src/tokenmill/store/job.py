@@ -39,7 +39,8 @@ def encoder_for(spec: Spec, settings: StoreSettings, resources: Resources, guard
     if settings.chat:
         from tokenmill.chat.encoder import ChatEncoder
 
-        return ChatEncoder(spec, guarded, dtype=settings.dtype, cache_bytes=cache_bytes)
+        with expecting(resources, ChatEncoder):
+            return ChatEncoder(spec, guarded, dtype=settings.dtype, cache_bytes=cache_bytes)
     return Encoder(
         spec,
         parse_special=settings.parse_special,
