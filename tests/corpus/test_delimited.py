@@ -3,10 +3,11 @@ import io
 import random
 
 import pytest
-from support.reading import read
+from support.reading import read, read_with_statistics
 from support.text import messy_documents
 
 from tokenmill import TokenmillError
+from tokenmill.corpus.readers import delimited
 
 pytestmark = pytest.mark.kernels
 
@@ -100,3 +101,29 @@ def test_any_bytes_give_text_or_a_clear_error(file):
             assert "a.csv" in str(error) and "\n" not in str(error)
             outcomes.add(None)
     assert outcomes == {True, False, None}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_blocks_give_what_parsing_line_by_line_does(tmp_path, monkeypatch, seed):
+    """On rows with stray and unclosed quotes, and every kind of line end."""
+    choose, find_rows, found = random.Random(seed), delimited.find_rows, []
+
+    def outcome(path, **options):
+        try:
+            return read_with_statistics(path, **options)
+        except TokenmillError as error:
+            return str(error)
+
+    for number in range(30):
+        name, delimiter = choose.choice([("a.csv", ","), ("a.csv", ", "), ("a.tsv", "\t")])
+        good = ["a", "é b", "", 'c"d', '"e,\tf"', '"g\nh\r\n"', '"i""j"""', '""', "k" * 70]
+        cells = good * 30 + ['"', '"l" m', ' "n"', "\r", "\udcff", "o,\tp"] * (number % 3)
+        rows = [["id", "text"], *(choose.choices(cells, k=2) for _ in range(40))]
+        text = "".join(delimiter.join(row) + choose.choice(["\n", "\n", "\r\n", "\r", "\n\n"]) for row in rows)
+        (path := tmp_path / name).write_bytes(text[: -1 if number % 2 else None].encode(errors="surrogateescape"))
+        options = {"on_error": choose.choice(["fail", "skip"]), "quotes": choose.choice([None, None, "csv", "none"])}
+        monkeypatch.setattr(delimited, "find_rows", lambda *_: 0)
+        expected = outcome(path, batch_bytes=1 << 16, **options)
+        monkeypatch.setattr(delimited, "find_rows", lambda *given: found.append(count := find_rows(*given)) or count)
+        assert outcome(path, batch_bytes=choose.choice([64, 200, 4096]), **options) == expected
+    assert sum(found) > 300
