@@ -200,7 +200,7 @@ class Encoder:
         model, width = (self._compact_model or self._model).bind(mapped, len(mapped.text)), self._dtype.itemsize
         values = Strings(padded(len(model.ids) * width), np.zeros_like(words.offsets))
         calls = mapping.frame if mapping else NO_CALL, model.call.frame
-        arguments = *calls, words.count, model.ids, model.ends, width, values.text, values.offsets
+        arguments = *calls, words.filled, model.ids, model.ends, width, values.text, values.offsets
         return Translator(Call(_encode_new_words, *arguments), values, (mapping, model))
 
 

@@ -43,7 +43,7 @@ class WordLevelEncoder(WordEncoder):
 @kernel
 def _encode(table: StringTable, known_ids: Int64s, words: NewWords, ids: Ids) -> bool:
     """Fills `ids` [words]. It stops at a word that needs a missing unknown token."""
-    for word in range(words.count[0]):
+    for word in range(words.filled[0]):
         begin = words.offsets[word]
         found = known_ids[find_string(table, words.text, begin, words.offsets[word + 1] - begin)]
         if found == ABSENT:

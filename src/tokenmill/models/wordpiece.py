@@ -65,7 +65,7 @@ def _encode(trie: Trie, rules: _Rules, words: NewWords, ids: Ids, ends: Int64s) 
     It stops at a word that needs a missing unknown token, and gives that the end NONE.
     """
     text, offsets = words.text, words.offsets
-    for word in range(words.count[0]):
+    for word in range(words.filled[0]):
         position, end, count = offsets[word], offsets[word + 1], ends[word]
         node = NONE if _is_too_long(text, position, end, rules.max_characters) else ROOT
         depth = 0

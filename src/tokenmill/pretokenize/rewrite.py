@@ -147,7 +147,7 @@ class ByteMapper:
         if not self._changes:
             return words, None
         text = padded(len(words.text) * int(self._lengths.max()))
-        mapped = NewWords(words.count, text, np.zeros_like(words.offsets))
+        mapped = NewWords(words.filled, text, np.zeros_like(words.offsets))
         return mapped, Call(_map_bytes, words, self._replacements, self._lengths, mapped)
 
     def words(self, words: Words) -> Words:
@@ -171,7 +171,7 @@ def to_compact_class(byte_map: ByteMap, ranges: unicode.Ranges) -> unicode.Range
 def _map_bytes(words: NewWords, replacements: Int64s, lengths: Bytes, mapped: NewWords) -> bool:
     """Writes each byte to `mapped` as the first `lengths[byte]` bytes of `replacements[byte]`."""
     size = 0
-    for word in range(words.count[0]):
+    for word in range(words.filled[0]):
         for position in range(words.offsets[word], words.offsets[word + 1]):
             byte = load8(words.text, position)
             store64(mapped.text, size, load64(replacements, byte * 8))

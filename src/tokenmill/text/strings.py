@@ -125,9 +125,9 @@ class Strings:
 
 
 class NewWords(NamedTuple):
-    """The first `count[0]` strings of a buffer. A kernel that is bound to it takes whatever it holds at the time."""
+    """The first `filled[0]` strings of a buffer. A kernel that is bound to it takes whatever it holds at the time."""
 
-    count: Int64s
+    filled: Int64s
     text: Bytes
     offsets: Int64s
 

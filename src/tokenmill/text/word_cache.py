@@ -186,7 +186,7 @@ class WordCache:
 
 
 def _list_new_words(scratch: _Scratch, text: Bytes) -> Strings:
-    rows = scratch.firsts[: scratch.new.count[0]]
+    rows = scratch.firsts[: scratch.new.filled[0]]
     return Strings.gather(text, scratch.misses[rows + _BEGIN], scratch.misses[rows + _LENGTH])
 
 
@@ -302,7 +302,7 @@ def _find_new_words(scratch: _Scratch, text: Bytes) -> bool:
             count, size = count + 1, size + word.length
             seen[slot], new.offsets[count] = count, size
         misses[row + _NEW_WORD] = seen[slot] - 1
-    new.count[0] = count
+    new.filled[0] = count
     return size <= _NEW_BYTES
 
 
@@ -326,7 +326,7 @@ def _finish_round(
     state[_NEW_SIZE] = state[_SIZE] + state[_HIT_BYTES] + added
     if state[_NEW_SIZE] + PADDING > len(result):
         return False
-    for word in range(reserve_slots(table, scratch.new.count[0]) if state[_MISSES] else 0):
+    for word in range(reserve_slots(table, scratch.new.filled[0]) if state[_MISSES] else 0):
         begin, end = value_offsets[word], value_offsets[word + 1]
         store_value(table, text, _get_missed_word(misses, scratch.firsts[word]), values, begin, end - begin)
     for section in range(state[_FIRST_SECTION], state[_SECTION]):

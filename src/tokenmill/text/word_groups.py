@@ -154,8 +154,8 @@ def _make_short_keys(builder: Any, group: Any, first: Any, ends: Any, text: Any,
         parts = [shuffle(*pair, range(2 * pair[0].type.count)) for pair in zip(parts[::2], parts[1::2], strict=True)]
     lengths = builder.sub(builder.load(cell(ends), align=8), builder.load(cell(_I64(BEGINS)), align=8))
     bits = builder.shl(lengths, each(3))
-    lows = keep_bits(shuffle(*parts, range(0, 16, 2)), bits)
-    highs = keep_bits(shuffle(*parts, range(1, 16, 2)), builder.sub(bits, each(64)))
+    lows = keep_bits(shuffle(parts[0], parts[1], range(0, 16, 2)), bits)
+    highs = keep_bits(shuffle(parts[0], parts[1], range(1, 16, 2)), builder.sub(bits, each(64)))
     hashed = builder.add(builder.mul(lows, each(_LOW_FACTOR)), builder.mul(highs, each(_HIGH_FACTOR)))
     shifts = shuffle(builder.insert_element(each(0), shift, _I32(0)), each(0), [0] * _LANES)
     probes = builder.and_(builder.lshr(hashed, shifts), each(-SLOT))

@@ -123,15 +123,16 @@ class BpeEncoder(WordEncoder):
         return compact
 
     def _new_work(self, words: NewWords, longest: int) -> _Work:
-        per_byte, by_word = self._symbols.per_byte, np.zeros((3, len(words.offsets) - 1), np.int64)
+        per_byte = self._symbols.per_byte
+        lengths, dropped, examples = np.zeros((3, len(words.offsets) - 1), np.int64)
         symbols, ends = np.empty(len(words.text) * per_byte, np.int32), np.zeros_like(words.offsets)
-        return _Work(symbols, ends, *by_word, MergeScratch.of(longest * per_byte))
+        return _Work(symbols, ends, lengths, dropped, examples, MergeScratch.of(longest * per_byte))
 
 
 @kernel
 def _encode(tables: _Tables, words: NewWords, work: _Work) -> bool:
     """Writes each word's ids to `symbols[ends[word] : ends[word + 1]]`. Returns whether no character was dropped."""
-    count, size, dropped = words.count[0], 0, 0
+    count, size, dropped = words.filled[0], 0, 0
     for word in range(count):
         begin, end, first = words.offsets[word], words.offsets[word + 1], size
         whole = find_string(tables.whole, words.text, begin, end - begin) if len(tables.whole_ids) else ABSENT

@@ -76,7 +76,7 @@ def _encode(trie: Trie, rules: _Rules, paths: _Paths, words: NewWords, ids: Ids,
     It stops at a word that needs a missing unknown token, and gives that the end NONE.
     """
     text, offsets = words.text, words.offsets
-    for word in range(words.count[0]):
+    for word in range(words.filled[0]):
         begin, end = offsets[word], offsets[word + 1]
         if not _run_viterbi(trie, rules, paths, text, begin, end):
             ends[word + 1] = NONE
