@@ -80,7 +80,7 @@ def remove_contaminated(sources: Sequence[Documents], against: Corpus, ngram: in
     """The sources have one tokenizer."""
     prepare(_Matcher, ViewIndex, shards_of(against))
     with progress.phase("reading the evaluation items"):
-        items, texts = read_items(against, options.resources), Texts(sources[0])
+        items, texts = read_items(against, options.resources), Texts(sources[0], options.resources)
         runs, causes, shared_run = choose_runs(items.texts, texts, ngram, options.resources)
     _report_unchecked(items, causes, shared_run, min(LEAST_WORDS, ngram))
     release_freed_memory()
@@ -92,7 +92,7 @@ def remove_contaminated(sources: Sequence[Documents], against: Corpus, ngram: in
 def _remove(
     documents: Documents, items: Items, runs: Runs, causes: dict[str, Array], ngram: int, options: RunOptions
 ) -> View:
-    is_found, matcher = np.zeros(len(items.rows), bool), _Matcher(Texts(documents), runs)
+    is_found, matcher = np.zeros(len(items.rows), bool), _Matcher(Texts(documents, options.resources), runs)
     key = " ".join(digest(each.data) for each in (runs.runs.hashes, runs.firsts, runs.items, runs.counts))
 
     def removals() -> Iterator[Array]:

@@ -56,16 +56,17 @@ def find_phrase(
     limit = None if limit is None else require_integer("--limit", limit)
     with expecting(options.resources):
         prepare(_Finder)
-        texts = Texts(documents)
+        texts = Texts(documents, options.resources)
         phrase = _as_stored(phrase, texts, documents.name)
     room = options.resources.free // 2 // (HIT_BYTES + 3 * len(phrase.encode()))
     forms = _list_cases(phrase, ignore_case)
     finder = _Finder(texts, forms, Prefilter(texts.table, forms), min(limit or room + 1, room + 1))
-    parts, key, count = [], "" if limit else f"search {finder.forms!a} {finder.limit}", 0
-    for result in filter(len, scan(documents, finder, np.uint8, options, "searching", key)):
-        parts.append(pickle.loads(result.data))
-        if (count := count + len(parts[-1].starts)) >= finder.limit:
-            break
+    parts, key, count = [], f"search {forms!a} {finder.limit}", 0
+    results = scan(documents, finder, np.uint8, options, "searching", key, until=lambda _: count >= finder.limit)
+    for result in results:
+        if len(result):
+            parts.append(pickle.loads(result.data))
+            count += len(parts[-1].starts)
     if min(count, finder.limit) > room:
         raise TokenmillError(
             f"{phrase!r} occurs over {room:,} times in {documents.name}, which is more than the memory holds; "

@@ -6,19 +6,21 @@ same table first. The table follows the encoding steps, and so needs no decoder.
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenmill.curate.scan import IdBatch
+from tokenmill.execution.resources import Resources
+from tokenmill.files.cache_files import read_checked, try_write_checked
+from tokenmill.files.local import cache_folder
 from tokenmill.jit.intrinsics import BLOCK, copy16, copy64, copy_bytes, load8, rarely, unsigned
 from tokenmill.jit.kernels import inline, kernel
 from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import BYTE_OF, TO_LATIN_1, ByteLevel, Metaspace, Replace, Split, flatten
-from tokenmill.store.manifest import SPEC
+from tokenmill.store.manifest import SPEC, TOKENIZER
 from tokenmill.store.reader import Documents
-from tokenmill.store.store import cached, content_of
 from tokenmill.store.vocabulary import tokenizer_of
 from tokenmill.text.batch import Batch
 from tokenmill.text.strings import PADDING, Strings, is_continuation, offsets_of, padded, read_character
@@ -29,6 +31,7 @@ ENCODED_BYTES = 1 << 20  # Of outside text, at once.
 LENGTH_BITS = 24
 UNKNOWN = 0xFFFD  # The character that stands for an unknown token, and for a byte that is not UTF-8.
 
+_CACHE_BYTES = 8 << 20  # Of the words of outside text.
 _COPY = 16  # The bytes of one vector copy.
 _SPACE = ord(" ")
 _DROP_SPACES = ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")
@@ -51,10 +54,12 @@ class Table(NamedTuple):
 class Texts:
     """Decodes the documents of one tokenizer. Special tokens are spelled, but for a document's BOS and EOS."""
 
-    def __init__(self, documents: Documents) -> None:
-        self._store, settings = documents.stores[0], documents.settings
-        name = f"{settings.tokenizer[SPEC]}-{settings.vocab_size}-v1.text"
-        content = content_of(cached(self._store.folder, name, self._write_table))
+    def __init__(self, documents: Documents, resources: Resources) -> None:
+        self._store, self._resources, settings = documents.stores[0], resources, documents.settings
+        path = cache_folder() / "token-texts" / f"{settings.tokenizer[SPEC]}-{settings.vocab_size}-v1"
+        if not (saved := read_checked(path)):
+            try_write_checked(path, saved := self._build_table())
+        content = np.frombuffer(saved, np.uint8)
         start = len(Traits._fields) + settings.vocab_size + 1
         numbers = content[: 8 * start].view(np.int64)
         self.traits = Traits(*map(bool, numbers[: len(Traits._fields)]))
@@ -93,10 +98,13 @@ class Texts:
         if self.traits.is_exact:
             return texts, np.zeros(len(texts), np.int64)
         from tokenmill.encode.encoder import Encoder
-        from tokenmill.tokenizer.tokenizer import get_spec
+        from tokenmill.tokenizer.preparing import prepare_tokenizer
 
-        spec, settings = get_spec(tokenizer_of(self._store)), self._store.manifest.settings
-        encoder = Encoder(spec, parse_special=settings.chat is not None or settings.parse_special, cache_bytes=8 << 20)
+        settings = self._store.manifest.settings
+        parse_special = settings.chat is not None or settings.parse_special
+        loaded = prepare_tokenizer(self._locate_tokenizer(), self._resources, parse_special)[0]
+        spec, encoder = loaded.spec, Encoder(loaded.spec, parse_special=parse_special, cache_bytes=_CACHE_BYTES)
+        loaded.save()
         cuts = np.unique([*texts.offsets.searchsorted(np.arange(0, texts.size, ENCODED_BYTES)), 0, len(texts)])
         parts, lost = [], [np.empty(0, np.int64)]
         for first, stop in pairwise(cuts.tolist()):
@@ -142,20 +150,28 @@ class Texts:
         text[:size] = 0 if held is None else held
         return Strings(text, offsets)
 
-    def _write_table(self, file: BinaryIO) -> None:
+    def _locate_tokenizer(self) -> Any:
+        """Its folder, by which the cache knows it, unless that is remote."""
+        if self._store.is_remote:
+            return tokenizer_of(self._store)
+        self._store.tokenizer_file(SPEC)  # Checks it.
+        return f"{self._store.folder}/{TOKENIZER}"
+
+    def _build_table(self) -> bytes:
+        """The traits, the rows, and the padded text."""
+        from tokenmill.tokenizer.preparing import load_within
         from tokenmill.tokenizer.tokenizer import get_spec
 
-        tokenizer = tokenizer_of(self._store)
-        spec = get_spec(tokenizer)
+        spec = get_spec(load_within(self._locate_tokenizer(), self._resources)[0])
         texts = _list_token_texts(spec, self._store.manifest.settings.vocab_size)
         steps = flatten(spec.pre_tokenizer)
         is_exact = spec.is_byte_level and not (spec.normalizer or spec.may_drop or spec.may_skip)
         is_exact &= not (spec.model.unk_token or any(spec.model.affixes))
         is_exact &= all(map(_keeps_text, steps)) and not any(at.lstrip or at.rstrip for at in spec.added_tokens)
-        probe = b"a a" if is_exact else b"".join(texts[number] for number in _encode_probe(spec))
+        probe = b"a a" if is_exact else _probe_spaces(spec, texts)
         strings, traits = Strings.of(texts), Traits(is_exact, probe.startswith(b" "), b" " not in probe.strip())
         rows = strings.offsets[:-1] << LENGTH_BITS | strings.lengths
-        file.writelines([np.array(traits, np.int64).data, rows.data, strings.text[: strings.size + PADDING].data])
+        return b"".join([np.array(traits, np.int64).data, rows.data, strings.text[: strings.size + PADDING].data])
 
 
 def _keeps_text(step: object) -> bool:
@@ -164,9 +180,13 @@ def _keeps_text(step: object) -> bool:
     return isinstance(step, Split) and step.behavior != "Removed"
 
 
-def _encode_probe(spec: Spec) -> list[int]:
-    ids: list[int] = spec.in_library().encode("a a", add_special_tokens=False).ids
-    return ids
+def _probe_spaces(spec: Spec, texts: list[bytes]) -> bytes:
+    """What comes back of two words that the tokenizer knows."""
+    words = (text.strip().decode(errors="replace") for text in texts)
+    word = "a" if b"a" in texts or b" a" in texts else next(filter(str.isalpha, words), "a")
+    return b"".join(
+        texts[number] for number in spec.in_library().encode(f"{word} {word}", add_special_tokens=False).ids
+    )
 
 
 def _list_token_texts(spec: Spec, count: int) -> list[bytes]:
