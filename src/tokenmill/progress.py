@@ -4,7 +4,6 @@ What came from a corpus or a vocabulary is made printable first, so that it cann
 """
 
 import os
-import re
 import sys
 import threading
 import time
@@ -25,7 +24,6 @@ REDRAW_SECONDS = 0.2
 LOG_SECONDS = 5.0
 BAR_WIDTH = 20
 
-_UNUSUAL = re.compile("[^ -~]")
 _quiet = ContextVar("quiet", default=False)
 _screen = threading.Lock()
 _open_phases: list["Phase"] = []
@@ -34,7 +32,9 @@ _drawn_width = 0
 
 def printable(text: str) -> str:
     """`text` on one line, with every control or invisible character spelled as an escape."""
-    return _UNUSUAL.sub(lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], text)
+    if (text := text.replace("\n", "\\n").replace("\t", "\\t")).isprintable():  # As most text then is.
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def display_width(text: str) -> int:

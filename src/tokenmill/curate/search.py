@@ -27,7 +27,7 @@ from tokenmill.types import Bytes, Int64s, as_arrow
 
 CONTEXT = 40  # Characters on each side of a hit.
 CASES = 4  # The most forms of one letter: i, I, ı and İ.
-HIT_BYTES = 600  # What a hit takes until it is in the table, beside three copies of the phrase.
+HIT_BYTES = 1000  # What a hit takes until it is in a table or in JSON, beside three copies of the phrase.
 
 _WIDEST = 4  # The bytes of a character.
 _SAMPLE_BYTES = 1 << 12  # Of a batch's text, which say what bytes are rare.
