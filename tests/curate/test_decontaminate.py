@@ -9,6 +9,7 @@ from itertools import accumulate
 import pyarrow.parquet as pq
 import pytest
 from support.chat import CHATML, exchange
+from support.cluster import running_cluster
 from support.command import run, summary_of
 from support.kinds import GAPS, KINDS, random_text, store_of, tokenizer_of_kind
 from support.real import BERT_UNCASED, GPT2, T5, hub_file, mistral_model
@@ -16,6 +17,7 @@ from support.real import BERT_UNCASED, GPT2, T5, hub_file, mistral_model
 import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.curate import texts
+from tokenmill.curate.decontaminate import _Matcher
 from tokenmill.curate.letters import fold
 from tokenmill.execution.resources import Resources
 from tokenmill.text.strings import Strings
@@ -235,6 +237,33 @@ def test_a_shuffled_view_counts_in_its_own_order(tmp_path):
     tokens = store_of(tmp_path, [QUESTION, "a", "b", QUESTION])
     assert removed_by(tokens[[2, 3, 1, 3]], [QUESTION]) == [1, 3]
     assert removed_by(tokens[:0], [QUESTION]) == []
+
+
+def test_a_stopped_job_goes_on_only_with_the_same_items(tmp_path, monkeypatch):
+    tokens = store_of(tmp_path, [f"{tmp_path} {text}" for text in [QUESTION, INSTRUCTION] * 10])
+    small, match, seen = Resources(1, 1 << 30, batch_bytes=64), _Matcher.__call__, []
+
+    def stop_once(matcher, batch):
+        seen.append(batch.first)
+        if len(seen) == 12:
+            raise KeyboardInterrupt
+        return match(matcher, batch)
+
+    monkeypatch.setattr(_Matcher, "__call__", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        removed_by(tokens, [QUESTION], memory=small)
+    assert removed_by(tokens, [INSTRUCTION], memory=small) == list(range(1, 20, 2))
+    assert removed_by(tokens, [QUESTION], memory=small) == list(range(0, 20, 2))
+    assert len(seen) < 12 + 2 * 20
+
+
+def test_a_cluster_decontaminates_and_searches(tmp_path, monkeypatch):
+    documents, items = random_case(0, 13)
+    tokens = store_of(tmp_path, documents, "unigram")[::-1]
+    expected = removed_by(tokens, items), tokens.search("spin")
+    monkeypatch.setattr(texts.Texts, "windows", None)  # Only the workers can decode now.
+    with running_cluster(1) as cluster:
+        assert (removed_by(tokens, items, cluster=cluster), tokens.search("spin", cluster=cluster)) == expected
 
 
 def test_the_command_reports_on_each_file(tmp_path):

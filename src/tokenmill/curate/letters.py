@@ -97,12 +97,13 @@ def _is_ignored(character: str) -> bool:
 @cache
 def _get_table() -> Bytes:
     path = cache_folder() / "unicode" / f"letters-{unicodedata.unidata_version}-v1"
-    if not (content := read_checked(path)):
-        try_write_checked(path, content := _build_table().data)
+    content: memoryview | bytes | None = read_checked(path)
+    if not content:
+        try_write_checked(path, content := _build_table())
     return np.frombuffer(content, np.uint8)
 
 
-def _build_table() -> Bytes:
+def _build_table() -> bytes:
     edges = np.zeros(0x110000, np.uint8)
     for edge, ranges in _UNSPACED.items():
         for first, stop in ranges:
@@ -116,7 +117,7 @@ def _build_table() -> Bytes:
         kind = edges.item(ord(letters[0])) if letters else _GAP * (not _is_ignored(character))
         content = letters.encode()[:_LENGTH].decode(errors="ignore").encode()
         rows += content.ljust(_LENGTH, b"\0") + bytes([len(content), kind])
-    return np.frombuffer(rows, np.uint8)
+    return bytes(rows)
 
 
 @operation

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokenmill.curate.texts import LENGTH_BITS, Table
-from tokenmill.jit.intrinsics import load8, rarely, unsigned
-from tokenmill.jit.kernels import inline, kernel, subroutine
+from tokenmill.curate.texts import LENGTH_BITS, Table, look_up
+from tokenmill.jit.intrinsics import load8, rarely
+from tokenmill.jit.kernels import kernel, subroutine
 from tokenmill.types import Array, Bytes, Ids, Int64s
 
 WIDTH = 12
@@ -60,18 +60,12 @@ def _build_steps(table: Table, masks: Int64s, unusual: Bytes, width: int, steps:
         steps[token] = completed | (state & _STATES) << WIDTH | min(length, WIDTH) << 2 * WIDTH
 
 
-@inline
-def _step_of(steps: Ids, ids: Ids, at: int) -> int:
-    step: int = np.int64(steps[unsigned(min(np.int64(ids[unsigned(at)]), len(steps) - 1))])  # type: ignore[assignment]
-    return step
-
-
 @subroutine
 def _completes(steps: Ids, ids: Ids, begin: int, stop: int) -> bool:
     """The state is kept inverted, so that shifting it lets in the states that begin inside the token."""
     excluded, found = ~_ANYWHERE, 0
     for at in range(begin, stop):
-        step = _step_of(steps, ids, at)
+        step = look_up(steps, ids, at)
         found |= step & ~excluded
         excluded = excluded << (step >> 2 * WIDTH) | ~(step >> WIDTH)
     return found & _STATES != 0
@@ -87,7 +81,7 @@ def _run_steps(steps: Ids, ids: Ids, begins: Int64s, stops: Int64s, passed: Byte
         for at in range(begin, rest, _GROUP):
             joined = 0
             for later in range(_GROUP):
-                joined |= _step_of(steps, ids, at + later)
+                joined |= look_up(steps, ids, at + later)
             if rarely(joined & _STATES) and _completes(steps, ids, max(at - WIDTH, begin), at + _GROUP):
                 found = True
                 break

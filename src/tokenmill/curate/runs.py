@@ -36,8 +36,8 @@ class _Filters(NamedTuple):
 
 
 def hash_runs(letters: Letters, begins: Int64s, ends: Int64s) -> Int64s:
-    hashes = np.empty(len(begins), np.int64)
-    _hash_runs(letters.letters, begins, ends, _Filters(*[np.zeros(1, np.int64)] * 3, 1), hashes)
+    hashes, unused = np.empty(len(begins), np.int64), _new_filter(0)
+    _hash_runs(letters.letters, begins, ends, _Filters(unused, unused, unused, 1), hashes)
     return hashes
 
 
@@ -46,9 +46,9 @@ class RunSet:
 
     def __init__(self, letters: Letters, begins: Int64s, ends: Int64s) -> None:
         lengths, hashes = ends - begins, np.empty(len(begins), np.int64)
-        counts = (lengths >= STEP).sum(), 8 * (lengths < STEP).sum(), (-(-lengths // STEP)).sum()
-        filters = (np.zeros(1 << (int(count) * BITS_PER_KEY // 64).bit_length(), np.int64) for count in counts)
-        self._filters = _Filters(*filters, int(lengths.min(initial=STEP)))  # type: ignore[call-arg]
+        short, steps = int((lengths < STEP).sum()), int((-(-lengths // STEP)).sum())
+        heads, short_heads = _new_filter(len(lengths) - short), _new_filter(8 * short)  # Few, so room is cheap.
+        self._filters = _Filters(heads, short_heads, _new_filter(steps), int(lengths.min(initial=STEP)))
         _hash_runs(letters.letters, begins, ends, self._filters, hashes)
         self.hashes, self.longest = sort_distinct(hashes), int(lengths.max(initial=0))
 
@@ -67,7 +67,11 @@ class RunSet:
 def sort_distinct(numbers: Int64s) -> Int64s:
     """`np.unique`, which takes several times as long."""
     numbers = np.sort(numbers)
-    return numbers[np.concatenate([[True], numbers[1:] != numbers[:-1]])[: len(numbers)]]
+    return np.concatenate([numbers[:1], numbers[1:][numbers[1:] != numbers[:-1]]])
+
+
+def _new_filter(keys: int) -> Bits:
+    return np.zeros(1 << (keys * BITS_PER_KEY // 64).bit_length(), np.int64)
 
 
 @inline

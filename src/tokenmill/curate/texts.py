@@ -57,7 +57,8 @@ class Texts:
     def __init__(self, documents: Documents, resources: Resources) -> None:
         self._store, self._resources, settings = documents.stores[0], resources, documents.settings
         path = cache_folder() / "token-texts" / f"{settings.tokenizer[SPEC]}-{settings.vocab_size}-v1"
-        if not (saved := read_checked(path)):
+        saved: memoryview | bytes | None = read_checked(path)
+        if not saved:
             try_write_checked(path, saved := self._build_table())
         content = np.frombuffer(saved, np.uint8)
         start = len(Traits._fields) + settings.vocab_size + 1
@@ -237,9 +238,11 @@ def read_any_character(text: Bytes, position: int, stop: int) -> tuple[int, int]
 
 
 @inline
-def _row_of(rows: Int64s, ids: Ids, at: int) -> int:
-    row: int = rows[unsigned(min(np.int64(ids[unsigned(at)]), len(rows) - 1))]
-    return row
+def look_up(table: Array, ids: Ids, at: int) -> int:
+    """An id's entry. The last serves any id that the vocabulary lacks."""
+    token: Any = np.int64(ids[unsigned(at)])
+    entry: Any = np.int64(table[unsigned(min(token, len(table) - 1))])
+    return entry  # type: ignore[no-any-return]
 
 
 @inline
@@ -266,14 +269,14 @@ def _join_texts(table: Table, ids: Ids, begins: Int64s, stops: Int64s, text: Byt
         start, stop = begins[document], stops[document]
         rest = stop - (stop - start) % 4
         for at in range(start, rest, 4):
-            first, second = _row_of(rows, ids, at), _row_of(rows, ids, at + 1)
-            third, fourth = _row_of(rows, ids, at + 2), _row_of(rows, ids, at + 3)
+            first, second = look_up(rows, ids, at), look_up(rows, ids, at + 1)
+            third, fourth = look_up(rows, ids, at + 2), look_up(rows, ids, at + 3)
             size, spare = _append(text, size, spare, table.text, first)
             size, spare = _append(text, size, spare, table.text, second)
             size, spare = _append(text, size, spare, table.text, third)
             size, spare = _append(text, size, spare, table.text, fourth)
         for at in range(rest, stop):
-            size, spare = _append(text, size, spare, table.text, _row_of(rows, ids, at))
+            size, spare = _append(text, size, spare, table.text, look_up(rows, ids, at))
         begin = offsets[document]
         if table.adds_space and size > begin and text[begin] == _SPACE:
             size -= 1
