@@ -7,7 +7,6 @@ from tokenmill.api.curate import curate
 from tokenmill.corpus.corpus import Reading, as_corpus
 from tokenmill.curate.decontaminate import remove_contaminated
 from tokenmill.errors import UsageError, require_integer
-from tokenmill.execution.compiling import expecting
 from tokenmill.execution.resources import RunOptions
 
 MAX_NGRAM = 1000
@@ -36,6 +35,6 @@ def decontaminate(
     ngram, options = require_integer("--ngram", ngram, maximum=MAX_NGRAM), RunOptions.of(threads, memory, cluster)
     if reading.get("keep"):
         raise UsageError("no column of the evaluation items is stored, so leave out --keep")
-    with progress.quietly(quiet), expecting(options.resources):
+    with progress.quietly(quiet):
         corpus = as_corpus(against, **reading)
         return curate(source, lambda sources: remove_contaminated(list(sources.values()), corpus, ngram, options))

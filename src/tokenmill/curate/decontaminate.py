@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.corpus.corpus import Corpus, shards_of
+from tokenmill.corpus.corpus import Corpus
 from tokenmill.curate.items import (
     LEAST_WORDS,
     MANY_ITEMS,
@@ -25,7 +25,7 @@ from tokenmill.curate.runs import RunSet, sort_distinct
 from tokenmill.curate.scan import IdBatch, scan
 from tokenmill.curate.texts import Texts
 from tokenmill.errors import TokenmillError
-from tokenmill.execution.compiling import prepare
+from tokenmill.execution.compiling import expecting
 from tokenmill.execution.resources import RunOptions, release_freed_memory
 from tokenmill.jit.kernels import uses
 from tokenmill.progress import format_count
@@ -78,8 +78,7 @@ class _Matcher:
 
 def remove_contaminated(sources: Sequence[Documents], against: Corpus, ngram: int, options: RunOptions) -> list[View]:
     """The sources have one tokenizer."""
-    prepare(_Matcher, ViewIndex, shards_of(against))
-    with progress.phase("reading the evaluation items"):
+    with expecting(options.resources, _Matcher, ViewIndex), progress.phase("reading the evaluation items"):
         items, texts = read_items(against, options.resources), Texts(sources[0], options.resources)
         runs, causes, shared_run = choose_runs(items.texts, texts, ngram, options.resources)
     _report_unchecked(items, causes, shared_run, min(LEAST_WORDS, ngram))

@@ -15,6 +15,7 @@ from tokenmill.corpus.sources import Files
 from tokenmill.curate.letters import END, WORD, Letters, fold
 from tokenmill.curate.runs import RunSet, hash_runs, sort_distinct
 from tokenmill.curate.texts import Texts
+from tokenmill.execution.compiling import prepare
 from tokenmill.execution.resources import Resources
 from tokenmill.text.strings import Strings, offsets_of
 from tokenmill.types import Array, Int64s
@@ -53,7 +54,8 @@ class Runs(NamedTuple):
 def read_items(corpus: Corpus, resources: Resources) -> Items:
     sources, fragments, parts, rows, ends = sources_of(corpus), [], [], [np.empty(0, np.int64)], [0]
     size = done = skipped = 0
-    for source, shards in zip(sources, shards_by_source(sources, resources.shard_bytes), strict=True):
+    prepare(by_source := shards_by_source(sources, resources.shard_bytes))
+    for source, shards in zip(sources, by_source, strict=True):
         for chunk in (
             chunk for shard in shards for chunk in shard.within(resources.memory).chunks(resources.batch_bytes)
         ):
