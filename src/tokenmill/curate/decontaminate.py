@@ -1,6 +1,6 @@
 """Finds the documents that share a run of words with an evaluation item."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ from tokenmill.curate.letters import WORD, fold
 from tokenmill.curate.results import SHOWN, remove
 from tokenmill.curate.runs import RunSet, sort_distinct
 from tokenmill.curate.scan import IdBatch, scan
+from tokenmill.curate.spill import Spill, SpilledArray
 from tokenmill.curate.texts import Texts
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.compiling import expecting
@@ -33,7 +34,7 @@ from tokenmill.store.gathering import ViewIndex
 from tokenmill.store.manifest import digest
 from tokenmill.store.reader import Documents
 from tokenmill.store.removals import REMOVAL, Removals
-from tokenmill.store.view import View, spool
+from tokenmill.store.view import View
 from tokenmill.text.strings import offsets_of
 from tokenmill.types import Array, Int64s, Json
 
@@ -78,7 +79,7 @@ class _Matcher:
 
 def remove_contaminated(sources: Sequence[Documents], against: Corpus, ngram: int, options: RunOptions) -> list[View]:
     """The sources have one tokenizer."""
-    with expecting(options.resources, _Matcher, ViewIndex), progress.phase("reading the evaluation items"):
+    with expecting(options.resources, _Matcher, ViewIndex, Spill), progress.phase("reading the evaluation items"):
         items, texts = read_items(against, options.resources), Texts(sources[0], options.resources)
         runs, causes, shared_run = choose_runs(items.texts, texts, ngram, options.resources)
     _report_unchecked(items, causes, shared_run, min(LEAST_WORDS, ngram))
@@ -94,22 +95,21 @@ def _remove(
     is_found, matcher = np.zeros(len(items.rows), bool), _Matcher(Texts(documents, options.resources), runs)
     key = " ".join(digest(each.data) for each in (runs.runs.hashes, runs.firsts, runs.items, runs.counts))
 
-    def removals() -> Iterator[Array]:
-        """A document's match is its most similar item, and of those the first."""
-        for matches in scan(documents, matcher, MATCH, options, "decontaminating", f"decontaminate {key}"):
-            is_found[matches["item"]] = True
-            matches = matches[np.lexsort((-matches["similarity"], matches["document"]))]
-            best = matches[np.diff(matches["document"], prepend=-1) > 0]
-            rows = np.zeros(len(best), REMOVAL)
-            rows["document"], rows["similarity"] = best["document"], best["similarity"]
-            rows["match"], rows["match_source"] = items.rows[best["item"]], items.file_of(best["item"])
-            yield rows
+    removals = SpilledArray(REMOVAL)
+    for matches in scan(documents, matcher, MATCH, options, "decontaminating", f"decontaminate {key}"):
+        is_found[matches["item"]] = True
+        matches = matches[np.lexsort((-matches["similarity"], matches["document"]))]
+        best = matches[np.diff(matches["document"], prepend=-1) > 0]  # The most similar item, and of those the first.
+        rows = np.zeros(len(best), REMOVAL)
+        rows["document"], rows["similarity"] = best["document"], best["similarity"]
+        rows["match"], rows["match_source"] = items.rows[best["item"]], items.file_of(best["item"])
+        removals.append(rows)
 
     def describe_match(file: int, row: int) -> str:
         first, stop = items.firsts[file : file + 2]
         return _describe(items, first + items.rows[first:stop].searchsorted(row))
 
-    removed = Removals(spool(removals(), REMOVAL), [REASON], items.files)
+    removed = Removals(removals, [REASON], items.files)
     files = _summarize(items, is_found[runs.originals], causes)
     view = remove(documents, removed, "decontaminated", describe_match, {"ngram": ngram, "evaluations": files})
     found = {name: file for name, file in files.items() if file["found"]}
