@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.conversations import _conversations, _flags
 from benchmarks.encoding import AS_PEERS_DO, tokenize
-from benchmarks.harness import Bench, Result, Run, row
+from benchmarks.harness import COMPILE_NOTICE, Bench, Result, Run, row
 from benchmarks.inputs import FORMS
 from benchmarks.peers import documents_of
 
@@ -27,6 +27,8 @@ def _compare(bench: Bench, name: str, real: Run, corpus: Path, *flags: object) -
     """One run, not the best of several: its sample depends on the time."""
     command = "-m", "tokenmill", "tokenize", corpus, *flags, "-o", "out", "--dry-run", "--json"
     run = bench.run_once("tokenmill", sys.executable, *command)
+    if COMPILE_NOTICE in run.printed("stderr"):
+        run = bench.run_once("tokenmill", sys.executable, *command)
     dry, true = json.loads(run.printed()), json.loads(real.printed())
     tokens, documents = (dry[count] / true[count] - 1 for count in ("tokens", "documents"))
     margin = "no margin" if dry["margin"] is None else f"a margin of {dry['margin']:.1%}"
@@ -40,7 +42,7 @@ def dry_run(bench: Bench) -> Iterator[Result]:
     inputs = bench.inputs
     code, prose = inputs.whole("code"), inputs.whole("prose")
     cases = [(name, inputs.whole(name), inputs.whole(name)) for name in ("code", "prose", "multi", "cjk")]
-    cases += [(f"code in {FORMS[form]}", code, inputs.as_files(code, form)) for form in FORMS]
+    cases += [(f"code in {FORMS[form]}", code, inputs.as_files(code, form)) for form in ("zst", "gz", "parquet")]
     forms = {"gzip": inputs.gzipped, "Parquet": inputs.parquet, "Arrow": inputs.dataset}
     cases += [(f"prose in {name}", prose, make(prose)) for name, make in forms.items()]
     cases += [("prose in CSV", prose, _as_csv(bench, prose)), ("prose as plain text", *[inputs.plain(prose)] * 2)]

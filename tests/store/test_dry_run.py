@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 from support.command import run, summary_of, write_jsonl
+from support.s3 import bucket, s3_server  # noqa: F401
 from support.stores import EOS, expected_ids, files_in, sample_documents, small_tokenizer, tokenizer_file  # noqa: F401
 from support.text import messy_documents, stdlib_documents
 
@@ -127,6 +128,15 @@ def test_one_giant_document_is_neither_counted_twice_nor_overlooked(both, tmp_pa
     dry, real = both(write("jsonl", tmp_path / "corpus", documents))
     assert dry["read_share"] < 0.9 and dry["bytes"] == pytest.approx(real["bytes"], rel=0.05)
     assert dry["margin"] is None or abs(dry["tokens"] / real["tokens"] - 1) < dry["margin"]
+
+
+def test_object_storage_is_sampled_and_not_written_to(tokenizer_file, tmp_path, ticks, bucket):
+    system, documents = fsspec.filesystem("s3"), skewed_documents()[:5000]
+    system.put(str(write("parquet", tmp_path / "corpus", documents)), f"{bucket}/rows.parquet")
+    ticks(200)
+    dry = tokenmill.tokenize(f"{bucket}/rows.parquet", tokenizer_file, f"{bucket}/out", dry_run=True, memory=SMALL)
+    assert dry["read_share"] < 0.9 and dry["free_bytes"] is None and len(system.find(bucket)) == 1
+    assert dry["tokens"] == pytest.approx(sum(map(len, expected_ids(documents))), rel=0.05)
 
 
 def test_a_file_that_cannot_be_entered_is_judged_by_its_start_and_says_so(both, tmp_path, ticks, capsys):

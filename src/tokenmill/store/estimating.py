@@ -24,7 +24,7 @@ from tokenmill.store.token_counts import TokenCounter
 from tokenmill.text.batch import Batch, Shard
 from tokenmill.text.strings import Strings
 
-SECONDS = 1.7
+SECONDS = 1.5
 PATIENCE = 4  # It may take so many times as long to get the least sample that says anything.
 MAX_HEADS = 128  # The time is shared among at most so many regions that are too long to read through.
 MAX_WHOLE = 16  # But a region is read through if the time would do for so many like it.
