@@ -12,8 +12,9 @@ from support.counting import EAGER, as_counter
 
 import tokenmill
 from tokenmill.counts.job import WorkFolder
-from tokenmill.counts.runs import MAX_FILES, RunStore, TemporaryFiles, WordCounts, sum_runs
+from tokenmill.counts.runs import MAX_FILES, RunStore, TemporaryFiles, WordCounts, sum_runs, sum_tallies
 from tokenmill.counts.table import WordTable
+from tokenmill.text.hashing import hash_strings
 from tokenmill.text.strings import Strings
 
 pytestmark = pytest.mark.kernels
@@ -24,6 +25,15 @@ WORDS = ["".join(letters) for letters in itertools.product("abcdefgh", repeat=4)
 def total_of(runs):
     words, counts = WordCounts.concatenate(list(sum_runs(runs, 1)))
     return dict(zip(words.to_list(), counts.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 3, 5000])
+def test_a_sum_has_each_word_once_and_is_ordered_by_hash(size):
+    given = random.Random(size).choices(WORDS, k=size)
+    words, counts = sum_tallies([WordCounts(Strings.of(given), np.ones(size, np.int64))])
+    assert list(zip(words.to_list(), counts.tolist(), strict=True)) == sorted(
+        Counter(given).items(), key=lambda item: hash_strings(Strings.of([item[0]]))[0]
+    )
 
 
 @pytest.mark.parametrize("threads", [1, 4])

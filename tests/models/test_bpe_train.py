@@ -47,6 +47,15 @@ def test_merges_are_those_of_the_naive_trainer(seed):
         assert (list(trained["vocab"]), trained["merges"]) == expected
 
 
+def test_long_tokens_lose_occurrences_to_each_other_as_in_the_naive_trainer():
+    rng = random.Random(0)
+    for _ in range(10):
+        blocks = [letter * 32 for letter in "abcd"]
+        counts = {"".join(rng.choices(blocks, k=rng.randint(1, 5))): rng.randint(1, 9) for _ in range(12)}
+        trained = fit(counts, Recipe(60))
+        assert (list(trained["vocab"]), trained["merges"]) == naive_bpe.train(counts, 60)
+
+
 @pytest.mark.parametrize("preset", BPE_PRESETS)
 def test_pipeline_split_gives_the_vocabulary_and_merges_of_the_library(preset):
     documents = [*messy_documents(5, 300), *"".join(stdlib_documents(150_000)).split("\n\n")]

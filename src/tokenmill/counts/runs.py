@@ -31,7 +31,7 @@ WORD_OVERHEAD = 16  # Its offset and its count.
 
 _PARTITION_SHIFT = 63 - 10
 _STEP_BYTES = 2 << 20  # Summed at a time: small enough for the processor's cache.
-_STEP_BYTES_PER_RUN = 1 << 14  # With many runs, fewer and larger reads matter more.
+_STEP_BYTES_PER_RUN = 1 << 16  # With many runs, fewer and larger reads matter more.
 _MAX_STEP_BYTES = 8 << 20
 
 INDEX_BYTES = 2 * (PARTITIONS + 1) * 8

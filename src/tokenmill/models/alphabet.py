@@ -33,7 +33,7 @@ def count_characters(words: Strings, counts: Int64s, *, by_role: bool = False) -
 
 def rank_characters(totals: Int64s) -> list[str]:
     """The characters that occur, the most frequent first."""
-    codes = np.flatnonzero(totals)
+    codes = np.flatnonzero(totals > 0)  # Far quicker on booleans.
     return list(map(chr, codes[np.argsort(-totals[codes], kind="stable")].tolist()))
 
 

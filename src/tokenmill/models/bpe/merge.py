@@ -31,6 +31,7 @@ HALF = 32  # A pair is `left << HALF | right`, and a slice of the arena `start <
 LOW_HALF = (1 << HALF) - 1
 TOKENS, QUEUED, _ARENA_USED, _NEXT_SYMBOL, EXHAUSTED, _COUNTERS = range(6)
 _WEIGHT_BLOCK_BITS = 6
+_LOADED_BITS = 57
 _PREFETCH_DISTANCE = 24
 VISITS_PER_CALL = 1 << 23
 _HASH_BASE = 0x2545F4914F6CDD1D
@@ -249,7 +250,7 @@ def _merge_some(words: CellLayout, tokens: TokenTable, pairs: Pairs, scratch: Sc
         pair, start, size = queue[PAIR], queue[SLICE] >> HALF & LOW_HALF, queue[SLICE] & LOW_HALF
         left, right = pair >> HALF, pair & LOW_HALF
         visits += size
-        count, size = recount(words, tokens, pairs.arena, pair, start, size)
+        count, size = recount(words, tokens, pairs.arena, scratch.left_places, pair, start, size)
         if count >= tokens.min_count:
             replace_head(queue, counters[QUEUED], count, pair, start << HALF | size)
             if queue[PAIR] != pair:
@@ -277,23 +278,34 @@ def get_weight(words: CellLayout, place: int) -> int:
 
 @inline
 def _load_bits(words: CellLayout, place: int) -> int:
-    return load64(words.inner, place >> 6 << 3) >> (place & 63)
+    """The bits of `inner` from `place` on: _LOADED_BITS at least."""
+    return load64(words.inner, place >> 3) >> (place & 7)
 
 
 @inline
-def recount(words: CellLayout, tokens: TokenTable, arena: Ids, pair: int, start: int, size: int) -> tuple[int, int]:
+def recount(
+    words: CellLayout, tokens: TokenTable, arena: Ids, spare: Ids, pair: int, start: int, size: int
+) -> tuple[int, int]:
     """Drops the dead occurrences from a slice. Returns the weight and the number of the others.
 
     A merge only ever removes a boundary between tokens. So an occurrence lives while its three boundaries are there.
     """
     middle = tokens.spans[pair >> HALF] + 0
     end, count, kept = middle + tokens.spans[pair & LOW_HALF], 0, 0
+    boundaries = 1 | 1 << min(middle, _LOADED_BITS) | 1 << min(end, _LOADED_BITS)
     for index in range(size):
+        prefetch(words.inner, arena[unsigned(start + min(index + _PREFETCH_DISTANCE, size - 1))] >> 3)
         place = arena[unsigned(start + index)] + 0
-        alive = ~(_load_bits(words, place) | _load_bits(words, place + middle) | _load_bits(words, place + end)) & 1
-        arena[unsigned(start + kept)] = place
+        if end < _LOADED_BITS:
+            alive = _load_bits(words, place) & boundaries == 0
+        else:
+            inside = _load_bits(words, place) | _load_bits(words, place + middle) | _load_bits(words, place + end)
+            alive = inside & 1 == 0
+        spare[unsigned(kept)] = place
         kept += alive
-        count += get_weight(words, place) * alive
+    for index in range(kept):
+        arena[unsigned(start + index)] = spare[index]
+        count += get_weight(words, spare[index] + 0)
     return count, kept
 
 

@@ -131,7 +131,7 @@ def _merge_some(
             queues, heap, queues.entries[last + COUNT], queues.entries[last + PAIR], queues.entries[last + SLICE]
         )
         if count == queued and define_token(tokens, counters[TOKENS], left, right):
-            _, size = recount(words, tokens, pairs.arena, pair, start, size)
+            _, size = recount(words, tokens, pairs.arena, scratch.left_places, pair, start, size)
             queues.origins[counters[TOKENS]] = pairs.arena[start]
             _subtract_savings(words, pairs, languages, tokens.spans[counters[TOKENS]], start, size)
             merge_pair(words, tokens, pairs, scratch, counters[TOKENS], start, size)

@@ -93,9 +93,8 @@ def order_by_count(counts: Int64s) -> Int64s:
 
 def learn_merges(model: Bpe, words: Cells, symbols: list[SymbolText], recipe: Recipe) -> Bpe:
     """`model` with more merges of `words`, until it has the recipe's size."""
-    vocab, affixes = dict(model.vocab), model.affixes
-    texts, next_id = [symbol.text for symbol in symbols], len(symbols)
-    merges: dict[tuple[str, str], None] = {}
+    vocab, skipped = dict(model.vocab), len(model.affixes.prefix)
+    texts, next_id, merges = [symbol.text for symbol in symbols], len(symbols), list[list[str]]()
     # It has no total, and so predicts no time: the first merges take far longer than the last.
     with progress.phase(f"merging {recipe.vocab_size - len(vocab):,} pairs", unit="merges") as phase:
         merger = _build_merger(words, symbols, recipe)
@@ -103,14 +102,14 @@ def learn_merges(model: Bpe, words: Cells, symbols: list[SymbolText], recipe: Re
         while wanted := min(recipe.vocab_size - len(vocab), len(words.symbols)):
             known = len(texts)
             for left, right in merger.merges(wanted, phase):
-                merges[texts[left], texts[right]] = None
-                texts.append(affixes.join(texts[left], texts[right]))
-                if texts[-1] not in vocab:
-                    vocab[texts[-1]] = next_id
-                    next_id += 1
+                merges.append([texts[left], texts[right]])
+                texts.append(text := texts[left] + texts[right][skipped:])
+                next_id += vocab.setdefault(text, next_id) == next_id
             if len(texts) - known < wanted:
                 break
-    return replace(model, vocab=vocab, merges=[*model.merges, *map(list, merges)])
+    if next_id < len(texts):  # Then two merges may have the same texts too.
+        merges = list(map(list, dict.fromkeys(map(tuple, merges))))
+    return replace(model, vocab=vocab, merges=[*model.merges, *merges])
 
 
 def _build_merger(words: Cells, symbols: list[SymbolText], recipe: Recipe) -> Merger:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from tokenmill.execution.threads import ScratchPool
+from tokenmill.execution.threads import ScratchPool, ordered_map
 from tokenmill.jit.intrinsics import BLOCK, copy_bytes, ldexp, prefetch, rarely, unsigned
 from tokenmill.jit.kernels import inline, kernel, operation, subroutine
 from tokenmill.models.trie import NONE
@@ -104,12 +104,15 @@ class EStep:
         with self._scratch.borrow() as scratch:
             _run_e_step(self._text, self._weights, first, last, self._model, *scratch)
 
-    def sum(self) -> Int64s:
+    def sum(self, threads: int) -> Int64s:
         """The expected counts of all that was added."""
-        counts = np.zeros(len(self._model.probabilities), np.int64)
-        for _, _, totals in self._scratch.recall():
-            _add_totals(self._model, totals, counts)
-        return counts
+
+        def fold(totals: _Totals) -> Int64s:
+            _fold_rows(self._model, totals)
+            return totals.pieces
+
+        parts = ordered_map(fold, [totals for _, _, totals in self._scratch.recall()], threads)
+        return sum(parts, np.zeros(len(self._model.probabilities), np.int64))
 
 
 def _new_scratch(model: _Model, widest: int, edges_per_character: int) -> tuple[_Batch, _Alone, _Totals]:
@@ -148,14 +151,13 @@ def _fill_rows(model: _Model) -> None:
 
 
 @kernel
-def _add_totals(model: _Model, totals: _Totals, counts: Int64s) -> None:
-    """Adds a thread's totals to `counts`, by piece."""
+def _fold_rows(model: _Model, totals: _Totals) -> None:
+    """Adds `totals.rows` to `totals.pieces`."""
     lengths, shorter = model.pieces
     for whole in range(len(lengths)):
-        counts[whole] += totals.pieces[whole]
         piece = whole if lengths[whole] <= model.width else NONE
         while piece != NONE:
-            counts[piece] += totals.rows[model.places[whole + 1] + _ROW - lengths[piece]]
+            totals.pieces[piece] += totals.rows[model.places[whole + 1] + _ROW - lengths[piece]]
             piece = shorter[piece]
 
 

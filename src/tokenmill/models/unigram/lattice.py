@@ -110,7 +110,7 @@ class Lattice:
             report(int(self._text.starts[task[1]] - self._text.starts[task[0]]))
 
         list(ordered_map(add_up, divide_work(self._text.starts, _E_STEP_CHARACTERS), self._threads))
-        return step.sum() / self._unit
+        return step.sum(self._threads) / self._unit
 
     def alternatives(self, scores: Floats) -> Splits:
         """Each piece's best split into other pieces. A character has the score -inf and the size 0."""

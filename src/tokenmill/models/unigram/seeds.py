@@ -142,8 +142,9 @@ def find_seeds(
     with progress.phase("finding candidate pieces", int(bounds[-1]), "characters") as phase:
         list(ordered_map(search, divide_work(bounds, task_size), threads))
     weights, seeds = best.trim()
-    order = np.argsort(seeds)
-    order = order[np.argsort(-weights[order], kind="stable")]
+    # Positive floats rank as their bits do. In digits of 16 bits, NumPy sorts by radix.
+    keys = (seeds, ~weights.view(np.int64))
+    order = np.lexsort([(key >> shift).astype(np.uint16) for key in keys for shift in range(0, 64, 16)])
     return dict(zip(_decode_seeds(text.cells, letters, seeds[order]), weights[order].tolist(), strict=True))
 
 
