@@ -75,7 +75,7 @@ def test_the_commands_and_their_flags():
 
 
 def test_the_manual_names_every_flag():
-    manual = (Path(__file__).parents[1] / "docs" / "commands.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs" / "reference.md").read_text()
     assert set(" ".join(FLAGS.values()).split()) <= set(re.findall(r"-[\w-]+", manual))
 
 

@@ -61,8 +61,8 @@ def read_json(path):
 
 
 def run_example(containing, **names):
-    """Runs the Python example of docs/retraining.md that has the given text, and returns its names."""
-    page = (Path(__file__).parents[2] / "docs/retraining.md").read_text(encoding="utf-8")
+    """Runs the Python example of docs/exporting.md that has the given text, and returns its names."""
+    page = (Path(__file__).parents[2] / "docs/exporting.md").read_text(encoding="utf-8")
     [example] = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if containing in code]
     exec(example, names)
     return names

@@ -188,7 +188,7 @@ def test_a_whole_model_crosses_by_the_documented_way(how, tmp_path, monkeypatch)
     expected = framed_ids(new, tmp_path / "model", TEXT)
 
     root = Path(__file__).parents[2]
-    blocks = re.findall(r"```sh\n(.*?)```", (root / "docs/adapting.md").read_text(encoding="utf-8"), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (root / "docs/exporting.md").read_text(encoding="utf-8"), re.DOTALL)
     export, convert = map(str.split, next(block for block in blocks if "convert_to_gguf" in block).splitlines())
     Path("llama.cpp").symlink_to(llama_cpp)
     run(*export[1:])

@@ -9,13 +9,14 @@ from tokenmill.errors import UsageError
 from tokenmill.version import __version__
 
 _BASES = (
-    "llama3 (default), gpt2, o200k, qwen2, qwen3.5, deepseek, tekken, llama2, mistral, gemma, bert, bert-cased, "
-    "unigram, a path, or a Hub id as NAME or NAME@REVISION"
+    "the algorithm and pipeline: llama3 (default), gpt2, o200k, qwen2, qwen3.5, deepseek, tekken, llama2, mistral, "
+    "gemma, bert, bert-cased, unigram, a path, or a Hub id as NAME or NAME@REVISION"
 )
 _FORMATS = (
     "for tokens: arrow, megatron, megatron-bridge, olmo, nanotron, llmc, nanogpt; for their text: jsonl, parquet; "
     "for a tokenizer: sentencepiece, tiktoken, gguf"
 )
+_MEMORY = "the memory budget, such as 2G; default: 80%% of what the machine or its cgroup allows"
 _TAKE_TEXT = ("--separator", "--special", "--pad-token", "--bos-token", "--eos-token", "--phrase")
 _PARSE_SPECIAL = "--parse-special"
 _SHIELD = "\0"  # No argument can hold one. In front of a value such as `---`, it keeps argparse from seeing a flag.
@@ -92,8 +93,7 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
     for define in (_train, _count, _extend, _prune, *of_stores, _compare, _info, _compile):
         command = commands.add_parser(define.__name__[1:], help=define.__doc__, description=define.__doc__)
         define(command)
-        command.switch("--quiet", "show errors only")
-        command.switch("--json", "print the summary as JSON on stdout")
+        _reporting(command)
     return top, dict(commands.choices)
 
 
@@ -125,7 +125,9 @@ def _extend(command: Parser) -> None:
     command.output("output", "DIR", "the folder to save the tokenizer in")
     _tokenizer(command)
     command.valued("--add", "N", "the number of tokens to add; needed with a corpus")
-    command.valued("--special", "TOKEN", "a special token among those; may be repeated", action="append")
+    command.valued(
+        "--special", "TOKEN", "a special token, which counts towards --add; may be repeated", action="append"
+    )
     command.valued("--chat-template", "FILE", "a Jinja template to save with the tokenizer")
     _splitting(command)
     _learning(command)
@@ -155,8 +157,8 @@ def _tokenize(command: Parser) -> None:
     either = argparse.BooleanOptionalAction
     command.add_argument("--bos", action=either, help="start each document with BOS; default: as the tokenizer does")
     command.add_argument("--eos", action=either, help="end each document with EOS; default: yes")
-    command.valued("--bos-token", "TOKEN", "the token to use as BOS")
-    command.valued("--eos-token", "TOKEN", "the token to use as EOS")
+    command.valued("--bos-token", "TOKEN", "the token to use as BOS; implies --bos")
+    command.valued("--eos-token", "TOKEN", "the token to use as EOS; implies --eos")
     command.switch(_PARSE_SPECIAL, "turn special tokens in text into their ids; with =TOKEN, repeatable, only those")
     command.switch("--chat", "read each row as a conversation, and store a loss mask with its ids")
     command.valued("--chat-template", "FILE", "a Jinja template to use with --chat; default: the tokenizer's")
@@ -164,7 +166,7 @@ def _tokenize(command: Parser) -> None:
     command.valued("--template-arg", "NAME=VALUE", about, action=_TemplateArgument, dest="template_args")
     command.valued("--loss", "assistant|last|all", "the targets of a conversation; default: the assistant's turns")
     command.valued("--keep", "NAMES", "columns to store beside the ids, such as id,url,meta.score", action="append")
-    command.valued("--fingerprint", "NAME", "name what comes from a pipe, so that a rerun can resume or reuse it")
+    command.valued("--fingerprint", "NAME", "a name for piped input, so that a rerun can resume or reuse the store")
     command.switch("--append", "encode only the files that the store lacks, and put them after its documents")
     about = "check the job, and estimate its documents, tokens, disk and time from a sample; write nothing"
     command.switch("--dry-run", about)
@@ -182,12 +184,12 @@ def _import(command: Parser) -> None:
 
 def _select(command: Parser) -> None:
     """Save some documents of token stores as a view, which copies no id."""
-    command.valued("stores", "STORE", "one or more token stores or saved views", nargs="+")
+    command.valued("stores", "STORE", "token stores or saved views, which are joined", nargs="+")
     command.output("output", "DIR", "the folder or URL to save in")
     command.valued("--where", "SQL", "take the documents for which this is true, of n_tokens and the kept columns")
     command.valued("--tokens", "COUNT", "of those, take a random sample of so many tokens, such as 100M or 20B")
     command.switch("--shuffle", "put the documents in a random order")
-    command.valued("--seed", "N", "of the sample and the shuffle; default: 0")
+    command.valued("--seed", "N", "the seed of the sample and the shuffle; default: 0")
     command.switch("--copy", "write a store of its own, with no trace of the other documents")
     _running(command, cluster=False)
 
@@ -206,8 +208,8 @@ def _decontaminate(command: Parser) -> None:
 
 def _search(command: Parser) -> None:
     """Print where a phrase occurs in the text of token stores, with its context."""
-    command.valued("stores", "STORE", "a token store or a saved view; several are joined", nargs="+")
-    command.valued("--phrase", "TEXT", "the text to find, wherever the tokens' edges lie", required=True)
+    command.valued("stores", "STORE", "token stores or saved views, which are joined", nargs="+")
+    command.valued("--phrase", "TEXT", "the text to find, also across token boundaries", required=True)
     command.switch("--ignore-case", "let upper and lower case match")
     command.valued("--limit", "N", "stop after so many hits; default: find all")
     _running(command, cluster=True, writes=False)
@@ -231,7 +233,7 @@ def _export(command: Parser) -> None:
     command.valued("--packing", "concat|best-fit|document", "how to fill blocks; default: concat, or best-fit for chat")
     command.valued("--last", "drop|pad", "what to do with a partial block; default: drop, or pad for chat")
     command.valued(
-        "--overlong", "split|truncate|drop", "for a document longer than a block; default: split, or truncate"
+        "--overlong", "split|truncate|drop", "for a document longer than a block; default: split, or truncate for chat"
     )
     command.add_argument("--weights", metavar="W,W", type=_numbers, help="shuffle, with such shares of the stores")
     command.valued("--seed", "N", "shuffle by this seed, which also chooses what --validation holds out")
@@ -247,9 +249,7 @@ def _show(command: Parser) -> None:
     command.valued("--document", "N", "the document to print, from 0")
     command.valued("--block", "N", "the block to print, or the item of a saved mix, from 0")
     command.valued("--block-size", "N", "the tokens in a block")
-    command.valued(
-        "--packing", "concat|best-fit|document", "how blocks are filled; default: concat, or best-fit for chat"
-    )
+    command.valued("--packing", "concat|best-fit|document", "how to fill blocks; default: concat, or best-fit for chat")
 
 
 def _compare(command: Parser) -> None:
@@ -271,7 +271,7 @@ def _info(command: Parser) -> None:
 def _compile(command: Parser) -> None:
     """Compile everything now, for an image or a shared cache, so that no job has to."""
     command.valued("--threads", "N", "the processes to compile in; default: all cores")
-    command.valued("--memory", "SIZE", "the budget, such as 2G; default: from the machine")
+    command.valued("--memory", "SIZE", _MEMORY)
 
 
 def _corpus(command: Parser) -> None:
@@ -297,7 +297,7 @@ def _splitting(command: Parser) -> None:
 
 def _learning(command: Parser) -> None:
     command.valued("--min-frequency", "N", "learn nothing that is rarer than this")
-    command.valued("--max-token-length", "N", "the longest token to learn")
+    command.valued("--max-token-length", "N", "the longest token to learn, inclusive")
     command.valued("--max-words", "N", "past this many distinct words, sample the rare ones")
 
 
@@ -308,10 +308,10 @@ def _weighting(command: Parser) -> None:
 
 def _designing(command: Parser) -> None:
     command.add_argument("--parity", metavar="R,R", type=_numbers, help="parity-aware BPE, with these length ratios")
-    command.valued("--parity-after", "N", "ordinary merges before the parity-aware ones")
-    command.add_argument("--superwords", metavar="SHARE", type=float, help="the ids for tokens of up to four words")
-    command.valued("--characters", "first|compete", "with byte fallback: get ids first (default), or vie with merges")
-    command.valued("--reserve", "N", "spare special tokens, inside the size")
+    command.valued("--parity-after", "N", "the number of ordinary merges before the parity-aware ones")
+    command.add_argument("--superwords", metavar="SHARE", type=float, help="the share of ids for multi-word tokens")
+    command.valued("--characters", "first|compete", "how characters get ids under byte fallback; default: first")
+    command.valued("--reserve", "N", "the number of spare special tokens to add")
     command.valued("--specials", "first|last", "where the special tokens' ids lie; default: first")
     command.valued("--chat-template", "FILE", "a Jinja template to save with the tokenizer")
     command.valued("--pad-token", "TOKEN", "the padding token, added if it is new")
@@ -324,15 +324,20 @@ def _reading(command: Parser) -> None:
     command.switch("--no-header", "the first row of CSV or TSV is data, and columns are numbered from 1")
     command.valued("--quotes", "csv|none", "whether quotes enclose fields of CSV or TSV; default: found")
     command.valued("--documents", "file|line", "what a document is in plain text; default: file")
-    command.valued("--separator", "TEXT", r"what parts documents in plain text, such as '\n\n'")
+    command.valued("--separator", "TEXT", r"what separates documents in plain text; escapes work, as in '\n\n'")
     command.valued("--encoding", "NAME", "the files' encoding; default: UTF-8, or as a BOM says")
     command.valued("--on-error", "fail|skip|replace", "what to do with a bad row; default: fail")
 
 
 def _running(command: Parser, *, cluster: bool, writes: bool = True) -> None:
-    command.valued("--threads", "N", "default: all cores")
-    command.valued("--memory", "SIZE", "the budget, such as 2G; default: from the machine")
+    command.valued("--threads", "N", "the number of threads; default: all cores")
+    command.valued("--memory", "SIZE", _MEMORY)
     if cluster:
         command.valued("--cluster", "ADDRESS", "a Dask scheduler to run on")
     if writes:
         command.switch("--overwrite", "replace an earlier output")
+
+
+def _reporting(command: Parser) -> None:
+    command.switch("--quiet", "show errors only")
+    command.switch("--json", "print the summary as JSON on stdout")

@@ -25,7 +25,7 @@ SUFFIXES = (".gguf",)
 
 _MARK = {"general.name": f"{WRITER} vocabulary"}
 _NO_WEIGHTS = (
-    "the file holds the vocabulary and no weights; for a whole model, see docs/adapting.md, "
+    "the file holds the vocabulary and no weights; for a whole model, see docs/exporting.md, "
     "which hands it to llama.cpp's converter"
 )
 _NFC = "llama.cpp does not normalise, so give it text that is in NFC already"
