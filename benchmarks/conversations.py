@@ -8,6 +8,7 @@ import random
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from itertools import islice
@@ -20,16 +21,18 @@ from benchmarks.inputs import MB
 from benchmarks.peers import OUT, documents_of, run_job
 from tokenmill.progress import format_size, quietly
 
+MEGABYTES = 600
+TIMES, SCALING = 15, 1.7  # The targets: against transformers, and for two cores against one.
 PEER_MEGABYTES = 5  # transformers takes the same time for each, so it gets only the first.
 PEER_BATCH = 1000  # Conversations, as in `datasets.map`.
 CHECKED = 200  # Conversations whose ids and masks are compared.
 SHORT_ROWS = 60_000
 QUESTION, ANSWER = 250, 750  # Characters, on average.
-# The Hub model that lends its vocabulary, the template, and the speed-up wanted. Llama 3's is that of SmolLM3.
+# The Hub model that lends its vocabulary, and the template. Llama 3's is that of SmolLM3.
 MODELS = {
-    "SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2", 10),
-    "Llama 3.1": ("HuggingFaceTB/SmolLM3-3B", "llama3_1", 10),
-    "Qwen3": ("HuggingFaceTB/SmolLM3-3B", "qwen3", 5),
+    "SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2"),
+    "Llama 3.1": ("HuggingFaceTB/SmolLM3-3B", "llama3_1"),
+    "Qwen3": ("HuggingFaceTB/SmolLM3-3B", "qwen3"),
 }
 
 
@@ -85,7 +88,12 @@ def _flags(bench: Bench, model: str, template: Path | None = None) -> tuple[obje
 
 
 def _tokenize(bench: Bench, corpus: Path, model: str) -> Run:
-    return bench.tokenmill("tokenize", corpus, *_flags(bench, model))
+    return _with_children(bench.tokenmill("tokenize", corpus, *_flags(bench, model)))
+
+
+def _with_children(run: Run) -> Run:
+    """The peak counts the processes that render."""
+    return replace(run, peak=run.peak + run.children)
 
 
 def command(checks: str, *arguments: str) -> None:
@@ -142,17 +150,28 @@ def _compared(ours: Run, theirs: Run) -> str:
 
 @row
 def conversations(bench: Bench) -> Iterator[Result]:
-    """tokenmill's rate is that of the whole process. The peer's leaves out its start-up and the parsing of JSON."""
-    corpus = _conversations(bench, 100)
-    for model, (_, template, times) in MODELS.items():
-        ours = _tokenize(bench, corpus, model)
+    """tokenmill's rate is that of the whole process, run once. The peer's leaves out its start-up and parsing JSON."""
+    corpus = _conversations(bench, MEGABYTES)
+    for model, (_, template) in MODELS.items():
+        _tokenize(bench, _conversations(bench, 1), model)  # Compiles, and prepares the tokenizer.
+        job = sys.executable, "-m", "tokenmill", "tokenize", corpus, *_flags(bench, model), "-o", "out", "--threads"
+        one, two = (_with_children(bench.run_once("tokenmill", *job, threads)) for threads in (1, 2))
+        if len({(run.out / "manifest.json").read_bytes() for run in (one, two)}) > 1:
+            raise Failure("the stores of one thread and of two differ")
         job = "-m", "benchmarks.conversations", "peer", corpus, _tokenizer(bench, model), template
         theirs = bench.run_once("transformers", sys.executable, *job)
-        rate, peer_rate = corpus.stat().st_size / MB / ours.seconds, float(theirs.printed().split()[-1])
-        notes = [f"{rate:.1f} MB/s against {peer_rate:.2f} on the first {PEER_MEGABYTES} MB", _compared(ours, theirs)]
-        met = rate >= times * peer_rate and ours.peak < GB
-        name = f"tokenize 100 MB of conversations, {model}"
-        yield Result(name, f"{rate / peer_rate:.1f}×", f"{times}×, under 1 GB", met, ours, notes=notes)
+        rate, peer_rate = corpus.stat().st_size / MB / two.seconds, float(theirs.printed().split()[-1])
+        notes = [f"{rate:.1f} MB/s against {peer_rate:.2f} on the first {PEER_MEGABYTES} MB", _compared(two, theirs)]
+        name, met = f"tokenize {MEGABYTES} MB of conversations, {model}", rate >= TIMES * peer_rate and two.peak < GB
+        yield Result(name, f"{rate / peer_rate:.1f}×", f"{TIMES}×, under 1 GB", met, two, notes=notes)
+        ratio = one.seconds / two.seconds
+        notes = [
+            f"one thread: {one.cost()}",
+            f"{two.processor_seconds:.1f} s of processor time, and {one.processor_seconds:.1f} on one thread",
+        ]
+        yield Result(f"{name}: two cores", f"{ratio:.2f}× one", f"{SCALING}×", ratio >= SCALING, two, notes=notes)
+        bench.discard(one)
+        bench.discard(two)
 
 
 @row
@@ -166,17 +185,17 @@ def turns(bench: Bench) -> Iterator[Result]:
 
 @row
 def conversations_checking(bench: Bench) -> Iterator[Result]:
-    corpus = _conversations(bench, 100)
-    for model in MODELS:
-        job = partial(bench.run, "tokenmill", sys.executable, "-m", "benchmarks.conversations", "command")
-        arguments = "tokenize", corpus, *_flags(bench, model), "-o", "out/tokens"
-        checked, unchecked = bench.by_turns(partial(job, "on", *arguments), partial(job, "off", *arguments))
-        if len({(run.out / "tokens" / "manifest.json").read_bytes() for run in (checked, unchecked)}) > 1:
-            raise Failure("the outputs of the two runs differ")
-        share = 1 - unchecked.seconds / checked.seconds
-        name = f"tokenize 100 MB of conversations, {model}: checking the rows"
-        notes = [f"{checked.processor_seconds:.2f} s of processor time, and {unchecked.processor_seconds:.2f} without"]
-        yield Result(name, f"{share:.0%} of the time", "15% at most", share <= 0.15, checked, notes=notes)
+    """On one thread, since other processes would check all the same. The simplest template has the largest share."""
+    corpus, model = _conversations(bench, 100), "SmolLM2"
+    job = partial(bench.run, "tokenmill", sys.executable, "-m", "benchmarks.conversations", "command")
+    arguments = "tokenize", corpus, *_flags(bench, model), "--threads", 1, "-o", "out/tokens"
+    checked, unchecked = bench.by_turns(partial(job, "on", *arguments), partial(job, "off", *arguments))
+    if len({(run.out / "tokens" / "manifest.json").read_bytes() for run in (checked, unchecked)}) > 1:
+        raise Failure("the outputs of the two runs differ")
+    share = 1 - unchecked.seconds / checked.seconds
+    name = f"tokenize 100 MB of conversations, {model}: checking the rows"
+    notes = [f"{checked.processor_seconds:.2f} s of processor time, and {unchecked.processor_seconds:.2f} without"]
+    yield Result(name, f"{share:.0%} of the time", "15% at most", share <= 0.15, checked, notes=notes)
 
 
 @row
@@ -192,8 +211,10 @@ def conversations_memory(bench: Bench) -> Iterator[Result]:
     for called, model, template, megabytes in [
         ("SmolLM3's template", "Llama 3.1", own, 500),
         ("a system prompt of 2 kB in the template", "SmolLM2", long, 400),
+        ("a system prompt of 2 kB in the template", "SmolLM2", long, 800),  # Enough for two processes.
     ]:
         run = bench.tokenmill("tokenize", corpus, *_flags(bench, model, template), "--memory", f"{megabytes}M")
+        run = _with_children(run)
         name = f"tokenize {count:,} tiny conversations, {called}, `--memory {megabytes}M`"
         yield Result(name, format_size(run.peak), "within the budget", run.peak <= megabytes << 20, run)
 

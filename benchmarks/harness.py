@@ -44,6 +44,7 @@ class Run:
     anonymous: int  # The peak without mapped files, as far as polling sees it.
     stopped: bool
     folder: Path  # Its working folder, which holds `stdout`, `stderr` and its output, `out`.
+    children: int = 0  # The sum of the peaks of the processes that it started.
 
     @property
     def out(self) -> Path:

@@ -10,6 +10,9 @@ import select
 import signal
 import sys
 import time
+from contextlib import suppress
+from glob import glob
+from pathlib import Path
 
 POLL_SECONDS = 0.05
 
@@ -21,12 +24,26 @@ def anonymous_bytes(pid: int) -> int:
     return int(found[1]) * 1024 if found else 0
 
 
+def children_peaks(pid: int) -> dict[str, int]:
+    """The peak so far of each process that it has started. Libraries that they share count for each."""
+    peaks = {}
+    for path in glob(f"/proc/{pid}/task/*/children"):
+        with suppress(OSError):
+            for child in Path(path).read_text().split():
+                status = Path(f"/proc/{child}/status").read_text()
+                if found := re.search(r"VmHWM:\s*(\d+)", status):
+                    peaks[child] = int(found[1]) * 1024
+    return peaks
+
+
 def measure(command: list[str], limit: float) -> dict[str, float]:
     started = time.perf_counter()
     pid = os.posix_spawn(command[0], command, os.environ)
     ended, anonymous, stopped = os.pidfd_open(pid), 0, False
+    children: dict[str, int] = {}
     while not select.select([ended], [], [], POLL_SECONDS)[0]:
         anonymous = max(anonymous, anonymous_bytes(pid))
+        children |= children_peaks(pid)
         if time.perf_counter() - started > limit:
             os.kill(pid, signal.SIGKILL)
             stopped = True
@@ -39,6 +56,7 @@ def measure(command: list[str], limit: float) -> dict[str, float]:
         "peak": usage.ru_maxrss * 1024,
         "anonymous": anonymous,
         "stopped": stopped,
+        "children": sum(children.values()),
     }
 
 

@@ -43,7 +43,7 @@ from tokenmill.execution import processes
 from tokenmill.execution.resources import Resources
 
 processes.LEAST_SECONDS = 0
-with processes.process_pool(Resources(2, 1 << 31, processes=2, process_bytes=1), 0):
+with processes.process_pool(Resources(2, 1 << 31, processes=2, process_bytes=1), []):
     child = processes.run_python(os.getpid, 1, "")
     if not (fork := os.fork()):
         time.sleep(60)
@@ -120,15 +120,15 @@ def test_rows_that_lack_their_text_are_counted_over_all_processes(tmp_path, answ
 def test_a_small_job_starts_no_process_and_a_large_one_does(monkeypatch):
     monkeypatch.setattr(processes, "time", SimpleNamespace(thread_time=count(0, 0.01).__next__))
     for source_bytes, stays in ((10 * MIB, True), (1000 * MIB, False)):
-        with process_pool(TWO, source_bytes):
+        with process_pool(TWO, [SimpleNamespace(size=source_bytes, process_bytes=1)]):
             first, second = (run_python(os.getpid, MIB, "") for _ in range(2))
         assert first == os.getpid() and (second == first) == stays
 
 
 def test_a_dead_process_is_reported_and_none_is_left(answers):
-    with process_pool(TWO, 0):
+    with process_pool(TWO, []):
         first = run_python(os.getpid, 1, "")
-        with pytest.raises(TokenmillError, match=r"^a\.csv: the process .* ended by signal 9 .* a lower --memory"):
+        with pytest.raises(TokenmillError, match=r"^a\.csv: the process .* ended by signal 9 .* rerun to go on"):
             run_python(partial(os.kill, first, signal.SIGKILL), 1, "a.csv")
         second = run_python(os.getpid, 1, "")
     assert len({first, second, os.getpid()}) == 3
@@ -157,7 +157,7 @@ def test_a_script_on_standard_input_that_is_killed_leaves_no_process():
 
 def use_a_pool():
     processes.LEAST_SECONDS = 0
-    with process_pool(TWO, 0):
+    with process_pool(TWO, []):
         return run_python(os.getppid, 1, "") == os.getpid()
 
 
@@ -170,7 +170,7 @@ def test_a_daemon_may_have_a_pool():
 @pytest.mark.parametrize(("name", "value"), [("_START", "raise SystemExit(3)"), ("__version__", "0.0")])
 def test_without_fit_processes_the_job_goes_on_and_says_so(answers, monkeypatch, capsys, name, value):
     monkeypatch.setattr(processes, name, value)
-    with process_pool(TWO, 0):
+    with process_pool(TWO, []):
         assert [run_python(os.getpid, 1, "") for _ in range(3)] == [os.getpid()] * 3
     assert capsys.readouterr().err.count("cannot start a process") == 1
 
@@ -181,7 +181,7 @@ def test_processes_take_the_settings_that_change_text_and_give_way_to_a_long_row
         sys.set_int_max_str_digits(5000)
         with suppress(locale.Error):
             locale.setlocale(locale.LC_TIME, "C.UTF-8")
-        with process_pool(TWO, 0):
+        with process_pool(TWO, []):
             assert run_python(sys.get_int_max_str_digits, 1, "") == 5000
             assert run_python(partial(locale.setlocale, locale.LC_TIME), 1, "") == locale.setlocale(locale.LC_TIME)
             make_room(TWO.spare // 2)

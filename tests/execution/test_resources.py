@@ -30,8 +30,8 @@ def test_batches_grow_with_the_source_where_memory_allows():
     def batch_mib(threads, memory, size):
         return Resources.of(threads, memory).for_source(size).batch_bytes >> 20
 
-    assert [batch_mib(2, "20G", size) for size in (0, 50 << 20, 90 << 20, 1 << 40)] == [2, 2, 4, 8]
-    assert [batch_mib(64, memory, 1 << 40) for memory in ("4G", "64G")] == [2, 8]
+    assert [batch_mib(2, "20G", size) for size in (0, 90 << 20, 200 << 20, 1 << 40)] == [2, 2, 4, 16]
+    assert [batch_mib(64, memory, 1 << 40) for memory in ("4G", "64G")] == [2, 14]
 
 
 def test_a_processor_quota_of_cgroup_version_1(tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ class _Threads:
 
     def run(self, job: Job, shards: Shards, advance: Advance) -> None:
         resources = resources_for_shards(self.resources, shards)
-        with process_pool(resources, sum(shard.size or 0 for shard in shards.values() if shard.process_bytes)):
+        with process_pool(resources, shards.values()):
             job.run(shards, resources, advance)
 
 

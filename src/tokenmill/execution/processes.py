@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -28,6 +28,7 @@ from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import Pool
+from tokenmill.text.batch import Shard
 from tokenmill.version import __version__
 
 Result = TypeVar("Result")
@@ -76,8 +77,9 @@ def runs_python() -> bool:
 
 
 @contextmanager
-def process_pool(resources: Resources, source_bytes: int) -> Iterator["ProcessPool"]:
+def process_pool(resources: Resources, shards: Iterable[Shard]) -> Iterator["ProcessPool"]:
     """The pool of this block and of the threads that it starts. No process outlives it."""
+    source_bytes = sum(shard.size or 0 for shard in shards if shard.process_bytes)
     with Pool(min(resources.processes, 1)) as starter:
         token = _current.set(pool := ProcessPool(resources, source_bytes, starter))
         try:
@@ -174,7 +176,7 @@ class ProcessPool:
         except (EOFError, OSError):
             raise TokenmillError(
                 f"{place}: the process that was converting its rows {process.describe_end()}; rerun to go on, "
-                "and if the machine ran out of memory, give a lower --memory"
+                "with a lower --memory if the machine ran out of memory"
             ) from None
 
 

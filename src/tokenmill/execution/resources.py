@@ -129,18 +129,18 @@ class Resources:
         scale = min(scale, 1 + math.isqrt(size // SOURCE_PER_SCALE))
         return replace(self, batch_bytes=self.batch_bytes * max(scale, 1))
 
-    def with_processes(self, library_bytes: int) -> "Resources":
+    def with_processes(self, library_bytes: int, least: int = 2) -> "Resources":
         """Reserves up to half of the spare memory for processes that each load `library_bytes`, unless that is 0.
 
-        Smaller batches are better than fewer processes. A single process would be no faster than this one.
+        Smaller batches are better than fewer processes. One alone gains only if other tasks share this one's GIL.
         """
         if not library_bytes:
             return self
         wanted, each = min(self.threads, available_cores()), library_bytes + PROCESS_BATCHES * self.batch_bytes
         count = min(wanted, self.spare // 2 // each)
         if count < wanted and self.batch_bytes >= 2 * BATCH_BYTES:
-            return replace(self, batch_bytes=self.batch_bytes - BATCH_BYTES).with_processes(library_bytes)
-        return replace(self, processes=count, process_bytes=each) if count > 1 else self
+            return replace(self, batch_bytes=self.batch_bytes - BATCH_BYTES).with_processes(library_bytes, least)
+        return replace(self, processes=count, process_bytes=each) if count >= least else self
 
     @property
     def spare(self) -> int:

@@ -16,6 +16,7 @@ from typing import Any
 import xxhash
 
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.processes import process_pool
 from tokenmill.execution.resources import MIN_MEMORY, available_memory, keep_freed_memory
 from tokenmill.execution.scheduler import WorkerTask, resources_for_shards
 from tokenmill.version import __version__
@@ -138,7 +139,11 @@ def run_task(name: str, version: str, packed: bytes, number: int, shards: bytes)
     numbered, sizes = pickle.loads(shards)
     resources = replace(sizes, threads=1, memory=share, scratch=Path(worker.local_directory))
     try:
-        return job.task(numbered, resources_for_shards(resources, numbered), advance)
+        resources = resources_for_shards(resources, numbered)
+        if worker.state.nthreads > 1:
+            resources = resources.with_processes(max(shard.process_bytes for shard in numbered.values()), least=1)
+        with process_pool(resources, numbered.values()):
+            return job.task(numbered, resources, advance)
     finally:
         job.running.discard(number)
         worker.log_event(name, (number, done))
