@@ -21,6 +21,7 @@ from typing import IO, Any, cast
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.processes import runs_python
 from tokenmill.execution.resources import MIB, PROCESS_BYTES, Resources
 from tokenmill.files.local import cache_folder, exclusively
 from tokenmill.jit import cache
@@ -210,11 +211,6 @@ def _feed_process(
             requests.flush()
             take(kernel, pickle.load(answers))
     return said != CHECKING or -process.wait() in _KILLED
-
-
-def runs_python() -> bool:
-    """In a program that embeds Python, `sys.executable` may be that program."""
-    return os.path.basename(sys.executable or "").lower().startswith("python") and not hasattr(sys, "frozen")
 
 
 @contextmanager

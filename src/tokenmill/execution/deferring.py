@@ -15,7 +15,8 @@ from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import Generic, TypeVar
 
-from tokenmill.execution.compiling import NotCompiled, lock_cache, refusing_to_compile, runs_python, start_process
+from tokenmill.execution.compiling import NotCompiled, lock_cache, refusing_to_compile, start_process
+from tokenmill.execution.processes import runs_python
 from tokenmill.jit.kernels import Kernel, is_plain
 
 Thing = TypeVar("Thing")
