@@ -32,7 +32,7 @@ from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.scheduler import resources_for_shards
 
 SMALL = Resources(2, 2048 * MIB, batch_bytes=2048)
-TWO = replace(SMALL, processes=2, process_bytes=100 * MIB)
+TWO = replace(SMALL, batch_bytes=MIB, processes=2, process_bytes=100 * MIB)
 ROWS = [exchange(f"question {n}, é " * (1 + n % 5), f'"answer"\n{n} ' * (1 + n % 7)) | {"n": n} for n in range(300)]
 TEXTS = [{"a": row["messages"][0]["content"], "b": row["messages"][1]["content"], "n": row["n"]} for row in ROWS]
 # Starts a call that never returns or gives up the GIL, and a fork that keeps the socket open.
@@ -184,6 +184,7 @@ def test_processes_take_the_settings_that_change_text_and_give_way_to_a_long_row
         with process_pool(TWO, []):
             assert run_python(sys.get_int_max_str_digits, 1, "") == 5000
             assert run_python(partial(locale.setlocale, locale.LC_TIME), 1, "") == locale.setlocale(locale.LC_TIME)
+            assert run_python(os.getpid, 3 * MIB, "") == os.getpid()
             make_room(TWO.spare // 2)
             assert run_python(os.getpid, 1, "") != os.getpid()
             make_room(TWO.spare)

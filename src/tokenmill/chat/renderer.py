@@ -52,7 +52,8 @@ LOSSES = ("assistant", "last", "all")
 DEFAULT, WITH_TOOLS = "default", "tool_use"  # The names of a model's templates.
 
 _ANOTHER = "pass another with --chat-template"
-_ATTACHMENTS = [{name: value} for name, value in PLACEHOLDERS.items()]
+_VARIABLES: list[Json] = [{}, {"enable_thinking": True}, {"enable_thinking": False}]  # Each may add a prompt.
+_VARIABLES += [{name: value} for name, value in PLACEHOLDERS.items()]
 _EXCHANGE_BYTES = 80  # A probe's question and answer, as JSON.
 
 _analysis_lock = threading.Lock()
@@ -133,12 +134,15 @@ class Renderer:
 
     @cached_property
     def growth(self) -> tuple[float, int]:
-        """Measured on probes: from what one more exchange adds, and from the longest text round a short one."""
+        """Measured on probes: from what one more exchange adds, and from the longest text round a short one.
+
+        The factor is 1 less than for such tiny turns, or every batch of ordinary ones would be half empty.
+        """
         per_byte, per_row = 1.0, 0
         for traits in (self.analyze(name).traits for name in self.templates):
-            for variables in ({}, {"enable_thinking": True}, {"enable_thinking": False}, *_ATTACHMENTS):
+            for variables in _VARIABLES:
                 one, two = (len(traits.trace("user assistant " * n, **variables).text.encode()) for n in (1, 2))
-                per_byte, per_row = max(per_byte, (two - one) / _EXCHANGE_BYTES), max(per_row, one)
+                per_byte, per_row = max(per_byte, (two - one) / _EXCHANGE_BYTES - 1), max(per_row, one)
         return per_byte, per_row + len(HASH) + 16
 
     def __call__(self, row: Any, columns: Sequence[str] = ()) -> bytes:

@@ -105,6 +105,8 @@ class ProcessPool:
         self._changed = threading.Condition()
 
     def run(self, call: Callable[[], Result], size: int, place: str) -> Result:
+        if size > 2 * self._resources.batch_bytes:  # One long row. Only the scheduler can find memory for that.
+            return call()
         process, timed = self._acquire(), partial(_time_call, call)
         try:
             result, seconds = (process and self._run_in(process, timed, place)) or timed()
@@ -249,7 +251,7 @@ def _send(connection: socket.socket, value: Any) -> None:
     content = pickle.dumps(value, 5, buffer_callback=buffers.append)
     arrays = [buffer.raw() for buffer in buffers]
     header = pickle.dumps((content, list(map(len, arrays))))
-    for part in (len(header).to_bytes(_LENGTH_BYTES) + header, *arrays):
+    for part in (memoryview(len(header).to_bytes(_LENGTH_BYTES) + header), *arrays):
         connection.sendall(part, getattr(socket, "MSG_NOSIGNAL", 0))
 
 
