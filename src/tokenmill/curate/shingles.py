@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.jit.intrinsics import fold_multiply, load64, shift_right, unsigned, wrapping_multiply
+from tokenmill.jit.intrinsics import fold_multiply, load64, prefetch, shift_right, unsigned, wrapping_multiply
 from tokenmill.jit.kernels import inline, kernel, operation, subroutine
 from tokenmill.types import Bytes, Ids, Int32s, Int64s
 
@@ -14,6 +14,8 @@ SHINGLE = 5
 PAD = 2**32 - 1  # No id. It fills up a document of fewer than five, which so has one shingle.
 HASHES = 128  # In a signature, which keeps one byte of each.
 SLOTS_PER_SHINGLE = 2  # At least, in a table.
+CACHED_SLOTS = 1 << 15  # A smaller table stays in the cache, and is kept emptier. A larger one is prefetched.
+PREFETCH_SHINGLES = 24
 
 # Stores keep signatures, so a change to any of these needs a new version in the name of their files.
 MULTIPLIERS = np.array([xxh3_64_intdigest(bytes([at])) | 1 for at in range(HASHES)], np.uint64).astype(np.int32)
@@ -84,15 +86,23 @@ def find_slot(table: Int64s, mask: int, indexed: Ids, ids: Ids, at: int) -> tupl
     return slot, tag | (at + 1)
 
 
+@inline
+def _prefetch_slot(table: Int64s, mask: int, ids: Ids, at: int, length: int) -> None:
+    if mask >= CACHED_SLOTS and at + PREFETCH_SHINGLES + SHINGLE <= length:
+        prefetch(table, 8 * (hash_shingle(ids, at + PREFETCH_SHINGLES) & mask))
+
+
 @subroutine
 def index_shingles(ids: Ids, length: int, table: Int64s) -> tuple[int, int]:
     """Puts the shingles of `ids[:length]` in the start of `table`. Gives the mask of its slots, and the set's size."""
     mask, distinct = 7, 0
-    while mask < 2 * SLOTS_PER_SHINGLE * length and mask < len(table) >> 1:
+    wanted = max(SLOTS_PER_SHINGLE * length, min(4 * SLOTS_PER_SHINGLE * length, CACHED_SLOTS - 1))
+    while mask < wanted and mask < len(table) >> 1:
         mask = 2 * mask + 1
     for slot in range(mask + 1):
         table[slot] = 0
     for at in range(length - SHINGLE + 1):
+        _prefetch_slot(table, mask, ids, at, length)
         slot, entry = find_slot(table, mask, ids, ids, at)
         if not table[unsigned(slot)]:
             table[unsigned(slot)], distinct = entry, distinct + 1
@@ -109,6 +119,7 @@ def count_common(table: Int64s, mask: int, indexed: Ids, seen: Bytes, ids: Ids, 
     for at in range(count):
         if common + count - at < needed:
             return 0
+        _prefetch_slot(table, mask, ids, at, length)
         entry = table[unsigned(find_slot(table, mask, indexed, ids, at)[0])]
         if entry:
             position = unsigned((entry & _POSITION) - 1)

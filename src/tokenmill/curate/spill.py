@@ -25,7 +25,7 @@ from tokenmill.types import Array, Int64s
 POSITION_BITS = 44  # An address is a file descriptor, and below it a position in that file.
 MAX_FILES = 16  # Of one `ScratchSpace`. Writes to one file take turns.
 MIN_PARTITION_BITS, MAX_PARTITION_BITS = 8, 12  # Enough tasks for many cores; pieces that are worth a read.
-MIN_TASK_ROWS = 256
+MIN_TASK_ROWS = 64
 FAILED = -1  # What a kernel gives when it cannot read.
 MAX_READ = 1 << 30  # macOS refuses 2 GiB.
 WORD = 8
