@@ -34,6 +34,7 @@ JOBS = {
     "tokenize with columns": lambda: tokenmill.tokenize("a.jsonl", "llama3", "kept", keep=["text"]),
     "decontaminate": lambda: tokenmill.decontaminate(tokenmill.Tokens.open("store")[::2], against="a.jsonl"),
     "search": lambda: tokenmill.Tokens.open("store").search("import"),
+    "dedup": lambda: tokenmill.dedup("twice", near=0.8),
     "tokenize a table": lambda: tokenmill.tokenize(pa.table({"text": DOCUMENTS}), "llama3", "table"),
 }
 # These first check the columns, or load the counts.
@@ -54,6 +55,7 @@ def folder(tmp_path_factory):
         tokenmill.train(DOCUMENTS, like=like, vocab_size=SIZE, output=folder / like)
     tokenmill.count(DOCUMENTS, like="gpt2", output=folder / "counts")
     tokenmill.tokenize(DOCUMENTS, folder / "llama3", folder / "store")
+    tokenmill.tokenize([*DOCUMENTS * 2, DOCUMENTS[0] + "!"], folder / "llama3", folder / "twice")
     return folder
 
 

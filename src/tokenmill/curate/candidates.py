@@ -8,7 +8,7 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.curate.content import Content
 from tokenmill.curate.scan import ID_BYTES, IdBatch, cut_batches
-from tokenmill.curate.shingles import PAD, SHINGLE, count_slots, index_shingles
+from tokenmill.curate.shingles import PAD, SHINGLE, count_bitmap_words, count_slots, index_shingles
 from tokenmill.curate.spill import WORD, ScratchSpace, write_at
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import MIB, THREAD_BYTES, Resources, RunOptions
@@ -33,7 +33,7 @@ class Candidates(NamedTuple):
 
 def fit_threads(resources: Resources, longest: int, is_near: bool) -> Resources:
     """Each thread may hold two of the longest documents, and a table of the shingles of one."""
-    size = longest * (2 * ID_BYTES + 1) + is_near * count_slots(longest) * WORD
+    size = longest * (2 * ID_BYTES + 2) + is_near * count_slots(longest) * WORD
     if longest > MAX_TOKENS:
         raise TokenmillError(
             f"a document of {longest:,} tokens is too long to compare; leave out those of over {MAX_TOKENS:,} first"
@@ -72,11 +72,12 @@ def copy_candidates(
             ids, starts, stops = _read_some(batch, chosen)
             content.strip(documents, chosen + batch.first, ids, starts, stops)
             lengths = np.maximum(stops - starts, SHINGLE)
-            out, places = np.empty(lengths.sum(), np.uint32), np.zeros((len(batch), 2), np.int64)
-            table = np.empty(count_slots(int(lengths.max())) if is_near else 0, np.int64)
-            address = found.ids.allocate(out.nbytes)
-            _pack(ids, starts, stops, chosen, table, address, out, places.ravel())
-            write_at(address, out)
+            size, most = int(lengths.sum()), int(lengths.max())
+            table, bitmap = (np.empty(count * is_near, np.int64) for count in (count_slots(most), most // 16 + 1))
+            out, packed = np.empty(size + size // 8, np.uint32), np.empty((len(chosen), 2), np.int64)
+            packed[:, 0] += found.ids.append(out[: _pack(ids, starts, stops, table, bitmap, out, packed.ravel())])
+            places = np.zeros((len(batch), 2), np.int64)
+            places[chosen] = packed
             write_at(found.places.start + batch.first * PLACE_BYTES, places)
         phase.advance(batch.tokens)
 
@@ -97,17 +98,23 @@ def _read_some(batch: IdBatch, chosen: Int64s) -> tuple[Ids, Int64s, Int64s]:
 
 
 @kernel
-def _pack(
-    ids: Ids, starts: Int64s, stops: Int64s, chosen: Int64s, table: Int64s, address: int, out: Ids, places: Int64s
-) -> None:
-    """Puts the documents end to end, each padded to one shingle. Their shingles are counted if there is a table."""
+def _pack(ids: Ids, starts: Int64s, stops: Int64s, table: Int64s, bitmap: Int64s, out: Ids, places: Int64s) -> int:
+    """Puts the documents end to end, each padded to one shingle, and gives the end. Addresses count from `out`.
+
+    If there is a table, their shingles are counted, and each is followed by their bitmap.
+    """
     end = 0
-    for at in range(len(chosen)):
+    for at in range(len(starts)):
         size = stops[at] - starts[at]
         length = max(size, SHINGLE)
         copy_bytes(out, end * ID_BYTES, ids, starts[at] * ID_BYTES, size * ID_BYTES)
         for position in range(end + size, end + length):
             out[position] = PAD
-        shingles = index_shingles(out[end:], length, table)[1] if len(table) and size else 0
-        places[2 * chosen[at]], places[2 * chosen[at] + 1] = address + end * ID_BYTES, length << SIZE_BITS | shingles
-        end += length
+        words = shingles = 0
+        if len(table) and size:
+            words = count_bitmap_words(length)
+            shingles = index_shingles(out[end:], length, table, bitmap[:words])[1]
+            copy_bytes(out, (end + length) * ID_BYTES, bitmap, 0, words * WORD)
+        places[2 * at], places[2 * at + 1] = end * ID_BYTES, length << SIZE_BITS | shingles
+        end += length + words * WORD // ID_BYTES
+    return end

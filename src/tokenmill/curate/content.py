@@ -113,7 +113,7 @@ def _trim(ids: Ids, starts: Int64s, stops: Int64s, bos: Ids, eos: Ids) -> None:
 @kernel
 def _cut_template(ids: Ids, starts: Int64s, stops: Int64s, long: Ids, table: Int64s, short: Ids) -> None:
     """Drops each id that lies in a shingle of the `long` runs, or in a whole `short` run, and closes the gaps."""
-    mask, _ = index_shingles(long, len(long), table)
+    mask, _ = index_shingles(long, len(long), table, table[:0])
     for document in range(len(starts)):
         kept = covered = starts[document]
         stop = stops[document]

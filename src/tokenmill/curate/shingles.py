@@ -6,7 +6,15 @@ import numpy as np
 from llvmlite import ir
 from xxhash import xxh3_64_intdigest
 
-from tokenmill.jit.intrinsics import fold_multiply, load64, prefetch, shift_right, unsigned, wrapping_multiply
+from tokenmill.jit.intrinsics import (
+    count_bits,
+    fold_multiply,
+    load64,
+    prefetch,
+    shift_right,
+    unsigned,
+    wrapping_multiply,
+)
 from tokenmill.jit.kernels import inline, kernel, operation, subroutine
 from tokenmill.types import Bytes, Ids, Int32s, Int64s
 
@@ -16,6 +24,7 @@ HASHES = 128  # In a signature, which keeps one byte of each.
 SLOTS_PER_SHINGLE = 2  # At least, in a table.
 CACHED_SLOTS = 1 << 15  # A smaller table stays in the cache, and is kept emptier. A larger one is prefetched.
 PREFETCH_SHINGLES = 24
+MIN_BITMAP_IDS = 64
 
 # Stores keep signatures, so a change to any of these needs a new version in the name of their files.
 MULTIPLIERS = np.array([xxh3_64_intdigest(bytes([at])) | 1 for at in range(HASHES)], np.uint64).astype(np.int32)
@@ -93,20 +102,53 @@ def _prefetch_slot(table: Int64s, mask: int, ids: Ids, at: int, length: int) -> 
 
 
 @subroutine
-def index_shingles(ids: Ids, length: int, table: Int64s) -> tuple[int, int]:
-    """Puts the shingles of `ids[:length]` in the start of `table`. Gives the mask of its slots, and the set's size."""
+def index_shingles(ids: Ids, length: int, table: Int64s, bitmap: Int64s) -> tuple[int, int]:
+    """Puts the shingles of `ids[:length]` in the start of `table`. Gives the mask of its slots, and the set's size.
+
+    Each distinct shingle also flips one bit of the `bitmap`, unless that is empty.
+    """
     mask, distinct = 7, 0
     wanted = max(SLOTS_PER_SHINGLE * length, min(4 * SLOTS_PER_SHINGLE * length, CACHED_SLOTS - 1))
     while mask < wanted and mask < len(table) >> 1:
         mask = 2 * mask + 1
     for slot in range(mask + 1):
         table[slot] = 0
+    for word in range(len(bitmap)):
+        bitmap[word] = 0
     for at in range(length - SHINGLE + 1):
         _prefetch_slot(table, mask, ids, at, length)
         slot, entry = find_slot(table, mask, ids, ids, at)
         if not table[unsigned(slot)]:
             table[unsigned(slot)], distinct = entry, distinct + 1
+            if len(bitmap):
+                bitmap[unsigned(entry >> 38 & len(bitmap) - 1)] ^= 1 << (entry >> 32 & 63)
     return mask, distinct
+
+
+@inline
+def count_bitmap_words(length: int) -> int:
+    """A power of two, for 2 to 4 bits an id. A short document is compared as quickly without."""
+    words = 1
+    while 32 * words < length:
+        words *= 2
+    return words if length >= MIN_BITMAP_IDS else 0
+
+
+@subroutine
+def bound_differences(own: Int64s, other: Int64s) -> int:
+    """At least so many shingles are in just one of two sets, by their bitmaps. It overwrites `other`.
+
+    A shingle that both have flips the same bit in each, which cancels. Every bit that is left needs one that does not.
+    A longer bitmap is folded to the length of the shorter.
+    """
+    words, differences = min(len(own), len(other)), 0
+    for word in range(words, len(other) if words else 0):
+        other[unsigned(word & words - 1)] ^= other[word]
+    for word in range(len(own) if words else 0):
+        other[unsigned(word & words - 1)] ^= own[word]
+    for word in range(words):
+        differences += count_bits(other[word])
+    return differences
 
 
 @subroutine

@@ -46,15 +46,13 @@ class ScratchSpace:
         self._turn, self._lock = 0, threading.Lock()
         self.start = self._ends[0]  # The address of the first file.
 
-    def allocate(self, size: int) -> int:
-        with self._lock:
-            self._turn = (self._turn + 1) % len(self._ends)
-            self._ends[self._turn] += size
-            return self._ends[self._turn] - size
-
     def append(self, values: Array) -> int:
         """Gives their address."""
-        write_at(address := self.allocate(values.nbytes), values)
+        with self._lock:
+            self._turn = (self._turn + 1) % len(self._ends)
+            address = self._ends[self._turn]
+            self._ends[self._turn] += values.nbytes
+        write_at(address, values)
         return address
 
 

@@ -15,7 +15,7 @@ from tokenmill import progress
 from tokenmill.curate.buckets import ADDRESS, EXACT, LEADER, LINK_WIDTH, NEAR, OPEN, RANK, STAYS, Buckets
 from tokenmill.curate.candidates import PLACE_BYTES, SIZE_BITS, Candidates, fit_threads
 from tokenmill.curate.scan import ID_BYTES
-from tokenmill.curate.shingles import count_common, count_slots, index_shingles
+from tokenmill.curate.shingles import bound_differences, count_bitmap_words, count_common, count_slots, index_shingles
 from tokenmill.curate.spill import (
     FAILED,
     WORD,
@@ -51,6 +51,8 @@ class Scratch(NamedTuple):
     table: Int64s
     seen: Bytes
     ahead: Bytes
+    own_bitmap: Int64s
+    bitmap: Int64s
     window: Int64s
     candidates: Int64s
     cache: Int64s
@@ -81,7 +83,7 @@ def verify(
     def make_scratch() -> Scratch:
         own, other = np.empty((2, longest), np.uint32)
         table, seen = np.empty(count_slots(longest) if threshold else 0, np.int64), np.empty(longest, np.uint8)
-        sizes = WINDOW, bands * MAX_COMPARED, CACHE_LINES * LINE_WORDS, len(_STATE)
+        sizes = *[longest // 16 + 1] * 2, WINDOW, bands * MAX_COMPARED, CACHE_LINES * LINE_WORDS, len(_STATE)
         return Scratch(
             own, other, table, seen, np.empty(AHEAD_BYTES, np.uint8), *(np.zeros(n, np.int64) for n in sizes)
         )
@@ -265,6 +267,17 @@ def _compare(candidate: int, places: int, threshold: float, scratch: Scratch) ->
     needed = np.int64(threshold * (state[SHINGLES] + shingles) / (1 + threshold))
     if min(state[SHINGLES], shingles) < max(needed, 1) if threshold else length != state[LENGTH]:
         return 0.0
+    if threshold:
+        own, other = (
+            scratch.own_bitmap[: count_bitmap_words(state[LENGTH])],
+            scratch.bitmap[: count_bitmap_words(length)],
+        )
+        if not state[MASK]:
+            state[MASK] = index_shingles(scratch.own, state[LENGTH], scratch.table, own)[0]
+        if not fetch(address + length * ID_BYTES, len(other) * WORD, other, 0):
+            return FAILED
+        if state[SHINGLES] + shingles - bound_differences(own, other) < 2 * needed:
+            return 0.0
     if cache[line + 3]:
         copy_bytes(scratch.other, 0, cache, (line + 4) * WORD, length * ID_BYTES)
     elif not fetch(address, length * ID_BYTES, scratch.other, 0):
@@ -277,8 +290,6 @@ def _compare(candidate: int, places: int, threshold: float, scratch: Scratch) ->
         for at in range(length):
             differences |= scratch.own[at] ^ scratch.other[at]
         return 0.0 if differences else 1.0
-    if not state[MASK]:
-        state[MASK] = index_shingles(scratch.own, state[LENGTH], scratch.table)[0]
     for at in range(state[LENGTH]):
         scratch.seen[at] = 0
     common = count_common(scratch.table, state[MASK], scratch.own, scratch.seen, scratch.other, length, needed)
