@@ -66,10 +66,24 @@ def test_a_chain_removes_nothing_for_a_document_that_went(tmp_path):
     assert rows_of(clean)[-1] == (400, "near", 0, 93 / 107)
 
 
-def test_a_slow_drift_is_followed_past_the_first_members_of_its_buckets(tmp_path, monkeypatch):
-    documents = [list(range(1 + at, 6001 + at)) for at in range(1500)]
+@pytest.mark.kernels
+def test_pairs_just_at_the_threshold_go_whatever_their_lengths(tmp_path):
+    """One is the start of the other, and has just 9 in 10 of its shingles. Their bitmaps may differ in length."""
+    rng, documents = random.Random(0), []
+    for tenth in range(1, 220):
+        whole = rng.sample(range(1, 60_000), 10 * tenth + 4)
+        documents += [whole, whole[:-tenth]][:: rng.choice([1, -1])]
+    tokens = make_store(tmp_path, documents)
+    rows = rows_of(tokenmill.dedup(tokens, near=0.9))
+    assert len(rows) >= 0.95 * 219
+    assert {row[3] for row in rows} == {0.9}
+    assert not rows_of(tokenmill.dedup(tokens, near=0.90001))
+
+
+def test_a_slow_drift_is_followed_past_the_first_members_of_its_buckets(tmp_path):
+    documents = [list(range(1 + at, 3001 + at)) for at in range(800)]
     clean = tokenmill.dedup(make_store(tmp_path, documents), near=0.8)
-    assert 3 <= len(clean) <= 1500 // verify.WINDOW + 1
+    assert 3 <= len(clean) <= 800 // verify.WINDOW + 1
 
 
 def test_a_shared_template_removes_nothing_and_hides_no_copy(tmp_path, capsys):
@@ -83,14 +97,14 @@ def test_a_shared_template_removes_nothing_and_hides_no_copy(tmp_path, capsys):
 
 def test_many_copies_of_one_page_and_the_notice(tmp_path, capsys):
     page = list(range(1, 41))
-    documents = [[9, 9, 9], *([*page, 50 + at] if at % 2 else page for at in range(30_000)), [9, 9, 9], [9, 9]]
-    clean = tokenmill.dedup(make_store(tmp_path, documents), near=0.8, threads=4)
+    documents = [[9, 9, 9], *([*page, 50 + at] if at % 2 else page for at in range(70_000)), [9, 9, 9], [9, 9]]
+    clean = tokenmill.dedup(make_store(tmp_path, documents, vocab_size=100_000), near=0.8, threads=4)
     assert [ids.tolist() for ids in clean] == [[9, 9, 9], page, [9, 9]]
-    assert clean.summary["removed"]["reasons"] == {"exact": 15_000, "near": 15_000}
+    assert clean.summary["removed"]["reasons"] == {"exact": 35_000, "near": 35_000}
     said = capsys.readouterr().err
-    assert "removed 30,000 of 30,003 documents" in said
+    assert "removed 70,000 of 70,003 documents" in said
     assert (
-        "its largest groups are:\ntokenmill:   29,999 documents for document 1\ntokenmill:   1 document for document 0"
+        "its largest groups are:\ntokenmill:   69,999 documents for document 1\ntokenmill:   1 document for document 0"
         in said
     )
 

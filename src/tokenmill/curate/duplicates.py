@@ -21,7 +21,7 @@ from tokenmill.curate.candidates import copy_candidates, fit_scan
 from tokenmill.curate.content import Content
 from tokenmill.curate.results import describe, remove
 from tokenmill.curate.scan import IdBatch, scan
-from tokenmill.curate.shingles import hash_documents
+from tokenmill.curate.shingles import hash_bands, hash_documents, sign
 from tokenmill.curate.signatures import add_bands, choose_bands, find_signatures
 from tokenmill.curate.spill import (
     FAILED,
@@ -38,6 +38,7 @@ from tokenmill.execution.compiling import expecting, prepare
 from tokenmill.execution.resources import RunOptions
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.kernels import kernel
+from tokenmill.store.gathering import Gatherer
 from tokenmill.store.reader import Documents, Reader, in_runs
 from tokenmill.store.removals import REMOVAL, Removals
 from tokenmill.store.view import RUN, View, join, scratch_array
@@ -52,7 +53,8 @@ def remove_duplicates(sources: Mapping[str | None, Documents], near: float | Non
     members = list(sources.values())
     documents = _join(members)
     with expecting(options.resources):
-        prepare(remove_duplicates, Spill, Content, hash_documents, find_buckets, copy_candidates, verify)
+        steps = hash_documents, find_buckets, copy_candidates, verify
+        prepare(remove_duplicates, Spill, Content, Gatherer, steps, near and (sign, hash_bands))
     content, status = Content(documents), scratch_array(documents.documents, np.uint8)
     options = replace(options, resources=options.resources.try_reserve(2 * len(status)))
 

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 from tokenmill.jit.intrinsics import (
     count_bits,
     fold_multiply,
+    load8,
     load64,
     prefetch,
     shift_right,
@@ -165,7 +166,7 @@ def count_common(table: Int64s, mask: int, indexed: Ids, seen: Bytes, ids: Ids, 
         entry = table[unsigned(find_slot(table, mask, indexed, ids, at)[0])]
         if entry:
             position = unsigned((entry & _POSITION) - 1)
-            common, seen[position] = common + 1 - np.int64(seen[position]), 1
+            common, seen[position] = common + (0 if seen[position] else 1), 1
     return common
 
 
@@ -191,7 +192,7 @@ def hash_bands(signatures: Bytes, places: Int64s, documents: Int64s, bands: Int6
         for band in range(count):
             key = band + 1
             for member in range(band * size, (band + 1) * size):
-                byte = np.int64(signatures[unsigned(places[at] * HASHES + bands[unsigned(member)])])
+                byte = load8(signatures, places[at] * HASHES + bands[unsigned(member)])
                 key = wrapping_multiply(key, _SEEDS[0]) ^ byte
             row = 2 * (at * count + band)
             out[unsigned(row)], out[unsigned(row + 1)] = shift_right(fold_multiply(key, _SEEDS[2]), 1), documents[at]

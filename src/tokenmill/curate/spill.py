@@ -8,6 +8,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, BinaryIO, NamedTuple
 
@@ -27,6 +28,7 @@ MAX_FILES = 16  # Of one `ScratchSpace`. Writes to one file take turns.
 MIN_PARTITION_BITS, MAX_PARTITION_BITS = 8, 12  # Enough tasks for many cores; pieces that are worth a read.
 MIN_TASK_ROWS = 64
 FAILED = -1  # What a kernel gives when it cannot read.
+HELD_BYTES = 1 << 19
 MAX_READ = 1 << 30  # macOS refuses 2 GiB.
 WORD = 8
 
@@ -108,21 +110,30 @@ def fetch(address: int, size: int, target: Array, at: int) -> bool:
 
 
 class SpilledArray:
-    """An array that is appended to, and then read in slices."""
+    """An array that is appended to, and then read in slices. A small one holds no file open."""
 
     def __init__(self, dtype: Any) -> None:
-        self._space, self._dtype, self._count = ScratchSpace(), np.dtype(dtype), 0
+        self._space: ScratchSpace | None = None
+        self._held, self._count = np.empty(0, dtype), 0
 
     def append(self, values: Array) -> None:
-        self._space.append(values)
         self._count += len(values)
+        if not self._space and self._count * values.itemsize <= HELD_BYTES:
+            self._held = np.concatenate([self._held, values])
+            return
+        self._space = self._space or ScratchSpace()
+        self._space.append(self._held)
+        self._space.append(values)
+        self._held = values[:0].copy()
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, which: slice) -> Array:
+        if not self._space:
+            return self._held[which]
         first, stop, _ = which.indices(self._count)
-        return read_at(self._space.start + first * self._dtype.itemsize, max(stop - first, 0), self._dtype)
+        return read_at(self._space.start + first * self._held.itemsize, max(stop - first, 0), self._held.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.asarray, (self[:],)
@@ -200,7 +211,8 @@ class Spill:
                 yield whole
 
     def _divide(self, whole: Partition) -> "Spill":
-        part = Spill(self._width, whole.low, whole.high, whole.rows, self._resources)
+        """With few files, since the partitions of many such may be waiting."""
+        part = Spill(self._width, whole.low, whole.high, whole.rows, replace(self._resources, threads=2))
         places, shares, first, rows = np.empty(2, np.int64), [], 0, 0
         for stop in range(1, len(whole.runs) + 1):
             rows += require_read(_gather(whole.runs[stop - 1 : stop], *whole.bounds, self._width, places, places[:0]))

@@ -160,8 +160,8 @@ def _decide(task: Task, status: Bytes, places: int, threshold: float, scratch: S
         for stage in range(2):
             if stage == 0:
                 known, scratch.candidates[0] = status[leader], leader
-                count = np.int64(known == STAYS and leader >= task.tried[at])
-                stop, is_crowded = leader + np.int64(known != OPEN), False
+                count = 1 if known == STAYS and leader >= task.tried[at] else 0
+                stop, is_crowded = leader if known == OPEN else leader + 1, False
             else:
                 count, stop, is_crowded = _list_candidates(links, document, task.tried[at], status, scratch)
             for candidate in scratch.candidates[: max(count, 0)]:
@@ -264,14 +264,12 @@ def _compare(candidate: int, places: int, threshold: float, scratch: Scratch) ->
             return FAILED
     address, length, shingles = cache[line + 1], cache[line + 2] >> SIZE_BITS, cache[line + 2] & _LOW_BITS
     # With c in common, the similarity is c / (a + b - c). Rounding down only lets more pairs be counted to the end.
-    needed = np.int64(threshold * (state[SHINGLES] + shingles) / (1 + threshold))
+    needed = int(threshold * (state[SHINGLES] + shingles) / (1 + threshold))
     if min(state[SHINGLES], shingles) < max(needed, 1) if threshold else length != state[LENGTH]:
         return 0.0
     if threshold:
-        own, other = (
-            scratch.own_bitmap[: count_bitmap_words(state[LENGTH])],
-            scratch.bitmap[: count_bitmap_words(length)],
-        )
+        own = scratch.own_bitmap[: count_bitmap_words(state[LENGTH])]
+        other = scratch.bitmap[: count_bitmap_words(length)]
         if not state[MASK]:
             state[MASK] = index_shingles(scratch.own, state[LENGTH], scratch.table, own)[0]
         if not fetch(address + length * ID_BYTES, len(other) * WORD, other, 0):
