@@ -98,7 +98,7 @@ class EStep:
         short = _SHORT if probabilities.max(initial=0) <= 1 else 0  # Then no sum in a batch can overflow.
         self._model = _Model(pieces, probabilities, rows, places, width, short)
         _fill_rows(self._model)
-        self._scratch = ScratchPool(partial(_new_scratch, self._model, widest, np.count_nonzero(by_length)))
+        self._scratch = ScratchPool(partial(_new_scratch, self._model, widest, int(np.count_nonzero(by_length))))
 
     def add(self, first: int, last: int) -> None:
         with self._scratch.borrow() as scratch:
