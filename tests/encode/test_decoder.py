@@ -1,6 +1,8 @@
 """Decoding on the kernel gives the library's text, for any ids."""
 
+import json
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -81,3 +83,15 @@ def test_an_id_in_a_gap_of_the_vocabulary_is_refused():
     assert tokenizer.decode([2, 0]) == "b a"
     with pytest.raises(TokenmillError, match="no id 1"):
         tokenizer.decode([0, 1])
+
+
+def test_a_vocabulary_with_a_huge_gap_needs_no_huge_table(tmp_path):
+    model = {"type": "WordLevel", "vocab": {"a": 0, "b": 10**7}, "unk_token": "a"}
+    (path := tmp_path / "tokenizer.json").write_text(json.dumps(p.make_spec(model=model)))
+    tokenizer = Tokenizer.load(path)
+    tracemalloc.start()
+    try:
+        assert tokenizer.decode([10**7, 0]) == "b a"
+        assert tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()

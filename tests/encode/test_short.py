@@ -1,6 +1,7 @@
 """A short string gets a batch's ids, by a replay or from the library, and the library's offsets."""
 
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -102,15 +103,18 @@ def test_what_the_kernels_would_say_is_said(capsys):
 
 
 @pytest.mark.skipif(is_plain(), reason="nothing is replayed")
-def test_replays_follow_a_cache_that_fills_up():
+@pytest.mark.parametrize("start", ["a", "the international organization"])  # Many ids for each byte, and few.
+def test_replays_follow_a_cache_that_fills_up(start):
     spec = get_spec(Tokenizer.load(real.hub_file(real.GPT2)))
-    lines, texts = LineEncoder(Encoder(spec, dtype=np.int32, cache_bytes=0)), [f"a {at}" for at in range(20_000)]
-    stops = 0
+    lines, texts = LineEncoder(Encoder(spec, dtype=np.int32, cache_bytes=0)), [f"{start} {at}" for at in range(20_000)]
+    assert lines.encode(b"long " * 500) is not None
+    stops, first_table = 0, weakref.ref(lines.encoder.cache.table.slots)
     for text, expected in zip(texts, p.library_ids(spec.in_library(), texts), strict=True):
         if (ids := lines.encode(text.encode())) is None:
             stops, [ids] = stops + 1, p.our_ids(lines.encoder, [text])
         assert list(ids) == expected
     assert 0 < stops < 40
+    assert first_table() is None
 
 
 def test_a_fault_of_the_library_gives_the_right_ids_or_an_error():

@@ -2,6 +2,7 @@ import itertools
 import random
 import threading
 import time
+import weakref
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -179,6 +180,33 @@ def test_results_that_wait_for_a_slow_piece_are_bounded():
 
     run([[1, 500, 500]], 3, hook, nbytes=4 * MIB)
     assert seen[0] <= Resources(3, 64 << 30).waiting_bytes // (4 * MIB) + 2 * 3
+
+
+def test_an_idle_thread_keeps_no_result():
+    """Every thread runs a task, and then all but one wait."""
+    barrier, results, left = threading.Barrier(8, timeout=30), weakref.WeakSet(), []
+
+    class Result:
+        nbytes = 0
+
+    class Watched(Work):
+        def run(self, place):
+            results.add(result := Result())
+            barrier.wait()
+            return result
+
+        def take(self, result):
+            pass
+
+        def finish(self):
+            deadline = time.monotonic() + 10
+            while results and time.monotonic() < deadline:
+                time.sleep(0.01)
+            left.append(len(results))
+
+    shard = SimpleNamespace(pinned=False, remote=False, window_bytes=0, page_bytes=0)
+    run_shards({0: shard}, lambda number, _: Watched(number, [8], lambda *_: None), Resources(8, 64 << 30))
+    assert left == [0]
 
 
 def test_where_no_thread_can_be_started_the_caller_does_all(monkeypatch):

@@ -26,6 +26,7 @@ _BUFFERED_BYTES = 16 * BUFFERED_IDS
 _SLOT, _SHORT = 16, 15
 _LONG, _SPECIAL, _MISSING = 16, 32, 64
 _NO_SUCH_ID = -1
+_MAX_UNUSED_IDS = 1 << 20  # Each takes a slot too.
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f+][0-9A-Fa-f])>")  # Rust's parser of numbers takes a plus sign.
 _OUTSIDE_LATIN_1 = 0x100
@@ -84,7 +85,7 @@ class Decoder:
 
     def _decode_long(self, ids: list[int] | Array, skip_special: bool) -> str | None:
         given = np.frombuffer(struct.pack(f"{len(ids)}q", *ids), np.int64) if type(ids) is list else ids
-        numbers, flags = np.array(given, np.int64), _SPECIAL * skip_special
+        numbers, flags = np.array(given, np.int64), _SPECIAL if skip_special else 0
         if (size := _join(self._table, numbers, flags, padded(0), len(numbers))) == _NO_SUCH_ID:
             return None
         _join(self._table, numbers, flags, text := padded(size), len(numbers))
@@ -134,6 +135,9 @@ def _join(table: _Table, ids: Int64s, skipped: int, target: Bytes, count: int) -
 
 def build_decoder(step: Step | None, tokens: dict[int, str], specials: Collection[str]) -> Decoder | None:
     """None if the library has to run this decoder."""
+    id_count = max(tokens, default=-1) + 1
+    if id_count - len(tokens) > _MAX_UNUSED_IDS:
+        return None
     steps, texts = flatten(step), list(tokens.values())
     firsts, others = texts, texts if step else [f" {text}" for text in texts]
     while steps and (changed := _change_tokens(steps[0], firsts, others)):
@@ -141,7 +145,7 @@ def build_decoder(step: Step | None, tokens: dict[int, str], specials: Collectio
     if not (joined := _to_bytes(steps, firsts, others)):
         return None
     first_bytes, other_bytes, errors = joined
-    ids, id_count = np.fromiter(tokens, np.int64, len(tokens)), max(tokens, default=-1) + 1
+    ids = np.fromiter(tokens, np.int64, len(tokens))
     halves = [other_bytes] if first_bytes == other_bytes else [other_bytes, first_bytes]
     places = np.concatenate([ids + half * id_count for half in range(len(halves))])
     pieces = [*chain(*halves)]

@@ -55,6 +55,9 @@ class LineEncoder:
         if (size := play(size)) == replay.STOPPED:
             if generation == WordCache.generation:
                 idle.append(player)
+            else:  # A player that is seldom needed would keep its old table in memory.
+                for players in self._idle:
+                    players.clear()
             return None
         ids = found[: size // _ID_BYTES].copy()
         idle.append(player)

@@ -214,6 +214,7 @@ class _Scheduler:
         try:
             while step := self._next_step(is_caller):
                 step()
+                del step  # Or each idle thread would keep a chunk and its result in memory.
         finally:
             self._stop()
 

@@ -24,6 +24,7 @@ from tokenmill.store.text_hashes import Fragment, FragmentHasher, hash_texts
 from tokenmill.store.token_counts import TokenCounter, require_shard_coverage
 from tokenmill.store.writer import Checkpoint, ShardWriter, StoreWriter, read_checkpoint
 from tokenmill.text.batch import Batch, Chunk, Shard
+from tokenmill.text.buffers import held_bytes
 from tokenmill.text.statistics import Statistics
 from tokenmill.types import Int64s
 
@@ -86,7 +87,7 @@ class EncodedBatch:
     @property
     def nbytes(self) -> int:
         arrays = (self.lengths, *self.columns.values(), *self.counts.values())
-        return sum(array.nbytes for array in arrays if array is not None)
+        return sum(held_bytes(array) for array in arrays if array is not None)
 
 
 class ShardPosition:

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from tokenmill.types import Bytes
+from tokenmill.types import Array, Bytes
 
 _SMALLEST = 1 << 20  # The allocator itself reuses what is smaller.
 
@@ -67,3 +68,11 @@ def new_buffer(size: int) -> Bytes:
     if size >= _SMALLEST and (pool := _pool.get()) and size <= pool.largest:
         return pool.lend(size)
     return np.empty(size, np.uint8)
+
+
+def held_bytes(view: Array) -> int:
+    """The memory that a view keeps alive. All of a buffer counts, since an earlier user may have touched all of it."""
+    owner: Any = view
+    while isinstance(owner, np.ndarray) and owner.base is not None:
+        owner = owner.base
+    return int(getattr(owner, "nbytes", view.nbytes))

@@ -119,8 +119,11 @@ class WordCache:
         sections = len(words.begins)
         separators = separators or Strings(padded(0), np.zeros(sections + 2, np.int64))
         size = words.ends.item(-1) if sections else 0
-        if self._bind and self.table.size < min(size // 2, _PLANNED_SLOTS, self._max_slots):
-            self._replace_table(self.table, min(1 << (size // 2).bit_length(), _PLANNED_SLOTS))
+        table = self.table
+        if self._bind and table.size < min(size // 2, _PLANNED_SLOTS, self._max_slots):
+            self._replace_table(table, min(1 << (size // 2).bit_length(), _PLANNED_SLOTS))
+        elif table.is_full:  # A replay filled it. These words are stored by now, so the kernel would not say so.
+            self._replace_table(table)
         try:
             scratch, translator = self._idle.pop()
         except IndexError:
