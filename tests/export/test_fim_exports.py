@@ -1,5 +1,8 @@
 """Fill-in-the-middle through a mix, a saved mix and every format."""
 
+from collections import Counter
+from types import SimpleNamespace
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -62,6 +65,22 @@ def test_formats_of_bare_ids_hold_whole_items(data, folder, tmp_path, to, patter
     run(folder / "mix", tmp_path, to, batch_bytes=1200)
     shards = [np.fromfile(path, "<u2", offset=header).reshape(-1, SIZE) for path in sorted(tmp_path.glob(pattern))]
     assert np.concatenate(shards).tolist() == [item["input_ids"].tolist() for item in data]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_megatron_trains_on_the_items(data, tmp_path):
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+    from megatron.core.datasets.utils import Split
+
+    prefix, count = run(data, tmp_path / "out", "megatron")["prefix"], len(data)
+    options = dict.fromkeys(["reset_position_ids", "reset_attention_mask", "eod_mask_loss"], False)
+    options |= {"tokenizer": SimpleNamespace(eod=0, vocab_size=1 << 16, unique_identifiers={}), "split": "1,0,0"}
+    config = GPTDatasetConfig(0, SIZE, ([prefix], None), path_to_cache=str(tmp_path), **options)
+    samples = GPTDataset(IndexedDataset(prefix), prefix, np.arange(count, dtype=np.int32), count, Split.train, config)
+    # It keeps one token over for the last label, so it takes its last sample from a second pass.
+    seen = Counter(tuple(samples[at]["tokens"].tolist()) for at in range(count - 1))
+    assert seen < Counter(tuple(item["input_ids"].tolist()) for item in data)
 
 
 def test_formats_of_blocks_hold_the_items_with_their_boundaries(data, folder, tmp_path):

@@ -4,10 +4,8 @@ import heapq
 import json
 import random
 import re
-from collections import Counter
 from fractions import Fraction
 from itertools import chain
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -96,50 +94,42 @@ def test_a_mix_is_exported_item_by_item(mixed, tmp_path, monkeypatch, batches, s
     assert len(fingerprints) == 3
 
 
-def test_a_trainer_that_cuts_its_own_blocks_gets_the_whole_documents_of_a_mix(mixed, tmp_path):
-    data, blocks, sources = mixed
-    expected = [
+def whole_documents(data, blocks, sources):
+    return [
         sources[item["source"]][stretch["document"]].tolist()
         for item in map(data.origin, range(len(data)))
         for stretch in blocks[item["source"]].origin(item["index"])
         if stretch["start"] == 0
     ]
-    run(data, tmp_path / "out", "llmc")
-    assert ids_in(tmp_path / "out") == list(chain(*expected))
 
 
-def test_megatron_gets_no_blocks_that_are_much_padding(mixed, tmp_path):
-    tokens = mixed[2]["a"]
-    run(tokens.blocks(32, packing="document", last="pad"), tmp_path / "out", "megatron")
-    assert np.fromfile(tmp_path / "out/data_text_document.bin", "<u2").tolist() == np.concatenate([*tokens]).tolist()
+@pytest.mark.filterwarnings("ignore")
+def test_a_trainer_that_cuts_its_own_blocks_gets_the_whole_documents_of_each_phase(mixed, tmp_path):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    _, blocks, sources = mixed
+    full = {"a": sources["a"].blocks(8)}  # Even blocks with no padding would be misread at another length.
+    unphased, phased = tokenmill.mix(full), make_phases(blocks).save(tmp_path / "mix")
+    assert phased.summary["sources"]["b"]["epochs"] > 1
+    summaries = [
+        run(unphased, tmp_path / "one", "megatron"),
+        *run(tmp_path / "mix", tmp_path / "two", "megatron")["phases"],
+    ]
+    for summary, data in zip(summaries, [(unphased, full), (phased[:9], blocks), (phased[9:], blocks)], strict=True):
+        exported = IndexedDataset(summary["prefix"])
+        assert [ids.tolist() for ids in exported[:]] == whole_documents(*data, sources)
+
+
+def test_an_export_says_when_whole_documents_change_the_size_of_a_source(tmp_path, capsys):
+    blocks = real_store(tmp_path / "long", with_eos(numbered([79]))).blocks(8)
+    tokenmill.export(blocks, tmp_path / "all", to="megatron")
+    assert "in place of" not in capsys.readouterr().err
+    tokenmill.export(tokenmill.mix({"long": blocks[:2]}), tmp_path / "some", to="megatron")
+    assert "80 tokens of the source 'long', in place of 16" in capsys.readouterr().err
 
 
 def make_phases(blocks):
     return tokenmill.mix(blocks, weights=[(0, {"a": 1, "b": 0}), ("72", {"a": 1, "b": 5})], length=80, max_epochs=3)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_megatron_trains_on_the_items_of_each_phase(mixed, tmp_path):
-    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
-    from megatron.core.datasets.utils import Split
-
-    data = make_phases(mixed[1]).save(tmp_path / "mix")
-    assert data.summary["sources"]["b"]["epochs"] > 1
-    phases = run(tmp_path / "mix", tmp_path / "out", "megatron")["phases"]
-    assert [(phase["first_item"], phase["blocks"]) for phase in phases] == [(0, 9), (9, 71)]
-    options = dict.fromkeys(["reset_position_ids", "reset_attention_mask", "eod_mask_loss"], False)
-    options |= {"tokenizer": SimpleNamespace(eod=0, vocab_size=1000, unique_identifiers={}), "split": "1,0,0"}
-    for phase in phases:
-        items = [item["input_ids"].tolist() for item in data[phase["first_item"] :][: phase["blocks"]]]
-        prefix, count = phase["prefix"], len(items)
-        exported = IndexedDataset(prefix)
-        assert [ids.tolist() for ids in exported[:]] == items
-        config = GPTDatasetConfig(0, 8, ([prefix], None), path_to_cache=str(tmp_path), **options)
-        samples = GPTDataset(exported, prefix, np.arange(count, dtype=np.int32), count, Split.train, config)
-        # It keeps one token over for the last label, so it takes its last sample from a second pass.
-        seen = Counter(tuple(samples[at]["tokens"].tolist()) for at in range(count - 1))
-        assert seen < Counter(map(tuple, items))
 
 
 @pytest.mark.parametrize("to", [name for name, form in FORMATS.items() if not form.text])

@@ -195,14 +195,18 @@ class Unpacked:
     def __init__(self, blocks: BlockReader, scratch: Path) -> None:
         self._sources, self._scratch = blocks.sources, scratch
         self.name, self.documents, self.tokens = "the export", 0, 0
+        # The tokens of each source: in the blocks, and here.
+        self.held, self.taken = np.zeros((2, len(blocks.sources)), np.int64)
         offsets = {at: map_offsets(each.reader) for at, each in enumerate(blocks.packings) if each.overlong == "split"}
         with progress.phase("ordering", unit="documents") as phase, writing(scratch), scratch.open("wb") as file:
             for rows in blocks.stretches():
                 for source, places in group_by(rows[:, 0]):
+                    self.held[source] += rows[places, 2].sum()
                     if (bounds := offsets.get(source)) is not None:
                         starts = rows[places, 1]
                         numbers = bounds.searchsorted(starts, "right") - 1
                         rows[places, 2] = np.where(bounds[numbers] == starts, bounds[numbers + 1] - starts, 0)
+                    self.taken[source] += rows[places, 2].sum()
                 file.write((whole := rows[rows[:, 2] > 0]).tobytes())
                 self.documents, self.tokens = self.documents + len(whole), self.tokens + int(whole[:, 2].sum())
                 phase.advance(len(whole))

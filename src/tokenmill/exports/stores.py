@@ -253,7 +253,7 @@ def _choose_content(
 ) -> tuple[Text | BlockReader, Text]:
     """What the format gets of some blocks, and the documents whose ends show the EOS.
 
-    Blocks that lie end to end are misread at another sequence length: pieces run into each other, with no EOS. So most
+    Blocks that lie end to end are misread at another sequence length: pieces run into each other, with no EOS. So
     trainers that cut their own blocks get whole documents, unless that would lose fill-in-the-middle.
     """
     form, blocks = FORMATS[to], BlockReader(data, resources)
@@ -268,29 +268,15 @@ def _choose_content(
             "or blocks without fim"
         )
     documents = Unpacked(blocks, target.scratch("order"))
-    if not blocks.has_fim and (not form.takes_blocks or _estimate_padding(data) > HIGH_LOSS):
-        if form.takes_blocks:
-            progress.note(
-                f"over {HIGH_LOSS:.0%} of these blocks is padding, which {to} would train on, so each document is "
-                "written whole, where the blocks begin it; blocks with less padding are written as they are"
-            )
-        elif split:
+    if not blocks.has_fim:
+        if split:
             progress.note(f"{to} cuts its own blocks, so each document is written whole, where the blocks begin it")
         return documents, documents
     advice = f"give {to} a sequence length of {blocks.size + (form.sample_offset or 0)}"
-    if to == "megatron" and any(packing.padded for packing in blocks.packings):
+    if to == "megatron":
         advice += ", and `--eod-mask-loss` unless the tokenizer has a padding token of its own"
-    progress.note(f"the blocks are written as they are, so {advice}")
+    progress.note(f"for fill-in-the-middle, the blocks are written with their padding, so {advice}")
     return Sequences(blocks), documents if documents.tokens else blocks.sources[0]
-
-
-def _estimate_padding(data: Blocks | Mix) -> float:
-    """Its share of the tokens, from that in all the blocks of each source."""
-    if isinstance(data, Blocks):
-        packing = packing_of(data)
-        return packing.padded / max(packing.blocks * packing.size, 1)
-    rows = summarize(*parts_of(data), is_brief=True)["sources"]
-    return sum(float(rows[name]["share"]) * _estimate_padding(blocks) for name, blocks in sources_of(data).items())
 
 
 def _split_phases(
@@ -316,10 +302,22 @@ def _describe(data: Blocks | Mix, content: Text | BlockReader) -> Json:
     if isinstance(content, Unpacked):
         if not content.tokens:
             raise TokenmillError(f"no document begins in {data!r}, so there is nothing to export; use --to arrow")
+        _note_drift(data, content)
         return {"tokens": content.tokens}
     known = summarize(*parts_of(data), is_brief=True) if isinstance(data, Mix) else data.summary
     known = {key: value for key, value in known.items() if key != "path"}
     return {"blocks": len(data), **known} | ({"tokens": content.tokens} if isinstance(content, Sequences) else {})
+
+
+def _note_drift(data: Blocks | Mix, documents: Unpacked) -> None:
+    """Part of an epoch may begin more or fewer long documents than it has pieces of."""
+    names = [f"the source {name!r}" for name in sources_of(data)] if isinstance(data, Mix) else ["these blocks"]
+    for name, held, whole in zip(names, documents.held.tolist(), documents.taken.tolist(), strict=True):
+        if abs(whole - held) > HIGH_LOSS * held:
+            progress.note(
+                f"whole documents give {format_count(whole, 'token')} of {name}, in place of {held:,}; "
+                "--to arrow keeps the blocks"
+            )
 
 
 def _report(summaries: dict[str, Json], to: str, target: Staging) -> None:

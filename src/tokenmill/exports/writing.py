@@ -101,7 +101,6 @@ class Format(NamedTuple):
     keeps_order: bool = False  # The trainer does not shuffle.
     # Its samples are the blocks, if those lie end to end and its sequence length is their size plus this.
     sample_offset: int | None = 0
-    takes_blocks: bool = False  # It gets blocks so even without fill-in-the-middle, in place of their documents.
     names_tokenizer: bool = False
     text: bool = False  # It holds the text, not the ids.
     max_vocab_size: int | None = None
@@ -109,7 +108,7 @@ class Format(NamedTuple):
 
 FORMATS = {
     "arrow": Format("arrow", blocks=True, masks=True),
-    "megatron": Format("megatron", splits_at_eos=True, takes_blocks=True),
+    "megatron": Format("megatron", splits_at_eos=True),
     "megatron-bridge": Format("megatron_bridge", documents=False, blocks=True, masks=True),
     "olmo": Format("olmo", masks=True, splits_at_eos=True),
     "nanotron": Format("nanotron", splits_at_eos=True, keeps_order=True, sample_offset=-1, names_tokenizer=True),
