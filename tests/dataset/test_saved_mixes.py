@@ -153,6 +153,15 @@ def test_saving_again_changes_nothing_and_another_mix_is_named(project, options,
     assert files_in(project / "run") == before
 
 
+def test_saving_again_mends_a_mix_whose_store_moved_or_whose_view_is_lost(project):
+    items, moved = list(make_mix(project)), project / "disk"
+    moved.mkdir()
+    (project / "tokens").rename(moved / "tokens")
+    np.testing.assert_equal(list(make_mix(moved).save(project / "run/mix")), items)
+    shutil.rmtree(next(project.glob("run/mix/view-*")))
+    np.testing.assert_equal(list(make_mix(moved).save(project / "run/mix")), items)
+
+
 def test_only_a_mix_is_overwritten(project):
     other = mix({"one": Tokens.open(project / "tokens")[:9].blocks(8)})
     np.testing.assert_equal(list(other.save(project / "run/mix", overwrite=True)), list(other))
@@ -195,7 +204,7 @@ def test_the_commands_take_a_saved_mix(project):
     data = Mix.load(path := project / "run/mix")
     assert run("info", path).stdout == f"{data.summary}\n"
     assert run("show", path, "--block", 17).stdout == f"{data.show(17)}\n"
-    assert summary_of("export", path, "--to", "megatron", "-o", project / "out")["tokens"] == 960
+    assert summary_of("export", path, "--to", "arrow", "-o", project / "out")["tokens"] == 960
     assert tokenmill.export(path, project / "ranks", to="tiktoken")
     for call, message in [
         (lambda: show(str(path), block=30), "they count from 0"),

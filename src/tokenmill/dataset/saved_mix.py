@@ -15,7 +15,7 @@ from tokenmill.store.reader import Documents
 from tokenmill.store.view import View
 from tokenmill.types import Json
 
-MIX = saved_view.Kind("mix", 1, "make the mix again")
+MIX = saved_view.Kind("mix", 1, "make the mix again, and save it with overwrite=True")
 RECORD = "mix.json"  # Written last: a folder without it is no mix.
 
 _VIEW_FOLDER = re.compile(r"view-[0-9a-f]{16}")
@@ -58,9 +58,18 @@ def _is_saved(folder: Folder, record: Json, overwrite: bool) -> bool:
     if not overwrite and (differences := [*compare_mixes(saved_view.read_record(folder, MIX), record)]):
         raise TokenmillError(
             f"{folder} holds another mix: {join_differences(differences)}. To go on with its items, open it with "
-            "Mix.load; else choose another folder, or use --overwrite"
+            "Mix.load; else choose another folder, or give overwrite=True"
         )
-    return not overwrite
+    return not overwrite and _opens(folder)
+
+
+def _opens(folder: Folder) -> bool:
+    """Its stores may have moved without it. Saving it again then points it to them, and changes no item."""
+    try:
+        open_mix(folder)
+    except TokenmillError:
+        return False
+    return True
 
 
 def open_mix(folder: Folder) -> tuple[dict[str, Blocks], Schedule, range]:
