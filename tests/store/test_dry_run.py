@@ -264,6 +264,24 @@ def test_an_endless_input_gives_a_lower_bound(tokenizer_file, tmp_path, ticks, c
     assert "too low" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("column", ["text", "content", "body"])
+@pytest.mark.parametrize("form", ["jsonl", "jsonl.gz", "parquet", "csv", "table", "rows"])
+def test_the_column_is_named_though_no_file_is_read_to_its_end(tokenizer_file, tmp_path, ticks, form, column):
+    rows = [{"id": at, column: text} for at, text in enumerate(skewed_documents()[:3000])]
+    corpus = {"table": pa.Table.from_pylist(rows), "rows": rows}.get(form, tmp_path / f"rows.{form}")
+    if form == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), corpus)
+    elif form == "csv":
+        with corpus.open("w", newline="", encoding="utf-16") as file:
+            csv.writer(file).writerows([("id", column), *(row.values() for row in rows)])
+    elif form.startswith("jsonl"):
+        lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        corpus.write_bytes(gzip.compress(lines, 1) if form.endswith("gz") else lines)
+    ticks(5)
+    dry = tokenmill.tokenize(corpus, tokenizer_file, tmp_path / "out", dry_run=True, memory=SMALL)
+    assert dry["column"] == column and dry["read_share"] != 1
+
+
 def test_the_command_names_the_files_the_column_and_the_first_document(tokenizer_file, tmp_path):
     (folder := tmp_path / "corpus").mkdir()
     (folder / "a.jsonl").write_text('{"body": ""}\n{"body": "caf\\u00e9\\u001b[2J"}\n')

@@ -12,6 +12,7 @@ from tokenmill.corpus.options import EACH, BadRow, ColumnPath, ReadState, parse_
 from tokenmill.errors import TokenmillError
 from tokenmill.progress import list_names
 
+TEXT_COLUMN = ("", "text")  # Among the guesses, for a dry run. It is no guess, so no summary has it.
 NAMED = ""  # Stands for a column that was asked for, or that is named as text columns are.
 
 TEXT_NAMES = ("text", "content")
@@ -94,6 +95,8 @@ def choose_columns(columns: Columns, options: ReadState, place: str, hint: str =
             raise NoColumn(f"{place}: {problem}{advice}; pass --column with one of: {list_columns(columns)}{hint}")
         elif column is None and path != ("text",):
             options.guess("column", spelled(path))
+        elif column is None:
+            options.guess(*TEXT_COLUMN)
         paths.append(path)
     if options.on_column:
         options.on_column(guessed, place)

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import zstandard
 
@@ -34,8 +34,8 @@ class Region(NamedTuple):
     weight: float  # Its size unpacked, if files tell that. Source code may pack to a third, or to a fiftieth.
 
 
-def list_shards(source: Source, region_bytes: int) -> Sequence[Shard]:
-    """As `Source.shards`, but it opens no file. So a large file is one shard."""
+def list_shards(source: Source, region_bytes: int, said: set[Any]) -> Sequence[Shard]:
+    """As `Source.shards`, but it opens no file. So a large file is one shard. Files add their guesses to `said`."""
     if not isinstance(source, Files):
         return source.shards(max(region_bytes, (source.size or 0) // MAX_REGIONS))
     runs: list[list[FileRange]] = []
@@ -47,7 +47,6 @@ def list_shards(source: Source, region_bytes: int) -> Sequence[Shard]:
             room = region_bytes
         runs[-1].append(FileRange(file, file.size))
         room -= size
-    said: set[object] = set()
     return [FileShard(run, source.options, source.drained, said) for run in runs]
 
 

@@ -12,9 +12,9 @@ import orjson
 
 from tokenmill import progress
 from tokenmill.chat.showing import bracket_targets, decode_runs
-from tokenmill.corpus.content import format_of
+from tokenmill.corpus.columns import TEXT_COLUMN
 from tokenmill.corpus.corpus import check_shards
-from tokenmill.corpus.files import FORMATS
+from tokenmill.corpus.options import ReadState
 from tokenmill.corpus.readers.iterables import Items
 from tokenmill.corpus.regions import list_shards
 from tokenmill.corpus.sources import Files, Source
@@ -22,7 +22,6 @@ from tokenmill.encode.encoder import Encoding
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.compiling import expecting
 from tokenmill.execution.executor import executor_for
-from tokenmill.execution.resources import Resources
 from tokenmill.files.folders import Folder, LocalFolder
 from tokenmill.progress import format_size, format_time
 from tokenmill.spec.spec import Spec
@@ -34,7 +33,7 @@ from tokenmill.store.manifest import SPEC, Manifest, StoreSettings
 from tokenmill.store.statistics import CHARACTERS, format_amount
 from tokenmill.store.text_hashes import hash_texts
 from tokenmill.store.token_counts import TokenCounter, require_coverage
-from tokenmill.text.batch import Batch, Shard
+from tokenmill.text.batch import Batch
 from tokenmill.text.statistics import Statistics
 from tokenmill.text.strings import Strings
 from tokenmill.types import Array, Json
@@ -59,7 +58,11 @@ def preview_job(builder: StoreBuilder, began: float) -> Json:
         return summary | stored | {"disk_bytes": _measure_store(base), "seconds": seconds, "margin": 0.0}
     free = _require_writable(folder)
     is_slow = any(source.options.convert for source in sources.each)
-    shards = _list_checked(sources.each, batch_bytes_for(resources, is_slow=is_slow), resources, check=not base)
+    said: set[tuple[str, str]] = set()
+    every = [list_shards(source, batch_bytes_for(resources, is_slow=is_slow), said) for source in sources.each]
+    shards = [
+        shard for some in (every if base else check_shards(sources.each, every, resources.memory)) for shard in some
+    ]
     needed = expecting(resources, shards, TokenCounter, hash_texts, Strings)
     with executor_for(builder.run, shards), progress.phase("preparing"), needed:
         encoder = encoder_for(builder.spec, settings, resources, builder.guarded)
@@ -91,11 +94,9 @@ def preview_job(builder: StoreBuilder, began: float) -> Json:
     if base:
         summary["stored"] = {name: base.statistics[name] for name in ("documents", "tokens")}
         found = {name: count + base.statistics.get(name, 0) for name, count in found.items()}
-    guessed = Statistics(guessed=frozenset(sampler.guessed)).to_json().get("guessed", {})
     return {
         **summary,
-        "column": _name_column(sources.each[0], guessed.pop("column", None)),
-        **({"guessed": guessed} if guessed else {}),
+        **_describe_reading(sources.each, said),
         "first_document": sampler.first and _describe_first(sampler.first[1], encoder, builder),
         **{name: count for name, count in found.items() if name in _ALWAYS or (count and name != CHARACTERS)},
         "disk_bytes": disk + (_measure_store(base) if base else 0),
@@ -139,20 +140,14 @@ def _require_writable(folder: Folder) -> int | None:
     return shutil.disk_usage(nearest).free
 
 
-def _list_checked(sources: Sequence[Source], region_bytes: int, resources: Resources, *, check: bool) -> list[Shard]:
-    every = [list_shards(source, region_bytes) for source in sources]
-    return [shard for some in (check_shards(sources, every, resources.memory) if check else every) for shard in some]
-
-
-def _name_column(source: Source, guessed: list[str] | None) -> str | None:
-    """A column named `text` is no guess, so no reader tells of it."""
-    options = source.options
-    if options.column or guessed:
-        return ", ".join(filter(None, options.columns if options.column else guessed or ()))
-    if options.convert or not (isinstance(source, Files) and source.files[0].seekable):
-        return None
-    found = FORMATS.get(format_of(source.files[0], options))
-    return "text" if found and found.has_columns and not found.is_archive else None
+def _describe_reading(sources: Sequence[Source], said: set[tuple[str, str]]) -> Json:
+    """Batches tell of the guesses only at a file's end, which a sample may never reach. So it asks the readers."""
+    states = (getattr(source, "state", source.options) for source in sources)
+    guesses = said.union(*(state.guesses for state in states if isinstance(state, ReadState)))
+    guessed = Statistics(guessed=frozenset(guess for guess in guesses if guess[0])).to_json().get("guessed", {})
+    found = ["text"] * (TEXT_COLUMN in guesses) + guessed.pop("column", [])
+    columns = found or filter(None, sources[0].options.columns)
+    return {"column": ", ".join(columns) or None} | ({"guessed": guessed} if guessed else {})
 
 
 def _describe_first(batch: Batch, encoder: Encoding, builder: StoreBuilder) -> Json:

@@ -53,9 +53,7 @@ Figures = dict[str, float]
 class Estimate(NamedTuple):
     figures: Figures
     seconds: float
-    margin: (
-        float | None
-    )  # Of the tokens, relative to them. 0 if all figures are exact, and None if there is no telling.
+    margin: float | None  # Of the tokens, relative to them. 0 if all is exact, and None if there is no telling.
     read: float  # The share of the source.
     assumed: float  # The share that lies beyond where reading stopped, in files that can be read only from their start.
     is_open: bool  # Whether some input of unknown length goes on, so that the figures are too low.
@@ -80,7 +78,6 @@ class Sampler:
         self._lock = threading.Lock()
         self._size = self._text = self._source = 0  # The corpus's source; the text and the source read so far.
         self._began, self._has_failed = perf_counter(), False
-        self.guessed: set[tuple[str, str]] = set()
         self.first: tuple[float, Batch] | None = None  # The earliest batch that has text, after its region's start.
         self.latest: deque[Batch] = deque(maxlen=TIMED)
 
@@ -145,7 +142,6 @@ class Sampler:
         figures |= {name: count for name, count in read.to_json().items() if isinstance(count, int)}
         with self._lock:
             self._text, self._source = self._text + batch.size, self._source + batch.source_bytes
-            self.guessed |= read.guessed
             if read.bytes:
                 self.latest.append(batch)
                 if not self.first or region.start < self.first[0]:
