@@ -15,8 +15,8 @@ demo: .venv/.package
 	$(BIN)/python examples/from_files_to_model.py $(DEMO)/raw $(DEMO)/tokenizer $(DEMO)/run
 	$(BIN)/tokenmill show $(DEMO)/run/mix --block 0
 
-wheel: .venv/.package
-	$(BIN)/python tools/make_wheel.py
+wheel: .venv/.package .venv-v1/.ready
+	$(BIN)/python tools/make_wheel.py --tables-of .venv-v1/bin/python
 
 test: .venv/.dev .venv-v1/.ready
 	$(BIN)/tokenmill compile

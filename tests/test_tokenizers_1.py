@@ -13,6 +13,7 @@ from support.real import hub_file
 from support.retraining import run_with_tokenizers_1
 from support.text import messy_documents, stdlib_documents
 
+from tokenmill.pretokenize.unicode_version import describe_difference
 from tokenmill.spec import library
 from tokenmill.spec.defaults import fill_defaults
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, number_tokens
@@ -48,13 +49,57 @@ for raw in data["specs"]:
     result.append([[token.id for token in loaded.model.tokenize(text)] for text in data["texts"]])
     result.append([loaded.decode(list(text.encode())) for text in data["texts"]])
 """
-REFUSALS = """
+ATTEMPT = """
 def attempt(call, *arguments, **options):
     try:
         call(*arguments, **options)
     except tokenmill.TokenmillError as error:
         return str(error)
+"""
+BEGIN_JOBS = """
+import pickle
+from unittest import mock
+from tokenmill.counts.counts import get_settings
+from tokenmill.store import builder
 
+for like in ("unigram", "gpt2"):
+    tokenmill.train("a.jsonl", like=like, vocab_size=300, output=f"{like}/tok")
+    tokenmill.tokenize("a.jsonl", f"{like}/tok", f"{like}/store")
+    (counts := tokenmill.count("a.jsonl", like=like)).save(f"{like}/counts.parquet")
+    with mock.patch.object(builder, "execute", side_effect=tokenmill.TokenmillError("stopped")) as execute:
+        assert attempt(tokenmill.tokenize, "a.jsonl", f"{like}/tok", f"{like}/stopped") == "stopped"
+    job = execute.call_args.args[1]
+    with open(f"{like}/sent", "wb") as file:
+        pickle.dump((job.spec, job.output.settings, get_settings(counts)), file)
+result = None
+"""
+CONTINUE_JOBS = """
+import pickle
+from tokenmill.counts.job import _CountTask
+from tokenmill.execution.resources import Resources
+from tokenmill.store.job import encoder_for
+
+result = {}
+for like in ("unigram", "gpt2"):
+    tok, store, counts = f"{like}/tok", f"{like}/store", tokenmill.Counts.load(f"{like}/counts.parquet")
+    tokenmill.tokenize("b.jsonl", tok, f"{like}/other")
+    with open(f"{like}/sent", "rb") as file:
+        spec, settings, words = pickle.load(file)
+    result[like] = {
+        "reuse": attempt(tokenmill.tokenize, "a.jsonl", tok, store),
+        "append": attempt(tokenmill.tokenize, ["a.jsonl", "b.jsonl"], tok, store, append=True),
+        "resume": attempt(tokenmill.tokenize, "a.jsonl", tok, f"{like}/stopped"),
+        "copy": attempt(tokenmill.Tokens.open(store, f"{like}/other").save, f"{like}/copy", copy=True),
+        "add counts": attempt(lambda: counts + tokenmill.count("b.jsonl", like=like)),
+        "train on counts": attempt(tokenmill.train, counts, like=like, vocab_size=300),
+        "train on both": attempt(
+            tokenmill.train, [f"{like}/counts.parquet", "b.jsonl"], like=like, vocab_size=300, weights=[1, 2]
+        ),
+        "encode on a worker": attempt(encoder_for, spec, settings, Resources.of()),
+        "count on a worker": attempt(lambda: _CountTask(words, None)._pipeline),
+    }
+"""
+REFUSALS = """
 def use(raw):
     with open("tokenizer.json", "w") as file:
         json.dump(raw, file)
@@ -81,7 +126,7 @@ def beside(tmp_path_factory):
     def run_script(major, script, data, folder):
         folder.mkdir(exist_ok=True)
         head = "import json, sys, tokenizers, tokenmill\nfrom tokenmill.spec import library"
-        program = f"{head}\nassert library.VERSION[0] == '{major}'\ndata = json.load(sys.stdin)\n{script}"
+        program = f"{head}\nassert library.VERSION[0] == '{major}'\ndata = json.load(sys.stdin)\n{ATTEMPT}{script}"
         places = [str(path)] * major + [os.environ.get("PYTHONPATH", "")]
         options = {"input": json.dumps(data), "cwd": folder, "env": {"PYTHONPATH": os.pathsep.join(places)}}
         return json.loads(
@@ -120,6 +165,27 @@ def test_each_version_keeps_its_own_unicode_tables_in_one_cache(beside, tmp_path
     script = "from tokenmill.pretokenize.unicode import *\nresult = contains(punctuation(), data).tolist()"
     answers = [beside(major, script, [ord("!"), 0x61D], tmp_path) for major in (0, 1, 0)]
     assert answers == [[True, False], [True, True], [True, False]]
+
+
+def test_no_store_or_count_mixes_the_tables_of_two_versions(beside, tmp_path):
+    """The tokenizer "unigram" has NFKC, under which only 1.0 rewrites ㋿. The words of "gpt2" are the same in both."""
+    for name in "ab":
+        write_jsonl(tmp_path / f"{name}.jsonl", [f"some text {name} a b"] * 3)
+    beside(0, BEGIN_JOBS, None, tmp_path)
+    before = (tmp_path / "unigram" / "store" / "manifest.json").read_bytes()
+    said = beside(1, CONTINUE_JOBS, None, tmp_path)
+    assert set(said["gpt2"].values()) == {None}
+    assert b"unicode_tables" not in (tmp_path / "gpt2" / "store" / "manifest.json").read_bytes()
+    assert (tmp_path / "unigram" / "store" / "manifest.json").read_bytes() == before
+    assert [said["unigram"].pop(name) for name in ("reuse", "train on counts")] == [None, None]
+    for name, refusal in said["unigram"].items():
+        assert "different Unicode tables (tokenizers 0.x" in refusal, name
+    assert "pip install 'tokenizers<1'" in said["unigram"]["append"]
+
+
+def test_what_recorded_no_tables_was_made_with_0x():
+    assert not describe_difference(None, None) and not describe_difference(None, "0.x aa", "0.x aa")
+    assert describe_difference(None, "1.x aa") and describe_difference("0.x aa", None, "0.x bb")
 
 
 def test_what_needs_0x_says_so(beside, tmp_path):

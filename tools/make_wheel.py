@@ -28,19 +28,32 @@ def gather(levels: list[Level], shipped: Path) -> None:
             name = cache.file_name(kernel, kernel.signature, level, shipped=True)
             code = cache.find(kernel, kernel.signature, level)
             write_checked(shipped / cache.KERNELS / name, methodcaller("write", cache.pack(code)))
-    learn = "from tokenmill.api.compile import learn_unicode; learn_unicode()"
-    subprocess.run([sys.executable, "-c", learn], env=os.environ | {"TOKENMILL_CACHE": str(shipped)}, check=True)
+
+
+def learn_tables(shipped: Path, python: str) -> None:
+    """Adds the Unicode tables of the `tokenizers` that `python` has. Nothing else need be installed there."""
+    find = [python, "-c", "import tokenizers; print(tokenizers.__path__[0])"]
+    with tempfile.TemporaryDirectory() as first:
+        Path(first, "tokenizers").symlink_to(subprocess.check_output(find, text=True).strip())
+        variables = {"TOKENMILL_CACHE": str(shipped), "PYTHONPATH": os.pathsep.join([first, str(ROOT / "src")])}
+        learn = "from tokenmill.api.compile import learn_unicode; learn_unicode()"
+        subprocess.run([sys.executable, "-c", learn], env=os.environ | variables, check=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=ROOT / "dist", help="default: dist/")
     parser.add_argument("--level", action="append", help=f"default: {', '.join(each.name for each in common_levels())}")
+    parser.add_argument(
+        "--tables-of", action="append", default=[], metavar="PYTHON", help="a Python with another version of tokenizers"
+    )
     options = parser.parse_args()
     if Path(tokenmill.__file__).resolve().parent != ROOT / "src" / "tokenmill":
         sys.exit(f"this Python imports tokenmill from {tokenmill.__file__}, not from {ROOT}; use `make wheel`")
     with tempfile.TemporaryDirectory() as shipped:
         gather([Level(name) for name in options.level] if options.level else common_levels(), Path(shipped))
+        for python in [sys.executable, *options.tables_of]:
+            learn_tables(Path(shipped), python)
         hook = {"HATCH_BUILD_HOOK_ENABLE_CUSTOM": "1", "TOKENMILL_SHIPPED": shipped}
         build = ["pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", options.output, ROOT]
         subprocess.run([sys.executable, "-m", *build], env=os.environ | hook, check=True)

@@ -15,6 +15,7 @@ from tokenmill.encode.framing import Framing, Mark, ParseSpecial, check_parse_sp
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution.resources import RunOptions
 from tokenmill.files.folders import Location, folder_at
+from tokenmill.pretokenize.unicode_version import name_tables
 from tokenmill.spec.spec import Spec
 from tokenmill.store.builder import Outcome, StoreBuilder
 from tokenmill.store.manifest import StoreSettings, digest, holds_store, is_plain_name
@@ -108,6 +109,7 @@ def tokenize(
                 vocab_size=framing.vocab_size,
                 pad_id=framing.pad(framing.eos(eos)),
                 chat=chat_settings,
+                unicode_tables=name_tables(spec),
             )
             builder = StoreBuilder(place, settings, sources, spec, files, run, append, overwrite, renderer)
             if dry_run:

@@ -20,6 +20,7 @@ from tokenmill.files.folders import LocalFolder, Location, file_at
 from tokenmill.files.local import cache_folder, remove_partial_files
 from tokenmill.files.remote import shown
 from tokenmill.pretokenize.pipeline import Pipeline, never_splits
+from tokenmill.pretokenize.unicode_version import describe_difference, name_tables
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Regex, Split, flatten
 from tokenmill.text.hashing import hash_strings
@@ -45,28 +46,33 @@ class WordSettings:
     rules: str | None  # What `split` adds to this pipeline.
     live: Any = None  # A library tokenizer whose components, written in Python, stand in for those of `spec`.
     max_document_bytes: int | None = None  # Longer documents are counted in parts.
+    unicode_tables: str | None = None  # From `name_tables`. Earlier releases recorded none.
 
     @classmethod
     def of(cls, spec: Spec, split: str, live: Any = None) -> "WordSettings":
         steps = spec.text_steps()
         rules = WORD_RULES if split == "auto" and _needs_rules(steps, live) else None
-        return cls(replace(steps, added_tokens=spec.added_tokens), split, rules, live)
+        return cls(
+            replace(steps, added_tokens=spec.added_tokens), split, rules, live, unicode_tables=name_tables(steps)
+        )
 
     @classmethod
     def parse(cls, description: Json) -> "WordSettings":
-        return cls(Spec.parse(description["pipeline"]), description["split"], description["rules"])
+        spec, tables = Spec.parse(description["pipeline"]), description.get("unicode_tables")
+        return cls(spec, description["split"], description["rules"], unicode_tables=tables)
 
     def to_json(self) -> Json:
         """As a counts file describes them."""
         raw = self.spec.to_json()
         pipeline = {key: raw[key] for key in ("normalizer", "pre_tokenizer", "added_tokens")}
-        return {"pipeline": pipeline, "split": self.split, "rules": self.rules}
+        tables = {"unicode_tables": self.unicode_tables} if self.unicode_tables else {}
+        return {"pipeline": pipeline, "split": self.split, "rules": self.rules, **tables}
 
     def pipeline(self) -> Pipeline:
         return Pipeline(self.spec, parse_special=True, word_rules=self.rules is not None, live=self.live)
 
     def identity(self) -> Json:
-        """The same for any two settings that give the same words."""
+        """The same for any two settings that give the same words under the same Unicode tables."""
         raw = self.spec.to_json()
         cut_out = sorted([token[flag] for flag in _MATCHING_FLAGS] for token in raw["added_tokens"])
         return {
@@ -83,6 +89,13 @@ class WordSettings:
                 f"{failure}: they differ in {' and '.join(differing)}; "
                 "use the same --like, --special and --split for both, or count again"
             )
+
+
+def require_same_tables(*settings: WordSettings) -> None:
+    if difference := describe_difference(*(each.unicode_tables for each in settings)):
+        raise TokenmillError(
+            f"cannot add up words that are counted with {difference}; count all text with one version of tokenizers"
+        )
 
 
 def _needs_rules(steps: Spec, live: Any) -> bool:
@@ -155,6 +168,7 @@ class Counts:
         if not isinstance(other, Counts):
             return NotImplemented
         self._settings.require_same(other._settings, "cannot add counts that were made under different settings")
+        require_same_tables(self._settings, other._settings)
         return Counts(self._settings, self._statistics + other._statistics, self._runs + other._runs, self._threads)
 
     def __radd__(self, other: int) -> "Counts":

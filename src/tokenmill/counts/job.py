@@ -39,6 +39,7 @@ from tokenmill.execution.resources import Resources, RunOptions, release_freed_m
 from tokenmill.execution.scheduler import Advance, RemoteResults, Shards, WorkerTask
 from tokenmill.files.local import cache_folder, has_locks, write_file, writing
 from tokenmill.pretokenize.pipeline import Pipeline
+from tokenmill.pretokenize.unicode_version import require_on_worker
 from tokenmill.text.statistics import Statistics
 from tokenmill.types import Int64s, Json
 from tokenmill.version import __version__
@@ -198,6 +199,7 @@ def count_corpus(
     sizes = [shard.size for shard in shards]
     identity = {"corpus": fingerprint, "shards": sizes, "split": settings.split, **settings.identity()}
     identity |= {"max_document_bytes": settings.max_document_bytes} if settings.max_document_bytes else {}
+    identity |= {"unicode_tables": settings.unicode_tables} if settings.unicode_tables else {}
     work = WorkFolder(run.work_dir, identity if fingerprint else None)
     try:
         counts, sample = _load_earlier_counts(work), list[str]()
@@ -260,6 +262,7 @@ class _CountTask:
 
     @cached_property
     def _pipeline(self) -> Pipeline:
+        require_on_worker(self.settings.spec, self.settings.unicode_tables)
         pipeline = self.settings.pipeline()
         prepare(pipeline, WordCounter)
         return pipeline

@@ -20,6 +20,7 @@ from tokenmill.counts.counts import (
     get_settings,
     get_statistics,
     move_to_disk,
+    require_same_tables,
     sum_weighted,
 )
 from tokenmill.counts.job import CountResult, count_corpus
@@ -79,6 +80,7 @@ def count_mixture(
     saved = {name: source for name, source in sources.items() if isinstance(source, Counts)}
     for counts in saved.values():
         _require_same_settings(get_settings(counts), settings, optional)
+    require_same_tables(*map(get_settings, saved.values()), *[settings] * (len(saved) < len(sources)))
     if len(saved) == len(sources):
         with progress.quietly(True):
             pipeline = settings.pipeline()  # Only a final check splits text.

@@ -20,9 +20,12 @@ from tokenmill.types import Array, Bytes, Int64s, Json
 Ranges = tuple[tuple[int, ...], ...]  # Ascending (first, stop) pairs of code points, which do not touch.
 
 NO_SCRIPT = 0
+MAPPINGS = ("NFD", "NFKD", "Lowercase")
 
 _SURROGATES = range(0xD800, 0xE000)
 _PROBE_CHARACTERS = 1 << 14  # The library holds the GIL while it splits.
+_GROWING = 0x20000  # Unicode adds no mapping past its first two planes.
+_OVERLAY = "\u0334"  # Its combining class is the lowest, so decomposing moves it before any other mark.
 
 
 @cache
@@ -84,6 +87,18 @@ def scripts() -> Bytes:
     for first, stop, script in _cache_on_disk("scripts", _find_script_runs):
         table[first:stop] = script
     return table * build_table(matching(r"\p{L}"))
+
+
+@cache
+def mapping_digests() -> Ranges:
+    """For each of the normalizers in MAPPINGS, digests of what it makes of all characters."""
+
+    def probe(kind: str) -> tuple[int, ...]:
+        normalize = library.build_components({"normalizer": {"type": kind}}).normalizer.normalize_str
+        texts = (f"{_OVERLAY} ".join(_to_text(codes)) for codes in _iter_all_characters() if codes[0] < _GROWING)
+        return tuple(xxhash.xxh32_intdigest(normalize(text).encode()) for text in texts)
+
+    return _cache_on_disk("mappings", lambda: tuple(map(probe, MAPPINGS)))
 
 
 def build_table(*classes: Ranges) -> Bytes:

@@ -16,6 +16,7 @@ from tokenmill.execution.executor import execute, executor_for
 from tokenmill.execution.resources import RunOptions
 from tokenmill.execution.scheduler import resources_for_shards
 from tokenmill.files.folders import Folder, LocalFolder
+from tokenmill.pretokenize.unicode_version import describe_difference
 from tokenmill.spec.spec import Spec
 from tokenmill.store import reuse
 from tokenmill.store.job import StoreJob, encoder_for
@@ -143,7 +144,10 @@ class StoreBuilder:
                 raise Differs("made before dropped characters were counted, with a tokenizer that loses text")
             if self.overwrite:
                 reuse.require_same_job(found, self.settings)
-            return ExistingStore(store, reuse.match_store(store, self.sources, self.append), difference)
+            match = reuse.match_store(store, self.sources, self.append)
+            if match.new:
+                reuse.require_same_tables(found, self.settings)
+            return ExistingStore(store, match, difference)
         except (TokenmillError, Differs):
             if self.overwrite:
                 return None
@@ -165,6 +169,9 @@ class StoreBuilder:
     def _remark_on(self, existing: ExistingStore) -> None:
         if difference := existing.tokenizer_difference:
             progress.note(f"this tokenizer has another {difference}, which changes no id; {self.folder} keeps its own")
+        tables = existing.store.manifest.settings.unicode_tables
+        if difference := describe_difference(tables, self.settings.unicode_tables):
+            progress.note(f"{self.folder} and this job have {difference}; the store keeps its ids")
 
     def _recheck(self) -> ExistingStore | None:
         """Encodes the inputs that may have changed. If nothing differs, the store takes note of that, if it can."""
@@ -214,6 +221,7 @@ class StoreBuilder:
         settings, first_shard = replace(self.settings, corpus=sources.fingerprint), 0
         if existing and base:
             settings = self._renew(base, existing.match.positions + chosen)
+            settings = replace(settings, unicode_tables=self.settings.unicode_tables)
             first_shard = shard_of(base.parts[-1].name) + 1 if base.parts else 0
         grouped = sources.shards(resources, check=not base)
         sizes = [resources.part_tokens, resources.part_documents, *(shard.size for some in grouped for shard in some)]

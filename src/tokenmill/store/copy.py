@@ -20,6 +20,7 @@ from tokenmill.store.manifest import MANIFEST, holds_store
 from tokenmill.store.output import REPLACE, OutputFolder
 from tokenmill.store.reader import SOURCE_FILE, SOURCE_ROW, Documents, Stream
 from tokenmill.store.store import Store
+from tokenmill.store.vocabulary import compare_tables
 from tokenmill.store.writer import Checkpoint, ShardWriter, StoreWriter
 from tokenmill.types import Array, Int64s, Json
 
@@ -39,8 +40,14 @@ def copy_documents(
     folder, first, resources = folder_at(out), documents.stores[0], resources or Resources.of()
     if any(is_same_folder(folder, store.folder) for store in documents.stores):
         raise UsageError(f"{folder} is the store that is being copied; copy to another folder, then delete this one")
+    if difference := compare_tables(documents.stores):
+        raise UsageError(
+            f"cannot copy into one store what was made with {difference}; "
+            "save a view, copy each store alone, or tokenize all with one version of tokenizers"
+        )
+    tables = next(filter(None, (store.manifest.settings.unicode_tables for store in documents.stores)), None)
     tokenizer = {name: first.tokenizer_file(name) for name in documents.settings.tokenizer}
-    settings = replace(documents.settings, corpus=None, made_by="copy")
+    settings = replace(documents.settings, corpus=None, made_by="copy", unicode_tables=tables)
     output = OutputFolder(folder, settings if pad_id is None else replace(settings, pad_id=pad_id), overwrite)
     statistics = {"documents": documents.documents, "empty": 0, "tokens": documents.tokens}
     with output.locked():

@@ -14,6 +14,7 @@ from tokenmill.execution import scheduler
 from tokenmill.execution.compiling import expecting
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.scheduler import Advance, RemoteResults, Shards, WorkerTask
+from tokenmill.pretokenize.unicode_version import require_on_worker
 from tokenmill.spec.spec import Spec
 from tokenmill.store.columns import COLUMNS, HASH, ROW
 from tokenmill.store.manifest import StoreSettings
@@ -36,6 +37,7 @@ _building = threading.Lock()
 
 def encoder_for(spec: Spec, settings: StoreSettings, resources: Resources, guarded: Sequence[str] = ()) -> Encoding:
     """`guarded` are the tokens that stay text inside conversations."""
+    require_on_worker(spec, settings.unicode_tables)
     cache_bytes = min(int(resources.spare * CACHE_SHARE), CACHE_BYTES * -(-resources.threads // 4))
     if settings.chat:
         from tokenmill.chat.encoder import ChatEncoder

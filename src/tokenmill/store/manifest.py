@@ -103,7 +103,7 @@ class ChatSettings:
     rules: int | None = None  # `CHAT_RULES` when the store was made or last checked. The oldest stores have none.
 
 
-_OPTIONAL = ("chat", "readers", "made_by")
+_OPTIONAL = ("chat", "readers", "made_by", "unicode_tables")
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,7 @@ class StoreSettings:
     chat: ChatSettings | None = None
     readers: int | None = READER_RULES  # When the store was made or last checked. Stores 1 and 2 have none.
     made_by: str | None = None  # "copy" or "import", if it was not `tokenize`.
+    unicode_tables: str | None = None  # From `name_tables`. Earlier releases recorded none.
 
     def to_json(self) -> Json:
         return {name: value for name, value in asdict(self).items() if value or name not in _OPTIONAL}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tokenmill.corpus.files import File
 from tokenmill.errors import TokenmillError
 from tokenmill.files.folders import Folder
+from tokenmill.pretokenize.unicode_version import advise_install, describe_difference
 from tokenmill.store.inputs import UNLISTED, Input, resolve
 from tokenmill.store.manifest import MANIFEST, READER_RULES, SPEC, StoreSettings
 from tokenmill.store.sources import Sources
@@ -67,12 +68,20 @@ def require_same_options(found: StoreSettings, wanted: StoreSettings) -> None:
             raise Differs(f"made with {option}={getattr(found, option)}, not {getattr(wanted, option)}")
 
 
+def require_same_tables(found: StoreSettings, wanted: StoreSettings) -> None:
+    if difference := describe_difference(found.unicode_tables, wanted.unicode_tables):
+        raise Differs(
+            f"that this job cannot add to, as the two have {difference}", advise_install(found.unicode_tables)
+        )
+
+
 def require_same_job(found: StoreSettings, wanted: StoreSettings, difference: Differs | None = None) -> None:
     """For a store of which only the settings are known, and perhaps the `difference` in its inputs."""
     for name in sorted(found.tokenizer | wanted.tokenizer):
         if found.tokenizer.get(name) != wanted.tokenizer.get(name):
             raise Differs(f"made with another tokenizer (its {name} differs)")
     require_same_options(found, wanted)
+    require_same_tables(found, wanted)
     if found.is_outdated:
         raise Differs("begun by a release that renders conversations otherwise")
     if found.corpus != wanted.corpus or wanted.corpus is None:

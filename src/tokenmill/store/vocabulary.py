@@ -9,6 +9,7 @@ import orjson
 from tokenmill import progress
 from tokenmill.errors import UsageError
 from tokenmill.files.folders import folder_at
+from tokenmill.pretokenize.unicode_version import describe_difference
 from tokenmill.store.manifest import SPEC, is_plain_name
 from tokenmill.store.store import Store
 
@@ -45,10 +46,12 @@ def require_one_tokenizer(stores: Mapping[str, Store]) -> None:
 
 
 def note_other_framing(stores: Sequence[Store]) -> None:
-    """Speaks up if documents begin or end with other tokens in one store than in another.
+    """Speaks up if documents begin or end with other tokens in one store than in another, or are split otherwise.
 
     Conversations are left out, since their template frames them.
     """
+    if difference := compare_tables(stores):
+        progress.note(f"these stores were made with {difference}")
     plain = [store for store in stores if store.manifest.settings.chat is None]
     for option in ("bos", "eos"):
         ids = [getattr(store.manifest.settings, option) for store in plain]
@@ -56,6 +59,12 @@ def note_other_framing(stores: Sequence[Store]) -> None:
             progress.note(
                 f"{plain[0].folder} was made with {option}={ids[0]}, but {plain[other].folder} with {ids[other]}"
             )
+
+
+def compare_tables(stores: Sequence[Store]) -> str | None:
+    """How the Unicode tables differ that made these stores. Those of imported ids are not known."""
+    settings = (store.manifest.settings for store in stores)
+    return describe_difference(*(each.unicode_tables for each in settings if each.made_by != "import"))
 
 
 def differing_field(one: bytes, other: bytes, fields: tuple[str, ...] | None = None) -> str | None:
