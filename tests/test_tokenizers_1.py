@@ -85,15 +85,16 @@ for like in ("unigram", "gpt2"):
     tokenmill.tokenize("b.jsonl", tok, f"{like}/other")
     with open(f"{like}/sent", "rb") as file:
         spec, settings, words = pickle.load(file)
+    both = tokenmill.Corpus(f"{like}/counts.parquet", "b.jsonl")
     result[like] = {
         "reuse": attempt(tokenmill.tokenize, "a.jsonl", tok, store),
-        "append": attempt(tokenmill.tokenize, ["a.jsonl", "b.jsonl"], tok, store, append=True),
+        "append": attempt(tokenmill.tokenize, tokenmill.Corpus("a.jsonl", "b.jsonl"), tok, store, append=True),
         "resume": attempt(tokenmill.tokenize, "a.jsonl", tok, f"{like}/stopped"),
         "copy": attempt(tokenmill.Tokens.open(store, f"{like}/other").save, f"{like}/copy", copy=True),
         "add counts": attempt(lambda: counts + tokenmill.count("b.jsonl", like=like)),
         "train on counts": attempt(tokenmill.train, counts, like=like, vocab_size=300),
         "train on both": attempt(
-            tokenmill.train, [f"{like}/counts.parquet", "b.jsonl"], like=like, vocab_size=300, weights=[1, 2]
+            tokenmill.train, both, like=like, vocab_size=300, weights=[1, 2]
         ),
         "encode on a worker": attempt(encoder_for, spec, settings, Resources.of()),
         "count on a worker": attempt(lambda: _CountTask(words, None)._pipeline),

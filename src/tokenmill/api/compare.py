@@ -18,7 +18,6 @@ from tokenmill.execution.resources import MIB, Resources
 from tokenmill.files.local import write_file, writing
 from tokenmill.models.algorithms import get_encoder_class
 from tokenmill.pretokenize.pipeline import Pipeline
-from tokenmill.spec import library
 from tokenmill.tokenizer.folder import check_writable
 from tokenmill.tokenizer.preparing import estimate_loading
 from tokenmill.tokenizer.tokenizer import Tokenizer, get_spec
@@ -48,8 +47,6 @@ def compare(
         check_keywords(compare, reading)
         named = _named(tokenizers)
         resources = Resources.of(threads, memory)
-        if html is not None:
-            library.require_0x("--html, for the offsets of tokens,")
         page = None if html is None else _checked_page(local_path("html", html), overwrite)
         grouping = _grouping(on, by, reading, resources.memory)
         places, costs = zip(*(estimate_loading(source) for _, source in named), strict=True)

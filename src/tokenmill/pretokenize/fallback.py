@@ -43,8 +43,6 @@ class LibrarySteps:
     growth = 4  # Not known. That of the library's ByteLevel is 2.
 
     def __init__(self, name: str, normalizer: Any, pre_tokenizer: Any = None, added: AddedTokens | None = None) -> None:
-        if pre_tokenizer is not None:  # 1.0 does not keep track of where a word began.
-            library.require_0x(f"running {name}")
         self.name, self._normalizer, self._pre_tokenizer = name, normalizer, pre_tokenizer
         self._added = added
 
@@ -58,7 +56,7 @@ class LibrarySteps:
 
     def _split(self, sections: Sections) -> Words:
         contents = Strings.gather(sections.text, sections.begins, sections.ends - sections.begins).to_list()
-        if not library.IS_0X:
+        if not library.IS_0X and self._pre_tokenizer is None:  # Then no step asks where a word began.
             texts = Strings.of(text and self._normalizer.normalize_str(text) for text in contents)
             return Words.whole(sections.rewritten(texts))
         normal = [self._normalize(text, leading) for text, leading in zip(contents, sections.leading, strict=True)]

@@ -24,6 +24,7 @@ import tokenizers
 from tokenmill.errors import TextError, TokenmillError
 from tokenmill.jit.forks import delaying_forks
 from tokenmill.spec import library_v1
+from tokenmill.spec.alignment import Aligned
 from tokenmill.spec.defaults import fill_defaults
 from tokenmill.spec.steps import Other, Prepend, Regex, Replace, Split, Step
 from tokenmill.types import Json
@@ -107,7 +108,7 @@ def check_and_complete(spec: Json) -> Json:
     spec = fill_defaults(spec)
     with explaining_panics("loading this tokenizer", DAMAGED):
         # 1.0 wants the tokens for these two, and the caller may have left the vocabulary out.
-        _ = load(spec | {"model": spec["model"] | {"unk_token": None, "byte_fallback": False}}).compiled
+        load(spec | {"model": spec["model"] | {"unk_token": None, "byte_fallback": False}}).check()
     return spec
 
 
@@ -137,10 +138,12 @@ def pre_tokenize(pre_tokenizer: Any, text: str) -> list[str]:
 
 def new_aligned_string(text: str) -> Any:
     """A `NormalizedString` of 0.x, which remembers where each of its characters came from."""
-    return tokenizers.NormalizedString(text)
+    return tokenizers.NormalizedString(text) if IS_0X else Aligned.of(text)
 
 
 def pre_tokenize_aligned(pre_tokenizer: Any, string: Any) -> list[str]:
+    if not IS_0X:
+        return [word.normalized for word in pre_tokenizer.split(string)]
     pieces = tokenizers.PreTokenizedString(" ")
     pieces.split(lambda _index, _placeholder: [string])
     pre_tokenizer.pre_tokenize(pieces)

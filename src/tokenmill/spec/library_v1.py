@@ -2,25 +2,32 @@
 
 1.0 can only encode and decode: its normalizers, pre-tokenizers and models cannot be called. So each is put into a small
 tokenizer whose ids show what it did. Each such tokenizer is compiled at its first use.
+Running the steps in turn also gives offsets, which 1.0 lacks, and the ids of pipelines that it cannot load whole.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn
+from itertools import accumulate, chain, count, pairwise
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import orjson
 import tokenizers
 
 from tokenmill.errors import TokenmillError
+from tokenmill.spec.alignment import Aligned, Span, apply_normalizer
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, number_tokens
+from tokenmill.spec.offsets import AddedTokenFinder, Token, place_tokens, trim_offsets
 from tokenmill.spec.steps import (
     BYTE_CHARACTERS,
     GPT2,
     ByteLevel,
     Chain,
     Metaspace,
+    Other,
     Regex,
+    Replace,
     Split,
     Step,
     flatten,
@@ -37,6 +44,7 @@ _MARKED_BYTES = Bpe(
     vocab=number_tokens([*BYTE_CHARACTERS, *(f"##{byte}" for byte in BYTE_CHARACTERS)]), continuing_subword_prefix="##"
 ).to_json()
 _CONTINUES = 256
+_PRIVATE_USE = 0xF0000
 _BOUNDARY = b"\xff"  # Never in UTF-8.
 _BYTES_OF_ID = [_BOUNDARY * (index < _CONTINUES) + bytes([index % _CONTINUES]) for index in range(2 * _CONTINUES)]
 
@@ -55,26 +63,82 @@ def _compile(spec: Json) -> Any:
         ) from error
 
 
-class _Encoding(NamedTuple):
-    ids: list[int]
-    tokenizer: Any
+class _Runner:
+    """Runs single steps."""
+
+    def __init__(self) -> None:
+        self._compiled: dict[tuple[str, int | str], Any] = {}
+
+    def _encode(self, key: str, step: Step, text: str) -> list[int]:
+        name = (key, id(step) if step.name == "Precompiled" else repr(step))  # Its table is too long to spell out.
+        if name not in self._compiled:
+            self._compiled[name] = _compile(
+                {key: step.to_json(), "model": _BYTES if key == "normalizer" else _MARKED_BYTES}
+            )
+        ids: list[int] = self._compiled[name].encode(text).ids
+        return ids
+
+    def normalize(self, step: Step, text: str) -> str:
+        return bytes(self._encode("normalizer", step, text)).decode()
+
+    def split(self, step: Step, text: str) -> list[str]:
+        ids = self._encode("pre_tokenizer", Chain("pretokenizers", (step, ByteLevel(use_regex=False))), text)
+        return [word.decode() for word in b"".join(map(_BYTES_OF_ID.__getitem__, ids)).split(_BOUNDARY)[1:]]
+
+    def find(self, pattern: str | Regex, text: str) -> list[Span]:
+        """The matches. Splitting gives them and the gaps between them, and replacing them tells which is which."""
+        mark = next(chr(code) for code in count(_PRIVATE_USE) if chr(code) not in text)
+        *gaps, _ = self.normalize(Replace(pattern, mark), text).split(mark)
+        edges = list(accumulate(map(len, self.split(Split(pattern), text)), initial=0))
+        stops, matches, position = dict(pairwise(edges)), [], 0
+        for gap in gaps:
+            start = position + len(gap)
+            matches.append((start, position := stops[start]))
+        return matches
+
+    def is_word_character(self, character: str) -> bool:
+        return self.split(Other("Whitespace"), f"a{character}") == [f"a{character}"]
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """Fails plainly where the library did something that the rules of 0.x do not explain, such as an empty match."""
+    try:
+        yield
+    except (LookupError, ValueError, StopIteration, RuntimeError) as error:
+        if isinstance(error, UnicodeError):
+            raise
+        refuse("following this text through this tokenizer's steps")
+
+
+class _Encoding:
+    """Ids come from the library at its own speed. The rest is worked out if it is asked for."""
+
+    def __init__(self, ids: list[int], tokenizer: "Tokenizer", text: str) -> None:
+        self.ids, self._tokenizer, self._text = ids, tokenizer, text
+        self._skips_special = tokenizer.encode_special_tokens
+
+    @cached_property
+    def _traced(self) -> list[Token]:
+        tokens = self._tokenizer.trace(self._text, skip_special=self._skips_special)
+        if [token.id for token in tokens] != self.ids:
+            refuse("finding the offsets of this text's tokens")
+        return tokens
 
     @property
     def tokens(self) -> list[str]:
-        return list(map(self.tokenizer.id_to_token, self.ids))
+        if self._tokenizer.named_by_text.isdisjoint(self.ids):
+            return [self._tokenizer.id_to_token(index) or "" for index in self.ids]
+        return [token.value for token in self._traced]
 
     @property
-    def offsets(self) -> NoReturn:
-        refuse("finding the offsets of tokens")
+    def offsets(self) -> list[Span]:
+        return [token.offsets for token in self._traced]
 
 
 class _Token(NamedTuple):
     id: int
     value: str
-
-    @property
-    def offsets(self) -> NoReturn:
-        refuse("finding the offsets of tokens")
 
 
 class _Model:
@@ -88,10 +152,15 @@ class _Model:
     def tokenize(self, word: str) -> list[_Token]:
         return [_Token(index, self._compiled.id_to_token(index)) for index in self._compiled.encode(word).ids]
 
+    def place(self, word: Aligned) -> list[Token]:
+        ids = self._compiled.encode(word.normalized).ids
+        return list(place_tokens(self._model, word, ids, list(map(self._compiled.id_to_token, ids))))
+
 
 class _Normalizer:
     def __init__(self, normalizer: Json) -> None:
-        self._normalizer = normalizer
+        self._normalizer, self._runner = normalizer, _Runner()
+        self._steps = flatten(parse_step(normalizer))
 
     @cached_property
     def _compiled(self) -> Any:
@@ -100,41 +169,54 @@ class _Normalizer:
     def normalize_str(self, text: str) -> str:
         return bytes(self._compiled.encode(text).ids).decode()
 
+    def normalize(self, string: Aligned) -> None:
+        """In place."""
+        with _tracing():
+            for step in self._steps:
+                vars(string).update(vars(apply_normalizer(step, string, self._runner.normalize, self._runner.find)))
+                if len(string.spans) != len(string.normalized):
+                    raise ValueError("the changes do not add up to the library's text")
+
 
 class _PreTokenizer:
     """ByteLevel and Metaspace rewrite text, which no pre-tokenizer of 1.0 does, so those two are written out here."""
 
     def __init__(self, pre_tokenizer: Json) -> None:
-        self._steps = flatten(parse_step(pre_tokenizer))
-        self.is_byte_level = any(isinstance(step, ByteLevel) for step in self._steps)
-        self._compiled: dict[str, Any] = {}
+        self.steps, self._runner = flatten(parse_step(pre_tokenizer)), _Runner()
+        self.is_byte_level = any(isinstance(step, ByteLevel) for step in self.steps)
 
     def pre_tokenize_str(self, text: str) -> list[tuple[str, None]]:
         """The words, without their offsets."""
-        words = [text] if text else []
-        for step in self._steps:
-            words = [part for at, word in enumerate(words) for part in self._apply(step, word, is_first=not at)]
-        return [(word, None) for word in words]
+        if len(self.steps) == 1 and not isinstance(self.steps[0], ByteLevel | Metaspace):
+            return [(word, None) for word in self._runner.split(self.steps[0], text)]
+        return [(word.normalized, None) for word in self.split(Aligned.of(text))]
 
-    def _apply(self, step: Step, word: str, *, is_first: bool) -> list[str]:
+    def split(self, string: Aligned) -> list[Aligned]:
+        words = [string] if string.normalized else []
+        with _tracing():
+            for step in self.steps:
+                words = [part for word in words for part in self._apply(step, word)]
+        return words
+
+    def _apply(self, step: Step, word: Aligned) -> list[Aligned]:
         match step:
             case ByteLevel(add_prefix_space=prefix, use_regex=use_regex):
-                word = " " * (prefix and not word.startswith(" ")) + word
-                parts = self._split(Split(Regex(GPT2)), word) if use_regex else [word]
-                return ["".join(map(BYTE_CHARACTERS.__getitem__, part.encode())) for part in parts]
+                word = word.prepend(" " * (prefix and not word.normalized.startswith(" ")))
+                parts = self._apply(Split(Regex(GPT2)), word) if use_regex else [word]
+                return [part.to_byte_level() for part in parts]
             case Metaspace(marker, scheme, splits):
-                word = word.replace(" ", marker)
-                if (scheme == "always" or (scheme == "first" and is_first)) and not word.startswith(marker):
-                    word = marker + word
-                return self._split(Split(marker, "MergedWithNext"), word) if splits else [word]
-        return self._split(step, word)
-
-    def _split(self, step: Step, text: str) -> list[str]:
-        if (key := repr(step)) not in self._compiled:
-            steps = Chain("pretokenizers", (step, ByteLevel(use_regex=False)))
-            self._compiled[key] = _compile({"pre_tokenizer": steps.to_json(), "model": _MARKED_BYTES})
-        marked = b"".join(map(_BYTES_OF_ID.__getitem__, self._compiled[key].encode(text).ids))
-        return [word.decode() for word in marked.split(_BOUNDARY)[1:]]
+                word = Aligned(word.normalized.replace(" ", marker), word.spans)
+                if scheme == "always" or (scheme == "first" and word.spans[0][0] == 0):
+                    word = word.prepend(marker * (not word.normalized.startswith(marker)))
+                return self._apply(Split(marker, "MergedWithNext"), word) if splits else [word]
+            case Split(pattern, "Removed", invert):  # What it keeps may also occur within what it removes.
+                edges = [0, *chain.from_iterable(self._runner.find(pattern, word.normalized)), len(word.normalized)]
+                return [word[start:stop] for start, stop in list(pairwise(edges))[invert::2] if start < stop]
+        parts, stop = [], 0
+        for part in self._runner.split(step, word.normalized):
+            start = word.normalized.index(part, stop)
+            parts.append(word[start : (stop := start + len(part))])
+        return parts
 
 
 class Tokenizer:
@@ -147,9 +229,25 @@ class Tokenizer:
         self.pre_tokenizer = _PreTokenizer(spec["pre_tokenizer"]) if spec.get("pre_tokenizer") else None
         self.model = _Model(spec["model"])
 
+    def check(self) -> None:
+        """Raises unless 1.0 can run the pipeline, whole or a step at a time."""
+        if self._whole is None:
+            _ = self._decoder, self.pre_tokenizer and self.pre_tokenizer.split(Aligned.of("a"))
+
     @cached_property
-    def compiled(self) -> Any:
-        return _compile(self._spec)
+    def _whole(self) -> Any:
+        """None where 1.0 cannot load the pipeline, or would give other ids than 0.x. Then its steps run in turn."""
+        steps = self.pre_tokenizer.steps if self.pre_tokenizer else []
+        # 0.x asks whether a word began the original text, and 1.0 whether it is the first that is left.
+        asking = (at for at, step in enumerate(steps) if isinstance(step, Metaspace) and step.prepend_scheme == "first")
+        if self._odd_byte is None and not any(at or self.normalizer for at in asking):
+            with suppress(TokenmillError):
+                return _compile(self._spec)
+        return None
+
+    @property
+    def _vocabulary(self) -> Any:
+        return self._decoder if self._whole is None else self._whole
 
     @cached_property
     def _decoder(self) -> Any:
@@ -177,18 +275,59 @@ class Tokenizer:
         text: str = tokenizers.Tokenizer.from_str(orjson.dumps(self._spec).decode()).to_str()
         return text
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> _Encoding:
-        if self._odd_byte is None:
-            options = {"add_special_tokens": add_special_tokens, "encode_special_tokens": self.encode_special_tokens}
-            return _Encoding(self.compiled.encode(text, **options).ids, self)
-        if self._spec.get("added_tokens") or self._spec.get("post_processor"):
-            refuse(f"a byte-level vocabulary that lacks a byte or has other characters, here {self._odd_byte!r},")
-        assert self.pre_tokenizer
-        words = self.pre_tokenizer.pre_tokenize_str(self.normalizer.normalize_str(text) if self.normalizer else text)
-        return _Encoding([token.id for word, _ in words for token in self.model.tokenize(word)], self)
+    @cached_property
+    def named_by_text(self) -> set[int]:
+        """The ids whose tokens 0.x spells as the text that they stand for."""
+        added = self._spec.get("added_tokens", ())
+        loose = {token["id"] for token in added if token["lstrip"] or token["rstrip"] or token["normalized"]}
+        return loose | {self._spec["model"].get("unk_id", -1)}
 
-    def encode_batch(self, texts: Iterable[str], *, add_special_tokens: bool = True) -> list[_Encoding]:
-        return [self.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+    @cached_property
+    def _finders(self) -> list[AddedTokenFinder]:
+        """For the raw text, and for the normalized text."""
+        raw, normal = {}, {}
+        for token in self._spec.get("added_tokens", ()):
+            if token["normalized"]:
+                normal[self.normalizer.normalize_str(token["content"]) if self.normalizer else token["content"]] = token
+            else:
+                raw[token["content"]] = token
+        return [AddedTokenFinder(tokens, _Runner().is_word_character) for tokens in (raw, normal)]
+
+    def trace(self, text: str, *, skip_special: bool) -> list[Token]:
+        """The tokens of a text with their offsets, found a step at a time."""
+        tokens = []
+        with _tracing():
+            for part in self._iter_parts(text, skip_special):
+                if isinstance(part, Token):
+                    tokens.append(part)
+                else:
+                    for word in self.pre_tokenizer.split(part) if self.pre_tokenizer else [part]:
+                        tokens += self.model.place(word)
+        for step in flatten(parse_step(self._spec["post_processor"])) if self._spec.get("post_processor") else ():
+            tokens = trim_offsets(step, tokens)
+        return tokens
+
+    def _iter_parts(self, text: str, skip_special: bool) -> Iterator[Aligned | Token]:
+        raw, normal = self._finders
+        for part in raw.cut(Aligned.of(text), skip_special=skip_special):
+            if isinstance(part, Token):
+                yield part
+            else:
+                if self.normalizer:
+                    self.normalizer.normalize(part)
+                yield from normal.cut(part, skip_special=skip_special)
+
+    def encode(self, text: str, *, add_special_tokens: Literal[False] = False) -> _Encoding:
+        """No caller wants the post-processor's tokens."""
+        skips = self.encode_special_tokens
+        if self._whole is None:
+            return _Encoding([token.id for token in self.trace(text, skip_special=skips)], self, text)
+        return _Encoding(
+            self._whole.encode(text, add_special_tokens=False, encode_special_tokens=skips).ids, self, text
+        )
+
+    def encode_batch(self, texts: Iterable[str], *, add_special_tokens: Literal[False] = False) -> list[_Encoding]:
+        return [self.encode(text) for text in texts]
 
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         text: str = self._decoder.decode(ids, skip_special_tokens)
@@ -198,9 +337,9 @@ class Tokenizer:
         return list(map(self.decode, sequences))
 
     def token_to_id(self, token: str) -> int | None:
-        index: int | None = self.compiled.token_to_id(token)
+        index: int | None = self._vocabulary.token_to_id(token)
         return index
 
     def id_to_token(self, index: int) -> str | None:
-        token: str | None = self.compiled.id_to_token(index)
+        token: str | None = self._vocabulary.id_to_token(index)
         return token
