@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.command import run, write_jsonl
+from support.retraining import link_tokenizers_1, python_with_tokenizers_1
 from support.text import messy_documents, stdlib_documents
 
 from tokenmill.execution.compiling import all_kernels
@@ -20,7 +21,7 @@ from tokenmill.jit import cache
 from tokenmill.jit.machine_code import usable_levels
 
 ROOT = Path(__file__).parents[1]
-DOCUMENTS = [*stdlib_documents(200_000), *messy_documents(0, 50)]
+DOCUMENTS = [*stdlib_documents(200_000), *messy_documents(0, 50), *messy_documents(0, 10)]
 JOBS = [(like, corpus) for like in ("mistral", "unigram", "bert") for corpus in ("code.jsonl", "code.parquet")]
 READ_BLOCKS = """
 import importlib.util, sys, tokenmill
@@ -52,10 +53,10 @@ class Install:
         [self.package] = self.folder.glob("environment/lib/*/site-packages/tokenmill")
         run("-R", "a-w", self.package, command=["chmod"])
 
-    def run(self, *arguments, cache, command=None):
+    def run(self, *arguments, cache, command=None, path=""):
         """No command may import Numba. Compiling takes place in other processes."""
-        variables = {"TOKENMILL_CACHE": str(self.folder / cache), "PYTHONPATH": "", "PYTHONPROFILEIMPORTTIME": "1"}
-        variables["PYTHONDONTWRITEBYTECODE"] = ""
+        variables = {"TOKENMILL_CACHE": str(self.folder / cache), "PYTHONPROFILEIMPORTTIME": "1"}
+        variables |= {"PYTHONPATH": str(path), "PYTHONDONTWRITEBYTECODE": ""}
         command = command or [self.folder / "environment" / "bin" / "tokenmill"]
         done = run(*arguments, command=command, cwd=self.folder, env=variables)
         imported = set(re.findall(r"(?m)^import time:.*\| +(\w+)", done.stderr))
@@ -63,12 +64,22 @@ class Install:
         done.stderr = re.sub(r"(?m)^import time:.*\n", "", done.stderr)
         return done
 
-    def train_and_tokenize(self, like, corpus, cache):
+    def select_and_deduplicate(self, cache, **options):
+        """What the jobs said, and the bytes of the documents of "tokens" that they kept."""
+        jobs = "dedup tokens -o unique", "select unique --where n_tokens>20 --copy -o long"
+        done = [self.run(*job.split(), "--overwrite", "--json", cache=cache, **options) for job in jobs]
+        unique, long = (json.loads(each.stdout)["documents"] for each in done)
+        assert 0 < long < unique <= len(set(DOCUMENTS)) < len(DOCUMENTS)
+        return "".join(each.stderr for each in done), [
+            path.read_bytes() for path in sorted(self.folder.glob("long/0*"))
+        ]
+
+    def train_and_tokenize(self, like, corpus, cache, **options):
         """What the jobs said, and the bytes of what they made."""
         train = f"train {corpus} --like {like} --vocab-size 2000 -o tok --overwrite"
         shutil.rmtree(self.folder / "tokens", ignore_errors=True)
         jobs = train, f"tokenize {corpus} --tokenizer tok -o tokens"
-        said = "".join(self.run(*job.split(), cache=cache).stderr for job in jobs)
+        said = "".join(self.run(*job.split(), cache=cache, **options).stderr for job in jobs)
         made = [self.folder / "tok" / "tokenizer.json", *sorted(self.folder.glob("tokens/0*"))]
         assert len(made) > 2
         return said, [path.read_bytes() for path in made]
@@ -94,7 +105,7 @@ def files_in(folder):
 def test_the_wheel_never_compiles_and_an_install_from_git_gives_the_same_bytes(tmp_path):
     """One test, since the second half saves a minute by taking over the environment of the first."""
     building = ROOT / "tools" / "make_wheel.py", "--level", usable_levels()[0].name, "--output", tmp_path
-    wheel = Path(run(*building, command=[sys.executable]).stdout.strip())
+    wheel = Path(run(*building, "--tables-of", python_with_tokenizers_1(), command=[sys.executable]).stdout.strip())
     assert "-manylinux_2_17_" in wheel.name if platform.libc_ver()[0] == "glibc" else "-any" not in wheel.name
     there = Install(tmp_path)
     there.install(wheel)
@@ -102,10 +113,14 @@ def test_the_wheel_never_compiles_and_an_install_from_git_gives_the_same_bytes(t
     for job in JOBS:
         said, made[job] = there.train_and_tokenize(*job, cache="empty")
         assert "compiling" not in said
+    beside_1 = link_tokenizers_1(tmp_path / "tokenizers-1")
+    assert there.train_and_tokenize(*JOBS[0], cache="empty", path=beside_1)[1] == made[JOBS[0]]
+    said, selected = there.select_and_deduplicate(cache="empty", path=beside_1)
+    assert "compiling" not in said and selected == there.select_and_deduplicate(cache="empty")[1]
     there.run("compare", "tok", "--on", "code.jsonl", "--html", "page.html", cache="empty")
     assert there.run("-c", FINDS_CODE, "", cache="empty", command=there.python).stdout == "{True}\n"
     assert there.run("-c", FINDS_CODE, "another", cache="empty", command=there.python).stdout == "{False}\n"
-    assert not files_in(tmp_path / "empty")  # So it has the Unicode tables too.
+    assert not files_in(tmp_path / "empty")  # So it has the Unicode tables too, of both versions.
     assert files_in(there.package) == installed  # Permissions do not bind root, so look.
 
     if not shutil.which("git"):
@@ -129,6 +144,7 @@ def test_the_wheel_never_compiles_and_an_install_from_git_gives_the_same_bytes(t
     summary = json.loads(there.run("compile", "--json", cache="own").stdout)
     assert summary["compiled"] >= 2 and len(first_job) < 0.75 * summary["kernels"]
     prepared = files_in(tmp_path / "own")
+    assert there.select_and_deduplicate(cache="own")[1] == selected
     for job in JOBS[2:]:
         said, bytes_made = there.train_and_tokenize(*job, cache="own")
         assert "compiling" not in said and bytes_made == made[job]

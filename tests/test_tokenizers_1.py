@@ -2,27 +2,31 @@
 
 import json
 import os
+import random
 import sys
-from pathlib import Path
 
 import pytest
 import tokenizers
 from support import pipelines as p
 from support.command import run, write_jsonl
-from support.real import hub_file
-from support.retraining import run_with_tokenizers_1
+from support.real import BERT_UNCASED, T5, hub_file
+from support.retraining import link_tokenizers_1
 from support.text import messy_documents, stdlib_documents
 
 from tokenmill.pretokenize.unicode_version import describe_difference
 from tokenmill.spec import library
 from tokenmill.spec.defaults import fill_defaults
-from tokenmill.spec.models import BYTE_TOKENS, Bpe, number_tokens
-from tokenmill.spec.spec import Spec
+from tokenmill.spec.models import BYTE_TOKENS, Bpe, Unigram, WordPiece, number_tokens
+from tokenmill.spec.spec import FLAGS, Spec
 from tokenmill.spec.steps import BYTE_CHARACTERS
 
 TEXTS = messy_documents(0, 60, ["<s>", "</s>", "[SEP]"])
 BYTES = Bpe(vocab=number_tokens(BYTE_TOKENS), byte_fallback=True).to_json()
 BYTE_LEVEL = Bpe(vocab=number_tokens(BYTE_CHARACTERS)).to_json()
+STRIP = {"type": "Strip", "strip_left": True, "strip_right": True}
+# What normalizers drop, expand, reorder and compose, and what looks like a token.
+AWKWARD = [*"ab e<>  \r\n\t\0\u200b\u200d\u0301\u0323\u0334\u0344\u0f73ﬁª…İẛ가\u1100\u1161中ｶﾞ😀🏽é▁\u3000\ufeff5'sΣ"]
+AWKWARD += ["\uff21", "<s>", "</s>", "<unk>", "[MASK]", "<0x41>", " x y"]
 
 JOBS = """
 result = []
@@ -36,7 +40,10 @@ for number, like in enumerate(data["bases"]):
         kept.save(f"{number}/kept-{near}", copy=True)
     for parse in (False, True):
         encoded = [tokenizer.encode(text, parse_special=parse).tolist() for text in data["texts"]]
+        result.append([tokenizer.offsets(text, parse_special=parse) for text in data["texts"]])
         result += [encoded, [tokenizer.decode(ids, skip_special=parse) for ids in encoded]]
+tokenmill.compare([f"{at}/tok" for at in range(number + 1)], on=data["texts"], html="page.html", quiet=True)
+result.append(open("page.html").read())
 tokenmill.extend(data["texts"] * 2, "0/tok", add=20, output="extended", quiet=True)
 tokenmill.prune(data["corpus"], "3/tok", vocab_size=900, output="pruned", quiet=True)
 """
@@ -49,6 +56,16 @@ for raw in data["specs"]:
     result.append([[token.id for token in loaded.model.tokenize(text)] for text in data["texts"]])
     result.append([loaded.decode(list(text.encode())) for text in data["texts"]])
 """
+OFFSETS = """
+from tokenmill.spec.reading import read_spec
+result = []
+for number, raw in enumerate(data["specs"]):
+    loaded = read_spec(raw, "this").in_library()
+    for at, text in enumerate(data["texts"][number % 3 :: 3]):
+        loaded.encode_special_tokens = at % 3 == 0
+        encoding = loaded.encode(text, add_special_tokens=False)
+        result.append([number, text, encoding.ids, encoding.tokens, encoding.offsets])
+"""
 ATTEMPT = """
 def attempt(call, *arguments, **options):
     try:
@@ -60,17 +77,18 @@ BEGIN_JOBS = """
 import pickle
 from unittest import mock
 from tokenmill.counts.counts import get_settings
-from tokenmill.store import builder
+from tokenmill.store.output import OutputFolder
+from tokenmill.tokenizer.tokenizer import get_spec
 
+stop = tokenmill.TokenmillError("stopped")
 for like in ("unigram", "gpt2"):
-    tokenmill.train("a.jsonl", like=like, vocab_size=300, output=f"{like}/tok")
+    tokenizer = tokenmill.train("a.jsonl", like=like, vocab_size=300, output=f"{like}/tok")
     tokenmill.tokenize("a.jsonl", f"{like}/tok", f"{like}/store")
     (counts := tokenmill.count("a.jsonl", like=like)).save(f"{like}/counts.parquet")
-    with mock.patch.object(builder, "execute", side_effect=tokenmill.TokenmillError("stopped")) as execute:
+    with mock.patch.object(OutputFolder, "finish", autospec=True, side_effect=stop) as finish:
         assert attempt(tokenmill.tokenize, "a.jsonl", f"{like}/tok", f"{like}/stopped") == "stopped"
-    job = execute.call_args.args[1]
     with open(f"{like}/sent", "wb") as file:
-        pickle.dump((job.spec, job.output.settings, get_settings(counts)), file)
+        pickle.dump((get_spec(tokenizer), finish.call_args.args[0].settings, get_settings(counts)), file)
 result = None
 """
 CONTINUE_JOBS = """
@@ -106,13 +124,9 @@ def use(raw):
         json.dump(raw, file)
     tokenmill.train(["some text"], like="tokenizer.json", vocab_size=300, quiet=True)
 
-tokenizer = tokenmill.train(["some text"], like="gpt2", vocab_size=260, quiet=True)
 blank = tokenizers.Tokenizer(tokenizers.models.BPE())
 result = {
     "train_from_iterator": attempt(tokenmill.train_from_iterator, blank, ["some text"]),
-    "offsets": attempt(tokenizer.offsets, "some text"),
-    "html=": attempt(tokenmill.compare, tokenizer, on=["some text"], html="page.html", quiet=True),
-    "'\\\\t'": attempt(lambda: library.load(data["raw tab"]).encode("a")),
 }
 result |= {name: attempt(use, raw) for name, raw in data["specs"].items()}
 """
@@ -121,8 +135,7 @@ result |= {name: attempt(use, raw) for name, raw in data["specs"].items()}
 @pytest.fixture(scope="module")
 def beside(tmp_path_factory):
     """Runs a script, which turns `data` into `result`, in `folder` with one major version."""
-    path = tmp_path_factory.mktemp("path")
-    (path / "tokenizers").symlink_to(Path(run_with_tokenizers_1("result = tokenizers.__file__", None)).parent)
+    path = link_tokenizers_1(tmp_path_factory.mktemp("path"))
 
     def run_script(major, script, data, folder):
         folder.mkdir(exist_ok=True)
@@ -141,7 +154,9 @@ def test_jobs_write_the_same_bytes(beside, tmp_path):
     corpus = write_jsonl(tmp_path / "corpus.jsonl", [*stdlib_documents(60_000), *TEXTS, *TEXTS[::3]])
     uncompiled = p.make_spec(p.replace(r"(\d)\1", "#", kind="Regex"), p.split(r"(?<=ab)c|\w+"), model=BYTES)
     (tmp_path / "uncompiled.json").write_text(json.dumps(uncompiled))
-    bases = ["llama3", "mistral", "bert", "unigram", str(tmp_path / "uncompiled.json")]
+    unloadable = p.make_spec(STRIP, p.sequence("pretokenizers", p.split("a"), p.metaspace("first")), model=BYTES)
+    (tmp_path / "unloadable.json").write_text(json.dumps(unloadable))
+    bases = ["llama3", "mistral", "bert", "unigram", *map(str, sorted(tmp_path.glob("*.json")))]
     data = {"corpus": str(corpus), "texts": TEXTS, "bases": bases}
     results, files = [], []
     for major in (0, 1):
@@ -159,6 +174,48 @@ def test_each_step_gives_the_same_words(beside, tmp_path):
     specs = [p.make_spec(*each, model=BYTE_LEVEL if "ByteLevel" in str(each) else BYTES) for each in stages]
     data = {"specs": specs, "texts": list(filter(None, TEXTS))[:25]}
     assert beside(1, STEPS, data, tmp_path) == beside(0, STEPS, data, tmp_path)
+
+
+def make_models(is_byte_level):
+    """Each way in which a model makes tokens of a word, and deals with a character that it lacks."""
+    pieces = ["<unk>", *(BYTE_CHARACTERS if is_byte_level else "abes<>▁ é中"), "ab", "abe"]
+    merges, marked = [["a", "b"], ["ab", "e"]], [*pieces, *(f"##{piece}" for piece in pieces)]
+    scored = [(piece, -1.0) for piece in [*pieces, "5'"]]
+    models = [
+        Bpe(vocab=number_tokens(pieces), merges=merges),
+        Bpe(vocab=number_tokens(pieces), merges=merges, unk_token="<unk>", ignore_merges=True),
+        Bpe(vocab=number_tokens(pieces[:-9]), unk_token="<unk>", fuse_unk=True),
+        Bpe(vocab=number_tokens([*pieces, "\t"]), merges=merges, unk_token="<unk>", fuse_unk=True),
+        Bpe(vocab=number_tokens([*pieces, *BYTE_TOKENS]), merges=merges, byte_fallback=True),
+        Bpe(vocab=number_tokens(marked), merges=[["a", "##b"]], unk_token="<unk>", continuing_subword_prefix="##"),
+        WordPiece(vocab=number_tokens(marked), unk_token="<unk>"),
+        Unigram(0, scored),
+        Unigram(0, [*scored, *((token, -1.0) for token in BYTE_TOKENS)], byte_fallback=True),
+    ]
+    return [model.to_json() for model in models]
+
+
+def test_offsets_are_those_of_0x(beside, tmp_path):
+    """For every published pipeline, for real vocabularies, and for random steps, many of which 1.0 cannot load."""
+    rng = random.Random(0)
+    specs = [json.loads(hub_file(name).read_bytes()) for name in (T5, BERT_UNCASED)]
+    for facts in p.PUBLISHED.values():
+        suffix = facts["model"].get("end_of_word_suffix")
+        tokens = [*BYTE_CHARACTERS] if "ByteLevel" in str(facts) else ["a", "▁", *BYTE_TOKENS]
+        tokens += [token + suffix for token in tokens if suffix] + [facts["model"].get("unk_token") or "<s>"]
+        model = facts["model"] | {"vocab": number_tokens(tokens), "merges": []}
+        specs.append(p.make_spec(facts.get("normalizer"), facts["pre_tokenizer"], [p.added("<s>")], model))
+    for number in range(80):
+        stages = p.random_components(rng)
+        stages[0]["normalizers"] += [specs[0]["normalizer"]] * (number % 10 == 0)
+        added = [p.added(text, **{flag: rng.random() < 0.4 for flag in FLAGS}) for text in ("<s>", "ab", "x y")]
+        spec = p.make_spec(*stages, added, rng.choice(make_models("ByteLevel" in str(stages))))
+        specs.append(spec | {"post_processor": rng.choice([None, p.byte_level(), p.byte_level(prefix=True)])})
+    texts = [text[:100] for text in TEXTS[:15]] + ["".join(rng.choices(AWKWARD, k=12)) for _ in range(60)]
+    texts += ["ﬁ<unk>\n</s>b 's<unk> ﬁ<0x41>ﬁ"] * 3
+    results = [beside(major, OFFSETS, {"specs": specs, "texts": texts}, tmp_path) for major in (0, 1)]
+    for expected, found in zip(*results, strict=True):
+        assert found == expected, {key: str(value)[:400] for key, value in specs[expected[0]].items()}
 
 
 def test_each_version_keeps_its_own_unicode_tables_in_one_cache(beside, tmp_path):
@@ -190,15 +247,9 @@ def test_what_recorded_no_tables_was_made_with_0x():
 
 
 def test_what_needs_0x_says_so(beside, tmp_path):
-    strip = {"type": "Strip", "strip_left": True, "strip_right": True}
-    stages = {
-        "Metaspace with prepend_scheme 'first'": (strip, p.metaspace("first")),
-        "`Metaspace` pre-tokenizer": (None, p.sequence("pretokenizers", p.split("a"), p.metaspace())),
-    }
     patterns = ["[[:alpha:]]+", "(?m:.)", "a{2}?", "(?i:x|(?:y|st))", "(?i)ß", "[a~~b]", r"(?i:\p{Lu})", r"\p{Word}"]
-    stages |= {library.quote_pattern(pattern): (None, p.split(pattern)) for pattern in patterns}
+    stages = {library.quote_pattern(pattern): (None, p.split(pattern)) for pattern in patterns}
     data = {"specs": {name: p.make_spec(*each, model=BYTES) for name, each in stages.items()}}
-    data["raw tab"] = p.make_spec(None, p.byte_level(), [p.added("<s>")], BYTE_LEVEL | {"vocab": {"ĉ": 0, "\t": 1}})
     for name, refusal in beside(1, REFUSALS, data, tmp_path).items():
         assert name in refusal and "pip install 'tokenizers<1'" in refusal
 

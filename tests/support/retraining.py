@@ -68,13 +68,25 @@ def run_example(containing, **names):
     return names
 
 
-def run_with_tokenizers_1(script, data):
-    """Runs `script`, which turns `data` into `result`, in the environment that has tokenizers 1.0."""
+def python_with_tokenizers_1():
     python = Path(os.environ.get("TOKENMILL_TEST_PYTHON_V1") or Path(__file__).parents[2] / ".venv-v1/bin/python")
     if not python.exists():
         pytest.fail(
             f"{python} is missing; run `make test`, or set TOKENMILL_TEST_PYTHON_V1 to a Python with tokenizers 1"
         )
+    return python
+
+
+def link_tokenizers_1(folder):
+    """Makes `folder` one that gives tokenizers 1.0 to a process which has it on its PYTHONPATH."""
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizers").symlink_to(Path(run_with_tokenizers_1("result = tokenizers.__file__", None)).parent)
+    return folder
+
+
+def run_with_tokenizers_1(script, data):
+    """Runs `script`, which turns `data` into `result`, in the environment that has tokenizers 1.0."""
+    python = python_with_tokenizers_1()
     head = "import json, sys, tokenizers\nassert tokenizers.__version__[0] == '1'\ndata = json.load(sys.stdin)"
     program = f"{head}\n{script}\nprint(json.dumps(result))"
     done = subprocess.run([python, "-c", program], input=json.dumps(data, default=str), capture_output=True, text=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tokenmill.spec.alignment import WHITE_SPACE, Aligned, Span
@@ -59,7 +59,7 @@ def place_tokens(model: Json, word: Aligned, ids: list[int], values: list[str]) 
     text = word.normalized.encode()
     spans = [span for span, character in zip(word.spans, word.normalized, strict=True) for _ in character.encode()]
     if model["type"] == "Unigram":
-        ranges = list(_place_pieces(text, values, [index == model["unk_id"] for index in ids]))
+        ranges = list(_place_pieces(text, values, [index == model["unk_id"] for index in ids], model["byte_fallback"]))
         values = [
             text[start:stop].decode() if index == model["unk_id"] else value
             for index, value, (start, stop) in zip(ids, values, ranges, strict=True)
@@ -105,23 +105,38 @@ def _list_symbols(model: Json, affixes: Affixes, word: str) -> list[tuple[str, i
     return symbols + unknown
 
 
-def _place_pieces(text: bytes, values: list[str], unknown: list[bool]) -> Iterator[Span]:
+def _place_pieces(text: bytes, values: list[str], unknown: list[bool], byte_fallback: bool) -> Iterator[Span]:
     """The bytes of each token of a Unigram. The byte tokens of one unknown run all get the whole run."""
     position = at = 0
     while at < len(values):
         piece, count = values[at].encode(), 1
         is_spelled = text.startswith(piece, position)
         stop = position + (len(piece) if is_spelled else 1)
-        if unknown[at]:  # It ends as soon as the pieces after it fit, since any piece scores better.
-            known = next(groupby(zip(unknown[at + 1 :], values[at + 1 :], strict=True), lambda each: each[0]), None)
-            following = "".join(value for _, value in known[1]).encode() if known else b""
-            stop = text.index(following, stop) if any(unknown[at + 1 :]) else len(text) - len(following)
+        if unknown[at] and not (is_spelled and byte_fallback):
+            end = next((other for other in range(at + 1, len(values)) if unknown[other]), len(values))
+            following = "".join(values[at + 1 : end]).encode()
+            if end == len(values):
+                stop = len(text) - len(following)
+            else:
+                stop = _find_end_of_unknown(text, stop, piece, following)
         elif not is_spelled:
-            while at + count < len(values) and values[at + count] in _BYTE_TOKENS:
+            for value in map(values.__getitem__, range(at + 1, len(values))):
+                if value not in _BYTE_TOKENS or text.startswith(value.encode(), position + count):
+                    break
                 count += 1
             stop = position + count
         yield from [(position, stop)] * count
         position, at = stop, at + count
+
+
+def _find_end_of_unknown(text: bytes, position: int, unk_piece: bytes, following: bytes) -> int:
+    """An unknown run ends where the next pieces first fit, since any piece scores better. It takes in `unk_piece`."""
+    while True:
+        stop = text.index(following, position)
+        spelled = text.find(unk_piece, position, stop + len(unk_piece))
+        if spelled < 0 or following.startswith(unk_piece):
+            return stop
+        position = spelled + len(unk_piece)
 
 
 def trim_offsets(processor: Step, tokens: list[Token]) -> list[Token]:
