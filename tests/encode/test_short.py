@@ -1,5 +1,6 @@
 """A short string gets a batch's ids, by a replay or from the library, and the library's offsets."""
 
+import gc
 import random
 import weakref
 
@@ -27,7 +28,7 @@ def load(*components, **parts):
 def assert_any_way_agrees(tokenizer, texts, parse_special):
     """Returns the shares of `texts` that a replay and the library answer."""
     batch, parsed = tokenizer.encode_batch(texts, parse_special=parse_special), tokenizer._parsed(parse_special)
-    lines, reference, answered = tokenizer._encoders.lines[parsed], tokenizer._encoders.reference(parsed), []
+    lines, reference, answered = tokenizer._encoders._line_encoder(parsed), tokenizer._encoders.reference(parsed), []
     for text, ids in zip(texts, batch, strict=True):
         ways = [
             lines.encode(text.encode()),
@@ -139,3 +140,17 @@ def test_a_fault_of_the_library_gives_the_right_ids_or_an_error():
     in_library = [tokenizers.pre_tokenizers.ByteLevel(), tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")]
     with pytest.raises(TokenmillError, match="the tokenizers library crashed"):
         replacing_before(tokenizers.pre_tokenizers.Sequence(in_library), "$1é").encode("Hello")
+
+
+def test_only_a_few_choices_of_special_tokens_keep_their_encoders():
+    specials = [f"<{number}>" for number in range(9)]
+    added = [p.added(token, special=True) for token in specials]
+    tokenizer = load(None, None, added, {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"})
+    encoders = weakref.WeakSet()
+    for number, token in enumerate(specials):
+        encoders.add(tokenizer._encoders.encoder(parsed := tokenizer._parsed([token])))
+        if number < 4:
+            tokenizer._encoders._line_encoder(parsed)
+        assert tokenizer.encode_batch([token], parse_special=[token])[0].tolist() == [tokenizer.token_to_id(token)]
+    gc.collect()
+    assert len(encoders) == 4

@@ -12,6 +12,8 @@ from support.retraining import library_ids, library_tokenizer
 
 from tokenmill import Tokenizer
 from tokenmill.encode.encoder import Encoder
+from tokenmill.encode.lines import LineEncoder
+from tokenmill.execution.compiling import prepare
 
 THREADS = 16
 FORKING = """
@@ -47,6 +49,7 @@ print(texts, "numba" in sys.modules)
 @pytest.mark.parametrize("repeats", [1, 500])
 def test_many_threads_build_one_encoder(repeats, monkeypatch):
     Tokenizer.load(hub_file(T5)).encode_batch(["Compiled."])
+    prepare(LineEncoder)
     built, build = [], Encoder.__init__
     monkeypatch.setattr(Encoder, "__init__", lambda *args, **options: built.append(build(*args, **options)))
     tokenizer, barrier = Tokenizer.load(hub_file(T5)), threading.Barrier(THREADS)

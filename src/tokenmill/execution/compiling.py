@@ -83,12 +83,6 @@ def prepare(*parts: Any) -> None:
     compile_missing(find_kernels([*parts, *expected]), lambda: _count_processes(resources or Resources.of()))
 
 
-def require(*parts: Any) -> None:
-    """Raises `NotCompiled` now, if a later `prepare` of these parts would."""
-    if _refusing.get():
-        prepare(*parts)
-
-
 def prepare_early(*parts: Any) -> None:
     """Compiles for a step that comes before the job, and so before its resources are known: in one process."""
     compile_missing(find_kernels(parts), lambda: 1)

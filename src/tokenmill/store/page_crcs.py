@@ -25,7 +25,8 @@ def crc_pages_in_kernel(content: memoryview, crc: int) -> "array[int]":
 
 @cache
 def _find_function() -> int | None:
-    return ctypes.cast(getattr(ctypes.CDLL(isal_zlib.__file__), "crc32_gzip_refl", None), ctypes.c_void_p).value
+    function = getattr(ctypes.CDLL(isal_zlib.__file__), "crc32_gzip_refl", None)
+    return ctypes.cast(function, ctypes.c_void_p).value if function else None
 
 
 @operation

@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenmill.encode.framing import Framing, Parsed, ParseSpecial, apply_parse_special, check_parse_special
 from tokenmill.errors import TokenmillError, UsageError, local_path
-from tokenmill.execution.compiling import expecting, prepare, require
+from tokenmill.execution.compiling import prepare
 from tokenmill.execution.deferring import Deferred
 from tokenmill.execution.resources import BATCH_BYTES, Resources
 from tokenmill.execution.threads import ordered_map
@@ -297,7 +297,12 @@ class _LazyEncoders:
         return build_decoder(spec.decoder, tokens, spec.specials)
 
     def encoder(self, parsed: Parsed) -> "Encoder":
-        return self._line_encoder(parsed).encoder
+        def build() -> "Encoder":
+            from tokenmill.encode.encoder import Encoder
+
+            return Encoder(self._spec, parse_special=parsed, dtype=np.int32)
+
+        return self._once("encoder", build, parsed)
 
     def poll_lines(self, parsed: Parsed, characters: int) -> "LineEncoder | None":
         """None while its kernels are not compiled."""
@@ -306,12 +311,10 @@ class _LazyEncoders:
 
     def _line_encoder(self, parsed: Parsed) -> "LineEncoder":
         def build() -> "LineEncoder":
-            from tokenmill.encode.encoder import Encoder
             from tokenmill.encode.lines import LineEncoder
 
-            require(LineEncoder)  # Before the pipeline is built, which may have to learn Unicode tables.
-            with expecting(None, LineEncoder):
-                return LineEncoder(Encoder(self._spec, parse_special=parsed, dtype=np.int32))
+            prepare(LineEncoder)  # Before the pipeline is built, which may have to learn Unicode tables.
+            return LineEncoder(self.encoder(parsed))
 
         return self._once("lines", build, parsed)
 
@@ -368,6 +371,7 @@ class _LazyEncoders:
             if parsed not in built:
                 built[parsed] = build()
                 if len(built) > _MAX_CHOICES:
-                    del built[next(iter(built))]
+                    del built[oldest := next(iter(built))]
+                    self.lines.pop(oldest, None)  # It holds that choice's encoder.
             thing = built[parsed]
         return thing
