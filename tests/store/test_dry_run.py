@@ -64,6 +64,10 @@ def skewed_documents():
     return documents + ["".join(chr(rng.randrange(0x4E00, 0x5E00)) for _ in range(300)) for _ in range(1000)]
 
 
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def write(form, folder, documents):
     folder.mkdir(exist_ok=True)
     rows = [{"id": at, "text": text} for at, text in enumerate(documents)]
@@ -103,8 +107,7 @@ def test_a_small_corpus_is_counted_exactly(both, tmp_path, form):
     assert [dry[name] for name in COUNTS] == [real[name] for name in COUNTS]
     assert (dry["margin"], dry["at_least"], dry["action"]) == (0, False, "write")
     assert dry["read_share"] == pytest.approx(1)
-    size = sum(path.stat().st_size for path in (tmp_path / "out").rglob("*") if path.is_file())
-    assert dry["disk_bytes"] == pytest.approx(size, rel=0.05)
+    assert dry["disk_bytes"] == pytest.approx(size_of(tmp_path / "out"), rel=0.05)
     if form != "texts":
         first = next(filter(None, expected_ids(documents)))
         assert (dry["first_document"]["ids"], dry["first_document"]["tokens"]) == (first[:100], len(first))
@@ -192,13 +195,15 @@ def test_conversations_are_estimated_and_shown_with_their_targets(both, tmp_path
 
 def test_a_store_that_is_there_is_reused_appended_to_or_refused(both, tmp_path):
     first, second = (write_jsonl(tmp_path / f"{name}.jsonl", sample_documents(name)) for name in (70, 90))
-    _, before = both(first)
+    fresh, before = both(first)
     assert [(dry := both(first)[0])["action"], dry["tokens"]] == ["reuse", before["tokens"]]
+    assert dry.keys() >= fresh.keys() and dry["disk_bytes"] == pytest.approx(fresh["disk_bytes"], rel=0.05)
     with pytest.raises(TokenmillError, match="holds a token store") as error:
         both([first, second])
     assert "dry_run=True" in str(error.traceback[1].statement)
     dry, real = both([first, second], append=True)
     assert (dry["action"], dry["stored"]["tokens"], dry["tokens"]) == ("append", before["tokens"], real["tokens"])
+    assert dry["disk_bytes"] == pytest.approx(size_of(tmp_path / "out"), rel=0.05)
     dry, real = both(second, overwrite=True)
     assert (dry["action"], dry["tokens"]) == ("overwrite", real["tokens"])
 

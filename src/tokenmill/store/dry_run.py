@@ -42,6 +42,8 @@ SHOWN_FIRST, SHOWN_LAST = 100, 20  # The tokens of a long first document.
 DOCUMENT_BYTES, ROW_BYTES = 20 + 8, 8  # In the index and for the hash; for the row's number, if some are filtered.
 _VERBS = {"overwrite": "replace the store with", "resume": "finish a stopped run of"}
 _ALWAYS = ("documents", "tokens", "bytes", "empty", "skipped")
+_NOTHING_READ: Json = dict.fromkeys(["column", "first_document", "free_bytes"])
+_NOTHING_READ |= {"margin": 0.0, "at_least": False, "read_share": 0.0, "assumed_share": 0.0}
 
 
 def preview_job(builder: StoreBuilder, began: float) -> Json:
@@ -51,11 +53,12 @@ def preview_job(builder: StoreBuilder, began: float) -> Json:
     action, base, sources = builder.preview()
     folder, settings, resources = builder.folder, builder.settings, builder.run.resources
     summary: Json = {"path": str(folder), "action": action} | files
+    stored_bytes = sum(map(len, builder.tokenizer.values())) + (_measure_store(base) if base else 0)
     if base and not sources.each:
         progress.note(f"a dry run: would {action} {format_amount(base.statistics)} in {folder}")
         stored = {name: value for name, value in base.statistics.items() if name not in summary}
-        seconds = round(perf_counter() - began, 1)
-        return summary | stored | {"disk_bytes": _measure_store(base), "seconds": seconds, "margin": 0.0}
+        stored |= {"disk_bytes": stored_bytes, "seconds": round(perf_counter() - began, 1)}
+        return summary | _NOTHING_READ | stored
     free = _require_writable(folder)
     is_slow = any(source.options.convert for source in sources.each)
     said: set[tuple[str, str]] = set()
@@ -78,12 +81,12 @@ def preview_job(builder: StoreBuilder, began: float) -> Json:
         require_usable(found, sources, is_added=bool(base))
     elif not sources.skips:
         require_coverage(found, "the corpus, going by a sample")
-    disk = _estimate_disk(found, settings, sampler.latest) + (0 if base else sum(map(len, builder.tokenizer.values())))
+    disk = _estimate_disk(found, settings, sampler.latest)
     seconds = preparing + estimate.seconds
     _report(
         f"{_VERBS.get(action, action)} {'about ' * (estimate.margin != 0)}{format_amount(found)}",
         estimate,
-        disk,
+        disk if base else disk + stored_bytes,
         seconds,
         free,
     )
@@ -99,7 +102,7 @@ def preview_job(builder: StoreBuilder, began: float) -> Json:
         **_describe_reading(sources.each, said),
         "first_document": sampler.first and _describe_first(sampler.first[1], encoder, builder),
         **{name: count for name, count in found.items() if name in _ALWAYS or (count and name != CHARACTERS)},
-        "disk_bytes": disk + (_measure_store(base) if base else 0),
+        "disk_bytes": disk + stored_bytes,
         "free_bytes": free,
         "seconds": round(seconds, 1),
         "margin": estimate.margin,
