@@ -173,6 +173,16 @@ def test_only_a_mix_is_overwritten(project):
         tokenmill.export(other, project / "run/mix", to="arrow", overwrite=True)
 
 
+def test_a_saved_mix_or_view_is_neither_a_place_for_a_store_nor_a_corpus(project, tokenizer_file):
+    Tokens.open(project / "tokens")[:3].save(project / "run/view")
+    for kind in ("mix", "view"):
+        with pytest.raises(TokenmillError, match=f"is a saved {kind}"):
+            tokenmill.tokenize(["text"], tokenizer_file, project / "run" / kind, overwrite=True)
+    make_mix(project).save(project / "crawl/mix")
+    dry = tokenmill.tokenize(project / "crawl", tokenizer_file, project / "again", dry_run=True)
+    assert dry["files"] == [str(project / "crawl/1.jsonl")]
+
+
 def test_ranks_may_save_at_once(project):
     with ThreadPoolExecutor(4) as pool:
         saved = list(pool.map(make_mix(project).save, [project / "shared"] * 4))

@@ -48,6 +48,7 @@ _OUTPUTS = {  # The files that mark a folder as tokenmill's.
     ("tokenmill.json",): "a tokenizer",
     ("unfinished/job.json",): "a token store",
     ("view.json", ".lock"): "a view of a token store",
+    ("mix.json", ".lock"): "a saved mix",
     ("manifest.json", "tokenizer/tokenizer.json"): "a token store",
 }
 _SHARDS, _PROSE, _SOURCES = (Kind.SHARD, Kind.ARCHIVE), (Kind.TEXT, Kind.UNKNOWN), (Kind.CODE, Kind.SCRIPT)

@@ -126,6 +126,8 @@ class OutputFolder:
     def require_room(self, tokenizer: dict[str, bytes]) -> None:
         """Raises if a folder that holds no store has files in the way, or files that the user may have overlooked."""
         names = [name for name in self.folder.sizes() if not name.startswith(".")]
+        if saved := next((kind for kind in ("view", "mix") if f"{kind}.json" in names), None):
+            raise TokenmillError(f"{self.folder} is a saved {saved}, and cannot be a store too; choose another folder")
         taken = [name for name in names if name == MANIFEST or _is_store_file(name)]
         taken += [name for name in (JOB, *(f"{TOKENIZER}/{name}" for name in tokenizer)) if self.folder.size(name)]
         if taken:
