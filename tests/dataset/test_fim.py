@@ -261,6 +261,7 @@ def test_a_document_that_has_a_marker_stays_as_it_is(store):
         ({"fim": 0.5, "size": 15}, "with fim, the block size must be at least 16"),
         ({"fim": 0.5, "fim_tokens": "abc"}, "the three tokens"),
         ({"fim": 0.5, "fim_tokens": [*MARKERS[:2], "<mid>"]}, "has '<mid>', which the tokenizer"),
+        ({"fim": 0.5, "fim_tokens": [*MARKERS[:2], "e"]}, "has 'e', which is a token of ordinary text"),
         ({"fim": 0.5, "fim_tokens": [*MARKERS[:2], "</s>"]}, "must differ"),
     ],
 )

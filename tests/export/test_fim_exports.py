@@ -97,6 +97,11 @@ def test_formats_of_blocks_hold_the_items_with_their_boundaries(data, folder, tm
         assert row["loss_mask"] == [*(item["labels"][1:real] != -100), 0]
 
 
+def test_a_trainer_that_cannot_mask_padding_gets_no_block_for_each_document(tokens, tmp_path):
+    with pytest.raises(UsageError, match="would train on the padding"):
+        run(tokens.blocks(4096, packing="document", last="pad", fim=0.5), tmp_path, "llmc")
+
+
 def test_a_reader_that_would_split_examples_is_refused(data, tmp_path):
     with pytest.raises(UsageError, match="would split the examples"):
         run(data, tmp_path, "nanogpt")

@@ -64,6 +64,11 @@ class _Vocabulary:
                 specials = describe_specials(list(spec.specials))
                 raise UsageError(f"fim_tokens has {name!r}, which the tokenizer of {store.folder} lacks; {specials}")
         self.markers = [ids[name] for name in self.names]
+        added = {token.id for token in spec.added_tokens}
+        for name, number in zip(self.names[:3], self.markers, strict=False):
+            # Every span that has it would pass for an example, and stay as it is.
+            if given and number not in added and number in tokenizer.encode(tokenizer.decode([number])):
+                raise UsageError(f"fim_tokens has {name!r}, which is a token of ordinary text; name special tokens")
         self.bos, self.eos = tokenizer.bos_id, tokenizer.eos_id
         self.cutter = Cutter(spec, store.manifest.settings.vocab_size, self.markers)
 

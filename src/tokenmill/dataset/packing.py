@@ -200,7 +200,7 @@ class Packing:
         if self.reader.tokens < self.size and self.blocks <= 1:
             return "the corpus is shorter than one block, so choose a smaller size"
         if self.fim and self.packing != "document" and self.dropped < self.padded:
-            return f"fim takes room for {self.fim.room} tokens in each document, which is much for short ones"
+            return f"fim keeps room for {self.fim.room} tokens in each span, which is much in short documents or blocks"
         if self.packing == "document":
             return 'packing="best-fit" drops nothing and pads little'
         return 'last="pad" drops nothing' if self.dropped else "a smaller block size would pad less"

@@ -267,6 +267,12 @@ def _choose_content(
             f"{to} reads from random places, which would split the examples of fill-in-the-middle; use --to llmc, "
             "or blocks without fim"
         )
+    is_sparse = any(each.packing == "document" and each.last == "pad" for each in blocks.packings)
+    if blocks.has_fim and is_sparse and to != "megatron":
+        raise UsageError(
+            f"with fim, {to} gets padded blocks, and would train on the padding after each document; "
+            'use packing="best-fit", or --to arrow'
+        )
     documents = Unpacked(blocks, target.scratch("order"))
     if not blocks.has_fim:
         if split:
