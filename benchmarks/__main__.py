@@ -18,6 +18,7 @@ from pathlib import Path
 import benchmarks
 from benchmarks.harness import ROWS, Bench, Failure, Result, Run
 from benchmarks.inputs import Inputs
+from benchmarks.page import PUBLISHED
 from tokenmill.execution.resources import available_cores, available_memory
 
 PACKAGES = "tokenmill numba tokenizers transformers sentencepiece datasets distributed gigabpe gigatoken rustbpe tokie"
@@ -31,7 +32,7 @@ for module in pkgutil.iter_modules(benchmarks.__path__, "benchmarks."):
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", epilog=f"rows: {' '.join(ROWS)}")
-    parser.add_argument("rows", nargs="*", help="run the rows whose names start so (default: all but huge-*)")
+    parser.add_argument("rows", nargs="*", help="run the rows whose names start so (default: those in the manual)")
     parser.add_argument("--data", type=Path, default="build/corpora", help="the corpora; needs 25 GB free")
     parser.add_argument("--peers", type=Path, default=".venv-peers/bin/python", help="a Python with peers.txt")
     parser.add_argument("--json", type=Path, default="build/benchmark.json", help="other rows saved there are kept")
@@ -105,8 +106,7 @@ def main() -> int:
     setting = {"machine": describe_machine(options.peers), "scale": options.scale}
     saved = json.loads(options.json.read_text()) if options.json.exists() else {}
     rows = saved["rows"] if saved.items() >= setting.items() else {}
-    chosen = [name for name in ROWS if name.startswith(tuple(options.rows) or "")]
-    chosen = [name for name in chosen if options.rows or not name.startswith("huge-")]
+    chosen = [name for name in ROWS if name.startswith(tuple(options.rows))] or sorted(PUBLISHED)
     options.json.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="runs-", dir=options.data.absolute()) as work:
         bench = Bench(inputs, options.peers.absolute(), Path(work), options.runs)

@@ -9,8 +9,8 @@ from pathlib import Path
 HEADLINES = {
     "Train Llama-3-style BPE, code": ("models-train", 0),
     "Train GPT-2-style BPE, code": ("train-gpt2-code", 0),
-    "Train WordPiece, prose": ("train-wordpiece", 0),
-    "Train parity BPE, 26 languages": ("parity", 0),
+    "Train Mistral-style BPE, prose": ("train-mistral", 0),
+    "Train Unigram, prose": ("train-unigram", 0),
     "Tokenize code, Llama 3": ("tokenize-llama3", 3),
     "Tokenize code, Tekken": ("tokenize-tekken", 3),
     "Tokenize code, Mistral": ("tokenize-mistral", 0),
@@ -32,7 +32,14 @@ def bars(y: int, label: str, ours: dict, peer: dict) -> list[str]:
         width = BARS_WIDTH * run["seconds"] / max(ours["seconds"], peer["seconds"])
         top, time = y + place * (BAR_HEIGHT + 2), f"{'over ' * run['stopped']}{run['seconds']:.1f} s"
         parts += [f'<rect x="{BARS_LEFT}" y="{top}" width="{width:.1f}" height="{BAR_HEIGHT}" rx="2" fill="{colour}"/>']
-        parts += [text(BARS_LEFT + width + 6, top + 11, f"{run['who']} {time}", f'font-size="12" fill="{MUTED}"')]
+        parts += [
+            text(
+                BARS_LEFT + width + 6,
+                top + 11,
+                f"{run['who'].partition(' (')[0]} {time}",
+                f'font-size="12" fill="{MUTED}"',
+            )
+        ]
     ratio = f"{'>' * peer['stopped']}{peer['seconds'] / ours['seconds']:.1f}×"
     return [
         *parts,

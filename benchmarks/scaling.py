@@ -52,14 +52,6 @@ def _gil_share(bench: Bench, name: str, job: str, corpus: Path, start_up: Run) -
     return Result(f"{name}: processor time under the GIL", f"{share:.1%}", f"{MOST_GIL:.1%}", share <= MOST_GIL)
 
 
-def _copies(bench: Bench, folder: Path) -> Path:
-    """A larger corpus gets larger batches."""
-    (copies := bench.work / f"copies-{folder.name}").mkdir(exist_ok=True)
-    for number, path in enumerate(sorted(folder.iterdir()) * COPIES):
-        shutil.copyfile(path, copies / f"{number:03}{''.join(path.suffixes)}")
-    return copies
-
-
 def _scaling(bench: Bench, form: str) -> Iterator[Result]:
     corpus = bench.inputs.as_files(bench.inputs.whole("code"), form)
     for job in ("tokenize", "count"):
@@ -72,8 +64,6 @@ def _scaling(bench: Bench, form: str) -> Iterator[Result]:
         bench.discard(one)
         start_up = bench.run("tokenmill", *_command(bench, job, bench.inputs.crumb("code"), 1))
         yield _gil_share(bench, name, job, corpus, start_up)
-        if form == "zst":
-            yield _gil_share(bench, f"the same, {COPIES} times as much", job, _copies(bench, corpus), start_up)
         ratio = (one.seconds - start_up.seconds) / (two.seconds - start_up.seconds)
         notes = [f"one thread: {one.cost()}", f"{one.seconds / two.seconds:.2f}× with start-up"]
         line = "the same: two threads against one, after start-up"
@@ -84,6 +74,19 @@ def _scaling(bench: Bench, form: str) -> Iterator[Result]:
             work <= MOST_WORK and many.peak <= BUDGET_BYTES,
         )
         yield Result(line, f"{work:.2f}×", f"{MOST_WORK}× at most, under `--memory 4G`", met, many)
+
+
+@row
+def scaling_large(bench: Bench) -> Iterator[Result]:
+    """A larger corpus gets larger batches. This one is the code, several times over."""
+    code, copies = bench.inputs.whole("code"), bench.work / "copies"
+    copies.mkdir()
+    for number in range(COPIES):
+        shutil.copyfile(code, copies / f"{number}.jsonl")
+    for job in ("tokenize", "count"):
+        start_up = bench.run("tokenmill", *_command(bench, job, bench.inputs.crumb("code"), 1))
+        yield _gil_share(bench, f"{job} {COPIES} copies of the code", job, copies, start_up)
+    shutil.rmtree(copies)
 
 
 @row
