@@ -88,9 +88,10 @@ def _time_in_turns(libraries: dict[str, Methods], method: str, inputs: list[Any]
 def time_short_strings(location: str, corpus: Path) -> dict[str, dict[str, float]]:
     """All decode lists, which is what the others' `encode` gives."""
     from tokenmill.encode.decoder import Decoder
+    from tokenmill.encode.lines import LineEncoder
     from tokenmill.execution.compiling import prepare
 
-    prepare(Decoder)
+    prepare(Decoder, LineEncoder)
     times, libraries = {}, _load_all(location)
     for size, texts in _choose_texts(corpus).items():
         for methods in libraries.values():
