@@ -55,6 +55,14 @@ def test_only_so_many_buffers_wait_for_a_user():
     assert all(memory() is None for memory in memories)
 
 
+def test_the_limit_holds_for_all_sizes_together():
+    with reusing_buffers(4 * MIB, 6 * MIB):
+        buffers = [new_buffer(size * MIB) for size in (1, 2, 4, 1, 2, 4)]
+        memories = [weakref.ref(buffer.base.obj) for buffer in buffers]
+        del buffers
+        assert 0 < sum(len(memory()) for memory in memories if memory() is not None) <= 6 * MIB
+
+
 def test_a_buffer_outlives_its_pool():
     with reusing_buffers(MIB, 8 * MIB):
         kept = marked(MIB, 1)[:8]

@@ -157,7 +157,7 @@ class _Shard:
 
 def run_shards(shards: Shards, work_on: Callable[[int, Shard], ShardWork], resources: Resources) -> None:
     """Returns when all is done. Raises the error that one thread would have met first."""
-    with reusing_buffers(4 * resources.batch_bytes, 6 * resources.batch_bytes * resources.threads):
+    with reusing_buffers(4 * resources.batch_bytes, 8 * resources.batch_bytes * resources.threads):
         for _, run in groupby(shards.items(), key=lambda numbered: numbered[1].pinned):
             _Scheduler(dict(run), work_on, resources).run()
 

@@ -44,9 +44,14 @@ class _BufferPool:
 
     def _take_back(self, key: int, _: object) -> None:
         memory, _ = self._lent.pop(key)
-        idle = self._idle[len(memory)]
-        if (len(idle) + 1) * len(memory) <= self._room:
-            idle.append(memory)
+        self._idle[len(memory)].append(memory)
+        while (fullest := self._find_surplus()) is not None:
+            del fullest[:1]
+
+    def _find_surplus(self) -> list[Bytes] | None:
+        """If too much is idle, the buffers of the size that takes most. The first of them was used longest ago."""
+        held = [(capacity * len(idle), capacity, idle) for capacity, idle in self._idle.copy().items()]
+        return max(held)[2] if sum(size for size, _, _ in held) > self._room else None
 
 
 _pool = ContextVar[_BufferPool | None]("buffers", default=None)
@@ -54,7 +59,7 @@ _pool = ContextVar[_BufferPool | None]("buffers", default=None)
 
 @contextmanager
 def reusing_buffers(largest: int, idle_bytes: int) -> Iterator[None]:
-    """Within the block, and in the threads that it starts. Of each size, at most `idle_bytes` wait for a user."""
+    """Within the block, and in the threads that it starts. At most `idle_bytes` wait for a user."""
     token = _pool.set(pool := _BufferPool(largest, idle_bytes))
     try:
         yield
