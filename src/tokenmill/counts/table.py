@@ -52,7 +52,6 @@ class WordTable:
         self._group = new_group()
 
     def add(self, words: WordLayout) -> None:
-        self._counters[[_SECTION, _POSITION]] = 0
         while not _count(self._slots, self._arena, self._counters, words, self._group):
             self._ensure_capacity()
 
@@ -102,6 +101,7 @@ def _count(slots: Int64s, arena: Bytes, counters: Int64s, words: WordLayout, gro
                 slot = _find_or_add(slots, arena, counters, words.text, group, index)
             slots[unsigned(slot + _COUNT)] += 1
         position = stop
+    counters[_SECTION] = counters[_POSITION] = 0
     return True
 
 
