@@ -163,7 +163,7 @@ class Encoder:
         ids = self.cache.translate(words.layout, separator_ids)
         ends = ids.offsets[sections.documents] - prefixes
         ends[0] = 0
-        found, lengths, dropped = ids.text[: ids.size].view(self._dtype), np.diff(ends) // width, None
+        found, lengths, dropped = ids.text[: ids.size].view(self._dtype), (ends[1:] - ends[:-1]) // width, None
         if self.drops:
             found, lengths, dropped = self.drops.remove_markers(found, lengths)
         if self._may_skip:

@@ -65,7 +65,8 @@ class AddedTokens:
         self._tokens = _Tokens(first_bytes, columns, width, children, ids, flags, classes)
 
     def __call__(self, words: Words) -> Words:
-        return Words.whole(self._record_cut(words.sections) if replay.is_recording() else self.cut(words.sections))
+        sections = self._record_cut(words.sections) if replay.is_recording() else self.cut(words.sections)
+        return words if sections is words.sections else Words.whole(sections)
 
     def cut(self, sections: Sections) -> Sections:
         firsts, as_text = np.empty((2, len(sections.begins) + 1), np.int64)
@@ -76,6 +77,8 @@ class AddedTokens:
             count = _cut(self._tokens, sections.text, *old, new_sections.ravel(), firsts, as_text)
             if count <= len(new_sections):
                 break
+        if count == len(sections.begins) and not as_text.item(-1):  # As in most batches, no token was found.
+            return sections
         begins, ends, followers = new_sections[:count].T.copy()
         return replace(
             sections,

@@ -45,7 +45,7 @@ class Sections:
 
     @property
     def size(self) -> int:
-        return int(self.ends[-1]) if len(self.ends) else 0
+        return self.ends.item(-1) if len(self.ends) else 0
 
     @property
     def leading(self) -> Bytes:
@@ -85,15 +85,14 @@ class Words:
     def whole(cls, sections: Sections) -> "Words":
         """Each section as one word."""
         starts = new_bits(sections.size)
-        mark_all(starts, sections.begins)
-        mark_all(starts, sections.ends)
+        _mark_all(starts, sections.begins, sections.ends)
         return cls(sections, starts, np.empty(0, np.int64))
 
     @classmethod
     def of_strings(cls, sections: Sections, strings: Strings, firsts: Int64s) -> "Words":
         """New words for the same sections: section `i` has the strings `firsts[i]` to `firsts[i + 1]`."""
         words = cls.whole(sections.rewritten(Strings(strings.text, strings.offsets[firsts])))
-        mark_all(words.starts, strings.offsets)
+        _mark_all(words.starts, strings.offsets[:-1], strings.offsets[1:])
         return words
 
     @property
@@ -166,7 +165,8 @@ def _unpack_bits(bits: Bits) -> Bytes:
 
 
 @kernel
-def mark_all(bits: Bits, positions: Int64s) -> None:
-    """Sets the bit at each of `positions`."""
-    for position in positions:
-        set_bit(bits, position)
+def _mark_all(bits: Bits, begins: Int64s, ends: Int64s) -> None:
+    """Sets the bits at `begins` [n] and `ends` [n]."""
+    for index in range(len(begins)):
+        set_bit(bits, begins[index])
+        set_bit(bits, ends[index])
