@@ -58,7 +58,7 @@ clean:
 # tokenizers 1.0 cannot be installed beside transformers.
 .venv-v1/.ready:
 	$(PYTHON) -m venv .venv-v1
-	.venv-v1/bin/python -m pip install --quiet --no-deps tokenizers==1.0.0
+	.venv-v1/bin/python -m pip install --quiet --no-deps tokenizers==1.0.1
 	touch $@
 
 .venv-peers/.ready: benchmarks/peers.txt

@@ -109,6 +109,7 @@ def test_the_wheel_never_compiles_and_an_install_from_git_gives_the_same_bytes(t
     assert "-manylinux_2_17_" in wheel.name if platform.libc_ver()[0] == "glibc" else "-any" not in wheel.name
     there = Install(tmp_path)
     there.install(wheel)
+    assert len(files_in(there.package / "jit" / "shipped" / "kernels")) == len(all_kernels())
     installed, made = files_in(there.package), {}
     for job in JOBS:
         said, made[job] = there.train_and_tokenize(*job, cache="empty")

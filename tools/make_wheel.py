@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 import tokenmill
 from tokenmill.execution.compiling import all_kernels, compile_everything
 from tokenmill.files.cache_files import write_checked
+from tokenmill.files.local import cache_folder
 from tokenmill.jit import cache
 from tokenmill.jit.machine_code import Level, common_levels
 
@@ -33,11 +35,13 @@ def gather(levels: list[Level], shipped: Path) -> None:
 def learn_tables(shipped: Path, python: str) -> None:
     """Adds the Unicode tables of the `tokenizers` that `python` has. Nothing else need be installed there."""
     find = [python, "-c", "import tokenizers; print(tokenizers.__path__[0])"]
-    with tempfile.TemporaryDirectory() as first:
-        Path(first, "tokenizers").symlink_to(subprocess.check_output(find, text=True).strip())
-        variables = {"TOKENMILL_CACHE": str(shipped), "PYTHONPATH": os.pathsep.join([first, str(ROOT / "src")])}
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "tokenizers").symlink_to(subprocess.check_output(find, text=True).strip())
+        Path(scratch, cache.KERNELS).symlink_to(cache_folder() / cache.KERNELS)  # Learning runs a few of them.
+        variables = {"TOKENMILL_CACHE": scratch, "PYTHONPATH": os.pathsep.join([scratch, str(ROOT / "src")])}
         learn = "from tokenmill.api.compile import learn_unicode; learn_unicode()"
         subprocess.run([sys.executable, "-c", learn], env=os.environ | variables, check=True)
+        shutil.copytree(Path(scratch, "unicode"), shipped / "unicode", dirs_exist_ok=True)
 
 
 def main() -> None:
