@@ -229,10 +229,11 @@ def value_at(row: Any, path: ColumnPath, column: str | None) -> Any:
 
 def joined_text(values: Iterable[Any], options: ReadState) -> bytes:
     """One document from the values of its columns. Empty ones leave no blank line."""
-    return JOINT.join([text for value in values if (text := text_of(value, options))])
+    named = zip(values, options.columns, strict=True)
+    return JOINT.join([text for value, name in named if (text := text_of(value, options, name))])
 
 
-def text_of(value: Any, options: ReadState) -> bytes:
+def text_of(value: Any, options: ReadState, column: Any = None) -> bytes:
     """A value as UTF-8. With `--on-error replace` it may still be invalid: whole batches are repaired later."""
     try:
         if isinstance(value, str):
@@ -247,17 +248,18 @@ def text_of(value: Any, options: ReadState) -> bytes:
     if is_null(value):
         return b""
     if hasattr(value, "as_py"):  # An Arrow scalar.
-        return text_of(value.as_py(), options)
+        return text_of(value.as_py(), options, column)
     if hasattr(value, "__fspath__"):
         raise TokenmillError(f"{value} is a path among strings of text; to read files, pass Corpus(*paths)")
     remedy = "name another column with --column"
     if isinstance(value, list | dict):
-        inside = columns_of([{options.columns[0] or "text": value}])
+        inside = columns_of([{column or options.columns[0] or "text": value}])
         if any(inside.values()):
             remedy = f"step into it with --column {spelled(max(inside, key=inside.__getitem__))!r}"
         if _is_chat(inside):
             remedy = f"tokenize conversations with --chat, or {remedy}"
-    raise BadRow(f"the value is not text but {_KINDS.get(type(value), f'of type {type(value).__name__}')}", remedy)
+    what = f"the value of {column!r}" if column and options.columns[1:] else "the value"
+    raise BadRow(f"{what} is not text but {_KINDS.get(type(value), f'of type {type(value).__name__}')}", remedy)
 
 
 def is_null(value: Any) -> bool:
