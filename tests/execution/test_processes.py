@@ -1,6 +1,7 @@
 """The pool of processes: the same bytes as without it, and no process left, whatever ends a job."""
 
 import csv
+import gc
 import json
 import locale
 import multiprocessing
@@ -26,7 +27,7 @@ from support.stores import files_in, small_tokenizer
 import tokenmill
 from tokenmill import Corpus, TokenmillError
 from tokenmill.corpus.corpus import as_rows, shards_of
-from tokenmill.execution import processes, resources
+from tokenmill.execution import compiling, processes, resources
 from tokenmill.execution.processes import make_room, process_pool, run_python
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.scheduler import resources_for_shards
@@ -105,9 +106,14 @@ def test_processes_write_the_store_of_one_thread(tmp_path, answers, rows, option
 def test_the_first_bad_row_is_named_by_its_place(tmp_path, answers):
     rows = [row | {"b": 5} if row["n"] in (200, 280) else row for row in TEXTS]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    with pytest.raises(TokenmillError, match=r"a\.jsonl, line 201: the value is not text"):
+    with pytest.raises(TokenmillError, match=r"a\.jsonl, line 201: the value of 'b' is not text"):
         tokenize(tmp_path / "a.jsonl", tmp_path / "out", column=["a", "b"])
     assert None in answers
+
+
+def test_the_way_into_a_joined_column_is_that_of_the_one_at_fault(tmp_path):
+    with pytest.raises(TokenmillError, match=r"the value of 'b' is not text .* --column 'b\.body'"):
+        tokenize([{"a": "x", "b": "y"}, {"a": "x", "b": {"body": "y"}}], tmp_path / "out", column=["a", "b"])
 
 
 def test_rows_that_lack_their_text_are_counted_over_all_processes(tmp_path, answers):
@@ -153,6 +159,46 @@ def test_a_script_on_standard_input_that_is_killed_leaves_no_process():
         finally:
             for pid in filter(is_alive, (child, fork)):
                 os.kill(pid, signal.SIGKILL)
+
+
+def test_a_socket_that_fails_beside_a_living_process_is_an_error(answers, monkeypatch):
+    def fail(*_):
+        raise OSError("No buffer space available")
+
+    monkeypatch.setattr(processes, "EXIT_SECONDS", 0)
+    with process_pool(TWO, []):
+        child = run_python(os.getpid, 1, "")
+        monkeypatch.setattr(processes, "_send", fail)
+        with pytest.raises(TokenmillError, match=r"could not be reached \(No buffer space available\)"):
+            run_python(os.getpid, 1, "")
+    assert not is_alive(child)
+
+
+def write_code_corpus(folder):
+    for name in ("json", "pickle", "linecache", "sitecustomize"):
+        (folder / f"{name}.py").write_text("import os; os._exit(7)")
+
+
+def test_no_process_imports_from_the_working_folder(tmp_path, answers, monkeypatch):
+    write_code_corpus(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", ".", *sys.path])
+    monkeypatch.chdir(tmp_path)
+    with process_pool(TWO, []):
+        assert run_python(os.getpid, 1, "") != os.getpid()
+    with compiling.start_process(gc.enable) as compiler:
+        assert compiler.wait() == 0
+    assert subprocess.run([sys.executable, "-m", "tokenmill", "--version"], capture_output=True).returncode == 0
+
+
+def test_processes_ignore_the_environment_if_the_job_does_and_find_its_tokenmill(tmp_path, monkeypatch):
+    write_code_corpus(tmp_path)
+    home = str(Path(tokenmill.__file__).parents[1])
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with monkeypatch.context() as isolated:
+        isolated.setattr(sys, "flags", SimpleNamespace(ignore_environment=1, no_user_site=1))
+        isolated.setattr(sys, "path", [folder for folder in sys.path if folder != home])
+        command = processes.python_command(processes.runs_python)
+    assert home in command and subprocess.run(command).returncode == 0
 
 
 def use_a_pool():

@@ -21,7 +21,7 @@ from typing import IO, Any, cast
 
 from tokenmill import progress
 from tokenmill.errors import TokenmillError
-from tokenmill.execution.processes import runs_python
+from tokenmill.execution.processes import python_command, runs_python
 from tokenmill.execution.resources import MIB, PROCESS_BYTES, Resources
 from tokenmill.files.local import cache_folder, exclusively
 from tokenmill.jit import cache
@@ -44,7 +44,6 @@ Answer = dict[str, Code] | str  # Code by its file's name, or why there is none.
 COMPILER_BYTES = 300 * MIB  # Of one compiling process.
 CHECKING, READY, UNFIT = "checking", "ready", "unfit"  # What such a process says of its check of Numba.
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from {0} import {1}; {1}()"
 _KILLED = (2, 9, 15)  # The signals that come from outside: SIGINT, SIGKILL and SIGTERM.
 _BYTECODE_PER_PROCESS = 6000  # About the compiling that takes as long as a process takes to start.
 _ALLOCATIONS_PER_COLLECTION = 500_000  # Compiling makes millions of objects, and little garbage.
@@ -216,7 +215,7 @@ def start_process(main: Callable[[], None]) -> Iterator["subprocess.Popen[bytes]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment |= {"NUMBA_BOUNDSCHECK": os.environ.get("NUMBA_BOUNDSCHECK") or "0", "NUMBA_OPT": "0"}
     environment["OPENBLAS_NUM_THREADS"] = "1"
-    command = [sys.executable, "-c", _START.format(main.__module__, main.__name__), *map(str, sys.path)]
+    command = python_command(main)
     pipe = subprocess.PIPE
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
     try:

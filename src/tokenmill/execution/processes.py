@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -36,8 +37,9 @@ Result = TypeVar("Result")
 LEAST_SECONDS = 0.6  # A job with less Python than this would lose more by starting processes than it gains.
 SECONDS_PER_PROCESS = 0.1
 WATCH_SECONDS = 0.2
+EXIT_SECONDS = 2.0  # For a process whose socket has failed to end by itself.
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from tokenmill.execution.processes import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from {0} import {1}; {1}()"
 _ENVIRONMENT = {  # No idle threads, and an allocator that keeps a batch's pages for the next.
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_MMAP_THRESHOLD_": str(32 * MIB),
@@ -74,6 +76,18 @@ def is_serving() -> bool:
 def runs_python() -> bool:
     """In a program that embeds Python, `sys.executable` may be that program."""
     return os.path.basename(sys.executable or "").lower().startswith("python") and not hasattr(sys, "frozen")
+
+
+def python_command(main: Callable[[], None]) -> list[str]:
+    """The command that calls `main` in a new interpreter, which imports from nowhere that this one would not.
+
+    Nor from the working folder, for which a notebook's path has ``""``. That folder may be a corpus of code by now,
+    and a new interpreter would take even `pickle` from there.
+    """
+    home, path = str(Path(__file__).parents[2]), [str(folder) for folder in sys.path if folder not in ("", ".")]
+    flags = ["-P", *["-E"] * sys.flags.ignore_environment, *["-s"] * sys.flags.no_user_site]
+    start = _START.format(main.__module__, main.__name__)
+    return [sys.executable, *flags, "-c", start, *[home] * (home not in map(os.path.normpath, path)), *path]
 
 
 @contextmanager
@@ -175,9 +189,9 @@ class ProcessPool:
             return None
         try:
             return process.ask(call)
-        except (EOFError, OSError):
+        except (EOFError, OSError) as error:
             raise TokenmillError(
-                f"{place}: the process that was converting its rows {process.describe_end()}; rerun to go on, "
+                f"{place}: the process that was converting its rows {process.describe_end(error)}; rerun to go on, "
                 "with a lower --memory if the machine ran out of memory"
             ) from None
 
@@ -206,7 +220,7 @@ class _Process:
             settings = locale.setlocale(locale.LC_TIME), sys.get_int_max_str_digits(), sys.getrecursionlimit()
             version = self.ask(partial(_attach, os.getpid(), *settings))
         except (EOFError, OSError) as error:
-            return f"it {self.describe_end()}" if self._child else str(error)
+            return f"it {self.describe_end(error)}" if self._child else str(error)
         self.is_ready = version == __version__
         return "" if self.is_ready else "tokenmill has been replaced since this process imported it"
 
@@ -217,8 +231,11 @@ class _Process:
         answer, self.is_ready = _receive(connection)(), True
         return answer
 
-    def describe_end(self) -> str:
-        status = cast("subprocess.Popen[bytes]", self._child).wait()
+    def describe_end(self, error: Exception) -> str:
+        try:
+            status = cast("subprocess.Popen[bytes]", self._child).wait(EXIT_SECONDS)
+        except subprocess.TimeoutExpired:  # The fault is on this side, such as no memory for the socket's buffers.
+            return f"could not be reached ({error})"
         return f"was ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
 
     def kill(self) -> None:
@@ -236,7 +253,7 @@ class _Process:
 def _spawn(connection: socket.socket) -> "subprocess.Popen[bytes]":
     """In a session of its own, so that Ctrl-C reaches only the job."""
     return subprocess.Popen(
-        [sys.executable, "-c", _START, *map(str, sys.path)],
+        python_command(serve),
         stdin=connection.fileno(),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
