@@ -16,9 +16,9 @@ from tokenmill.files.cache_files import read_checked, try_write_checked
 from tokenmill.files.local import cache_folder
 from tokenmill.jit.intrinsics import BLOCK, copy16, copy64, copy_bytes, load8, rarely, unsigned
 from tokenmill.jit.kernels import inline, kernel
-from tokenmill.spec.models import BYTE_TOKENS
 from tokenmill.spec.spec import Spec
-from tokenmill.spec.steps import BYTE_OF, TO_LATIN_1, ByteLevel, Metaspace, Replace, Split, flatten
+from tokenmill.spec.steps import ByteLevel, Split, flatten
+from tokenmill.spec.token_texts import UNKNOWN, list_token_texts
 from tokenmill.store.manifest import SPEC, TOKENIZER
 from tokenmill.store.reader import Documents
 from tokenmill.store.vocabulary import tokenizer_of
@@ -29,12 +29,10 @@ from tokenmill.types import Array, Bytes, Ids, Int64s
 WINDOW_TOKENS = 1 << 19  # That are decoded at once. Their text stays in the processor's cache.
 ENCODED_BYTES = 1 << 20  # Of outside text, at once.
 LENGTH_BITS = 24
-UNKNOWN = 0xFFFD  # The character that stands for an unknown token, and for a byte that is not UTF-8.
 
 _CACHE_BYTES = 8 << 20  # Of the words of outside text.
 _COPY = 16  # The bytes of one vector copy.
 _SPACE = ord(" ")
-_DROP_SPACES = ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")
 
 Filter = Callable[[Ids, Int64s, Int64s], Array]  # From ranges of ids to a mask.
 
@@ -164,7 +162,7 @@ class Texts:
         from tokenmill.tokenizer.tokenizer import get_spec
 
         spec = get_spec(load_within(self._locate_tokenizer(), self._resources)[0])
-        texts = _list_token_texts(spec, self._store.manifest.settings.vocab_size)
+        texts = list_token_texts(spec, self._store.manifest.settings.vocab_size)
         steps = flatten(spec.pre_tokenizer)
         is_exact = spec.is_byte_level and not (spec.normalizer or spec.may_drop or spec.may_skip)
         is_exact &= not (spec.model.unk_token or any(spec.model.affixes))
@@ -188,39 +186,6 @@ def _probe_spaces(spec: Spec, texts: list[bytes]) -> bytes:
     return b"".join(
         texts[number] for number in spec.in_library().encode(f"{word} {word}", add_special_tokens=False).ids
     )
-
-
-def _list_token_texts(spec: Spec, count: int) -> list[bytes]:
-    """For each id and one more, the bytes that it stands for. `▁a`, `Ġa` and WordPiece's `a` are all " a"."""
-    model, steps = spec.model, flatten(spec.normalizer, spec.pre_tokenizer)
-    (prefix, suffix), is_byte_level = model.affixes, spec.is_byte_level
-    marks = [step.replacement for step in steps if isinstance(step, Metaspace)]
-    marks += [step.content for step in steps if isinstance(step, Replace) and step.pattern == " " and step.content]
-    needs_space = bool(prefix or not model.has_pieces) and not (marks or suffix)
-    needs_space &= not is_byte_level or any(step.name in _DROP_SPACES for step in steps)
-
-    def text_of(token: str) -> bytes:
-        before = b" " * (needs_space and not (prefix and token.startswith(prefix) and token != prefix))
-        after = b" " * bool(suffix and token.endswith(suffix))
-        token = token if before else token.removeprefix(prefix)
-        token = token.removesuffix(suffix)
-        if is_byte_level and BYTE_OF.keys() >= set(token):
-            return before + token.translate(TO_LATIN_1).encode("latin-1") + after
-        return before + (token.replace(marks[0], " ") if marks else token).encode() + after
-
-    texts, ids = [chr(UNKNOWN).encode()] * (count + 1), model.ids
-    numbered = enumerate(piece for piece, _ in model.vocab) if isinstance(model.vocab, list) else None
-    for number, token in numbered or zip(ids.values(), ids, strict=True):
-        texts[number] = text_of(token)
-    for added in spec.added_tokens:
-        content = added.content.replace(marks[0], " ") if marks and not added.special else added.content
-        texts[added.id] = b" " * needs_space + content.encode()
-    for byte, token in enumerate(BYTE_TOKENS):
-        if model.byte_fallback and token in ids:
-            texts[ids[token]] = bytes([byte])
-    for number in model.unknown_ids:
-        texts[number] = b" " * needs_space + chr(UNKNOWN).encode()
-    return texts
 
 
 def _lies_at(ids: Ids, places: Int64s, wanted: tuple[int, ...]) -> Any:

@@ -17,8 +17,7 @@ from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.exports.writing import Export
 from tokenmill.progress import format_count
-from tokenmill.spec.models import BYTE_TOKENS
-from tokenmill.spec.steps import BYTE_OF
+from tokenmill.spec.token_texts import list_token_texts
 from tokenmill.store.gathering import Spans, copy_spans
 from tokenmill.store.reader import Documents, Stream
 from tokenmill.store.store import Store
@@ -81,7 +80,7 @@ class _Texts:
         self._framings = sorted(
             {_framing_of(store) for store in documents.stores}, key=lambda pair: -len(sum(pair, ()))
         )
-        spellings = self._guess_token_bytes()
+        spellings = list_token_texts(get_spec(self._tokenizer), documents.settings.vocab_size)
         self._bytes = np.frombuffer(b"".join(spellings) + b"\0", np.uint8)
         self._offsets = offsets_of(np.array(list(map(len, spellings))))
         self.inexact = 0
@@ -140,20 +139,6 @@ class _Texts:
             if not self._framings[1:] or (tuple(ids[start : inner[0]]), tuple(ids[inner[1] : stop])) == (bos, eos):
                 return inner
         return start, stop
-
-    def _guess_token_bytes(self) -> list[bytes]:
-        """As in a byte-level vocabulary, or else as in SentencePiece's."""
-        spec, spellings = get_spec(self._tokenizer), [b""] * self._documents.settings.vocab_size
-        is_byte_level = "Ġ" in spec.ids and "▁" not in spec.model.ids
-        for token, number in spec.ids.items():
-            if is_byte_level and BYTE_OF.keys() >= set(token):
-                spellings[number] = bytes(map(BYTE_OF.__getitem__, token))
-            else:
-                spellings[number] = token.replace("▁", " ").encode()
-        for byte, token in enumerate(BYTE_TOKENS):
-            if token in spec.ids:
-                spellings[spec.ids[token]] = bytes([byte])
-        return spellings
 
 
 def _framing_of(store: Store) -> tuple[tuple[int, ...], tuple[int, ...]]:
