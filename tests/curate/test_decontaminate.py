@@ -13,6 +13,7 @@ from support.cluster import running_cluster
 from support.command import run, summary_of
 from support.kinds import GAPS, KINDS, random_text, store_of, tokenizer_of_kind
 from support.real import BERT_UNCASED, GPT2, T5, hub_file, mistral_model
+from support.stores import make_store
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -327,3 +328,9 @@ def test_items_that_come_in_fragments_and_from_several_sources(tmp_path):
 def test_refusals(tmp_path, options, message):
     with pytest.raises(TokenmillError, match=message):
         tokenmill.decontaminate(store_of(tmp_path, ["a"]), **options)
+
+
+def test_items_that_are_tokens_are_refused(tmp_path):
+    tokens = make_store(tmp_path, [[1, 2, 3]])
+    with pytest.raises(TokenmillError, match="must be text, not a Tokens"):
+        tokenmill.decontaminate(tokens, against=tokens)

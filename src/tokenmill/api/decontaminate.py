@@ -6,6 +6,7 @@ from tokenmill import progress
 from tokenmill.api.curate import curate
 from tokenmill.corpus.corpus import Reading, as_corpus
 from tokenmill.curate.decontaminate import remove_contaminated
+from tokenmill.dataset.tokens import Tokens
 from tokenmill.errors import UsageError, require_integer
 from tokenmill.execution.resources import RunOptions
 
@@ -35,6 +36,8 @@ def decontaminate(
     ngram, options = require_integer("--ngram", ngram, maximum=MAX_NGRAM), RunOptions.of(threads, memory, cluster)
     if reading.get("keep"):
         raise UsageError("no column of the evaluation items is stored, so leave out --keep")
+    if isinstance(against, Tokens):
+        raise UsageError("the evaluation items must be text, not a Tokens; give their corpus, or export them as jsonl")
     with progress.quietly(quiet):
         corpus = as_corpus(against, **reading)
         return curate(source, lambda sources: remove_contaminated(list(sources.values()), corpus, ngram, options))
