@@ -77,6 +77,18 @@ def test_texts_that_a_tokenizer_makes_equal_are_not_exact_duplicates(tmp_path):
     assert pairs(tokenmill.dedup(tokens)) == [(2, "exact", 0)]
 
 
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_unknown_tokens_make_no_texts_similar(tmp_path, is_copy):
+    words = [f"w{at}" for at in range(1000)]
+    lossy = tokenizers.Tokenizer(tokenizers.models.WordLevel({at: i for i, at in enumerate([*words, "?"])}, "?"))
+    lossy.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    whole, header = " ".join(words), " ".join(words[:80])
+    texts = [f"{whole} 甲", f"{whole} 乙", "😀", "😁", "😀", f"{header}{' 甲' * 40}", f"{header}{' 乙' * 40}"]
+    tokens = tokenmill.tokenize(texts, lossy, tmp_path / "a", eos=False)
+    tokens = tokens.save(tmp_path / "b", copy=True) if is_copy else tokens
+    assert rows_of(tokenmill.dedup(tokens, near=0.8)) == [(1, "near", 0, 996 / 998), (4, "exact", 2, 1.0)]
+
+
 def test_the_command(tmp_path):
     for name, texts in {"books": TEXTS[:9], "web": TEXTS}.items():
         write_jsonl(tmp_path / f"{name}\x1b[2J.jsonl", texts)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.curate.content import Content
+from tokenmill.curate.content import Content, find_unknown_ids, make_unique
 from tokenmill.curate.scan import ID_BYTES, IdBatch, cut_batches
 from tokenmill.curate.shingles import PAD, SHINGLE, count_bitmap_words, count_slots, index_shingles
 from tokenmill.curate.spill import WORD, ScratchSpace, write_at
@@ -60,7 +60,12 @@ def fit_scan(documents: Documents, options: RunOptions) -> RunOptions:
 def copy_candidates(
     documents: Documents, content: Content, is_member: Bytes, is_near: bool, resources: Resources
 ) -> Candidates:
-    """All is checked against the stores' checksums as it is read."""
+    """All is checked against the stores' checksums as it is read.
+
+    An unknown token may stand for any text, so it makes no documents similar. Signatures count it as any other id,
+    which can only make more candidates.
+    """
+    unknown_ids = find_unknown_ids(documents) if is_near else []
     longest, first = SHINGLE, 0
     for lengths in documents.lengths(RUN):
         longest = max(longest, int((lengths * is_member[first : first + RUN]).max()))
@@ -71,6 +76,8 @@ def copy_candidates(
         if len(chosen := np.flatnonzero(is_member[batch.first : batch.first + len(batch)])):
             ids, starts, stops = _read_some(batch, chosen)
             content.strip(documents, chosen + batch.first, ids, starts, stops)
+            for unknown in unknown_ids:
+                make_unique(ids, unknown, batch.start)
             lengths = np.maximum(stops - starts, SHINGLE)
             size, most = int(lengths.sum()), int(lengths.max())
             table, bitmap = (np.empty(count * is_near, np.int64) for count in (count_slots(most), most // 16 + 1))

@@ -14,6 +14,7 @@ from tokenmill.store.reader import Documents
 from tokenmill.store.store import Store
 from tokenmill.store.view import numbers_at
 from tokenmill.store.vocabulary import tokenizer_of
+from tokenmill.tokenizer.tokenizer import get_spec
 from tokenmill.types import Ids, Int64s
 
 PROBES = (
@@ -23,6 +24,7 @@ PROBES = (
     "user thought",
     "user call tool assistant",
 )
+FIRST_UNIQUE = 2**31  # No vocabulary has the ids from here up to `PAD`.
 
 
 class Boilerplate(NamedTuple):
@@ -77,6 +79,19 @@ class Content:
             own = starts[kinds == kind], stops[kinds == kind]
             self._kinds[kind].strip(ids, *own)
             starts[kinds == kind], stops[kinds == kind] = own
+
+
+def find_unknown_ids(documents: Documents) -> list[int]:
+    """The unknown token's id, unless the stores counted none. Copies and imports have no such count."""
+    if all(store.manifest.statistics.get("unknown") == 0 for store in documents.stores):
+        return []
+    return get_spec(tokenizer_of(documents.stores[0])).model.unknown_ids
+
+
+def make_unique(ids: Ids, wanted: int, position: int) -> None:
+    """Gives each `wanted` id a value from its own position, so that no shingle with it equals another."""
+    places = np.flatnonzero(ids == wanted)
+    ids[places] = FIRST_UNIQUE + (position + places) % (PAD - FIRST_UNIQUE)
 
 
 def _find_template_runs(store: Store) -> tuple[tuple[int, ...], ...]:
