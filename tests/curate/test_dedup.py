@@ -9,7 +9,7 @@ from support.duplicates import check_against_brute_force, edit, planted, rows_of
 from support.stores import PartLimits, make_store
 
 import tokenmill
-from tokenmill.curate import verify
+from tokenmill.curate import buckets, duplicates, verify
 from tokenmill.curate.signatures import choose_bands
 from tokenmill.curate.spill import Spill
 from tokenmill.errors import TokenmillError, UsageError
@@ -197,3 +197,35 @@ def test_a_spill_gives_every_row_once_in_small_partitions(spread):
     assert sorted(np.concatenate(found).tolist()) == sorted(rows.tolist())
     assert all(one[:, 0].max() < other[:, 0].min() for one, other in pairwise(found))
     assert max(map(len, found)) <= 1024 or spread < 1 << 63
+
+
+@pytest.mark.kernels
+def test_large_buckets_are_never_read_whole(tmp_path, monkeypatch):
+    """Three pages have more copies than a task has rows, and hashes that lie side by side, among those of others."""
+    rng, page = random.Random(0), list(range(1, 41))
+    kinds = [rng.choice([0, 0, 1, 2, 3, 4 + at]) for at in range(12_000)]
+    documents = [[*page, 50 + at] if kind == 3 else [kind + 1] for at, kind in enumerate(kinds)]
+    hashes = [(4 + at) << 40 if kind == 3 else kind for at, kind in enumerate(kinds)]
+    tokens = make_store(tmp_path, documents, hashes=hashes)
+    wanted = rows_of(tokenmill.dedup(tokens, near=0.9))
+    assert len(wanted) == sum(kind <= 3 for kind in kinds) - 4
+    sizes, sort = [], buckets._sort_by_bucket
+    monkeypatch.setattr(buckets, "_sort_by_bucket", lambda rows: sizes.append(len(rows)) or sort(rows))
+    assert rows_of(tokenmill.dedup(tokens, near=0.9, memory=TINY)) == wanted
+    assert max(sizes) <= 1024
+
+
+def test_a_few_duplicates_far_apart_make_small_tasks(tmp_path, monkeypatch):
+    tokens = make_store(tmp_path, [[1 + at * (at % 700 > 0)] for at in range(5000)])
+    sizes, decide = [], verify._decide
+    monkeypatch.setattr(verify, "_decide", lambda task, *rest: sizes.append(len(task.tried)) or decide(task, *rest))
+    assert [row[0] for row in rows_of(tokenmill.dedup(tokens, memory=TINY))] == list(range(700, 5000, 700))
+    assert max(sizes) <= 256
+
+
+def test_too_many_documents_for_the_budget_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(duplicates, "DOCUMENT_BYTES", 100 << 20)
+    tokens = make_store(tmp_path, [[1], [1], [2]])
+    with pytest.raises(TokenmillError, match=r"deduplicating 3 documents needs more .* give --memory 615M"):
+        tokenmill.dedup(tokens, memory="400M")
+    assert len(tokenmill.dedup(tokens, memory="615M")) == 2

@@ -1,11 +1,12 @@
 """Documents that share a key make a bucket. Only those in one bucket are ever compared."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.curate.spill import WORD, Partition, ScratchSpace, Spill, rows_for_task
+from tokenmill.curate.spill import MAX_TASKS, WORD, Partition, ScratchSpace, Spill, rows_for_task, write_at
 from tokenmill.execution.resources import Resources
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.intrinsics import prefetch, unsigned
@@ -40,6 +41,13 @@ def find_buckets(keys: Spill, status: Bytes, resources: Resources) -> Buckets:
     step = max(rows_for_task(resources) // 2, 1)
 
     def group(partition: Partition) -> None:
+        if partition.rows > MAX_TASKS * rows_for_task(resources):
+            documents, others = _split_off_bucket(partition, len(status), replace(resources, threads=1))
+            _link_on_disk(documents, buckets, status, step)
+            phase.advance(len(documents))
+            for rest in others.partitions(is_divisible=False):
+                group(rest)
+            return
         members = _sort_by_bucket(partition.read())
         address = buckets.members.append(members & (1 << DOCUMENT_BITS) - 1)
         for first in range(0, len(members), step):
@@ -51,6 +59,35 @@ def find_buckets(keys: Spill, status: Bytes, resources: Resources) -> Buckets:
     with progress.phase("finding candidates", len(keys), "keys") as phase:
         list(ordered_map(group, keys.partitions(), resources.threads))
     return buckets
+
+
+def _split_off_bucket(partition: Partition, count: int, resources: Resources) -> tuple[Spill, Spill]:
+    """For a partition that memory cannot hold: the documents of a frequent key, out of `count`, and the other rows."""
+    pieces = list(partition.pieces(rows_for_task(resources)))
+    keys, sizes = np.unique(pieces[len(pieces) // 2].read()[:, 0], return_counts=True)
+    documents = Spill(1, 0, count, partition.rows, resources)
+    others = Spill(2, partition.low, partition.high, partition.rows, resources)
+    for rows in map(Partition.read, pieces):
+        is_equal = rows[:, 0] == keys[sizes.argmax()]
+        documents.add(rows[is_equal, 1:])
+        others.add(rows[~is_equal])
+    return documents, others
+
+
+def _link_on_disk(documents: Spill, buckets: Buckets, status: Bytes, step: int) -> None:
+    """As `_link`, for one bucket whose members come `step` at a time."""
+    address, rank, leader = buckets.members.allocate(len(documents) * WORD), 0, 0
+    for partition in documents.partitions() if len(documents) > 1 else ():
+        for members in np.split(np.sort(partition.read().ravel()), range(step, partition.rows, step)):
+            write_at(address + rank * WORD, members)
+            leader = leader if rank else members.item(0)
+            later = np.flatnonzero(members != leader)
+            links = np.empty((len(later), LINK_WIDTH), np.int64)
+            links[:, DOCUMENT], links[:, RANK] = members[later], rank + later
+            links[:, LEADER], links[:, ADDRESS] = leader, address
+            buckets.is_member[members], status[members[later]] = 1, OPEN
+            buckets.links.add(links)
+            rank += len(members)
 
 
 def _sort_by_bucket(rows: Int64s) -> Int64s:

@@ -35,7 +35,7 @@ from tokenmill.curate.spill import (
 )
 from tokenmill.curate.verify import MATCH, MAX_COMPARED, verify
 from tokenmill.execution.compiling import expecting, prepare
-from tokenmill.execution.resources import RunOptions
+from tokenmill.execution.resources import TOKENIZER_BYTES, RunOptions
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.kernels import kernel
 from tokenmill.store.gathering import Gatherer
@@ -46,17 +46,20 @@ from tokenmill.types import Array, Bytes, Int64s
 
 MAX_KEY = 2**63 - 1
 MATCH_BYTES = MATCH.itemsize
+DOCUMENT_BYTES = 2  # In memory for each: its status, and whether it is in a bucket.
 
 
 def remove_duplicates(sources: Mapping[str | None, Documents], near: float | None, options: RunOptions) -> list[View]:
     """A view of each source. A document goes for one of its own source, or of an earlier one."""
     members = list(sources.values())
     documents = _join(members)
+    reserved = TOKENIZER_BYTES + DOCUMENT_BYTES * documents.documents
+    what = f"deduplicating {progress.format_count(documents.documents, 'document')}"
+    options = replace(options, resources=options.resources.reserve(reserved, what))
     with expecting(options.resources):
         steps = hash_documents, find_buckets, copy_candidates, verify
         prepare(remove_duplicates, Spill, Content, Gatherer, steps, near and (sign, hash_bands))
     content, status = Content(documents), scratch_array(documents.documents, np.uint8)
-    options = replace(options, resources=options.resources.try_reserve(2 * len(status)))
 
     def compare(keys: Spill, threshold: float, bands: int) -> tuple[ScratchSpace, int]:
         buckets = find_buckets(keys, status, options.resources)

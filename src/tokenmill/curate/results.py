@@ -67,13 +67,16 @@ def _find_largest_groups(rows: Rows) -> list[tuple[int, int, int]]:
     """The size, source and match of those with the most removals."""
     runs = range(0, len(rows), RUN)
     highest = max(int(rows[first : first + RUN]["match"].max()) for first in runs)
-    groups = Spill(1, 0, highest + 1 << SOURCE_BITS, len(rows), Resources(1, MIN_MEMORY))
+    groups = Spill(2, 0, highest + 1 << SOURCE_BITS, len(rows), Resources(1, MIN_MEMORY))
     for first in runs:
         some = rows[first : first + RUN]
-        groups.add((some["match"] << SOURCE_BITS | some["match_source"])[:, None])
+        keys = some["match"] << SOURCE_BITS | some["match_source"]
+        groups.add(np.column_stack(np.unique(keys, return_counts=True)))  # So a group has one row for each run.
     largest: list[tuple[int, int]] = []
     for partition in groups.partitions():
-        keys, sizes = np.unique(partition.read(), return_counts=True)
+        counted = partition.read()
+        keys, numbers = np.unique(counted[:, 0], return_inverse=True)
+        sizes = np.bincount(numbers, counted[:, 1]).astype(np.int64)
         top = (-sizes).argsort(kind="stable")[:SHOWN]
         largest = sorted([*largest, *zip((-sizes[top]).tolist(), keys[top].tolist(), strict=True)])[:SHOWN]
     return [(-size, key % (1 << SOURCE_BITS), key >> SOURCE_BITS) for size, key in largest]

@@ -27,6 +27,7 @@ POSITION_BITS = 44  # An address is a file descriptor, and below it a position i
 MAX_FILES = 16  # Of one `ScratchSpace`. Writes to one file take turns.
 MIN_PARTITION_BITS, MAX_PARTITION_BITS = 8, 12  # Enough tasks for many cores; pieces that are worth a read.
 MIN_TASK_ROWS = 64
+MAX_TASKS = 4  # A partition has more rows than so many tasks only if most share a few keys.
 FAILED = -1  # What a kernel gives when it cannot read.
 HELD_BYTES = 1 << 19
 MAX_READ = 1 << 30  # macOS refuses 2 GiB.
@@ -50,11 +51,15 @@ class ScratchSpace:
 
     def append(self, values: Array) -> int:
         """Gives their address."""
+        write_at(address := self.allocate(values.nbytes), values)
+        return address
+
+    def allocate(self, size: int) -> int:
+        """Gives the address of so many bytes."""
         with self._lock:
             self._turn = (self._turn + 1) % len(self._ends)
             address = self._ends[self._turn]
-            self._ends[self._turn] += values.nbytes
-        write_at(address, values)
+            self._ends[self._turn] += size
         return address
 
 
@@ -160,6 +165,15 @@ class Partition(NamedTuple):
         places = np.empty(2, np.int64)
         return rows[: require_read(_gather(self.runs, *self.bounds, self.width, places, rows.reshape(-1)))]
 
+    def pieces(self, limit: int) -> Iterator["Partition"]:
+        """Its rows by groups of runs, each of which ends once it has `limit`."""
+        places, first, rows = np.empty(2, np.int64), 0, 0
+        for stop in range(1, len(self.runs) + 1):
+            rows += require_read(_gather(self.runs[stop - 1 : stop], *self.bounds, self.width, places, places[:0]))
+            if rows >= limit or (rows and stop == len(self.runs)):
+                yield self._replace(runs=self.runs[first:stop], rows=rows)
+                first, rows = stop, 0
+
 
 class Spill:
     """Takes rows on any threads. The first number of a row is its key, from `low` up to `high`.
@@ -204,7 +218,7 @@ class Spill:
             whole = Partition(
                 self._space, runs, (first, stop), low, high, self._width, int(self._counts[first:stop].sum())
             )
-            if whole.rows > 4 * self._limit and high - low > 1 and is_divisible:
+            if whole.rows > MAX_TASKS * self._limit and high - low > 1 and is_divisible:
                 part = self._divide(whole)
                 yield from part.partitions(8 * int(part._counts.max()) < 7 * len(part))  # Equal keys never part.
             elif whole.rows:
@@ -213,13 +227,7 @@ class Spill:
     def _divide(self, whole: Partition) -> "Spill":
         """With few files, since the partitions of many such may be waiting."""
         part = Spill(self._width, whole.low, whole.high, whole.rows, replace(self._resources, threads=2))
-        places, shares, first, rows = np.empty(2, np.int64), [], 0, 0
-        for stop in range(1, len(whole.runs) + 1):
-            rows += require_read(_gather(whole.runs[stop - 1 : stop], *whole.bounds, self._width, places, places[:0]))
-            if rows >= self._limit or stop == len(whole.runs):
-                shares.append(whole._replace(runs=whole.runs[first:stop], rows=rows))
-                first, rows = stop, 0
-        list(ordered_map(lambda share: part.add(share.read()), shares, self._resources.threads))
+        list(ordered_map(lambda piece: part.add(piece.read()), whole.pieces(self._limit), self._resources.threads))
         return part
 
 

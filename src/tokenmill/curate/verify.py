@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenmill import progress
-from tokenmill.curate.buckets import ADDRESS, EXACT, LEADER, LINK_WIDTH, NEAR, OPEN, RANK, STAYS, Buckets
+from tokenmill.curate.buckets import ADDRESS, DOCUMENT, EXACT, LEADER, LINK_WIDTH, NEAR, OPEN, RANK, STAYS, Buckets
 from tokenmill.curate.candidates import PLACE_BYTES, SIZE_BITS, Candidates, fit_threads
 from tokenmill.curate.scan import ID_BYTES
 from tokenmill.curate.shingles import bound_differences, count_bitmap_words, count_common, count_slots, index_shingles
@@ -26,6 +26,7 @@ from tokenmill.curate.spill import (
     fetch_some,
     read_at,
     require_read,
+    rows_for_task,
     write_at,
 )
 from tokenmill.execution.resources import Resources
@@ -88,19 +89,31 @@ def verify(
             own, other, table, seen, np.empty(AHEAD_BYTES, np.uint8), *(np.zeros(n, np.int64) for n in sizes)
         )
 
+    def run(task: Task, scratch: Scratch) -> None:
+        turns.repeat(lambda: require_read(_decide(task, status, candidates.places.start, threshold, scratch)))
+        matches = np.empty(len(task.matches), MATCH)
+        matches["match"], matches["similarity"] = task.matches, task.similarities
+        write_at(found.start + task.first * MATCH.itemsize, matches)
+
     def decide(partition: Partition) -> int:
         with turns, pool.borrow() as scratch:
-            task, scratch.state[CROWDED] = _plan(partition.read(), candidates), 0
-            turns.repeat(lambda: require_read(_decide(task, status, candidates.places.start, threshold, scratch)))
-            matches = np.empty(len(task.matches), MATCH)
-            matches["match"], matches["similarity"] = task.matches, task.similarities
-            write_at(found.start + task.first * MATCH.itemsize, matches)
+            scratch.state[CROWDED] = 0
+            for links in _cut_ranges(partition.read(), rows_for_task(resources)):
+                run(_plan(links, candidates), scratch)
             phase.advance(partition.rows)
             return scratch.state.item(CROWDED)
 
     pool, threads = ScratchPool(make_scratch), fit_threads(resources, longest, threshold > 0).threads
     with progress.phase("comparing", len(buckets.links), "candidates") as phase:
         return found, sum(ordered_map(decide, buckets.links.partitions(), threads))
+
+
+def _cut_ranges(links: Int64s, size: int) -> list[Int64s]:
+    """By ascending ranges of at most `size` documents, since a task takes memory even for those without links."""
+    if np.ptp(links[:, DOCUMENT]) < size:
+        return [links]
+    links = links[links[:, DOCUMENT].argsort()]
+    return np.split(links, np.flatnonzero(np.diff(links[:, DOCUMENT] // size)) + 1)
 
 
 def _plan(links: Int64s, candidates: Candidates) -> Task:
