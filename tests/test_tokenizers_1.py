@@ -13,7 +13,7 @@ from support.real import BERT_UNCASED, T5, hub_file
 from support.retraining import link_tokenizers_1
 from support.text import messy_documents, stdlib_documents
 
-from tokenmill.pretokenize.unicode_version import describe_difference
+from tokenmill.pretokenize.unicode_names import describe_difference
 from tokenmill.spec import library
 from tokenmill.spec.defaults import fill_defaults
 from tokenmill.spec.models import BYTE_TOKENS, Bpe, Unigram, WordPiece, number_tokens

@@ -114,7 +114,7 @@ class DeadlyShard:
     at: int
 
     def __getattr__(self, name):
-        if name in ("name", "size", "portable", "remote", "pinned", "window_bytes", "page_bytes", "library_bytes"):
+        if name in ("name", "size", "portable", "remote", "pinned") or name.endswith("_bytes"):
             return getattr(self.shard, name)
         raise AttributeError(name)
 

@@ -20,7 +20,8 @@ from tokenmill.files.folders import LocalFolder, Location, file_at
 from tokenmill.files.local import cache_folder, remove_partial_files
 from tokenmill.files.remote import shown
 from tokenmill.pretokenize.pipeline import Pipeline, never_splits
-from tokenmill.pretokenize.unicode_version import describe_difference, name_tables
+from tokenmill.pretokenize.unicode_names import describe_difference
+from tokenmill.pretokenize.unicode_version import name_tables
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Regex, Split, flatten
 from tokenmill.text.hashing import hash_strings

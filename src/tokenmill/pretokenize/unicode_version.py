@@ -11,11 +11,10 @@ import xxhash
 
 from tokenmill.errors import TokenmillError
 from tokenmill.pretokenize import unicode
+from tokenmill.pretokenize.unicode_names import UNRECORDED, describe_difference
 from tokenmill.spec import library
 from tokenmill.spec.spec import Spec
 from tokenmill.spec.steps import Other, Step, flatten
-
-_UNRECORDED = "0.x"  # Releases that recorded no name ran only beside 0.x.
 
 
 def name_tables(spec: Spec) -> str | None:
@@ -39,18 +38,8 @@ def _list_tables(step: Step) -> list[object]:
     return [unicode.mapping_digests()[unicode.MAPPINGS.index(name)] for name in names]
 
 
-def describe_difference(*names: str | None) -> str | None:
-    """None if the names, all of one pipeline, may stand for the same tables."""
-    known = [name or _UNRECORDED for name in names]
-    fullest = max(known, key=len, default="")
-    if other := next((name for name in known if not fullest.startswith(name)), None):
-        first, second = sorted((fullest, other), key=known.index)
-        return f"different Unicode tables (tokenizers {first} and {second}), which treat some rare characters otherwise"
-    return None
-
-
 def advise_install(recorded: str | None) -> str:
-    major = int((recorded or _UNRECORDED).partition(".")[0])
+    major = int((recorded or UNRECORDED).partition(".")[0])
     if library.VERSION.startswith(f"{major}."):
         return f"install the version of tokenizers that was used then, in place of {library.VERSION}"
     return f"run: pip install 'tokenizers{f'=={major}.*' if major else '<1'}'"

@@ -16,7 +16,7 @@ from tokenmill.execution.executor import execute, executor_for
 from tokenmill.execution.resources import RunOptions
 from tokenmill.execution.scheduler import resources_for_shards
 from tokenmill.files.folders import Folder, LocalFolder
-from tokenmill.pretokenize.unicode_version import describe_difference
+from tokenmill.pretokenize.unicode_names import describe_difference
 from tokenmill.spec.spec import Spec
 from tokenmill.store import reuse
 from tokenmill.store.job import StoreJob, encoder_for

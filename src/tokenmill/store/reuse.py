@@ -10,7 +10,8 @@ from typing import NamedTuple
 from tokenmill.corpus.files import File
 from tokenmill.errors import TokenmillError
 from tokenmill.files.folders import Folder
-from tokenmill.pretokenize.unicode_version import advise_install, describe_difference
+from tokenmill.pretokenize.unicode_names import describe_difference
+from tokenmill.pretokenize.unicode_version import advise_install
 from tokenmill.store.inputs import UNLISTED, Input, resolve
 from tokenmill.store.manifest import MANIFEST, READER_RULES, SPEC, StoreSettings
 from tokenmill.store.sources import Sources

@@ -9,7 +9,7 @@ import orjson
 from tokenmill import progress
 from tokenmill.errors import UsageError
 from tokenmill.files.folders import folder_at
-from tokenmill.pretokenize.unicode_version import describe_difference
+from tokenmill.pretokenize.unicode_names import describe_difference
 from tokenmill.store.manifest import SPEC, is_plain_name
 from tokenmill.store.store import Store
 
