@@ -217,7 +217,8 @@ def start_process(main: Callable[[], None]) -> Iterator["subprocess.Popen[bytes]
     environment["OPENBLAS_NUM_THREADS"] = "1"
     command = python_command(main)
     pipe = subprocess.PIPE
-    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
+    with delaying_forks():  # A fork would keep open a pipe whose end `Popen` waits for.
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
     try:
         yield process
     finally:

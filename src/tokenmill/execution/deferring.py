@@ -1,7 +1,7 @@
 """Puts off building a thing until its kernels are compiled, for callers that have a slower way and must not wait.
 
 A program that makes a few calls compiles nothing. One that makes many starts a process, which compiles into the cache
-and ends with the program at the latest. Nothing is shared with it but the cache, so a fork need not wait for it.
+and ends with the program at the latest. Nothing is shared with it but the cache, so a fork waits only for its start.
 """
 
 import atexit

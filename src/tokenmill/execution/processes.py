@@ -29,6 +29,7 @@ from tokenmill import progress
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.threads import Pool
+from tokenmill.jit.forks import delaying_forks
 from tokenmill.text.batch import Shard
 from tokenmill.version import __version__
 
@@ -212,11 +213,12 @@ class _Process:
     def start(self, starter: Pool) -> str:
         """Gives the reason if it cannot."""
         try:
-            self._socket, theirs = socket.socketpair()
-            self._socket.settimeout(None)
-            theirs.settimeout(None)
-            with theirs:
-                self._child = starter.submit(partial(_spawn, theirs)).result()
+            with delaying_forks():  # A fork would keep their end open, and a pipe whose end `Popen` waits for.
+                self._socket, theirs = socket.socketpair()
+                self._socket.settimeout(None)
+                theirs.settimeout(None)
+                with theirs:
+                    self._child = starter.submit(partial(_spawn, theirs)).result()
             settings = locale.setlocale(locale.LC_TIME), sys.get_int_max_str_digits(), sys.getrecursionlimit()
             version = self.ask(partial(_attach, os.getpid(), *settings))
         except (EOFError, OSError) as error:

@@ -4,7 +4,6 @@ A word cache calls the model that way. Each is compiled once, on its own, whiche
 """
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -27,9 +26,9 @@ class Call:
     def __call__(self) -> Any:
         return self._kernel(*self._arguments)
 
-    @cached_property
+    @property  # In Python 3.11 a `cached_property` takes a lock, which a fork could leave held.
     def frame(self) -> Int64s:
-        """For `run_call`: the kernel's address, its results and its arguments. NO_CALL under plain Numba."""
+        """A new one for `run_call`: the kernel's address, results and arguments. NO_CALL under plain Numba."""
         words: list[float] = []
         signature, code = self._kernel.code_for(flatten(self._arguments, words))
         if code is None:

@@ -1,4 +1,4 @@
-"""Makes `os.fork` wait for work that holds locks, which the child could never release.
+"""Makes `os.fork` wait for work that holds locks or starts processes: the child would keep those locks and pipes.
 
 tokenmill never forks, but its hosts do: a `DataLoader`, or `datasets.map`.
 """
