@@ -12,6 +12,7 @@ import pytest
 from tokenmill.execution.reservations import current_reservation
 from tokenmill.execution.resources import MIB, Resources
 from tokenmill.execution.scheduler import REQUESTS, HeavyTask, run_shards
+from tokenmill.execution.threads import ordered_map
 
 
 @dataclass
@@ -85,6 +86,24 @@ def test_the_error_is_the_first_in_the_corpus(seed):
     with pytest.raises(KeyError) as caught:
         run(layout, threads, hook, nbytes, **kind)
     assert caught.value.args == (min(faults),)
+
+
+@pytest.mark.parametrize("stage", ["read", "run", "take"])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_error_that_is_false_is_raised_too(stage, threads):
+    class NoProblemsError(Exception):
+        def __len__(self):
+            return 0
+
+    def hook(now, place):
+        if (now, place) == (stage, (0, 0, 1)):
+            raise NoProblemsError
+
+    with pytest.raises(NoProblemsError):
+        run([[3]], threads, hook, pinned=True)
+    work = Work(0, [3], hook)
+    with pytest.raises(NoProblemsError):
+        list(map(work.take, ordered_map(HeavyTask.__call__, work.tasks(0, 3), threads)))
 
 
 @pytest.mark.parametrize(

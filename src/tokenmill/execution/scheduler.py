@@ -207,7 +207,7 @@ class _Scheduler:
                     thread.result()
             finally:
                 self._stop()
-        if self._error:
+        if self._error is not None:
             raise self._error
 
     def _work(self, *, is_caller: bool) -> None:
@@ -329,7 +329,7 @@ class _Scheduler:
             self._reading -= 1
             if piece.shard.dropped:
                 return
-            if task or slot.error:
+            if task or slot.error is not None:  # An exception with a length may be false.
                 piece.slots.append(slot)
             if task:
                 self._ready.append((piece, slot, task))
@@ -409,7 +409,7 @@ class _Scheduler:
                 self._large = None if self._large is piece else self._large
                 self._turn.notify_all()
             return
-        if error := piece.slots[0].error:
+        if (error := piece.slots[0].error) is not None:
             if isinstance(error, TextError):
                 raise TokenmillError(f"{shard.source.name}: {error}") from error
             raise error

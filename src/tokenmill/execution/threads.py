@@ -69,6 +69,13 @@ def _run(future: Future[Result], call: Callable[[], Result]) -> Future[Result]:
     return future
 
 
+def _get_result(future: Future[Result]) -> Result:
+    """`Future.result` would give None for an exception that is false, as one with a length may be."""
+    if (error := future.exception()) is not None:
+        raise error
+    return future.result()
+
+
 def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Generator[Result]:
     """`map` on several threads, with few items in flight. Results and errors come in the order of the items.
 
@@ -88,7 +95,7 @@ def ordered_map(work: Callable[[Item], Result], items: Iterable[Item], threads: 
     def finish(allowed: int) -> Iterator[Result]:
         while tasks and (tasks[0][0].done() or len(tasks) > allowed):
             if tasks[0][0].done() or not take_over():
-                yield tasks.popleft()[0].result()
+                yield _get_result(tasks.popleft()[0])
 
     try:
         for call in _calls(work, items):
@@ -107,7 +114,7 @@ def _calls(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Ca
     except Exception as error:  # Waits its turn, so that the first error is the same for any number of threads.
         failed: Future[Result] = Future()
         failed.set_exception(error)
-        yield failed.result
+        yield partial(_get_result, failed)
 
 
 class ScratchPool(Generic[Item]):
