@@ -1,19 +1,21 @@
 """Fill-in-the-middle through a mix, a saved mix and every format."""
 
+import json
 from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from support.chat import CHATML, exchange
 from support.exports import run
 from support.stores import EOS, sample_documents, small_tokenizer
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import tokenmill
 from tokenmill.api.commands import show
 from tokenmill.dataset.blocks import render
-from tokenmill.errors import UsageError
+from tokenmill.errors import TokenmillError, UsageError
 
 SIZE = 96
 
@@ -46,6 +48,16 @@ def test_each_epoch_has_other_examples_and_saving_keeps_them(data, folder):
     np.testing.assert_equal(loaded.__getitems__(range(40)), items)
     last = max(at for at in range(40) if data.origin(at)["source"] == "code")
     assert data.show(last).partition("\n")[2] == render(show(str(folder / "mix"), block=last))
+
+
+def test_a_mix_is_saved_whose_family_of_markers_are_ordinary_tokens(tmp_path):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    trainer = trainers.BpeTrainer(special_tokens=["</s>"], show_progress=False)
+    tokenizer.train_from_iterator(["a b <PRE> <SUF> <MID> <EOT>"], trainer)
+    tokens = tokenmill.tokenize(["a b a"] * 40, tokenizer, tmp_path / "tokens", eos="</s>")
+    data = tokenmill.mix({"code": tokens.blocks(SIZE, fim=1)})
+    np.testing.assert_equal(list(data.save(tmp_path / "mix")), list(data))
 
 
 @pytest.mark.parametrize("packing", ["concat", "best-fit"])
@@ -105,3 +117,11 @@ def test_a_trainer_that_cannot_mask_padding_gets_no_block_for_each_document(toke
 def test_a_reader_that_would_split_examples_is_refused(data, tmp_path):
     with pytest.raises(UsageError, match="would split the examples"):
         run(data, tmp_path, "nanogpt")
+
+
+def test_no_eos_is_put_between_padded_blocks(tokens, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text(json.dumps(exchange("Hello", "Hi")))
+    chat = tokenmill.tokenize(rows, tokens.summary["tokenizer"], tmp_path / "chat", chat=True, chat_template=CHATML)
+    data = tokenmill.mix({"code": tokens.blocks(SIZE, fim=1, boundaries=True), "chat": chat.blocks(SIZE)})
+    with pytest.raises(TokenmillError, match=r"takes each EOS for the end of a document.* or use --to arrow"):
+        run(data, tmp_path / "out", "olmo")

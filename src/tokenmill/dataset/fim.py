@@ -65,9 +65,10 @@ class _Vocabulary:
                 raise UsageError(f"fim_tokens has {name!r}, which the tokenizer of {store.folder} lacks; {specials}")
         self.markers = [ids[name] for name in self.names]
         added = {token.id for token in spec.added_tokens}
+        is_family = tuple(self.names) in FAMILIES  # Whether it was found or, as by a saved mix, named.
         for name, number in zip(self.names[:3], self.markers, strict=False):
             # Every span that has it would pass for an example, and stay as it is.
-            if given and number not in added and number in tokenizer.encode(tokenizer.decode([number])):
+            if not is_family and number not in added and number in tokenizer.encode(tokenizer.decode([number])):
                 raise UsageError(f"fim_tokens has {name!r}, which is a token of ordinary text; name special tokens")
         self.bos, self.eos = tokenizer.bos_id, tokenizer.eos_id
         self.cutter = Cutter(spec, store.manifest.settings.vocab_size, self.markers)

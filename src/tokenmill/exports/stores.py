@@ -96,7 +96,9 @@ def export_tokens(
             content, whole = _choose_content(data, to, target, resources)
             splits = {TRAIN: _Split(content, _describe(data, content))}
             phases = {} if form.keeps_order else _split_phases(data, content, target, resources)
-        eos = choose_eos(whole, stores[0], to, has_masks, resources) if form.splits_at_eos else None
+        # An EOS that is added would follow each padded block, and shift all later ones.
+        may_add_eos = has_masks and not isinstance(splits[TRAIN].content, Sequences)
+        eos = choose_eos(whole, stores[0], to, may_add_eos, resources) if form.splits_at_eos else None
         summary: Json = {"path": str(target.path), "format": to}
         if eos:
             if tokenizer_name:
