@@ -18,6 +18,7 @@ ENCODERS = {
 }
 NAMES = {"qwen3.5": "Qwen 3.5", "deepseek-v3": "DeepSeek"}
 FILES_PER_CALL = 3  # Of 20 MB each. With 2 or 6, gigatoken is as fast.
+WRITE_BYTES = 4 << 20
 NOISE = 1.25  # A ratio can move by this much from run to run.
 AS_PEERS_DO = ("--parse-special", "--no-bos", "--no-eos")
 
@@ -81,6 +82,19 @@ def tokenize_deepseek(bench: Bench) -> Iterator[Result]:
 @row
 def tokenize_tekken(bench: Bench) -> Iterator[Result]:
     return _in_all_forms(bench, "Tekken")
+
+
+@row
+def tokenize_disk(bench: Bench) -> Iterator[Result]:
+    """No peer writes its ids. This is the time of writing as many bytes as tokenmill does, and of nothing else."""
+    ours = tokenize(bench, bench.inputs.whole("code"), "Llama 3", "--overwrite")  # No other row discards this one.
+    size = sum(path.stat().st_size for path in ours.out.glob("*.bin"))
+    bench.discard(ours)
+    flags = f"bs={WRITE_BYTES}", f"count={size // WRITE_BYTES}", "oflag=direct", "conv=fsync"
+    disk = bench.run("dd", "dd", "if=/dev/zero", "of=out", *flags)
+    disk.out.unlink()
+    figure = f"{disk.seconds / ours.seconds:.0%} of tokenizing"
+    yield Result(f"write {size / MB:,.0f} MB, the size of the code's ids with Llama 3", figure, ours=ours, peer=disk)
 
 
 @row

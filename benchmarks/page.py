@@ -58,9 +58,9 @@ TABLES: dict[str, tuple[tuple[str, ...], list[Line]]] = {
     "cores": (
         ("Job", "Under the GIL", "Two threads against one", "Processor time of 64 threads against two"),
         [
-            (f"{job}, {name}", f"scaling-{row}", (3 * at, 3 * at + 1, 3 * at + 2))
+            (f"`{job}`, {name}", f"scaling-{row}", (3 * at, 3 * at + 1, 3 * at + 2))
             for at, job in enumerate(("tokenize", "count"))
-            for name, row in _FORMS.items()
+            for name, row in (_FORMS | {"5 GB of JSON Lines": "large"}).items()
         ],
     ),
     "curating": (
@@ -75,7 +75,7 @@ TABLES: dict[str, tuple[tuple[str, ...], list[Line]]] = {
 }
 # The page's sentences give the results of these.
 IN_PROSE = "dedup-planted decontaminate-planted short-strings fim-blocks shuffled-blocks dry-run first-use-source"
-IN_PROSE += " scaling-large"
+IN_PROSE += " tokenize-disk huge-dedup"
 PUBLISHED = {row for _, lines in TABLES.values() for _, row, _ in lines} | set(IN_PROSE.split())
 
 
