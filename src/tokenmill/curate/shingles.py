@@ -26,6 +26,7 @@ SLOTS_PER_SHINGLE = 2  # At least, in a table.
 CACHED_SLOTS = 1 << 15  # A smaller table stays in the cache, and is kept emptier. A larger one is prefetched.
 PREFETCH_SHINGLES = 24
 MIN_BITMAP_IDS = 64
+GROUP, _LANES = 8, 16  # The shingles and the hashes of one step of signing.
 
 # Stores keep signatures, so a change to any of these needs a new version in the name of their files.
 MULTIPLIERS = np.array([xxh3_64_intdigest(bytes([at])) | 1 for at in range(HASHES)], np.uint64).astype(np.int32)
@@ -40,23 +41,33 @@ def hash_shingle(ids: Ids, at: int) -> int:
 
 
 @operation
-def _lower_minima(builder: Any, minima: Any, multipliers: Any, one: Any, other: Any) -> None:
-    """For every `i` at once, `minima[i] = min(minima[i], multipliers[i] * one, multipliers[i] * other)`, in 32 bits."""
-    kind, zero = ir.VectorType(ir.IntType(32), HASHES), ir.IntType(64)(0)
-    least, factors = minima.load(zero, kind, 4 * HASHES), multipliers.load(zero, kind, 4 * HASHES)
-    for value in (one, other):
-        first = builder.insert_element(kind(ir.Undefined), builder.trunc(value, kind.element), kind.element(0))
-        products = builder.mul(factors, builder.shuffle_vector(first, kind(ir.Undefined), kind(None)))
-        least = builder.select(builder.icmp_signed("<", products, least), products, least)
-    builder.store(least, minima.pointer(zero, kind, 4 * HASHES), align=1)
+def _lower_minima(builder: Any, minima: Any, multipliers: Any, hashes: Any, first: Any) -> None:
+    """For every `i`, and `GROUP` hashes from `first` on, `minima[i] = min(minima[i], multipliers[i] * hash)`.
+
+    The products have 32 bits. The hashes stay in registers, so each minimum is loaded and stored once for all of them.
+    """
+    kind, size = ir.VectorType(ir.IntType(32), _LANES), 4 * _LANES
+    start, spread = builder.mul(first, first.type(4)), []
+    for at in range(GROUP):
+        value = hashes.load(builder.add(start, first.type(4 * at)), kind.element, 4)
+        single = builder.insert_element(kind(ir.Undefined), value, kind.element(0))
+        spread.append(builder.shuffle_vector(single, kind(ir.Undefined), kind(None)))
+    for place in map(first.type, range(0, 4 * HASHES, size)):
+        least, factors = minima.load(place, kind, size), multipliers.load(place, kind, size)
+        for value in spread:
+            products = builder.mul(factors, value)
+            least = builder.select(builder.icmp_signed("<", products, least), products, least)
+        builder.store(least, minima.pointer(place, kind, size), align=1)
 
 
 @kernel
-def sign(ids: Ids, starts: Int64s, stops: Int64s, multipliers: Int32s, minima: Int32s, short: Ids, out: Bytes) -> None:
+def sign(
+    ids: Ids, starts: Int64s, stops: Int64s, multipliers: Int32s, minima: Int32s, hashes: Int32s, short: Ids, out: Bytes
+) -> None:
     """Writes each document's signature. Two have the same `i`th minimum with a probability of their similarity.
 
     An odd multiplier permutes the shingles' 32-bit hashes. A minimum's own low byte depends only on its hash's, so the
-    byte that is kept is taken from a further product.
+    byte that is kept is taken from a further product. `hashes` is scratch space for a whole number of groups.
     """
     for document in range(len(starts)):
         source, first, last = ids, starts[document], stops[document] - SHINGLE
@@ -66,8 +77,12 @@ def sign(ids: Ids, starts: Int64s, stops: Int64s, multipliers: Int32s, minima: I
             source, first, last = short, 0, 0
         for at in range(HASHES):
             minima[at] = 2**31 - 1
-        for at in range(first, last + 1, 2):
-            _lower_minima(minima, multipliers, hash_shingle(source, at), hash_shingle(source, min(at + 1, last)))
+        for start in range(first, last + 1, len(hashes)):
+            count = min(len(hashes), (last - start) // GROUP * GROUP + GROUP)
+            for at in range(count):  # The last shingle fills up its group: a repeat changes no minimum.
+                hashes[unsigned(at)] = hash_shingle(source, min(start + at, last))
+            for at in range(0, count, GROUP):
+                _lower_minima(minima, multipliers, hashes, at)
         for at in range(HASHES):
             out[unsigned(document * HASHES + at)] = (np.int64(minima[at]) * 0x61C88647 >> 24) & 0xFF
 

@@ -123,7 +123,8 @@ def _sign_batch(content: Content, batch: IdBatch) -> Bytes:
     ids, starts, stops = batch.read(), batch.offsets[:-1].copy(), batch.offsets[1:].copy()
     content.strip(batch.documents, np.arange(len(batch)) + batch.first, ids, starts, stops)
     signatures = np.empty(len(batch) * HASHES, np.uint8)
-    sign(ids, starts, stops, MULTIPLIERS, np.empty(HASHES, np.int32), np.empty(SHINGLE, np.uint32), signatures)
+    minima, hashes = np.empty((2, HASHES), np.int32)
+    sign(ids, starts, stops, MULTIPLIERS, minima, hashes, np.empty(SHINGLE, np.uint32), signatures)
     return signatures
 
 
