@@ -10,7 +10,6 @@ import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -130,7 +129,7 @@ def decontaminate_planted(bench: Bench) -> Iterator[Result]:
     corpus, kinds = _plant(bench, questions)
     first = tokenize(bench, corpus, "Llama 3")
     second = bench.tokenmill("decontaminate", first.out, "--against", evaluations, "--column", "question")
-    ours = replace(second, seconds=first.seconds + second.seconds, peak=max(first.peak, second.peak))
+    ours = second.after(first)
     origins = map(tokenmill.Tokens.open(first.out).origin, pq.read_table(second.out / "removed.parquet")[0].to_pylist())
     notes = [_score("tokenmill", {(Path(origin["file"]).name, origin["row"]) for origin in origins}, kinds)]
 

@@ -6,7 +6,6 @@ import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -116,7 +115,7 @@ def dedup_planted(bench: Bench) -> Iterator[Result]:
     corpus, groups = _plant(bench)
     first = tokenize(bench, corpus, "Llama 3")
     second = _dedup(bench, first.out, *NEAR)
-    ours = replace(second, seconds=first.seconds + second.seconds, peak=max(first.peak, second.peak))
+    ours = second.after(first)
     rows = tokenmill.Tokens.open(first.out).table().take(tokenmill.Tokens.open(second.out).removed()["document"])
     removed = {(Path(each["source_file"]).name, each["source_row"]) for each in rows.to_pylist()}
 

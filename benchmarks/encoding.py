@@ -1,5 +1,6 @@
 """The rows on tokenizing."""
 
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -91,7 +92,7 @@ def tokenize_disk(bench: Bench) -> Iterator[Result]:
     size = sum(path.stat().st_size for path in ours.out.glob("*.bin"))
     bench.discard(ours)
     flags = f"bs={WRITE_BYTES}", f"count={size // WRITE_BYTES}", "oflag=direct", "conv=fsync"
-    disk = bench.run("dd", "dd", "if=/dev/zero", "of=out", *flags)
+    disk = bench.run("dd", shutil.which("dd"), "if=/dev/zero", "of=out", *flags)
     disk.out.unlink()
     figure = f"{disk.seconds / ours.seconds:.0%} of tokenizing"
     yield Result(f"write {size / MB:,.0f} MB, the size of the code's ids with Llama 3", figure, ours=ours, peer=disk)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from benchmarks.inputs import Inputs
@@ -52,6 +52,11 @@ class Run:
 
     def printed(self, stream: str = "stdout") -> str:
         return (self.folder / stream).read_text()
+
+    def after(self, first: "Run") -> "Run":
+        """This run, with the costs of both."""
+        seconds, processor_seconds = first.seconds + self.seconds, first.processor_seconds + self.processor_seconds
+        return replace(self, seconds=seconds, processor_seconds=processor_seconds, peak=max(first.peak, self.peak))
 
     def cost(self) -> str:
         if self.stopped:

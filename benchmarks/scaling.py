@@ -3,7 +3,6 @@
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,6 @@ SAMPLES_PER_SECOND = 1000
 MOST_GIL, LEAST_GAIN, MOST_WORK = 0.015, 1.8, 1.2
 COPIES = 4
 BUDGET_BYTES = 4 << 30
-MEMORY_FOLDER = "/dev/shm"
 
 _IN_JOB = re.compile(r"scheduler\.py|_serve ")  # The stacks of the threads that read, work and write.
 
@@ -54,35 +52,27 @@ def _gil_share(bench: Bench, name: str, job: str, corpus: Path, start_up: Run) -
     return Result(f"{name}: processor time under the GIL", f"{share:.1%}", f"{MOST_GIL:.1%}", share <= MOST_GIL)
 
 
-def _two_threads(bench: Bench, job: str, corpus: Path, start_up: Run) -> Result:
-    """The output goes to a file system in memory, so that the disk is not the limit."""
-    with tempfile.TemporaryDirectory(dir=MEMORY_FOLDER) as work:
-        apart = Bench(bench.inputs, bench.peers_python, Path(work), bench.repeats)
-        one, two = apart.by_turns(*(partial(apart.run, "tokenmill", *_command(bench, job, corpus, n)) for n in (1, 2)))
-        require_same_output(one, two)
-    ratio = (one.seconds - start_up.seconds) / (two.seconds - start_up.seconds)
-    notes = [f"one thread: {one.cost()}", f"{one.seconds / two.seconds:.2f}× with start-up"]
-    line = "the same: two threads against one, after start-up"
-    return Result(line, f"{ratio:.2f}×", f"{LEAST_GAIN}×", ratio >= LEAST_GAIN, two, notes=notes)
-
-
-def _many_threads(bench: Bench, job: str, corpus: Path) -> Result:
-    commands = _command(bench, job, corpus, 2), _command(bench, job, corpus, 64, "--memory", "4G")
-    two, many = bench.by_turns(*(partial(bench.run, "tokenmill", *command) for command in commands))
-    require_same_output(two, many)
-    bench.discard(two)
-    bench.discard(many)
-    work = many.processor_seconds / two.processor_seconds
-    line, met = "the same: processor time of 64 threads against two", work <= MOST_WORK and many.peak <= BUDGET_BYTES
-    return Result(line, f"{work:.2f}×", f"{MOST_WORK}× at most, under `--memory 4G`", met, many)
-
-
 def _scaling_on(bench: Bench, corpus: Path, name: str) -> Iterator[Result]:
     for job in ("tokenize", "count"):
+        command = partial(_command, bench, job, corpus)
+        jobs = command(1), command(2), command(64, "--memory", "4G")
+        one, two, many = bench.by_turns(*(partial(bench.run, "tokenmill", *each) for each in jobs))
+        for run in (two, many):
+            require_same_output(one, run)
+            bench.discard(run)
+        bench.discard(one)
         start_up = bench.run("tokenmill", *_command(bench, job, bench.inputs.crumb("code"), 1))
         yield _gil_share(bench, f"{job} {name}", job, corpus, start_up)
-        yield _two_threads(bench, job, corpus, start_up)
-        yield _many_threads(bench, job, corpus)
+        ratio = (one.seconds - start_up.seconds) / (two.seconds - start_up.seconds)
+        notes = [f"one thread: {one.cost()}", f"{one.seconds / two.seconds:.2f}× with start-up"]
+        line = "the same: two threads against one, after start-up"
+        yield Result(line, f"{ratio:.2f}×", f"{LEAST_GAIN}×", ratio >= LEAST_GAIN, two, notes=notes)
+        work, line = (
+            many.processor_seconds / two.processor_seconds,
+            "the same: processor time of 64 threads against two",
+        )
+        met = work <= MOST_WORK and many.peak <= BUDGET_BYTES
+        yield Result(line, f"{work:.2f}×", f"{MOST_WORK}× at most, under `--memory 4G`", met, many)
 
 
 def _scaling(bench: Bench, form: str) -> Iterator[Result]:
