@@ -33,7 +33,7 @@ for module in pkgutil.iter_modules(benchmarks.__path__, "benchmarks."):
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", epilog=f"rows: {' '.join(ROWS)}")
     parser.add_argument("rows", nargs="*", help="run the rows whose names start so (default: those in the manual)")
-    parser.add_argument("--data", type=Path, default="build/corpora", help="the corpora; needs 25 GB free")
+    parser.add_argument("--data", type=Path, default="build/corpora", help="the corpora; needs 40 GB free")
     parser.add_argument("--peers", type=Path, default=".venv-peers/bin/python", help="a Python with peers.txt")
     parser.add_argument("--json", type=Path, default="build/benchmark.json", help="other rows saved there are kept")
     parser.add_argument("--scale", type=float, default=1, help="shrink every input, to try the benchmark itself")
