@@ -16,6 +16,7 @@ SEEDS = range(24)
 # Runs that no pipeline can cut, marks that a normalizer must take together, and characters that NFKC makes 11 and 4
 # times as long.
 RUNS = ("a", "ACGT", " ", "\n", "\r", "7", "中", "\u0301", "\ufdfa", "\u3316", "😀", "a b ")
+ANY_TEXT = "--no-eos", "--on-error", "skip"  # The tokenizer need not cover it.
 JOBS = (
     *(("tokenize", model) for model in ("GPT-2", "Llama 3", "Mistral", "T5", "BERT", "XLM-R")),
     *(("count", like) for like in ("gpt2", "qwen2", "mistral", "bert", "unigram", "deepseek")),
@@ -39,12 +40,13 @@ def _within(bench: Bench, job: str, budget: str, *arguments: object) -> Result:
 def _arguments(inputs: Inputs, command: str, model: str, corpus: Path) -> tuple[object, ...]:
     if command == "count":
         return command, corpus, "--like", model
-    return command, corpus, "--tokenizer", inputs.tokenizer(model), "--no-eos"
+    return command, corpus, "--tokenizer", inputs.tokenizer(model), *ANY_TEXT
 
 
 def _skewed_documents(rng: random.Random, prose: str) -> Iterator[str]:
     """About 100 MB: stretches of tiny rows, of ordinary ones, and of giant runs."""
     run = rng.choice(RUNS)
+    yield "a"  # A corpus of nothing but white space may give no tokens, which is an error.
     for _ in range(4):
         size = int(2 ** rng.uniform(0, 24))
         unit = rng.choice([run, run, prose])
@@ -98,7 +100,7 @@ def skewed_vocabularies(bench: Bench) -> Iterator[Result]:
     million = bench.work / "million.json"
     million.write_bytes(orjson.dumps(_bpe_of(inputs.number(MB))))
     for budget in ("400M", "1G"):
-        yield _within(bench, "tokenize, a million ids", budget, "tokenize", corpus, "--tokenizer", million, "--no-eos")
+        yield _within(bench, "tokenize, a million ids", budget, "tokenize", corpus, "--tokenizer", million, *ANY_TEXT)
     yield _within(bench, "tokenize, XLM-R", "400M", *_arguments(inputs, "tokenize", "XLM-R", corpus))
     five = [inputs.tokenizer(model) for model in ("GPT-2", "Mistral", "T5", "BERT", "XLM-R")]
     for budget in ("400M", "1G"):

@@ -24,7 +24,7 @@ from typing import Any, Protocol
 
 from tokenmill.errors import TextError, TokenmillError
 from tokenmill.execution.reservations import Reservation, reading_under
-from tokenmill.execution.resources import Resources
+from tokenmill.execution.resources import Resources, release_freed_memory
 from tokenmill.execution.threads import Pool
 from tokenmill.text.batch import Chunk, Shard
 from tokenmill.text.buffers import reusing_buffers
@@ -355,6 +355,8 @@ class _Scheduler:
                     self._turn.wait()
 
     def _run(self, piece: _Piece, slot: _Slot, task: Task) -> None:
+        if _extra_bytes(task) > self._heavy_limit:  # It needs what the other threads' heaps keep of earlier ones.
+            release_freed_memory()
         try:
             slot.result = task()
             slot.nbytes = slot.result.nbytes + RESULT_BYTES
