@@ -18,8 +18,8 @@ from tokenmill import TokenmillError
 from tokenmill.corpus import content, remote, sources
 from tokenmill.corpus.corpus import as_corpus, shards_of
 from tokenmill.corpus.readers.parquet import ParquetReader
+from tokenmill.execution.jobs import resources_for_shards
 from tokenmill.execution.resources import LEAST_SPARE, MIB, PROCESS_BYTES, Resources, parse_size
-from tokenmill.execution.scheduler import resources_for_shards
 
 LITTLE = PROCESS_BYTES + MIB
 

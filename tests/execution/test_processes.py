@@ -28,9 +28,9 @@ import tokenmill
 from tokenmill import Corpus, TokenmillError
 from tokenmill.corpus.corpus import as_rows, shards_of
 from tokenmill.execution import compiling, processes, resources
+from tokenmill.execution.jobs import resources_for_shards
 from tokenmill.execution.processes import make_room, process_pool, run_python
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.execution.scheduler import resources_for_shards
 
 SMALL = Resources(2, 2048 * MIB, batch_bytes=2048)
 TWO = replace(SMALL, batch_bytes=MIB, processes=2, process_bytes=100 * MIB)

@@ -18,8 +18,9 @@ import numpy as np
 from tokenmill.corpus.chunks import Deferred
 from tokenmill.counts.runs import Disk, RunFile, RunStore, WordCounts
 from tokenmill.counts.table import WordTable
+from tokenmill.execution.jobs import Advance, Shards
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.execution.scheduler import Advance, Shards, Task, run_shards, weighed
+from tokenmill.execution.scheduler import Task, run_shards, weighed
 from tokenmill.execution.threads import ScratchPool, ordered_map
 from tokenmill.jit.kernels import uses
 from tokenmill.pretokenize.pipeline import Pipeline

@@ -35,8 +35,8 @@ from tokenmill.counts.runs import (
 )
 from tokenmill.execution.compiling import expecting, prepare
 from tokenmill.execution.executor import execute, executor_for
+from tokenmill.execution.jobs import Advance, RemoteResults, Shards, WorkerTask
 from tokenmill.execution.resources import Resources, RunOptions, release_freed_memory
-from tokenmill.execution.scheduler import Advance, RemoteResults, Shards, WorkerTask
 from tokenmill.files.local import cache_folder, has_locks, write_file, writing
 from tokenmill.pretokenize.pipeline import Pipeline
 from tokenmill.pretokenize.unicode_version import require_on_worker

@@ -16,8 +16,8 @@ from typing import Any
 from tokenmill import progress
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.execution import worker
+from tokenmill.execution.jobs import Advance, Job, Shards, WorkerTask
 from tokenmill.execution.resources import Resources
-from tokenmill.execution.scheduler import Advance, Job, Shards, WorkerTask
 from tokenmill.execution.worker import guard_profiler
 from tokenmill.text.batch import Shard
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tokenmill import progress
+from tokenmill.execution.jobs import Advance, Job, Shards, resources_for_shards
 from tokenmill.execution.processes import process_pool
 from tokenmill.execution.resources import Resources, RunOptions
-from tokenmill.execution.scheduler import Advance, Job, Shards, resources_for_shards
 from tokenmill.text.batch import Shard
 
 

@@ -1,4 +1,4 @@
-"""Runs a job's shards on threads, none of which has a special part, and says what a job must offer for that.
+"""Runs a job's shards on threads, none of which has a special part.
 
 Whichever thread is free reads the next chunk of a piece, or runs a chunk that has been read, or delivers a shard's
 results. Only one thread at a time can read a piece or deliver a shard's results, so each prefers the earliest work that
@@ -14,68 +14,27 @@ So the number of open files follows what decompressing costs. Results and errors
 import threading
 from bisect import insort
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, Protocol
 
 from tokenmill.errors import TextError, TokenmillError
+from tokenmill.execution.jobs import Shards
 from tokenmill.execution.reservations import Reservation, reading_under
 from tokenmill.execution.resources import Resources, release_freed_memory
 from tokenmill.execution.threads import Pool
 from tokenmill.text.batch import Chunk, Shard
 from tokenmill.text.buffers import reusing_buffers
 
-Shards = Mapping[int, Shard]  # By their number in the corpus, ascending.
-Advance = Callable[[int], None]  # Reports bytes of source as done. Raises if the job has failed elsewhere.
-WorkerTask = Callable[[Shards, Resources, Advance], Any]
-
 REQUESTS = 8  # Further threads, which only wait for a network.
 RESULT_BYTES = 1 << 12  # What a result takes besides its arrays.
 
 Step = Callable[[], None]
 _by_place = attrgetter("place")
-
-
-def resources_for_shards(resources: Resources, shards: Shards) -> Resources:
-    """Sizes the batches for these shards, and reserves the window and the pages of the piece that is always open."""
-    window = max((shard.window_bytes for shard in shards.values()), default=0)
-    pages = max((shard.page_bytes for shard in shards.values()), default=0)
-    resources = resources.try_reserve(max((shard.library_bytes for shard in shards.values()), default=0))
-    rest = resources.reserve(window, "the compression window of the corpus") if window else resources
-    spared = rest.try_reserve(pages)
-    spared = replace(spared, reader_bytes=window + rest.free - spared.free)
-    sized = spared.for_source(sum(shard.size or 0 for shard in shards.values()))
-    return sized.with_processes(max((shard.process_bytes for shard in shards.values()), default=0))
-
-
-class RemoteResults(Protocol):
-    """The results of one round of tasks, which stay on the workers that made them."""
-
-    def map(self, function: Callable[[Any], Any]) -> list[Any]:
-        """`function` of each result."""
-
-    def reduce(self, parts: Sequence[Callable[[Any], Any]], combine: Callable[[list[Any]], Any]) -> Iterator[Any]:
-        """For each function in `parts`: `combine` of what it takes from every result. Few are held at a time."""
-
-
-class Job(Protocol):
-    """Work on shards, each of which can be done apart from the others."""
-
-    task_bytes: int  # The source that one task on a cluster should have. A shard is never divided.
-    round_shards: int  # The shards for each thread of a cluster, between two calls of `merge`.
-
-    def run(self, shards: Shards, resources: Resources, advance: Advance) -> object:
-        """Does these shards in this process."""
-
-    def task(self) -> WorkerTask:
-        """What does shards in another process, and returns what `merge` needs. It pickles."""
-
-    def merge(self, results: RemoteResults) -> None:
-        """Takes in the results of tasks, as if `run` had done their shards. Changes nothing if it fails."""
 
 
 class Result(Protocol):

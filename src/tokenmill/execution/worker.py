@@ -16,9 +16,9 @@ from typing import Any
 import xxhash
 
 from tokenmill.errors import TokenmillError
+from tokenmill.execution.jobs import WorkerTask, resources_for_shards
 from tokenmill.execution.processes import process_pool
 from tokenmill.execution.resources import MIN_MEMORY, available_memory, keep_freed_memory
-from tokenmill.execution.scheduler import WorkerTask, resources_for_shards
 from tokenmill.version import __version__
 
 _unguarded = sys._current_frames

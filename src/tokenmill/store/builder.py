@@ -13,8 +13,8 @@ from tokenmill import progress
 from tokenmill.corpus.checking import NoRows
 from tokenmill.errors import TokenmillError
 from tokenmill.execution.executor import execute, executor_for
+from tokenmill.execution.jobs import resources_for_shards
 from tokenmill.execution.resources import RunOptions
-from tokenmill.execution.scheduler import resources_for_shards
 from tokenmill.files.folders import Folder, LocalFolder
 from tokenmill.pretokenize.unicode_names import describe_difference
 from tokenmill.spec.spec import Spec

@@ -12,8 +12,8 @@ from tokenmill.encode.encoder import BYTES_PER_BYTE, Encoder, Encoding
 from tokenmill.errors import TokenmillError
 from tokenmill.execution import scheduler
 from tokenmill.execution.compiling import expecting
+from tokenmill.execution.jobs import Advance, RemoteResults, Shards, WorkerTask
 from tokenmill.execution.resources import MIB, Resources
-from tokenmill.execution.scheduler import Advance, RemoteResults, Shards, WorkerTask
 from tokenmill.pretokenize.unicode_version import require_on_worker
 from tokenmill.spec.spec import Spec
 from tokenmill.store.columns import COLUMNS, HASH, ROW
