@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -42,6 +42,17 @@ def display_width(text: str) -> int:
     composed = unicodedata.normalize("NFC", text)  # The letters of a Korean syllable become one character.
     spacing = (character for character in composed if unicodedata.category(character) not in ("Mn", "Me"))
     return sum(2 if unicodedata.east_asian_width(character) in ("W", "F") else 1 for character in spacing)
+
+
+def align_rows(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A line for each row of a table, with its name on the left and its figures aligned on the right."""
+    widths = [max(map(display_width, column)) for column in zip(*rows, strict=True)]
+
+    def align(row: Sequence[str]) -> str:
+        gaps = [" " * (width - display_width(cell)) for cell, width in zip(row, widths, strict=True)]
+        return "  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])])
+
+    return list(map(align, rows))
 
 
 def describe(summary: Mapping[str, Any]) -> str:

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
+from itertools import islice
 
-from tokenmill.progress import display_width, format_count, format_size, printable
+from tokenmill.progress import align_rows, format_count, format_size, printable
 from tokenmill.types import Json
 
 SHOWN_SOURCES = 12
@@ -115,14 +116,11 @@ def _align(headings: Sequence[str], groups: dict[str, list[list[str]]]) -> list[
     """Groups of rows under their titles. A row starts with its name."""
     top = [["", *line] for line in zip(*(heading.split("\n") for heading in headings), strict=True)]
     groups = {title: [[f"  {printable(name)}", *rest] for name, *rest in rows] for title, rows in groups.items()}
-    columns = zip(*top, *(row for rows in groups.values() for row in rows), strict=True)
-    widths = [max(map(display_width, column)) for column in columns]
-
-    def aligned(row: list[str]) -> str:
-        gaps = [" " * (width - display_width(cell)) for cell, width in zip(row, widths, strict=True)]
-        return "  ".join([row[0] + gaps[0], *map(str.__add__, gaps[1:], row[1:])])
-
-    return [*map(aligned, top), *(line for title, rows in groups.items() for line in (title, *map(aligned, rows), ""))]
+    aligned = iter(align_rows([*top, *(row for rows in groups.values() for row in rows)]))
+    lines = list(islice(aligned, len(top)))
+    for title, rows in groups.items():
+        lines += [title, *islice(aligned, len(rows)), ""]
+    return lines
 
 
 def _format_figure(value: float | None, form: str) -> str:

@@ -1,13 +1,14 @@
 """What each source gives to a mix, in all and in each phase: as a dict, and as a table."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
 from tokenmill.dataset.block_counts import count_block_tokens
 from tokenmill.dataset.blocks import Blocks, has_fim, packing_of
 from tokenmill.dataset.schedule import Schedule
-from tokenmill.progress import display_width, format_count, printable
+from tokenmill.progress import align_rows, format_count, printable
 from tokenmill.types import Array, Json
 
 # The key in the summary, its heading, and its format.
@@ -100,15 +101,9 @@ def render_summary(summary: Json) -> str:
         title = f"phase {phase['phase']}, from token {phase['first_token']:,} (item {phase['first_item']:,})"
         groups[title] = _list_rows(phase)
     headings = ["  source", *(heading for _, heading, _ in COLUMNS)]
-    columns = zip(headings, *(row for rows in groups.values() for row in rows), strict=True)
-    widths = [max(map(display_width, column)) for column in columns]
-    lines = []
+    aligned, lines = iter(align_rows([headings, *(row for rows in groups.values() for row in rows)])), list[str]()
     for title, rows in groups.items():
-        lines.append(title)
-        for name, *cells in rows if lines[1:] else [headings, *rows]:
-            lines.append(
-                "  ".join([name + " " * (widths[0] - display_width(name)), *map(str.rjust, cells, widths[1:])])
-            )
+        lines += [title, *islice(aligned, len(rows) + (not lines))]  # The headings stand under the first title.
     return "\n".join(lines + [FIM_FOOTNOTE] * any("before_fim" in row for row in summary["sources"].values()))
 
 
