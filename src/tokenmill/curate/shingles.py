@@ -7,6 +7,7 @@ from llvmlite import ir
 from xxhash import xxh3_64_intdigest
 
 from tokenmill.jit.intrinsics import (
+    broadcast,
     count_bits,
     fold_multiply,
     load8,
@@ -50,8 +51,7 @@ def _lower_minima(builder: Any, minima: Any, multipliers: Any, hashes: Any, firs
     start, spread = builder.mul(first, first.type(4)), []
     for at in range(GROUP):
         value = hashes.load(builder.add(start, first.type(4 * at)), kind.element, 4)
-        single = builder.insert_element(kind(ir.Undefined), value, kind.element(0))
-        spread.append(builder.shuffle_vector(single, kind(ir.Undefined), kind(None)))
+        spread.append(broadcast(builder, value, _LANES))
     for place in map(first.type, range(0, 4 * HASHES, size)):
         least, factors = minima.load(place, kind, size), multipliers.load(place, kind, size)
         for value in spread:

@@ -31,12 +31,16 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), arguments)
 
 
+def broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    """For operations: a vector of so many copies."""
+    vector = ir.VectorType(value.type, lanes)(ir.Undefined)
+    first = builder.insert_element(vector, value, _I32(0))
+    return builder.shuffle_vector(first, vector, ir.VectorType(_I32, lanes)(None))
+
+
 def _splat(builder: Any, value: Any, lane: Any = _I8) -> Any:
     """A block of copies."""
-    lanes = 8 * BLOCK // lane.width
-    vector = ir.VectorType(lane, lanes)(ir.Undefined)
-    first = builder.insert_element(vector, builder.trunc(value, lane), _I32(0))
-    return builder.shuffle_vector(first, vector, ir.VectorType(_I32, lanes)(None))
+    return broadcast(builder, builder.trunc(value, lane), 8 * BLOCK // lane.width)
 
 
 @operation

@@ -17,6 +17,7 @@ import numpy as np
 from tokenmill.types import Array, Bytes
 
 _SMALLEST = 1 << 20  # The allocator itself reuses what is smaller.
+_CACHE_LINE = 64
 
 
 class _BufferPool:
@@ -73,6 +74,12 @@ def new_buffer(size: int) -> Bytes:
     if size >= _SMALLEST and (pool := _pool.get()) and size <= pool.largest:
         return pool.lend(size)
     return np.empty(size, np.uint8)
+
+
+def aligned_zeros(count: int, dtype: type) -> Array:
+    """They start a cache line, so that no slot, row or vector straddles two."""
+    spare: Array = np.zeros(count + _CACHE_LINE // np.dtype(dtype).itemsize, dtype)
+    return spare[-spare.ctypes.data % _CACHE_LINE // spare.itemsize :][:count]
 
 
 def held_bytes(view: Array) -> int:

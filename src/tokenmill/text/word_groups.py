@@ -21,6 +21,7 @@ from llvmlite import ir
 
 from tokenmill.jit.intrinsics import (
     BLOCK,
+    broadcast,
     clear_lowest,
     count_bits,
     load64,
@@ -37,6 +38,7 @@ from tokenmill.jit.intrinsics import (
 )
 from tokenmill.jit.kernels import inline, operation
 from tokenmill.text.bits import has_bit
+from tokenmill.text.buffers import aligned_zeros
 from tokenmill.text.hashing import hash_bytes
 from tokenmill.types import Bits, Bytes, Int64s
 
@@ -72,19 +74,12 @@ class WordLayout(NamedTuple):
 
 
 def new_group() -> Int64s:
-    return _aligned_zeros(_ROWS_END)
+    return aligned_zeros(_ROWS_END, np.int64)
 
 
 def new_slots(count: int) -> Int64s:
     """`count` empty slots, a power of two."""
-    return _aligned_zeros(count * SLOT)
-
-
-def _aligned_zeros(count: int) -> Int64s:
-    """They start a cache line, so that no slot or vector straddles two."""
-    spare = np.zeros(count + _LANES, np.int64)
-    skip = -spare.ctypes.data % BLOCK // 8
-    return spare[skip : skip + count]
+    return aligned_zeros(count * SLOT, np.int64)
 
 
 @inline
@@ -157,7 +152,7 @@ def _make_short_keys(builder: Any, group: Any, first: Any, ends: Any, text: Any,
     lows = keep_bits(shuffle(parts[0], parts[1], range(0, 16, 2)), bits)
     highs = keep_bits(shuffle(parts[0], parts[1], range(1, 16, 2)), builder.sub(bits, each(64)))
     hashed = builder.add(builder.mul(lows, each(_LOW_FACTOR)), builder.mul(highs, each(_HIGH_FACTOR)))
-    shifts = shuffle(builder.insert_element(each(0), shift, _I32(0)), each(0), [0] * _LANES)
+    shifts = broadcast(builder, shift, _LANES)
     probes = builder.and_(builder.lshr(hashed, shifts), each(-SLOT))
     for row, values in ((LENGTHS, lengths), (LOWS, lows), (HIGHS, highs), (FIRST_PROBES, probes)):
         builder.store(values, cell(_I64(row)), align=8)

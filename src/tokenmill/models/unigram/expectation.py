@@ -17,10 +17,11 @@ import numpy as np
 from llvmlite import ir
 
 from tokenmill.execution.threads import ScratchPool, ordered_map
-from tokenmill.jit.intrinsics import BLOCK, copy_bytes, ldexp, prefetch, rarely, unsigned
+from tokenmill.jit.intrinsics import broadcast, copy_bytes, ldexp, prefetch, rarely, unsigned
 from tokenmill.jit.kernels import inline, kernel, operation, subroutine
 from tokenmill.models.trie import NONE
-from tokenmill.types import Array, Floats, Int32s, Int64s
+from tokenmill.text.buffers import aligned_zeros
+from tokenmill.types import Floats, Int32s, Int64s
 
 MAX_ROWS = 1 << 18  # Each takes 64 bytes in every thread. With more pieces, only the shorter ones get a row.
 
@@ -94,7 +95,7 @@ class EStep:
         by_length = np.bincount(pieces.lengths, minlength=_ROW + 1)
         up_to = np.cumsum(by_length[: _ROW + 1])
         width = max(int(np.searchsorted(up_to, MAX_ROWS, "right")) - 1, 1)
-        rows, places = _new_rows(_ROW * (up_to[width] + 1), np.float64), np.zeros(len(probabilities) + 1, np.int32)
+        rows, places = aligned_zeros(_ROW * (up_to[width] + 1), np.float64), np.zeros(len(probabilities) + 1, np.int32)
         short = _SHORT if probabilities.max(initial=0) <= 1 else 0  # Then no sum in a batch can overflow.
         self._model = _Model(pieces, probabilities, rows, places, width, short)
         _fill_rows(self._model)
@@ -120,16 +121,10 @@ def _new_scratch(model: _Model, widest: int, edges_per_character: int) -> tuple[
     mantissas, flows = np.empty((2, widest + 1))
     edges = widest * edges_per_character
     return (
-        _Batch(longest, places, _new_rows(_EDGE_FLOWS + _ROW * _PREFIXES, np.float64), np.empty(_PREFIXES)),
+        _Batch(longest, places, aligned_zeros(_EDGE_FLOWS + _ROW * _PREFIXES, np.float64), np.empty(_PREFIXES)),
         _Alone(mantissas, np.zeros(widest + 1, np.int64), flows, np.empty(edges * _EDGE, np.int32), np.empty(edges)),
-        _Totals(np.zeros(len(model.probabilities), np.int64), _new_rows(len(model.rows), np.int64)),
+        _Totals(np.zeros(len(model.probabilities), np.int64), aligned_zeros(len(model.rows), np.int64)),
     )
-
-
-def _new_rows(size: int, dtype: type) -> Array:
-    """Zeros, with each row in one cache line."""
-    spare: Array = np.zeros(size + _ROW, dtype)
-    return spare[-spare.ctypes.data % BLOCK // spare.itemsize :][:size]
 
 
 @kernel
@@ -272,18 +267,13 @@ def _point_to_flows(builder: Any, sums: Any, end: Any) -> Any:
     return _point_to(builder, sums, builder.mul(end, end.type(_ROW)), _FLOATS, _EDGE_FLOWS)
 
 
-def _repeat(builder: Any, number: Any) -> Any:
-    first = builder.insert_element(_FLOATS(ir.Undefined), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), _ROW)(None))
-
-
 @operation
 def _divide_flow(builder: Any, flow: Any, sums: Any, end: Any, rows: Any, row: Any) -> Any:
     """Stores `sums[end - 8 : end] * rows[row : row + 8] / sums[end] * flow` as the flows of `end`. Returns the last."""
     before = builder.load(_point_to(builder, sums, end, _FLOATS, -_ROW), align=8)
     terms = builder.fmul(before, builder.load(_point_to(builder, rows, row, _FLOATS), align=8))
-    shares = builder.fdiv(terms, _repeat(builder, builder.load(_point_to(builder, sums, end, flow.type))))
-    builder.store(builder.fmul(shares, _repeat(builder, flow)), _point_to_flows(builder, sums, end), align=8)
+    shares = builder.fdiv(terms, broadcast(builder, builder.load(_point_to(builder, sums, end, flow.type)), _ROW))
+    builder.store(builder.fmul(shares, broadcast(builder, flow, _ROW)), _point_to_flows(builder, sums, end), align=8)
     return builder.fmul(builder.extract_element(shares, end.type(_ROW - 1)), flow)
 
 

@@ -14,7 +14,16 @@ import numpy as np
 from llvmlite import ir
 
 from tokenmill.jit import replay
-from tokenmill.jit.intrinsics import BLOCK, clear_lowest, count_bits, load8, lowest_bit, shift_right, unsigned
+from tokenmill.jit.intrinsics import (
+    BLOCK,
+    broadcast,
+    clear_lowest,
+    count_bits,
+    load8,
+    lowest_bit,
+    shift_right,
+    unsigned,
+)
 from tokenmill.jit.kernels import inline, kernel, operation, subroutine
 from tokenmill.pretokenize.classes import Classifier, Planes, get_plane, is_in_class
 from tokenmill.pretokenize.regex.automata import BEGINS, ENDED_EMPTY, FIRST_CLASS, INSIDE, Shorts, build_tables
@@ -123,8 +132,7 @@ def _store_symbols(builder: Any, symbols: "Memory", at: Any, text: "Memory", pos
 @operation
 def _mask_flag(builder: Any, states: "Memory", position: Any, flag: Any) -> Any:
     """A mask of the 64 `uint16` from `position` that have the bit `flag`."""
-    first = builder.insert_element(_SHORTS(None), builder.trunc(flag, _SHORTS.element), ir.IntType(32)(0))
-    flags = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), BLOCK)(None))
+    flags = broadcast(builder, builder.trunc(flag, _SHORTS.element), BLOCK)
     found = builder.and_(states.load(position, _SHORTS, 2 * BLOCK), flags)
     return builder.bitcast(builder.icmp_unsigned("==", found, flags), ir.IntType(BLOCK))
 
