@@ -30,7 +30,7 @@ _at_exit = ExitStack()
 atexit.register(_at_exit.close)
 
 
-class Deferred(Generic[Thing]):
+class DeferredBuild(Generic[Thing]):
     """`build` must name its kernels to `prepare` before it calls any, and must bear being called by several threads."""
 
     def __init__(self, build: Callable[[], Thing]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from tokenmill.encode.framing import Framing, Parsed, ParseSpecial, apply_parse_special, check_parse_special
 from tokenmill.errors import TokenmillError, UsageError, local_path
 from tokenmill.execution.compiling import prepare
-from tokenmill.execution.deferring import Deferred
+from tokenmill.execution.deferring import DeferredBuild
 from tokenmill.execution.resources import BATCH_BYTES, Resources
 from tokenmill.execution.threads import ordered_map
 from tokenmill.jit.forks import delaying_forks
@@ -284,7 +284,7 @@ class _LazyEncoders:
         self._lock = threading.RLock()
         self.lines: dict[Parsed, LineEncoder] = {}
         self._built: dict[str, dict[Parsed, Any]] = {"lines": self.lines}
-        self.decoder = Deferred(lambda: self._once("decoder", self._build_decoder))
+        self.decoder = DeferredBuild(lambda: self._once("decoder", self._build_decoder))
 
     def _build_decoder(self) -> "Decoder | None":
         from tokenmill.encode.decoder import Decoder, build_decoder
@@ -306,7 +306,7 @@ class _LazyEncoders:
 
     def poll_lines(self, parsed: Parsed, characters: int) -> "LineEncoder | None":
         """None while its kernels are not compiled."""
-        deferred = self._once("deferred", lambda: Deferred(lambda: bool(self._line_encoder(parsed))), parsed)
+        deferred = self._once("deferred", lambda: DeferredBuild(lambda: bool(self._line_encoder(parsed))), parsed)
         return self._line_encoder(parsed) if deferred.poll(characters) else None
 
     def _line_encoder(self, parsed: Parsed) -> "LineEncoder":
