@@ -22,6 +22,7 @@ _VALUE = rf"{_QUOTED}|[\w-]*\d[\w-]*|[A-Z]+\b|(?:{_CHOICES})\b"
 _FLAG = re.compile(rf"{_QUOTED}|(?<![^ (])--(?P<name>[a-z][a-z-]*)(?![\w/-]|\.\w)(?: (?P<value>{_VALUE}))?")
 _COLUMNS = re.compile(rf"{_QUOTED}|(?P<flags>--column {_QUOTED}(?: --column {_QUOTED})+)")
 _TEMPLATE_ARG = re.compile(rf"{_QUOTED}|(?P<flag>--template-arg)\b(?: (?P<name>\w+)=(?P<value>[\w-]+))?")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but the tab and the line end.
 
 _as_flags = False
 
@@ -64,7 +65,8 @@ class TokenmillError(Exception):
     """A problem that the user can fix. Its one line names the place, the cause and the way out."""
 
     def __str__(self) -> str:
-        return for_caller(super().__str__())
+        """A file's name or text may hold control characters, which a traceback would send to the terminal."""
+        return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], for_caller(super().__str__()))
 
 
 class UsageError(TokenmillError, ValueError):
